@@ -1,0 +1,115 @@
+package admin
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+)
+
+// Agent names one of the two agents.
+type Agent string
+
+// The agents.
+const (
+	L2 Agent = "l2-agent"
+	L3 Agent = "l3-agent"
+)
+
+// ErrNotRunning is returned by Query when nothing listens on the agent's socket.
+var ErrNotRunning = errors.New("not running")
+
+const requestTimeout = 10 * time.Second
+
+func (a Agent) socket(runDir string) string { return filepath.Join(runDir, string(a)+".sock") }
+
+// Socket is an agent's listening status socket. Holding it also keeps a second such agent from starting.
+type Socket struct {
+	listener net.Listener
+	lock     *os.File
+}
+
+// Listen claims the agent's socket in runDir, replacing one that a dead agent left. Only its owner may connect.
+func Listen(runDir string, agent Agent) (*Socket, error) {
+	if err := os.MkdirAll(runDir, 0o700); err != nil {
+		return nil, fmt.Errorf("create the folder for the status socket: %w", err)
+	}
+	lock, err := os.OpenFile(filepath.Join(runDir, string(agent)+".lock"), os.O_CREATE|os.O_RDWR, 0o600)
+	if err != nil {
+		return nil, fmt.Errorf("open the agent's lock: %w", err)
+	}
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
+		return nil, errors.Join(fmt.Errorf("another %s holds %s; stop it first: %w", agent, lock.Name(), err), lock.Close())
+	}
+	listener, err := listenPrivately(agent.socket(runDir))
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("open the status socket: %w", err), lock.Close())
+	}
+	return &Socket{listener, lock}, nil
+}
+
+func listenPrivately(path string) (net.Listener, error) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	// Linux gives the file the mode that the socket has when it is bound, so it is never open to others.
+	config := net.ListenConfig{Control: func(_, _ string, conn syscall.RawConn) error {
+		var chmodErr error
+		err := conn.Control(func(fd uintptr) { chmodErr = syscall.Fchmod(int(fd), 0o600) })
+		return errors.Join(err, chmodErr)
+	}}
+	return config.Listen(context.Background(), "unix", path)
+}
+
+// Serve answers GET /status with what status returns, until ctx ends. It then closes the socket.
+func Serve[S any](ctx context.Context, socket *Socket, status func() S) error {
+	defer socket.lock.Close()
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(status()) // Fails only if the client has gone.
+	})
+	server := &http.Server{Handler: mux, ReadHeaderTimeout: requestTimeout}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(socket.listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve the status socket: %w", err)
+	}
+	return nil
+}
+
+// Query asks a running agent for its status, which is of type S.
+func Query[S any](ctx context.Context, runDir string, agent Agent) (S, error) {
+	var status S
+	path := agent.socket(runDir)
+	client := http.Client{Timeout: requestTimeout, Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", path)
+		},
+	}}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://shunt/status", nil)
+	if err != nil {
+		return status, err
+	}
+	response, err := client.Do(request)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
+		return status, fmt.Errorf("%s is %w: nothing listens on %s", agent, ErrNotRunning, path)
+	case errors.Is(err, fs.ErrPermission):
+		return status, fmt.Errorf("no permission to open %s; run as root", path)
+	case err != nil:
+		return status, fmt.Errorf("ask %s for its status: %w", agent, err)
+	}
+	defer response.Body.Close()
+	if err := json.NewDecoder(response.Body).Decode(&status); err != nil {
+		return status, fmt.Errorf("read the status of %s: %w", agent, err)
+	}
+	return status, nil
+}

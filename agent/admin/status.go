@@ -1,0 +1,82 @@
+// Package admin is an agent's status socket, and the types that it reports.
+//
+// The JSON names in this package are a public interface: fields may be added, but never renamed or removed.
+package admin
+
+import "shunt/agent/model"
+
+// Status is what an agent says about itself.
+type Status struct {
+	Host   string             `json:"host"`
+	Source model.SourceStatus `json:"source"`
+	Sync   Sync               `json:"sync"`
+	// Warnings name options and extensions that are set but have no effect.
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+// Sync says how far the node has followed its source.
+type Sync struct {
+	// InSync is true when all that the source has said, up to Revision, is in force: nothing is waiting to be
+	// written, and nothing that was revoked still passes.
+	InSync   bool   `json:"in_sync"`
+	Revision uint64 `json:"revision"`
+	// Error is the last failure that is still being retried.
+	Error string `json:"error,omitempty"`
+}
+
+// SwitchStatus is the status of the L2 agent.
+type SwitchStatus struct {
+	Status
+	Datapath model.Datapath `json:"datapath"`
+	Ports    []Port         `json:"ports"`
+	FastPath FastPath       `json:"fastpath"`
+}
+
+// PortState says whether a plugged port carries traffic.
+type PortState string
+
+// The states of a plugged port.
+const (
+	// PortWaiting has no answer from the source yet, or no OpenFlow port number.
+	PortWaiting PortState = "waiting"
+	// PortUnbound is unknown to the source or bound to another node.
+	PortUnbound PortState = "unbound"
+	// PortDown is administratively down.
+	PortDown PortState = "down"
+	// PortFailed cannot be wired; Port.Error says why.
+	PortFailed PortState = "failed"
+	// PortUp is wired.
+	PortUp PortState = "up"
+)
+
+// Port is one plugged port.
+type Port struct {
+	ID        model.PortID    `json:"id"`
+	Device    string          `json:"device"`
+	State     PortState       `json:"state"`
+	Network   model.NetworkID `json:"network,omitempty"`
+	LocalVLAN model.LocalVLAN `json:"local_vlan,omitempty"`
+	Error     string          `json:"error,omitempty"`
+	Acceleration
+}
+
+// Acceleration says whether the fast path serves something, and why not if it does not.
+type Acceleration struct {
+	Accelerated bool   `json:"accelerated"`
+	Reason      string `json:"reason,omitempty"`
+}
+
+// FastPath is the state of the eBPF fast path.
+type FastPath struct {
+	// Enabled is true when the programs are loaded and switched on. Otherwise Reason says why not.
+	Enabled bool   `json:"enabled"`
+	Reason  string `json:"reason,omitempty"`
+	// Hook is "tc" or "xdp".
+	Hook string `json:"hook,omitempty"`
+	// Limits name traffic that stays on OVS although the fast path is enabled, each with its reason.
+	Limits []string `json:"limits,omitempty"`
+	// Hits and Misses count packets since the maps were made. Misses is the sum of MissReasons.
+	Hits        uint64            `json:"hits"`
+	Misses      uint64            `json:"misses"`
+	MissReasons map[string]uint64 `json:"miss_reasons"`
+}

@@ -1,0 +1,57 @@
+package model
+
+import "net/netip"
+
+// NetworkID names a network: a Neutron UUID, or a name in a topology file.
+type NetworkID string
+
+// NetworkType is the way in which a segment is carried between nodes.
+type NetworkType string
+
+// The network types, spelt as Neutron spells them.
+const (
+	NetworkLocal NetworkType = "local"
+	NetworkFlat  NetworkType = "flat"
+	NetworkVLAN  NetworkType = "vlan"
+	NetworkVXLAN NetworkType = "vxlan"
+)
+
+// SegmentID is a VLAN network's provider tag or a VXLAN network's VNI.
+type SegmentID uint32
+
+// Segment is the part of a network that reaches this node.
+type Segment struct {
+	Type NetworkType
+	// PhysicalNetwork is set for flat and VLAN segments.
+	PhysicalNetwork string
+	// ID is set for VLAN and tunnel segments.
+	ID SegmentID
+}
+
+// LocalVLAN stands for a network inside one node's bridges. It is also the network's conntrack zone.
+type LocalVLAN uint16
+
+// The range of local VLANs, and the one that isolates ports which are not wired.
+const (
+	MinLocalVLAN LocalVLAN = 1
+	MaxLocalVLAN LocalVLAN = 4094
+	DeadVLAN     LocalVLAN = 4095
+)
+
+// OFPort is an OpenFlow port number. Zero means that the port has none.
+type OFPort uint32
+
+// Forwarding is what l2population knows about the remote part of one tunnel network.
+type Forwarding struct {
+	// Flood lists the tunnel peers that have ports on the network, sorted.
+	Flood []netip.Addr
+	// Remotes lists the ports behind those peers, sorted by MAC, each MAC once.
+	Remotes []RemotePort
+}
+
+// RemotePort is a port on another node.
+type RemotePort struct {
+	MAC  MAC
+	IPs  []netip.Addr
+	Peer netip.Addr
+}

@@ -1,0 +1,83 @@
+package model
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Datapath is an Open vSwitch datapath type.
+type Datapath string
+
+// The datapath types.
+const (
+	KernelDatapath    Datapath = "system"
+	UserspaceDatapath Datapath = "netdev"
+)
+
+// Firewall is the way in which security groups are enforced.
+type Firewall string
+
+// The firewall drivers, by their short names.
+const (
+	NoFirewall  Firewall = "noop"
+	OVSFirewall Firewall = "openvswitch"
+)
+
+// OVSSettings says how to reach Open vSwitch.
+type OVSSettings struct {
+	// Connection is ovsdb_connection, such as "tcp:127.0.0.1:6640" or "unix:/run/openvswitch/db.sock".
+	Connection string
+	Timeout    time.Duration
+	// RunDir holds the sockets of ovsdb-server, ovs-vswitchd and the bridges.
+	RunDir            string
+	IntegrationBridge string
+	Datapath          Datapath
+}
+
+// SwitchSettings is the part of the configuration that shapes the L2 agent's bridges.
+type SwitchSettings struct {
+	Host string
+	OVS  OVSSettings
+	// Controller is the target of the bridges' Controller rows, such as "tcp:127.0.0.1:6633".
+	Controller string
+	// BridgeMappings gives the bridge of each physical network.
+	BridgeMappings   map[string]string
+	Tunnels          TunnelSettings
+	Firewall         Firewall
+	DropFlowsOnStart bool
+}
+
+// TunnelSettings shapes the tunnel bridge. Without Types the node has none.
+type TunnelSettings struct {
+	Types  []NetworkType
+	Bridge string
+	// IntegrationPatch is the patch port on the integration bridge, and TunnelPatch its peer on the tunnel bridge.
+	IntegrationPatch, TunnelPatch string
+	LocalIP                       netip.Addr
+	VXLANPort                     uint16
+	DontFragment                  bool
+	Checksum                      bool
+	// TOS is OVS's tunnel option of that name: empty, "inherit" or a number.
+	TOS          string
+	L2Population bool
+	ARPResponder bool
+}
+
+// FastPathSettings is the [fastpath] section.
+type FastPathSettings struct {
+	Enabled bool
+	// PinPath is a folder on a BPF file system.
+	PinPath string
+	// Lease is how long one packet through the slow path vouches for its flow.
+	Lease time.Duration
+	// MaxFlows is the size of the flow cache, a power of two.
+	MaxFlows uint32
+}
+
+// Defaults of Shunt's own options.
+const (
+	DefaultRunDir   = "/run/shunt"
+	DefaultPinPath  = "/sys/fs/bpf/shunt"
+	DefaultLease    = 2 * time.Second
+	DefaultMaxFlows = 1 << 16
+)

@@ -1,0 +1,65 @@
+package model
+
+import "net/netip"
+
+// SwitchUpdate is a change to what the L2 agent should build. A key that is absent keeps its value.
+//
+// An update never refers to something that the agent lacks: a port comes with or after its groups, and a group with
+// or after the address sets of its rules. A source that fails to fetch something sends nothing for it.
+type SwitchUpdate struct {
+	// Ports answers for plugged ports. Nil says that the port does not exist or is not bound to this node.
+	Ports map[PortID]*Port
+	// In Groups, AddressSets and Forwarding, nil drops the entry. An address set that is nil is an empty one.
+	Groups      map[GroupID]*SecurityGroup
+	AddressSets map[AddressSetID][]netip.Prefix
+	// Forwarding is used with l2population. It never names this node as a peer.
+	Forwarding map[NetworkID]*Forwarding
+	// Peers is used without l2population: true adds another node's tunnel address and false removes it.
+	Peers map[netip.Addr]bool
+
+	// Synced says that every port of the first SwitchEvent has been answered. Until then nothing is swept.
+	Synced bool
+	// TunnelsSynced says that Peers and Forwarding are complete too. With l2population that takes longer, because
+	// the server sends its entries only after ports have been reported up.
+	TunnelsSynced bool
+	// Revision grows with each state that the source has produced, so that status can say which one is applied.
+	Revision uint64
+}
+
+// PortState is how far the L2 agent has got with a port.
+type PortState uint8
+
+// The states of a port.
+const (
+	// PortPlugged asks the source for the port. The source answers even if it has answered before.
+	PortPlugged PortState = iota + 1
+	// PortUp says that the port is wired. It is repeated after each answer for the port has been applied.
+	PortUp
+	// PortDown says that the port is plugged and bound here, but carries no traffic.
+	PortDown
+	// PortUnplugged says that the port has left the bridge. The agent has forgotten it.
+	PortUnplugged
+)
+
+// SwitchEvent tells a source what happened on the node. The first one lists every plugged port and has Capabilities.
+type SwitchEvent struct {
+	Ports        map[PortID]PortState
+	Capabilities *Capabilities
+}
+
+// Capabilities is what the local Open vSwitch says it supports.
+type Capabilities struct {
+	DatapathTypes  []string
+	InterfaceTypes []string
+}
+
+// SourceStatus describes an agent's link to its source of desired state.
+type SourceStatus struct {
+	// Kind is "neutron" or "topology".
+	Kind string `json:"kind"`
+	// Location is the broker's address without credentials, or the file's path.
+	Location  string `json:"location"`
+	Connected bool   `json:"connected"`
+	// Error is why the source is not connected or why its last reload was refused.
+	Error string `json:"error,omitempty"`
+}
