@@ -1,0 +1,36 @@
+package admin
+
+import "shunt/agent/model"
+
+// RoutingStatus is the status of the L3 agent.
+type RoutingStatus struct {
+	Status
+	Routers []Router `json:"routers"`
+}
+
+// RouterState says how far the agent has got with a router.
+type RouterState string
+
+// The states of a router.
+const (
+	// RouterWaiting has not been built yet.
+	RouterWaiting RouterState = "waiting"
+	// RouterRefused is of a kind that the agent does not build, or is invalid. Whatever the node had of it is
+	// untouched, and Router.Error says why.
+	RouterRefused RouterState = "refused"
+	// RouterFailed is being retried; Router.Error says why.
+	RouterFailed RouterState = "failed"
+	// RouterUp is built.
+	RouterUp RouterState = "up"
+)
+
+// Router is one router that is scheduled to the node.
+type Router struct {
+	ID          model.RouterID `json:"id"`
+	State       RouterState    `json:"state"`
+	Error       string         `json:"error,omitempty"`
+	Interfaces  int            `json:"interfaces"`
+	Gateway     bool           `json:"gateway"`
+	FloatingIPs int            `json:"floating_ips"`
+	Acceleration
+}

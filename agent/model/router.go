@@ -1,0 +1,131 @@
+package model
+
+import "net/netip"
+
+// RouterID names a router: a Neutron UUID, or a name in a topology file.
+type RouterID string
+
+// FloatingIPID names a floating IP.
+type FloatingIPID string
+
+// AddressScope names an address scope. The empty one holds every subnet that is in no other.
+type AddressScope string
+
+// Router is a router that is scheduled to this node.
+type Router struct {
+	ID RouterID
+	// AdminUp is false for a router that is not to exist on the node.
+	AdminUp         bool
+	HA, Distributed bool
+	// Invalid says why the source could not read the router. Only ID is then set, and the agent leaves whatever the
+	// node has of the router as it is.
+	Invalid error
+
+	Interfaces []RouterPort
+	Gateway    *Gateway
+	// FloatingIPs take effect only with a gateway.
+	FloatingIPs []FloatingIP
+	// Routes with one destination share its traffic.
+	Routes []Route
+}
+
+// RouterPort is a router's leg in one network.
+type RouterPort struct {
+	ID      PortID
+	Network NetworkID
+	MAC     MAC
+	// Addresses are the fixed IPs, each with the prefix length of its subnet, such as 10.0.0.1/24.
+	Addresses []netip.Prefix
+	// Subnets are those that the addresses are in.
+	Subnets []Subnet
+	// MTU is the network's. Zero leaves the device's own.
+	MTU                  int
+	ScopeIPv4, ScopeIPv6 AddressScope
+	AdminUp              bool
+}
+
+// Scope returns the port's address scope for one IP version.
+func (p *RouterPort) Scope(family Family) AddressScope {
+	if family == IPv4 {
+		return p.ScopeIPv4
+	}
+	return p.ScopeIPv6
+}
+
+// Subnet is a range of addresses on a network.
+type Subnet struct {
+	Prefix netip.Prefix
+	// Gateway is the zero Addr if the subnet has none. It may lie outside Prefix.
+	Gateway     netip.Addr
+	Nameservers []netip.Addr
+	RAMode      RAMode
+}
+
+// RAMode is what a router advertises about an IPv6 subnet.
+type RAMode string
+
+// The values of ipv6_ra_mode. With RANone the router advertises itself, but not the subnet's prefix.
+const (
+	RANone      RAMode = ""
+	RASLAAC     RAMode = "slaac"
+	RAStateless RAMode = "dhcpv6-stateless"
+	RAStateful  RAMode = "dhcpv6-stateful"
+)
+
+// Gateway is a router's port on an external network.
+type Gateway struct {
+	RouterPort
+	// ExtraSubnets are the external network's other subnets, which are reached on link.
+	ExtraSubnets []netip.Prefix
+	SNAT         bool
+	// Limits apply to each of the port's IPv4 addresses. They are set only with the extension gateway_ip_qos.
+	Limits RateLimits
+}
+
+// FloatingIP is an external IPv4 address that leads either to one fixed IP or to port forwardings.
+type FloatingIP struct {
+	ID      FloatingIPID
+	Address netip.Addr
+	// FixedIP is the zero Addr if the floating IP serves Forwardings.
+	FixedIP netip.Addr
+	// FixedScope is the address scope of FixedIP.
+	FixedScope AddressScope
+	// Forwardings are set only with the extension port_forwarding.
+	Forwardings []PortForwarding
+	// Limits are set only with the extension fip_qos.
+	Limits RateLimits
+	// Status is the one that the source has on record. The agent reports a status only if it is another.
+	Status FloatingIPStatus
+}
+
+// FloatingIPStatus says whether a floating IP carries traffic.
+type FloatingIPStatus string
+
+// The statuses, spelt as Neutron spells them.
+const (
+	FloatingIPActive FloatingIPStatus = "ACTIVE"
+	FloatingIPDown   FloatingIPStatus = "DOWN"
+	FloatingIPError  FloatingIPStatus = "ERROR"
+)
+
+// PortForwarding leads some ports of a floating IP to a fixed IP.
+type PortForwarding struct {
+	// ID names the forwarding's iptables chain by its first eight characters.
+	ID       string
+	Protocol Protocol
+	// InternalPorts is one port, or a range as long as ExternalPorts.
+	ExternalPorts, InternalPorts PortRange
+	InternalIP                   netip.Addr
+}
+
+// Route is an extra route.
+type Route struct {
+	Destination netip.Prefix
+	NextHop     netip.Addr
+}
+
+// RateLimits polices the traffic of one external address. Ingress is what is sent to the address.
+type RateLimits struct{ Ingress, Egress RateLimit }
+
+// RateLimit is a QoS bandwidth limit rule. Zero Kbps is no limit, and zero BurstKbits is 80% of Kbps.
+type RateLimit struct{ Kbps, BurstKbits uint32 }

@@ -1,0 +1,85 @@
+package model
+
+import (
+	"net/netip"
+	"time"
+)
+
+// RouterSettings is the part of the configuration that shapes the L3 agent's routers.
+type RouterSettings struct {
+	Host string
+	OVS  OVSSettings
+	// InterfaceDriver is interface_driver as it was written. Heartbeats repeat it.
+	InterfaceDriver string
+	// UseVeth plugs routers through veth pairs instead of OVS internal ports.
+	UseVeth bool
+	// InternalOnlyRouters is handle_internal_only_routers: whether routers without a gateway are built.
+	InternalOnlyRouters bool
+	Extensions          RouterExtensions
+	// IPv6Gateway is the next hop of the IPv6 default route where the external network names none.
+	IPv6Gateway netip.Addr
+	// ExternalMark marks packets that came in through the gateway.
+	ExternalMark uint16
+	// RandomFully has SNAT pick source ports at random.
+	RandomFully bool
+	// CleanupOnShutdown removes every router when the agent is stopped.
+	CleanupOnShutdown bool
+	// SyncInterval is the time between checks of the routers against what the agent last heard of them.
+	SyncInterval time.Duration
+
+	Metadata       MetadataSettings
+	Advertisements AdvertisementSettings
+	Daemons        DaemonSettings
+}
+
+// RouterExtensions says which extensions are on. A source leaves out of its routers what belongs to the others.
+type RouterExtensions struct {
+	PortForwarding, FloatingIPQoS, GatewayQoS bool
+}
+
+// Names returns the extensions that are on, as [agent] extensions spells them.
+func (e RouterExtensions) Names() []string {
+	names := []string{}
+	if e.PortForwarding {
+		names = append(names, "port_forwarding")
+	}
+	if e.FloatingIPQoS {
+		names = append(names, "fip_qos")
+	}
+	if e.GatewayQoS {
+		names = append(names, "gateway_ip_qos")
+	}
+	return names
+}
+
+// MetadataSettings shapes each router's metadata proxy.
+type MetadataSettings struct {
+	Enabled bool
+	Port    uint16
+	// Mark marks the requests that may reach Port.
+	Mark uint16
+	// Socket is where the metadata agent listens.
+	Socket string
+	// User and Group are names, never numbers.
+	User, Group string
+	ConfigDir   string
+}
+
+// AdvertisementSettings shapes each router's radvd.
+type AdvertisementSettings struct {
+	ConfigDir                string
+	MinInterval, MaxInterval time.Duration
+	// User is empty for root.
+	User string
+}
+
+// DaemonSettings says how the daemons of routers are supervised.
+type DaemonSettings struct {
+	PIDDir string
+	// KillScripts may hold a script SERVICE-kill, which then delivers that daemon's signals.
+	KillScripts string
+	// CheckInterval is zero if daemons are not watched.
+	CheckInterval time.Duration
+	// ExitOnDeath stops the agent when a daemon has died, instead of starting the daemon again.
+	ExitOnDeath bool
+}
