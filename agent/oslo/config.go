@@ -1,0 +1,119 @@
+// Package oslo speaks oslo.messaging's RPC protocol over RabbitMQ: calls, casts, fanouts and their replies.
+package oslo
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+// Config holds oslo.messaging's options. A zero field stands for the option's default.
+type Config struct {
+	// TransportURL holds passwords, so it is never logged or quoted.
+	TransportURL string
+	// Exchange is control_exchange.
+	Exchange string
+	// Name tells this client from others in the broker's list of connections.
+	Name string
+	// HeartbeatTimeout is how long a silent broker is waited for.
+	HeartbeatTimeout time.Duration
+	// MaxMessageSize bounds what is sent and what is decoded, in bytes.
+	MaxMessageSize int
+	Queues         Queues
+	TLS            TLS
+}
+
+// Queues says how topic queues are declared. RabbitMQ insists that all their users agree.
+type Queues struct {
+	Durable    bool
+	AutoDelete bool
+	// Quorum queues are durable too. The limits apply only to them.
+	Quorum                                         bool
+	DeliveryLimit, MaxMemoryLength, MaxMemoryBytes int
+}
+
+// TLS holds the ssl options. As in oslo.messaging, the broker is verified only if CAFile is set.
+type TLS struct {
+	Enabled                   bool
+	CAFile, CertFile, KeyFile string
+	VerifyHostname            bool
+}
+
+const (
+	defaultExchange  = "neutron"
+	defaultHeartbeat = 60 * time.Second
+	// defaultMaxMessageSize is RabbitMQ's own default.
+	defaultMaxMessageSize = 128 << 20
+)
+
+func (q Queues) durable() bool { return q.Durable || q.Quorum }
+
+func (q Queues) arguments() amqp.Table {
+	if !q.Quorum {
+		return nil
+	}
+	args := amqp.Table{"x-queue-type": "quorum"}
+	for name, limit := range map[string]int{
+		"x-delivery-limit":       q.DeliveryLimit,
+		"x-max-in-memory-length": q.MaxMemoryLength,
+		"x-max-in-memory-bytes":  q.MaxMemoryBytes,
+	} {
+		if limit > 0 {
+			args[name] = int64(limit)
+		}
+	}
+	return args
+}
+
+// clientConfig reads the files anew, so that a renewed certificate is used from the next connection on.
+func (t TLS) clientConfig(host string) (*tls.Config, error) {
+	config := &tls.Config{ServerName: host, MinVersion: tls.VersionTLS12}
+	if t.CertFile != "" {
+		keyFile := t.KeyFile
+		if keyFile == "" {
+			keyFile = t.CertFile
+		}
+		pair, err := tls.LoadX509KeyPair(t.CertFile, keyFile)
+		if err != nil {
+			return nil, fmt.Errorf("load ssl_cert_file and ssl_key_file: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	if t.CAFile == "" {
+		config.InsecureSkipVerify = true
+		return config, nil
+	}
+	pem, err := os.ReadFile(t.CAFile)
+	if err != nil {
+		return nil, fmt.Errorf("read ssl_ca_file: %w", err)
+	}
+	config.RootCAs = x509.NewCertPool()
+	if !config.RootCAs.AppendCertsFromPEM(pem) {
+		return nil, fmt.Errorf("ssl_ca_file %s holds no PEM certificate", t.CAFile)
+	}
+	if !t.VerifyHostname {
+		// crypto/tls has no switch for checking the chain without the name.
+		config.InsecureSkipVerify = true
+		config.VerifyConnection = func(state tls.ConnectionState) error {
+			return verifyChain(state.PeerCertificates, config.RootCAs)
+		}
+	}
+	return config, nil
+}
+
+func verifyChain(chain []*x509.Certificate, roots *x509.CertPool) error {
+	if len(chain) == 0 {
+		return errors.New("the broker sent no certificate")
+	}
+	intermediates := x509.NewCertPool()
+	for _, certificate := range chain[1:] {
+		intermediates.AddCert(certificate)
+	}
+	_, err := chain[0].Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates})
+	return err
+}

@@ -1,0 +1,119 @@
+package oslo
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+// Endpoint serves the methods of one topic, on the queues TOPIC and TOPIC.SERVER and on the topic's fanout.
+type Endpoint struct {
+	Topic, Server string
+	// Version is the newest version of the topic's interface that Methods implement.
+	Version string
+	Methods map[string]Method
+}
+
+// Method handles a request; a caller is answered with null or with the error. Requests from one queue are handled
+// in order, one at a time. ctx ends with the connection.
+type Method func(ctx context.Context, args json.RawMessage) error
+
+// Handle makes a Method of a function that takes its arguments decoded.
+func Handle[Args any](f func(context.Context, Args) error) Method {
+	return func(ctx context.Context, raw json.RawMessage) error {
+		var args Args
+		if len(raw) > 0 {
+			if err := json.Unmarshal(raw, &args); err != nil {
+				return fmt.Errorf("decode arguments: %w", err)
+			}
+		}
+		return f(ctx, args)
+	}
+}
+
+const dispatcherModule = "oslo_messaging.rpc.dispatcher"
+
+// dispatch words its refusals as oslo.messaging does. Health probes call a method that does not exist, and take
+// exactly that answer for a sign of life.
+func (e Endpoint) dispatch(ctx context.Context, r *request) error {
+	version := cmp.Or(r.Version, "1.0")
+	if r.Namespace != "" || !compatible(e.Version, version) {
+		return &RemoteError{"UnsupportedVersion", dispatcherModule,
+			fmt.Sprintf("Endpoint does not support RPC version %s. Attempted method: %s", version, r.Method)}
+	}
+	method, ok := e.Methods[r.Method]
+	if !ok {
+		return &RemoteError{"NoSuchMethod", dispatcherModule, "Endpoint does not support RPC method " + r.Method}
+	}
+	return method(ctx, r.Args)
+}
+
+// compatible reports whether an interface of version have offers all that version want does.
+func compatible(have, want string) bool {
+	var haveMajor, haveMinor, wantMajor, wantMinor int
+	_, errHave := fmt.Sscanf(have, "%d.%d", &haveMajor, &haveMinor)
+	_, errWant := fmt.Sscanf(want, "%d.%d", &wantMajor, &wantMinor)
+	return errHave == nil && errWant == nil && haveMajor == wantMajor && haveMinor >= wantMinor
+}
+
+// maxQueueName is AMQP's limit. A longer routing key would break the connection.
+const maxQueueName = 255
+
+func (s *session) serve(e Endpoint, body []byte) error {
+	var r request
+	if err := unseal(body, s.config.MaxMessageSize, &r); err != nil {
+		return err
+	}
+	if len(r.ReplyQueue) > maxQueueName {
+		return errors.New("the name of the reply queue is too long")
+	}
+	if r.UniqueID != "" && !s.seen.add(r.UniqueID) {
+		return nil
+	}
+	err := e.dispatch(s.ctx, &r)
+	if r.MessageID == "" || r.ReplyQueue == "" {
+		if err != nil {
+			return fmt.Errorf("%.64q: %w", r.Method, err)
+		}
+		return nil
+	}
+	answer := reply{Ending: true, MessageID: r.MessageID, UniqueID: newID()}
+	if err != nil {
+		remote, ok := errors.AsType[*RemoteError](err)
+		if !ok {
+			remote = &RemoteError{"RuntimeError", "builtins", err.Error()}
+		}
+		answer.Failure = new(remote.failure())
+	}
+	return s.publish(s.ctx, "", r.ReplyQueue, amqp.Publishing{}, answer)
+}
+
+// recentIDs remembers the latest requests. A sender whose connection broke before the broker's confirmation sends
+// the same request again.
+type recentIDs struct {
+	mu    sync.Mutex
+	set   map[string]bool
+	order [1024]string
+	next  int
+}
+
+// add reports whether id is new.
+func (r *recentIDs) add(id string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.set[id] {
+		return false
+	}
+	if r.set == nil {
+		r.set = map[string]bool{}
+	}
+	delete(r.set, r.order[r.next])
+	r.set[id], r.order[r.next] = true, id
+	r.next = (r.next + 1) % len(r.order)
+	return true
+}
