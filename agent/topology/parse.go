@@ -1,0 +1,131 @@
+package topology
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// maxProblems keeps the error of a thoroughly wrong file readable in a log line.
+const maxProblems = 10
+
+// Load reads and checks the topology at path.
+func Load(path string) (*File, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the topology: %w", err)
+	}
+	return Parse(path, text)
+}
+
+// Parse reads and checks a topology. Each line of its error has the form "name:line: key: reason".
+func Parse(name string, text []byte) (*File, error) {
+	root, err := parseYAML(name, text)
+	if err != nil {
+		return nil, err
+	}
+	file, report := new(File), &report{lines: map[path]int{}}
+	(&decoder{report: report}).decode(root, reflect.ValueOf(file).Elem(), "")
+	if len(report.problems) == 0 {
+		file.check(report)
+	}
+	if err := report.err(name); err != nil {
+		return nil, err
+	}
+	return file, nil
+}
+
+func parseYAML(name string, text []byte) (*yaml.Node, error) {
+	var root *yaml.Node
+	for stream := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var document yaml.Node
+		switch err := stream.Decode(&document); {
+		case errors.Is(err, io.EOF) && root == nil:
+			return nil, fmt.Errorf("%s:1: the file is empty; a topology needs at least one entry under nodes", name)
+		case errors.Is(err, io.EOF):
+			return root, nil
+		case err != nil:
+			return nil, syntaxError(name, err)
+		case isNull(document.Content[0]):
+		case root != nil:
+			return nil, fmt.Errorf("%s:%d: a second YAML document starts here; a topology is one document", name, document.Line)
+		default:
+			root = document.Content[0]
+		}
+	}
+}
+
+// syntaxError moves the line number to the front. The library has no error type that carries it.
+func syntaxError(name string, err error) error {
+	reason := strings.TrimPrefix(err.Error(), "yaml: ")
+	if rest, ok := strings.CutPrefix(reason, "line "); ok {
+		line, reason, _ := strings.Cut(rest, ": ")
+		return fmt.Errorf("%s:%s: invalid YAML: %s", name, line, reason)
+	}
+	return fmt.Errorf("%s: invalid YAML: %s", name, reason)
+}
+
+// A path names a value in the file, as in "ports[2].mac".
+type path string
+
+func (p path) key(name string) path {
+	if p == "" {
+		return path(name)
+	}
+	return p + "." + path(name)
+}
+
+func (p path) index(i int) path { return p + "[" + path(strconv.Itoa(i)) + "]" }
+
+func (p path) parent() path { return p[:max(0, strings.LastIndexAny(string(p), ".["))] }
+
+// A report collects what is wrong with a file.
+type report struct {
+	lines    map[path]int
+	problems []problem
+}
+
+type problem struct {
+	line int
+	text string
+}
+
+// line returns where a value is written or, if it is missing, where it belongs.
+func (r *report) line(at path) int {
+	for r.lines[at] == 0 && at != "" {
+		at = at.parent()
+	}
+	return r.lines[at]
+}
+
+func (r *report) add(at path, format string, args ...any) {
+	r.addOnLine(r.line(at), at, format, args...)
+}
+
+func (r *report) addOnLine(line int, at path, format string, args ...any) {
+	text := fmt.Sprintf(format, args...)
+	if at != "" {
+		text = string(at) + ": " + text
+	}
+	r.problems = append(r.problems, problem{line, text})
+}
+
+func (r *report) err(name string) error {
+	slices.SortStableFunc(r.problems, func(a, b problem) int { return a.line - b.line })
+	var errs []error
+	for _, p := range r.problems[:min(len(r.problems), maxProblems)] {
+		errs = append(errs, fmt.Errorf("%s:%d: %s", name, p.line, p.text))
+	}
+	if more := len(r.problems) - maxProblems; more > 0 {
+		errs = append(errs, fmt.Errorf("%s: and %d more", name, more))
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,171 @@
+package topology
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/model"
+)
+
+// switchState is what a topology means for one node's L2 agent.
+type switchState struct {
+	ports       map[model.PortID]*model.Port
+	groups      map[model.GroupID]*model.SecurityGroup
+	addressSets map[model.AddressSetID][]netip.Prefix
+	forwarding  map[model.NetworkID]*model.Forwarding
+	peers       map[netip.Addr]bool
+}
+
+// A boundPort is a port together with the name of its node.
+type boundPort struct {
+	*model.Port
+	node string
+}
+
+// boundPorts returns every port of the cluster.
+func (f *File) boundPorts() []boundPort {
+	segments := make(map[string]model.Segment, len(f.Networks))
+	for _, network := range f.Networks {
+		segments[network.Name] = network.Segment()
+	}
+	ports := make([]boundPort, 0, len(f.Ports))
+	for _, port := range f.Ports {
+		ports = append(ports, boundPort{port.toModel(segments[port.Network]), port.Node})
+	}
+	return ports
+}
+
+// switchState returns host's share of a checked file.
+func (f *File) switchState(host string) switchState {
+	state := switchState{
+		ports:       map[model.PortID]*model.Port{},
+		groups:      map[model.GroupID]*model.SecurityGroup{},
+		addressSets: map[model.AddressSetID][]netip.Prefix{},
+		forwarding:  map[model.NetworkID]*model.Forwarding{},
+		peers:       map[netip.Addr]bool{},
+	}
+	ports := f.boundPorts()
+	for _, port := range ports {
+		if port.node == host {
+			state.ports[port.ID] = port.Port
+		}
+	}
+	state.addGroups(f, ports)
+	state.addTunnels(f, host, ports)
+	return state
+}
+
+// addGroups adds the groups of the node's ports, and the members of the groups that their rules name.
+func (s switchState) addGroups(f *File, ports []boundPort) {
+	members := map[model.AddressSetID][]netip.Prefix{}
+	used := map[model.GroupID]bool{}
+	for _, port := range ports {
+		for _, id := range port.Groups {
+			members[model.AddressSetID(id)] = append(members[model.AddressSetID(id)], port.MemberPrefixes()...)
+			used[id] = used[id] || s.ports[port.ID] != nil
+		}
+	}
+	for id, prefixes := range members {
+		slices.SortFunc(prefixes, netip.Prefix.Compare)
+		members[id] = slices.Compact(prefixes)
+	}
+	for _, written := range f.SecurityGroups {
+		if !used[model.GroupID(written.Name)] {
+			continue
+		}
+		group := written.toModel()
+		s.groups[group.ID] = group
+		for _, rule := range group.Rules {
+			if rule.RemoteSet != "" {
+				s.addressSets[rule.RemoteSet] = members[rule.RemoteSet]
+			}
+		}
+	}
+}
+
+// addTunnels adds the other nodes, and their ports on the VXLAN networks that host is on.
+func (s switchState) addTunnels(f *File, host string, ports []boundPort) {
+	addresses := map[string]netip.Addr{}
+	for _, node := range f.Nodes {
+		if node.Name != host && node.TunnelAddress.IsValid() {
+			addresses[node.Name] = node.TunnelAddress
+			s.peers[node.TunnelAddress] = true
+		}
+	}
+	for _, port := range s.ports {
+		if port.Segment.Type == model.NetworkVXLAN {
+			s.forwarding[port.Network] = new(model.Forwarding)
+		}
+	}
+	for _, port := range ports {
+		if forwarding := s.forwarding[port.Network]; forwarding != nil && port.node != host && port.AdminUp {
+			peer := addresses[port.node]
+			forwarding.Flood = append(forwarding.Flood, peer)
+			forwarding.Remotes = append(forwarding.Remotes, model.RemotePort{MAC: port.MAC, IPs: port.IPs, Peer: peer})
+		}
+	}
+	for _, forwarding := range s.forwarding {
+		slices.SortFunc(forwarding.Flood, netip.Addr.Compare)
+		forwarding.Flood = slices.Compact(forwarding.Flood)
+		slices.SortFunc(forwarding.Remotes, func(a, b model.RemotePort) int { return a.MAC.Compare(b.MAC) })
+	}
+}
+
+func (p *Port) toModel(segment model.Segment) *model.Port {
+	port := &model.Port{
+		ID:           model.PortID(p.Name),
+		Network:      model.NetworkID(p.Network),
+		Segment:      segment,
+		MAC:          p.MAC,
+		IPs:          p.Addresses,
+		Owner:        "compute:topology",
+		AdminUp:      isTrue(p.AdminUp),
+		PortSecurity: isTrue(p.PortSecurity),
+	}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(p.SecurityGroups))) {
+		port.Groups = append(port.Groups, model.GroupID(name))
+	}
+	for _, pair := range p.AddressPairs {
+		mac := p.MAC
+		if pair.MAC != nil {
+			mac = *pair.MAC
+		}
+		port.AddressPairs = append(port.AddressPairs, model.AddressPair{MAC: mac, Prefix: pair.Address.Prefix})
+	}
+	return port
+}
+
+func (g *SecurityGroup) toModel() *model.SecurityGroup {
+	group := &model.SecurityGroup{ID: model.GroupID(g.Name), Stateless: g.Stateless}
+	for i, written := range g.Rules {
+		rule := model.Rule{
+			ID:           fmt.Sprintf("%s-%d", g.Name, i),
+			Direction:    written.Direction,
+			Family:       written.family(),
+			Protocol:     model.Protocol(written.Protocol),
+			ICMPType:     written.ICMPType,
+			ICMPCode:     written.ICMPCode,
+			RemotePrefix: written.RemotePrefix.Prefix,
+			RemoteSet:    model.AddressSetID(written.RemoteGroup),
+		}
+		if rule.Family == model.IPv6 && rule.Protocol == model.ICMP {
+			rule.Protocol = model.ICMPv6
+		}
+		if written.Ports != (PortRange{}) {
+			rule.Ports = new(model.PortRange(written.Ports))
+		}
+		group.Rules = append(group.Rules, rule)
+	}
+	return group
+}
+
+func (r *Rule) family() model.Family {
+	if r.Family == IPv6 || r.Family == "" && (r.Protocol == ICMPv6 || r.RemotePrefix.Addr().Is6()) {
+		return model.IPv6
+	}
+	return model.IPv4
+}
+
+// isTrue reads an option that is on unless it is switched off.
+func isTrue(option *bool) bool { return option == nil || *option }
