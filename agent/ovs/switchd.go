@@ -1,0 +1,80 @@
+package ovs
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"shunt/agent/model"
+)
+
+// Switchd reaches ovs-vswitchd through the sockets in its run folder. It is safe for concurrent use.
+type Switchd struct {
+	runDir  string
+	timeout time.Duration
+}
+
+// NewSwitchd returns a handle on the daemon, which need not be running yet.
+func NewSwitchd(settings model.OVSSettings) *Switchd {
+	return &Switchd{runDir: settings.RunDir, timeout: cmp.Or(settings.Timeout, defaultTimeout)}
+}
+
+// dial finds the control socket by trying each one. The pidfile is of no use: in a container the pid means nothing,
+// and a daemon that was killed leaves both behind.
+func (s *Switchd) dial(ctx context.Context) (*rpcConn, error) {
+	entries, err := os.ReadDir(s.runDir)
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Name(), "ovs-vswitchd.") || !strings.HasSuffix(entry.Name(), ".ctl") {
+			continue
+		}
+		var socket net.Conn
+		if socket, err = new(net.Dialer).DialContext(ctx, "unix", filepath.Join(s.runDir, entry.Name())); err == nil {
+			return newRPCConn(socket, nil), nil
+		}
+	}
+	return nil, fmt.Errorf("find ovs-vswitchd in %s; is it running? %w", s.runDir, cmp.Or(err, errors.New("no control socket")))
+}
+
+// Watch returns a channel that is closed when the daemon that runs now exits, or when ctx ends.
+func (s *Switchd) Watch(ctx context.Context) (<-chan struct{}, error) {
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	go func() {
+		select {
+		case <-ctx.Done():
+			conn.close()
+		case <-conn.done:
+		}
+	}()
+	return conn.done, nil
+}
+
+// Call runs a command as ovs-appctl does, and returns its output.
+func (s *Switchd) Call(ctx context.Context, command string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	defer cancel()
+	// The daemon serves a connection's commands in turn, so each gets its own and a slow one holds up no other.
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return "", err
+	}
+	defer conn.close()
+	params := make([]any, len(args))
+	for i, arg := range args {
+		params[i] = arg
+	}
+	var output string
+	if err := conn.call(ctx, command, params, func(data json.RawMessage) error { return json.Unmarshal(data, &output) }); err != nil {
+		return "", fmt.Errorf("ovs-vswitchd: %s: %w", command, err)
+	}
+	return output, nil
+}

@@ -1,0 +1,218 @@
+package ovs
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+
+	"shunt/agent/model"
+)
+
+// inactivityProbe is the stock agent's probe interval for managers and controllers, in milliseconds.
+const inactivityProbe = 10000
+
+// Txn collects changes for DB.Apply. The zero value is empty and ready for use.
+type Txn struct {
+	operations []operation
+}
+
+// Empty reports whether the transaction changes nothing.
+func (t *Txn) Empty() bool { return len(t.operations) == 0 }
+
+// PortSpec describes a port with one interface.
+type PortSpec struct {
+	Bridge string
+	Name   string
+	// Type is empty for a network device that exists already.
+	Type        string
+	Options     map[string]string
+	ExternalIDs map[string]string
+	// MTU is requested for the interface unless it is zero.
+	MTU int
+	// Dead starts the port in the dead VLAN, where it stays until an L2 agent wires it.
+	Dead bool
+}
+
+// VIFExternalIDs returns the external_ids by which an L2 agent recognises a Neutron port.
+func VIFExternalIDs(id model.PortID, mac model.MAC) map[string]string {
+	return map[string]string{"iface-id": string(id), "iface-status": "active", "attached-mac": mac.String()}
+}
+
+// AddPort adds a port. The transaction fails if the name is taken or the bridge is missing.
+func (t *Txn) AddPort(spec PortSpec) {
+	t.operations = append(t.operations, operation{
+		Op: "wait", Table: "Bridge", Where: where("name", spec.Bridge), Timeout: new(0),
+		Columns: []string{"name"}, Until: "==", Rows: []row{{"name": spec.Bridge}},
+		failure: fmt.Sprintf("bridge %s does not exist", spec.Bridge),
+	})
+	t.mutate("Bridge", where("name", spec.Bridge), mutation{"ports", "insert", t.insertPort(spec)})
+}
+
+func (t *Txn) insertPort(spec PortSpec) namedUUID {
+	iface := row{"name": spec.Name, "type": spec.Type, "options": dict(spec.Options), "external_ids": dict(spec.ExternalIDs)}
+	if spec.MTU != 0 {
+		iface["mtu_request"] = spec.MTU
+	}
+	port := row{"name": spec.Name, "interfaces": t.insert("Interface", iface)}
+	if spec.Dead {
+		maps.Copy(port, deadVLAN)
+	}
+	return t.insert("Port", port)
+}
+
+// DeletePort removes the port that holds iface.
+func (t *Txn) DeletePort(iface Interface) {
+	t.mutate("Bridge", where("name", iface.Bridge), mutation{"ports", "delete", iface.Port.id})
+}
+
+// EnsurePort makes the port of spec exist on its bridge with its type and options, given what db has now.
+func (t *Txn) EnsurePort(db *DB, spec PortSpec) {
+	iface, exists := db.Interface(spec.Name)
+	switch {
+	case !exists:
+		t.AddPort(spec)
+	case iface.Bridge != spec.Bridge:
+		t.DeletePort(iface)
+		t.AddPort(spec)
+	case iface.Type != spec.Type || !maps.Equal(iface.Options, spec.Options):
+		t.update("Interface", where("name", spec.Name), row{"type": spec.Type, "options": dict(spec.Options)})
+	}
+}
+
+// SetMTU requests an MTU for an interface. ovs-vswitchd overrides one that is set on an internal port by other means.
+func (t *Txn) SetMTU(name string, mtu int) {
+	t.update("Interface", where("name", name), row{"mtu_request": mtu})
+}
+
+// deadVLAN makes a port a trunk that carries only the dead VLAN. As access ports, dead ports would reach each other.
+var deadVLAN = row{"tag": model.DeadVLAN, "vlan_mode": "trunk", "trunks": model.DeadVLAN}
+
+// SetDead puts a port in the dead VLAN.
+func (t *Txn) SetDead(port Port) { t.update("Port", where("_uuid", port.id), deadVLAN) }
+
+// SetVLAN makes a port an access port. In its other_config, keys of config are set, or removed if they are empty.
+func (t *Txn) SetVLAN(port Port, vlan model.LocalVLAN, config map[string]string) {
+	t.update("Port", where("_uuid", port.id), row{"tag": vlan, "vlan_mode": set[string]{}, "trunks": set[int]{}})
+	values := maps.Clone(config)
+	maps.DeleteFunc(values, func(_, value string) bool { return value == "" })
+	t.mutate("Port", where("_uuid", port.id),
+		mutation{"other_config", "delete", set[string](slices.Sorted(maps.Keys(config)))},
+		mutation{"other_config", "insert", dict(values)})
+}
+
+// BridgeSpec describes a bridge that an agent programs.
+type BridgeSpec struct {
+	Name     string
+	Datapath model.Datapath
+	// Controller is the target of the Controller row that a bridge without one gets.
+	Controller string
+}
+
+// protocols are the OpenFlow versions of a stock bridge. Bundles need 1.4.
+var protocols = set[string]{"OpenFlow10", "OpenFlow13", "OpenFlow14"}
+
+// macTableSize is the default of the stock agent's bridge_mac_table_size.
+const macTableSize = "50000"
+
+// EnsureBridge makes a bridge exist in secure mode, given what db has now. A Controller row that is there stays,
+// because ovs-vswitchd flushes every flow when the first is added or the last removed.
+func (t *Txn) EnsureBridge(db *DB, spec BridgeSpec) {
+	bridge, exists := db.Bridge(spec.Name)
+	if !exists {
+		local := t.insertPort(PortSpec{Name: spec.Name, Type: "internal"})
+		t.mutate(database, everyRow, mutation{"bridges", "insert", t.insert("Bridge", row{"name": spec.Name, "ports": local})})
+	}
+	named := where("name", spec.Name)
+	if !bridge.Secure || bridge.Datapath != spec.Datapath {
+		t.update("Bridge", named, row{"fail_mode": "secure", "datapath_type": spec.Datapath})
+	}
+	if slices.ContainsFunc(protocols, func(p string) bool { return !slices.Contains(bridge.Protocols, p) }) {
+		t.mutate("Bridge", named, mutation{"protocols", "insert", protocols})
+	}
+	if _, ok := bridge.OtherConfig["mac-table-size"]; !ok {
+		t.mutate("Bridge", named, mutation{"other_config", "insert", dict{"mac-table-size": macTableSize}})
+	}
+	if len(bridge.Controllers) == 0 && spec.Controller != "" {
+		t.update("Bridge", named, row{"controller": t.insert("Controller", row{
+			"target": spec.Controller, "connection_mode": "out-of-band", "inactivity_probe": inactivityProbe,
+		})})
+	}
+}
+
+// The parts of an operation, as in RFC 7047, section 5.2.
+type (
+	row       map[string]any
+	condition [3]any
+	mutation  [3]any
+)
+
+type operation struct {
+	Op        string      `json:"op"`
+	Table     string      `json:"table"`
+	Where     []condition `json:"where,omitzero"`
+	Row       row         `json:"row,omitzero"`
+	Rows      []row       `json:"rows,omitzero"`
+	Columns   []string    `json:"columns,omitzero"`
+	Mutations []mutation  `json:"mutations,omitzero"`
+	Until     string      `json:"until,omitzero"`
+	Timeout   *int        `json:"timeout,omitzero"`
+	UUIDName  string      `json:"uuid-name,omitzero"`
+
+	// failure replaces the server's words if the operation fails.
+	failure string
+}
+
+type result struct {
+	Error   string `json:"error"`
+	Details string `json:"details"`
+	Rows    []struct {
+		NextCfg int64 `json:"next_cfg"`
+	} `json:"rows"`
+}
+
+var everyRow = []condition{}
+
+func where(column string, value any) []condition { return []condition{{column, "==", value}} }
+
+func (t *Txn) insert(table string, values row) namedUUID {
+	name := "row" + strconv.Itoa(len(t.operations))
+	t.operations = append(t.operations, operation{Op: "insert", Table: table, Row: values, UUIDName: name})
+	return namedUUID(name)
+}
+
+func (t *Txn) update(table string, rows []condition, values row) {
+	t.operations = append(t.operations, operation{Op: "update", Table: table, Where: rows, Row: values})
+}
+
+func (t *Txn) mutate(table string, rows []condition, mutations ...mutation) {
+	t.operations = append(t.operations, operation{Op: "mutate", Table: table, Where: rows, Mutations: mutations})
+}
+
+// transact returns at least one result for each operation, or an error.
+func transact(ctx context.Context, conn *rpcConn, operations []operation) ([]result, error) {
+	params := []any{database}
+	for _, op := range operations {
+		params = append(params, op)
+	}
+	var results []result
+	if err := conn.call(ctx, "transact", params, func(data json.RawMessage) error { return json.Unmarshal(data, &results) }); err != nil {
+		return nil, err
+	}
+	for i, r := range results {
+		switch {
+		case r.Error == "":
+		case i < len(operations) && operations[i].failure != "":
+			return nil, errors.New(operations[i].failure)
+		default:
+			return nil, fmt.Errorf("%s: %s", r.Error, r.Details)
+		}
+	}
+	if len(results) < len(operations) {
+		return nil, fmt.Errorf("the server answered %d of %d operations", len(results), len(operations))
+	}
+	return results, nil
+}
