@@ -32,5 +32,7 @@ type Router struct {
 	Interfaces  int            `json:"interfaces"`
 	Gateway     bool           `json:"gateway"`
 	FloatingIPs int            `json:"floating_ips"`
+	// Warnings name the parts of the router that were left out, each with its reason.
+	Warnings []string `json:"warnings,omitempty"`
 	Acceleration
 }

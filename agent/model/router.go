@@ -82,6 +82,16 @@ type Gateway struct {
 	Limits RateLimits
 }
 
+// SNATAddress returns the address that the gateway translates to, or the zero Addr if it has no IPv4 address.
+func (g *Gateway) SNATAddress() netip.Addr {
+	for _, address := range g.Addresses {
+		if address.Addr().Is4() {
+			return address.Addr()
+		}
+	}
+	return netip.Addr{}
+}
+
 // FloatingIP is an external IPv4 address that leads either to one fixed IP or to port forwardings.
 type FloatingIP struct {
 	ID      FloatingIPID
@@ -94,7 +104,7 @@ type FloatingIP struct {
 	Forwardings []PortForwarding
 	// Limits are set only with the extension fip_qos.
 	Limits RateLimits
-	// Status is the one that the source has on record. The agent reports a status only if it is another.
+	// Status is the one that the source has on record. It spares the agent a report where nothing has changed.
 	Status FloatingIPStatus
 }
 

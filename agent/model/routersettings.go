@@ -52,6 +52,12 @@ func (e RouterExtensions) Names() []string {
 	return names
 }
 
+// The addresses at which guests ask for their metadata.
+var (
+	MetadataIPv4 = netip.MustParseAddr("169.254.169.254")
+	MetadataIPv6 = netip.MustParseAddr("fe80::a9fe:a9fe")
+)
+
 // MetadataSettings shapes each router's metadata proxy.
 type MetadataSettings struct {
 	Enabled bool

@@ -51,6 +51,7 @@ const (
 	ICMP        Protocol = 1
 	TCP         Protocol = 6
 	UDP         Protocol = 17
+	DCCP        Protocol = 33
 	ICMPv6      Protocol = 58
 	SCTP        Protocol = 132
 )

@@ -1,0 +1,79 @@
+package iptables
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Diff returns the input with which "iptables-restore --noflush" turns have into want, or "" if they agree.
+// It rewrites those of the agent's own chains that differ, and touches no rule of another owner.
+func Diff(have, want Ruleset) string {
+	var script strings.Builder
+	// Each table is committed by itself. In this order a packet is marked before a filter asks for the mark.
+	for _, name := range []string{"raw", "mangle", "filter", "nat"} {
+		if lines := diffTable(have[name], want[name]); len(lines) > 0 {
+			fmt.Fprintf(&script, "*%s\n%s\nCOMMIT\n", name, strings.Join(lines, "\n"))
+		}
+	}
+	return script.String()
+}
+
+func diffTable(have, want Table) []string {
+	// Declaring a chain creates it or empties it.
+	var declarations, edits, deletions []string
+	declare := func(chain string) { declarations = append(declarations, ":"+chain+" - [0:0]") }
+	for _, chain := range sortedKeys(want) {
+		switch {
+		case !isOwn(chain):
+			if have[chain] == nil && !isBuiltIn(chain) {
+				declare(chain)
+			}
+			edits = append(edits, rehook(chain, have.rules(chain), want.rules(chain))...)
+		case have[chain] == nil || !slices.Equal(have.rules(chain), want.rules(chain)):
+			declare(chain)
+			for _, rule := range want.rules(chain) {
+				edits = append(edits, "-A "+chain+" "+rule)
+			}
+		}
+	}
+	for _, chain := range sortedKeys(have) {
+		if !isOwn(chain) || want[chain] != nil {
+			continue
+		}
+		// The kernel refuses to delete a chain that a rule still jumps to.
+		kept := usedByOthers(have, chain)
+		if !kept || len(have.rules(chain)) > 0 {
+			declare(chain)
+		}
+		if !kept {
+			deletions = append(deletions, "-X "+chain)
+		}
+	}
+	return slices.Concat(declarations, edits, deletions)
+}
+
+// rehook puts the agent's jumps at the top of a shared chain, unless they are already in it and in order.
+func rehook(chain string, have, want []string) []string {
+	have = hooks(have)
+	if slices.EqualFunc(have, want, func(a, b string) bool { return uncommented(a) == uncommented(b) }) {
+		return nil
+	}
+	var edits []string
+	for _, rule := range have {
+		edits = append(edits, "-D "+chain+" "+rule)
+	}
+	for _, rule := range slices.Backward(want) {
+		edits = append(edits, "-I "+chain+" 1 "+rule)
+	}
+	return edits
+}
+
+func usedByOthers(table Table, target string) bool {
+	for name, chain := range table {
+		if !isOwn(name) && slices.ContainsFunc(chain.Rules, func(rule string) bool { return strings.HasSuffix(rule, " "+target) }) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,197 @@
+package iptables
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/model"
+)
+
+const snatComment = `-m comment --comment "Perform source NAT on outgoing traffic." `
+
+// Options are what shapes a router's rules besides the router.
+type Options struct {
+	Settings *model.RouterSettings
+	// KeepFloatingPorts has floating IPs keep a connection's source port, so that the fast path can predict it.
+	KeepFloatingPorts bool
+}
+
+type compiler struct {
+	Options
+	router  *model.Router
+	family  model.Family
+	devices []scopedDevice
+	marks   *scopeMarks
+	rules   Ruleset
+}
+
+// Compile returns the rules of one IP version for r, which must come from a router.Plan: its values are written
+// unchecked. have is what the namespace holds now. Only the numbering of address scopes is taken from it.
+func Compile(r *model.Router, family model.Family, options Options, have Ruleset) Ruleset {
+	devices := scopedDevices(r, family)
+	c := compiler{options, r, family, devices, inheritMarks(devices, have), Ruleset{}}
+	c.skeleton()
+	c.scopes()
+	if family == model.IPv4 {
+		c.floatingScopes()
+	}
+	c.metadata()
+	if family == model.IPv4 {
+		c.portForwardings()
+		c.floatingIPs()
+		c.gateway()
+	}
+	return c.rules
+}
+
+// ensure returns a chain by its full name, and makes it if need be.
+func (c *compiler) ensure(table, name string) *Chain {
+	if c.rules[table] == nil {
+		c.rules[table] = Table{}
+	}
+	if c.rules[table][name] == nil {
+		c.rules[table][name] = &Chain{}
+	}
+	return c.rules[table][name]
+}
+
+// chain makes one of the agent's own chains and returns its full name.
+func (c *compiler) chain(table, name string) string {
+	c.ensure(table, own+name)
+	return own + name
+}
+
+// add appends a rule to one of the agent's own chains.
+func (c *compiler) add(table, name, format string, args ...any) {
+	c.hook(table, own+name, fmt.Sprintf(format, args...))
+}
+
+func (c *compiler) hook(table, name, rule string) {
+	chain := c.ensure(table, name)
+	chain.Rules = append(chain.Rules, rule)
+}
+
+// skeleton gives each built-in chain a twin of the agent's own.
+func (c *compiler) skeleton() {
+	c.hook("filter", "FORWARD", "-j "+filterTop)
+	c.hook("filter", "OUTPUT", "-j "+filterTop)
+	c.hook("filter", filterTop, "-j "+c.chain("filter", "local"))
+	builtIn := map[string][]string{
+		"raw":    {"PREROUTING", "OUTPUT"},
+		"mangle": {"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"},
+		"filter": {"INPUT", "FORWARD", "OUTPUT"},
+		"nat":    {"PREROUTING"},
+	}
+	if c.family == model.IPv4 {
+		builtIn["nat"] = append(builtIn["nat"], "OUTPUT", "POSTROUTING")
+	}
+	for table, chains := range builtIn {
+		for _, chain := range chains {
+			c.hook(table, chain, "-j "+c.chain(table, chain))
+		}
+	}
+	if c.family == model.IPv4 {
+		c.hook("nat", "POSTROUTING", "-j "+postroutingBottom)
+		c.hook("nat", postroutingBottom, snatComment+"-j "+c.chain("nat", "snat"))
+		c.add("nat", "snat", "-j %s", c.chain("nat", "float-snat"))
+		c.add("mangle", "PREROUTING", "-j %s", c.chain("mangle", "mark"))
+	}
+}
+
+// metadata leads guests' requests to the proxy, and keeps everyone else off its port.
+func (c *compiler) metadata() {
+	address, settings := model.MetadataIPv4, c.Settings.Metadata
+	if c.family == model.IPv6 {
+		address = model.MetadataIPv6
+	}
+	request := fmt.Sprintf("-d %s -i %s+ -p tcp -m tcp --dport 80", netip.PrefixFrom(address, address.BitLen()), model.InterfacePrefix)
+	c.add("mangle", "PREROUTING", "%s -j MARK --set-xmark %#x/0xffff", request, settings.Mark)
+	if settings.Enabled {
+		c.add("nat", "PREROUTING", "%s -j REDIRECT --to-ports %d", request, settings.Port)
+		c.add("filter", "INPUT", "-m mark --mark %#x/0xffff -j ACCEPT", settings.Mark)
+		c.add("filter", "INPUT", "-p tcp -m tcp --dport %d -j DROP", settings.Port)
+	}
+}
+
+func (c *compiler) floatingIPs() {
+	random := c.randomFully()
+	if c.KeepFloatingPorts {
+		random = ""
+	}
+	for _, floating := range c.router.FloatingIPs {
+		if !floating.FixedIP.IsValid() {
+			continue
+		}
+		for _, chain := range []string{"PREROUTING", "OUTPUT"} {
+			c.add("nat", chain, "-d %s/32 -j DNAT --to-destination %s", floating.Address, floating.FixedIP)
+		}
+		c.add("nat", "float-snat", "-s %s/32 -j SNAT --to-source %s%s", floating.FixedIP, floating.Address, random)
+	}
+}
+
+var protocolNames = map[model.Protocol]string{model.TCP: "tcp", model.UDP: "udp", model.SCTP: "sctp", model.DCCP: "dccp"}
+
+func (c *compiler) portForwardings() {
+	var chains []string
+	for _, floating := range c.router.FloatingIPs {
+		for _, forwarding := range floating.Forwardings {
+			external, internal := forwarding.ExternalPorts, forwarding.InternalPorts
+			target := portRange(internal, "-")
+			if external.Min != external.Max && internal.Min != internal.Max {
+				// The base makes the kernel shift each port instead of picking any.
+				target += fmt.Sprintf("/%d", external.Min)
+			}
+			chain := fmt.Sprintf("pf-%.8s", forwarding.ID)
+			c.add("nat", chain, "-d %s/32 -p %[2]s -m %[2]s --dport %s -j DNAT --to-destination %s:%s",
+				floating.Address, protocolNames[forwarding.Protocol], portRange(external, ":"), forwarding.InternalIP, target)
+			chains = append(chains, chain)
+		}
+	}
+	if len(chains) > 0 {
+		c.add("nat", "PREROUTING", "-j %sfip-pf", own)
+	}
+	slices.Sort(chains)
+	for _, chain := range slices.Compact(chains) {
+		c.add("nat", "fip-pf", "-j %s%s", own, chain)
+	}
+}
+
+func portRange(ports model.PortRange, separator string) string {
+	if ports.Min == ports.Max {
+		return fmt.Sprint(ports.Min)
+	}
+	return fmt.Sprintf("%d%s%d", ports.Min, separator, ports.Max)
+}
+
+func (c *compiler) gateway() {
+	gateway := c.router.Gateway
+	if gateway == nil {
+		return
+	}
+	device, address, mark := gateway.Device(), gateway.SNATAddress(), c.Settings.ExternalMark
+	if gateway.SNAT {
+		c.add("mangle", "POSTROUTING", "-o %s %s", device, saveScope)
+		if gateway.ScopeIPv4 != "" {
+			// Within the external network's own scope, addresses are routable as they are.
+			c.add("nat", "snat", "-o %s -m connmark --mark %s -j ACCEPT", device, c.marks.of(gateway.ScopeIPv4))
+		}
+	}
+	if !address.IsValid() {
+		return
+	}
+	if gateway.SNAT {
+		c.add("nat", "snat", "-o %s -j SNAT --to-source %s%s", device, address, c.randomFully())
+	}
+	c.add("nat", "POSTROUTING", "! -o %s -m conntrack ! --ctstate DNAT -j ACCEPT", device)
+	// Hairpin: the reply to a guest that called a floating IP must come back through the router.
+	c.add("mangle", "mark", "-i %s -j MARK --set-xmark %#x/0xffff", device, mark)
+	c.add("nat", "snat", "-m mark ! --mark %#x/0xffff -m conntrack --ctstate DNAT -j SNAT --to-source %s%s", mark, address, c.randomFully())
+}
+
+func (c *compiler) randomFully() string {
+	if c.Settings.RandomFully {
+		return " --random-fully"
+	}
+	return ""
+}
