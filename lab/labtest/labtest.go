@@ -1,0 +1,71 @@
+// Package labtest ties labs to tests: it finds the shunt binary, closes a lab when its test ends, and shows the
+// lab's logs if the test failed.
+package labtest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"shunt/lab"
+)
+
+const logLines = 60
+
+// New returns a lab without hosts that lasts as long as the test.
+func New(t testing.TB) *lab.Lab {
+	t.Helper()
+	l, err := lab.New()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			l.WriteLogs(t.Output(), logLines)
+		}
+		l.Close()
+	})
+	return l
+}
+
+// Binary returns the path of the shunt binary: $SHUNT_BIN if that is set, or else one built from this source tree.
+func Binary(t testing.TB) string {
+	t.Helper()
+	path, err := binary()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+var binary = sync.OnceValues(func() (string, error) {
+	if path := os.Getenv("SHUNT_BIN"); path != "" {
+		return filepath.Abs(path)
+	}
+	module, err := exec.Command("go", "env", "GOMOD").Output()
+	if err != nil {
+		return "", fmt.Errorf("find the source tree (or set SHUNT_BIN): %w", err)
+	}
+	root, err := os.Open(filepath.Dir(strings.TrimSpace(string(module))))
+	if err != nil {
+		return "", err
+	}
+	defer root.Close()
+	// Test binaries run side by side, and must not write the file together.
+	if err := unix.Flock(int(root.Fd()), unix.LOCK_EX); err != nil {
+		return "", err
+	}
+	path := filepath.Join(root.Name(), "bin", "e2e", "shunt")
+	build := exec.Command("go", "build", "-o", path, "./cmd/shunt")
+	build.Dir, build.Env = root.Name(), append(os.Environ(), "CGO_ENABLED=0")
+	if output, err := build.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("build shunt: %w\n%s", err, output)
+	}
+	return path, nil
+})

@@ -1,0 +1,158 @@
+package lab
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+	"unsafe"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+)
+
+const carrierTimeout = 30 * time.Second
+
+func linkAttrs(name string, mtu int) netlink.LinkAttrs {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU = name, mtu
+	return attrs
+}
+
+// Link looks a device up.
+func (n *Namespace) Link(device string) (netlink.Link, error) {
+	if n.Netlink == nil {
+		return nil, fmt.Errorf("find %s in %s: %w", device, n.Name, net.ErrClosed)
+	}
+	link, err := n.Netlink.LinkByName(device)
+	if err != nil {
+		return nil, fmt.Errorf("find %s in %s: %w", device, n.Name, err)
+	}
+	return link, nil
+}
+
+func (n *Namespace) withLink(device, action string, f func(netlink.Link) error) error {
+	link, err := n.Link(device)
+	if err != nil {
+		return err
+	}
+	if err := f(link); err != nil {
+		return fmt.Errorf("%s in %s: %s: %w", device, n.Name, action, err)
+	}
+	return nil
+}
+
+// SetLinkUp brings a device up.
+func (n *Namespace) SetLinkUp(device string) error {
+	return n.withLink(device, "bring up", n.Netlink.LinkSetUp)
+}
+
+// AddAddress gives a device addresses, each with the length of its subnet.
+func (n *Namespace) AddAddress(device string, addresses ...netip.Prefix) error {
+	for _, address := range addresses {
+		if err := n.withLink(device, "add "+address.String(), func(link netlink.Link) error {
+			return n.Netlink.AddrReplace(link, &netlink.Addr{IPNet: ipNet(address), Flags: unix.IFA_F_NODAD})
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// AddRoute routes a destination through a gateway.
+func (n *Namespace) AddRoute(destination netip.Prefix, gateway netip.Addr) error {
+	if err := n.Netlink.RouteReplace(&netlink.Route{Dst: ipNet(destination), Gw: gateway.AsSlice()}); err != nil {
+		return fmt.Errorf("route %s via %s in %s: %w", destination, gateway, n.Name, err)
+	}
+	return nil
+}
+
+func ipNet(prefix netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
+}
+
+// silence keeps the namespace's own stack off a switch port. The userspace datapath only copies a port's frames, so
+// the stack would otherwise answer them as well.
+func (n *Namespace) silence(device string) error {
+	if err := n.Sysctl("net/ipv6/conf/"+device+"/disable_ipv6", "1"); err != nil {
+		return err
+	}
+	if err := n.Sysctl("net/ipv4/conf/"+device+"/rp_filter", "1"); err != nil {
+		return err
+	}
+	return n.withLink(device, "turn ARP off", n.Netlink.LinkSetARPOff)
+}
+
+// cable is two devices that are joined to each other.
+type cable [2]struct {
+	ns     *Namespace
+	device string
+}
+
+func (c cable) addVeth(mtu int, datapath model.Datapath) error {
+	veth := netlink.NewVeth(linkAttrs(c[0].device, mtu))
+	veth.PeerName, veth.PeerNamespace = c[1].device, netlink.NsFd(c[1].ns.handle)
+	if err := c[0].ns.Netlink.LinkAdd(veth); err != nil {
+		return fmt.Errorf("add veth %s in %s: %w", c[0].device, c[0].ns.Name, err)
+	}
+	if datapath == model.KernelDatapath {
+		return nil
+	}
+	for _, end := range c {
+		if err := end.ns.Do(func() error { return disableOffloads(end.device) }); err != nil {
+			return fmt.Errorf("turn offloads off on %s in %s: %w", end.device, end.ns.Name, err)
+		}
+	}
+	return nil
+}
+
+// setUp returns once the cable carries frames, which can be a second after both ends are up.
+func (c cable) setUp() error {
+	for _, end := range c {
+		if err := end.ns.SetLinkUp(end.device); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), carrierTimeout)
+	defer cancel()
+	return Await(ctx, func() error {
+		for _, end := range c {
+			link, err := end.ns.Link(end.device)
+			if err != nil {
+				return err
+			}
+			if link.Attrs().RawFlags&unix.IFF_RUNNING == 0 {
+				return fmt.Errorf("%s in %s has no carrier", end.device, end.ns.Name)
+			}
+		}
+		return nil
+	})
+}
+
+// disableOffloads makes a device's frames complete and of wire size. The userspace datapath fills in no checksums
+// and splits no segments, and XDP cannot see a VLAN tag that travels beside the frame.
+func disableOffloads(device string) error {
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	// The flags of ETHTOOL_SFLAGS are LRO, hashing, filtering and VLAN offload.
+	for _, command := range []uint32{unix.ETHTOOL_STXCSUM, unix.ETHTOOL_SGRO, unix.ETHTOOL_SFLAGS} {
+		value := struct{ command, data uint32 }{command: command}
+		request := struct {
+			name  [unix.IFNAMSIZ]byte
+			value unsafe.Pointer
+			_     [16]byte
+		}{value: unsafe.Pointer(&value)}
+		copy(request.name[:], device)
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(socket), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request)))
+		if errno != 0 {
+			return errno
+		}
+	}
+	return nil
+}

@@ -1,0 +1,106 @@
+//go:build e2e
+
+// Package lab_test checks the lab itself, and the two commands that are built on it.
+package lab_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"shunt/agent/model"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func deadline(t *testing.T, limit time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func TestVMsOfEachKindTalkOverATunnel(t *testing.T) {
+	ctx, l := deadline(t, 5*time.Minute), labtest.New(t)
+	var vms []*lab.VM
+	for i, nic := range []lab.NIC{lab.Veth, lab.Tap} {
+		node, err := l.AddNode(ctx, fmt.Sprint("node", i+1), netip.Addr{})
+		must(t, err)
+		vm, err := node.Plug(ctx, lab.VMSpec{
+			Port: "vm", MAC: model.MAC{0xfa, 5: byte(i + 1)}, NIC: nic,
+			Addresses: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.1.0.%d/24", i+1))},
+		})
+		must(t, err)
+		vms = append(vms, vm)
+	}
+	for i, vm := range vms {
+		_, err := vm.Node.Run(ctx, "ovs-vsctl", "add-port", lab.IntegrationBridge, "vx", "--",
+			"set", "Interface", "vx", "type=vxlan", "options:remote_ip="+vms[1-i].Node.LocalIP.String())
+		must(t, err)
+		must(t, vm.Node.RestartOVSDB(ctx))
+		must(t, vm.Node.RestartVSwitchd(ctx))
+		_, err = vm.Node.Run(ctx, "ovs-ofctl", "add-flow", lab.IntegrationBridge, "actions=normal")
+		must(t, err)
+	}
+	transfer(ctx, t, vms[0].Namespace, vms[1].Namespace, vms[1].IPv4())
+	transfer(ctx, t, vms[1].Namespace, vms[0].Namespace, vms[0].IPv4())
+	for _, vm := range vms {
+		must(t, vm.Unplug(ctx))
+		if _, err := vm.Node.Link(vm.Device); err == nil {
+			t.Errorf("%s is still on %s after Unplug", vm.Device, vm.Node.Name)
+		}
+	}
+}
+
+func TestHostsShareOnlyTheManagementNetwork(t *testing.T) {
+	ctx, l := deadline(t, time.Minute), labtest.New(t)
+	a, err := l.AddHost("a")
+	must(t, err)
+	b, err := l.AddHost("b")
+	must(t, err)
+	transfer(ctx, t, a.Namespace, b.Namespace, b.ManagementIP)
+
+	must(t, a.WriteFile("/run/lab/note", "private\n"))
+	output, err := a.Run(ctx, "sh", "-c", "uname -n; cat /run/lab/note /proc/1/comm; ls -d /sys/class/net/mgmt")
+	must(t, err)
+	if want := "a\nprivate\ncat\n/sys/class/net/mgmt\n"; output != want {
+		t.Errorf("host a sees %q, want %q", output, want)
+	}
+	if _, err := b.Run(ctx, "cat", "/run/lab/note"); err == nil {
+		t.Error("host b can read a file in host a's /run")
+	}
+}
+
+func transfer(ctx context.Context, t *testing.T, from, to *lab.Namespace, address netip.Addr) {
+	t.Helper()
+	listener, err := to.Listen("tcp", ":5000")
+	must(t, err)
+	defer listener.Close()
+	client, err := from.Dial(ctx, "tcp", netip.AddrPortFrom(address, 5000).String())
+	must(t, err)
+	server, err := listener.Accept()
+	must(t, err)
+	defer server.Close()
+	sent := strings.Repeat("0123456789", 100_000)
+	go func() {
+		defer client.Close()
+		_, _ = io.WriteString(client, sent) // The reader notices a failure.
+	}()
+	limit, _ := ctx.Deadline()
+	must(t, server.SetDeadline(limit))
+	received, err := io.ReadAll(server)
+	must(t, err)
+	if string(received) != sent {
+		t.Errorf("%s received %d bytes that differ from the %d sent", to.Name, len(received), len(sent))
+	}
+}
