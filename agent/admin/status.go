@@ -45,6 +45,8 @@ const (
 	PortDown PortState = "down"
 	// PortFailed cannot be wired; Port.Error says why.
 	PortFailed PortState = "failed"
+	// PortRevoking has lost a permission that OVS's flow cache may still honour.
+	PortRevoking PortState = "revoking"
 	// PortUp is wired.
 	PortUp PortState = "up"
 )

@@ -31,9 +31,10 @@ type AddressPair struct {
 }
 
 // Filtered reports whether a firewall, if the node has one, applies to the port. Neutron trusts its own ports.
-func (p *Port) Filtered() bool {
-	return p.PortSecurity && !strings.HasPrefix(p.Owner, "network:")
-}
+func (p *Port) Filtered() bool { return p.PortSecurity && !p.NetworkOwned() }
+
+// NetworkOwned reports whether the port is one of Neutron's own, such as a router's or a DHCP server's.
+func (p *Port) NetworkOwned() bool { return strings.HasPrefix(p.Owner, "network:") }
 
 // Sources returns what the port may send from: its fixed addresses first, then its address pairs.
 func (p *Port) Sources() []AddressPair {

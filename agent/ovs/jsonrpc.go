@@ -29,6 +29,8 @@ type refusal string
 
 func (r refusal) Error() string { return string(r) }
 
+func (r refusal) Is(target error) bool { return target == ErrRefused }
+
 func (m *message) refusal() error {
 	if len(m.Error) == 0 || string(m.Error) == "null" {
 		return nil

@@ -1,0 +1,154 @@
+package ovs
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+	"shunt/flows"
+)
+
+// openFlowTimeout is the default of the stock agent's of_request_timeout. A node's first bundle can be large.
+const openFlowTimeout = 5 * time.Minute
+
+// Bundle is a change to one bridge's flows, which packets see whole or not at all.
+type Bundle struct {
+	// Purge deletes every flow that is at least as specific as one of the selectors, before Diff is applied.
+	Purge []flows.Selector
+	flows.Diff
+	// Cookie marks the added flows.
+	Cookie flows.Cookie
+}
+
+// WriteFlows applies a bundle.
+func (s *Switchd) WriteFlows(ctx context.Context, bridge string, bundle Bundle) error {
+	var text bytes.Buffer
+	for _, selector := range bundle.Purge {
+		fmt.Fprintf(&text, "delete %s\n", selector)
+	}
+	for _, selector := range bundle.Delete {
+		fmt.Fprintf(&text, "delete_strict %s\n", selector)
+	}
+	for _, entry := range bundle.Add {
+		fmt.Fprintf(&text, "add cookie=%#x,%s\n", bundle.Cookie, entry)
+	}
+	if text.Len() == 0 {
+		return nil
+	}
+	// If the agent is killed while it writes, ovs-ofctl must not take the lines that it has for the whole bundle,
+	// so they are handed over as a finished file and not through a pipe.
+	input, err := memoryFile(text.Bytes())
+	if err != nil {
+		return fmt.Errorf("write the flows of %s: %w", bridge, err)
+	}
+	defer input.Close()
+	if _, err := s.ofctl(ctx, input, "--bundle", "add-flows", s.socket(bridge), "-"); err != nil {
+		return fmt.Errorf("write the flows of %s: %w", bridge, err)
+	}
+	return nil
+}
+
+func memoryFile(contents []byte) (*os.File, error) {
+	fd, err := unix.MemfdCreate("flows", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("create a file in memory: %w", err)
+	}
+	file := os.NewFile(uintptr(fd), "flows")
+	if _, err := file.WriteAt(contents, 0); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+// FlowGroup is the flows of one table that share a cookie.
+type FlowGroup struct {
+	Table  flows.TableID
+	Cookie flows.Cookie
+}
+
+// Selector selects the group's flows.
+func (g FlowGroup) Selector() flows.Selector {
+	return flows.Selector(fmt.Sprintf("table=%d,cookie=%#x/-1", g.Table, g.Cookie))
+}
+
+// Survey says what flows a bridge has, whoever wrote them.
+type Survey struct {
+	Groups map[FlowGroup]struct{}
+	// VLANs are the tags that they match or set.
+	VLANs map[model.LocalVLAN]struct{}
+}
+
+var (
+	groupPattern = regexp.MustCompile(`^ cookie=0x([0-9a-f]+), duration=[^,]*, table=(\d+),`)
+	vlanPattern  = regexp.MustCompile(`dl_vlan=(\d+)|set_field:(\d+)->vlan_vid`)
+	countPattern = regexp.MustCompile(`flow_count=(\d+)`)
+)
+
+// SurveyFlows reads a bridge's flows.
+func (s *Switchd) SurveyFlows(ctx context.Context, bridge string) (Survey, error) {
+	dump, err := s.ofctl(ctx, nil, "dump-flows", s.socket(bridge))
+	if err != nil {
+		return Survey{}, fmt.Errorf("read the flows of %s: %w", bridge, err)
+	}
+	survey := Survey{Groups: map[FlowGroup]struct{}{}, VLANs: map[model.LocalVLAN]struct{}{}}
+	for line := range strings.Lines(dump) {
+		group := groupPattern.FindStringSubmatch(line)
+		if group == nil {
+			continue
+		}
+		// The patterns admit only digits, and OVS prints no number that is too large for its field.
+		cookie, _ := strconv.ParseUint(group[1], 16, 64)
+		table, _ := strconv.ParseUint(group[2], 10, 8)
+		survey.Groups[FlowGroup{flows.TableID(table), flows.Cookie(cookie)}] = struct{}{}
+		if !strings.Contains(line, "vlan") {
+			continue
+		}
+		for _, tag := range vlanPattern.FindAllStringSubmatch(line, -1) {
+			id, _ := strconv.ParseUint(tag[1]+tag[2], 10, 16)
+			survey.VLANs[model.LocalVLAN(id&0xfff)] = struct{}{}
+		}
+	}
+	return survey, nil
+}
+
+// CountFlows returns the number of a bridge's flows that have the cookie.
+func (s *Switchd) CountFlows(ctx context.Context, bridge string, cookie flows.Cookie) (int, error) {
+	reply, err := s.ofctl(ctx, nil, "dump-aggregate", s.socket(bridge), fmt.Sprintf("cookie=%#x/-1", cookie))
+	if err != nil {
+		return 0, fmt.Errorf("count the flows of %s: %w", bridge, err)
+	}
+	count := countPattern.FindStringSubmatch(reply)
+	if count == nil {
+		return 0, fmt.Errorf("count the flows of %s: unexpected reply %q", bridge, reply)
+	}
+	return strconv.Atoi(count[1])
+}
+
+func (s *Switchd) socket(bridge string) string {
+	return "unix:" + filepath.Join(s.runDir, bridge+".mgmt")
+}
+
+func (s *Switchd) ofctl(ctx context.Context, input io.Reader, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, openFlowTimeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, "ovs-ofctl", append([]string{"--protocols=OpenFlow14", "--no-names"}, args...)...)
+	var stderr bytes.Buffer
+	cmd.Stdin, cmd.Stderr = input, &stderr
+	output, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf("ovs-ofctl: %w: %.1000s", err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return string(output), nil
+}

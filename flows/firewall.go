@@ -1,0 +1,170 @@
+package flows
+
+import (
+	"net/netip"
+	"slices"
+
+	"shunt/agent/model"
+)
+
+// The ICMPv6 types that the firewall treats specially.
+const (
+	mldQuery              uint8 = 130
+	routerSolicitation    uint8 = 133
+	routerAdvertisement   uint8 = 134
+	neighborSolicitation  uint8 = 135
+	neighborAdvertisement uint8 = 136
+)
+
+func icmp6(icmpType uint8) match {
+	return match{ether: ipv6, protocol: model.ICMPv6, icmpType: &icmpType}
+}
+
+var dhcpPorts = map[etherType]struct{ client, server uint16 }{ipv4: {68, 67}, ipv6: {546, 547}}
+
+func dhcpRequest(ip etherType) match {
+	return match{ether: ip, protocol: model.UDP, srcPort: exactly(dhcpPorts[ip].client), dstPort: exactly(dhcpPorts[ip].server)}
+}
+
+func dhcpReply(ip etherType) match {
+	return match{ether: ip, protocol: model.UDP, srcPort: exactly(dhcpPorts[ip].server), dstPort: exactly(dhcpPorts[ip].client)}
+}
+
+// firewallBase returns the part of the firewall that is the same for every port.
+func firewallBase() []Flow {
+	refuse := resubmit(tableDropped)
+	flows := []Flow{
+		flow(tableEgress, 70, icmp6(routerAdvertisement), refuse),
+		flow(tableEgress, 0, match{}, refuse),
+		flow(tableEgressPassed, 0, match{}, resubmit(tableForward)),
+		flow(tableIngress, 100, match{ether: arp}, outputToPort()),
+		flow(tableIngress, 0, match{}, refuse),
+		flow(tableDeliver, 0, match{}, outputToPort()),
+		flow(tableDropped, 0, match{}),
+	}
+	for _, table := range []TableID{tableEgressRules, tableIngressRules} {
+		flows = append(flows, flow(table, 50, match{state: ctInvalid}, refuse), flow(table, 0, match{}, refuse))
+	}
+	for _, icmpType := range []uint8{mldQuery, routerAdvertisement, neighborSolicitation, neighborAdvertisement} {
+		flows = append(flows, flow(tableIngress, 100, icmp6(icmpType), outputToPort()))
+	}
+	for _, ip := range ipTypes {
+		flows = append(flows,
+			flow(tableEgress, 70, dhcpReply(ip), refuse),
+			flow(tableEgressPassed, 90, match{state: ctNew, ether: ip}, commit(), resubmit(tableForward)),
+			flow(tableIngress, 95, dhcpReply(ip), outputToPort()),
+			flow(tableIngress, 80, match{ether: ip}, track(tableIngressRules)),
+			flow(tableDeliver, 90, match{state: ctNew, ether: ip}, commit(), outputToPort()),
+		)
+	}
+	return flows
+}
+
+// filteredPort returns the flows that lead a port's packets to its rules, and check where they claim to be from.
+func filteredPort(p Port) []Flow {
+	flows := []Flow{
+		flow(tableClassify, 100, match{inPort: p.OFPort}, setPort(p.OFPort), setNetwork(p.VLAN), resubmit(tableEgress)),
+	}
+	for _, address := range p.macs() {
+		// An address pair must not take away the traffic of the port that owns the MAC.
+		var shared uint16
+		if address != p.MAC {
+			shared = 1
+		}
+		flows = append(flows,
+			flow(tableClassify, 90-shared, match{vlan: tagged(p.VLAN), dstMAC: mac(address)},
+				setPort(p.OFPort), setNetwork(p.VLAN), popVLAN, resubmit(tableIngress)),
+			flow(tableEgressPassed, 100-shared, match{network: p.VLAN, dstMAC: mac(address)},
+				setPort(p.OFPort), resubmit(tableIngress)),
+		)
+	}
+
+	// A packet from another local port has been through conntrack already.
+	toRules, ready := track(tableEgressRules), match{port: p.OFPort, state: ctTracked, zone: p.VLAN}
+	if p.stateless() {
+		toRules, ready = resubmit(tableEgressRules), match{port: p.OFPort}
+	}
+	flows = append(flows, flow(tableIngress, 90, ready, resubmit(tableIngressRules)))
+
+	pass := resubmit(tableEgressPassed)
+	from := func(source model.AddressPair, m match) match {
+		m.port, m.srcMAC, m.src = p.OFPort, mac(source.MAC), source.Prefix
+		return m
+	}
+	unconfigured := model.AddressPair{MAC: p.MAC, Prefix: host(netip.IPv4Unspecified())}
+	flows = append(flows, flow(tableEgress, 80, from(unconfigured, dhcpRequest(ipv4)), pass))
+	for _, source := range append(p.sources(), linkLocal(p.MAC)) {
+		ip := ipTypeOf(model.FamilyOf(source.Prefix.Addr()))
+		flows = append(flows,
+			flow(tableEgress, 80, from(source, dhcpRequest(ip)), pass),
+			flow(tableEgress, 65, from(source, match{ether: ip}), toRules),
+		)
+		if ip == ipv4 {
+			flows = append(flows, flow(tableEgress, 95, from(source, match{ether: arp}), pass))
+			continue
+		}
+		for _, icmpType := range []uint8{mldQuery, routerSolicitation, neighborSolicitation} {
+			flows = append(flows, flow(tableEgress, 95, from(source, icmp6(icmpType)), pass))
+		}
+		for _, address := range p.macs() {
+			m := icmp6(neighborAdvertisement)
+			m.port, m.srcMAC, m.ndTarget = p.OFPort, mac(address), source.Prefix
+			flows = append(flows, flow(tableEgress, 95, m, pass))
+		}
+	}
+	// No rule may let a port advertise an address that is not its own.
+	forged := icmp6(neighborAdvertisement)
+	forged.port = p.OFPort
+	return append(flows, flow(tableEgress, 70, forged, resubmit(tableDropped)))
+}
+
+// spoofingGuards returns what protects a port's neighbours when there is no firewall. IP sources are not checked.
+func spoofingGuards(p Port) []Flow {
+	advertisement := icmp6(neighborAdvertisement)
+	advertisement.inPort = p.OFPort
+	var flows []Flow
+	for _, m := range []match{advertisement, {inPort: p.OFPort, ether: arp}} {
+		m.vlan = noVLAN
+		flows = append(flows, flow(tableInput, 10, m, resubmit(tableARPSpoof)))
+	}
+	sources := p.sources()
+	for _, address := range p.macs() {
+		flows = append(flows, flow(tableMACSpoof, 2, match{inPort: p.OFPort, srcMAC: mac(address)}, resubmit(tableClassify)))
+		sources = append(sources, linkLocal(address))
+	}
+	for _, source := range sources {
+		m := match{inPort: p.OFPort, ether: arp, src: source.Prefix}
+		if source.Prefix.Addr().Is6() {
+			m = advertisement
+			m.ndTarget = source.Prefix
+		}
+		flows = append(flows, flow(tableARPSpoof, 2, m, resubmit(tableMACSpoof)))
+	}
+	return flows
+}
+
+// sources leaves out invalid prefixes, which a match would take for any address.
+func (p Port) sources() []model.AddressPair {
+	return slices.DeleteFunc(p.Sources(), func(source model.AddressPair) bool { return !source.Prefix.IsValid() })
+}
+
+func linkLocal(address model.MAC) model.AddressPair {
+	return model.AddressPair{MAC: address, Prefix: host(address.LinkLocal())}
+}
+
+// macs returns the MACs that the port may use. A group address is never one: it would divert the network's floods.
+func (p Port) macs() []model.MAC {
+	macs := []model.MAC{p.MAC}
+	for _, pair := range p.AddressPairs {
+		if !slices.Contains(macs, pair.MAC) {
+			macs = append(macs, pair.MAC)
+		}
+	}
+	return slices.DeleteFunc(macs, model.MAC.IsMulticast)
+}
+
+// stateless reports whether the port bypasses conntrack. Neutron does not let a port mix both kinds of group.
+func (p Port) stateless() bool {
+	stateful := func(g *model.SecurityGroup) bool { return !g.Stateless }
+	return len(p.SecurityGroups) > 0 && !slices.ContainsFunc(p.SecurityGroups, stateful)
+}

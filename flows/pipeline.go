@@ -1,0 +1,77 @@
+// Package flows compiles desired state into OpenFlow flows.
+//
+// Each compile function is pure and yields one unit: the flows of a bridge's base, a network, a port, an address set
+// or a tunnel peer. A Table merges a bridge's units and says what must be written.
+package flows
+
+import "shunt/agent/model"
+
+// TableID is the number of an OpenFlow table. Where the stock agent has a table for a job, Shunt uses its number.
+type TableID uint8
+
+// tableInput is where every bridge admits packets by the port that they came from.
+const tableInput TableID = 0
+
+// The tables of the integration bridge.
+const (
+	tableCanary       TableID = 23 // Never reached. Clean-up tools delete patch ports unless it holds a flow.
+	tableARPSpoof     TableID = 24 // Without a firewall: checks the addresses in ARP and neighbour advertisements.
+	tableMACSpoof     TableID = 25 // Without a firewall: checks source MACs.
+	tableClassify     TableID = 60 // Sets the registers and picks a direction of the firewall.
+	tableEgress       TableID = 71 // Checks a port's source addresses and enters conntrack.
+	tableEgressRules  TableID = 72
+	tableEgressPassed TableID = 73 // Hands over to a local port's ingress, or commits the connection.
+	tableIngress      TableID = 81 // Lets ARP, ND and DHCP in, and enters conntrack.
+	tableIngressRules TableID = 82
+	tableDeliver      TableID = 92 // Commits the connection and outputs to the port.
+	tableDropped      TableID = 93 // Counts what the firewall refused.
+	tableForward      TableID = 94 // Switches what left a filtered port for anywhere but another one.
+	tableLocate       TableID = 95 // Shunt's own: looks up where a MAC is.
+	tableOutput       TableID = 96 // Shunt's own: outputs there, if that place is in the packet's network.
+)
+
+// The tables of the tunnel bridge.
+const (
+	tableFromPatch    TableID = 2
+	tableFromVXLAN    TableID = 4
+	tableLearnRemote  TableID = 10
+	tableUnicast      TableID = 20
+	tableARPResponder TableID = 21
+	tableFlood        TableID = 22
+)
+
+// HoldsForwarding reports whether a table of the tunnel bridge says where remote ports are.
+func (t TableID) HoldsForwarding() bool { return tableUnicast <= t && t <= tableFlood }
+
+// register is the number of an OpenFlow register.
+type register uint8
+
+// The registers of the integration bridge. The stock agent also uses 3 and 7.
+const (
+	regPort     register = 5 // The port whose firewall is judging the packet.
+	regNetwork  register = 6 // The local VLAN, which is also the conntrack zone.
+	regLocation register = 8 // The port behind which tableLocate found the destination, or zero.
+)
+
+// Cookie marks the flows that were written together.
+type Cookie uint64
+
+// Flows that the switch learns by itself have a fixed cookie, so that they outlive the agent. On the integration
+// bridge its low bits are the local VLAN, because OVS limits learning by cookie and one network must not use up the
+// share of another.
+const (
+	learnedCookie   Cookie = 0x5348554e54000000 // "SHUNT"
+	learnedVLANBits Cookie = 0xfff
+)
+
+// Learned reports whether the cookie is that of learned flows.
+func (c Cookie) Learned() bool { return c&^learnedVLANBits == learnedCookie }
+
+func learnedCookieOf(vlan model.LocalVLAN) Cookie { return learnedCookie | Cookie(vlan) }
+
+const (
+	// learnedLifetime is in seconds, and equals the ageing time of OVS's own MAC table.
+	learnedLifetime = 300
+	// learnedLimit is the most MACs that the integration bridge learns in one network. NORMAL serves the rest.
+	learnedLimit = 8192
+)

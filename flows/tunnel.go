@@ -1,0 +1,98 @@
+package flows
+
+import (
+	"fmt"
+	"net/netip"
+
+	"shunt/agent/model"
+)
+
+// Tunnel compiles the flows of the tunnel bridge.
+type Tunnel struct {
+	// Patch leads to the integration bridge.
+	Patch        model.OFPort
+	ARPResponder bool
+}
+
+// Tunnels gives the tunnel port of each peer. A peer that has none is left out of every flow.
+type Tunnels map[netip.Addr]model.OFPort
+
+// Base returns the flows that the bridge has without any network or peer.
+func (b Tunnel) Base() []Flow {
+	flows := []Flow{
+		flow(tableInput, 1, match{inPort: b.Patch}, resubmit(tableFromPatch)),
+		flow(tableInput, 0, match{}),
+		flow(tableFromPatch, 0, match{dstMAC: unicast}, resubmit(tableUnicast)),
+		flow(tableFromPatch, 0, match{dstMAC: multicast}, resubmit(tableFlood)),
+		flow(tableFromVXLAN, 0, match{}),
+		flow(tableLearnRemote, 1, match{}, learnRemote(), output(b.Patch)),
+		flow(tableUnicast, 0, match{}, resubmit(tableFlood)),
+		flow(tableFlood, 0, match{}),
+	}
+	if b.ARPResponder {
+		flows = append(flows,
+			flow(tableFromPatch, 1, match{ether: arp, dstMAC: broadcast}, resubmit(tableARPResponder)),
+			flow(tableARPResponder, 0, match{}, resubmit(tableFlood)),
+		)
+	}
+	return flows
+}
+
+// Peer admits a tunnel port.
+func (b Tunnel) Peer(port model.OFPort) []Flow {
+	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(tableFromVXLAN))}
+}
+
+// Network returns the flow that takes a network's packets out of the tunnels.
+func (b Tunnel) Network(n Network) []Flow {
+	return []Flow{
+		flow(tableFromVXLAN, 1, match{tunnelID: &n.Segment.ID}, pushVLAN, setVLAN(n.VLAN), resubmit(tableLearnRemote)),
+	}
+}
+
+// Flood returns the flow that copies a network's broadcasts and unknown unicasts to peers.
+func (b Tunnel) Flood(n Network, peers []netip.Addr, tunnels Tunnels) []Flow {
+	var outputs []action
+	for _, peer := range peers {
+		if port := tunnels[peer]; port != 0 {
+			outputs = append(outputs, output(port))
+		}
+	}
+	if len(outputs) == 0 {
+		return nil
+	}
+	actions := append([]action{popVLAN, setTunnelID(n.Segment.ID)}, outputs...)
+	return []Flow{flow(tableFlood, 1, match{vlan: tagged(n.VLAN)}, actions...)}
+}
+
+// Remotes returns the flows for the remote ports that l2population has named.
+func (b Tunnel) Remotes(n Network, remotes []model.RemotePort, tunnels Tunnels) []Flow {
+	var flows []Flow
+	for _, remote := range remotes {
+		if port := tunnels[remote.Peer]; port != 0 {
+			flows = append(flows, flow(tableUnicast, 2, match{vlan: tagged(n.VLAN), dstMAC: mac(remote.MAC)},
+				popVLAN, setTunnelID(n.Segment.ID), output(port)))
+		}
+		for _, ip := range remote.IPs {
+			if b.ARPResponder && ip.Is4() {
+				request := match{vlan: tagged(n.VLAN), ether: arp, arpRequest: true, dst: host(ip)}
+				flows = append(flows, flow(tableARPResponder, 1, request, answerARP(remote.MAC, ip)...))
+			}
+		}
+	}
+	return flows
+}
+
+// Forwarding selects every flow, learned or written, that forwards a local VLAN to remote ports.
+func (b Tunnel) Forwarding(vlan model.LocalVLAN) []Selector {
+	var selectors []Selector
+	for table := tableUnicast; table <= tableFlood; table++ {
+		selectors = append(selectors, Selector(fmt.Sprintf("table=%d%s", table, match{vlan: masked{uint16(vlan), noVLAN.mask}})))
+	}
+	return selectors
+}
+
+// LearnedBehind selects the learned flows that lead to a tunnel port.
+func (b Tunnel) LearnedBehind(port model.OFPort) Selector {
+	return Selector(fmt.Sprintf("table=%d,cookie=%#x/-1,out_port=%d", tableUnicast, learnedCookie, port))
+}
