@@ -71,10 +71,7 @@ func (n *Node) addNIC(ctx context.Context, l *Lab, nic, bridge string) error {
 }
 
 func (n *Node) addUnderlay(ctx context.Context, l *Lab) error {
-	address := netip.PrefixFrom(n.LocalIP, 24)
-	if n.LocalIP.Is6() {
-		address = netip.PrefixFrom(n.LocalIP, 64)
-	}
+	address := netip.PrefixFrom(n.LocalIP, usualSubnetBits(n.LocalIP))
 	if n.Datapath == model.KernelDatapath {
 		if err := l.wire(n.Namespace, UnderlayNIC, UnderlayNIC, nil); err != nil {
 			return err
@@ -88,6 +85,13 @@ func (n *Node) addUnderlay(ctx context.Context, l *Lab) error {
 		return err
 	}
 	return n.AddAddress(underlayBridge, address)
+}
+
+func usualSubnetBits(address netip.Addr) int {
+	if address.Is4() {
+		return 24
+	}
+	return 64
 }
 
 // StartOVSDB starts ovsdb-server, after it was stopped or killed, and waits until it answers.

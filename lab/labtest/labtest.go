@@ -3,6 +3,7 @@
 package labtest
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -10,13 +11,19 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/topology"
 	"shunt/lab"
 )
 
-const logLines = 60
+const (
+	logLines = 60
+	// deployTimeout allows for emulation on a busy machine.
+	deployTimeout = 5 * time.Minute
+)
 
 // New returns a lab without hosts that lasts as long as the test.
 func New(t testing.TB) *lab.Lab {
@@ -32,6 +39,24 @@ func New(t testing.TB) *lab.Lab {
 		l.Close()
 	})
 	return l
+}
+
+// Deploy returns a cluster that is in sync with a topology, given as YAML, and lasts as long as the test. It fills in
+// options.Binary.
+func Deploy(t testing.TB, text string, options lab.Options) *lab.Cluster {
+	t.Helper()
+	file, err := topology.Parse(t.Name(), []byte(text))
+	if err != nil {
+		t.Fatal(err)
+	}
+	options.Binary = Binary(t)
+	ctx, cancel := context.WithTimeout(t.Context(), deployTimeout)
+	defer cancel()
+	cluster, err := New(t).Deploy(ctx, file, options)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return cluster
 }
 
 // Binary returns the path of the shunt binary: $SHUNT_BIN if that is set, or else one built from this source tree.

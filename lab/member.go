@@ -1,0 +1,106 @@
+package lab
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+
+	"shunt/agent/admin"
+	"shunt/agent/model"
+)
+
+// Member is a node of a cluster, with its agents.
+type Member struct {
+	*Node
+	L2, L3 *Agent
+
+	binary string
+}
+
+func newMember(node *Node, options Options) *Member {
+	agent := func(kind admin.Agent) *Agent {
+		return &Agent{Accelerate: options.Accelerate, kind: kind, host: node.Host, binary: options.Binary}
+	}
+	return &Member{Node: node, L2: agent(admin.L2), L3: agent(admin.L3), binary: options.Binary}
+}
+
+func configuration(node *Node, physicalNetwork string, options Options) string {
+	text := fmt.Sprintf(`[DEFAULT]
+host = %s
+state_path = %s
+interface_driver = openvswitch
+[ovs]
+datapath_type = %s
+local_ip = %s
+bridge_mappings = %s:%s
+[agent]
+tunnel_types = vxlan
+l2_population = %t
+arp_responder = %[7]t
+[securitygroup]
+firewall_driver = %s
+`, node.Name, StateDir, node.Datapath, node.LocalIP, physicalNetwork, ExternalBridge, options.L2Population,
+		cmp.Or(options.Firewall, model.OVSFirewall))
+	if options.Lease != 0 {
+		text += fmt.Sprintf("[fastpath]\nlease = %g\n", options.Lease.Seconds())
+	}
+	return text + options.Config + "\n"
+}
+
+// Shunt runs the shunt command on the node and returns its standard output.
+func (m *Member) Shunt(ctx context.Context, args ...string) (string, error) {
+	return m.Run(ctx, append([]string{m.binary}, args...)...)
+}
+
+// SwitchStatus asks the node's L2 agent for its status.
+func (h *Host) SwitchStatus(ctx context.Context) (admin.SwitchStatus, error) {
+	return admin.Query[admin.SwitchStatus](ctx, h.Path(model.DefaultRunDir), admin.L2)
+}
+
+// RoutingStatus asks the node's L3 agent for its status.
+func (h *Host) RoutingStatus(ctx context.Context) (admin.RoutingStatus, error) {
+	return admin.Query[admin.RoutingStatus](ctx, h.Path(model.DefaultRunDir), admin.L3)
+}
+
+func (m *Member) reload(ctx context.Context, topology string) error {
+	if err := m.WriteFile(TopologyPath, topology); err != nil {
+		return err
+	}
+	if err := m.L2.reload(ctx); err != nil {
+		return err
+	}
+	return m.L3.reload(ctx)
+}
+
+// Sync waits until the node's running agents are in sync and have dealt with every plugged port.
+func (m *Member) Sync(ctx context.Context) error {
+	// Routers come first, because they plug ports.
+	if err := m.L3.awaitSync(ctx); err != nil {
+		return err
+	}
+	if m.L2.Process == nil {
+		return nil
+	}
+	// An agent that has yet to hear of a port from OVSDB is in sync as far as it knows.
+	devices, err := m.Run(ctx, "ovs-vsctl", "--bare", "--columns=name", "find", "Interface", `external_ids:iface-id!=""`)
+	if err != nil {
+		return err
+	}
+	return m.L2.await(ctx, func() error {
+		status, err := m.SwitchStatus(ctx)
+		if err != nil {
+			return err
+		}
+		states := map[string]admin.PortState{}
+		for _, port := range status.Ports {
+			states[port.Device] = port.State
+		}
+		for device := range strings.FieldsSeq(devices) {
+			if state, known := states[device]; !known || state == admin.PortWaiting {
+				return fmt.Errorf("%s is not wired yet (%+v)", device, status.Sync)
+			}
+		}
+		return m.L2.inSync(status.Status)
+	})
+}
