@@ -32,8 +32,9 @@ type Options struct {
 	Lease time.Duration
 	// Config is INI text that is read after the lab's own, and so overrides it.
 	Config string
-	// NIC is the kind of every VM's NIC.
-	NIC NIC
+	// NIC is the kind of every VM's NIC, except for the ports that NICs names.
+	NIC  NIC
+	NICs map[string]NIC
 	// BeforeAgents runs when the nodes are up and the VMs are plugged, but no agent has started.
 	BeforeAgents func(*Cluster) error
 }
@@ -195,6 +196,9 @@ func (c *Cluster) plugMissing(ctx context.Context) error {
 func (c *Cluster) vmSpec(port topology.Port) VMSpec {
 	network := c.Topology.Network(port.Network)
 	spec := VMSpec{Port: model.PortID(port.Name), MAC: port.MAC, MTU: network.EffectiveMTU(), NIC: c.options.NIC}
+	if nic, ok := c.options.NICs[port.Name]; ok {
+		spec.NIC = nic
+	}
 	for _, address := range port.Addresses {
 		bits := usualSubnetBits(address)
 		if subnet, ok := network.Subnet(address); ok {
