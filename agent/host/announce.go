@@ -1,0 +1,125 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/mdlayher/arp"
+	"github.com/mdlayher/ndp"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+)
+
+// announcementPauses come before each round. There are several because a new port passes nothing until the L2 agent
+// has wired it, and because Linux neighbours ignore an update within a second of the last.
+var announcementPauses = []time.Duration{0, 2 * time.Second, 2 * time.Second, 4 * time.Second}
+
+var broadcast = net.HardwareAddr{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
+
+// announce tells the device's neighbours, in the background, that addrs are now here.
+func (n *Node) announce(ctx context.Context, id model.RouterID, device string, addrs []netip.Addr) {
+	n.announcements.Go(func() {
+		for _, pause := range announcementPauses {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(pause):
+			}
+			err := announceOnce(id, device, addrs)
+			if errors.Is(err, fs.ErrNotExist) || errors.As(err, new(netlink.LinkNotFoundError)) {
+				return
+			}
+			if err != nil {
+				n.log.Warn("cannot announce new addresses", "router", id, "device", device, "error", err)
+			}
+		}
+	})
+}
+
+func announceOnce(id model.RouterID, device string, addrs []netip.Addr) error {
+	ns, err := openNamespace(id.Namespace())
+	if err != nil {
+		return err
+	}
+	defer ns.close()
+	link, err := ns.netlink.LinkByName(device)
+	if err != nil {
+		return err
+	}
+	have, err := ns.addresses(link)
+	if err != nil {
+		return err
+	}
+	// An address may have moved on since, and announcing it would take its traffic back.
+	byFamily := map[model.Family][]netip.Addr{}
+	for _, address := range have {
+		if addr := address.Addr(); slices.Contains(addrs, addr) {
+			byFamily[model.FamilyOf(addr)] = append(byFamily[model.FamilyOf(addr)], addr)
+		}
+	}
+	attrs := link.Attrs()
+	iface := &net.Interface{Index: attrs.Index, Name: attrs.Name, HardwareAddr: attrs.HardwareAddr}
+	return ns.do(func() error {
+		errs := []error{sendGratuitousARPs(iface, byFamily[model.IPv4])}
+		for _, addr := range byFamily[model.IPv6] {
+			errs = append(errs, sendNeighborAdvertisement(iface, addr))
+		}
+		return errors.Join(errs...)
+	})
+}
+
+// sendGratuitousARPs sends a request and a reply for each address, since some equipment heeds only one of the two.
+func sendGratuitousARPs(iface *net.Interface, addrs []netip.Addr) error {
+	if len(addrs) == 0 {
+		return nil
+	}
+	client, err := arp.Dial(iface)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	for _, addr := range addrs {
+		for operation, target := range map[arp.Operation]net.HardwareAddr{arp.OperationRequest: broadcast, arp.OperationReply: iface.HardwareAddr} {
+			packet, err := arp.NewPacket(operation, iface.HardwareAddr, addr, target, addr)
+			if err != nil {
+				return err
+			}
+			if err := client.WriteTo(packet, broadcast); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// sendNeighborAdvertisement uses a bare socket: package net caches devices by name across all namespaces.
+func sendNeighborAdvertisement(iface *net.Interface, addr netip.Addr) error {
+	message, err := ndp.MarshalMessage(&ndp.NeighborAdvertisement{
+		Router: true, Override: true, TargetAddress: addr,
+		Options: []ndp.Option{&ndp.LinkLayerAddress{Direction: ndp.Target, Addr: iface.HardwareAddr}},
+	})
+	if err != nil {
+		return err
+	}
+	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_ICMPV6)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	if err := unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, ndp.HopLimit); err != nil {
+		return err
+	}
+	allNodes := &unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(iface.Index)}
+	err = unix.Sendto(fd, message, 0, allNodes)
+	if errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.ENETUNREACH) {
+		return nil // IPv6 is still starting on a new device. The next round will do.
+	}
+	return err
+}

@@ -1,0 +1,106 @@
+// Package host makes the kernel hold what a router's plan says: its namespace, devices, addresses, routes, iptables
+// rules, rate limits and daemons.
+//
+// It reads what is there and writes the difference, so building a router, changing it, adopting it after a restart
+// and repairing it are one operation.
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/agent/router"
+)
+
+// Node is the machine that routers are built on. It is safe for concurrent use.
+type Node struct {
+	settings *model.RouterSettings
+	db       *ovs.DB
+	log      *slog.Logger
+	// accelerated prepares namespaces for traffic that mostly goes around them.
+	accelerated bool
+	ipv6        bool
+
+	// plugging is held for reading while a new internal port is outside its namespace.
+	plugging      sync.RWMutex
+	announcements sync.WaitGroup
+}
+
+// NewNode checks that the programs which every router needs are installed. It changes nothing.
+func NewNode(settings *model.RouterSettings, accelerated bool, log *slog.Logger) (*Node, error) {
+	disabled, err := os.ReadFile("/proc/sys/net/ipv6/conf/default/disable_ipv6")
+	n := &Node{
+		settings: settings, db: ovs.NewDB(settings.OVS), log: log,
+		accelerated: accelerated, ipv6: err == nil && strings.TrimSpace(string(disabled)) == "0",
+	}
+	for _, family := range n.families() {
+		for _, program := range []string{"-save", "-restore"} {
+			if _, err := exec.LookPath(iptablesPrograms[family] + program); err != nil {
+				return nil, fmt.Errorf("routers need iptables; install it: %w", err)
+			}
+		}
+	}
+	return n, nil
+}
+
+// Close waits for address announcements, which end with the context that Apply was given.
+func (n *Node) Close() {
+	n.announcements.Wait()
+	n.db.Close()
+}
+
+// IPv6 reports whether the node has IPv6.
+func (n *Node) IPv6() bool { return n.ipv6 }
+
+func (n *Node) families() []model.Family {
+	if n.ipv6 {
+		return []model.Family{model.IPv4, model.IPv6}
+	}
+	return []model.Family{model.IPv4}
+}
+
+// Routers lists the routers that have a namespace.
+func (n *Node) Routers() ([]model.RouterID, error) {
+	files, err := os.ReadDir(namespaceDir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("list namespaces: %w", err)
+	}
+	var ids []model.RouterID
+	for _, file := range files {
+		if id, ok := strings.CutPrefix(file.Name(), model.NamespacePrefix); ok && router.CheckID(model.RouterID(id)) == nil {
+			ids = append(ids, model.RouterID(id))
+		}
+	}
+	return ids, nil
+}
+
+// RemoveStrayPorts deletes router ports whose devices are in no router's namespace. A reboot leaves them behind:
+// OVSDB survives it, and namespaces do not.
+func (n *Node) RemoveStrayPorts(ctx context.Context) error {
+	if err := n.db.Connect(ctx); err != nil {
+		return err
+	}
+	n.plugging.Lock()
+	defer n.plugging.Unlock()
+	var txn ovs.Txn
+	for _, iface := range n.db.Interfaces() {
+		if iface.Bridge == n.settings.OVS.IntegrationBridge && iface.Type == internalPort &&
+			isRouterDevice(iface.Name) && iface.PortID() != "" && existsOutside(iface.Name) {
+			n.log.Info("removing a port that belongs to no router", "device", iface.Name, "port", iface.PortID())
+			txn.DeletePort(iface)
+		}
+	}
+	if txn.Empty() {
+		return nil
+	}
+	return n.db.Apply(ctx, &txn)
+}

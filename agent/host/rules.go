@@ -1,0 +1,80 @@
+package host
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/iptables"
+	"shunt/agent/model"
+)
+
+var iptablesPrograms = map[model.Family]string{model.IPv4: "iptables", model.IPv6: "ip6tables"}
+
+func (p *pass) applyRules(ctx context.Context) error {
+	options := iptables.Options{Settings: p.node.settings, KeepFloatingPorts: p.node.accelerated}
+	for _, family := range p.node.families() {
+		program := iptablesPrograms[family]
+		saved, warnings, err := p.ns.run(ctx, "", program+"-save")
+		if err != nil {
+			return err
+		}
+		have, err := iptables.Parse(saved)
+		if err != nil {
+			return fmt.Errorf("read the output of %s-save: %w", program, err)
+		}
+		if chain := have.Foreign(); chain != "" {
+			p.Foreign = cmp.Or(p.Foreign, program+" chain "+chain)
+		}
+		// These are how iptables-save says that there are rules which it cannot show.
+		if strings.Contains(warnings, "legacy tables present") || strings.Contains(saved+warnings, "is incompatible") {
+			p.Foreign = cmp.Or(p.Foreign, "tables that "+program+"-save cannot read")
+		}
+		script := iptables.Diff(have, iptables.Compile(p.plan.Router, family, options, have))
+		if script == "" {
+			continue
+		}
+		p.Changed, p.connectionsChecked = true, false
+		if _, _, err := p.ns.run(ctx, script, program+"-restore", "--noflush", "--wait"); err != nil {
+			return err
+		}
+	}
+	if p.Foreign != "" {
+		return nil
+	}
+	return p.ns.do(func() (err error) {
+		p.Foreign, err = nativeNftablesTable()
+		return err
+	})
+}
+
+// nativeNftablesTable names a table that iptables has not made, or returns "".
+func nativeNftablesTable() (string, error) {
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP)
+	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
+	messages, err := consistent(func() ([][]byte, error) { return request.Execute(unix.NETLINK_NETFILTER, 0) })
+	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EOPNOTSUPP) {
+		return "", nil // The kernel has no nftables.
+	}
+	if err != nil {
+		return "", fmt.Errorf("list nftables tables: %w", err)
+	}
+	for _, message := range messages {
+		attributes, err := nl.ParseRouteAttrAsMap(message[nl.SizeofNfgenmsg:])
+		if err != nil {
+			return "", fmt.Errorf("read an nftables table: %w", err)
+		}
+		family, name := message[0], unix.ByteSliceToString(attributes[unix.NFTA_TABLE_NAME].Value)
+		if (family != unix.NFPROTO_IPV4 && family != unix.NFPROTO_IPV6) ||
+			!slices.Contains([]string{"raw", "mangle", "nat", "filter", "security"}, name) {
+			return "nftables table " + name, nil
+		}
+	}
+	return "", nil
+}

@@ -1,0 +1,215 @@
+// Package l3 is the L3 agent's loop: it follows a source of routers, and has each built, changed and removed.
+//
+// One goroutine owns all that is known about the routers. Whatever can block (a call to the source, work on a
+// namespace) is a task on a goroutine of its own, which hands its outcome back to that loop.
+package l3
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"runtime"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"shunt/agent/admin"
+	"shunt/agent/host"
+	"shunt/agent/model"
+)
+
+// Source is where routers come from. model.RouterNotice documents the methods.
+type Source interface {
+	Run(ctx context.Context, notices chan<- model.RouterNotice) error
+	RouterIDs(ctx context.Context) ([]model.RouterID, error)
+	Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error)
+	ReportFloatingIPs(ctx context.Context, router model.RouterID, statuses map[model.FloatingIPID]model.FloatingIPStatus) error
+	SetCounts(model.RouterCounts)
+	Status() model.SourceStatus
+}
+
+// Config is what an Agent is made from.
+type Config struct {
+	Settings model.RouterSettings
+	FastPath model.FastPathSettings
+	// Warnings are repeated in status.
+	Warnings []string
+	Log      *slog.Logger
+}
+
+// Agent is the L3 agent.
+type Agent struct {
+	config Config
+	log    *slog.Logger
+	source Source
+	node   *host.Node
+
+	// calls carries functions that are to run on the loop.
+	calls   chan func()
+	stopped chan struct{}
+	tasks   sync.WaitGroup
+
+	// The rest belongs to the loop.
+	queue *queue
+	// revision is the newest that the source has named, and applied the newest that was wholly in force.
+	revision, applied uint64
+	listing, sweeping chore
+	// listedAt is when the last full sync began.
+	listedAt tick
+	// fetches and workers count the running tasks of those kinds, and syncFetches the fetches for a full sync.
+	fetches, syncFetches, workers int
+	counts                        model.RouterCounts
+	fatal                         error
+}
+
+// Workers mostly wait, for iptables and for Open vSwitch, so there are more of them than processors.
+var maxWorkers = min(32, 4*runtime.GOMAXPROCS(0))
+
+// New returns an agent that has not touched the node yet.
+func New(config Config, source Source) (*Agent, error) {
+	node, err := host.NewNode(&config.Settings, config.FastPath.Enabled, config.Log)
+	if err != nil {
+		return nil, err
+	}
+	return &Agent{
+		config: config, log: config.Log, source: source, node: node,
+		calls: make(chan func()), stopped: make(chan struct{}),
+		queue: newQueue(), listing: chore{due: true},
+	}, nil
+}
+
+// Run follows the source until ctx ends. The routers and their daemons stay, unless cleanup_on_shutdown is set.
+func (a *Agent) Run(ctx context.Context) error {
+	defer a.node.Close()
+	notices := make(chan model.RouterNotice)
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.Go(func() error { return a.source.Run(groupCtx, notices) })
+	group.Go(func() error { return a.loop(groupCtx, notices) })
+	err := group.Wait()
+	a.tasks.Wait()
+	if ctx.Err() == nil {
+		return err
+	}
+	if a.config.Settings.CleanupOnShutdown {
+		return a.removeAll(context.WithoutCancel(ctx))
+	}
+	return nil
+}
+
+func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) error {
+	defer close(a.stopped)
+	// time.Tick of zero never fires.
+	repairs := time.Tick(a.config.Settings.SyncInterval)
+	daemonChecks := time.Tick(a.config.Settings.Daemons.CheckInterval)
+	for a.fatal == nil {
+		now := time.Now()
+		a.dispatch(ctx, now)
+		var retry <-chan time.Time
+		if at := earliestAfter(now, a.queue.nextRetry(now), a.listing.at, a.sweeping.at); !at.IsZero() {
+			retry = time.After(time.Until(at))
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case notice := <-notices:
+			a.hear(notice)
+		case call := <-a.calls:
+			call()
+		case <-repairs:
+			if daemonChecks != nil {
+				a.checkDaemons() // A repair would start a dead daemon again before anyone had seen it dead.
+			}
+			a.queue.recheckAll()
+		case <-daemonChecks:
+			a.checkDaemons()
+		case <-retry:
+		}
+	}
+	return a.fatal
+}
+
+func (a *Agent) hear(notice model.RouterNotice) {
+	a.revision = max(a.revision, notice.Revision)
+	a.queue.hear(notice)
+	if notice.FullSync {
+		a.listing.due, a.listing.backoff = true, backoff{}
+	}
+}
+
+// dispatch starts every task that is due and has room.
+func (a *Agent) dispatch(ctx context.Context, now time.Time) {
+	a.startListing(ctx, now)
+	a.startFetches(ctx, now)
+	a.startSweep(ctx, now)
+	a.startWorkers(ctx, now)
+	a.startReports(ctx, now)
+	a.queue.prune(a.listing.running || a.sweeping.due || a.sweeping.running)
+	if a.inSync() {
+		a.applied = a.revision
+	}
+	if counts := a.queue.counts(); counts != a.counts {
+		a.counts = counts
+		a.source.SetCounts(counts)
+	}
+}
+
+// spawn runs task on a goroutine of its own, and then the function that it returns on the loop.
+func (a *Agent) spawn(ctx context.Context, task func() (finish func())) {
+	a.tasks.Go(func() {
+		// A task that was cut short by the agent's end has nothing true to say.
+		if finish := task(); ctx.Err() == nil {
+			a.onLoop(finish)
+		}
+	})
+}
+
+// onLoop has the loop run f, and reports false if it has ended instead.
+func (a *Agent) onLoop(f func()) bool {
+	select {
+	case a.calls <- f:
+		return true
+	case <-a.stopped:
+		return false
+	}
+}
+
+// Status may be called from any goroutine.
+func (a *Agent) Status() admin.RoutingStatus {
+	answer := make(chan admin.RoutingStatus, 1)
+	var status admin.RoutingStatus
+	if a.onLoop(func() { answer <- a.status() }) {
+		status = <-answer
+	}
+	status.Host, status.Source, status.Warnings = a.config.Settings.Host, a.source.Status(), a.config.Warnings
+	return status
+}
+
+func (a *Agent) checkDaemons() {
+	for _, e := range a.queue.entries {
+		if e.working || e.work.err != nil || e.built.plan == nil || e.built.refusal != nil {
+			continue
+		}
+		for _, service := range host.DeadDaemons(e.built.plan) {
+			if a.config.Settings.Daemons.ExitOnDeath {
+				a.fatal = fmt.Errorf("%s of router %s has died, and check_child_processes_action is exit", service, e.id)
+				return
+			}
+			a.log.Error("a daemon has died; starting it again", "router", e.id, "daemon", service)
+			e.recheck = true
+		}
+	}
+}
+
+func (a *Agent) removeAll(ctx context.Context) error {
+	var errs []error
+	for id, e := range a.queue.entries {
+		if e.built.refusal == nil && e.namespace != nil {
+			if outcome := a.work(ctx, job{id: id, namespace: e.namespace, previous: e.built.plan}); outcome.err != nil {
+				errs = append(errs, fmt.Errorf("remove router %s: %w", id, outcome.err))
+			}
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,59 @@
+package l3
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"shunt/agent/admin"
+)
+
+// inSync leaves out reports: they change nothing on the node.
+func (a *Agent) inSync() bool {
+	for _, e := range a.queue.entries {
+		if !e.settled() {
+			return false
+		}
+	}
+	return a.listing.idle() && a.sweeping.idle()
+}
+
+func (a *Agent) status() admin.RoutingStatus {
+	status := admin.RoutingStatus{Routers: []admin.Router{}}
+	status.Sync = admin.Sync{InSync: a.inSync(), Revision: a.applied}
+	failure := cmp.Or(a.listing.err, a.sweeping.err)
+	for _, id := range slices.Sorted(maps.Keys(a.queue.entries)) {
+		e := a.queue.entries[id]
+		if err := cmp.Or(e.work.err, e.fetch.err, e.reports.err); err != nil && failure == nil {
+			failure = fmt.Errorf("router %s: %w", id, err)
+		}
+		if router, present := a.routerStatus(e); present {
+			status.Routers = append(status.Routers, router)
+		}
+	}
+	if failure != nil {
+		status.Sync.Error = failure.Error()
+	}
+	return status
+}
+
+func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
+	status = admin.Router{ID: e.id, State: admin.RouterUp}
+	switch built := e.built; {
+	case built.refusal != nil:
+		status.State, status.Error = admin.RouterRefused, built.refusal.Error()
+	case built.err != nil:
+		status.State, status.Error = admin.RouterFailed, built.err.Error()
+	case built.plan != nil:
+	case e.asOf == 0 || (e.want != nil && !e.settled()):
+		status.State = admin.RouterWaiting
+	default:
+		return status, false
+	}
+	if plan := e.built.plan; plan != nil {
+		status.Interfaces, status.Gateway = len(plan.Router.Interfaces), plan.Router.Gateway != nil
+		status.FloatingIPs, status.Warnings = len(plan.FloatingIPs), plan.Warnings
+	}
+	return status, true
+}

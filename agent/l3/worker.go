@@ -1,0 +1,105 @@
+package l3
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"shunt/agent/host"
+	"shunt/agent/model"
+	"shunt/agent/router"
+)
+
+// job is what a worker needs to see to one router. No two workers have the same router at once.
+type job struct {
+	id        model.RouterID
+	namespace *host.Router
+	// want is nil if the router is to be removed.
+	want *model.Router
+	// previous is the plan that was last applied in this run of the agent, whole or in part, if any.
+	previous *router.Plan
+}
+
+// outcome is what became of a job.
+type outcome struct {
+	// plan is nil if the router was removed, or has never been built.
+	plan *router.Plan
+	host.Result
+	// refusal says why the router was left as it is. Trying again would not help.
+	refusal error
+	// err says what failed, and is tried again.
+	err error
+}
+
+func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
+	for a.workers < maxWorkers {
+		e := a.queue.nextWork(now)
+		if e == nil {
+			return
+		}
+		if e.namespace == nil {
+			e.namespace = a.node.Router(e.id)
+		}
+		job := job{id: e.id, namespace: e.namespace, want: e.want, previous: e.built.plan}
+		a.workers++
+		a.spawn(ctx, func() func() {
+			outcome := a.work(ctx, job)
+			return func() {
+				a.workers--
+				a.logOutcome(e, outcome)
+				e.noteFloatingIPs(job.want, outcome)
+				e.built = outcome
+				e.worked(outcome.err, time.Now())
+			}
+		})
+	}
+}
+
+// work runs on a worker's goroutine. Floating IP statuses are reported only after it has returned.
+func (a *Agent) work(ctx context.Context, job job) outcome {
+	var plan *router.Plan
+	if want := job.want; want != nil && (want.Invalid != nil || a.belongsHere(want)) {
+		var refusal error
+		if plan, refusal = router.Compile(want, &a.config.Settings, a.node.IPv6()); refusal != nil {
+			return outcome{plan: job.previous, refusal: refusal}
+		}
+	}
+	return a.enforce(ctx, job, plan)
+}
+
+func (a *Agent) belongsHere(r *model.Router) bool {
+	return r.AdminUp && (r.Gateway != nil || a.config.Settings.InternalOnlyRouters)
+}
+
+// enforce is the one place where a router's namespace is changed. A nil plan removes the router.
+func (a *Agent) enforce(ctx context.Context, job job, plan *router.Plan) outcome {
+	if plan == nil {
+		return outcome{err: job.namespace.Remove(ctx)}
+	}
+	result, err := job.namespace.Apply(ctx, plan)
+	return outcome{plan: plan, Result: result, err: err}
+}
+
+func (a *Agent) logOutcome(e *entry, outcome outcome) {
+	log := a.log.With("router", e.id)
+	switch {
+	case outcome.refusal != nil:
+		log.Error("refusing the router, and leaving it as it is", "reason", outcome.refusal)
+	case outcome.err != nil:
+		log.Error("the router failed, and will be tried again", "error", outcome.err)
+	case outcome.plan == nil && (e.built.plan != nil || !e.notified):
+		log.Info("the router is off this node")
+	case outcome.Changed && e.applying:
+		log.Info("the router is updated")
+	case outcome.Changed:
+		log.Warn("the router had been disturbed, and is repaired")
+	}
+	if outcome.plan == nil {
+		return
+	}
+	for _, warning := range outcome.plan.Warnings {
+		if e.built.plan == nil || !slices.Contains(e.built.plan.Warnings, warning) {
+			log.Warn(warning)
+		}
+	}
+}
