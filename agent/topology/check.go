@@ -59,6 +59,9 @@ func (f *File) check(report *report) {
 	for i := range f.Ports {
 		c.port(&f.Ports[i], path("ports").index(i))
 	}
+	for i := range f.Routers {
+		c.router(&f.Routers[i], path("routers").index(i))
+	}
 }
 
 // claim reports a value that has been used in scope before.

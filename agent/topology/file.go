@@ -24,6 +24,7 @@ type File struct {
 	Networks       []Network       `yaml:"networks,omitempty"`
 	SecurityGroups []SecurityGroup `yaml:"security_groups,omitempty"`
 	Ports          []Port          `yaml:"ports,omitempty"`
+	Routers        []Router        `yaml:"routers,omitempty"`
 }
 
 // Node is a machine that runs agents.
@@ -44,6 +45,8 @@ type Network struct {
 	// MTU is zero for the default; see EffectiveMTU.
 	MTU     int            `yaml:"mtu,omitempty"`
 	Subnets []netip.Prefix `yaml:"subnets,omitempty,flow"`
+	// AddressScope holds all the subnets. Routers keep scopes apart.
+	AddressScope model.AddressScope `yaml:"address_scope,omitempty"`
 }
 
 // Port is a place on a network where a VM may be plugged in.

@@ -33,7 +33,7 @@ func (f *File) boundPorts() []boundPort {
 	for _, port := range f.Ports {
 		ports = append(ports, boundPort{port.toModel(segments[port.Network]), port.Node})
 	}
-	return ports
+	return append(ports, f.routerPorts(segments)...)
 }
 
 // switchState returns host's share of a checked file.
