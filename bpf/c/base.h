@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* Kernel headers, and word-sized access to the addresses that maps keep as bytes. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/ip.h>
+#include <linux/pkt_cls.h>
+#include <linux/tcp.h>
+#include <linux/udp.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define INLINE static __always_inline
+#define ALIGNED(n) __attribute__((aligned(n)))
+#define UNROLLED _Pragma("unroll")
+#define READ_ONCE(x) (*(const volatile typeof(x) *)&(x))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* Addresses are arrays of bytes so that bpftool prints them legibly. Every one is aligned for these accessors. */
+#define IP(bytes) (*(__be32 *)(bytes))
+#define WORDS(object) (sizeof(object) / sizeof(__u64))
+
+INLINE bool mac_equal(const __u8 *a, const __u8 *b)
+{
+	const __u16 *x = (const __u16 *)a, *y = (const __u16 *)b;
+
+	return x[0] == y[0] && x[1] == y[1] && x[2] == y[2];
+}
+
+INLINE void mac_copy(__u8 *to, const __u8 *from)
+{
+	UNROLLED
+	for (int i = 0; i < 3; i++)
+		((__u16 *)to)[i] = ((const __u16 *)from)[i];
+}
+
+/* Copies a destination MAC and the source MAC that follows it. */
+INLINE void macs_copy(void *to, const void *from)
+{
+	UNROLLED
+	for (int i = 0; i < 3; i++)
+		((__u32 *)to)[i] = ((const __u32 *)from)[i];
+}
+
+INLINE bool mac_is_group(const __u8 *mac)
+{
+	return mac[0] & 1;
+}
+
+/* Folds a sum of 32-bit words into the 16-bit one's complement sum. */
+INLINE __u16 csum_fold(__u64 sum)
+{
+	sum = (sum & 0xffffffff) + (sum >> 32);
+	sum = (sum & 0xffff) + (sum >> 16);
+	sum = (sum & 0xffff) + (sum >> 16);
+	return sum + (sum >> 16);
+}
+
+/* Returns 0xffff for an intact header without options. */
+INLINE __u16 ip_sum(const struct iphdr *ip)
+{
+	const __u32 *w = (const __u32 *)ip;
+
+	return csum_fold((__u64)w[0] + w[1] + w[2] + w[3] + w[4]);
+}

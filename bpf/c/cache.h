@@ -1,0 +1,158 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* The flow cache: what the slow path was seen to do with a flow, and for how long that may be repeated. */
+#pragma once
+
+#include "parse.h"
+#include "router.h"
+#include "seal.h"
+
+/* What a router did to the flow. */
+struct rewrite {
+	struct ticket router;
+	__u32 transit_generation;
+	__u8 destination_mac[6];
+	__u8 source_mac[6];
+	__u8 source[4];
+	__u8 destination[4];
+};
+
+/* The outer headers that the slow path wrote. */
+struct tunnel {
+	__u8 destination_mac[6];
+	__u8 source_mac[6];
+	__u8 source[4];
+	__u8 destination[4];
+	__u32 vni;
+	__u16 source_port;
+	__u16 destination_port;
+	__u8 dscp;
+	__u8 ttl;
+	bool dont_fragment;
+	__u8 zero;
+};
+
+struct plan {
+	/* In jiffies. */
+	__u64 expires;
+	struct ticket input;
+	struct ticket output;
+	__u32 ifindex;
+	__u32 mtu;
+	__u16 vlan_tag;
+	bool routed;
+	bool tunnelled;
+	__u32 zero;
+	struct rewrite rewrite;
+	struct tunnel tunnel;
+};
+
+struct flow {
+	struct flow_key key;
+	struct plan plan;
+	__u64 seal;
+	/* Hints, outside the seal. From renew_at on, the next packet takes the slow path. */
+	__u64 renew_at;
+	/* A packet is on its way from the uplink to the tunnel device, and later ones must not overtake it. */
+	bool in_stack;
+};
+
+/* A flow may lie in either of two neighbouring entries. The loader sets the size and the mask. */
+#define WAYS 2
+const volatile __u32 flow_mask = 0;
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, WAYS);
+	__type(key, __u32);
+	__type(value, struct flow);
+} flows SEC(".maps");
+
+/* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
+INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
+{
+	__u64 ports = *(const __u32 *)&key->tuple.source_port;
+
+	return mix(mix_words(node->seed, key, WORDS(*key) - 1), ports << 8 | key->tuple.protocol);
+}
+
+INLINE struct flow *flow_at(__u64 hash, __u32 way)
+{
+	__u32 index = (hash & flow_mask) ^ way;
+
+	return bpf_map_lookup_elem(&flows, &index);
+}
+
+INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
+{
+	UNROLLED
+	for (__u32 way = 0; way < WAYS; way++) {
+		struct flow *flow = flow_at(hash, way);
+
+		if (flow && words_equal(&flow->key, key, WORDS(*key)))
+			return flow;
+	}
+	return NULL;
+}
+
+INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
+{
+	return copy_sealed(mix(hash, key->tuple.dscp), to, from, WORDS(*to));
+}
+
+INLINE bool ticket_valid(void *map, const struct ticket *ticket)
+{
+	return generation_in(map, ticket->slot) == ticket->generation;
+}
+
+/* Copies the flow's plan and says whether its lease holds. */
+INLINE bool flow_leased(const struct flow *flow, __u64 hash, const struct flow_key *key, __u64 now, struct plan *plan)
+{
+	if (copy_plan(hash, key, plan, &flow->plan) != READ_ONCE(flow->seal) || now >= plan->expires)
+		return false;
+	if (!ticket_valid(&generations, &plan->input) || !ticket_valid(&generations, &plan->output))
+		return false;
+	return !plan->routed || (ticket_valid(&router_generations, &plan->rewrite.router) &&
+				 generation_in(&generations, SLOT_TRANSIT) == plan->rewrite.transit_generation);
+}
+
+/* Stores a lease. A running one is never evicted, so a guest that opens many flows displaces nobody. */
+INLINE bool flow_store(const struct node *node, const struct flow_key *key, const struct plan *plan, __u64 now)
+{
+	__u64 hash = flow_hash(node, key);
+	struct flow *flow = flow_find(hash, key);
+
+	if (!flow) {
+		struct flow *first = flow_at(hash, 0), *second = flow_at(hash, 1);
+
+		if (!first || !second)
+			return false;
+		flow = first->plan.expires <= second->plan.expires ? first : second;
+		if (now < flow->plan.expires)
+			return false;
+		flow->key = *key;
+		flow->in_stack = false;
+	}
+	flow->renew_at = plan->expires - node->lease_jiffies / 4;
+	flow->seal = copy_plan(hash, key, &flow->plan, plan);
+	return true;
+}
+
+/* Ends the leases of key under every DSCP, and says whether the cache remembered one, running or not. */
+INLINE bool flow_end(__u64 hash, const struct flow_key *key)
+{
+	bool remembered = false;
+
+	UNROLLED
+	for (__u32 way = 0; way < WAYS; way++) {
+		struct flow *flow = flow_at(hash, way);
+
+		if (flow && words_equal(&flow->key, key, WORDS(*key) - 1) &&
+		    flow->key.tuple.source_port == key->tuple.source_port &&
+		    flow->key.tuple.destination_port == key->tuple.destination_port &&
+		    flow->key.tuple.protocol == key->tuple.protocol) {
+			flow->plan.expires = 0;
+			remembered = true;
+		}
+	}
+	return remembered;
+}

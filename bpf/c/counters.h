@@ -1,0 +1,75 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* What became of each packet. The field names are the reasons that `shunt status` prints. */
+#pragma once
+
+#include "base.h"
+
+#define MISS_REASONS(X)                                                                            \
+	X(switched_off)	       /* by `shunt fastpath off` */                                       \
+	X(not_ipv4)	       /* ARP, IPv6 and the rest */                                        \
+	X(multicast)	       /* or broadcast */                                                  \
+	X(vlan_tag)	       /* a tag that selects no network */                                 \
+	X(malformed)	       /* truncated, or a wrong length or IP checksum */                   \
+	X(ip_options)                                                                              \
+	X(fragment)                                                                                \
+	X(protocol)	       /* neither TCP nor UDP */                                           \
+	X(service_port)	       /* DHCP, or a protocol that conntrack has to read */                \
+	X(tcp_control)	       /* SYN, FIN, RST, or no ACK */                                      \
+	X(tunnel_header)       /* an outer checksum, congestion mark or unknown flag */            \
+	X(oversize)                                                                                \
+	X(ttl)                                                                                     \
+	X(no_headroom)	       /* the kernel would not resize the packet */                        \
+	X(agent_silent)	       /* no sign of life for a minute */                                  \
+	X(conntrack_settings)  /* TCP, where conntrack could not be made to tolerate gaps */       \
+	X(unknown_input)       /* no such port, segment or tunnel peer */                          \
+	X(suspended)	       /* the input's or the router's policy is changing */                \
+	X(foreign_source)      /* the source address does not belong to the input */               \
+	X(unknown_destination)                                                                     \
+	X(slow_destination)    /* a port or router that stays on the slow path */                  \
+	X(no_route)                                                                                \
+	X(contested)	       /* another input expects the same packet */                         \
+	X(unconfirmed)	       /* predicted, and now up to the slow path */                        \
+	X(renewal)
+
+/* The offset of a packet's counter, in words. HIT also stands for "no objection so far". */
+enum outcome {
+	HIT,
+#define X(name) MISS_##name,
+	MISS_REASONS(X)
+#undef X
+	OUTCOMES
+};
+
+struct misses {
+#define X(name) __u64 name;
+	MISS_REASONS(X)
+#undef X
+};
+
+struct counters {
+	__u64 hits;
+	struct misses misses;
+	/* Confirmed packets whose flow got a lease, and those whose flow found no room. */
+	__u64 leases;
+	__u64 cache_full;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct counters);
+} counters SEC(".maps");
+
+INLINE struct counters *my_counters(void)
+{
+	return bpf_map_lookup_elem(&counters, &(__u32){ 0 });
+}
+
+INLINE void count(enum outcome outcome)
+{
+	__u64 *words = (__u64 *)my_counters();
+
+	if (words && outcome < OUTCOMES)
+		words[outcome]++;
+}

@@ -1,0 +1,82 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* The decision that every input hook makes: forward by a lease, or leave the packet to the slow path. */
+#pragma once
+
+#include "predict.h"
+
+INLINE bool switched_on(void)
+{
+	const enum mode *current = bpf_map_lookup_elem(&mode, &(__u32){ 0 });
+
+	return current && *current == MODE_ON;
+}
+
+INLINE const struct node *this_node(void)
+{
+	return bpf_map_lookup_elem(&node, &(__u32){ 0 });
+}
+
+/* The result of looking a parsed packet up. */
+struct lookup {
+	__u64 hash;
+	struct flow *flow;
+};
+
+/* Returns HIT, and the plan, if the packet may be forwarded now. Changes nothing. */
+INLINE enum outcome look_up(const struct node *node, const struct packet *packet, struct lookup *found,
+			    struct plan *plan)
+{
+	__u64 now = bpf_jiffies64();
+
+	found->hash = flow_hash(node, &packet->key);
+	found->flow = flow_find(found->hash, &packet->key);
+	if (is_tcp_control(packet))
+		return MISS_tcp_control;
+	if (!found->flow || !flow_leased(found->flow, found->hash, &packet->key, now, plan))
+		return MISS_unconfirmed;
+	if (packet->wire_size > plan->mtu || (plan->tunnelled && packet->length > 0xffff - VXLAN_OVERHEAD))
+		return MISS_oversize;
+	if (plan->routed && packet->ttl <= 1)
+		return MISS_ttl;
+	return now < found->flow->renew_at ? HIT : MISS_renewal;
+}
+
+/* Does what a packet that takes the slow path calls for, and counts it. */
+INLINE void miss(const struct node *node, struct packet *packet, const struct lookup *found, enum outcome outcome)
+{
+	enum errand errand = ERRAND_LEARN;
+
+	switch (outcome) {
+	case MISS_renewal:
+		/* The lease runs on, and has time for a few more tries if this one is lost. */
+		if (found->flow)
+			found->flow->renew_at = bpf_jiffies64() + node->lease_jiffies / 16 + 1;
+		errand = ERRAND_NOTE;
+		break;
+	case MISS_unconfirmed:
+		errand = ERRAND_NOTE;
+		break;
+	case MISS_tcp_control:
+		/* After a SYN conntrack has to see the rest of the handshake; after an RST, any sign of life. */
+		if (packet->tcp_flags & (TCP_SYN | TCP_RST) && flow_end(found->hash, &packet->key) &&
+		    packet->tcp_flags & TCP_RST)
+			errand = ERRAND_RECORD_RESET;
+		break;
+	case MISS_not_ipv4:
+	case MISS_multicast:
+		break;
+	default:
+		count(outcome);
+		return;
+	}
+
+	if (packet->key.tuple.protocol == IPPROTO_TCP && !(packet->tcp_flags & TCP_RST))
+		reset_withdraw(&packet->key);
+	if (outcome != MISS_tcp_control || errand == ERRAND_RECORD_RESET) {
+		enum outcome obstacle = predict(node, packet, errand);
+
+		if (obstacle && errand == ERRAND_NOTE)
+			outcome = obstacle;
+	}
+	count(outcome);
+}

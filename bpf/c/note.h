@@ -1,0 +1,107 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* Notes: packets that are on their way through the slow path, filed under what should come out of it. */
+#pragma once
+
+#include "cache.h"
+
+struct expected {
+	struct mac_key source;
+	struct tuple tuple;
+	__u32 stamp;
+	__u16 id;
+	__u16 ttl;
+};
+
+struct prediction {
+	struct expected expected;
+	struct flow_key key;
+	/* In jiffies. A lease runs from here. */
+	__u64 written;
+	struct ticket input;
+	/* The output's generation must not be newer than this, or the packet met its old policy. */
+	__u32 newest_generation;
+	/* The rest is zero unless the packet crosses a router. */
+	__u32 transit_generation;
+	struct ticket router;
+	__u32 router_mtu;
+	__u32 zero;
+};
+
+struct note {
+	struct prediction prediction;
+	__u64 seal;
+};
+
+/* A note is needed for microseconds. One that is overwritten only costs its flow another slow packet. */
+#define NOTES 8192
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, NOTES);
+	__type(key, __u32);
+	__type(value, struct note);
+} notes SEC(".maps");
+
+INLINE void expect(struct expected *expected, __u64 network, const struct packet *packet)
+{
+	expected->source = mac_on(network, packet->key.source_mac);
+	expected->tuple = packet->key.tuple;
+	expected->stamp = packet->stamp;
+	expected->id = packet->id;
+	expected->ttl = packet->ttl;
+}
+
+INLINE struct note *note_for(const struct node *node, const struct expected *expected)
+{
+	__u32 index = mix_words(node->seed, expected, WORDS(*expected)) % NOTES;
+
+	return bpf_map_lookup_elem(&notes, &index);
+}
+
+INLINE bool note_fresh(const struct node *node, __u64 written, __u64 now)
+{
+	return now - written <= node->lease_jiffies / 2;
+}
+
+/*
+ * Files a prediction. If two inputs expect the same packet, nobody can tell whose came out. The note is then
+ * spoilt, and stays so while either of them keeps trying.
+ */
+INLINE enum outcome note_write(const struct node *node, const struct prediction *prediction)
+{
+	struct note *note = note_for(node, &prediction->expected);
+	struct prediction *old;
+
+	if (!note)
+		return MISS_unconfirmed;
+	old = &note->prediction;
+	if (note_fresh(node, old->written, prediction->written) &&
+	    words_equal(&old->expected, &prediction->expected, WORDS(old->expected)) &&
+	    !words_equal(&old->key, &prediction->key, WORDS(old->key))) {
+		old->key.tuple.protocol = 0; /* Breaks the seal, and equals no input's key. */
+		old->written = prediction->written;
+		return MISS_contested;
+	}
+	note->seal = copy_sealed(node->seed, old, prediction, WORDS(*old));
+	return HIT;
+}
+
+/* Copies the prediction of a packet that came out, and returns its note, or NULL. */
+INLINE struct note *note_read(const struct node *node, const struct expected *seen, __u64 now,
+			      struct prediction *prediction)
+{
+	struct note *note = note_for(node, seen);
+
+	if (!note || note->prediction.expected.stamp != seen->stamp)
+		return NULL;
+	if (copy_sealed(node->seed, prediction, &note->prediction, WORDS(*prediction)) != READ_ONCE(note->seal))
+		return NULL;
+	if (!words_equal(&prediction->expected, seen, WORDS(*seen)) || !note_fresh(node, prediction->written, now))
+		return NULL;
+	return note;
+}
+
+INLINE void note_spend(struct note *note)
+{
+	note->prediction.written = 0;
+}

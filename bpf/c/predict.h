@@ -1,0 +1,164 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* Predicting, from the compiled maps, what the slow path will make of a packet if it lets it through. */
+#pragma once
+
+#include "resets.h"
+
+enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_DHCP_CLIENT = 68, PORT_TFTP = 69 };
+
+/* DHCP, and the two protocols whose payload OVS's own conntrack can read. */
+INLINE bool is_service_port(__u16 port)
+{
+	return port == PORT_FTP || (port >= PORT_DHCP_SERVER && port <= PORT_TFTP);
+}
+
+INLINE bool device_owns_source(const struct device *device, const struct flow_key *key)
+{
+	for (int i = 0; i < MAX_SOURCES && i < device->source_count; i++) {
+		const struct source *source = &device->sources[i];
+
+		if ((IP(key->tuple.source) & IP(source->mask)) == IP(source->address) &&
+		    mac_equal(key->source_mac, source->mac))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Says whether an input that may use any address may use this MAC. Like a switch, it also learns where the MAC is,
+ * from any kind of frame.
+ */
+INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool from_port)
+{
+	struct mac_key source = mac_on(network, key->source_mac);
+	const struct owner *owner = bpf_map_lookup_elem(&macs, &source);
+	const struct place *seen;
+
+	if (owner)
+		return owner_is_at(owner, &key->input);
+	if (mac_is_group(key->source_mac))
+		return false;
+
+	seen = bpf_map_lookup_elem(&learned, &source);
+	if (from_port) {
+		if (seen)
+			bpf_map_delete_elem(&learned, &source);
+	} else if (!learned_is_at(seen, &key->input)) {
+		bpf_map_update_elem(&learned, &source, &key->input, BPF_ANY);
+	}
+	return true;
+}
+
+/* Does to the expected packet what the router behind entrance would do. */
+INLINE enum outcome predict_routed(const struct mac_key *entrance, struct prediction *prediction)
+{
+	const struct routing *state = bpf_map_lookup_elem(&routing, &(__u32){ 0 });
+	const struct router_port *port = bpf_map_lookup_elem(&router_ports, entrance);
+	struct expected *expected = &prediction->expected;
+	const struct route *route;
+	const struct owner *exit;
+	bool to_floating_ip;
+	__u32 slot;
+
+	if (!state || !port)
+		return MISS_slow_destination;
+	if (bpf_ktime_get_coarse_ns() > state->alive_until)
+		return MISS_agent_silent;
+	if (expected->tuple.protocol == IPPROTO_TCP && !port->tcp_allowed)
+		return MISS_conntrack_settings;
+	if (expected->ttl <= 1)
+		return MISS_ttl;
+
+	slot = port->slot;
+	prediction->router.slot = slot;
+	prediction->router.generation = generation_in(&router_generations, slot);
+	if (!prediction->router.generation)
+		return MISS_suspended;
+
+	to_floating_ip = translate(slot, NAT_DESTINATION, expected->tuple.destination);
+	route = route_to(slot, expected->tuple.destination);
+	if (!route)
+		return MISS_no_route;
+	if (route->gateway || to_floating_ip)
+		translate(slot, NAT_SOURCE, expected->tuple.source);
+
+	expected->source = route->port;
+	expected->ttl--;
+	prediction->router_mtu = MIN(port->mtu, route->mtu);
+	exit = bpf_map_lookup_elem(&macs, &expected->source);
+	return exit && exit->kind == OWNER_ROUTER ? HIT : MISS_slow_destination;
+}
+
+INLINE enum outcome predict_destination(__u64 network, struct prediction *prediction)
+{
+	struct mac_key destination = mac_on(network, prediction->key.destination_mac);
+	/* Read before the look-up: the agent changes the generation after it has taken a router's port away. */
+	__u32 transit_generation = generation_in(&generations, SLOT_TRANSIT);
+	const struct owner *owner = bpf_map_lookup_elem(&macs, &destination);
+
+	if (!owner)
+		return bpf_map_lookup_elem(&learned, &destination) ? HIT : MISS_unknown_destination;
+	if (owner->kind == OWNER_ROUTER) {
+		prediction->transit_generation = transit_generation;
+		return predict_routed(&destination, prediction);
+	}
+	return owner->kind == OWNER_SLOW ? MISS_slow_destination : HIT;
+}
+
+/* What is left to do for a packet that takes the slow path. */
+enum errand {
+	/* Only learn where its source MAC is. */
+	ERRAND_LEARN,
+	ERRAND_NOTE,
+	ERRAND_RECORD_RESET,
+};
+
+/* Runs the errand, and returns what stood in its way, if anything. */
+INLINE enum outcome predict(const struct node *node, const struct packet *packet, enum errand errand)
+{
+	const struct flow_key *key = &packet->key;
+	struct prediction prediction = {};
+	const struct attachment *input;
+	const struct device *device;
+	enum outcome outcome;
+	bool owned = true;
+	__u64 network;
+
+	/* Read before any look-up, so that whatever the agent changes from here on makes the note too old. */
+	prediction.newest_generation = generation_in(&generations, SLOT_NEWEST);
+	input = attachment_at(&key->input, &device);
+	if (!input)
+		return key->input.ifindex && key->input.segment ? MISS_vlan_tag : MISS_unknown_input;
+	network = input->network;
+	prediction.input.slot = input->slot;
+
+	if (!device || device->any_source)
+		owned = claim_source_mac(key, network, device);
+	else if (errand != ERRAND_LEARN)
+		owned = device_owns_source(device, key);
+	if (errand == ERRAND_LEARN)
+		return HIT;
+	if (!owned)
+		return MISS_foreign_source;
+
+	if (is_service_port(key->tuple.source_port) || is_service_port(key->tuple.destination_port))
+		return MISS_service_port;
+	if (key->tuple.protocol == IPPROTO_TCP && !node->tcp_allowed)
+		return MISS_conntrack_settings;
+	if (bpf_ktime_get_coarse_ns() > node->alive_until)
+		return MISS_agent_silent;
+	prediction.input.generation = generation_in(&generations, prediction.input.slot);
+	if (!prediction.input.generation || prediction.input.generation > prediction.newest_generation)
+		return MISS_suspended;
+
+	prediction.key = *key;
+	prediction.written = bpf_jiffies64();
+	expect(&prediction.expected, network, packet);
+	outcome = predict_destination(network, &prediction);
+	if (outcome)
+		return outcome;
+	if (errand == ERRAND_NOTE)
+		return note_write(node, &prediction);
+	reset_record(&prediction, network);
+	return HIT;
+}

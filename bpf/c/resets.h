@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * Accelerated connections that were reset. Conntrack missed most of their packets, cannot tell that the RST was
+ * genuine and may keep them for days, so the agents shorten the entries of those listed here.
+ */
+#pragma once
+
+#include "note.h"
+
+struct reset {
+	/* CLOCK_MONOTONIC in nanoseconds. */
+	__u64 time;
+	__u64 input_network;
+	/* The RST as it left, after any router. */
+	__u64 output_network;
+	struct tuple output;
+	/* Zero if no router was crossed. */
+	__u32 router_slot;
+	__u32 zero;
+};
+
+/* Keyed by the RST's flow, without its DSCP. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 16384);
+	__type(key, struct flow_key);
+	__type(value, struct reset);
+} resets SEC(".maps");
+
+INLINE void reset_record(struct prediction *prediction, __u64 input_network)
+{
+	struct reset reset = {
+		.time = bpf_ktime_get_coarse_ns(),
+		.input_network = input_network,
+		.output_network = prediction->expected.source.network,
+		.output = prediction->expected.tuple,
+		.router_slot = prediction->router.slot,
+	};
+
+	prediction->key.tuple.dscp = 0;
+	bpf_map_update_elem(&resets, &prediction->key, &reset, BPF_ANY);
+}
+
+/* The sender of an RST has spoken again: the RST was a stray, or the 5-tuple has a new connection. */
+INLINE void reset_withdraw(struct flow_key *key)
+{
+	__u8 dscp = key->tuple.dscp;
+
+	key->tuple.dscp = 0;
+	if (bpf_map_lookup_elem(&resets, key))
+		bpf_map_delete_elem(&resets, key);
+	key->tuple.dscp = dscp;
+}

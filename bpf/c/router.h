@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* The maps that the L3 agent compiles. */
+#pragma once
+
+#include "switch.h"
+
+#define ROUTER_SLOTS 8192
+
+/* As generations, with a slot for each router. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, ROUTER_SLOTS);
+	__type(key, __u32);
+	__type(value, __u32);
+} router_generations SEC(".maps");
+
+struct routing {
+	/* CLOCK_MONOTONIC in nanoseconds. */
+	__u64 alive_until;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct routing);
+} routing SEC(".maps");
+
+struct router_port {
+	__u32 slot;
+	__u16 mtu;
+	bool tcp_allowed;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 16384);
+	__type(key, struct mac_key);
+	__type(value, struct router_port);
+} router_ports SEC(".maps");
+
+struct route_key {
+	/* Counts the 32 bits of the slot too. */
+	__u32 prefix_length;
+	__u32 slot;
+	__u8 destination[4];
+};
+
+/* The router's port on the way out. The next hop is left to the slow path, which shows it when it confirms. */
+struct route {
+	struct mac_key port;
+	__u16 mtu;
+	bool gateway;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 65536);
+	__type(key, struct route_key);
+	__type(value, struct route);
+} routes SEC(".maps");
+
+enum nat_kind { NAT_DESTINATION, NAT_SOURCE };
+
+struct nat_key {
+	__u32 slot;
+	enum nat_kind kind;
+	__u8 from[4];
+};
+
+struct nat {
+	__u8 to[4];
+} ALIGNED(4);
+
+/* Each floating IP twice: to its fixed address as a destination, and from it as a source. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 65536);
+	__type(key, struct nat_key);
+	__type(value, struct nat);
+} floating_ips SEC(".maps");
+
+/* Replaces address if the router translates it, and says whether it does. */
+INLINE bool translate(__u32 slot, enum nat_kind kind, __u8 *address)
+{
+	struct nat_key key = { .slot = slot, .kind = kind };
+	const struct nat *nat;
+
+	IP(key.from) = IP(address);
+	nat = bpf_map_lookup_elem(&floating_ips, &key);
+	if (nat)
+		IP(address) = IP(nat->to);
+	return nat;
+}
+
+INLINE const struct route *route_to(__u32 slot, const __u8 *destination)
+{
+	struct route_key key = { .prefix_length = 64, .slot = slot };
+
+	IP(key.destination) = IP(destination);
+	return bpf_map_lookup_elem(&routes, &key);
+}

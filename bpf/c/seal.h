@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * Keyed hashing, and the seals that let all cores share array entries without a lock.
+ *
+ * A writer stores an entry and a hash of it. A reader copies the entry to its stack and uses the copy only if the
+ * hash agrees, so an entry that was torn by a concurrent write is a miss and never another flow's plan. Unlike a
+ * sequence lock this needs no memory barrier, which BPF lacks, and a reader writes nothing. The kernel's hash maps
+ * would not do instead: they reuse an element while another core may still be reading it.
+ */
+#pragma once
+
+#include "base.h"
+
+INLINE __u64 mix(__u64 hash, __u64 word)
+{
+	hash = (hash ^ word) * 0x9e3779b97f4a7c15ULL;
+	return hash ^ (hash >> 32);
+}
+
+INLINE __u64 mix_words(__u64 hash, const void *from, const unsigned int count)
+{
+	UNROLLED
+	for (unsigned int i = 0; i < count; i++)
+		hash = mix(hash, ((const __u64 *)from)[i]);
+	return hash;
+}
+
+/* Copies count words, reading each once, and returns their seal. */
+INLINE __u64 copy_sealed(__u64 hash, void *to, const void *from, const unsigned int count)
+{
+	UNROLLED
+	for (unsigned int i = 0; i < count; i++) {
+		__u64 word = READ_ONCE(((const __u64 *)from)[i]);
+
+		((__u64 *)to)[i] = word;
+		hash = mix(hash, word);
+	}
+	return hash;
+}
+
+INLINE bool words_equal(const void *a, const void *b, const unsigned int count)
+{
+	__u64 difference = 0;
+
+	UNROLLED
+	for (unsigned int i = 0; i < count; i++)
+		difference |= ((const __u64 *)a)[i] ^ ((const __u64 *)b)[i];
+	return !difference;
+}

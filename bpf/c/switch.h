@@ -1,0 +1,225 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* The maps that the L2 agent compiles, and the questions that they answer: whose is this device, where is that MAC? */
+#pragma once
+
+#include "base.h"
+
+/* The kill switch. Every release must be able to work it, so this map's layout never changes. */
+enum mode { MODE_ON, MODE_OFF, MODE_DETACHED };
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, enum mode);
+} mode SEC(".maps");
+
+struct node {
+	/* Keys every hash, so that a guest cannot aim at another flow's entry. */
+	__u64 seed;
+	/* CLOCK_MONOTONIC in nanoseconds. */
+	__u64 alive_until;
+	__u32 lease_jiffies;
+	/* The device that carries VXLAN, with this node's address on it. Zero if there is none. */
+	__u32 uplink;
+	__u8 local_ip[4];
+	__u8 local_mac[6];
+	__u16 vxlan_port;
+	/* The uplink carries flat or VLAN networks as well. */
+	bool uplink_shared;
+	bool tcp_allowed;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct node);
+} node SEC(".maps");
+
+/*
+ * Every port and segment has a slot that holds its generation, or zero while it is suspended. A lease names the
+ * generations under which it was granted and dies with them. Generations only grow, across all slots.
+ */
+enum slot {
+	/* The newest generation handed out. */
+	SLOT_NEWEST,
+	/* Shared by all routed flows: it changes when a router's port is taken from the switch. */
+	SLOT_TRANSIT,
+	SLOT_FIRST_FREE,
+	SLOTS = 16384,
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, SLOTS);
+	__type(key, __u32);
+	__type(value, __u32);
+} generations SEC(".maps");
+
+struct ticket {
+	__u32 slot;
+	__u32 generation;
+};
+
+INLINE __u32 generation_in(void *map, __u32 slot)
+{
+	__u32 *generation = bpf_map_lookup_elem(map, &slot);
+
+	return generation ? READ_ONCE(*generation) : 0;
+}
+
+/* Where a packet enters or leaves the node. */
+struct place {
+	/* Zero for a tunnel. */
+	__u32 ifindex;
+	/* A tunnel's VNI, or the VLAN tag with its priority bits. */
+	__u32 segment;
+	__u8 peer[4];
+};
+
+/* What a place leads to. A network is named by a hash of its id: unlike a local VLAN, that is never reused. */
+struct attachment {
+	__u64 network;
+	__u32 slot;
+	/* The largest IP packet that may leave here. */
+	__u32 mtu;
+};
+
+#define MAX_SOURCES 16
+
+struct source {
+	__u8 address[4];
+	__u8 mask[4];
+	__u8 mac[6];
+} ALIGNED(4);
+
+struct device {
+	struct attachment attachment;
+	/* Port security is off. */
+	bool any_source;
+	__u8 source_count;
+	struct source sources[MAX_SOURCES];
+};
+
+/* Accelerated ports, by ifindex. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 8192);
+	__type(key, __u32);
+	__type(value, struct device);
+} devices SEC(".maps");
+
+struct segment_key {
+	/* A physical network's NIC, or zero for VXLAN. */
+	__u32 ifindex;
+	/* A VNI, a VLAN id, or zero for a flat network. */
+	__u32 id;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 4096);
+	__type(key, struct segment_key);
+	__type(value, struct attachment);
+} segments SEC(".maps");
+
+struct peer_key {
+	__u8 address[4];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 16384);
+	__type(key, struct peer_key);
+	__type(value, bool);
+} peers SEC(".maps");
+
+struct mac_key {
+	__u64 network;
+	__u8 mac[6];
+	__u16 zero;
+};
+
+enum owner_kind {
+	/* A local port that stays on the slow path. */
+	OWNER_SLOW,
+	OWNER_DEVICE,
+	OWNER_PEER,
+	/* A local router's port. The L3 agent's maps say what lies behind it. */
+	OWNER_ROUTER,
+};
+
+struct owner {
+	enum owner_kind kind;
+	__u32 ifindex;
+	__u8 peer[4];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 262144);
+	__type(key, struct mac_key);
+	__type(value, struct owner);
+} macs SEC(".maps");
+
+/* Where MACs that the agent does not know were last seen. A hint: the slow path still has to agree. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 32768);
+	__type(key, struct mac_key);
+	__type(value, struct place);
+} learned SEC(".maps");
+
+#define VLAN_ID_MASK 0x0fff
+
+INLINE struct mac_key mac_on(__u64 network, const __u8 *mac)
+{
+	struct mac_key key = { .network = network };
+
+	mac_copy(key.mac, mac);
+	return key;
+}
+
+/* Returns what place leads to, or NULL. If it is a port, device is set too. */
+INLINE const struct attachment *attachment_at(const struct place *place, const struct device **device)
+{
+	struct segment_key key = { .ifindex = place->ifindex, .id = place->segment };
+
+	*device = NULL;
+	if (!place->ifindex) {
+		if (!bpf_map_lookup_elem(&peers, place->peer))
+			return NULL;
+	} else if (place->segment) {
+		key.id &= VLAN_ID_MASK;
+	} else {
+		*device = bpf_map_lookup_elem(&devices, &place->ifindex);
+		if (*device)
+			return &(*device)->attachment;
+	}
+	return bpf_map_lookup_elem(&segments, &key);
+}
+
+INLINE bool owner_is_at(const struct owner *owner, const struct place *place)
+{
+	if (owner->kind == OWNER_DEVICE)
+		return owner->ifindex == place->ifindex;
+	return owner->kind == OWNER_PEER && !place->ifindex && IP(owner->peer) == IP(place->peer);
+}
+
+INLINE bool learned_is_at(const struct place *seen, const struct place *place)
+{
+	return seen && seen->ifindex == place->ifindex && IP(seen->peer) == IP(place->peer);
+}
+
+INLINE bool mac_lives_at(const struct mac_key *key, const struct place *place)
+{
+	const struct owner *owner = bpf_map_lookup_elem(&macs, key);
+
+	if (owner)
+		return owner_is_at(owner, place);
+	return learned_is_at(bpf_map_lookup_elem(&learned, key), place);
+}

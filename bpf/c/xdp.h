@@ -1,0 +1,104 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * The input hook of the userspace datapath. OVS reads its ports through packet sockets, which get their copy of a
+ * frame before TC runs, so only XDP can take a frame away from it.
+ */
+#pragma once
+
+#include "input.h"
+#include "rewrite.h"
+
+INLINE struct frame frame_of_xdp(const struct xdp_md *xdp)
+{
+	struct frame frame = { .data = (void *)(long)xdp->data, .end = (void *)(long)xdp->data_end };
+
+	frame.length = frame.end - frame.data;
+	return frame;
+}
+
+/* Adds difference to a finished checksum. A UDP packet may have none, and then keeps having none. */
+INLINE bool update_transport_checksum(const struct frame *frame, struct iphdr *ip, __u16 difference)
+{
+	struct tcphdr *tcp = (void *)(ip + 1);
+	struct udphdr *udp = (void *)(ip + 1);
+
+	if (ip->protocol == IPPROTO_TCP) {
+		if ((void *)(tcp + 1) > frame->end)
+			return false;
+		tcp->check = ~csum_fold((__u16)~tcp->check + difference);
+	} else {
+		if ((void *)(udp + 1) > frame->end)
+			return false;
+		if (udp->check)
+			udp->check = (__u16)~csum_fold((__u16)~udp->check + difference) ?: 0xffff;
+	}
+	return true;
+}
+
+INLINE int forward_xdp(struct xdp_md *xdp, const struct plan *plan, struct packet *packet)
+{
+	struct frame frame = frame_of_xdp(xdp);
+	struct iphdr *ip = write_front(&frame, plan, packet, true);
+
+	/* The parser has seen these bytes; the checks are for the verifier. */
+	if (!ip || (void *)(ip + 1) > frame.end)
+		return XDP_ABORTED;
+	if (plan->routed) {
+		__u16 difference = write_routed(ip, &plan->rewrite);
+
+		if (difference && !update_transport_checksum(&frame, ip, difference))
+			return XDP_ABORTED;
+	}
+	count(HIT);
+	return bpf_redirect(plan->ifindex, 0);
+}
+
+INLINE enum outcome parse_tunnelled(const struct frame *frame, const struct vxlan_outer *outer, struct packet *packet)
+{
+	enum outcome outcome = parse_vxlan(frame, outer, true, packet) ?: parse_frame(frame, VXLAN_OVERHEAD, packet);
+
+	return outcome ?: ecn_survives(outer->ip.tos, packet) ? HIT : MISS_tunnel_header;
+}
+
+SEC("xdp")
+int shunt_xdp(struct xdp_md *xdp)
+{
+	const struct node *node = this_node();
+	struct frame frame = frame_of_xdp(xdp);
+	const struct vxlan_outer *outer = NULL;
+	struct packet packet = {};
+	struct lookup found = {};
+	enum outcome outcome;
+
+	if (!node)
+		return XDP_PASS;
+	if (xdp->ingress_ifindex == node->uplink) {
+		outer = vxlan_of(&frame, node, true);
+		if (!outer && !node->uplink_shared)
+			return XDP_PASS;
+	}
+
+	if (!switched_on()) {
+		outcome = MISS_switched_off;
+	} else if (outer) {
+		outcome = parse_tunnelled(&frame, outer, &packet);
+	} else {
+		packet.key.input.ifindex = xdp->ingress_ifindex;
+		outcome = parse_frame(&frame, 0, &packet);
+	}
+
+	if (!outcome) {
+		struct plan plan;
+
+		outcome = look_up(node, &packet, &found, &plan);
+		if (!outcome) {
+			__s32 change = packet.front - front_of(&plan, true);
+
+			if (!change || !bpf_xdp_adjust_head(xdp, change))
+				return forward_xdp(xdp, &plan, &packet);
+			outcome = MISS_no_headroom;
+		}
+	}
+	miss(node, &packet, &found, outcome);
+	return XDP_PASS;
+}

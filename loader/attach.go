@@ -1,0 +1,108 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// Role is what a device is to the fast path.
+type Role uint8
+
+// The roles of a device.
+const (
+	// PortRole is a VM's tap or a physical network's NIC.
+	PortRole Role = iota
+	// UplinkRole is the NIC that carries VXLAN.
+	UplinkRole
+	// TunnelRole is the kernel datapath's VXLAN device.
+	TunnelRole
+)
+
+// point is one of a device's hooks. It is part of a pinned link's name.
+type point string
+
+const (
+	tcIngress point = "ingress"
+	tcEgress  point = "egress"
+	xdpInput  point = "xdp"
+)
+
+// Attach puts this process's programs on a device, replacing an earlier agent's without a gap. It changes nothing if
+// they are there already. It refuses a device whose incoming traffic something else filters or polices with TC.
+func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
+	if err := checkNoForeignFilter(ifindex); err != nil {
+		return err
+	}
+	programs := f.collection.Programs
+	if role != TunnelRole {
+		if err := f.attachTC(ifindex, tcEgress, programs[bpf.ShuntProgShuntConfirm]); err != nil {
+			return fmt.Errorf("attach to TC egress: %w", err)
+		}
+	}
+	if f.hook == XDP {
+		if err := f.attachXDP(ifindex, programs[bpf.ShuntProgShuntXdp]); err != nil {
+			return fmt.Errorf("attach to XDP: %w", err)
+		}
+		return nil
+	}
+	name := [...]string{PortRole: bpf.ShuntProgShuntPort, UplinkRole: bpf.ShuntProgShuntUplink, TunnelRole: bpf.ShuntProgShuntTunnel}[role]
+	if err := f.attachTC(ifindex, tcIngress, programs[name]); err != nil {
+		return fmt.Errorf("attach to TC ingress: %w", err)
+	}
+	return nil
+}
+
+// attachTC prefers a tcx link, which needs no qdisc and so is not in the way of OVS's ingress policing.
+func (f *FastPath) attachTC(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
+	if !f.noTCX {
+		attachType := ebpf.AttachTCXIngress
+		if at == tcEgress {
+			attachType = ebpf.AttachTCXEgress
+		}
+		err := pinLink(linkPath(f.pinPath, ifindex, at), ifindex, program, func() (link.Link, error) {
+			return link.AttachTCX(link.TCXOptions{Interface: int(ifindex), Program: program, Attach: attachType})
+		})
+		if f.noTCX = errors.Is(err, ebpf.ErrNotSupported); !f.noTCX {
+			return err
+		}
+	}
+	return attachFilter(ifindex, at, program)
+}
+
+// attachXDP uses generic mode, the one that can redirect to any device.
+func (f *FastPath) attachXDP(ifindex maps.Ifindex, program *ebpf.Program) error {
+	return pinLink(linkPath(f.pinPath, ifindex, xdpInput), ifindex, program, func() (link.Link, error) {
+		return link.AttachXDP(link.XDPOptions{Interface: int(ifindex), Program: program, Flags: link.XDPGenericMode})
+	})
+}
+
+// Detach takes the programs off a device, which need not exist any more.
+func (f *FastPath) Detach(ifindex maps.Ifindex) error {
+	var errs []error
+	for _, at := range []point{xdpInput, tcIngress, tcEgress} {
+		errs = append(errs, unpinLink(linkPath(f.pinPath, ifindex, at)))
+	}
+	return errors.Join(append(errs, detachFilters(ifindex))...)
+}
+
+// DetachAllBut takes the programs, an earlier agent's too, off every device that keep does not name.
+func (f *FastPath) DetachAllBut(keep map[maps.Ifindex]Role) error { return detachAllBut(f.pinPath, keep) }
+
+func detachAllBut(pinPath string, keep map[maps.Ifindex]Role) error {
+	return errors.Join(unpinLinksBut(pinPath, keep), detachFiltersBut(keep))
+}
+
+func programID(program *ebpf.Program) (ebpf.ProgramID, error) {
+	info, err := program.Info()
+	if err != nil {
+		return 0, err
+	}
+	id, _ := info.ID()
+	return id, nil
+}

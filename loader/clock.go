@@ -1,0 +1,27 @@
+package loader
+
+import (
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// silenceLimit is how long after an agent's last sign of life its part of the fast path still grants leases.
+const silenceLimit = time.Minute
+
+// monotonic reads the clock that the programs read with bpf_ktime_get_coarse_ns.
+func monotonic() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC_COARSE, &now) // Fails only for an unknown clock.
+	return time.Duration(now.Nano())
+}
+
+// jiffies converts d to timer ticks. A coarse clock advances once a tick, so its resolution is a tick's length.
+func jiffies(d time.Duration) (uint32, error) {
+	var tick unix.Timespec
+	if err := unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &tick); err != nil {
+		return 0, fmt.Errorf("ask for the kernel's tick length: %w", err)
+	}
+	return uint32(d.Nanoseconds() / tick.Nano()), nil
+}

@@ -1,0 +1,151 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"shunt/maps"
+)
+
+// Kernels without tcx take the programs as classifiers on a clsact qdisc.
+const (
+	filterName = "shunt"
+	// filterPriority is late, so that other filters see a packet first.
+	filterPriority = 0xf000
+	filterHandle   = 1
+)
+
+// ErrForeignFilter says that a device has incoming traffic control, which a redirect would skip.
+var ErrForeignFilter = errors.New("another program filters or polices the device's traffic with TC")
+
+func deviceAt(ifindex maps.Ifindex) netlink.Link {
+	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: int(ifindex)}}
+}
+
+func clsactOn(ifindex maps.Ifindex) netlink.Qdisc {
+	return &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
+		LinkIndex: int(ifindex), Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT,
+	}}
+}
+
+func (p point) parent() uint32 {
+	if p == tcEgress {
+		return netlink.HANDLE_MIN_EGRESS
+	}
+	return netlink.HANDLE_MIN_INGRESS
+}
+
+// filtersAt returns the device's filter of ours, if any, and whether it has others. No such device has none.
+func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign bool, err error) {
+	filters, err := netlink.FilterList(deviceAt(ifindex), at.parent())
+	if err != nil {
+		return nil, false, fmt.Errorf("list TC filters: %w", err)
+	}
+	for _, filter := range filters {
+		if program, ok := filter.(*netlink.BpfFilter); ok && program.Priority == filterPriority && strings.HasPrefix(program.Name, filterName) {
+			ours = program
+		} else {
+			foreign = true
+		}
+	}
+	return ours, foreign, nil
+}
+
+func checkNoForeignFilter(ifindex maps.Ifindex) error {
+	_, foreign, err := filtersAt(ifindex, tcIngress)
+	if foreign {
+		return ErrForeignFilter
+	}
+	return err
+}
+
+func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
+	id, err := programID(program)
+	if err != nil {
+		return err
+	}
+	ours, _, err := filtersAt(ifindex, at)
+	if err != nil || ours != nil && ours.Id == int(id) {
+		return err
+	}
+	if ours == nil {
+		if err := addClsact(ifindex); err != nil {
+			return err
+		}
+	}
+	return netlink.FilterReplace(&netlink.BpfFilter{
+		FilterAttrs: netlink.FilterAttrs{
+			LinkIndex: int(ifindex), Parent: at.parent(), Handle: filterHandle, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
+		},
+		Fd: program.FD(), Name: filterName, DirectAction: true,
+	})
+}
+
+func addClsact(ifindex maps.Ifindex) error {
+	err := netlink.QdiscAdd(clsactOn(ifindex))
+	if !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	// The qdisc "ingress" takes the same place, and would run an egress filter on incoming packets.
+	qdiscs, err := netlink.QdiscList(deviceAt(ifindex))
+	for _, qdisc := range qdiscs {
+		if qdisc.Type() == "ingress" {
+			return ErrForeignFilter
+		}
+	}
+	return err
+}
+
+// detachFilters also removes a qdisc that it leaves empty, because OVS needs its place to police the device.
+func detachFilters(ifindex maps.Ifindex) error {
+	var removed, inUse bool
+	for _, at := range []point{tcIngress, tcEgress} {
+		ours, foreign, err := filtersAt(ifindex, at)
+		if err != nil {
+			return err
+		}
+		inUse = inUse || foreign
+		if ours == nil {
+			continue
+		}
+		removed = true
+		attrs := ours.FilterAttrs
+		if err := netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: attrs, FilterType: ours.Type()}); !goneOrNil(err) {
+			return fmt.Errorf("remove a TC filter: %w", err)
+		}
+	}
+	if removed && !inUse {
+		if err := netlink.QdiscDel(clsactOn(ifindex)); !goneOrNil(err) {
+			return fmt.Errorf("remove a clsact qdisc: %w", err)
+		}
+	}
+	return nil
+}
+
+// goneOrNil accepts that the device, or another process that detaches, was quicker.
+func goneOrNil(err error) bool {
+	return err == nil || errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL)
+}
+
+func detachFiltersBut(keep map[maps.Ifindex]Role) error {
+	qdiscs, err := netlink.QdiscList(nil)
+	for retries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && retries < 5; retries++ {
+		qdiscs, err = netlink.QdiscList(nil)
+	}
+	if err != nil {
+		return fmt.Errorf("list qdiscs: %w", err)
+	}
+	var errs []error
+	for _, qdisc := range qdiscs {
+		ifindex := maps.Ifindex(qdisc.Attrs().LinkIndex)
+		if _, kept := keep[ifindex]; !kept && qdisc.Type() == "clsact" {
+			errs = append(errs, detachFilters(ifindex))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,81 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// ErrNoSlot says that the fast path serves as many ports, segments or routers as it has room for.
+var ErrNoSlot = errors.New("the fast path has no room left")
+
+// Generations hands out the slots of a generation map. A lease dies when one of its slots changes its generation.
+type Generations struct {
+	kernel *ebpf.Map
+	newest uint32
+	// unused is the lowest slot that was never allocated; released lists the free ones below it.
+	unused   maps.Slot
+	released []maps.Slot
+}
+
+// newGenerations suspends every slot, which ends all leases, and takes charge of the map.
+func newGenerations(kernel *ebpf.Map) (*Generations, error) {
+	g := &Generations{kernel: kernel, unused: maps.Slot(bpf.ShuntSlotSLOT_FIRST_FREE)}
+	if err := kernel.Lookup(bpf.ShuntSlotSLOT_NEWEST, &g.newest); err != nil {
+		return nil, fmt.Errorf("read the newest generation: %w", err)
+	}
+	var slots []uint32
+	for slot := uint32(g.unused); slot < kernel.MaxEntries(); slot++ {
+		slots = append(slots, slot)
+	}
+	if _, err := kernel.BatchUpdate(slots, make([]uint32, len(slots)), nil); err != nil {
+		return nil, fmt.Errorf("suspend the fast path: %w", err)
+	}
+	return g, nil
+}
+
+// Allocate returns a suspended slot.
+func (g *Generations) Allocate() (maps.Slot, error) {
+	if n := len(g.released); n > 0 {
+		slot := g.released[n-1]
+		g.released = g.released[:n-1]
+		return slot, nil
+	}
+	if uint32(g.unused) == g.kernel.MaxEntries() {
+		return 0, ErrNoSlot
+	}
+	g.unused++
+	return g.unused - 1, nil
+}
+
+// Release suspends a slot and frees it. Its next user inherits nothing, because no generation is used twice.
+func (g *Generations) Release(slot maps.Slot) error {
+	if err := g.Suspend(slot); err != nil {
+		return err
+	}
+	g.released = append(g.released, slot)
+	return nil
+}
+
+// Suspend ends the slot's leases and stops new ones.
+func (g *Generations) Suspend(slot maps.Slot) error { return g.put(slot, 0) }
+
+// Renew ends the slot's leases and allows new ones, for packets that enter the node from now on.
+func (g *Generations) Renew(slot maps.Slot) error {
+	g.newest++
+	if err := g.put(maps.Slot(bpf.ShuntSlotSLOT_NEWEST), g.newest); err != nil {
+		return err
+	}
+	return g.put(slot, g.newest)
+}
+
+func (g *Generations) put(slot maps.Slot, generation uint32) error {
+	if err := g.kernel.Put(slot, generation); err != nil {
+		return fmt.Errorf("write generation slot %d: %w", slot, err)
+	}
+	return nil
+}

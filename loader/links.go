@@ -1,0 +1,104 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+
+	"shunt/maps"
+)
+
+const linksFolder = "links"
+
+func linkPath(pinPath string, ifindex maps.Ifindex, at point) string {
+	return filepath.Join(pinPath, linksFolder, fmt.Sprintf("%d-%s", ifindex, at))
+}
+
+// pinLink points the link pinned at path to program, or pins a new one if there is none on the device.
+func pinLink(path string, ifindex maps.Ifindex, program *ebpf.Program, create func() (link.Link, error)) error {
+	if updated, err := updateLink(path, ifindex, program); updated || err != nil {
+		return err
+	}
+	if err := unpinLink(path); err != nil {
+		return err
+	}
+	created, err := create()
+	if err != nil {
+		return err
+	}
+	defer created.Close()
+	return created.Pin(path)
+}
+
+func updateLink(path string, ifindex maps.Ifindex, program *ebpf.Program) (updated bool, err error) {
+	pinned, err := link.LoadPinnedLink(path, nil)
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	defer pinned.Close()
+	info, err := pinned.Info()
+	if err != nil {
+		return false, err
+	}
+	// A link outlives its device, and then names none.
+	if linkDevice(info) != ifindex {
+		return false, nil
+	}
+	if id, err := programID(program); err != nil || id == info.Program {
+		return true, err
+	}
+	return true, pinned.Update(program)
+}
+
+func linkDevice(info *link.Info) maps.Ifindex {
+	if tcx := info.TCX(); tcx != nil {
+		return maps.Ifindex(tcx.Ifindex)
+	}
+	if xdp := info.XDP(); xdp != nil {
+		return maps.Ifindex(xdp.Ifindex)
+	}
+	return 0
+}
+
+// unpinLink detaches the link first: the kernel takes its time over one that has merely lost its pin.
+func unpinLink(path string) error {
+	pinned, err := link.LoadPinnedLink(path, nil)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("open the link %s: %w", path, err)
+	}
+	defer pinned.Close()
+	if err := errors.Join(pinned.Detach(), pinned.Unpin()); err != nil {
+		return fmt.Errorf("detach the link %s: %w", path, err)
+	}
+	return nil
+}
+
+func unpinLinksBut(pinPath string, keep map[maps.Ifindex]Role) error {
+	folder := filepath.Join(pinPath, linksFolder)
+	pins, err := os.ReadDir(folder)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("list the attachments: %w", err)
+	}
+	var errs []error
+	for _, pin := range pins {
+		number, _, _ := strings.Cut(pin.Name(), "-")
+		ifindex, err := strconv.ParseUint(number, 10, 32)
+		if _, kept := keep[maps.Ifindex(ifindex)]; err == nil && !kept {
+			errs = append(errs, unpinLink(filepath.Join(folder, pin.Name())))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,135 @@
+package loader
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/rlimit"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// Hook is the kind of hook at which packets enter the fast path.
+type Hook string
+
+// The hooks.
+const (
+	// TC suits the kernel datapath, and leaves guests their segmentation offload.
+	TC Hook = "tc"
+	// XDP suits the userspace datapath, whose packet sockets get a frame before TC does.
+	XDP Hook = "xdp"
+)
+
+func (h Hook) programs() []string {
+	if h == XDP {
+		return []string{bpf.ShuntProgShuntXdp, bpf.ShuntProgShuntConfirm}
+	}
+	return []string{bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm}
+}
+
+// FastPath is the loaded programs and their maps. Only Mode and Counters may be called from several goroutines.
+type FastPath struct {
+	pinPath    string
+	hook       Hook
+	collection *ebpf.Collection
+	node       bpf.ShuntNode
+	// noTCX records that the kernel has refused a tcx link, as those before 6.6 do.
+	noTCX bool
+}
+
+// Load loads the programs and pins their maps. Maps that this build pinned earlier are reused as they are, so
+// traffic goes on flowing through an agent's restart. Any others are replaced, and their programs detached.
+func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
+	spec, err := specFor(settings, hook)
+	if err != nil {
+		return nil, err
+	}
+	if err := makePinPath(settings.PinPath); err != nil {
+		return nil, err
+	}
+	if !pinsFit(settings.PinPath, spec) {
+		if err := Unload(settings.PinPath); err != nil {
+			return nil, err
+		}
+	}
+	// Only kernels before 5.11 charge maps to this limit, and on those loading fails with a clearer error.
+	_ = rlimit.RemoveMemlock()
+	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: settings.PinPath}})
+	if err != nil {
+		return nil, fmt.Errorf("the kernel refused the programs (they need Linux 5.14, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN): %w", err)
+	}
+	f := &FastPath{pinPath: settings.PinPath, hook: hook, collection: collection}
+	if err := f.initialise(settings); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, error) {
+	if n := settings.MaxFlows; n < 2 || n&(n-1) != 0 {
+		return nil, fmt.Errorf("the flow cache cannot have %d entries; choose a power of two", n)
+	}
+	spec, err := bpf.LoadShunt()
+	if err != nil {
+		return nil, err
+	}
+	for name := range spec.Programs {
+		if !slices.Contains(hook.programs(), name) {
+			delete(spec.Programs, name)
+		}
+	}
+	for name, m := range spec.Maps {
+		if isPinned(name) {
+			m.Pinning = ebpf.PinByName
+		}
+	}
+	spec.Maps[bpf.ShuntMapFlows].MaxEntries = settings.MaxFlows
+	return spec, spec.Variables[bpf.ShuntVarFlowMask].Set(settings.MaxFlows - 1)
+}
+
+func (f *FastPath) initialise(settings model.FastPathSettings) (err error) {
+	if err := f.collection.Maps[bpf.ShuntMapNode].Lookup(only, &f.node); err != nil {
+		return fmt.Errorf("read the map %s: %w", bpf.ShuntMapNode, err)
+	}
+	if f.node.Seed == 0 {
+		if err := binary.Read(rand.Reader, binary.NativeEndian, &f.node.Seed); err != nil {
+			return err
+		}
+	}
+	if f.node.LeaseJiffies, err = jiffies(settings.Lease); err != nil {
+		return err
+	}
+	return errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest()))
+}
+
+func (f *FastPath) writeNode() error {
+	if err := f.collection.Maps[bpf.ShuntMapNode].Put(only, f.node); err != nil {
+		return fmt.Errorf("write the map %s: %w", bpf.ShuntMapNode, err)
+	}
+	return nil
+}
+
+// Close lets go of the programs and maps. They stay pinned and attached.
+func (f *FastPath) Close() { f.collection.Close() }
+
+// Hook returns the kind of input hook.
+func (f *FastPath) Hook() Hook { return f.hook }
+
+// Mode returns the position of the kill switch.
+func (f *FastPath) Mode() (Mode, error) { return readMode(f.collection.Maps[bpf.ShuntMapMode]) }
+
+// Counters returns what has been counted since the maps were made.
+func (f *FastPath) Counters() (maps.Counters, error) {
+	var perCPU []bpf.ShuntCounters
+	if err := f.collection.Maps[bpf.ShuntMapCounters].Lookup(only, &perCPU); err != nil {
+		return maps.Counters{}, fmt.Errorf("read the fast path's counters: %w", err)
+	}
+	return maps.DecodeCounters(perCPU), nil
+}

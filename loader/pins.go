@@ -1,0 +1,142 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+
+	"shunt/bpf"
+)
+
+// ErrNotLoaded says that the pin path holds no fast path.
+var ErrNotLoaded = errors.New("no fast path is loaded")
+
+// errOtherBuild says that the pinned maps were made by a build of Shunt whose layouts may differ.
+var errOtherBuild = errors.New("the pinned maps belong to another build of Shunt")
+
+// only is the key of the maps that hold a single value.
+const only uint32 = 0
+
+// makePinPath creates the folder, having checked that what it would lie in is a BPF file system.
+func makePinPath(pinPath string) error {
+	existing := pinPath
+	var stat unix.Statfs_t
+	err := unix.Statfs(existing, &stat)
+	for errors.Is(err, fs.ErrNotExist) && existing != filepath.Dir(existing) {
+		existing = filepath.Dir(existing)
+		err = unix.Statfs(existing, &stat)
+	}
+	if err != nil {
+		return fmt.Errorf("examine the pin path %s: %w", pinPath, err)
+	}
+	if uint32(stat.Type) != unix.BPF_FS_MAGIC {
+		return fmt.Errorf("the pin path %s is not on a BPF file system; mount one (mount -t bpf bpf /sys/fs/bpf) or change [fastpath] pin_path", pinPath)
+	}
+	if err := os.MkdirAll(filepath.Join(pinPath, linksFolder), 0o700); err != nil {
+		return fmt.Errorf("create the pin path: %w", err)
+	}
+	return nil
+}
+
+func openPinned(pinPath, name string) (*ebpf.Map, error) {
+	m, err := ebpf.LoadPinnedMap(filepath.Join(pinPath, name), nil)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w under %s", ErrNotLoaded, pinPath)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("open the pinned map %s: %w", filepath.Join(pinPath, name), err)
+	}
+	return m, nil
+}
+
+// checkBuild returns the id of the map "build" if this build made the pins. The id changes whenever they are replaced.
+func checkBuild(pinPath string) (ebpf.MapID, error) {
+	m, err := openPinned(pinPath, bpf.ShuntMapBuild)
+	if err != nil {
+		return 0, err
+	}
+	defer m.Close()
+	var build bpf.ShuntBuild
+	if err := m.Lookup(only, &build); err != nil {
+		return 0, fmt.Errorf("read the map %s: %w", bpf.ShuntMapBuild, err)
+	}
+	if build != bpf.Digest() {
+		return 0, errOtherBuild
+	}
+	info, err := m.Info()
+	if err != nil {
+		return 0, fmt.Errorf("examine the map %s: %w", bpf.ShuntMapBuild, err)
+	}
+	id, _ := info.ID()
+	return id, nil
+}
+
+// pinsFit reports whether every map of spec is pinned already, in a shape that its programs can use.
+func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
+	if _, err := checkBuild(pinPath); err != nil {
+		return false
+	}
+	for name, want := range spec.Maps {
+		if want.Pinning != ebpf.PinByName {
+			continue
+		}
+		m, err := openPinned(pinPath, name)
+		if err != nil {
+			return false
+		}
+		err = want.Compatible(m)
+		m.Close()
+		if err != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// Unload detaches the programs and removes the pins. It keeps the kill switch if that is not on, so that an
+// operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
+func Unload(pinPath string) error {
+	// The kill switch marks the folder as ours: pin_path may name one that is not.
+	mode, err := ReadMode(pinPath)
+	if err != nil {
+		if errors.Is(err, ErrNotLoaded) || !onBPFFileSystem(pinPath) {
+			return nil
+		}
+		return err
+	}
+	if err := detachAllBut(pinPath, nil); err != nil {
+		return err
+	}
+	spec, err := bpf.LoadShunt()
+	if err != nil {
+		return err
+	}
+	// The L3 agent trusts the other maps while "build" is there, so that goes first.
+	errs := []error{removePin(pinPath, bpf.ShuntMapBuild)}
+	for name := range spec.Maps {
+		if isPinned(name) && (name != bpf.ShuntMapMode || mode == On) {
+			errs = append(errs, removePin(pinPath, name))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// isPinned tells maps from the programs' constants, which live in sections such as .rodata.
+func isPinned(name string) bool { return name[0] != '.' }
+
+func onBPFFileSystem(path string) bool {
+	var stat unix.Statfs_t
+	return unix.Statfs(path, &stat) == nil && uint32(stat.Type) == unix.BPF_FS_MAGIC
+}
+
+func removePin(folder, name string) error {
+	if err := os.Remove(filepath.Join(folder, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("remove a pin: %w", err)
+	}
+	return nil
+}

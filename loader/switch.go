@@ -1,0 +1,102 @@
+package loader
+
+import (
+	"errors"
+	"net/netip"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// Switch writes the maps that the L2 agent owns.
+type Switch struct {
+	*Generations
+	fastPath *FastPath
+	devices  *table[model.NetworkID, maps.Ifindex, bpf.ShuntDevice]
+	segments *table[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment]
+	macs     *table[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner]
+	peers    *table[netip.Addr, bpf.ShuntPeerKey, bool]
+	resets   resetReader
+}
+
+// Reset ends every lease and empties the L2 agent's maps, which may hold what an earlier agent left. All traffic
+// takes OVS until the returned Switch has been filled. An earlier Switch must not be used again.
+func (f *FastPath) Reset() (*Switch, error) {
+	kernel := f.collection.Maps
+	s := &Switch{fastPath: f, resets: resetReader{kernel: kernel[bpf.ShuntMapResets]}}
+	var errs [5]error
+	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations])
+	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel[bpf.ShuntMapDevices])
+	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel[bpf.ShuntMapSegments])
+	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel[bpf.ShuntMapMacs])
+	s.peers, errs[4] = newTable[netip.Addr, bpf.ShuntPeerKey, bool](kernel[bpf.ShuntMapPeers])
+	if err := errors.Join(errs[:]...); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// Uplink is the device that carries VXLAN. The zero Uplink is none.
+type Uplink struct {
+	Ifindex maps.Ifindex
+	// IP and MAC are this node's on the underlay. They may belong to a bridge that the device is in.
+	IP   netip.Addr
+	MAC  model.MAC
+	Port uint16
+	// Shared says that the device carries flat or VLAN networks too.
+	Shared bool
+}
+
+// SetUplink names the uplink.
+func (s *Switch) SetUplink(uplink Uplink) error {
+	node := &s.fastPath.node
+	node.Uplink, node.LocalIp, node.LocalMac = uint32(uplink.Ifindex), [4]byte{}, uplink.MAC
+	node.VxlanPort, node.UplinkShared = uplink.Port, uplink.Shared
+	if uplink.IP.Is4() {
+		node.LocalIp = uplink.IP.As4()
+	}
+	return s.fastPath.writeNode()
+}
+
+// AllowTCP says whether TCP flows may get leases.
+func (s *Switch) AllowTCP(allowed bool) error {
+	s.fastPath.node.TcpAllowed = allowed
+	return s.fastPath.writeNode()
+}
+
+// KeepAlive lets the programs grant leases for another minute.
+func (s *Switch) KeepAlive() error {
+	s.fastPath.node.AliveUntil = uint64(monotonic() + silenceLimit)
+	return s.fastPath.writeNode()
+}
+
+// SetNetwork replaces a network's entries. It reports whether a MAC has gone or moved, or the segment has changed.
+// Leases may then point the wrong way, and the caller renews the slots concerned.
+func (s *Switch) SetNetwork(id model.NetworkID, entries maps.NetworkEntries) (moved bool, err error) {
+	macsMoved, macsErr := s.macs.set(id, entries.MACs)
+	segmentMoved, segmentsErr := s.segments.set(id, entries.Segments)
+	_, devicesErr := s.devices.set(id, entries.Devices)
+	return macsMoved || segmentMoved, errors.Join(macsErr, segmentsErr, devicesErr)
+}
+
+// SetPeer adds or removes a tunnel peer. Leases of a removed one run on until their segment's slot is renewed.
+func (s *Switch) SetPeer(peer netip.Addr, present bool) error {
+	entries := map[bpf.ShuntPeerKey]bool{}
+	if present && peer.Is4() {
+		entries[bpf.ShuntPeerKey{Address: peer.As4()}] = true
+	}
+	_, err := s.peers.set(peer, entries)
+	return err
+}
+
+// RenewTransit ends the leases of all routed flows.
+func (s *Switch) RenewTransit() error { return s.Renew(maps.Slot(bpf.ShuntSlotSLOT_TRANSIT)) }
+
+// Resets returns the connections that have become due for expiry since the last call.
+func (s *Switch) Resets() ([]maps.Reset, error) {
+	if mode, err := s.fastPath.Mode(); err != nil || mode != On {
+		return nil, err
+	}
+	return s.resets.due()
+}

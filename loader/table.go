@@ -1,0 +1,86 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+)
+
+// table is a map whose entries come from several owners, such as networks. It writes only what changes.
+type table[Owner, Key, Value comparable] struct {
+	kernel  *ebpf.Map
+	written map[Key]held[Owner, Value]
+	keys    map[Owner]map[Key]struct{}
+}
+
+type held[Owner, Value comparable] struct {
+	owner Owner
+	value Value
+}
+
+// newTable empties the map and takes charge of it.
+func newTable[Owner, Key, Value comparable](kernel *ebpf.Map) (*table[Owner, Key, Value], error) {
+	t := &table[Owner, Key, Value]{kernel, map[Key]held[Owner, Value]{}, map[Owner]map[Key]struct{}{}}
+	return t, empty(kernel)
+}
+
+// set makes entries the owner's only ones, taking a key over from any other owner. It reports whether an entry was
+// removed or changed. After an error, calling it again writes the rest.
+func (t *table[Owner, Key, Value]) set(owner Owner, entries map[Key]Value) (revoked bool, err error) {
+	for key := range t.keys[owner] {
+		if _, kept := entries[key]; kept {
+			continue
+		}
+		revoked = true
+		if err := t.kernel.Delete(key); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
+			return revoked, fmt.Errorf("delete from the map %s: %w", t.kernel, err)
+		}
+		t.forget(key)
+	}
+	for key, value := range entries {
+		old, existed := t.written[key]
+		if existed && old == (held[Owner, Value]{owner, value}) {
+			continue
+		}
+		revoked = revoked || existed
+		if err := t.kernel.Put(key, value); err != nil {
+			return revoked, fmt.Errorf("write to the map %s: %w", t.kernel, err)
+		}
+		if existed {
+			t.forget(key)
+		}
+		if t.keys[owner] == nil {
+			t.keys[owner] = map[Key]struct{}{}
+		}
+		t.written[key], t.keys[owner][key] = held[Owner, Value]{owner, value}, struct{}{}
+	}
+	return revoked, nil
+}
+
+func (t *table[Owner, Key, Value]) forget(key Key) {
+	owner := t.written[key].owner
+	delete(t.written, key)
+	delete(t.keys[owner], key)
+	if len(t.keys[owner]) == 0 {
+		delete(t.keys, owner)
+	}
+}
+
+// empty deletes the entries of a map of any layout. It ends even if a program keeps adding some.
+func empty(kernel *ebpf.Map) error {
+	var keys [][]byte
+	key, err := kernel.NextKeyBytes(nil)
+	for ; key != nil && len(keys) < int(kernel.MaxEntries()); key, err = kernel.NextKeyBytes(key) {
+		keys = append(keys, key)
+	}
+	if err != nil {
+		return fmt.Errorf("list the map %s: %w", kernel, err)
+	}
+	for _, key := range keys {
+		if err := kernel.Delete(key); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
+			return fmt.Errorf("empty the map %s: %w", kernel, err)
+		}
+	}
+	return nil
+}

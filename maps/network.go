@@ -1,0 +1,144 @@
+// Package maps compiles desired state into the entries of the fast path's maps, and decodes entries for people.
+package maps
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"net"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+)
+
+// Ifindex is the kernel's number for a network device.
+type Ifindex uint32
+
+// Slot is the place of a port's, a segment's or a router's generation.
+type Slot uint32
+
+// NetworkKey stands for a network in the maps. Both agents derive it from the network's id, so they need not talk.
+type NetworkKey uint64
+
+// KeyOf returns the key of a network. It has 53 bits, which JSON tools that read bpftool's output keep intact.
+func KeyOf(id model.NetworkID) NetworkKey {
+	sum := sha256.Sum256([]byte(id))
+	return NetworkKey(binary.BigEndian.Uint64(sum[:]) >> 11)
+}
+
+// Attachment is a way in and out of a network that has the fast path's hooks.
+type Attachment struct {
+	// Ifindex is zero for VXLAN.
+	Ifindex Ifindex
+	Slot    Slot
+	// MTU is the largest IP packet of the network that fits through.
+	MTU int
+}
+
+// Network is the part of one network that is on this node.
+type Network struct {
+	ID      model.NetworkID
+	Segment model.Segment
+	// Exit leads to other nodes. It is nil if traffic to and from them stays on OVS.
+	Exit    *Attachment
+	Ports   []Port
+	Remotes []model.RemotePort
+}
+
+// Port is a wired port.
+type Port struct {
+	*model.Port
+	// Filtered says that OVS checks the port's source addresses.
+	Filtered bool
+	// Device is nil if the port has no hooks.
+	Device *Attachment
+	// Transit lets flows bypass the port together with the router behind it.
+	Transit bool
+}
+
+// NetworkEntries is what one network adds to the maps.
+type NetworkEntries struct {
+	Devices  map[Ifindex]bpf.ShuntDevice
+	Segments map[bpf.ShuntSegmentKey]bpf.ShuntAttachment
+	MACs     map[bpf.ShuntMacKey]bpf.ShuntOwner
+}
+
+// CompileNetwork returns a network's entries.
+func CompileNetwork(network Network) NetworkEntries {
+	key := KeyOf(network.ID)
+	entries := NetworkEntries{
+		Devices:  map[Ifindex]bpf.ShuntDevice{},
+		Segments: map[bpf.ShuntSegmentKey]bpf.ShuntAttachment{},
+		MACs:     map[bpf.ShuntMacKey]bpf.ShuntOwner{},
+	}
+	if exit := network.Exit; exit != nil {
+		segment := bpf.ShuntSegmentKey{Ifindex: uint32(exit.Ifindex), Id: uint32(network.Segment.ID)}
+		entries.Segments[segment] = exit.entry(key)
+	}
+
+	for _, port := range network.Ports {
+		if port.Device != nil {
+			entries.Devices[port.Device.Ifindex] = port.device(key)
+		}
+		for mac := range port.macs() {
+			owner := port.owner()
+			// Ports that share a MAC, as VRRP routers do, leave it to OVS to know which of them has it.
+			if _, shared := entries.MACs[macKey(key, mac)]; shared {
+				owner = bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_SLOW}
+			}
+			entries.MACs[macKey(key, mac)] = owner
+		}
+	}
+	for _, remote := range network.Remotes {
+		// During a migration a port is both here and there. OVS prefers the local one.
+		if _, local := entries.MACs[macKey(key, remote.MAC)]; !local && remote.Peer.Is4() {
+			entries.MACs[macKey(key, remote.MAC)] = bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: remote.Peer.As4()}
+		}
+	}
+	return entries
+}
+
+func macKey(network NetworkKey, mac model.MAC) bpf.ShuntMacKey {
+	return bpf.ShuntMacKey{Network: uint64(network), Mac: mac}
+}
+
+func (a *Attachment) entry(network NetworkKey) bpf.ShuntAttachment {
+	return bpf.ShuntAttachment{Network: uint64(network), Slot: uint32(a.Slot), Mtu: uint32(a.MTU)}
+}
+
+func (p Port) macs() map[model.MAC]bool {
+	macs := map[model.MAC]bool{p.MAC: true}
+	for _, pair := range p.AddressPairs {
+		macs[pair.MAC] = true
+	}
+	return macs
+}
+
+func (p Port) owner() bpf.ShuntOwner {
+	switch {
+	case p.Device != nil:
+		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: uint32(p.Device.Ifindex)}
+	case p.Transit:
+		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_ROUTER}
+	default:
+		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_SLOW}
+	}
+}
+
+// device lists the port's first IPv4 sources. Packets from those that do not fit take the slow path.
+func (p Port) device(network NetworkKey) bpf.ShuntDevice {
+	device := bpf.ShuntDevice{Attachment: p.Device.entry(network), AnySource: !p.Filtered}
+	if device.AnySource {
+		return device
+	}
+	for _, source := range p.Sources() {
+		if !source.Prefix.Addr().Is4() || int(device.SourceCount) == len(device.Sources) {
+			continue
+		}
+		entry := &device.Sources[device.SourceCount]
+		entry.Address = source.Prefix.Masked().Addr().As4()
+		entry.Mask = [4]byte(net.CIDRMask(source.Prefix.Bits(), 32))
+		entry.Mac = source.MAC
+		device.SourceCount++
+	}
+	return device
+}
