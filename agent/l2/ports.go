@@ -1,0 +1,146 @@
+package l2
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/flows"
+)
+
+// port is a Neutron port that is plugged into the integration bridge.
+type port struct {
+	id model.PortID
+	// devices names the interfaces that claim to be the port, and device is the one that is taken for it.
+	devices set[string]
+	device  ovs.Interface
+
+	// answer is what the source last said. It is nil before the port is answered, and for one that is not bound here.
+	answer          *model.Port
+	asked, answered bool
+	// reported is the state that the source was last told of, or zero if it has answered since.
+	reported model.PortState
+
+	// network is nil unless the port is wired. wired and sets are then what its flows are compiled from.
+	network *network
+	wired   flows.Port
+	sets    []model.AddressSetID
+	// compiled says that the table has flows for the port.
+	compiled bool
+	// err is why the port cannot be wired.
+	err error
+}
+
+func (p *port) wantsWiring() bool { return p.answer != nil && p.answer.AdminUp && p.device.OFPort != 0 }
+
+func (p *port) wantedNetwork() networkKey { return networkKey{p.answer.Network, p.answer.Segment} }
+
+// placePorts decides the network of each dirty port. All leave before any joins, so that a segment can pass from one
+// network to another in a single batch.
+func (a *Agent) placePorts() {
+	dirty := slices.SortedFunc(maps.Keys(a.dirty.ports), func(p, q *port) int { return cmp.Compare(p.id, q.id) })
+	for _, p := range dirty {
+		if p.network != nil && (!p.wantsWiring() || p.wantedNetwork() != p.network.key()) {
+			a.leaveNetwork(p.network)
+			p.network = nil
+		}
+	}
+	for _, p := range dirty {
+		var err error
+		if p.network == nil && p.wantsWiring() {
+			if p.network, err = a.joinNetwork(p.wantedNetwork()); err != nil {
+				err = fmt.Errorf("network %s: %w", p.answer.Network, err)
+			}
+		}
+		if err != nil && (p.err == nil || p.err.Error() != err.Error()) {
+			a.log.Error("cannot wire a port", "port", p.id, "error", err)
+		}
+		p.err = err
+		a.failed.put(p, err != nil)
+		a.rewire(p)
+	}
+	a.vlans.endRecovery()
+}
+
+// rewire gathers what a port's flows depend on, and notes the dependencies.
+func (a *Agent) rewire(p *port) {
+	old := p.wired
+	if old.Port != nil {
+		a.groupUsers.remove(p, old.Groups...)
+		a.setUsers.remove(p, p.sets...)
+	}
+	p.wired, p.sets = flows.Port{}, nil
+	if p.network != nil {
+		p.wired = flows.Port{Port: p.answer, OFPort: p.device.OFPort, VLAN: p.network.VLAN}
+		for _, id := range p.answer.Groups {
+			if group := a.desired.groups[id]; group != nil {
+				p.wired.SecurityGroups = append(p.wired.SecurityGroups, group)
+			}
+		}
+		p.sets = a.compiler.AddressSets(p.wired)
+		a.groupUsers.add(p, p.answer.Groups...)
+		a.setUsers.add(p, p.sets...)
+	}
+	if old.Port == nil {
+		return
+	}
+	if p.wired.OFPort != old.OFPort {
+		p.reported = 0 // Nova waits to hear of a port that it has plugged again.
+	}
+	for _, ip := range old.IPs {
+		if p.wired.VLAN != old.VLAN || !slices.Contains(p.wired.IPs, ip) {
+			a.flushAfter.add(connections{old.VLAN, ip})
+		}
+	}
+}
+
+// compilePorts compiles the dirty address sets and ports.
+func (a *Agent) compilePorts() {
+	a.assignConjunctions()
+	for id := range a.dirty.addressSets {
+		var compiled []flows.Flow
+		if conjunction, used := a.conjunctions[id]; used {
+			compiled = a.compiler.AddressSet(conjunction, a.desired.addressSets[id])
+		}
+		if !a.integration.table.Set(flows.Unit("address set "+id), compiled) {
+			continue
+		}
+		for p := range a.setUsers[id] {
+			if p.compiled {
+				a.revoke(p)
+			}
+		}
+	}
+	for p := range a.dirty.ports {
+		var compiled []flows.Flow
+		if p.compiled = p.network != nil; p.compiled {
+			compiled = a.compiler.Port(p.wired, a.conjunctions)
+		}
+		if a.integration.table.Set(flows.Unit("port "+p.id), compiled) {
+			a.revoke(p)
+		}
+		a.dirty.unreported.add(p)
+	}
+	a.dirty.ports, a.dirty.addressSets = nil, nil
+}
+
+// assignConjunctions gives ids to the address sets that are in use, and marks what an added, moved or dropped id affects.
+func (a *Agent) assignConjunctions() {
+	sameSets := maps.EqualFunc(a.conjunctions, a.setUsers, func(flows.ConjunctionID, set[*port]) bool { return true })
+	if sameSets {
+		return
+	}
+	old := a.conjunctions
+	a.conjunctions = flows.NewConjunctionIDs(slices.Collect(maps.Keys(a.setUsers)))
+	for _, ids := range []flows.ConjunctionIDs{old, a.conjunctions} {
+		for id := range ids {
+			if old[id] != a.conjunctions[id] {
+				a.dirty.addressSets.add(id)
+				a.dirty.ports.addAll(a.setUsers[id])
+			}
+		}
+	}
+}

@@ -1,0 +1,78 @@
+package l2
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+)
+
+// revocations tracks the ports that have lost a permission which may still be in force. OVS's datapath goes on
+// serving cached flows for seconds after the OpenFlow tables have changed, until its revalidators have been round.
+//
+// A port is staged when its flows are compiled, queued when they are written, and running while the barrier that
+// covers it is awaited. One barrier runs at a time, off the main loop, for all that was queued when it began.
+type revocations struct {
+	staged, queued, running set[model.PortID]
+	done                    chan error
+}
+
+// barrierRetry keeps a barrier that fails at once from spinning.
+const barrierRetry = time.Second
+
+func newRevocations() revocations { return revocations{done: make(chan error, 1)} }
+
+func (r *revocations) has(id model.PortID) bool {
+	return r.staged.has(id) || r.queued.has(id) || r.running.has(id)
+}
+
+func (r *revocations) idle() bool { return len(r.staged)+len(r.queued)+len(r.running) == 0 }
+
+func (r *revocations) written() {
+	r.queued.addAll(r.staged)
+	r.staged = nil
+}
+
+func (r *revocations) start(ctx context.Context, group *errgroup.Group, switchd *ovs.Switchd) {
+	if len(r.running) > 0 || len(r.queued) == 0 {
+		return
+	}
+	r.running, r.queued = r.queued, nil
+	group.Go(func() error {
+		err := switchd.AwaitRevalidation(ctx)
+		if err != nil {
+			select {
+			case <-time.After(barrierRetry):
+			case <-ctx.Done():
+			}
+		}
+		r.done <- err
+		return nil
+	})
+}
+
+// revoke is called before OVS is changed, for each port that the change may take a permission from.
+func (a *Agent) revoke(p *port) {
+	a.revocations.staged.add(p.id)
+	a.dirty.unreported.add(p)
+}
+
+// finishRevocation is called when a barrier has ended. A port that was revoked again meanwhile is still revoking.
+func (a *Agent) finishRevocation(err error) {
+	r := &a.revocations
+	covered := r.running
+	r.running = nil
+	if err != nil {
+		a.log.Warn("cannot wait for revalidation; trying again", "error", err)
+		r.queued.addAll(covered)
+		return
+	}
+	for id := range covered {
+		if p := a.ports[id]; p != nil {
+			a.dirty.unreported.add(p)
+		}
+	}
+}
