@@ -228,3 +228,16 @@ func (c *Cluster) Shunt(ctx context.Context, args ...string) error {
 		return err
 	})
 }
+
+// AwaitFastPath waits until every L2 agent reports the fast path as enabled, or as not enabled.
+func (c *Cluster) AwaitFastPath(ctx context.Context, enabled bool) error {
+	return c.each(func(m *Member) error {
+		return m.L2.await(ctx, func() error {
+			status, err := m.SwitchStatus(ctx)
+			if err == nil && status.FastPath.Enabled != enabled {
+				err = fmt.Errorf("fastpath.enabled is %t: %s", status.FastPath.Enabled, status.FastPath.Reason)
+			}
+			return err
+		})
+	})
+}

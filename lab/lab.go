@@ -85,6 +85,14 @@ func offeredDatapath() model.Datapath {
 	return model.KernelDatapath
 }
 
+// DescribeDatapath names a datapath for people.
+func DescribeDatapath(datapath model.Datapath) string {
+	if datapath == model.KernelDatapath {
+		return "OVS kernel datapath"
+	}
+	return "OVS userspace datapath"
+}
+
 func (l *Lab) buildNetworks() (err error) {
 	if err := l.fabric.Sysctl("net/ipv6/conf/default/disable_ipv6", "1"); err != nil {
 		return err

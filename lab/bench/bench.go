@@ -1,0 +1,149 @@
+// Package bench measures what a packet costs over a bare wire, through Open vSwitch, and through the fast path.
+package bench
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+	"shunt/agent/topology"
+	"shunt/lab"
+	"shunt/lab/load"
+)
+
+//go:embed topology.yaml
+var topologyText []byte
+
+// Options say what to measure.
+type Options struct {
+	// Binary is the absolute path of shunt.
+	Binary string
+	// Only names the workloads to run. If it is empty, all run.
+	Only []string
+	Unit Unit
+	// Progress gets a line for each measurement.
+	Progress io.Writer
+}
+
+// Run builds a cluster, measures the workloads on it and removes it.
+func Run(ctx context.Context, options Options) (*Report, error) {
+	chosen, err := choose(options.Only)
+	if err != nil {
+		return nil, err
+	}
+	var system unix.Utsname
+	if err := unix.Uname(&system); err != nil {
+		return nil, err
+	}
+	l, err := lab.New()
+	if err != nil {
+		return nil, err
+	}
+	defer l.Close()
+	cluster, err := deploy(ctx, l, options.Binary)
+	if err != nil {
+		return nil, err
+	}
+	results, err := (&meter{cluster: cluster, unit: options.Unit, progress: options.Progress}).measureAll(ctx, chosen)
+	if err != nil {
+		return nil, err
+	}
+	return &Report{unix.ByteSliceToString(system.Release[:]), l.Datapath, options.Unit, results}, nil
+}
+
+func deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
+	file, err := topology.Parse("the benchmark's topology", topologyText)
+	if err != nil {
+		return nil, err
+	}
+	options := lab.Options{Binary: binary, Accelerate: true, L2Population: true, NICs: map[string]lab.NIC{}}
+	for _, port := range file.Ports {
+		// The userspace datapath cannot carry TSO, which is what the taps are for.
+		if strings.HasPrefix(port.Name, "tcp-") && l.Datapath == model.KernelDatapath {
+			options.NICs[port.Name] = lab.PolledTap
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, setUpTimeout)
+	defer cancel()
+	cluster, err := l.Deploy(ctx, file, options)
+	if err != nil {
+		return nil, err
+	}
+	return cluster, cluster.AwaitFastPath(ctx, true)
+}
+
+// measureAll takes the three paths in turn, so that the programs are detached only once.
+func (m *meter) measureAll(ctx context.Context, chosen []workload) ([]Result, error) {
+	var shunt, ovs, bare []measurement
+	each := func(path string, into *[]measurement, measure func(context.Context, workload) (measurement, error)) error {
+		for _, w := range chosen {
+			got, err := measure(ctx, w)
+			if err != nil {
+				return fmt.Errorf("measure %s on %s: %w", w.name, path, err)
+			}
+			fmt.Fprintf(m.progress, "%-13s  %-5s  %7.0f %s\n", w.name, path, got.cost, m.unit)
+			*into = append(*into, got)
+		}
+		return nil
+	}
+	if err := each("shunt", &shunt, m.measureShunt); err != nil {
+		return nil, err
+	}
+	if err := m.cluster.Shunt(ctx, "fastpath", "detach"); err != nil {
+		return nil, err
+	}
+	if err := each("ovs", &ovs, m.measureOVS); err != nil {
+		return nil, err
+	}
+	if err := each("wire", &bare, m.measureWire); err != nil {
+		return nil, err
+	}
+	results := make([]Result, len(chosen))
+	for i, w := range chosen {
+		hitRate := float64(shunt[i].hits) / float64(shunt[i].hits+shunt[i].misses)
+		results[i] = newResult(w.name, bare[i].cost, ovs[i].cost, shunt[i].cost, hitRate)
+	}
+	return results, nil
+}
+
+func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, error) {
+	got, err := m.measure(ctx, w)
+	if err != nil {
+		return got, err
+	}
+	// Most of a short connection is its handshakes, which always take OVS.
+	if got.hits == 0 || w.pattern != load.Connections && got.hits < got.operations*9/10 {
+		return got, fmt.Errorf("the fast path was not hit: %d hits and %d misses in %d operations",
+			got.hits, got.misses, got.operations)
+	}
+	return got, nil
+}
+
+func (m *meter) measureOVS(ctx context.Context, w workload) (measurement, error) {
+	got, err := m.measure(ctx, w)
+	switch {
+	case err != nil:
+		return got, err
+	case got.hits+got.misses > 0:
+		return got, fmt.Errorf("the fast path saw %d packets although it is detached", got.hits+got.misses)
+	case got.upcalls > got.operations/100:
+		return got, fmt.Errorf("OVS is not in steady state: %d upcalls in %d operations", got.upcalls, got.operations)
+	case got.strays > got.operations/100:
+		return got, fmt.Errorf("OVS floods: other VMs got %d frames in %d operations", got.strays, got.operations)
+	}
+	return got, nil
+}
+
+func (m *meter) measureWire(ctx context.Context, w workload) (got measurement, err error) {
+	var bare wire
+	if err = bare.lay(w.route(m.cluster)); err == nil {
+		got, err = m.measure(ctx, w)
+	}
+	return got, errors.Join(err, bare.remove())
+}

@@ -1,0 +1,134 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
+
+	"shunt/agent/model"
+	"shunt/lab"
+	"shunt/lab/load"
+)
+
+const (
+	setUpTimeout = 3 * time.Minute
+	// warmUp lets OVS install its megaflows, the fast path confirm its flows, and TCP open its window.
+	warmUp = 100 * time.Millisecond
+	// window is a whole lease, so that every sample pays for renewing one, and for the daemons' periodic work.
+	window = model.DefaultLease
+	// firstPort starts the range that the topology's security group allows.
+	firstPort = 5000
+)
+
+// samples returns how many windows to take the median of. Time is noisy, but counts of instructions repeat.
+func (u Unit) samples() int {
+	if u == Instructions {
+		return 1
+	}
+	return 3
+}
+
+// meter measures workloads on a cluster, whichever path carries them.
+type meter struct {
+	cluster  *lab.Cluster
+	unit     Unit
+	progress io.Writer
+	// flows counts the measurements. Each has its own port, so that it inherits no connection or lease.
+	flows uint16
+}
+
+type measurement struct {
+	// cost is per operation.
+	cost       float64
+	operations uint64
+	counters
+}
+
+// counters show which way packets took.
+type counters struct {
+	hits, misses uint64
+	// upcalls are packets for which the OVS datapath had no flow.
+	upcalls uint64
+	// strays are frames that were delivered to VMs outside the workload.
+	strays uint64
+}
+
+func (c counters) since(old counters) counters {
+	return counters{c.hits - old.hits, c.misses - old.misses, c.upcalls - old.upcalls, c.strays - old.strays}
+}
+
+func (m *meter) measure(ctx context.Context, w workload) (got measurement, err error) {
+	// An earlier workload's connections would make conntrack dearer for this one.
+	for _, member := range m.cluster.Members {
+		if _, err := member.Run(ctx, "ovs-appctl", "dpctl/flush-conntrack"); err != nil {
+			return got, err
+		}
+	}
+	m.flows++
+	generator, err := load.Open(ctx, w.pattern, w.route(m.cluster).path(firstPort+m.flows))
+	if err != nil {
+		return got, err
+	}
+	defer generator.Close()
+	if _, err := generator.Run(ctx, warmUp); err != nil {
+		return got, err
+	}
+	before, err := m.count(ctx, w)
+	if err != nil {
+		return got, err
+	}
+	var costs []float64
+	for range m.unit.samples() {
+		sample, err := generator.Run(ctx, window)
+		if err != nil {
+			return got, err
+		}
+		costs = append(costs, sample.Cost())
+		got.operations += uint64(sample.Operations)
+	}
+	slices.Sort(costs)
+	got.cost = costs[len(costs)/2]
+	after, err := m.count(ctx, w)
+	got.counters = after.since(before)
+	return got, err
+}
+
+var missedLookups = regexp.MustCompile(`lookups: hit:\d+ missed:(\d+)`)
+
+func (m *meter) count(ctx context.Context, w workload) (c counters, err error) {
+	if c.hits, c.misses, err = m.cluster.Counters(ctx); err != nil {
+		return c, err
+	}
+	for _, member := range m.cluster.Members {
+		output, err := member.Run(ctx, "ovs-appctl", "dpctl/show")
+		if err != nil {
+			return c, err
+		}
+		match := missedLookups.FindStringSubmatch(output)
+		if match == nil {
+			return c, fmt.Errorf("dpctl/show on %s gives no count of missed look-ups: %q", member.Name, output)
+		}
+		missed, err := strconv.ParseUint(match[1], 10, 64)
+		if err != nil {
+			return c, err
+		}
+		c.upcalls += missed
+	}
+	for _, port := range m.cluster.Topology.Ports {
+		if port.Name == w.client || port.Name == w.server {
+			continue
+		}
+		vm := m.cluster.VM(port.Name)
+		device, err := vm.Node.Link(vm.Device)
+		if err != nil {
+			return c, err
+		}
+		// A tap that nobody relays fills up, and then drops.
+		c.strays += device.Attrs().Statistics.TxPackets + device.Attrs().Statistics.TxDropped
+	}
+	return c, nil
+}

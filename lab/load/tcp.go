@@ -1,0 +1,120 @@
+package load
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	bulkBurst = 4 * BulkBytes
+	// socketBuffer is fixed, because the kernel's own tuning depends on timing and would differ between runs.
+	socketBuffer = 4 * bulkBurst
+)
+
+func (g *Generator) openStream(ctx context.Context) error {
+	// Connections in TIME_WAIT would pile up, use up the ports, and make each measurement dearer than the last.
+	const timeWaitLimit = "net/ipv4/tcp_max_tw_buckets"
+	if err := errors.Join(g.path.Client.Sysctl(timeWaitLimit, "0"), g.path.Server.Sysctl(timeWaitLimit, "0")); err != nil {
+		return err
+	}
+	if err := g.path.Server.Do(g.listen); err != nil {
+		return err
+	}
+	if err := g.connect(ctx); err != nil {
+		return err
+	}
+	if err := errors.Join(tune(g.client), tune(g.server)); err != nil {
+		return err
+	}
+	_, err := g.request(ctx)
+	return err
+}
+
+func (g *Generator) listen() (err error) {
+	if g.listener, err = newSocket(unix.SOCK_STREAM); err != nil {
+		return err
+	}
+	if err := g.listener.bind(g.path.Target.Port()); err != nil {
+		return err
+	}
+	return unix.Listen(int(g.listener), 1)
+}
+
+func tune(s socket) error {
+	return errors.Join(
+		unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, socketBuffer),
+		unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer),
+		unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1))
+}
+
+func (g *Generator) connect(ctx context.Context) (err error) {
+	if g.client, err = newSocket(unix.SOCK_STREAM); err != nil {
+		return err
+	}
+	if err := g.client.connect(g.path.Target); err != nil && !errors.Is(err, unix.EINPROGRESS) {
+		return err
+	}
+	return g.poll(ctx, stallTimeout, func() error {
+		// A failed accept costs far more than a poll, because it makes a socket first.
+		if ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(g.listener), Events: unix.POLLIN}}, 0); ready < 1 {
+			return unix.EAGAIN
+		}
+		fd, _, err := unix.Accept4(int(g.listener), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		g.server = socket(fd)
+		return err
+	})
+}
+
+// send returns once size bytes have been written to one socket and read from the other.
+func (g *Generator) send(ctx context.Context, from, to socket, size int) error {
+	for sent, received := 0, 0; received < size; {
+		if sent < size {
+			n, err := from.write(g.buffer[:size-sent])
+			if err != nil && !errors.Is(err, unix.EAGAIN) {
+				return err
+			}
+			sent += n
+		}
+		n, err := g.receive(ctx, to, stallTimeout)
+		if err != nil {
+			return err
+		}
+		if n == 0 {
+			return io.ErrUnexpectedEOF
+		}
+		received += n
+	}
+	return nil
+}
+
+func (g *Generator) request(ctx context.Context) (int, error) {
+	if err := g.send(ctx, g.client, g.server, 1); err != nil {
+		return 0, err
+	}
+	return 1, g.send(ctx, g.server, g.client, 1)
+}
+
+func (g *Generator) sendBulk(ctx context.Context) (int, error) {
+	return bulkBurst / BulkBytes, g.send(ctx, g.client, g.server, bulkBurst)
+}
+
+// reconnect closes the open connection, opens the next and makes a request on it.
+func (g *Generator) reconnect(ctx context.Context) (int, error) {
+	g.client.close()
+	size, err := g.receive(ctx, g.server, stallTimeout)
+	if err != nil {
+		return 0, err
+	}
+	if size != 0 {
+		return 0, fmt.Errorf("%d bytes arrived that were never sent", size)
+	}
+	g.server.close()
+	if err := g.connect(ctx); err != nil {
+		return 0, err
+	}
+	return g.request(ctx)
+}
