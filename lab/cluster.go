@@ -88,10 +88,18 @@ func (l *Lab) Deploy(ctx context.Context, file *topology.File, options Options) 
 			return nil, err
 		}
 	}
-	if err := c.each(func(m *Member) error { return m.L2.Start(ctx) }); err != nil {
+	if err := c.each(func(m *Member) error { return c.startAgents(ctx, m) }); err != nil {
 		return nil, err
 	}
 	return c, c.Sync(ctx)
+}
+
+// startAgents starts the L2 agent, and the L3 agent if the topology has routers on any node.
+func (c *Cluster) startAgents(ctx context.Context, m *Member) error {
+	if err := m.L2.Start(ctx); err != nil || len(c.Topology.Routers) == 0 {
+		return err
+	}
+	return m.L3.Start(ctx)
 }
 
 // checked returns a topology's text, and a copy of it that is known to be valid.
@@ -206,7 +214,26 @@ func (c *Cluster) vmSpec(port topology.Port) VMSpec {
 		}
 		spec.Addresses = append(spec.Addresses, netip.PrefixFrom(address, bits))
 	}
+	spec.Gateways = c.gateways(port.Network, spec.Addresses)
 	return spec
+}
+
+// gateways returns, for each family, the first address of a router's interface that shares a subnet with addresses.
+func (c *Cluster) gateways(network string, addresses []netip.Prefix) []netip.Addr {
+	var gateways []netip.Addr
+	for _, router := range c.Topology.Routers {
+		port := router.Interface(network)
+		if port == nil {
+			continue
+		}
+		for _, gateway := range port.Addresses {
+			if slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Contains(gateway) }) &&
+				!slices.ContainsFunc(gateways, func(other netip.Addr) bool { return other.Is4() == gateway.Is4() }) {
+				gateways = append(gateways, gateway)
+			}
+		}
+	}
+	return gateways
 }
 
 // Counters returns the hits and misses of the fast path, summed over the nodes.
