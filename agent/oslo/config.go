@@ -2,10 +2,12 @@
 package oslo
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"time"
 
@@ -26,6 +28,8 @@ type Config struct {
 	MaxMessageSize int
 	Queues         Queues
 	TLS            TLS
+	// Dial, if set, makes the TCP connections.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
 
 // Queues says how topic queues are declared. RabbitMQ insists that all their users agree.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"net"
 	"sync"
 	"time"
 )
@@ -51,6 +52,9 @@ func New(config Config, log *slog.Logger, endpoints ...Endpoint) (*Conn, error) 
 	config.Exchange = cmp.Or(config.Exchange, defaultExchange)
 	config.HeartbeatTimeout = cmp.Or(config.HeartbeatTimeout, defaultHeartbeat)
 	config.MaxMessageSize = cmp.Or(config.MaxMessageSize, defaultMaxMessageSize)
+	if config.Dial == nil {
+		config.Dial = new(net.Dialer).DialContext
+	}
 	return &Conn{
 		config:     config,
 		url:        u,

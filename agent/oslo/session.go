@@ -35,7 +35,7 @@ type session struct {
 func (c *Conn) dial(ctx context.Context, b broker) (*session, error) {
 	dialCtx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	socket, err := new(net.Dialer).DialContext(dialCtx, "tcp", b.address())
+	socket, err := c.config.Dial(dialCtx, "tcp", b.address())
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,202 @@
+package neutron
+
+import (
+	"log/slog"
+	"slices"
+	"time"
+
+	"shunt/agent/model"
+)
+
+// query is one thing that can be asked of the server, and that pushes then keep up to date.
+type query struct {
+	kind queryKind
+	id   string
+}
+
+type queryKind uint8
+
+const (
+	portQuery queryKind = iota
+	groupQuery
+	membersQuery
+	addressGroupQuery
+	queryKinds
+)
+
+// queryPlans says how each kind of query is pulled.
+var queryPlans = [queryKinds]struct {
+	resource        resourceType
+	field           string
+	batch, parallel int
+}{
+	portQuery:  {portResource, "id", 100, 2},
+	groupQuery: {groupResource, "id", 50, 2},
+	// A group can have thousands of members, and must hold up no other.
+	membersQuery:      {portResource, "security_group_ids", 1, 4},
+	addressGroupQuery: {addressGroupResource, "id", 50, 2},
+}
+
+// retention is how long an object that the node does not need is kept, and a deletion remembered. Until then a late
+// push, or the reply to a slow pull, could bring back an older state.
+const retention = 30 * time.Minute
+
+// cache mirrors the server's ports, security groups and address groups.
+type cache struct {
+	host string
+	log  *slog.Logger
+	now  moment
+
+	ports         *table[port]
+	groups        *table[group]
+	rules         *table[rule]
+	addressGroups *table[addressGroup]
+	// touched collects the queries whose answer may have changed.
+	touched map[query]bool
+}
+
+func newCache(host string, log *slog.Logger) *cache {
+	c := &cache{host: host, log: log, touched: map[query]bool{}}
+	c.ports = newTable(func(p *port) []string { return asStrings(p.Groups) }, func(id string, p *port) {
+		c.touched[query{portQuery, id}] = true
+		for _, g := range p.Groups {
+			c.touched[query{membersQuery, string(g)}] = true
+		}
+	})
+	c.groups = newTable(nil, func(id string, _ *group) { c.touched[query{groupQuery, id}] = true })
+	c.rules = newTable(func(r *rule) []string { return []string{r.group} }, func(_ string, r *rule) {
+		c.touched[query{groupQuery, r.group}] = true
+	})
+	c.addressGroups = newTable(nil, func(id string, _ *addressGroup) { c.touched[query{addressGroupQuery, id}] = true })
+	return c
+}
+
+// tick returns a moment later than all before it.
+func (c *cache) tick() moment {
+	c.now++
+	return c.now
+}
+
+func (c *cache) pushed(resource resourceType, p push) {
+	for _, o := range p.Objects {
+		if !p.deleted() {
+			c.store(resource, o, c.tick())
+			continue
+		}
+		switch resource {
+		case portResource:
+			c.ports.delete(o.id)
+		case groupResource:
+			c.groups.delete(o.id)
+		case ruleResource:
+			c.rules.delete(o.id)
+		case addressGroupResource:
+			c.addressGroups.delete(o.id)
+		}
+	}
+}
+
+// store takes an object that it cannot read for one that does not exist, and so allows nothing.
+func (c *cache) store(resource resourceType, o object, asOf moment) {
+	var err error
+	switch resource {
+	case portResource:
+		var p *port
+		p, err = decodePort(o, c.host)
+		c.ports.put(o, p, asOf)
+	case groupResource:
+		var g *group
+		var rules []object
+		g, rules, err = decodeGroup(o)
+		// A rule that the group lacks may be newer than this copy of the group, so none is removed here.
+		if c.groups.put(o, g, asOf) {
+			for _, r := range rules {
+				c.store(ruleResource, r, asOf)
+			}
+		}
+	case ruleResource:
+		var r *rule
+		r, err = decodeRule(o)
+		c.rules.put(o, r, asOf)
+	case addressGroupResource:
+		var g *addressGroup
+		g, err = decodeAddressGroup(o)
+		c.addressGroups.put(o, g, asOf)
+	}
+	if err != nil {
+		c.log.Warn("cannot use all of an object; what is left out allows nothing",
+			"type", resource, "id", o.id, "error", err)
+	}
+}
+
+// pulled takes the answer to queries that were asked at asOf. What the answer lacks was gone by then.
+func (c *cache) pulled(kind queryKind, ids []string, objects []object, asOf moment) {
+	returned := map[string]bool{}
+	for _, o := range objects {
+		returned[o.id] = true
+		c.store(queryPlans[kind].resource, o, asOf)
+		if kind == groupQuery {
+			c.pruneRules(o, asOf)
+		}
+	}
+	for _, id := range ids {
+		c.touched[query{kind, id}] = true
+		switch {
+		case kind == membersQuery:
+			c.pruneMembers(id, returned, asOf)
+		case returned[id]:
+		case kind == portQuery:
+			c.ports.correct(id, nil, asOf)
+		case kind == groupQuery:
+			c.groups.correct(id, nil, asOf)
+		case kind == addressGroupQuery:
+			c.addressGroups.correct(id, nil, asOf)
+		}
+	}
+}
+
+func (c *cache) pruneRules(pulled object, asOf moment) {
+	_, rules, err := decodeGroup(pulled)
+	if err != nil {
+		return
+	}
+	returned := map[string]bool{}
+	for _, r := range rules {
+		returned[r.id] = true
+	}
+	for id := range c.rules.byGroup[pulled.id] {
+		if !returned[id] {
+			c.rules.correct(id, nil, asOf)
+		}
+	}
+}
+
+// pruneMembers cannot tell a deleted port from one that has left the group, so it leaves the port's other groups be.
+func (c *cache) pruneMembers(group string, returned map[string]bool, asOf moment) {
+	for id, p := range c.ports.byGroup[group] {
+		if !returned[id] {
+			former := *p
+			former.Groups = slices.DeleteFunc(slices.Clone(p.Groups), func(g model.GroupID) bool { return string(g) == group })
+			c.ports.correct(id, &former, asOf)
+		}
+	}
+}
+
+// sweep forgets what no query needs and what has not been heard of since cutoff.
+func (c *cache) sweep(cutoff time.Time, needed func(query) bool) {
+	c.ports.sweep(cutoff, func(id string, p *port) bool {
+		return needed(query{portQuery, id}) ||
+			slices.ContainsFunc(p.Groups, func(g model.GroupID) bool { return needed(query{membersQuery, string(g)}) })
+	})
+	c.groups.sweep(cutoff, func(id string, _ *group) bool { return needed(query{groupQuery, id}) })
+	c.rules.sweep(cutoff, func(_ string, r *rule) bool { return needed(query{groupQuery, r.group}) })
+	c.addressGroups.sweep(cutoff, func(id string, _ *addressGroup) bool { return needed(query{addressGroupQuery, id}) })
+}
+
+func asStrings[T ~string](ids []T) []string {
+	texts := make([]string, len(ids))
+	for i, id := range ids {
+		texts[i] = string(id)
+	}
+	return texts
+}

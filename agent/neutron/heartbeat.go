@@ -1,0 +1,98 @@
+package neutron
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"shunt/agent/oslo"
+)
+
+// agentState is a heartbeat. Binary names the stock agent, because that is what monitoring looks for.
+type agentState struct {
+	Binary           string `json:"binary"`
+	Type             string `json:"agent_type"`
+	Host             string `json:"host"`
+	Topic            string `json:"topic"`
+	AvailabilityZone string `json:"availability_zone,omitempty"`
+	Configurations   any    `json:"configurations"`
+	// ResourceVersions makes a newer server go on pushing objects in the versions that this agent reads.
+	ResourceVersions map[resourceType]string `json:"resource_versions,omitempty"`
+	StartFlag        bool                    `json:"start_flag,omitempty"`
+	// UUID lets an operator find one heartbeat in the logs of both ends.
+	UUID string `json:"uuid"`
+}
+
+// beat sends heartbeats until ctx ends. It calls resync after the first one that is answered on each connection,
+// and whenever the server had taken the agent for dead: either way, messages may have been missed.
+func (l *link) beat(ctx context.Context, state func() agentState, resync func()) {
+	var (
+		started, missed bool
+		due             <-chan time.Time
+		backoff         = oslo.Backoff{Min: time.Second, Max: 5 * time.Second}
+	)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-l.conn.Connected():
+			missed = true
+		case <-due:
+		}
+		heartbeat := state()
+		heartbeat.StartFlag = !started
+		verdict, err := l.reportState(ctx, heartbeat)
+		if ctx.Err() != nil {
+			return
+		}
+		l.noteHeartbeat(err)
+		due = nil
+		if errors.Is(err, oslo.ErrDisconnected) {
+			continue
+		}
+		if err != nil {
+			due = time.After(backoff.Next())
+			continue
+		}
+		backoff.Reset()
+		if missed || verdict != "alive" {
+			l.log.Info("synchronising with neutron-server", "agent_status", verdict)
+			resync()
+		}
+		started, missed = true, false
+		if l.settings.ReportInterval > 0 {
+			due = time.After(l.settings.ReportInterval)
+		}
+	}
+}
+
+// reportState returns what the server took the agent for: "new", "alive" or "revived".
+func (l *link) reportState(ctx context.Context, state agentState) (verdict string, err error) {
+	state.UUID = oslo.NewUUID()
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(l.settings.ReportInterval, l.settings.ResponseTimeout))
+	defer cancel()
+	err = l.conn.Call(ctx, oslo.Request{Topic: reportsTopic, Method: "report_state", Version: "1.2", Args: map[string]any{
+		"agent_state": map[string]agentState{"agent_state": state},
+		"time":        time.Now().UTC().Format("2006-01-02T15:04:05.000000"),
+	}}, &verdict)
+	if err == nil && l.settings.LogHeartbeats {
+		l.log.Info("heartbeat", "uuid", state.UUID)
+	}
+	return verdict, err
+}
+
+func (l *link) noteHeartbeat(err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err == nil {
+		l.silence = nil
+		return
+	}
+	err = fmt.Errorf("heartbeat: %w", err)
+	if l.silence == nil || l.silence.Error() != err.Error() {
+		l.log.Warn("neutron-server does not answer; retrying", "error", err)
+	}
+	l.silence = err
+}

@@ -1,0 +1,300 @@
+package neutron
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"shunt/agent/model"
+)
+
+// wireRouter is an element of the reply to sync_routers.
+type wireRouter struct {
+	ID          string `json:"id"`
+	AdminUp     *bool  `json:"admin_state_up"`
+	HA          bool   `json:"ha"`
+	Distributed bool   `json:"distributed"`
+	SNAT        *bool  `json:"enable_snat"`
+	GatewayInfo struct {
+		Policy string `json:"qos_policy_id"`
+	} `json:"external_gateway_info"`
+	Gateway     *wireRouterPort  `json:"gw_port"`
+	Interfaces  []wireRouterPort `json:"_interfaces"`
+	FloatingIPs []wireFloatingIP `json:"_floatingips"`
+	// Forwarders are the floating IPs that have port forwardings.
+	Forwarders []wireFloatingIP `json:"_pf_floatingips"`
+	Routes     []struct{ Destination, NextHop string }
+}
+
+type wireRouterPort struct {
+	ID       string `json:"id"`
+	Network  string `json:"network_id"`
+	MAC      string `json:"mac_address"`
+	AdminUp  bool   `json:"admin_state_up"`
+	MTU      int    `json:"mtu"`
+	FixedIPs []struct {
+		Subnet string `json:"subnet_id"`
+		IP     string `json:"ip_address"`
+	} `json:"fixed_ips"`
+	Subnets      []wireSubnet      `json:"subnets"`
+	ExtraSubnets []wireSubnet      `json:"extra_subnets"`
+	Scopes       map[string]string `json:"address_scopes"`
+}
+
+type wireSubnet struct {
+	ID          string       `json:"id"`
+	CIDR        string       `json:"cidr"`
+	Gateway     string       `json:"gateway_ip"`
+	Nameservers []string     `json:"dns_nameservers"`
+	RAMode      model.RAMode `json:"ipv6_ra_mode"`
+}
+
+// undelegated is the prefix of a subnet that waits for IPv6 prefix delegation.
+const undelegated = "::/64"
+
+type wireFloatingIP struct {
+	ID      string                 `json:"id"`
+	Address string                 `json:"floating_ip_address"`
+	FixedIP string                 `json:"fixed_ip_address"`
+	Scope   string                 `json:"fixed_ip_address_scope"`
+	Status  model.FloatingIPStatus `json:"status"`
+	Policy  string                 `json:"qos_policy_id"`
+}
+
+// routerDecoder checks every value of a router on its way into the model.
+type routerDecoder struct {
+	// forwardings are by floating IP, and limits by QoS policy.
+	forwardings map[string][]model.PortForwarding
+	limits      map[string]model.RateLimits
+	// skip is told of a part that is left out. Tenants can store routes and name servers that cannot be used, and
+	// one of those must not freeze the rest of their router.
+	skip func(error)
+}
+
+func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
+	if w.AdminUp == nil {
+		return nil, errors.New("admin_state_up is missing")
+	}
+	r := &model.Router{ID: model.RouterID(w.ID), AdminUp: *w.AdminUp, HA: w.HA, Distributed: w.Distributed}
+	for _, wire := range w.Interfaces {
+		p, err := d.port(&wire)
+		if err != nil {
+			return nil, fmt.Errorf("interface %.64q: %w", wire.ID, err)
+		}
+		r.Interfaces = append(r.Interfaces, p)
+	}
+	slices.SortFunc(r.Interfaces, func(a, b model.RouterPort) int { return strings.Compare(string(a.ID), string(b.ID)) })
+	if w.Gateway != nil {
+		var err error
+		if r.Gateway, err = d.gateway(w); err != nil {
+			return nil, fmt.Errorf("gateway: %w", err)
+		}
+	}
+	for _, wire := range slices.Concat(w.FloatingIPs, w.Forwarders) {
+		f, err := d.floatingIP(wire)
+		if err != nil {
+			return nil, fmt.Errorf("floating IP %.64q: %w", wire.ID, err)
+		}
+		// One with port forwardings is in both lists.
+		listed := slices.ContainsFunc(r.FloatingIPs, func(other model.FloatingIP) bool { return other.ID == f.ID })
+		if !listed && (f.FixedIP.IsValid() || f.Forwardings != nil) {
+			r.FloatingIPs = append(r.FloatingIPs, f)
+		}
+	}
+	slices.SortFunc(r.FloatingIPs, func(a, b model.FloatingIP) int { return a.Address.Compare(b.Address) })
+	for _, wire := range w.Routes {
+		destination, errDestination := parsePrefix(wire.Destination)
+		nextHop, errNextHop := parseAddr(wire.NextHop)
+		if errDestination != nil || errNextHop != nil || destination.Addr().Is4() != nextHop.Is4() {
+			d.skip(fmt.Errorf("route to %.64q through %.64q", wire.Destination, wire.NextHop))
+			continue
+		}
+		r.Routes = append(r.Routes, model.Route{Destination: destination, NextHop: nextHop})
+	}
+	return r, nil
+}
+
+func (d routerDecoder) gateway(w *wireRouter) (*model.Gateway, error) {
+	p, err := d.port(w.Gateway)
+	if err != nil {
+		return nil, err
+	}
+	g := &model.Gateway{RouterPort: p, SNAT: w.SNAT == nil || *w.SNAT, Limits: d.limits[w.GatewayInfo.Policy]}
+	for _, subnet := range w.Gateway.ExtraSubnets {
+		prefix, err := parsePrefix(subnet.CIDR)
+		if err != nil {
+			return nil, err
+		}
+		if subnet.CIDR != undelegated {
+			g.ExtraSubnets = append(g.ExtraSubnets, prefix)
+		}
+	}
+	return g, nil
+}
+
+func (d routerDecoder) port(w *wireRouterPort) (model.RouterPort, error) {
+	p := model.RouterPort{ID: model.PortID(w.ID), Network: model.NetworkID(w.Network), MTU: w.MTU, AdminUp: w.AdminUp}
+	var errMAC, errScope4, errScope6 error
+	p.MAC, errMAC = model.ParseMAC(w.MAC)
+	p.ScopeIPv4, errScope4 = parseScope(w.Scopes["4"])
+	p.ScopeIPv6, errScope6 = parseScope(w.Scopes["6"])
+	if err := errors.Join(checkIDs(w.ID, w.Network), errMAC, errScope4, errScope6); err != nil {
+		return p, err
+	}
+	if p.MAC.IsMulticast() {
+		return p, fmt.Errorf("%s is a group address", p.MAC)
+	}
+	if p.MTU != 0 && (p.MTU < 68 || p.MTU > 65535) {
+		return p, fmt.Errorf("MTU %d is out of range", p.MTU)
+	}
+	for _, fixed := range w.FixedIPs {
+		i := slices.IndexFunc(w.Subnets, func(s wireSubnet) bool { return s.ID == fixed.Subnet })
+		if i < 0 {
+			return p, fmt.Errorf("subnet %.64q is missing", fixed.Subnet)
+		}
+		if w.Subnets[i].CIDR == undelegated {
+			continue
+		}
+		subnet, errSubnet := d.subnet(w.Subnets[i])
+		ip, errIP := parseAddr(fixed.IP)
+		if err := errors.Join(errSubnet, errIP); err != nil {
+			return p, err
+		}
+		if model.FamilyOf(ip) != model.FamilyOf(subnet.Prefix.Addr()) {
+			return p, fmt.Errorf("%s cannot be in subnet %s", ip, subnet.Prefix)
+		}
+		p.Addresses = append(p.Addresses, netip.PrefixFrom(ip, subnet.Prefix.Bits()))
+		if !slices.ContainsFunc(p.Subnets, func(s model.Subnet) bool { return s.Prefix == subnet.Prefix }) {
+			p.Subnets = append(p.Subnets, subnet)
+		}
+	}
+	return p, nil
+}
+
+func (d routerDecoder) subnet(w wireSubnet) (s model.Subnet, err error) {
+	if s.Prefix, err = parsePrefix(w.CIDR); err != nil {
+		return s, err
+	}
+	if w.Gateway != "" {
+		if s.Gateway, err = parseAddr(w.Gateway); err != nil || s.Gateway.Is4() != s.Prefix.Addr().Is4() {
+			return s, fmt.Errorf("%.64q cannot be the gateway of %s", w.Gateway, s.Prefix)
+		}
+	}
+	switch s.RAMode = w.RAMode; s.RAMode {
+	case model.RANone, model.RASLAAC, model.RAStateless, model.RAStateful:
+	default:
+		return s, fmt.Errorf("unknown ipv6_ra_mode %.64q", w.RAMode)
+	}
+	for _, text := range w.Nameservers {
+		if server, err := parseAddr(text); err != nil {
+			d.skip(fmt.Errorf("name server %.64q", text))
+		} else {
+			s.Nameservers = append(s.Nameservers, server)
+		}
+	}
+	return s, nil
+}
+
+func (d routerDecoder) floatingIP(w wireFloatingIP) (model.FloatingIP, error) {
+	f := model.FloatingIP{ID: model.FloatingIPID(w.ID), Status: w.Status, Limits: d.limits[w.Policy]}
+	var errAddress, errScope, errFixed error
+	f.Address, errAddress = parseIPv4(w.Address)
+	f.FixedScope, errScope = parseScope(w.Scope)
+	if w.FixedIP != "" {
+		f.FixedIP, errFixed = parseIPv4(w.FixedIP)
+	} else {
+		f.Forwardings = d.forwardings[w.ID]
+	}
+	return f, errors.Join(checkIDs(w.ID), errAddress, errScope, errFixed)
+}
+
+func parseScope(id string) (model.AddressScope, error) {
+	if id == "" {
+		return "", nil
+	}
+	return model.AddressScope(id), checkIDs(id)
+}
+
+func parseIPv4(text string) (netip.Addr, error) {
+	addr, err := netip.ParseAddr(text)
+	if err != nil || !addr.Is4() {
+		return netip.Addr{}, fmt.Errorf("%.64q is not an IPv4 address", text)
+	}
+	return addr, nil
+}
+
+type wirePortForwarding struct {
+	Router        string `json:"router_id"`
+	FloatingIP    string `json:"floatingip_id"`
+	Protocol      string `json:"protocol"`
+	InternalIP    string `json:"internal_ip_address"`
+	ExternalPorts string `json:"external_port_range"`
+	InternalPorts string `json:"internal_port_range"`
+}
+
+func decodePortForwarding(o object) (floatingIP string, f model.PortForwarding, err error) {
+	var w wirePortForwarding
+	if err := json.Unmarshal(o.fields, &w); err != nil {
+		return "", f, err
+	}
+	f.ID = o.id
+	var errProtocol, errIP, errExternal, errInternal error
+	f.Protocol, errProtocol = parseProtocol(w.Protocol, model.IPv4)
+	f.InternalIP, errIP = parseIPv4(w.InternalIP)
+	f.ExternalPorts, errExternal = parsePortRange(w.ExternalPorts)
+	f.InternalPorts, errInternal = parsePortRange(w.InternalPorts)
+	if err := errors.Join(errProtocol, errIP, errExternal, errInternal); err != nil {
+		return "", f, err
+	}
+	if !slices.Contains([]model.Protocol{model.TCP, model.UDP, model.SCTP, model.DCCP}, f.Protocol) {
+		return "", f, fmt.Errorf("protocol %.32q cannot be forwarded", w.Protocol)
+	}
+	if width := f.InternalPorts.Max - f.InternalPorts.Min; width != 0 && width != f.ExternalPorts.Max-f.ExternalPorts.Min {
+		return "", f, errors.New("the port ranges differ in length")
+	}
+	return w.FloatingIP, f, nil
+}
+
+// parsePortRange reads "80" or "80:89".
+func parsePortRange(text string) (model.PortRange, error) {
+	first, last, isRange := strings.Cut(text, ":")
+	if !isRange {
+		last = first
+	}
+	low, errLow := strconv.ParseUint(first, 10, 16)
+	high, errHigh := strconv.ParseUint(last, 10, 16)
+	if errLow != nil || errHigh != nil || low == 0 || low > high {
+		return model.PortRange{}, fmt.Errorf("%.32q is not a range of ports", text)
+	}
+	return model.PortRange{Min: uint16(low), Max: uint16(high)}, nil
+}
+
+// decodeRateLimits reads the only rules of a QoS policy that apply to routers.
+func decodeRateLimits(o object) (limits model.RateLimits, err error) {
+	var w struct {
+		Rules []versioned[struct {
+			Direction model.Direction `json:"direction"`
+			Kbps      uint32          `json:"max_kbps"`
+			Burst     uint32          `json:"max_burst_kbps"`
+		}]
+	}
+	if err := json.Unmarshal(o.fields, &w); err != nil {
+		return limits, err
+	}
+	for _, r := range w.Rules {
+		if r.Name != "QosBandwidthLimitRule" {
+			continue
+		}
+		limit := model.RateLimit{Kbps: r.Data.Kbps, BurstKbits: r.Data.Burst}
+		if r.Data.Direction == model.Ingress {
+			limits.Ingress = limit
+		} else {
+			limits.Egress = limit
+		}
+	}
+	return limits, nil
+}

@@ -1,0 +1,213 @@
+package neutron
+
+import (
+	"context"
+	"encoding/json"
+	"log/slog"
+	"slices"
+	"sync"
+
+	"shunt/agent/model"
+	"shunt/agent/oslo"
+)
+
+const l3AgentTopic = "l3_agent"
+
+// RouterSource feeds the L3 agent from a neutron-server. model.RouterNotice describes its methods.
+type RouterSource struct {
+	*link
+	node model.RouterSettings
+	zone string
+	// registered is closed once the server knows this agent. Before that it would deny that it has any router.
+	registered chan struct{}
+	notices    chan model.RouterNotice
+
+	routersMu sync.Mutex
+	counts    model.RouterCounts
+	// routers has those that the agent has asked for, each with its QoS policies. Pushes go to every agent, and
+	// this picks out the ones that matter here.
+	routers map[model.RouterID][]string
+}
+
+// NewRouterSource checks the settings. zone is the agent's availability zone.
+func NewRouterSource(settings Settings, node model.RouterSettings, zone string, log *slog.Logger) (*RouterSource, error) {
+	s := &RouterSource{
+		node: node, zone: zone,
+		registered: make(chan struct{}),
+		notices:    make(chan model.RouterNotice),
+		routers:    map[model.RouterID][]string{},
+	}
+	settings.Broker.Name = "shunt l3-agent on " + node.Host
+	var err error
+	if s.link, err = newLink(settings, log, s.endpoints()); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// Run sends notices until ctx ends. An outage is never an error.
+func (s *RouterSource) Run(ctx context.Context, notices chan<- model.RouterNotice) error {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	tasks.Go(func() { s.conn.Run(ctx) })
+	tasks.Go(func() { s.beat(ctx, s.heartbeat, func() { s.resync(ctx) }) })
+	for revision := uint64(1); ; revision++ {
+		select {
+		case notice := <-s.notices:
+			notice.Revision = revision
+			select {
+			case notices <- notice:
+			case <-ctx.Done():
+			}
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+func (s *RouterSource) resync(ctx context.Context) {
+	select {
+	case <-s.registered:
+		s.notify(ctx, model.RouterNotice{FullSync: true})
+	default:
+		// The agent's first sync has been waiting for this.
+		close(s.registered)
+	}
+}
+
+func (s *RouterSource) notify(ctx context.Context, notice model.RouterNotice) {
+	select {
+	case s.notices <- notice:
+	case <-ctx.Done():
+	}
+}
+
+// SetCounts gives the figures for the next heartbeat.
+func (s *RouterSource) SetCounts(counts model.RouterCounts) {
+	s.routersMu.Lock()
+	defer s.routersMu.Unlock()
+	s.counts = counts
+}
+
+func (s *RouterSource) heartbeat() agentState {
+	s.routersMu.Lock()
+	defer s.routersMu.Unlock()
+	return agentState{
+		Binary: "neutron-l3-agent", Type: "L3 agent", Host: s.node.Host, Topic: l3AgentTopic, AvailabilityZone: s.zone,
+		Configurations: map[string]any{
+			"agent_mode":                   "legacy",
+			"handle_internal_only_routers": s.node.InternalOnlyRouters,
+			"interface_driver":             s.node.InterfaceDriver,
+			"log_agent_heartbeats":         s.settings.LogHeartbeats,
+			"extensions":                   s.node.Extensions.Names(),
+			"routers":                      s.counts.Routers,
+			"ex_gw_ports":                  s.counts.Gateways,
+			"interfaces":                   s.counts.Interfaces,
+			"floating_ips":                 s.counts.FloatingIPs,
+		},
+	}
+}
+
+func (s *RouterSource) endpoints() []oslo.Endpoint {
+	host := s.node.Host
+	endpoints := []oslo.Endpoint{
+		{Topic: l3AgentTopic, Server: host, Version: "1.4", Methods: s.methods()},
+		networkEndpoint(host, func(ctx context.Context, id string) error {
+			s.notify(ctx, model.RouterNotice{Networks: []model.NetworkID{model.NetworkID(id)}})
+			return nil
+		}),
+	}
+	if s.node.Extensions.PortForwarding {
+		endpoints = append(endpoints, pushEndpoint(portForwardingResource, host, s.portForwardingsPushed))
+	}
+	if s.node.Extensions.FloatingIPQoS || s.node.Extensions.GatewayQoS {
+		endpoints = append(endpoints, pushEndpoint(qosPolicyResource, host, s.policiesPushed))
+	}
+	return endpoints
+}
+
+func (s *RouterSource) methods() map[string]oslo.Method {
+	type oneRouter struct {
+		ID model.RouterID `json:"router_id"`
+	}
+	return map[string]oslo.Method{
+		"routers_updated": oslo.Handle(func(ctx context.Context, a struct{ Routers []model.RouterID }) error {
+			return s.changed(ctx, a.Routers...)
+		}),
+		"router_added_to_agent": oslo.Handle(func(ctx context.Context, a struct{ Payload []model.RouterID }) error {
+			return s.changed(ctx, a.Payload...)
+		}),
+		// This may have waited in the queue while the agent was away, and the router come back since. So the server
+		// is asked, instead of the router being torn down on its word.
+		"router_removed_from_agent": oslo.Handle(func(ctx context.Context, a struct{ Payload oneRouter }) error {
+			return s.changed(ctx, a.Payload.ID)
+		}),
+		"router_deleted": oslo.Handle(func(ctx context.Context, a oneRouter) error {
+			if err := checkIDs(string(a.ID)); err != nil {
+				return err
+			}
+			s.forget(a.ID)
+			s.notify(ctx, model.RouterNotice{Removed: []model.RouterID{a.ID}})
+			return nil
+		}),
+		"agent_updated": oslo.Handle(func(ctx context.Context, _ struct{}) error {
+			s.notify(ctx, model.RouterNotice{FullSync: true})
+			return nil
+		}),
+		// These go to every agent, but concern only distributed routers.
+		"add_arp_entry": ignore, "del_arp_entry": ignore, "fipnamespace_delete_on_ext_net": ignore,
+	}
+}
+
+func (s *RouterSource) changed(ctx context.Context, ids ...model.RouterID) error {
+	if err := checkIDs(asStrings(ids)...); err != nil {
+		return err
+	}
+	if len(ids) > 0 {
+		s.notify(ctx, model.RouterNotice{Changed: ids})
+	}
+	return nil
+}
+
+func (s *RouterSource) portForwardingsPushed(ctx context.Context, p push) error {
+	var ids []string
+	for _, o := range p.Objects {
+		var w wirePortForwarding
+		if err := json.Unmarshal(o.fields, &w); err != nil {
+			return err
+		}
+		ids = append(ids, w.Router)
+	}
+	return s.changed(ctx, s.matching(func(id model.RouterID, _ []string) bool { return slices.Contains(ids, string(id)) })...)
+}
+
+func (s *RouterSource) policiesPushed(ctx context.Context, p push) error {
+	return s.changed(ctx, s.matching(func(_ model.RouterID, policies []string) bool {
+		return slices.ContainsFunc(p.Objects, func(o object) bool { return slices.Contains(policies, o.id) })
+	})...)
+}
+
+func (s *RouterSource) matching(match func(id model.RouterID, policies []string) bool) (ids []model.RouterID) {
+	s.routersMu.Lock()
+	defer s.routersMu.Unlock()
+	for id, policies := range s.routers {
+		if match(id, policies) {
+			ids = append(ids, id)
+		}
+	}
+	return ids
+}
+
+// watch must come before the fetch that it is for, or a push between the two would be missed. It only ever adds
+// policies, because fetches of one router may overlap; one too many costs no more than a needless fetch.
+func (s *RouterSource) watch(id model.RouterID, policies []string) {
+	s.routersMu.Lock()
+	defer s.routersMu.Unlock()
+	s.routers[id] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.routers[id], policies))))
+}
+
+func (s *RouterSource) forget(id model.RouterID) {
+	s.routersMu.Lock()
+	defer s.routersMu.Unlock()
+	delete(s.routers, id)
+}

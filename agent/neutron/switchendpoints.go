@@ -1,0 +1,106 @@
+package neutron
+
+import (
+	"context"
+	"net/netip"
+
+	"shunt/agent/model"
+	"shunt/agent/oslo"
+)
+
+const (
+	l2populationTopic = "q-agent-notifier-l2population-update"
+	// flushMethod does nothing. The source calls it on itself, to learn when its queue has been worked off.
+	flushMethod = "shunt_flush"
+)
+
+func (s *SwitchSource) endpoints() []oslo.Endpoint {
+	host := s.node.Host
+	// The tunnel topics are served even without tunnels, because health probes call them.
+	endpoints := []oslo.Endpoint{
+		s.tunnelEndpoint("update", func(peer netip.Addr) { s.tunnels.addPeer(peer, s.cache.tick()) }),
+		s.tunnelEndpoint("delete", s.tunnels.removePeer),
+		// No port is pushed when the VLAN of its provider network changes.
+		networkEndpoint(host, func(ctx context.Context, id string) error {
+			s.post(ctx, func() { s.view.refetch(model.NetworkID(id)) })
+			return nil
+		}),
+	}
+	resources := []resourceType{portResource}
+	if s.view.firewall {
+		resources = append(resources, groupResource, ruleResource, addressGroupResource)
+	}
+	for _, resource := range resources {
+		endpoints = append(endpoints, pushEndpoint(resource, host, func(ctx context.Context, p push) error {
+			s.post(ctx, func() { s.cache.pushed(resource, p) })
+			return nil
+		}))
+	}
+	if s.node.Tunnels.L2Population {
+		endpoints = append(endpoints, s.l2populationEndpoint())
+	}
+	return endpoints
+}
+
+func (s *SwitchSource) tunnelEndpoint(verb string, apply func(peer netip.Addr)) oslo.Endpoint {
+	type args struct {
+		IP   string            `json:"tunnel_ip"`
+		Type model.NetworkType `json:"tunnel_type"`
+	}
+	return oslo.Endpoint{
+		Topic: "q-agent-notifier-tunnel-" + verb, Server: s.node.Host, Version: "1.8",
+		Methods: map[string]oslo.Method{"tunnel_" + verb: oslo.Handle(func(ctx context.Context, a args) error {
+			if !s.tunnels.carries(a.Type) {
+				return nil
+			}
+			peer, err := parsePeer(a.IP, s.node.Tunnels.LocalIP)
+			if peer.IsValid() {
+				s.post(ctx, func() { apply(peer) })
+			}
+			return err
+		})},
+	}
+}
+
+func (s *SwitchSource) l2populationEndpoint() oslo.Endpoint {
+	type entries struct {
+		Networks map[model.NetworkID]struct{ Ports fdbPeers } `json:"fdb_entries"`
+	}
+	type changes struct {
+		Entries struct {
+			Networks map[model.NetworkID]map[string]struct{ Before, After []fdbEntry } `json:"chg_ip"`
+		} `json:"fdb_entries"`
+	}
+	change := func(ctx context.Context, network model.NetworkID, added, removed fdbPeers) {
+		s.post(ctx, func() {
+			if err := s.tunnels.change(network, added, removed, s.cache.tick()); err != nil {
+				s.log.Warn("ignoring a forwarding entry", "network", network, "error", err)
+			}
+		})
+	}
+	return oslo.Endpoint{Topic: l2populationTopic, Server: s.node.Host, Version: "1.8", Methods: map[string]oslo.Method{
+		"add_fdb_entries": oslo.Handle(func(ctx context.Context, e entries) error {
+			for id, network := range e.Networks {
+				change(ctx, id, network.Ports, nil)
+			}
+			return nil
+		}),
+		"remove_fdb_entries": oslo.Handle(func(ctx context.Context, e entries) error {
+			for id, network := range e.Networks {
+				change(ctx, id, nil, network.Ports)
+			}
+			return nil
+		}),
+		"update_fdb_entries": oslo.Handle(func(ctx context.Context, c changes) error {
+			for id, peers := range c.Entries.Networks {
+				for peer, ips := range peers {
+					change(ctx, id, fdbPeers{peer: ips.After}, fdbPeers{peer: ips.Before})
+				}
+			}
+			return nil
+		}),
+		flushMethod: ignore,
+	}}
+}
+
+var ignore = oslo.Handle(func(context.Context, struct{}) error { return nil })

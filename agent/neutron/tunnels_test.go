@@ -1,0 +1,56 @@
+package neutron
+
+import (
+	"net/netip"
+	"testing"
+
+	"shunt/agent/model"
+)
+
+func TestForwardingEntries(t *testing.T) {
+	const here, old, current = "10.91.0.1", "10.91.0.2", "10.91.0.3"
+	mac := model.MAC{2, 5: 1}
+	flood, first, second := fdbEntry{"00:00:00:00:00:00", "0.0.0.0"}, fdbEntry{mac.String(), "10.0.0.1"}, fdbEntry{mac.String(), "10.0.0.2"}
+	tunnels := newTunnels(model.TunnelSettings{L2Population: true, LocalIP: addr(here)})
+	f := newFDB()
+	tunnels.networks["net"] = f
+	change := func(added, removed fdbPeers, now moment) {
+		t.Helper()
+		if err := tunnels.change("net", added, removed, now); err != nil {
+			t.Fatal(err)
+		}
+	}
+
+	change(fdbPeers{here: {flood}, old: {flood, first}}, nil, 1)
+	change(fdbPeers{current: {flood, first, second}}, nil, 2)
+	change(nil, fdbPeers{old: {first}}, 3)
+	expect(t, "after a migration", f.changed(), &model.Forwarding{
+		Flood:   []netip.Addr{addr(old), addr(current)},
+		Remotes: []model.RemotePort{{MAC: mac, IPs: []netip.Addr{addr("10.0.0.1"), addr("10.0.0.2")}, Peer: addr(current)}},
+	})
+	change(fdbPeers{current: {flood, second}}, nil, 5)
+	expect(t, "after a repetition", f.changed(), nil)
+	f.dropBefore(4)
+	expect(t, "after a refresh", f.changed(), &model.Forwarding{
+		Flood:   []netip.Addr{addr(current)},
+		Remotes: []model.RemotePort{{MAC: mac, IPs: []netip.Addr{addr("10.0.0.2")}, Peer: addr(current)}},
+	})
+	change(fdbPeers{here: {second}}, nil, 6)
+	expect(t, "after the port came here", f.changed(), &model.Forwarding{Flood: []netip.Addr{addr(current)}})
+
+	if tunnels.change("net", fdbPeers{"::1": {flood}, old: {{"x", "y"}, flood}}, nil, 7) == nil {
+		t.Error("bad entries were accepted")
+	}
+	expect(t, "beside bad entries", f.changed(), &model.Forwarding{Flood: []netip.Addr{addr(old), addr(current)}})
+}
+
+func TestPeerListKeepsWhatCameWhileItWasFetched(t *testing.T) {
+	gone, listed, late := addr("10.91.0.2"), addr("10.91.0.3"), addr("10.91.0.4")
+	tunnels := newTunnels(model.TunnelSettings{})
+	tunnels.addPeer(gone, 1)
+	tunnels.addPeer(late, 3)
+	tunnels.setPeers([]netip.Addr{listed}, 2)
+	var u model.SwitchUpdate
+	tunnels.update(&u)
+	expect(t, "peers", u.Peers, map[netip.Addr]bool{gone: false, listed: true, late: true})
+}
