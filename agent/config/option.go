@@ -1,0 +1,178 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// A reader collects the errors of one group of settings, so that an operator sees them all at once.
+type reader struct {
+	config *Config
+	errs   []error
+}
+
+func (c *Config) reader() *reader { return &reader{config: c} }
+
+func (r *reader) err() error { return errors.Join(r.errs...) }
+
+// An option is one setting. Its methods convert it; after an error they return a value that is not used.
+type option struct {
+	reader *reader
+	key    key
+	value
+}
+
+// option looks a setting up. The default is written as it would be in a file, and may refer to other options.
+func (r *reader) option(section, name, fallback string, deprecated ...key) option {
+	o := option{reader: r, key: key{section, name}}
+	var set bool
+	if o.value, set = r.config.lookup(o.key, deprecated...); !set {
+		o.text = fallback
+	}
+	text, err := r.config.expand(o.text, section)
+	if err != nil {
+		o.fail("%v", err)
+		text = fallback
+	}
+	o.text = text
+	return o
+}
+
+func (o option) isSet() bool { return o.origin != "" }
+
+func (o option) describe(format string, args ...any) string {
+	text := o.key.String() + ": " + fmt.Sprintf(format, args...)
+	if o.isSet() {
+		return o.origin + ": " + text
+	}
+	return text
+}
+
+func (o option) fail(format string, args ...any) {
+	o.reader.errs = append(o.reader.errs, errors.New(o.describe(format, args...)))
+}
+
+func (o option) warn(format string, args ...any) {
+	config := o.reader.config
+	if text := o.describe(format, args...); !slices.Contains(config.warnings, text) {
+		config.warnings = append(config.warnings, text)
+	}
+}
+
+// reject reports that text, which is the value or a part of it, is not what it should be.
+func (o option) reject(text, want string) {
+	// The continuation may be another option that was indented by mistake, so it is not shown.
+	if first, _, continued := strings.Cut(text, "\n"); continued {
+		o.fail("%q is continued by an indented line, but must be %s", first, want)
+		return
+	}
+	if strings.Contains(text, " #") || strings.Contains(text, " ;") {
+		want += "; a comment needs a line of its own"
+	}
+	o.fail("%q is not %s", text, want)
+}
+
+// line returns text that must fit on one line. It never shows the text, so it suits secrets too.
+func (o option) line() string {
+	if strings.Contains(o.text, "\n") {
+		o.fail("is continued by an indented line, but must be one line")
+		return ""
+	}
+	return o.text
+}
+
+// path returns a file's path, which must not be empty.
+func (o option) path() string {
+	if o.text == "" {
+		o.fail("must not be empty")
+	}
+	return filepath.Clean(o.line())
+}
+
+func (o option) boolean() bool {
+	switch strings.ToLower(o.text) {
+	case "true", "1", "on", "yes":
+		return true
+	case "false", "0", "off", "no":
+	default:
+		o.reject(o.text, "true or false")
+	}
+	return false
+}
+
+func (o option) integer(lowest, highest int) int {
+	number, err := strconv.Atoi(strings.TrimSpace(o.text))
+	if err != nil || number < lowest || number > highest {
+		o.reject(o.text, fmt.Sprintf("a whole number from %d to %d", lowest, highest))
+		return lowest
+	}
+	return number
+}
+
+func (o option) port() uint16 { return uint16(o.integer(1, 65535)) }
+
+// forever stands for no upper limit on a time.
+const forever = 365 * 24 * time.Hour
+
+func (o option) seconds(shortest, longest time.Duration) time.Duration {
+	number, err := strconv.ParseFloat(strings.TrimSpace(o.text), 64)
+	if inRange := number >= shortest.Seconds() && number <= longest.Seconds(); err != nil || !inRange {
+		o.reject(o.text, fmt.Sprintf("a number of seconds from %g to %.0f", shortest.Seconds(), longest.Seconds()))
+		return shortest
+	}
+	return time.Duration(number * float64(time.Second)).Round(time.Microsecond)
+}
+
+func (o option) choice(choices ...string) string {
+	if !slices.Contains(choices, o.text) {
+		o.reject(o.text, "one of: "+strings.Join(choices, ", "))
+	}
+	return o.text
+}
+
+func (o option) list() []string {
+	text := strings.TrimRight(strings.TrimSpace(o.text), ",")
+	if text == "" {
+		return nil
+	}
+	items := strings.Split(text, ",")
+	for i := range items {
+		items[i] = strings.TrimSpace(items[i])
+	}
+	return items
+}
+
+// address returns the zero address for an empty value.
+func (o option) address() netip.Addr {
+	addr, err := netip.ParseAddr(o.text)
+	if o.text != "" && err != nil {
+		o.reject(o.text, "an IP address")
+	}
+	return addr
+}
+
+// The name of a bridge or a port must mean nothing special in a flow, in a path or on a command line.
+var validDevice = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]*$`)
+
+const wantDevice = "a device name of letters, digits, '_', '.' and '-'"
+
+func (o option) device() string {
+	if !validDevice.MatchString(o.text) {
+		o.reject(o.text, wantDevice)
+	}
+	return o.text
+}
+
+// unsupported refuses a switch that is on, because the agent would otherwise treat traffic other than it was told to.
+func (o option) unsupported(feature string) {
+	if o.boolean() {
+		o.fail("Shunt does not implement %s; turn it off, or keep the stock agent on this node", feature)
+	}
+}

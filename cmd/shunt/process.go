@@ -1,0 +1,107 @@
+package main
+
+import (
+	"log/slog"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+
+	"github.com/urfave/cli/v2"
+
+	"shunt/agent/config"
+	"shunt/agent/model"
+	"shunt/agent/topology"
+)
+
+// agentFlags returns the flags of both agents. Apart from Shunt's own three, they are the stock agents'.
+func agentFlags() []cli.Flag {
+	return slices.Concat(configFlags(), []cli.Flag{
+		&cli.StringFlag{Name: "topology", TakesFile: true, Usage: "follow a YAML `FILE` instead of a server; SIGHUP reloads it"},
+		&cli.BoolFlag{Name: "accelerate", Usage: "use the eBPF fast path; equals [fastpath] enabled = true"},
+		runDirFlag(),
+		&cli.StringFlag{Name: "state_path", Hidden: true},
+	}, logFlags())
+}
+
+// A process holds what both agents need before they start.
+type process struct {
+	config   *config.Config
+	log      *slog.Logger
+	host     string
+	runDir   string
+	fastPath model.FastPathSettings
+	// topology is the path of the topology file, or empty if a server drives the agent.
+	topology string
+	// reloads receives SIGHUP.
+	reloads <-chan os.Signal
+}
+
+// agentAction prepares an agent that takes the place of the stock one called program, and runs it.
+func agentAction(program string, run func(*cli.Context, *process) error) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		// SIGHUP is caught with a server too: logrotate and "systemctl reload" send it, and must not end the agent.
+		reloads := make(chan os.Signal, 1)
+		signal.Notify(reloads, syscall.SIGHUP)
+		p := &process{topology: c.String("topology"), reloads: reloads}
+
+		sources := configSources(c)
+		if p.topology == "" {
+			sources = config.WithDefaults(sources, program)
+		}
+		var err error
+		if p.config, err = loadSources(c, sources); err != nil {
+			return err
+		}
+		logging, err := p.config.Logging(program)
+		if err != nil {
+			return err
+		}
+		if p.log, err = newLogger(logging, program); err != nil {
+			return err
+		}
+		slog.SetDefault(p.log)
+
+		if err = p.readSettings(); err == nil {
+			p.log.Info("starting", "agent", c.Command.Name, "version", version(), "host", p.host)
+			err = run(c, p)
+		}
+		// main reports on standard error, where an operator who reads the log file would miss it.
+		if err != nil && (logging.File != "" || logging.Syslog) {
+			p.log.Error("the agent cannot go on", "error", err)
+		}
+		return err
+	}
+}
+
+func (p *process) readSettings() (err error) {
+	if p.host, err = p.config.Host(); err != nil {
+		return err
+	}
+	if p.runDir, err = p.config.RunDir(); err != nil {
+		return err
+	}
+	p.fastPath, err = p.config.FastPath()
+	return err
+}
+
+// switchSettings returns the L2 agent's settings, with the defaults that suit its source.
+func (p *process) switchSettings() (model.SwitchSettings, error) {
+	if p.topology == "" {
+		return p.config.Switch()
+	}
+	file, err := topology.LoadFor(p.topology, p.host)
+	if err != nil {
+		return model.SwitchSettings{}, err
+	}
+	return p.config.TopologySwitch(file.Node(p.host).TunnelAddress)
+}
+
+// logWarnings logs the options that have no effect and returns them for status. It comes after all settings are read.
+func (p *process) logWarnings() []string {
+	warnings := p.config.Warnings()
+	for _, warning := range warnings {
+		p.log.Warn(warning)
+	}
+	return warnings
+}

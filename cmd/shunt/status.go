@@ -1,0 +1,203 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/urfave/cli/v2"
+
+	"shunt/agent/admin"
+)
+
+// nodeStatus is the output of "shunt status --json". An agent that is not running is left out.
+type nodeStatus struct {
+	*admin.SwitchStatus
+	L3 *admin.RoutingStatus `json:"l3,omitempty"`
+}
+
+func statusCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "status",
+		Usage: "show what the agents on this node are doing",
+		Flags: append(configFlags(), runDirFlag(), &cli.BoolFlag{Name: "json", Usage: "print JSON"}),
+		Action: func(c *cli.Context) error {
+			conf, err := loadConfig(c)
+			if err != nil {
+				return err
+			}
+			runDir, err := conf.RunDir()
+			if err != nil {
+				return err
+			}
+			status, err := queryNode(c.Context, runDir)
+			if err != nil {
+				return err
+			}
+			if c.Bool("json") {
+				encoder := json.NewEncoder(c.App.Writer)
+				encoder.SetIndent("", "  ")
+				return encoder.Encode(status)
+			}
+			return status.print(c.App.Writer)
+		},
+	}
+}
+
+func queryNode(ctx context.Context, runDir string) (status nodeStatus, err error) {
+	if status.SwitchStatus, err = queryIfRunning[admin.SwitchStatus](ctx, runDir, admin.L2); err != nil {
+		return status, err
+	}
+	if status.L3, err = queryIfRunning[admin.RoutingStatus](ctx, runDir, admin.L3); err != nil {
+		return status, err
+	}
+	if status.SwitchStatus == nil && status.L3 == nil {
+		return status, fmt.Errorf("no agent is running: nothing listens in %s; "+
+			"if they use another folder, pass their --config-file, or --run-dir", runDir)
+	}
+	return status, nil
+}
+
+func queryIfRunning[S any](ctx context.Context, runDir string, agent admin.Agent) (*S, error) {
+	status, err := admin.Query[*S](ctx, runDir, agent)
+	if errors.Is(err, admin.ErrNotRunning) {
+		return nil, nil
+	}
+	return status, err
+}
+
+func (s nodeStatus) print(out io.Writer) error {
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	if s.SwitchStatus != nil {
+		printAgent(w, "L2 agent", s.Status)
+		printField(w, "Datapath", string(s.Datapath))
+		printFastPath(w, s.FastPath)
+		printPorts(w, s.Ports)
+	}
+	if s.SwitchStatus != nil && s.L3 != nil {
+		fmt.Fprintln(w)
+	}
+	if s.L3 != nil {
+		printAgent(w, "L3 agent", s.L3.Status)
+		printRouters(w, s.L3.Routers)
+	}
+	return w.Flush()
+}
+
+// printField keeps every line of a value in the second column.
+func printField(w io.Writer, label, value string) {
+	fmt.Fprintf(w, "%s\t%s\n", label, strings.ReplaceAll(value, "\n", "\n\t"))
+}
+
+func printAgent(w io.Writer, title string, status admin.Status) {
+	printField(w, title, status.Host)
+	source := status.Source.Kind + " " + status.Source.Location
+	if !status.Source.Connected {
+		source += ", NOT CONNECTED"
+	} else if status.Source.Kind == "neutron" {
+		source += ", connected"
+	}
+	printField(w, "Source", source)
+	if status.Source.Error != "" {
+		printField(w, "Source error", status.Source.Error)
+	}
+	sync := "in sync"
+	if !status.Sync.InSync {
+		sync = "NOT IN SYNC"
+	}
+	printField(w, "Sync", fmt.Sprintf("%s, revision %d", sync, status.Sync.Revision))
+	if status.Sync.Error != "" {
+		printField(w, "Sync error", status.Sync.Error)
+	}
+	for _, warning := range status.Warnings {
+		printField(w, "Warning", warning)
+	}
+}
+
+func printFastPath(w io.Writer, fast admin.FastPath) {
+	state := "on, " + fast.Hook
+	if !fast.Enabled {
+		state = "off: " + fast.Reason
+	}
+	printField(w, "Fast path", state)
+	for _, limit := range fast.Limits {
+		printField(w, "Limit", limit)
+	}
+	total := fast.Hits + fast.Misses
+	if total == 0 && !fast.Enabled {
+		return
+	}
+	fmt.Fprintf(w, "Hits\t%d (%.1f%%)\n", fast.Hits, 100*float64(fast.Hits)/float64(max(total, 1)))
+	fmt.Fprintf(w, "Misses\t%d\n", fast.Misses)
+	reasons := slices.SortedFunc(maps.Keys(fast.MissReasons), func(a, b string) int {
+		return cmp.Or(cmp.Compare(fast.MissReasons[b], fast.MissReasons[a]), cmp.Compare(a, b))
+	})
+	for _, reason := range reasons {
+		if count := fast.MissReasons[reason]; count > 0 {
+			fmt.Fprintf(w, "  %s\t%d\n", reason, count)
+		}
+	}
+}
+
+func printPorts(w io.Writer, ports []admin.Port) {
+	if len(ports) == 0 {
+		printField(w, "Ports", "none")
+		return
+	}
+	fmt.Fprintln(w, "\nPORT\tDEVICE\tSTATE\tNETWORK\tVLAN\tPATH")
+	for _, port := range ports {
+		vlan := ""
+		if port.LocalVLAN != 0 {
+			vlan = strconv.Itoa(int(port.LocalVLAN))
+		}
+		printRow(w, string(port.ID), port.Device, string(port.State), string(port.Network), vlan,
+			cmp.Or(port.Error, describePath(port.Acceleration)))
+	}
+}
+
+func printRouters(w io.Writer, routers []admin.Router) {
+	if len(routers) == 0 {
+		printField(w, "Routers", "none")
+		return
+	}
+	for _, router := range routers {
+		for _, warning := range router.Warnings {
+			printField(w, "Warning", fmt.Sprintf("router %s: %s", router.ID, warning))
+		}
+	}
+	fmt.Fprintln(w, "\nROUTER\tSTATE\tINTERFACES\tGATEWAY\tFLOATING IPS\tPATH")
+	for _, router := range routers {
+		gateway := "no"
+		if router.Gateway {
+			gateway = "yes"
+		}
+		printRow(w, string(router.ID), string(router.State), strconv.Itoa(router.Interfaces), gateway,
+			strconv.Itoa(router.FloatingIPs), cmp.Or(router.Error, describePath(router.Acceleration)))
+	}
+}
+
+func describePath(acceleration admin.Acceleration) string {
+	switch {
+	case acceleration.Accelerated:
+		return "fast"
+	case acceleration.Reason != "":
+		return "slow: " + acceleration.Reason
+	}
+	return "slow"
+}
+
+// printRow keeps a row on one line and in its columns, whatever its cells hold.
+func printRow(w io.Writer, cells ...string) {
+	for i, cell := range cells {
+		cells[i] = cmp.Or(strings.Join(strings.Fields(cell), " "), "-")
+	}
+	fmt.Fprintln(w, strings.Join(cells, "\t"))
+}
