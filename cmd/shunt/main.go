@@ -29,6 +29,8 @@ func newApp() *cli.App {
 		Version: version(),
 		Commands: []*cli.Command{
 			statusCommand(),
+			demoCommand(),
+			benchCommand(),
 		},
 		Action: func(c *cli.Context) error {
 			if c.Args().Present() {

@@ -1,0 +1,63 @@
+// Package demo shows Shunt at work on a small sealed cluster.
+package demo
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"shunt/agent/topology"
+	"shunt/lab"
+)
+
+//go:embed topology.yaml
+var topologyText []byte
+
+// timeout only ends a demo that is stuck. It allows for emulation.
+const timeout = 5 * time.Minute
+
+type demo struct {
+	*lab.Cluster
+	out io.Writer
+}
+
+// Run builds a cluster with the shunt at binary, tells out what it does there, and removes the cluster.
+func Run(ctx context.Context, binary string, out io.Writer) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errors.New("the demo is stuck"))
+	defer cancel()
+	file, err := topology.Parse("the demo's topology", topologyText)
+	if err != nil {
+		return err
+	}
+	l, err := lab.New()
+	if err != nil {
+		return err
+	}
+	defer func() {
+		l.Close()
+		fmt.Fprintln(out, "\nRemoved the nodes and all that ran on them.")
+	}()
+
+	fmt.Fprintf(out, "Building two sealed nodes on the %s\n", lab.DescribeDatapath(l.Datapath))
+	cluster, err := l.Deploy(ctx, file, lab.Options{Binary: binary, Accelerate: true, L2Population: true})
+	if err != nil {
+		return err
+	}
+	d := demo{cluster, out}
+	for _, port := range file.Ports {
+		d.item("VM %-6s  %-10s  on %s, VXLAN network %s", port.Name, port.Addresses[0], port.Node, port.Network)
+	}
+	for _, scene := range []func(context.Context) error{d.showSecurityGroup, d.showThroughput} {
+		if err := scene(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d demo) heading(text string) { fmt.Fprintf(d.out, "\n%s\n", text) }
+
+func (d demo) item(format string, args ...any) { fmt.Fprintf(d.out, "  "+format+"\n", args...) }
