@@ -39,7 +39,9 @@ type Options struct {
 	BeforeAgents func(*Cluster) error
 }
 
-// Cluster is a lab in which Shunt's agents follow a topology, with a VM on each of its ports.
+// Cluster is a lab in which Shunt's agents follow a topology, with a VM on each of its ports. Every node runs an L2
+// agent, and a node with a router an L3 agent too. A VM has a default route if its subnet had a router when it was
+// plugged.
 type Cluster struct {
 	*Lab
 	// Topology is the one last applied. It may be edited and given to Apply again.
@@ -102,6 +104,17 @@ func (c *Cluster) startAgents(ctx context.Context, m *Member) error {
 	return m.L3.Start(ctx)
 }
 
+// startL3Agents starts the L3 agent of each node that has its first router.
+func (c *Cluster) startL3Agents(ctx context.Context) error {
+	return c.each(func(m *Member) error {
+		hasRouter := slices.ContainsFunc(c.Topology.Routers, func(r topology.Router) bool { return r.Node == m.Name })
+		if everStarted := m.L3.revision > 0; everStarted || !hasRouter {
+			return nil
+		}
+		return m.L3.Start(ctx)
+	})
+}
+
 // checked returns a topology's text, and a copy of it that is known to be valid.
 func checked(file *topology.File) (string, *topology.File, error) {
 	text, err := file.Marshal()
@@ -161,6 +174,9 @@ func (c *Cluster) Apply(ctx context.Context, file *topology.File) error {
 		return err
 	}
 	if err := c.plugMissing(ctx); err != nil {
+		return err
+	}
+	if err := c.startL3Agents(ctx); err != nil {
 		return err
 	}
 	return c.Sync(ctx)
