@@ -1,0 +1,88 @@
+package config_test
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"shunt/agent/config"
+	"shunt/agent/model"
+)
+
+func routerSettings(t *testing.T, text string) (model.RouterSettings, []string, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "l3_agent.ini")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	conf, err := config.Load([]config.Source{{Path: path}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	settings, err := conf.Router()
+	return settings, conf.Warnings(), err
+}
+
+func TestRouterSettings(t *testing.T) {
+	got, warnings, err := routerSettings(t, `[DEFAULT]
+host = net1
+state_path = /srv/neutron
+interface_driver = neutron.agent.linux.interface.OVSInterfaceDriver
+ovs_use_veth = True
+ipv6_gateway = fe80::1
+external_ingress_mark = 0x20
+metadata_proxy_user = 0
+metadata_proxy_group = neutron
+radvd_user = radvd
+[AGENT]
+extensions = fip_qos, snat_log, port_forwarding
+check_child_processes_action = exit
+`)
+	if err != nil {
+		t.Fatal(err)
+	}
+	want := model.RouterSettings{
+		Host: "net1", InterfaceDriver: "neutron.agent.linux.interface.OVSInterfaceDriver", UseVeth: true, InternalOnlyRouters: true,
+		Extensions:  model.RouterExtensions{PortForwarding: true, FloatingIPQoS: true},
+		IPv6Gateway: netip.MustParseAddr("fe80::1"), ExternalMark: 0x20, RandomFully: true, SyncInterval: 40 * time.Second,
+		Metadata: model.MetadataSettings{
+			Enabled: true, Port: 9697, Mark: 1, Socket: "/srv/neutron/metadata_proxy", User: "root", Group: "neutron",
+			ConfigDir: "/srv/neutron/ns-metadata-proxy",
+		},
+		Advertisements: model.AdvertisementSettings{ConfigDir: "/srv/neutron/ra", MinInterval: 30 * time.Second, MaxInterval: 100 * time.Second, User: "radvd"},
+		Daemons: model.DaemonSettings{
+			PIDDir: "/srv/neutron/external/pids", KillScripts: "/etc/neutron/kill_scripts/", CheckInterval: time.Minute, ExitOnDeath: true,
+		},
+	}
+	if diff := cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}), cmpopts.IgnoreTypes(model.OVSSettings{})); diff != "" {
+		t.Errorf("-want +got:\n%s", diff)
+	}
+	if len(warnings) != 1 || !strings.Contains(warnings[0], "snat_log") {
+		t.Errorf("warnings %q, want one about snat_log", warnings)
+	}
+}
+
+func TestRouterSettingsThatAreRefused(t *testing.T) {
+	for line, want := range map[string]string{
+		"agent_mode = dvr_snat":               "does not implement distributed routing",
+		"agent_mode = fast":                   `"fast" is not one of`,
+		"interface_driver = linuxbridge":      `"linuxbridge" is not`,
+		"[agent]\nextensions = vpnaas":        `"vpnaas" is not an extension that Shunt implements`,
+		"metadata_access_mark = 0x10000":      "a mark from 0x1 to 0xffff",
+		"metadata_access_mark = 0x2":          "must differ from metadata_access_mark",
+		"ipv6_gateway = 10.0.0.1":             "an IPv6 address",
+		"metadata_proxy_socket = /a b":        "a path without spaces",
+		"metadata_proxy_user = root\n daemon": "metadata_proxy_user",
+		"min_rtr_adv_interval = 90":           "three quarters",
+	} {
+		if _, _, err := routerSettings(t, "[DEFAULT]\n"+line+"\n"); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want an error with %q", line, err, want)
+		}
+	}
+}

@@ -1,0 +1,51 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/sync/errgroup"
+
+	"shunt/agent/admin"
+	"shunt/agent/l3"
+	"shunt/agent/topology"
+)
+
+func l3AgentCommand() *cli.Command {
+	return &cli.Command{
+		Name:   "l3-agent",
+		Usage:  "run routers and floating IPs, in place of neutron-l3-agent",
+		Flags:  agentFlags(),
+		Action: agentAction("neutron-l3-agent", runL3Agent),
+	}
+}
+
+func runL3Agent(c *cli.Context, p *process) error {
+	settings, err := p.config.Router()
+	if err != nil {
+		return err
+	}
+	source, err := p.routerSource()
+	if err != nil {
+		return err
+	}
+	agent, err := l3.New(l3.Config{Settings: settings, FastPath: p.fastPath, Warnings: p.logWarnings(), Log: p.log}, source)
+	if err != nil {
+		return err
+	}
+	socket, err := admin.Listen(p.runDir, admin.L3)
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(c.Context)
+	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
+	group.Go(func() error { return agent.Run(ctx) })
+	return group.Wait()
+}
+
+func (p *process) routerSource() (l3.Source, error) {
+	if p.topology == "" {
+		return nil, errors.New("the L3 agent needs --topology")
+	}
+	return topology.NewRouterSource(p.topology, p.host, p.reloads, p.log)
+}
