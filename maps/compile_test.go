@@ -1,0 +1,101 @@
+package maps
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/cilium/ebpf/btf"
+	"github.com/google/go-cmp/cmp"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+)
+
+func mac(last byte) model.MAC { return model.MAC{0xfa, 0x16, 0x3e, 0, 0, last} }
+
+func TestOwnersOfMACs(t *testing.T) {
+	pair := []model.AddressPair{{MAC: mac(9), Prefix: netip.MustParsePrefix("10.0.0.9/32")}}
+	peer := netip.MustParseAddr("192.0.2.12")
+	network := Network{
+		ID: "red",
+		Ports: []Port{
+			{Port: &model.Port{MAC: mac(1), AddressPairs: pair}, Device: &Attachment{Ifindex: 11}},
+			{Port: &model.Port{MAC: mac(2), AddressPairs: pair}, Device: &Attachment{Ifindex: 12}},
+			{Port: &model.Port{MAC: mac(3)}, Transit: true},
+			{Port: &model.Port{MAC: mac(4)}},
+		},
+		Remotes: []model.RemotePort{{MAC: mac(1), Peer: peer}, {MAC: mac(5), Peer: peer}},
+	}
+	red := KeyOf("red")
+	want := map[bpf.ShuntMacKey]bpf.ShuntOwner{
+		macKey(red, mac(1)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: 11},
+		macKey(red, mac(2)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: 12},
+		macKey(red, mac(3)): {Kind: bpf.ShuntOwnerKindOWNER_ROUTER},
+		macKey(red, mac(4)): {Kind: bpf.ShuntOwnerKindOWNER_SLOW},
+		macKey(red, mac(5)): {Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: peer.As4()},
+		macKey(red, mac(9)): {Kind: bpf.ShuntOwnerKindOWNER_SLOW},
+	}
+	for range 2 {
+		if diff := cmp.Diff(want, CompileNetwork(network).MACs); diff != "" {
+			t.Fatal(diff)
+		}
+		slices.Reverse(network.Ports)
+	}
+}
+
+func TestSourcesAreIPv4AndBounded(t *testing.T) {
+	port := &model.Port{MAC: mac(1), IPs: []netip.Addr{netip.MustParseAddr("2001:db8::1")}}
+	for i := range 40 {
+		port.AddressPairs = append(port.AddressPairs, model.AddressPair{MAC: mac(2), Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(i), 3, 4}), 20)})
+	}
+	device := CompileNetwork(Network{Ports: []Port{{Port: port, Filtered: true, Device: &Attachment{Ifindex: 7}}}}).Devices[7]
+	first := device.Sources[0]
+	if device.AnySource || int(device.SourceCount) != len(device.Sources) ||
+		first.Address != [4]byte{10, 0, 0, 0} || first.Mask != [4]byte{255, 255, 240, 0} || first.Mac != mac(2) {
+		t.Fatalf("got %+v", device)
+	}
+}
+
+func TestRoutesLeaveByThePortOfTheirNextHop(t *testing.T) {
+	port := func(last byte, address string, up bool) model.RouterPort {
+		return model.RouterPort{MAC: mac(last), Addresses: []netip.Prefix{netip.MustParsePrefix(address)}, AdminUp: up}
+	}
+	route := func(destination, hop string) model.Route {
+		return model.Route{Destination: netip.MustParsePrefix(destination), NextHop: netip.MustParseAddr(hop)}
+	}
+	router := &model.Router{
+		Interfaces: []model.RouterPort{port(1, "10.0.0.1/24", true), port(2, "10.0.1.1/24", false), port(3, "2001:db8::1/64", true)},
+		Gateway:    &model.Gateway{RouterPort: port(4, "203.0.113.9/24", true), ExtraSubnets: []netip.Prefix{netip.MustParsePrefix("198.51.100.0/24")}},
+		Routes:     []model.Route{route("172.16.0.0/12", "10.0.0.5"), route("192.168.0.0/16", "10.0.1.5"), route("2001:db8:1::/48", "2001:db8::5")},
+	}
+	got := map[string]model.MAC{}
+	for key, route := range CompileRouter(router, 5, true).Routes {
+		got[netip.PrefixFrom(netip.AddrFrom4(key.Destination), int(key.PrefixLength)-32).String()] = route.Port.Mac
+	}
+	want := map[string]model.MAC{
+		"10.0.0.0/24": mac(1), "172.16.0.0/12": mac(1),
+		"0.0.0.0/0": mac(4), "203.0.113.0/24": mac(4), "198.51.100.0/24": mac(4),
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Fatal(diff)
+	}
+}
+
+func TestMissReasonsAreThoseOfThePrograms(t *testing.T) {
+	spec, err := bpf.LoadShunt()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var misses *btf.Struct
+	if err := spec.Types.TypeByName("misses", &misses); err != nil {
+		t.Fatal(err)
+	}
+	want := map[string]uint64{}
+	for _, member := range misses.Members {
+		want[member.Name] = 0
+	}
+	if diff := cmp.Diff(want, DecodeCounters(make([]bpf.ShuntCounters, 2)).MissReasons); diff != "" {
+		t.Fatal(diff)
+	}
+}
