@@ -28,6 +28,7 @@ func newApp() *cli.App {
 		Usage:   "Neutron's Open vSwitch and L3 agents, with an eBPF fast path",
 		Version: version(),
 		Commands: []*cli.Command{
+			l2AgentCommand(),
 			l3AgentCommand(),
 			statusCommand(),
 			demoCommand(),
