@@ -150,7 +150,7 @@ func TestCapturedGroups(t *testing.T) {
 	c.store(groupResource, security, c.tick())
 	c.store(addressGroupResource, addresses, c.tick())
 	expect(t, "stateless", c.groups.get(security.id).stateless, false)
-	expect(t, "rules", len(c.rules.byGroup[security.id]), 5)
+	expect(t, "rules", len(c.rules.byGroup[security.id]), 6)
 	expect(t, "addresses", c.addressGroups.get(addresses.id).prefixes, []netip.Prefix{prefix("198.51.100.0/24")})
 }
 
