@@ -2,11 +2,9 @@ package l2
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 
 	"shunt/agent/model"
-	"shunt/agent/ovs"
 )
 
 // connections names the conntrack entries of an address, or of a whole zone if addr is the zero value.
@@ -29,11 +27,13 @@ func (a *Agent) flush(ctx context.Context, pending set[connections]) error {
 		}
 	}
 	for c := range pending {
-		err := a.switchd.FlushConntrack(ctx, a.settings.OVS.Datapath, c.zone, c.addr)
-		if errors.Is(err, ovs.ErrRefused) {
-			a.log.Warn("old connections stay until they time out", "zone", c.zone, "address", c.addr, "error", err)
-		} else if err != nil {
-			return err
+		if !c.addr.IsValid() {
+			if err := a.switchd.FlushZone(ctx, a.integration.name, c.zone); err != nil {
+				return err
+			}
+		} else if err := a.switchd.FlushAddress(ctx, a.integration.name, c.zone, c.addr); err != nil {
+			// An older OVS will never be able to, so trying again would hold up everything for good.
+			a.log.Warn("old connections stay until they time out", "error", err)
 		}
 		delete(pending, c)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strconv"
 	"time"
 
 	"shunt/agent/model"
@@ -39,20 +40,27 @@ func (s *Switchd) AwaitRevalidation(ctx context.Context) error {
 	return nil
 }
 
-// FlushConntrack deletes a zone's connections from and to addr, or all of them if addr is the zero value.
-func (s *Switchd) FlushConntrack(ctx context.Context, datapath model.Datapath, zone model.LocalVLAN, addr netip.Addr) error {
-	name, inZone := fmt.Sprintf("%s@ovs-%[1]s", datapath), fmt.Sprintf("zone=%d", zone)
-	if !addr.IsValid() {
-		_, err := s.Call(ctx, "dpctl/flush-conntrack", name, inZone)
-		return err
+// Connections are flushed through a bridge, which picks its own datapath. dpctl/flush-conntrack would have to be told
+// which, and in OVS 3.1.0 it cannot be.
+
+// FlushZone deletes the connections of a conntrack zone.
+func (s *Switchd) FlushZone(ctx context.Context, bridge string, zone model.LocalVLAN) error {
+	if _, err := s.ofctl(ctx, nil, "ct-flush-zone", s.socket(bridge), strconv.Itoa(int(zone))); err != nil {
+		return fmt.Errorf("flush conntrack zone %d: %w", zone, err)
 	}
+	return nil
+}
+
+// FlushAddress deletes a zone's connections from and to addr. It needs OVS 3.1.
+func (s *Switchd) FlushAddress(ctx context.Context, bridge string, zone model.LocalVLAN, addr netip.Addr) error {
 	field := "ct_nw"
 	if addr.Is6() {
 		field = "ct_ipv6"
 	}
 	for _, end := range []string{"src", "dst"} {
-		if _, err := s.Call(ctx, "dpctl/flush-conntrack", name, inZone, fmt.Sprintf("%s_%s=%s", field, end, addr)); err != nil {
-			return err
+		tuple := fmt.Sprintf("%s_%s=%s", field, end, addr)
+		if _, err := s.ofctl(ctx, nil, "ct-flush", s.socket(bridge), fmt.Sprintf("zone=%d", zone), tuple); err != nil {
+			return fmt.Errorf("flush the connections of %s in zone %d: %w", addr, zone, err)
 		}
 	}
 	return nil
