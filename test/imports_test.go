@@ -1,0 +1,95 @@
+package test
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+const module = "shunt/"
+
+var (
+	compilers  = []string{"flows", "maps", "agent/router", "agent/iptables"}
+	appliers   = []string{"loader", "agent/ovs", "agent/host"}
+	reconciler = slices.Concat([]string{"agent/model", "agent/admin"}, compilers, appliers)
+)
+
+// mayImport lists the packages of this module that each package, with those below it, may import. Sources never
+// touch the host, compilers stay pure, and the reconcile loops do not know which source drives them.
+var mayImport = map[string][]string{
+	"agent/model":    nil,
+	"agent/oslo":     nil,
+	"bpf":            nil,
+	"agent/config":   {"agent/model"},
+	"agent/admin":    {"agent/model"},
+	"agent/neutron":  {"agent/model", "agent/oslo"},
+	"agent/topology": {"agent/model"},
+	"flows":          {"agent/model"},
+	"agent/router":   {"agent/model"},
+	"agent/iptables": {"agent/model"},
+	"maps":           {"agent/model", "bpf"},
+	"loader":         {"agent/model", "bpf", "maps"},
+	"agent/ovs":      {"agent/model", "flows"},
+	"agent/host":     {"agent/model", "agent/router", "agent/iptables"},
+	"agent/l2":       reconciler,
+	"agent/l3":       reconciler,
+	"lab":            {"agent/model", "agent/admin", "agent/topology", "loader"},
+	"test":           {"agent/model", "agent/admin", "agent/topology", "lab"},
+}
+
+func TestPackagesImportOnlyWhatTheyMay(t *testing.T) {
+	checked := 0
+	err := fs.WalkDir(os.DirFS(".."), ".", func(file string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && file != "." && (entry.Name()[0] == '.' || entry.Name() == "testdata" || file == "cmd"):
+			return fs.SkipDir
+		case strings.HasSuffix(file, ".go") && !strings.HasSuffix(file, "_test.go"):
+			checkImports(t, file)
+			checked++
+		}
+		return nil
+	})
+	if err != nil || checked == 0 {
+		t.Fatalf("checked %d files: %v", checked, err)
+	}
+}
+
+func checkImports(t *testing.T, file string) {
+	owner := ruleFor(path.Dir(file))
+	if owner == "" {
+		t.Errorf("%s: add its package to mayImport", file)
+		return
+	}
+	syntax, err := parser.ParseFile(token.NewFileSet(), path.Join("..", file), nil, parser.ImportsOnly)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, spec := range syntax.Imports {
+		imported, _ := strconv.Unquote(spec.Path.Value)
+		if ours, ok := strings.CutPrefix(imported, module); ok {
+			if rule := ruleFor(ours); rule != owner && !slices.Contains(mayImport[owner], rule) {
+				t.Errorf("%s imports %s; %s may import only %v", file, ours, owner, mayImport[owner])
+			}
+		} else if domain, _, _ := strings.Cut(imported, "/"); owner == "agent/model" && strings.Contains(domain, ".") {
+			t.Errorf("%s imports %s; the model may import only the standard library", file, imported)
+		}
+	}
+}
+
+// ruleFor returns the key of mayImport that covers a folder, or "".
+func ruleFor(folder string) string {
+	for ; folder != "."; folder = path.Dir(folder) {
+		if _, ok := mayImport[folder]; ok {
+			return folder
+		}
+	}
+	return ""
+}
