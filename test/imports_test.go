@@ -36,7 +36,7 @@ var mayImport = map[string][]string{
 	"maps":           {"agent/model", "bpf"},
 	"loader":         {"agent/model", "bpf", "maps"},
 	"agent/ovs":      {"agent/model", "flows"},
-	"agent/host":     {"agent/model", "agent/router", "agent/iptables"},
+	"agent/host":     {"agent/model", "agent/router", "agent/iptables", "agent/ovs"}, // Routers plug ports into OVS.
 	"agent/l2":       reconciler,
 	"agent/l3":       reconciler,
 	"lab":            {"agent/model", "agent/admin", "agent/topology", "loader"},

@@ -14,7 +14,7 @@ import (
 )
 
 // maxValues bounds what aliases can multiply a small file into.
-const maxValues = 1 << 21
+const maxValues = 1 << 20
 
 // A decoder fills the file's types from YAML nodes, guided by their yaml tags.
 //
@@ -68,7 +68,11 @@ func (d *decoder) decodeList(node *yaml.Node, into reflect.Value, at path) {
 		d.report.add(at, `must be a list: write [a, b], or start each entry with "- "`)
 		return
 	}
+	into.Grow(len(node.Content))
 	for i, item := range node.Content {
+		if d.values >= maxValues {
+			return
+		}
 		into.Set(reflect.Append(into, reflect.Zero(into.Type().Elem())))
 		d.decode(item, into.Index(i), at.index(i))
 	}
