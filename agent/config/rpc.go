@@ -11,9 +11,11 @@ type RPC struct {
 	// Exchange is control_exchange.
 	Exchange                            string
 	ResponseTimeout, MaxResponseTimeout time.Duration
-	// ReportInterval is the time between heartbeats to the server. Zero turns them off.
+	// ReportInterval is the time between heartbeats to the server. With zero, one is sent only on connecting.
 	ReportInterval time.Duration
 	LogHeartbeats  bool
+	// AvailabilityZone and VhostUserSocketDir are only passed on in heartbeats.
+	AvailabilityZone, VhostUserSocketDir string
 	// HeartbeatTimeout is how long a silent broker is waited for.
 	HeartbeatTimeout time.Duration
 	Queues           Queues
@@ -64,6 +66,8 @@ func (c *Config) RPC() (RPC, error) {
 		MaxResponseTimeout: r.option(defaultSection, "rpc_response_max_timeout", "600").seconds(time.Second, forever),
 		ReportInterval:     r.option("agent", "report_interval", "30").seconds(0, forever),
 		LogHeartbeats:      r.option("agent", "log_agent_heartbeats", "false").boolean(),
+		AvailabilityZone:   r.option("agent", "availability_zone", "nova").line(),
+		VhostUserSocketDir: r.option("ovs", "vhostuser_socket_dir", "/var/run/openvswitch").line(),
 		HeartbeatTimeout:   r.option(rabbit, "heartbeat_timeout_threshold", "60").seconds(0, forever),
 		Queues:             r.queues(),
 		TLS:                r.tls(),
@@ -75,6 +79,9 @@ func (r *reader) queues() Queues {
 	limit := func(name string, deprecated ...key) int {
 		return r.option(rabbit, name, "0", deprecated...).integer(0, math.MaxInt)
 	}
+	// With either, the server declares its fanout exchanges in a way that Shunt's declarations would conflict with.
+	r.option(rabbit, "rabbit_transient_quorum_queue", "false").unsupported("quorum queues for fanouts and replies")
+	r.option(rabbit, "rabbit_stream_fanout", "false").unsupported("streams for fanouts")
 	return Queues{
 		Durable:       r.option(rabbit, "amqp_durable_queues", "false").boolean(),
 		AutoDelete:    r.option(rabbit, "amqp_auto_delete", "false", key{defaultSection, "amqp_auto_delete"}).boolean(),

@@ -183,6 +183,15 @@ func (r *reader) checkSwitchFeatures() {
 	r.option("agent", "enable_distributed_routing", "false").unsupported("distributed routing")
 	r.option("agent", "baremetal_smartnic", "false").unsupported("smart NIC ports")
 	r.option("ovs", "igmp_snooping_enable", "false").unsupported("IGMP snooping")
+	for _, name := range []string{
+		"resource_provider_bandwidths",
+		"resource_provider_packet_processing_with_direction",
+		"resource_provider_packet_processing_without_direction",
+	} {
+		if o := r.option("ovs", name, ""); o.text != "" {
+			o.warn("Shunt reports no capacity to Placement, so ports with a guaranteed minimum are not bound here")
+		}
+	}
 }
 
 func (r *reader) checkSwitchExtensions() {

@@ -22,6 +22,8 @@ type Settings struct {
 	// ReportInterval is the time between heartbeats. With zero, one is sent only on connecting.
 	ReportInterval time.Duration
 	LogHeartbeats  bool
+	// AvailabilityZone and VhostUserSocketDir are only passed on, in the L3 and the L2 agent's heartbeat.
+	AvailabilityZone, VhostUserSocketDir string
 }
 
 // The server's topics.

@@ -17,7 +17,6 @@ const l3AgentTopic = "l3_agent"
 type RouterSource struct {
 	*link
 	node model.RouterSettings
-	zone string
 	// registered is closed once the server knows this agent. Before that it would deny that it has any router.
 	registered chan struct{}
 	notices    chan model.RouterNotice
@@ -29,10 +28,10 @@ type RouterSource struct {
 	routers map[model.RouterID][]string
 }
 
-// NewRouterSource checks the settings. zone is the agent's availability zone.
-func NewRouterSource(settings Settings, node model.RouterSettings, zone string, log *slog.Logger) (*RouterSource, error) {
+// NewRouterSource checks the settings.
+func NewRouterSource(settings Settings, node model.RouterSettings, log *slog.Logger) (*RouterSource, error) {
 	s := &RouterSource{
-		node: node, zone: zone,
+		node:       node,
 		registered: make(chan struct{}),
 		notices:    make(chan model.RouterNotice),
 		routers:    map[model.RouterID][]string{},
@@ -93,7 +92,8 @@ func (s *RouterSource) heartbeat() agentState {
 	s.routersMu.Lock()
 	defer s.routersMu.Unlock()
 	return agentState{
-		Binary: "neutron-l3-agent", Type: "L3 agent", Host: s.node.Host, Topic: l3AgentTopic, AvailabilityZone: s.zone,
+		Binary: "neutron-l3-agent", Type: "L3 agent", Host: s.node.Host, Topic: l3AgentTopic,
+		AvailabilityZone: s.settings.AvailabilityZone,
 		Configurations: map[string]any{
 			"agent_mode":                   "legacy",
 			"handle_internal_only_routers": s.node.InternalOnlyRouters,

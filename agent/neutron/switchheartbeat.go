@@ -1,10 +1,5 @@
 package neutron
 
-// SwitchReport is what the L2 agent's heartbeat passes on from the configuration without acting on it.
-type SwitchReport struct {
-	VhostUserSocketDir string
-}
-
 // defaultInventory holds the parameters of a Placement inventory that are not configured.
 var defaultInventory = map[string]float64{"allocation_ratio": 1, "min_unit": 1, "step_size": 1, "reserved": 0}
 
@@ -37,7 +32,7 @@ func (s *SwitchSource) heartbeat() agentState {
 			},
 			"devices":                    s.devices,
 			"log_agent_heartbeats":       s.settings.LogHeartbeats,
-			"vhostuser_socket_dir":       s.report.VhostUserSocketDir,
+			"vhostuser_socket_dir":       s.settings.VhostUserSocketDir,
 			"extensions":                 []string{},
 			"enable_distributed_routing": false,
 			"in_distributed_mode":        false,

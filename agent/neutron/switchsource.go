@@ -12,8 +12,7 @@ import (
 // SwitchSource feeds the L2 agent from a neutron-server.
 type SwitchSource struct {
 	*link
-	node   model.SwitchSettings
-	report SwitchReport
+	node model.SwitchSettings
 
 	// inbox takes what handlers and finished calls want done in Run's goroutine.
 	inbox chan func()
@@ -46,10 +45,9 @@ type SwitchSource struct {
 }
 
 // NewSwitchSource checks the settings. Nothing is dialled before the agent's first event.
-func NewSwitchSource(settings Settings, node model.SwitchSettings, report SwitchReport, log *slog.Logger) (*SwitchSource, error) {
+func NewSwitchSource(settings Settings, node model.SwitchSettings, log *slog.Logger) (*SwitchSource, error) {
 	s := &SwitchSource{
 		node:        node,
-		report:      report,
 		inbox:       make(chan func(), 256),
 		notified:    make(chan struct{}, 1),
 		cache:       newCache(node.Host, log),

@@ -1,13 +1,13 @@
 package main
 
 import (
-	"errors"
-
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
 	"shunt/agent/l2"
+	"shunt/agent/model"
+	"shunt/agent/neutron"
 	"shunt/agent/topology"
 )
 
@@ -25,7 +25,7 @@ func runL2Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	source, err := switchSource(p)
+	source, err := switchSource(p, settings)
 	if err != nil {
 		return err
 	}
@@ -40,9 +40,13 @@ func runL2Agent(c *cli.Context, p *process) error {
 	return group.Wait()
 }
 
-func switchSource(p *process) (l2.Source, error) {
-	if p.topology == "" {
-		return nil, errors.New("no source of desired state; pass --topology")
+func switchSource(p *process, settings model.SwitchSettings) (l2.Source, error) {
+	if p.topology != "" {
+		return topology.NewSwitchSource(p.topology, p.host, p.reloads, p.log)
 	}
-	return topology.NewSwitchSource(p.topology, p.host, p.reloads, p.log)
+	server, err := p.serverSettings()
+	if err != nil {
+		return nil, err
+	}
+	return neutron.NewSwitchSource(server, settings, p.log)
 }

@@ -1,13 +1,13 @@
 package main
 
 import (
-	"errors"
-
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
 	"shunt/agent/l3"
+	"shunt/agent/model"
+	"shunt/agent/neutron"
 	"shunt/agent/topology"
 )
 
@@ -25,7 +25,7 @@ func runL3Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	source, err := p.routerSource()
+	source, err := p.routerSource(settings)
 	if err != nil {
 		return err
 	}
@@ -43,9 +43,13 @@ func runL3Agent(c *cli.Context, p *process) error {
 	return group.Wait()
 }
 
-func (p *process) routerSource() (l3.Source, error) {
-	if p.topology == "" {
-		return nil, errors.New("the L3 agent needs --topology")
+func (p *process) routerSource(settings model.RouterSettings) (l3.Source, error) {
+	if p.topology != "" {
+		return topology.NewRouterSource(p.topology, p.host, p.reloads, p.log)
 	}
-	return topology.NewRouterSource(p.topology, p.host, p.reloads, p.log)
+	server, err := p.serverSettings()
+	if err != nil {
+		return nil, err
+	}
+	return neutron.NewRouterSource(server, settings, p.log)
 }
