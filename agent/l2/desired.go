@@ -55,11 +55,11 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 		put(a.desired.forwarding, id, forwarding, forwarding != nil)
 		a.dirty.networks.addAll(a.networksByID[id])
 	}
-	for peer, present := range update.Peers {
-		a.desired.peers.put(peer, present)
-		a.dirty.peers.add(peer)
-	}
-	if len(update.Peers) > 0 {
+	if len(update.Peers) > 0 && a.tunnel != nil && !a.settings.Tunnels.L2Population {
+		for peer, present := range update.Peers {
+			a.desired.peers.put(peer, present)
+			a.dirty.peers.add(peer)
+		}
 		a.markNetworksOf(a.tunnel)
 	}
 	a.desired.revision = max(a.desired.revision, update.Revision)
