@@ -122,6 +122,12 @@ type ShuntFlowKey struct {
 	}
 }
 
+type ShuntKillSwitch struct {
+	_           structs.HostLayout
+	Mode        ShuntMode
+	Detachments uint32
+}
+
 type ShuntMacKey struct {
 	_       structs.HostLayout
 	Network uint64
@@ -340,9 +346,9 @@ const (
 	ShuntMapFloatingIps       = "floating_ips"
 	ShuntMapFlows             = "flows"
 	ShuntMapGenerations       = "generations"
+	ShuntMapKillSwitch        = "kill_switch"
 	ShuntMapLearned           = "learned"
 	ShuntMapMacs              = "macs"
-	ShuntMapMode              = "mode"
 	ShuntMapNode              = "node"
 	ShuntMapNotes             = "notes"
 	ShuntMapPeers             = "peers"
@@ -420,9 +426,9 @@ type ShuntMapSpecs struct {
 	FloatingIps       *ebpf.MapSpec `ebpf:"floating_ips"`
 	Flows             *ebpf.MapSpec `ebpf:"flows"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
+	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
-	Mode              *ebpf.MapSpec `ebpf:"mode"`
 	Node              *ebpf.MapSpec `ebpf:"node"`
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
@@ -468,9 +474,9 @@ type ShuntMaps struct {
 	FloatingIps       *ebpf.Map `ebpf:"floating_ips"`
 	Flows             *ebpf.Map `ebpf:"flows"`
 	Generations       *ebpf.Map `ebpf:"generations"`
+	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
 	Macs              *ebpf.Map `ebpf:"macs"`
-	Mode              *ebpf.Map `ebpf:"mode"`
 	Node              *ebpf.Map `ebpf:"node"`
 	Notes             *ebpf.Map `ebpf:"notes"`
 	Peers             *ebpf.Map `ebpf:"peers"`
@@ -490,9 +496,9 @@ func (m *ShuntMaps) Close() error {
 		m.FloatingIps,
 		m.Flows,
 		m.Generations,
+		m.KillSwitch,
 		m.Learned,
 		m.Macs,
-		m.Mode,
 		m.Node,
 		m.Notes,
 		m.Peers,

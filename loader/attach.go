@@ -82,19 +82,27 @@ func (f *FastPath) attachXDP(ifindex maps.Ifindex, program *ebpf.Program) error 
 	})
 }
 
-// Detach takes the programs off a device, which need not exist any more.
-func (f *FastPath) Detach(ifindex maps.Ifindex) error {
+// Detach takes the programs off a device, which need not exist any more. It reports whether that has freed the
+// place of the device's ingress qdisc.
+func (f *FastPath) Detach(ifindex maps.Ifindex) (freedQdisc bool, err error) {
 	var errs []error
 	for _, at := range []point{xdpInput, tcIngress, tcEgress} {
 		errs = append(errs, unpinLink(linkPath(f.pinPath, ifindex, at)))
 	}
-	return errors.Join(append(errs, detachFilters(ifindex))...)
+	freedQdisc, err = detachFilters(ifindex)
+	return freedQdisc, errors.Join(append(errs, err)...)
 }
 
-// DetachAllBut takes the programs, an earlier agent's too, off every device that keep does not name.
-func (f *FastPath) DetachAllBut(keep map[maps.Ifindex]Role) error { return detachAllBut(f.pinPath, keep) }
+// DetachAllBut takes the programs, an earlier agent's too, off every device but those to keep.
+func (f *FastPath) DetachAllBut(keep func(maps.Ifindex) bool) error {
+	return detachAllBut(f.pinPath, keep)
+}
 
-func detachAllBut(pinPath string, keep map[maps.Ifindex]Role) error {
+func detachAll(pinPath string) error {
+	return detachAllBut(pinPath, func(maps.Ifindex) bool { return false })
+}
+
+func detachAllBut(pinPath string, keep func(maps.Ifindex) bool) error {
 	return errors.Join(unpinLinksBut(pinPath, keep), detachFiltersBut(keep))
 }
 

@@ -89,8 +89,9 @@ func TestAttachmentsOutliveAndFollowTheAgent(t *testing.T) {
 				second.noTCX = noTCX
 				must(t, second.Attach(kept, PortRole))
 				must(t, netlink.LinkDel(deviceAt(unplugged)))
-				must(t, second.Detach(unplugged))
-				must(t, second.DetachAllBut(map[maps.Ifindex]Role{kept: PortRole}))
+				_, err := second.Detach(unplugged)
+				must(t, err)
+				must(t, second.DetachAllBut(func(device maps.Ifindex) bool { return device == kept }))
 				wantPort(t, second, kept)
 				wantBare(t, stale)
 
@@ -113,7 +114,8 @@ func TestADeviceWithAForeignFilterIsRefused(t *testing.T) {
 	if err := f.Attach(device, PortRole); !errors.Is(err, ErrForeignFilter) {
 		t.Fatalf("got %v, want ErrForeignFilter", err)
 	}
-	must(t, f.Detach(device))
+	_, err := f.Detach(device)
+	must(t, err)
 	if _, foreign, err := filtersAt(device, tcIngress); err != nil || !foreign {
 		t.Fatalf("the other filter is gone (%v)", err)
 	}

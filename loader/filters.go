@@ -102,12 +102,12 @@ func addClsact(ifindex maps.Ifindex) error {
 }
 
 // detachFilters also removes a qdisc that it leaves empty, because OVS needs its place to police the device.
-func detachFilters(ifindex maps.Ifindex) error {
+func detachFilters(ifindex maps.Ifindex) (freedQdisc bool, err error) {
 	var removed, inUse bool
 	for _, at := range []point{tcIngress, tcEgress} {
 		ours, foreign, err := filtersAt(ifindex, at)
 		if err != nil {
-			return err
+			return false, err
 		}
 		inUse = inUse || foreign
 		if ours == nil {
@@ -116,15 +116,16 @@ func detachFilters(ifindex maps.Ifindex) error {
 		removed = true
 		attrs := ours.FilterAttrs
 		if err := netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: attrs, FilterType: ours.Type()}); !goneOrNil(err) {
-			return fmt.Errorf("remove a TC filter: %w", err)
+			return false, fmt.Errorf("remove a TC filter: %w", err)
 		}
 	}
-	if removed && !inUse {
-		if err := netlink.QdiscDel(clsactOn(ifindex)); !goneOrNil(err) {
-			return fmt.Errorf("remove a clsact qdisc: %w", err)
-		}
+	if !removed || inUse {
+		return false, nil
 	}
-	return nil
+	if err := netlink.QdiscDel(clsactOn(ifindex)); !goneOrNil(err) {
+		return false, fmt.Errorf("remove a clsact qdisc: %w", err)
+	}
+	return true, nil
 }
 
 // goneOrNil accepts that the device, or another process that detaches, was quicker.
@@ -132,7 +133,7 @@ func goneOrNil(err error) bool {
 	return err == nil || errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL)
 }
 
-func detachFiltersBut(keep map[maps.Ifindex]Role) error {
+func detachFiltersBut(keep func(maps.Ifindex) bool) error {
 	qdiscs, err := netlink.QdiscList(nil)
 	for retries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && retries < 5; retries++ {
 		qdiscs, err = netlink.QdiscList(nil)
@@ -143,8 +144,9 @@ func detachFiltersBut(keep map[maps.Ifindex]Role) error {
 	var errs []error
 	for _, qdisc := range qdiscs {
 		ifindex := maps.Ifindex(qdisc.Attrs().LinkIndex)
-		if _, kept := keep[ifindex]; !kept && qdisc.Type() == "clsact" {
-			errs = append(errs, detachFilters(ifindex))
+		if qdisc.Type() == "clsact" && !keep(ifindex) {
+			_, err := detachFilters(ifindex)
+			errs = append(errs, err)
 		}
 	}
 	return errors.Join(errs...)

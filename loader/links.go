@@ -86,7 +86,7 @@ func unpinLink(path string) error {
 	return nil
 }
 
-func unpinLinksBut(pinPath string, keep map[maps.Ifindex]Role) error {
+func unpinLinksBut(pinPath string, keep func(maps.Ifindex) bool) error {
 	folder := filepath.Join(pinPath, linksFolder)
 	pins, err := os.ReadDir(folder)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -96,7 +96,7 @@ func unpinLinksBut(pinPath string, keep map[maps.Ifindex]Role) error {
 	for _, pin := range pins {
 		number, _, _ := strings.Cut(pin.Name(), "-")
 		ifindex, err := strconv.ParseUint(number, 10, 32)
-		if _, kept := keep[maps.Ifindex(ifindex)]; err == nil && !kept {
+		if err == nil && !keep(maps.Ifindex(ifindex)) {
 			errs = append(errs, unpinLink(filepath.Join(folder, pin.Name())))
 		}
 	}

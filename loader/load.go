@@ -33,11 +33,12 @@ func (h Hook) programs() []string {
 	return []string{bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm}
 }
 
-// FastPath is the loaded programs and their maps. Only Mode and Counters may be called from several goroutines.
+// FastPath is the loaded programs and their maps. Only KillSwitch and Counters may be called from several goroutines.
 type FastPath struct {
 	pinPath    string
 	hook       Hook
 	collection *ebpf.Collection
+	build      ebpf.MapID
 	node       bpf.ShuntNode
 	// noTCX records that the kernel has refused a tcx link, as those before 6.6 do.
 	noTCX bool
@@ -106,7 +107,11 @@ func (f *FastPath) initialise(settings model.FastPathSettings) (err error) {
 	if f.node.LeaseJiffies, err = jiffies(settings.Lease); err != nil {
 		return err
 	}
-	return errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest()))
+	if err := errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
+		return err
+	}
+	f.build, err = checkBuild(f.pinPath)
+	return err
 }
 
 func (f *FastPath) writeNode() error {
@@ -122,8 +127,19 @@ func (f *FastPath) Close() { f.collection.Close() }
 // Hook returns the kind of input hook.
 func (f *FastPath) Hook() Hook { return f.hook }
 
-// Mode returns the position of the kill switch.
-func (f *FastPath) Mode() (Mode, error) { return readMode(f.collection.Maps[bpf.ShuntMapMode]) }
+// KillSwitch returns the state of the kill switch.
+func (f *FastPath) KillSwitch() (KillSwitch, error) {
+	return readKillSwitch(f.collection.Maps[bpf.ShuntMapKillSwitch])
+}
+
+// CheckPins fails if the pins have been removed or replaced, so that the kill switch no longer reaches the programs.
+func (f *FastPath) CheckPins() error {
+	build, err := checkBuild(f.pinPath)
+	if err == nil && build != f.build {
+		return errors.New("the pinned maps have been replaced")
+	}
+	return err
+}
 
 // Counters returns what has been counted since the maps were made.
 func (f *FastPath) Counters() (maps.Counters, error) {

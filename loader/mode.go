@@ -21,45 +21,62 @@ const (
 	Detached = Mode(bpf.ShuntModeMODE_DETACHED)
 )
 
-// ReadMode returns the position of the kill switch.
-func ReadMode(pinPath string) (Mode, error) {
-	m, err := openPinned(pinPath, bpf.ShuntMapMode)
-	if err != nil {
-		return Off, err
+// KillSwitch is the state of the kill switch.
+type KillSwitch struct {
+	Mode Mode
+	// Detachments grows whenever the programs are detached.
+	Detachments uint32
+}
+
+// Reason says why the fast path is not on, or is empty.
+func (m Mode) Reason() string {
+	switch m {
+	case On:
+		return ""
+	case Detached:
+		return `detached by "shunt fastpath detach"`
+	default:
+		return `switched off by "shunt fastpath off"`
 	}
-	defer m.Close()
-	return readMode(m)
 }
 
 func readMode(m *ebpf.Map) (Mode, error) {
-	var mode Mode
-	if err := m.Lookup(only, &mode); err != nil {
-		return Off, fmt.Errorf("read the kill switch: %w", err)
+	state, err := readKillSwitch(m)
+	return state.Mode, err
+}
+
+func readKillSwitch(m *ebpf.Map) (KillSwitch, error) {
+	var state KillSwitch
+	if err := m.Lookup(only, &state); err != nil {
+		return KillSwitch{Mode: Off}, fmt.Errorf("read the kill switch: %w", err)
 	}
-	return mode, nil
+	return state, nil
 }
 
 // SetMode moves the kill switch. Packets obey it as soon as it returns.
 func SetMode(pinPath string, mode Mode) error {
-	m, err := openPinned(pinPath, bpf.ShuntMapMode)
+	m, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
 	if err != nil {
 		return err
 	}
 	defer m.Close()
-	before, err := readMode(m)
+	state, err := readKillSwitch(m)
 	if err != nil {
 		return err
 	}
-	if mode == On && before != On {
+	if mode == On && state.Mode != On {
 		if err := forgetResets(pinPath); err != nil {
 			return err
 		}
 	}
-	if err := m.Put(only, mode); err != nil {
+	if state.Mode = mode; mode == Detached {
+		state.Detachments++
+	}
+	if err := m.Put(only, state); err != nil {
 		return fmt.Errorf("move the kill switch: %w", err)
 	}
 	if mode == Detached {
-		return detachAllBut(pinPath, nil)
+		return detachAll(pinPath)
 	}
 	return nil
 }

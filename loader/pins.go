@@ -45,7 +45,7 @@ func makePinPath(pinPath string) error {
 
 func openPinned(pinPath, name string) (*ebpf.Map, error) {
 	m, err := ebpf.LoadPinnedMap(filepath.Join(pinPath, name), nil)
-	if errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, fs.ErrNotExist) || err != nil && outsideBPFFileSystem(pinPath) {
 		return nil, fmt.Errorf("%w under %s", ErrNotLoaded, pinPath)
 	}
 	if err != nil {
@@ -102,14 +102,19 @@ func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
 // operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
 func Unload(pinPath string) error {
 	// The kill switch marks the folder as ours: pin_path may name one that is not.
-	mode, err := ReadMode(pinPath)
+	killSwitch, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
+	if errors.Is(err, ErrNotLoaded) {
+		return nil
+	}
 	if err != nil {
-		if errors.Is(err, ErrNotLoaded) || !onBPFFileSystem(pinPath) {
-			return nil
-		}
 		return err
 	}
-	if err := detachAllBut(pinPath, nil); err != nil {
+	defer killSwitch.Close()
+	mode, err := readMode(killSwitch)
+	if err != nil {
+		return err
+	}
+	if err := detachAll(pinPath); err != nil {
 		return err
 	}
 	spec, err := bpf.LoadShunt()
@@ -119,7 +124,7 @@ func Unload(pinPath string) error {
 	// The L3 agent trusts the other maps while "build" is there, so that goes first.
 	errs := []error{removePin(pinPath, bpf.ShuntMapBuild)}
 	for name := range spec.Maps {
-		if isPinned(name) && (name != bpf.ShuntMapMode || mode == On) {
+		if isPinned(name) && (name != bpf.ShuntMapKillSwitch || mode == On) {
 			errs = append(errs, removePin(pinPath, name))
 		}
 	}
@@ -129,9 +134,10 @@ func Unload(pinPath string) error {
 // isPinned tells maps from the programs' constants, which live in sections such as .rodata.
 func isPinned(name string) bool { return name[0] != '.' }
 
-func onBPFFileSystem(path string) bool {
+func outsideBPFFileSystem(path string) bool {
 	var stat unix.Statfs_t
-	return unix.Statfs(path, &stat) == nil && uint32(stat.Type) == unix.BPF_FS_MAGIC
+	err := unix.Statfs(path, &stat)
+	return errors.Is(err, unix.ENOTDIR) || errors.Is(err, fs.ErrNotExist) || err == nil && uint32(stat.Type) != unix.BPF_FS_MAGIC
 }
 
 func removePin(folder, name string) error {

@@ -60,7 +60,7 @@ func (r *Routers) Refresh() (Mode, error) {
 	if err := r.open.setAliveUntil(uint64(monotonic() + silenceLimit)); err != nil {
 		return Off, err
 	}
-	return readMode(r.open.kernel[bpf.ShuntMapMode])
+	return readMode(r.open.kernel[bpf.ShuntMapKillSwitch])
 }
 
 // abandon ends the leases in maps that will no longer be kept up to date: programs may still be using them.
@@ -103,7 +103,7 @@ func (r *Routers) Resets() (map[model.RouterID][]maps.Reset, error) {
 	if r.open == nil {
 		return nil, nil
 	}
-	if mode, err := readMode(r.open.kernel[bpf.ShuntMapMode]); err != nil || mode != On {
+	if mode, err := readMode(r.open.kernel[bpf.ShuntMapKillSwitch]); err != nil || mode != On {
 		return nil, err
 	}
 	due, err := r.open.resets.due()
@@ -132,9 +132,6 @@ func (r *Routers) Close() {
 
 // UnloadRouters ends all leases of routed flows and empties the L3 agent's maps, if this build has any pinned.
 func UnloadRouters(pinPath string) error {
-	if !onBPFFileSystem(pinPath) {
-		return nil
-	}
 	build, err := checkBuild(pinPath)
 	if errors.Is(err, ErrNotLoaded) || errors.Is(err, errOtherBuild) {
 		return nil
@@ -166,7 +163,7 @@ type routerMaps struct {
 func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	m := &routerMaps{build: build, kernel: map[string]*ebpf.Map{}, slots: map[model.RouterID]maps.Slot{}}
 	for _, name := range []string{
-		bpf.ShuntMapMode, bpf.ShuntMapResets, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations,
+		bpf.ShuntMapKillSwitch, bpf.ShuntMapResets, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps,
 	} {
 		kernel, err := openPinned(pinPath, name)

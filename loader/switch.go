@@ -95,7 +95,7 @@ func (s *Switch) RenewTransit() error { return s.Renew(maps.Slot(bpf.ShuntSlotSL
 
 // Resets returns the connections that have become due for expiry since the last call.
 func (s *Switch) Resets() ([]maps.Reset, error) {
-	if mode, err := s.fastPath.Mode(); err != nil || mode != On {
+	if state, err := s.fastPath.KillSwitch(); err != nil || state.Mode != On {
 		return nil, err
 	}
 	return s.resets.due()

@@ -62,7 +62,7 @@ type Port struct {
 	Acceleration
 }
 
-// Acceleration says whether the fast path serves something, and why not if it does not.
+// Acceleration says whether the fast path serves something. Reason says why not, or which part of it stays slow.
 type Acceleration struct {
 	Accelerated bool   `json:"accelerated"`
 	Reason      string `json:"reason,omitempty"`
@@ -81,4 +81,7 @@ type FastPath struct {
 	Hits        uint64            `json:"hits"`
 	Misses      uint64            `json:"misses"`
 	MissReasons map[string]uint64 `json:"miss_reasons"`
+	// Leases counts the leases granted, renewals included, and CacheFull those for which the cache had no room.
+	Leases    uint64 `json:"leases"`
+	CacheFull uint64 `json:"cache_full"`
 }

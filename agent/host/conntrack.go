@@ -40,22 +40,3 @@ func (f connectionFilter) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
 		NewDestination: netip.AddrPortFrom(toAddr(flow.Reverse.SrcIP), flow.Reverse.SrcPort),
 	})
 }
-
-// tuneConntrack lets TCP connections live although conntrack sees only a few of their segments. It must not judge
-// windows or resets by what it last saw, nor give up on data whose acknowledgement went around it.
-func (p *pass) tuneConntrack() error {
-	const tcp = "net/netfilter/nf_conntrack_tcp_"
-	var established string
-	if err := p.ns.do(func() (err error) {
-		established, err = readSysctl(tcp + "timeout_established")
-		return err
-	}); err != nil {
-		return err
-	}
-	return p.setSysctls([]router.Sysctl{
-		{Path: tcp + "be_liberal", Value: "1"},
-		{Path: tcp + "timeout_unacknowledged", Value: established},
-		{Path: tcp + "timeout_max_retrans", Value: established},
-		{Path: tcp + "ignore_invalid_rst", Value: "1"},
-	})
-}

@@ -96,7 +96,7 @@ func (p *pass) apply(ctx context.Context) error {
 		return err
 	}
 	if p.node.accelerated {
-		p.Untuned = p.tuneConntrack()
+		p.Untuned = p.ns.do(func() error { return TolerateBypass(true) })
 	}
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
 	if err := p.revokeConnections(retired); err != nil {

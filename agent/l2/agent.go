@@ -90,6 +90,7 @@ type Agent struct {
 	tunnels      tunnelState
 
 	revocations revocations
+	fast        *accelerator
 	// flushBefore and flushAfter are the connections to forget before and after the next write of flows.
 	flushBefore, flushAfter set[connections]
 }
@@ -113,12 +114,14 @@ func New(options Options, source Source) *Agent {
 		revocations:  newRevocations(),
 	}
 	a.declareBridges()
+	a.fast = newAccelerator(a)
 	return a
 }
 
 // Run keeps the bridges in step with the source until ctx ends. It leaves them forwarding.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.db.Close()
+	defer a.fast.close()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.loop(ctx, group) })
 	return group.Wait()
@@ -140,12 +143,14 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		}
 		// The source may reach its server over a physical bridge, so it starts only once they all forward.
 		first := !a.started && err == nil
+		a.fast.dirtyPorts.addAll(a.dirty.unreported)
 		a.report(written, first)
 		if first {
 			group.Go(func() error { return a.runSource(ctx, updates) })
 		}
 		if written {
 			a.revocations.start(ctx, group, a.switchd)
+			a.fast.reconcile(ctx)
 		}
 		a.publish(err)
 
@@ -173,6 +178,10 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.finishRevocation(err)
 		case <-drift.C:
 			a.checkDrift(ctx)
+			a.fast.checkDrift()
+		case <-a.fast.ticks:
+			a.fast.tick()
+		case <-a.fast.unfinished(written):
 		case <-retry:
 			retry = nil
 			a.dirty.ports.addAll(a.failed)

@@ -19,6 +19,7 @@ func (a *Agent) absorb(changes ovs.Changes) {
 		iface, _ := a.db.Interface(name)
 		a.absorbDevice(name, iface)
 		a.absorbTunnel(name, iface)
+		a.fast.surveyDue = a.fast.surveyDue || iface.Bridge != a.integration.name
 	}
 }
 

@@ -22,7 +22,9 @@ func (a *Agent) reconcile(ctx context.Context) (written bool, err error) {
 		for _, p := range a.ports {
 			a.revoke(p)
 		}
+		a.fast.surveyDue = true
 	}
+	a.fast.suspend(a.revocations.staged)
 	return a.write(ctx)
 }
 

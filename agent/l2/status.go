@@ -61,11 +61,8 @@ func (a *Agent) Status() admin.SwitchStatus {
 	status := admin.SwitchStatus{
 		Status:   admin.Status{Host: a.settings.Host, Source: a.source.Status(), Warnings: a.options.Warnings},
 		Datapath: a.settings.OVS.Datapath,
-		FastPath: admin.FastPath{MissReasons: map[string]uint64{}},
 	}
 	status.Sync, status.Ports = a.board.read()
-	if !a.options.FastPath.Enabled {
-		status.FastPath.Reason = "acceleration is not configured"
-	}
+	a.fast.board.fill(&status)
 	return status
 }

@@ -183,6 +183,7 @@ func (a *Agent) compilePeer(peer netip.Addr, existed bool) {
 		return
 	}
 	put(a.tunnels.ports, peer, now, now != 0)
+	a.fast.dirtyPeers.add(peer)
 	compiler := a.tunnelCompiler()
 	if old != 0 {
 		a.tunnel.purge = append(a.tunnel.purge, compiler.LearnedBehind(old))

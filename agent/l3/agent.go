@@ -45,6 +45,7 @@ type Agent struct {
 	log    *slog.Logger
 	source Source
 	node   *host.Node
+	fast   *accelerator
 
 	// calls carries functions that are to run on the loop.
 	calls   chan func()
@@ -74,7 +75,7 @@ func New(config Config, source Source) (*Agent, error) {
 		return nil, err
 	}
 	return &Agent{
-		config: config, log: config.Log, source: source, node: node,
+		config: config, log: config.Log, source: source, node: node, fast: newAccelerator(config.FastPath, node, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}),
 		queue: newQueue(), listing: chore{due: true},
 	}, nil
@@ -83,10 +84,12 @@ func New(config Config, source Source) (*Agent, error) {
 // Run follows the source until ctx ends. The routers and their daemons stay, unless cleanup_on_shutdown is set.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.node.Close()
+	defer a.fast.close()
 	notices := make(chan model.RouterNotice)
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.source.Run(groupCtx, notices) })
 	group.Go(func() error { return a.loop(groupCtx, notices) })
+	group.Go(func() error { return a.fast.run(groupCtx) })
 	err := group.Wait()
 	a.tasks.Wait()
 	if ctx.Err() == nil {

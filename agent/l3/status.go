@@ -55,5 +55,6 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 		status.Interfaces, status.Gateway = len(plan.Router.Interfaces), plan.Router.Gateway != nil
 		status.FloatingIPs, status.Warnings = len(plan.FloatingIPs), plan.Warnings
 	}
+	status.Acceleration = a.fast.status(e.id)
 	return status, true
 }

@@ -36,6 +36,11 @@ func (p *Port) Filtered() bool { return p.PortSecurity && !p.NetworkOwned() }
 // NetworkOwned reports whether the port is one of Neutron's own, such as a router's or a DHCP server's.
 func (p *Port) NetworkOwned() bool { return strings.HasPrefix(p.Owner, "network:") }
 
+// BelongsToRouter reports whether the port is one of a router's interfaces or its gateway.
+func (p *Port) BelongsToRouter() bool {
+	return p.Owner == "network:router_interface" || p.Owner == "network:router_gateway"
+}
+
 // Sources returns what the port may send from: its fixed addresses first, then its address pairs.
 func (p *Port) Sources() []AddressPair {
 	sources := make([]AddressPair, 0, len(p.IPs)+len(p.AddressPairs))

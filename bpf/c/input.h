@@ -6,9 +6,9 @@
 
 INLINE bool switched_on(void)
 {
-	const enum mode *current = bpf_map_lookup_elem(&mode, &(__u32){ 0 });
+	const struct kill_switch *current = bpf_map_lookup_elem(&kill_switch, &(__u32){ 0 });
 
-	return current && *current == MODE_ON;
+	return current && current->mode == MODE_ON;
 }
 
 INLINE const struct node *this_node(void)

@@ -7,12 +7,18 @@
 /* The kill switch. Every release must be able to work it, so this map's layout never changes. */
 enum mode { MODE_ON, MODE_OFF, MODE_DETACHED };
 
+struct kill_switch {
+	enum mode mode;
+	/* Grows whenever the programs are detached, so that the agent notices even if the switch is soon back on. */
+	__u32 detachments;
+};
+
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1);
 	__type(key, __u32);
-	__type(value, enum mode);
-} mode SEC(".maps");
+	__type(value, struct kill_switch);
+} kill_switch SEC(".maps");
 
 struct node {
 	/* Keys every hash, so that a guest cannot aim at another flow's entry. */

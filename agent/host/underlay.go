@@ -1,0 +1,57 @@
+package host
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+
+	"shunt/agent/model"
+)
+
+// Device is an Ethernet device of the node itself.
+type Device struct {
+	Name  string
+	Index int
+	MTU   int
+	MAC   model.MAC
+}
+
+// DeviceWithAddress returns the device that holds addr.
+func DeviceWithAddress(addr netip.Addr) (Device, error) {
+	addresses, err := consistent(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return Device{}, fmt.Errorf("list addresses: %w", err)
+	}
+	for _, address := range addresses {
+		if toAddr(address.IP) == addr {
+			return describeDevice(netlink.LinkByIndex(address.LinkIndex))
+		}
+	}
+	return Device{}, fmt.Errorf("no device has the address %s", addr)
+}
+
+// DeviceNamed returns the device of that name.
+func DeviceNamed(name string) (Device, error) { return describeDevice(netlink.LinkByName(name)) }
+
+func describeDevice(link netlink.Link, err error) (Device, error) {
+	if err != nil {
+		return Device{}, fmt.Errorf("look a device up: %w", err)
+	}
+	attrs := link.Attrs()
+	if attrs.EncapType != "ether" || len(attrs.HardwareAddr) != len(model.MAC{}) {
+		return Device{}, fmt.Errorf("%s is not an Ethernet device", attrs.Name)
+	}
+	return Device{Name: attrs.Name, Index: attrs.Index, MTU: attrs.MTU, MAC: model.MAC(attrs.HardwareAddr)}, nil
+}
+
+// UnderIPsec reports whether an IPsec policy covers traffic from or to addr. A kernel without IPsec has none.
+func UnderIPsec(addr netip.Addr) bool {
+	policies, _ := consistent(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(netlink.FAMILY_ALL) })
+	for _, policy := range policies {
+		if len(policy.Tmpls) > 0 && (policy.Src.Contains(addr.AsSlice()) || policy.Dst.Contains(addr.AsSlice())) {
+			return true
+		}
+	}
+	return false
+}
