@@ -1,0 +1,66 @@
+# `make build` needs only Go. The other targets install the Debian packages that they lack, and need root.
+
+GO ?= go
+LINT_VERSION := v2.15.0
+LINT := bin/golangci-lint-$(LINT_VERSION)
+GENERATED := bpf/shunt_bpfel.go bpf/shunt_bpfel.o
+
+# Debian keeps OVS's daemons and iptables outside an ordinary user's PATH.
+export PATH := $(PATH):/usr/sbin:/sbin
+export SHUNT_BIN := $(CURDIR)/bin/shunt
+
+# The suites compete for processors, and each is laid out to have them to itself.
+.NOTPARALLEL:
+.PHONY: build demo bench generate lint test test-unit test-traffic test-neutron test-guest clean
+
+build:
+	CGO_ENABLED=0 $(GO) build -trimpath -o bin/shunt ./cmd/shunt
+
+demo: build
+	scripts/install-packages lab
+	bin/shunt demo
+
+bench: build
+	scripts/install-packages lab guest
+	ICOUNT=1 OUT=bin scripts/guest sh -c 'bin/shunt bench --json $(if $(ONLY),--only $(ONLY)) >bin/bench.json'
+	@cat bin/bench.json
+
+generate:
+	scripts/install-packages bpf
+	$(GO) generate ./...
+
+# Generating runs clang with -Wall -Wextra -Werror.
+lint: $(LINT)
+	sha256sum $(GENERATED) >bin/generated.sum
+	$(MAKE) generate
+	@sha256sum --quiet --check bin/generated.sum || { echo 'generated files were out of date; commit the new ones' >&2; exit 1; }
+	$(GO) mod tidy -diff
+	$(LINT) run
+
+$(LINT):
+	GOBIN=$(CURDIR)/bin $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+	mv bin/golangci-lint $@
+
+test: test-unit test-traffic test-neutron test-guest
+
+# Includes the tests of the eBPF programs, through BPF_PROG_TEST_RUN.
+test-unit:
+	scripts/install-packages lab test
+	$(GO) test -race -count=1 ./...
+
+test-traffic: build
+	scripts/install-packages lab test
+	$(GO) test -tags e2e -count=1 -p 1 -timeout 20m ./test/lab ./test/traffic
+
+test-neutron: build
+	scripts/install-packages lab test
+	$(GO) test -tags e2e -count=1 -timeout 30m ./test/neutron
+
+# KERNEL=6.12 chooses the other guest kernel.
+test-guest: build
+	scripts/install-packages lab test guest
+	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./loader ./test/traffic
+	scripts/guest env SHUNT_BIN=$(SHUNT_BIN) sh -c 'bin/loader.test && cd test/traffic && ../../bin/traffic.test -test.timeout 45m'
+
+clean:
+	rm -rf bin
