@@ -1,0 +1,201 @@
+//go:build e2e
+
+// Package l2_test runs the L2 agent and its OVS client inside the test, against real daemons. A test is the agent's
+// source here, so it can hold back what a topology file says all at once.
+package l2_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"shunt/agent/admin"
+	"shunt/agent/l2"
+	"shunt/agent/model"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+// node is a lab with one node.
+type node struct {
+	*lab.Node
+	t   *testing.T
+	ctx context.Context
+}
+
+func newNode(t *testing.T) *node {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	t.Cleanup(cancel)
+	n := &node{t: t, ctx: ctx}
+	var err error
+	n.Node, err = labtest.New(t).AddNode(ctx, "node1", netip.Addr{})
+	n.must(err)
+	return n
+}
+
+func (n *node) must(err error) {
+	n.t.Helper()
+	if err != nil {
+		n.t.Fatal(err)
+	}
+}
+
+func (n *node) await(check func() error) {
+	n.t.Helper()
+	n.must(lab.Await(n.ctx, check))
+}
+
+func (n *node) run(argv ...string) string {
+	n.t.Helper()
+	output, err := n.Run(n.ctx, argv...)
+	n.must(err)
+	return strings.TrimSpace(output)
+}
+
+// flows returns a bridge's flows with their cookies, sorted.
+func (n *node) flows(bridge string, filter ...string) string {
+	n.t.Helper()
+	return n.run(append([]string{"ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "--rsort", "dump-flows", bridge}, filter...)...)
+}
+
+func (n *node) ovsSettings() model.OVSSettings {
+	return model.OVSSettings{
+		Connection: "unix:" + n.Path("/run/openvswitch/db.sock"), RunDir: n.Path("/run/openvswitch"),
+		Timeout: time.Minute, IntegrationBridge: lab.IntegrationBridge, Datapath: n.Datapath,
+	}
+}
+
+// plug plugs a VM in, and returns an answer that puts it on a VXLAN network.
+func (n *node) plug(number byte, vni model.SegmentID, groups ...model.GroupID) *model.Port {
+	n.t.Helper()
+	port := &model.Port{
+		ID: model.PortID(fmt.Sprint("vm", number)), MAC: model.MAC{0xfa, 5: number},
+		Network: model.NetworkID(fmt.Sprint("net", vni)), Segment: model.Segment{Type: model.NetworkVXLAN, ID: vni},
+		IPs: []netip.Addr{netip.AddrFrom4([4]byte{10, 1, 0, number})}, AdminUp: true, PortSecurity: true, Groups: groups,
+	}
+	_, err := n.Plug(n.ctx, lab.VMSpec{Port: port.ID, MAC: port.MAC})
+	n.must(err)
+	return port
+}
+
+func answers(ports ...*model.Port) map[model.PortID]*model.Port {
+	byID := map[model.PortID]*model.Port{}
+	for _, port := range ports {
+		byID[port.ID] = port
+	}
+	return byID
+}
+
+// agent is a running L2 agent, and the source that drives it.
+type agent struct {
+	*node
+	l2   *l2.Agent
+	stop func()
+
+	running  chan struct{}
+	updates  chan<- model.SwitchUpdate
+	revision uint64
+
+	mu     sync.Mutex
+	events map[model.PortID][]model.PortState
+}
+
+type source struct{ *agent }
+
+func (s source) Run(ctx context.Context, updates chan<- model.SwitchUpdate) error {
+	s.updates = updates
+	close(s.running)
+	<-ctx.Done()
+	return nil
+}
+
+func (s source) Notify(event model.SwitchEvent) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for id, state := range event.Ports {
+		s.events[id] = append(s.events[id], state)
+	}
+}
+
+func (source) Status() model.SourceStatus { return model.SourceStatus{Kind: "test", Connected: true} }
+
+// startAgent returns when the agent has started its source.
+func (n *node) startAgent() *agent {
+	n.t.Helper()
+	a := &agent{node: n, running: make(chan struct{}), events: map[model.PortID][]model.PortState{}}
+	a.l2 = l2.New(l2.Options{Log: slog.New(slog.NewTextHandler(n.t.Output(), nil)), Switch: model.SwitchSettings{
+		OVS: n.ovsSettings(), Controller: "tcp:127.0.0.1:6633", Firewall: model.OVSFirewall,
+		BridgeMappings: map[string]string{"external": lab.ExternalBridge},
+		Tunnels: model.TunnelSettings{
+			Types: []model.NetworkType{model.NetworkVXLAN}, Bridge: "br-tun", IntegrationPatch: "patch-tun", TunnelPatch: "patch-int",
+			LocalIP: n.LocalIP, L2Population: true,
+		},
+	}}, source{a})
+	ctx, cancel := context.WithCancel(n.ctx)
+	ended := make(chan error, 1)
+	go func() { ended <- a.l2.Run(ctx) }()
+	select {
+	case <-a.running:
+	case err := <-ended:
+		cancel()
+		n.t.Fatalf("the agent ended without starting its source: %v", err)
+	}
+	a.stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-ended; err != nil {
+			n.t.Error(err)
+		}
+	})
+	n.t.Cleanup(a.stop)
+	return a
+}
+
+// send returns when the agent has made a pass with the update.
+func (a *agent) send(update model.SwitchUpdate) {
+	a.t.Helper()
+	a.revision++
+	update.Revision = a.revision
+	a.updates <- update
+	a.awaitSync(func(state admin.Sync) bool { return state.Revision == a.revision })
+}
+
+func (a *agent) awaitSync(wanted func(admin.Sync) bool) {
+	a.t.Helper()
+	a.await(func() error {
+		if status := a.l2.Status(); !wanted(status.Sync) {
+			return fmt.Errorf("status is %+v", status)
+		}
+		return nil
+	})
+}
+
+func inSync(state admin.Sync) bool { return state.InSync }
+
+func (a *agent) port(id model.PortID) admin.Port {
+	ports := a.l2.Status().Ports
+	if i := slices.IndexFunc(ports, func(p admin.Port) bool { return p.ID == id }); i >= 0 {
+		return ports[i]
+	}
+	return admin.Port{}
+}
+
+// awaitEvents waits until the source has heard exactly these states of a port, since it was last asked.
+func (a *agent) awaitEvents(id model.PortID, want ...model.PortState) {
+	a.t.Helper()
+	a.await(func() error {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		if !slices.Equal(a.events[id], want) {
+			return fmt.Errorf("events of %s are %v, want %v", id, a.events[id], want)
+		}
+		delete(a.events, id)
+		return nil
+	})
+}
