@@ -1,0 +1,325 @@
+//go:build e2e
+
+package traffic_test
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"shunt/agent/admin"
+	"shunt/agent/model"
+	"shunt/agent/topology"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+// routerTopology has its router on node1. The VMs "near" and "far" have floating IPs.
+const routerTopology = `
+nodes:
+  - {name: node1, tunnel_address: 10.91.0.1}
+  - {name: node2, tunnel_address: 10.91.0.2}
+networks:
+  - {name: blue, type: vxlan, vni: 1, subnets: [10.1.0.0/24, "fd00:1::/64"]}
+  - {name: green, type: vxlan, vni: 2, subnets: [10.2.0.0/24, "fd00:2::/64"]}
+  - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24, 198.51.100.0/24, "2001:db8::/64"]}
+  - {name: tagged, type: vlan, physical_network: external, vlan: 300, subnets: [192.0.2.0/24]}
+security_groups:
+  - name: open
+    rules:
+      - {direction: egress}
+      - {direction: ingress}
+      - {direction: egress, family: ipv6}
+      - {direction: ingress, family: ipv6}
+ports:
+  - {name: near, network: blue, node: node1, mac: "fa:16:3e:00:01:0a", addresses: [10.1.0.10, "fd00:1::10"], security_groups: [open]}
+  - {name: far, network: blue, node: node2, mac: "fa:16:3e:00:01:0b", addresses: [10.1.0.11, "fd00:1::11"], security_groups: [open]}
+  - {name: spare, network: blue, node: node1, mac: "fa:16:3e:00:01:0c", addresses: [10.1.0.12, "fd00:1::12"], port_security: false}
+  - {name: green1, network: green, node: node1, mac: "fa:16:3e:00:02:0a", addresses: [10.2.0.10, "fd00:2::10"], security_groups: [open]}
+  - {name: green2, network: green, node: node2, mac: "fa:16:3e:00:02:0b", addresses: [10.2.0.11, "fd00:2::11"], port_security: false}
+  - {name: tagged, network: tagged, node: node2, mac: "fa:16:3e:00:03:01", addresses: [192.0.2.1], port_security: false}
+routers:
+  - name: r1
+    node: node1
+    interfaces:
+      - {network: blue, addresses: [10.1.0.1, "fd00:1::1"]}
+      - {network: green, addresses: [10.2.0.1, "fd00:2::1"]}
+    gateway: {network: public, addresses: [203.0.113.2, "2001:db8::2"], next_hops: [203.0.113.1, "2001:db8::1"]}
+    floating_ips:
+      - {address: 203.0.113.10, fixed_ip: 10.1.0.10}
+      - {address: 203.0.113.11, fixed_ip: 10.1.0.11}
+`
+
+// routerProbePort is where every VM and the outside answer, by TCP and UDP.
+const routerProbePort = 7000
+
+// routerLab is a cluster with routerTopology. Its outside also has the addresses 198.18.0.1 and 2001:db8:ffff::1,
+// which only default routes lead to, and routes to the tenant networks.
+type routerLab struct {
+	*lab.Cluster
+	t     *testing.T
+	ctx   context.Context
+	node1 *lab.Member
+}
+
+func newRouterLab(t *testing.T, options lab.Options) *routerLab {
+	t.Helper()
+	cluster := labtest.Deploy(t, routerTopology, options)
+	ctx, cancel := context.WithTimeout(t.Context(), 15*time.Minute)
+	t.Cleanup(cancel)
+	r := &routerLab{cluster, t, ctx, cluster.Member("node1")}
+	r.must(r.Outside.AddAddress(lab.GuestNIC, netip.MustParsePrefix("2001:db8::1/64"), netip.MustParsePrefix("198.51.100.1/24")))
+	r.must(r.Outside.AddAddress("lo", netip.MustParsePrefix("198.18.0.1/32"), netip.MustParsePrefix("2001:db8:ffff::1/128")))
+	r.must(r.Outside.AddRoute(netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddr("203.0.113.2")))
+	r.must(r.Outside.AddRoute(netip.MustParsePrefix("fd00::/16"), netip.MustParseAddr("2001:db8::2")))
+	r.serve("outside", routerProbePort)
+	for _, port := range r.Topology.Ports {
+		r.serve(port.Name, routerProbePort)
+	}
+	return r
+}
+
+// step runs a part of a test, and then puts the topology back. The parts share the cluster, so a failure ends them all.
+func (r *routerLab) step(name string, run func(*routerLab)) {
+	r.t.Helper()
+	if !r.t.Run(name, func(t *testing.T) { run(&routerLab{r.Cluster, t, r.ctx, r.node1}) }) {
+		r.t.FailNow()
+	}
+	original, err := topology.Parse("original", []byte(routerTopology))
+	r.must(err)
+	want, err := original.Marshal()
+	r.must(err)
+	if have, _ := r.Topology.Marshal(); string(have) != string(want) {
+		r.must(r.Apply(r.ctx, original))
+	}
+}
+
+func (r *routerLab) must(err error) {
+	r.t.Helper()
+	if err != nil {
+		r.t.Fatal(err)
+	}
+}
+
+func (r *routerLab) await(check func() error) {
+	r.t.Helper()
+	ctx, cancel := context.WithTimeout(r.ctx, 90*time.Second)
+	defer cancel()
+	r.must(lab.Await(ctx, check))
+}
+
+func (r *routerLab) apply() {
+	r.t.Helper()
+	ctx, cancel := context.WithTimeout(r.ctx, 2*time.Minute)
+	defer cancel()
+	r.must(r.Apply(ctx, r.Topology))
+}
+
+func (r *routerLab) router() *topology.Router { return r.Topology.Router("r1") }
+
+// desired returns the router with its ports' IDs and MACs, which the topology derives.
+func (r *routerLab) desired() *model.Router { return r.Topology.Desired(r.router()) }
+
+// run runs a command on node1.
+func (r *routerLab) run(argv ...string) string {
+	r.t.Helper()
+	output, err := r.node1.Run(r.ctx, argv...)
+	r.must(err)
+	return strings.TrimSpace(output)
+}
+
+// inside runs a command in the router's namespace, the way that an operator would.
+func (r *routerLab) inside(argv ...string) string {
+	r.t.Helper()
+	return r.run(slices.Concat([]string{"ip", "netns", "exec", "qrouter-r1"}, argv)...)
+}
+
+func (r *routerLab) namespace() *lab.Namespace {
+	r.t.Helper()
+	ns, err := r.node1.OpenNamespace("qrouter-r1")
+	r.must(err)
+	r.t.Cleanup(ns.Close)
+	return ns
+}
+
+func (r *routerLab) status() admin.Router {
+	r.t.Helper()
+	status, err := r.node1.RoutingStatus(r.ctx)
+	r.must(err)
+	i := slices.IndexFunc(status.Routers, func(router admin.Router) bool { return router.ID == "r1" })
+	if i < 0 {
+		r.t.Fatalf("status lacks the router: %+v", status)
+	}
+	return status.Routers[i]
+}
+
+// restart stops node1's L3 agent, runs meanwhile, and starts the agent again.
+func (r *routerLab) restart(meanwhile func()) {
+	r.t.Helper()
+	r.must(r.node1.L3.Stop(r.ctx))
+	meanwhile()
+	r.must(r.node1.L3.Start(r.ctx))
+	ctx, cancel := context.WithTimeout(r.ctx, 2*time.Minute)
+	defer cancel()
+	r.must(r.Sync(ctx))
+}
+
+// at returns the namespace of a VM, or of the "outside".
+func (r *routerLab) at(name string) *lab.Namespace {
+	if name == "outside" {
+		return r.Outside
+	}
+	return r.VM(name).Namespace
+}
+
+// serve answers on a port until the test ends. It greets a TCP client with "NAME:PORT from SOURCE" and then echoes,
+// and answers a datagram with the same greeting and the datagram.
+func (r *routerLab) serve(name string, port int) {
+	r.t.Helper()
+	greeting := func(client net.Addr) []byte {
+		return fmt.Appendf(nil, "%s:%d from %s\n", name, port, client)
+	}
+	listener, err := r.at(name).Listen("tcp", fmt.Sprint(":", port))
+	r.must(err)
+	datagrams, err := r.at(name).ListenPacket("udp", fmt.Sprint(":", port))
+	r.must(err)
+	r.t.Cleanup(func() { listener.Close(); datagrams.Close() })
+	go func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go func() {
+				defer conn.Close()
+				defer context.AfterFunc(r.ctx, func() { conn.Close() })()
+				_, _ = conn.Write(greeting(conn.RemoteAddr()))
+				_, _ = io.Copy(conn, conn)
+			}()
+		}
+	}()
+	go func() {
+		for buffer := make([]byte, 1<<16); ; {
+			n, client, err := datagrams.ReadFrom(buffer)
+			if err != nil {
+				return
+			}
+			_, _ = datagrams.WriteTo(append(greeting(client), buffer[:n]...), client)
+		}
+	}()
+}
+
+// routedConn is a connection to a server of routerLab.serve.
+type routedConn struct {
+	net.Conn
+	reader *bufio.Reader
+	// server is "NAME:PORT", and source the client's address as that server last saw it.
+	server string
+	source netip.AddrPort
+	sent   int
+}
+
+// dial takes "ADDRESS" or "ADDRESS:PORT". It returns once the server has answered.
+func (r *routerLab) dial(from, network, to string, limit time.Duration) (*routedConn, error) {
+	if addr, err := netip.ParseAddr(to); err == nil {
+		to = netip.AddrPortFrom(addr, routerProbePort).String()
+	}
+	ctx, cancel := context.WithTimeout(r.ctx, limit)
+	defer cancel()
+	conn, err := r.at(from).Dial(ctx, network, to)
+	if err != nil {
+		return nil, err
+	}
+	c := &routedConn{Conn: conn, reader: bufio.NewReaderSize(conn, 1<<16)}
+	if err := c.exchange(limit); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	r.t.Cleanup(func() { conn.Close() })
+	return c, nil
+}
+
+// exchange sends one line, and waits for it to come back.
+func (c *routedConn) exchange(limit time.Duration) error {
+	c.sent++
+	request := fmt.Sprintf("request %d\n", c.sent)
+	if err := c.SetDeadline(time.Now().Add(limit)); err != nil {
+		return err
+	}
+	if _, err := io.WriteString(c, request); err != nil {
+		return err
+	}
+	for {
+		line, err := c.reader.ReadString('\n')
+		if err != nil || line == request {
+			return err
+		}
+		if server, source, ok := strings.Cut(strings.TrimSpace(line), " from "); ok {
+			c.server, c.source = server, netip.MustParseAddrPort(source)
+		}
+	}
+}
+
+// reaches waits until a new connection is answered by the server of that name, and checks the source that it sees.
+func (r *routerLab) reaches(from, network, to, server, source string) (conn *routedConn) {
+	r.t.Helper()
+	if !strings.Contains(server, ":") {
+		server = fmt.Sprint(server, ":", routerProbePort)
+	}
+	r.await(func() (err error) {
+		if conn, err = r.dial(from, network, to, 2*time.Second); err != nil {
+			return fmt.Errorf("%s to %s: %w", from, to, err)
+		}
+		return nil
+	})
+	if conn.server != server || conn.source.Addr().String() != source {
+		r.t.Fatalf("%s to %s by %s reached %s from %s, want %s from %s", from, to, network, conn.server, conn.source, server, source)
+	}
+	return conn
+}
+
+// routerSilence is how long a probe that must not get through is waited for.
+const routerSilence = 700 * time.Millisecond
+
+func (r *routerLab) blocked(from, to string) {
+	r.t.Helper()
+	if conn, err := r.dial(from, "tcp", to, routerSilence); err == nil {
+		r.t.Fatalf("%s to %s reached %s", from, to, conn.server)
+	}
+}
+
+func (r *routerLab) broken(conn *routedConn) {
+	r.t.Helper()
+	if err := conn.exchange(routerSilence); err == nil {
+		r.t.Fatalf("the connection to %s still reaches %s", conn.RemoteAddr(), conn.server)
+	}
+}
+
+func (r *routerLab) alive(conn *routedConn) {
+	r.t.Helper()
+	r.must(conn.exchange(30 * time.Second))
+}
+
+// everyPathWorks tries one connection of each kind.
+func (r *routerLab) everyPathWorks() {
+	r.t.Helper()
+	r.reaches("near", "tcp", "10.2.0.11", "green2", "10.1.0.10")
+	r.reaches("green1", "tcp", "198.18.0.1", "outside", "203.0.113.2")
+	r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1")
+}
+
+func (r *routerLab) expectText(what, text string, present bool, parts ...string) {
+	r.t.Helper()
+	for _, part := range parts {
+		if strings.Contains(text, part) != present {
+			r.t.Fatalf("%s: want %q present: %t, in:\n%s", what, part, present, text)
+		}
+	}
+}
