@@ -199,13 +199,13 @@ func (r *routerLab) extraRoutes() {
 }
 
 func (r *routerLab) addressScopes() {
-	r.reaches("near", "tcp", "10.2.0.10", "green1", "10.1.0.10")
+	r.reaches("spare", "tcp", "10.2.0.10", "green1", "10.1.0.12")
 	r.reaches("near", "tcp", "fd00:2::10", "green1", "fd00:1::10")
 	r.Topology.Network("blue").AddressScope = "private"
 	r.Topology.Network("green").AddressScope = "routable"
 	r.Topology.Network("public").AddressScope = "routable"
 	r.apply()
-	r.blocked("near", "10.2.0.10")
+	r.blocked("spare", "10.2.0.10")
 	r.blocked("green1", "10.1.0.10")
 	r.blocked("near", "fd00:2::10")
 	r.blocked("outside", "10.1.0.12")
@@ -217,7 +217,7 @@ func (r *routerLab) addressScopes() {
 
 	r.Topology.Network("green").AddressScope = "private"
 	r.apply()
-	r.reaches("near", "tcp", "10.2.0.10", "green1", "10.1.0.10")
+	r.reaches("spare", "tcp", "10.2.0.10", "green1", "10.1.0.12")
 	r.alive(open)
 }
 
