@@ -127,14 +127,16 @@ func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, erro
 
 func (m *meter) measureOVS(ctx context.Context, w workload) (measurement, error) {
 	got, err := m.measure(ctx, w)
+	// VMs and routers also send a few frames of their own, such as router solicitations.
+	tolerated := 100 + got.operations/100
 	switch {
 	case err != nil:
 		return got, err
 	case got.hits+got.misses > 0:
 		return got, fmt.Errorf("the fast path saw %d packets although it is detached", got.hits+got.misses)
-	case got.upcalls > got.operations/100:
+	case got.upcalls > tolerated:
 		return got, fmt.Errorf("OVS is not in steady state: %d upcalls in %d operations", got.upcalls, got.operations)
-	case got.strays > got.operations/100:
+	case got.strays > tolerated:
 		return got, fmt.Errorf("OVS floods: other VMs got %d frames in %d operations", got.strays, got.operations)
 	}
 	return got, nil

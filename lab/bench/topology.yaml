@@ -5,6 +5,8 @@ nodes:
 
 networks:
   - {name: blue, type: vxlan, vni: 101, subnets: [10.1.0.0/24]}
+  - {name: green, type: vxlan, vni: 102, subnets: [10.2.0.0/24]}
+  - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24]}
 
 security_groups:
   - name: bench
@@ -17,5 +19,18 @@ ports:
   - {name: udp-client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
   - {name: udp-local, node: node1, network: blue, mac: "fa:16:3e:00:01:12", addresses: [10.1.0.12], security_groups: [bench]}
   - {name: udp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [bench]}
+  - {name: udp-routed, node: node1, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
   - {name: tcp-local, node: node1, network: blue, mac: "fa:16:3e:00:01:21", addresses: [10.1.0.21], security_groups: [bench]}
   - {name: tcp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:22", addresses: [10.1.0.22], security_groups: [bench]}
+
+routers:
+  - name: router
+    node: node1
+    interfaces:
+      - {network: blue, addresses: [10.1.0.1]}
+      - {network: green, addresses: [10.2.0.1]}
+    gateway: {network: public, addresses: [203.0.113.2], next_hops: [203.0.113.1]}
+    floating_ips:
+      - {address: 203.0.113.12, fixed_ip: 10.1.0.12}
+      - {address: 203.0.113.13, fixed_ip: 10.1.0.13}
+      - {address: 203.0.113.21, fixed_ip: 10.1.0.21}

@@ -13,16 +13,11 @@ import (
 // outside stands for the machine on the external network where a workload names a port.
 const outside = ""
 
-// routerNode is the node that has the topology's router.
-const routerNode = "node1"
-
 type workload struct {
 	name    string
 	pattern load.Pattern
-	// client and server name ports of the topology.
+	// client and server name ports of the topology. From outside, the server is reached by its floating IP.
 	client, server string
-	// floatingIP is where the client sends, if not to the server's own address.
-	floatingIP netip.Addr
 }
 
 var workloads = []workload{
@@ -31,6 +26,10 @@ var workloads = []workload{
 	{name: "vxlan-bulk", pattern: load.Bulk, client: "tcp-local", server: "tcp-remote"},
 	{name: "vxlan-crr", pattern: load.Connections, client: "tcp-local", server: "tcp-remote"},
 	{name: "local-udp", pattern: load.Datagrams, client: "udp-client", server: "udp-local"},
+	{name: "fip-udp", pattern: load.Datagrams, client: outside, server: "udp-local"},
+	{name: "fip-rr", pattern: load.Requests, client: outside, server: "tcp-local"},
+	{name: "fip-vxlan-udp", pattern: load.Datagrams, client: outside, server: "udp-remote"},
+	{name: "routed-udp", pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
 }
 
 // Names returns the names of all workloads, in the order in which they run.
@@ -71,9 +70,10 @@ type route struct {
 
 func (w workload) route(c *lab.Cluster) route {
 	var r route
+	router := c.Topology.Routers[0]
 	locate := func(port string) end {
 		if port == outside {
-			return end{c.Outside, lab.OutsideAddress.Addr(), c.Member(routerNode).Node, lab.ExternalNIC}
+			return end{c.Outside, lab.OutsideAddress.Addr(), c.Member(router.Node).Node, lab.ExternalNIC}
 		}
 		vm := c.VM(port)
 		if vm.NIC == lab.PolledTap {
@@ -83,8 +83,11 @@ func (w workload) route(c *lab.Cluster) route {
 	}
 	r.client = locate(w.client)
 	r.server = locate(w.server)
-	if r.target = w.floatingIP; !r.target.IsValid() {
-		r.target = r.server.address
+	r.target = r.server.address
+	for _, floating := range router.FloatingIPs {
+		if w.client == outside && floating.FixedIP == r.server.address {
+			r.target = floating.Address
+		}
 	}
 	return r
 }

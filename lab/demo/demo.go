@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"time"
 
 	"shunt/agent/topology"
@@ -50,13 +51,18 @@ func Run(ctx context.Context, binary string, out io.Writer) error {
 	for _, port := range file.Ports {
 		d.item("VM %-6s  %-10s  on %s, VXLAN network %s", port.Name, port.Addresses[0], port.Node, port.Network)
 	}
-	for _, scene := range []func(context.Context) error{d.showSecurityGroup, d.showThroughput} {
+	router := file.Routers[0]
+	d.item("Router     %-10s  on %s, gateway %s", router.Interfaces[0].Addresses[0], router.Node, router.Gateway.Addresses[0])
+	for _, scene := range []func(context.Context) error{d.showSecurityGroup, d.showRouter, d.showThroughput} {
 		if err := scene(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
 }
+
+// floatingIP returns that of the VM called web.
+func (d demo) floatingIP() netip.Addr { return d.Topology.Routers[0].FloatingIPs[0].Address }
 
 func (d demo) heading(text string) { fmt.Fprintf(d.out, "\n%s\n", text) }
 

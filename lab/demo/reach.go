@@ -56,6 +56,25 @@ func (d demo) showSecurityGroup(ctx context.Context) error {
 	return nil
 }
 
+func (d demo) showRouter(ctx context.Context) error {
+	d.heading("Router: web has the floating IP " + d.floatingIP().String())
+	floating := netip.AddrPortFrom(d.floatingIP(), httpPort)
+	if _, err := connect(ctx, d.Outside, d.VM("web").Namespace, floating, allowedWithin); err != nil {
+		return err
+	}
+	d.item("outside -> %-15s  reaches web", floating)
+
+	outside := netip.AddrPortFrom(lab.OutsideAddress.Addr(), httpPort)
+	for _, name := range []string{"web", "client"} {
+		source, err := connect(ctx, d.VM(name).Namespace, d.Outside, outside, allowedWithin)
+		if err != nil {
+			return err
+		}
+		d.item("%-7s -> %-15s  arrives from %s", name, outside, source)
+	}
+	return nil
+}
+
 // connect makes a TCP connection to target, which must lead to server. It returns the source that server saw.
 func connect(ctx context.Context, client, server *lab.Namespace, target netip.AddrPort, limit time.Duration) (netip.Addr, error) {
 	listener, err := server.Listen("tcp4", fmt.Sprintf(":%d", target.Port()))

@@ -38,6 +38,7 @@ func (d demo) trials() []trial {
 	return []trial{
 		{"TCP, client -> web", load.Bulk, path(client.Namespace, web, web.IPv4())},
 		{"UDP, client -> web", load.Datagrams, path(client.Namespace, web, web.IPv4())},
+		{"UDP, outside -> floating IP", load.Datagrams, path(d.Outside, web, d.floatingIP())},
 	}
 }
 

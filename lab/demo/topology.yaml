@@ -4,6 +4,7 @@ nodes:
 
 networks:
   - {name: blue, type: vxlan, vni: 101, subnets: [10.1.0.0/24]}
+  - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24]}
 
 security_groups:
   - name: client
@@ -29,3 +30,12 @@ ports:
     mac: fa:16:3e:00:01:12
     addresses: [10.1.0.12]
     security_groups: [web]
+
+routers:
+  - name: router
+    node: node1
+    interfaces:
+      - {network: blue, addresses: [10.1.0.1]}
+    gateway: {network: public, addresses: [203.0.113.2], next_hops: [203.0.113.1]}
+    floating_ips:
+      - {address: 203.0.113.12, fixed_ip: 10.1.0.12}

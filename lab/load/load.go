@@ -43,7 +43,7 @@ var errTimeout = errors.New("nothing arrived in time")
 // Path is where traffic goes.
 type Path struct {
 	Client, Server *lab.Namespace
-	// Target is the IPv4 address that the client sends to. The server listens on its port, on every address.
+	// Target is the IPv4 address that the client sends to.
 	Target netip.AddrPort
 	// Polled are the VMs on the path whose taps must be relayed.
 	Polled []*lab.VM

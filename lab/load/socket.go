@@ -1,6 +1,7 @@
 package load
 
 import (
+	"errors"
 	"net/netip"
 	"unsafe"
 
@@ -17,8 +18,13 @@ func newSocket(kind int) (socket, error) {
 	return socket(fd), err
 }
 
-func (s socket) bind(port uint16) error {
-	return unix.Bind(int(s), &unix.SockaddrInet4{Port: int(port)})
+// bind takes the target's address, so that answers come from it. Behind NAT it takes every address.
+func (s socket) bind(target netip.AddrPort) error {
+	err := unix.Bind(int(s), &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: int(target.Port())})
+	if errors.Is(err, unix.EADDRNOTAVAIL) {
+		return unix.Bind(int(s), &unix.SockaddrInet4{Port: int(target.Port())})
+	}
+	return err
 }
 
 func (s socket) connect(to netip.AddrPort) error {

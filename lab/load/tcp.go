@@ -9,17 +9,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	bulkBurst = 4 * BulkBytes
-	// socketBuffer is fixed, because the kernel's own tuning depends on timing and would differ between runs.
-	socketBuffer = 4 * bulkBurst
-)
+const bulkBurst = 4 * BulkBytes
+
+// tcpSettings take out of TCP what depends on timing or on history, so that it sends the same packets over a fast
+// path and a slow one.
+var tcpSettings = map[string]string{
+	// Windows hold several bursts from the start.
+	"net/ipv4/tcp_rmem": "4096 4194304 4194304",
+	"net/ipv4/tcp_wmem": "4096 4194304 4194304",
+	// CUBIC ends its slow start by delay, and TSO sizes its frames by rate.
+	"net/ipv4/tcp_congestion_control": "reno",
+	"net/ipv4/tcp_min_tso_segs":       "64",
+	"net/ipv4/tcp_autocorking":        "0",
+	// Connections in TIME_WAIT would pile up, use up the ports, and make each measurement dearer than the last.
+	"net/ipv4/tcp_max_tw_buckets":  "0",
+	"net/ipv4/tcp_no_metrics_save": "1",
+}
 
 func (g *Generator) openStream(ctx context.Context) error {
-	// Connections in TIME_WAIT would pile up, use up the ports, and make each measurement dearer than the last.
-	const timeWaitLimit = "net/ipv4/tcp_max_tw_buckets"
-	if err := errors.Join(g.path.Client.Sysctl(timeWaitLimit, "0"), g.path.Server.Sysctl(timeWaitLimit, "0")); err != nil {
-		return err
+	for key, value := range tcpSettings {
+		if err := errors.Join(g.path.Client.Sysctl(key, value), g.path.Server.Sysctl(key, value)); err != nil {
+			return err
+		}
 	}
 	if err := g.path.Server.Do(g.listen); err != nil {
 		return err
@@ -27,7 +38,8 @@ func (g *Generator) openStream(ctx context.Context) error {
 	if err := g.connect(ctx); err != nil {
 		return err
 	}
-	if err := errors.Join(tune(g.client), tune(g.server)); err != nil {
+	// Otherwise the end of a burst would wait for an acknowledgement.
+	if err := unix.SetsockoptInt(int(g.client), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1); err != nil {
 		return err
 	}
 	_, err := g.request(ctx)
@@ -38,17 +50,10 @@ func (g *Generator) listen() (err error) {
 	if g.listener, err = newSocket(unix.SOCK_STREAM); err != nil {
 		return err
 	}
-	if err := g.listener.bind(g.path.Target.Port()); err != nil {
+	if err := g.listener.bind(g.path.Target); err != nil {
 		return err
 	}
 	return unix.Listen(int(g.listener), 1)
-}
-
-func tune(s socket) error {
-	return errors.Join(
-		unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, socketBuffer),
-		unix.SetsockoptInt(int(s), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer),
-		unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1))
 }
 
 func (g *Generator) connect(ctx context.Context) (err error) {

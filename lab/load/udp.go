@@ -24,7 +24,7 @@ func (g *Generator) openDatagrams(ctx context.Context) (err error) {
 		if g.server, err = newSocket(unix.SOCK_DGRAM); err != nil {
 			return err
 		}
-		return g.server.bind(g.path.Target.Port())
+		return g.server.bind(g.path.Target)
 	}); err != nil {
 		return err
 	}

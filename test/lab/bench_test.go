@@ -15,7 +15,7 @@ import (
 func TestBenchReportsEachChosenWorkload(t *testing.T) {
 	ctx := deadline(t, 15*time.Minute)
 	m := newMachine(ctx, t)
-	names := []string{"vxlan-rr", "local-udp"}
+	names := []string{"vxlan-rr", "local-udp", "fip-vxlan-udp"}
 	output, err := m.Run(ctx, labtest.Binary(t), "bench", "--json", "--only", strings.Join(names, ","))
 	must(t, err)
 

@@ -69,6 +69,8 @@ func TestDemoShowsItsScenesAndLeavesNothing(t *testing.T) {
 	for _, line := range []string{
 		`OVS (kernel|userspace) datapath`,
 		`:80 +allowed`, `:22 +blocked`, `:22 +allowed`,
+		`203.0.113.12:80 +reaches web`, `web .* arrives from 203.0.113.12\n`, `client .* arrives from 203.0.113.2\n`,
+		`floating IP .* packets/s .* packets/s .* 0 off, [1-9]\d* on`,
 		`TCP, client -> web .* Mbit/s .* Mbit/s .* 0 off, [1-9]\d* on`,
 		`UDP, client -> web .* packets/s .* packets/s .* 0 off, [1-9]\d* on`,
 	} {
