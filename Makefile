@@ -20,9 +20,11 @@ demo: build
 	scripts/install-packages lab
 	bin/shunt demo
 
+# ONLY=NAME,... chooses workloads.
 bench: build
 	scripts/install-packages lab guest
-	ICOUNT=1 OUT=bin scripts/guest sh -c 'bin/shunt bench --json $(if $(ONLY),--only $(ONLY)) >bin/bench.json'
+	ICOUNT=1 OUT=bin/guest scripts/guest sh -c 'bin/shunt bench --json $(if $(ONLY),--only $(ONLY)) >bin/guest/bench.json'
+	mv bin/guest/bench.json bin/bench.json
 	@cat bin/bench.json
 
 generate:
