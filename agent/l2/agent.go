@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/flows"
@@ -35,6 +36,8 @@ type Options struct {
 	// Warnings are repeated in the status.
 	Warnings []string
 	Log      *slog.Logger
+	// StallTimeout is how long the loop may be busy before Alive fails. Zero stands for the default.
+	StallTimeout time.Duration
 }
 
 const (
@@ -53,6 +56,7 @@ type Agent struct {
 	log      *slog.Logger
 	source   Source
 	board    statusBoard
+	pulse    *admin.Pulse
 
 	db      *ovs.DB
 	switchd *ovs.Switchd
@@ -102,6 +106,7 @@ func New(options Options, source Source) *Agent {
 		settings:     options.Switch,
 		log:          options.Log,
 		source:       source,
+		pulse:        admin.NewPulse(options.StallTimeout),
 		db:           ovs.NewDB(options.Switch.OVS),
 		switchd:      ovs.NewSwitchd(options.Switch.OVS),
 		desired:      newDesiredState(),
@@ -126,6 +131,10 @@ func (a *Agent) Run(ctx context.Context) error {
 	group.Go(func() error { return a.loop(ctx, group) })
 	return group.Wait()
 }
+
+// Alive returns nil unless the agent's loop is stuck. An outage of Open vSwitch or of the source does not count: a
+// restart would not mend it. It may be called from any goroutine, and never blocks.
+func (a *Agent) Alive() error { return a.pulse.Err() }
 
 func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 	updates := make(chan model.SwitchUpdate, maxBatch)
@@ -169,6 +178,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			for range len(updates) {
 				a.accept(<-updates)
 			}
+		case <-a.pulse.Beat():
 		case <-a.db.Changed():
 		case <-a.switchdGone:
 			a.log.Warn("ovs-vswitchd has gone; its flows will be written again when it is back")

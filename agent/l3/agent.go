@@ -37,6 +37,8 @@ type Config struct {
 	// Warnings are repeated in status.
 	Warnings []string
 	Log      *slog.Logger
+	// StallTimeout is how long the loop may be busy before Alive fails. Zero stands for the default.
+	StallTimeout time.Duration
 }
 
 // Agent is the L3 agent.
@@ -46,6 +48,7 @@ type Agent struct {
 	source Source
 	node   *host.Node
 	fast   *accelerator
+	pulse  *admin.Pulse
 
 	// calls carries functions that are to run on the loop.
 	calls   chan func()
@@ -76,7 +79,7 @@ func New(config Config, source Source) (*Agent, error) {
 	}
 	return &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: newAccelerator(config.FastPath, node, config.Log),
-		calls: make(chan func()), stopped: make(chan struct{}),
+		calls: make(chan func()), stopped: make(chan struct{}), pulse: admin.NewPulse(config.StallTimeout),
 		queue: newQueue(), listing: chore{due: true},
 	}, nil
 }
@@ -100,6 +103,10 @@ func (a *Agent) Run(ctx context.Context) error {
 	}
 	return nil
 }
+
+// Alive returns nil unless the agent's loop is stuck. An outage of Open vSwitch or of the source does not count: a
+// restart would not mend it. It may be called from any goroutine, and never blocks.
+func (a *Agent) Alive() error { return a.pulse.Err() }
 
 func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) error {
 	defer close(a.stopped)
@@ -128,6 +135,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 		case <-daemonChecks:
 			a.checkDaemons()
 		case <-retry:
+		case <-a.pulse.Beat():
 		}
 	}
 	return a.fatal

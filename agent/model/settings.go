@@ -81,3 +81,7 @@ const (
 	DefaultLease    = 2 * time.Second
 	DefaultMaxFlows = 1 << 16
 )
+
+// DefaultStallTimeout is how long an agent's loop may be busy with one pass before it counts as stuck. It exceeds the
+// five minutes that one write of flows may take: restarting the agent then would only begin that write again.
+const DefaultStallTimeout = 6 * time.Minute
