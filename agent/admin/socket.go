@@ -1,10 +1,12 @@
 package admin
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
@@ -34,6 +36,7 @@ func (a Agent) socket(runDir string) string { return filepath.Join(runDir, strin
 type Socket struct {
 	listener net.Listener
 	lock     *os.File
+	mux      *http.ServeMux
 }
 
 // Listen claims the agent's socket in runDir, replacing one that a dead agent left. Only its owner may connect.
@@ -52,7 +55,7 @@ func Listen(runDir string, agent Agent) (*Socket, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("open the status socket: %w", err), lock.Close())
 	}
-	return &Socket{listener, lock}, nil
+	return &Socket{listener, lock, http.NewServeMux()}, nil
 }
 
 func listenPrivately(path string) (net.Listener, error) {
@@ -68,15 +71,34 @@ func listenPrivately(path string) (net.Listener, error) {
 	return config.Listen(context.Background(), "unix", path)
 }
 
+// Topic names something that an agent can be asked for.
+type Topic string
+
+// The topics. The L2 agent offers a Wiring, and the L3 agent a Routing.
+const (
+	topicStatus  Topic = "status"
+	TopicWiring  Topic = "wiring"
+	TopicRouting Topic = "routing"
+)
+
+// Offer has Serve answer requests for a topic with what answer returns.
+func Offer[T any](socket *Socket, topic Topic, answer func(context.Context) (T, error)) {
+	socket.mux.HandleFunc("GET /"+string(topic), func(w http.ResponseWriter, r *http.Request) {
+		value, err := answer(r.Context())
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(value) // Fails only if the client has gone.
+	})
+}
+
 // Serve answers GET /status with what status returns, until ctx ends. It then closes the socket.
 func Serve[S any](ctx context.Context, socket *Socket, status func() S) error {
 	defer socket.lock.Close()
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(status()) // Fails only if the client has gone.
-	})
-	server := &http.Server{Handler: mux, ReadHeaderTimeout: requestTimeout}
+	Offer(socket, topicStatus, func(context.Context) (S, error) { return status(), nil })
+	server := &http.Server{Handler: socket.mux, ReadHeaderTimeout: requestTimeout}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(socket.listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve the status socket: %w", err)
@@ -86,7 +108,12 @@ func Serve[S any](ctx context.Context, socket *Socket, status func() S) error {
 
 // Query asks a running agent for its status, which is of type S.
 func Query[S any](ctx context.Context, runDir string, agent Agent) (S, error) {
-	var status S
+	return Ask[S](ctx, runDir, agent, topicStatus)
+}
+
+// Ask asks a running agent for a topic, which is of type T.
+func Ask[T any](ctx context.Context, runDir string, agent Agent, topic Topic) (T, error) {
+	var answer T
 	path := agent.socket(runDir)
 	client := http.Client{Timeout: requestTimeout, Transport: &http.Transport{
 		DisableKeepAlives: true,
@@ -94,22 +121,26 @@ func Query[S any](ctx context.Context, runDir string, agent Agent) (S, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", path)
 		},
 	}}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://shunt/status", nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://shunt/"+string(topic), nil)
 	if err != nil {
-		return status, err
+		return answer, err
 	}
 	response, err := client.Do(request)
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
-		return status, fmt.Errorf("%s is %w: nothing listens on %s", agent, ErrNotRunning, path)
+		return answer, fmt.Errorf("%s is %w: nothing listens on %s", agent, ErrNotRunning, path)
 	case errors.Is(err, fs.ErrPermission):
-		return status, fmt.Errorf("no permission to open %s; run as root", path)
+		return answer, fmt.Errorf("no permission to open %s; run as root", path)
 	case err != nil:
-		return status, fmt.Errorf("ask %s for its status: %w", agent, err)
+		return answer, fmt.Errorf("ask %s for its %s: %w", agent, topic, err)
 	}
 	defer response.Body.Close()
-	if err := json.NewDecoder(response.Body).Decode(&status); err != nil {
-		return status, fmt.Errorf("read the status of %s: %w", agent, err)
+	if response.StatusCode != http.StatusOK {
+		reason, _ := io.ReadAll(response.Body) // It only adorns the error.
+		return answer, fmt.Errorf("ask %s for its %s: %s", agent, topic, bytes.TrimSpace(reason))
 	}
-	return status, nil
+	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil {
+		return answer, fmt.Errorf("read the %s of %s: %w", topic, agent, err)
+	}
+	return answer, nil
 }

@@ -3,7 +3,11 @@
 // The JSON names in this package are a public interface: fields may be added, but never renamed or removed.
 package admin
 
-import "shunt/agent/model"
+import (
+	"net/netip"
+
+	"shunt/agent/model"
+)
 
 // Status is what an agent says about itself.
 type Status struct {
@@ -57,6 +61,8 @@ type Port struct {
 	Device    string          `json:"device"`
 	State     PortState       `json:"state"`
 	Network   model.NetworkID `json:"network,omitempty"`
+	MAC       model.MAC       `json:"mac,omitzero"`
+	Addresses []netip.Addr    `json:"addresses,omitempty"`
 	LocalVLAN model.LocalVLAN `json:"local_vlan,omitempty"`
 	Error     string          `json:"error,omitempty"`
 	Acceleration

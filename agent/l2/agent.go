@@ -56,7 +56,9 @@ type Agent struct {
 	log      *slog.Logger
 	source   Source
 	board    statusBoard
-	pulse    *admin.Pulse
+	// inquiries carries requests for the wiring to the loop.
+	inquiries chan chan<- admin.Wiring
+	pulse     *admin.Pulse
 
 	db      *ovs.DB
 	switchd *ovs.Switchd
@@ -106,6 +108,7 @@ func New(options Options, source Source) *Agent {
 		settings:     options.Switch,
 		log:          options.Log,
 		source:       source,
+		inquiries:    make(chan chan<- admin.Wiring),
 		pulse:        admin.NewPulse(options.StallTimeout),
 		db:           ovs.NewDB(options.Switch.OVS),
 		switchd:      ovs.NewSwitchd(options.Switch.OVS),
@@ -179,6 +182,8 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 				a.accept(<-updates)
 			}
 		case <-a.pulse.Beat():
+		case answer := <-a.inquiries:
+			answer <- a.wiring()
 		case <-a.db.Changed():
 		case <-a.switchdGone:
 			a.log.Warn("ovs-vswitchd has gone; its flows will be written again when it is back")

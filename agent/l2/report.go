@@ -53,7 +53,7 @@ func (a *Agent) forget(p *port) {
 func (a *Agent) reportPort(p *port) (state model.PortState) {
 	status := admin.Port{ID: p.id, Device: p.device.Name, State: admin.PortWaiting}
 	if p.answer != nil {
-		status.Network = p.answer.Network
+		status.Network, status.MAC, status.Addresses = p.answer.Network, p.answer.MAC, p.answer.IPs
 	}
 	// A bridge that fails holds up its own networks' ports, which are looked at again after each pass.
 	held := p.network != nil && p.network.bridge != nil && !p.network.bridge.current()

@@ -3,6 +3,7 @@ package l2
 import (
 	"cmp"
 	"maps"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -35,7 +36,7 @@ func (b *statusBoard) setPort(status admin.Port) {
 	if b.ports == nil {
 		b.ports = map[model.PortID]admin.Port{}
 	}
-	if b.ports[status.ID] != status {
+	if !reflect.DeepEqual(b.ports[status.ID], status) {
 		b.ports[status.ID] = status
 		b.sync.InSync = false // Until the pass is published, the old verdict must not be read with the new ports.
 	}

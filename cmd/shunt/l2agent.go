@@ -34,6 +34,7 @@ func runL2Agent(c *cli.Context, p *process) error {
 		return err
 	}
 	agent := l2.New(l2.Options{Switch: settings, FastPath: p.fastPath, Warnings: p.logWarnings(), Log: p.log}, source)
+	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
 	group.Go(func() error { return agent.Run(ctx) })

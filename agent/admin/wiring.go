@@ -1,0 +1,42 @@
+package admin
+
+import (
+	"net/netip"
+
+	"shunt/agent/model"
+)
+
+// Wiring is what the L2 agent has compiled its flows from. Unlike the status it is no public interface: only the
+// binary that serves it reads it.
+type Wiring struct {
+	Settings model.SwitchSettings
+	PinPath  string
+	Ports    []WiredPort
+	Groups   map[model.GroupID]*model.SecurityGroup
+	// Conjunctions gives the id by which the flows know each address set.
+	Conjunctions map[model.AddressSetID]uint32
+	Networks     []WiredNetwork
+}
+
+// WiredPort is a port that has flows.
+type WiredPort struct {
+	*model.Port
+	Device string
+	OFPort model.OFPort
+	VLAN   model.LocalVLAN
+}
+
+// WiredNetwork is a network's segment on the node.
+type WiredNetwork struct {
+	ID      model.NetworkID
+	Segment model.Segment
+	VLAN    model.LocalVLAN
+	// Peers are where its floods go. Remotes are known only with l2population.
+	Peers   []netip.Addr
+	Remotes []model.RemotePort
+}
+
+// Routing is what the L3 agent has built its namespaces from. Like Wiring it is no public interface.
+type Routing struct {
+	Routers []*model.Router
+}
