@@ -31,6 +31,7 @@ type ShuntCounters struct {
 	Misses    ShuntMisses
 	Leases    uint64
 	CacheFull uint64
+	Bytes     uint64
 }
 
 type ShuntDevice struct {
@@ -99,10 +100,13 @@ type ShuntFlow struct {
 			Zero            uint8
 		}
 	}
-	Seal    uint64
-	RenewAt uint64
-	InStack bool
-	_       [7]byte
+	Seal        uint64
+	RenewAt     uint64
+	Packets     uint64
+	Bytes       uint64
+	ConfirmedAt uint64
+	InStack     bool
+	_           [7]byte
 }
 
 type ShuntFlowKey struct {
@@ -123,9 +127,11 @@ type ShuntFlowKey struct {
 }
 
 type ShuntKillSwitch struct {
-	_           structs.HostLayout
-	Mode        ShuntMode
-	Detachments uint32
+	_          structs.HostLayout
+	Mode       ShuntMode
+	Changes    uint32
+	OnlyChosen bool
+	_          [3]byte
 }
 
 type ShuntMacKey struct {
@@ -192,17 +198,19 @@ const (
 )
 
 type ShuntNode struct {
-	_            structs.HostLayout
-	Seed         uint64
-	AliveUntil   uint64
-	LeaseJiffies uint32
-	Uplink       uint32
-	LocalIp      [4]uint8
-	LocalMac     [6]uint8
-	VxlanPort    uint16
-	UplinkShared bool
-	TcpAllowed   bool
-	_            [2]byte
+	_               structs.HostLayout
+	Seed            uint64
+	AliveUntil      uint64
+	LeaseJiffies    uint32
+	Uplink          uint32
+	LocalIp         [4]uint8
+	LocalMac        [6]uint8
+	VxlanPort       uint16
+	UplinkShared    bool
+	TcpAllowed      bool
+	_               [2]byte
+	ChangesFollowed uint32
+	_               [4]byte
 }
 
 type ShuntNote struct {
@@ -246,6 +254,38 @@ type ShuntNote struct {
 	Seal uint64
 }
 
+type ShuntOutcome uint32
+
+const (
+	ShuntOutcomeHIT                     ShuntOutcome = 0
+	ShuntOutcomeMISS_switchedOff        ShuntOutcome = 1
+	ShuntOutcomeMISS_notIpv4            ShuntOutcome = 2
+	ShuntOutcomeMISS_multicast          ShuntOutcome = 3
+	ShuntOutcomeMISS_vlanTag            ShuntOutcome = 4
+	ShuntOutcomeMISS_malformed          ShuntOutcome = 5
+	ShuntOutcomeMISS_ipOptions          ShuntOutcome = 6
+	ShuntOutcomeMISS_fragment           ShuntOutcome = 7
+	ShuntOutcomeMISS_protocol           ShuntOutcome = 8
+	ShuntOutcomeMISS_servicePort        ShuntOutcome = 9
+	ShuntOutcomeMISS_tcpControl         ShuntOutcome = 10
+	ShuntOutcomeMISS_tunnelHeader       ShuntOutcome = 11
+	ShuntOutcomeMISS_oversize           ShuntOutcome = 12
+	ShuntOutcomeMISS_ttl                ShuntOutcome = 13
+	ShuntOutcomeMISS_noHeadroom         ShuntOutcome = 14
+	ShuntOutcomeMISS_agentSilent        ShuntOutcome = 15
+	ShuntOutcomeMISS_conntrackSettings  ShuntOutcome = 16
+	ShuntOutcomeMISS_unknownInput       ShuntOutcome = 17
+	ShuntOutcomeMISS_suspended          ShuntOutcome = 18
+	ShuntOutcomeMISS_foreignSource      ShuntOutcome = 19
+	ShuntOutcomeMISS_unknownDestination ShuntOutcome = 20
+	ShuntOutcomeMISS_slowDestination    ShuntOutcome = 21
+	ShuntOutcomeMISS_noRoute            ShuntOutcome = 22
+	ShuntOutcomeMISS_contested          ShuntOutcome = 23
+	ShuntOutcomeMISS_unconfirmed        ShuntOutcome = 24
+	ShuntOutcomeMISS_renewal            ShuntOutcome = 25
+	ShuntOutcomeOUTCOMES                ShuntOutcome = 26
+)
+
 type ShuntOwner struct {
 	_       structs.HostLayout
 	Kind    ShuntOwnerKind
@@ -272,6 +312,19 @@ type ShuntPlace struct {
 	Ifindex uint32
 	Segment uint32
 	Peer    [4]uint8
+}
+
+type ShuntPortId struct {
+	_    structs.HostLayout
+	Text [128]uint8
+}
+
+type ShuntProbe struct {
+	_      structs.HostLayout
+	Zero   [16]uint8
+	Key    ShuntFlowKey
+	Output ShuntPlace
+	_      [4]byte
 }
 
 type ShuntReset struct {
@@ -333,8 +386,14 @@ const (
 	ShuntSlotSLOT_NEWEST     ShuntSlot = 0
 	ShuntSlotSLOT_TRANSIT    ShuntSlot = 1
 	ShuntSlotSLOT_FIRST_FREE ShuntSlot = 2
-	ShuntSlotSLOTS           ShuntSlot = 16384
+	ShuntSlotSLOTS           ShuntSlot = 8192
 )
+
+type ShuntTally struct {
+	_      structs.HostLayout
+	Hits   uint64
+	Misses uint64
+}
 
 // Names of all BPF objects in the ELF.
 //
@@ -352,17 +411,23 @@ const (
 	ShuntMapNode              = "node"
 	ShuntMapNotes             = "notes"
 	ShuntMapPeers             = "peers"
+	ShuntMapPortSwitches      = "port_switches"
 	ShuntMapResets            = "resets"
 	ShuntMapRouterGenerations = "router_generations"
 	ShuntMapRouterPorts       = "router_ports"
+	ShuntMapRouterTallies     = "router_tallies"
 	ShuntMapRoutes            = "routes"
 	ShuntMapRouting           = "routing"
 	ShuntMapSegments          = "segments"
+	ShuntMapTallies           = "tallies"
 	ShuntProgShuntConfirm     = "shunt_confirm"
+	ShuntProgShuntExplain     = "shunt_explain"
 	ShuntProgShuntPort        = "shunt_port"
 	ShuntProgShuntTunnel      = "shunt_tunnel"
 	ShuntProgShuntUplink      = "shunt_uplink"
 	ShuntProgShuntXdp         = "shunt_xdp"
+	ShuntVarExportedOutcomes  = "exported_outcomes"
+	ShuntVarExportedProbe     = "exported_probe"
 	ShuntVarExportedSlots     = "exported_slots"
 	ShuntVarFlowMask          = "flow_mask"
 )
@@ -410,6 +475,7 @@ type ShuntSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntProgramSpecs struct {
 	ShuntConfirm *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
+	ShuntExplain *ebpf.ProgramSpec `ebpf:"shunt_explain"`
 	ShuntPort    *ebpf.ProgramSpec `ebpf:"shunt_port"`
 	ShuntTunnel  *ebpf.ProgramSpec `ebpf:"shunt_tunnel"`
 	ShuntUplink  *ebpf.ProgramSpec `ebpf:"shunt_uplink"`
@@ -432,20 +498,25 @@ type ShuntMapSpecs struct {
 	Node              *ebpf.MapSpec `ebpf:"node"`
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
+	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
 	Resets            *ebpf.MapSpec `ebpf:"resets"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
+	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
 	Routes            *ebpf.MapSpec `ebpf:"routes"`
 	Routing           *ebpf.MapSpec `ebpf:"routing"`
 	Segments          *ebpf.MapSpec `ebpf:"segments"`
+	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
 }
 
 // ShuntVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntVariableSpecs struct {
-	ExportedSlots *ebpf.VariableSpec `ebpf:"exported_slots"`
-	FlowMask      *ebpf.VariableSpec `ebpf:"flow_mask"`
+	ExportedOutcomes *ebpf.VariableSpec `ebpf:"exported_outcomes"`
+	ExportedProbe    *ebpf.VariableSpec `ebpf:"exported_probe"`
+	ExportedSlots    *ebpf.VariableSpec `ebpf:"exported_slots"`
+	FlowMask         *ebpf.VariableSpec `ebpf:"flow_mask"`
 }
 
 // ShuntObjects contains all objects after they have been loaded into the kernel.
@@ -480,12 +551,15 @@ type ShuntMaps struct {
 	Node              *ebpf.Map `ebpf:"node"`
 	Notes             *ebpf.Map `ebpf:"notes"`
 	Peers             *ebpf.Map `ebpf:"peers"`
+	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
 	Resets            *ebpf.Map `ebpf:"resets"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
+	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
 	Routes            *ebpf.Map `ebpf:"routes"`
 	Routing           *ebpf.Map `ebpf:"routing"`
 	Segments          *ebpf.Map `ebpf:"segments"`
+	Tallies           *ebpf.Map `ebpf:"tallies"`
 }
 
 func (m *ShuntMaps) Close() error {
@@ -502,12 +576,15 @@ func (m *ShuntMaps) Close() error {
 		m.Node,
 		m.Notes,
 		m.Peers,
+		m.PortSwitches,
 		m.Resets,
 		m.RouterGenerations,
 		m.RouterPorts,
+		m.RouterTallies,
 		m.Routes,
 		m.Routing,
 		m.Segments,
+		m.Tallies,
 	)
 }
 
@@ -515,8 +592,10 @@ func (m *ShuntMaps) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntVariables struct {
-	ExportedSlots *ebpf.Variable `ebpf:"exported_slots"`
-	FlowMask      *ebpf.Variable `ebpf:"flow_mask"`
+	ExportedOutcomes *ebpf.Variable `ebpf:"exported_outcomes"`
+	ExportedProbe    *ebpf.Variable `ebpf:"exported_probe"`
+	ExportedSlots    *ebpf.Variable `ebpf:"exported_slots"`
+	FlowMask         *ebpf.Variable `ebpf:"flow_mask"`
 }
 
 // ShuntPrograms contains all programs after they have been loaded into the kernel.
@@ -524,6 +603,7 @@ type ShuntVariables struct {
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntPrograms struct {
 	ShuntConfirm *ebpf.Program `ebpf:"shunt_confirm"`
+	ShuntExplain *ebpf.Program `ebpf:"shunt_explain"`
 	ShuntPort    *ebpf.Program `ebpf:"shunt_port"`
 	ShuntTunnel  *ebpf.Program `ebpf:"shunt_tunnel"`
 	ShuntUplink  *ebpf.Program `ebpf:"shunt_uplink"`
@@ -533,6 +613,7 @@ type ShuntPrograms struct {
 func (p *ShuntPrograms) Close() error {
 	return _ShuntClose(
 		p.ShuntConfirm,
+		p.ShuntExplain,
 		p.ShuntPort,
 		p.ShuntTunnel,
 		p.ShuntUplink,

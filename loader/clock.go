@@ -17,11 +17,11 @@ func monotonic() time.Duration {
 	return time.Duration(now.Nano())
 }
 
-// jiffies converts d to timer ticks. A coarse clock advances once a tick, so its resolution is a tick's length.
-func jiffies(d time.Duration) (uint32, error) {
+// tickLength returns the length of a jiffy. A coarse clock advances once a jiffy, so that is its resolution.
+func tickLength() (time.Duration, error) {
 	var tick unix.Timespec
 	if err := unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &tick); err != nil {
 		return 0, fmt.Errorf("ask for the kernel's tick length: %w", err)
 	}
-	return uint32(d.Nanoseconds() / tick.Nano()), nil
+	return time.Duration(tick.Nano()), nil
 }

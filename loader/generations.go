@@ -15,16 +15,16 @@ var ErrNoSlot = errors.New("the fast path has no room left")
 
 // Generations hands out the slots of a generation map. A lease dies when one of its slots changes its generation.
 type Generations struct {
-	kernel *ebpf.Map
-	newest uint32
+	kernel, tallies *ebpf.Map
+	newest          uint32
 	// unused is the lowest slot that was never allocated; released lists the free ones below it.
 	unused   maps.Slot
 	released []maps.Slot
 }
 
 // newGenerations suspends every slot, which ends all leases, and takes charge of the map.
-func newGenerations(kernel *ebpf.Map) (*Generations, error) {
-	g := &Generations{kernel: kernel, unused: maps.Slot(bpf.ShuntSlotSLOT_FIRST_FREE)}
+func newGenerations(kernel, tallies *ebpf.Map) (*Generations, error) {
+	g := &Generations{kernel: kernel, tallies: tallies, unused: maps.Slot(bpf.ShuntSlotSLOT_FIRST_FREE)}
 	if err := kernel.Lookup(bpf.ShuntSlotSLOT_NEWEST, &g.newest); err != nil {
 		return nil, fmt.Errorf("read the newest generation: %w", err)
 	}
@@ -38,18 +38,27 @@ func newGenerations(kernel *ebpf.Map) (*Generations, error) {
 	return g, nil
 }
 
-// Allocate returns a suspended slot.
-func (g *Generations) Allocate() (maps.Slot, error) {
-	if n := len(g.released); n > 0 {
-		slot := g.released[n-1]
-		g.released = g.released[:n-1]
-		return slot, nil
-	}
-	if uint32(g.unused) == g.kernel.MaxEntries() {
+// Allocate returns a suspended slot with an empty tally.
+func (g *Generations) Allocate() (slot maps.Slot, err error) {
+	switch n := len(g.released); {
+	case n > 0:
+		slot, g.released = g.released[n-1], g.released[:n-1]
+	case uint32(g.unused) < g.kernel.MaxEntries():
+		slot, g.unused = g.unused, g.unused+1
+	default:
 		return 0, ErrNoSlot
 	}
-	g.unused++
-	return g.unused - 1, nil
+	if err := g.tallies.Put(slot, make([]bpf.ShuntTally, ebpf.MustPossibleCPU())); err != nil {
+		return 0, fmt.Errorf("clear the tally of slot %d: %w", slot, err)
+	}
+	return slot, nil
+}
+
+// readTally returns nothing counted if the tally cannot be read.
+func readTally(tallies *ebpf.Map, slot maps.Slot) maps.Tally {
+	var perCPU []bpf.ShuntTally
+	_ = tallies.Lookup(slot, &perCPU)
+	return maps.DecodeTally(perCPU)
 }
 
 // Release suspends a slot and frees it. Its next user inherits nothing, because no generation is used twice.

@@ -33,7 +33,7 @@ func (h Hook) programs() []string {
 	return []string{bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm}
 }
 
-// FastPath is the loaded programs and their maps. Only KillSwitch and Counters may be called from several goroutines.
+// FastPath is the loaded programs and their maps. Only KillSwitch, Counters and Tally may be called from several goroutines.
 type FastPath struct {
 	pinPath    string
 	hook       Hook
@@ -91,11 +91,15 @@ func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, 
 			m.Pinning = ebpf.PinByName
 		}
 	}
-	spec.Maps[bpf.ShuntMapFlows].MaxEntries = settings.MaxFlows
-	return spec, spec.Variables[bpf.ShuntVarFlowMask].Set(settings.MaxFlows - 1)
+	return spec, sizeFlows(spec, settings.MaxFlows)
 }
 
-func (f *FastPath) initialise(settings model.FastPathSettings) (err error) {
+func sizeFlows(spec *ebpf.CollectionSpec, entries uint32) error {
+	spec.Maps[bpf.ShuntMapFlows].MaxEntries = entries
+	return spec.Variables[bpf.ShuntVarFlowMask].Set(entries - 1)
+}
+
+func (f *FastPath) initialise(settings model.FastPathSettings) error {
 	if err := f.collection.Maps[bpf.ShuntMapNode].Lookup(only, &f.node); err != nil {
 		return fmt.Errorf("read the map %s: %w", bpf.ShuntMapNode, err)
 	}
@@ -104,9 +108,11 @@ func (f *FastPath) initialise(settings model.FastPathSettings) (err error) {
 			return err
 		}
 	}
-	if f.node.LeaseJiffies, err = jiffies(settings.Lease); err != nil {
+	tick, err := tickLength()
+	if err != nil {
 		return err
 	}
+	f.node.LeaseJiffies = uint32(settings.Lease / tick)
 	if err := errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}
@@ -139,6 +145,11 @@ func (f *FastPath) CheckPins() error {
 		return errors.New("the pinned maps have been replaced")
 	}
 	return err
+}
+
+// Tally returns what has come from the port or segment in a slot.
+func (f *FastPath) Tally(slot maps.Slot) maps.Tally {
+	return readTally(f.collection.Maps[bpf.ShuntMapTallies], slot)
 }
 
 // Counters returns what has been counted since the maps were made.

@@ -3,8 +3,10 @@ package loader
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
 
 	"shunt/bpf"
 )
@@ -24,8 +26,11 @@ const (
 // KillSwitch is the state of the kill switch.
 type KillSwitch struct {
 	Mode Mode
-	// Detachments grows whenever the programs are detached.
-	Detachments uint32
+	// Changes grows whenever the switch, or that of a port, is worked.
+	Changes uint32
+	// OnlyChosen says that ports are off unless they were switched on one by one.
+	OnlyChosen bool
+	_          [3]byte
 }
 
 // Reason says why the fast path is not on, or is empty.
@@ -53,37 +58,54 @@ func readKillSwitch(m *ebpf.Map) (KillSwitch, error) {
 	return state, nil
 }
 
-// SetMode moves the kill switch. Packets obey it as soon as it returns.
+// SetMode moves the kill switch, and forgets which ports were switched one by one. Packets obey Off and Detached as
+// soon as it returns.
 func SetMode(pinPath string, mode Mode) error {
-	m, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
-	if err != nil {
-		return err
-	}
-	defer m.Close()
-	state, err := readKillSwitch(m)
-	if err != nil {
-		return err
-	}
-	if mode == On && state.Mode != On {
-		if err := forgetResets(pinPath); err != nil {
-			return err
+	if _, err := changeKillSwitch(pinPath, func(state *KillSwitch) error {
+		if mode == On && state.Mode != On {
+			// The programs could not withdraw records while they saw no packets.
+			if err := emptyPinned(pinPath, bpf.ShuntMapResets); err != nil {
+				return err
+			}
 		}
+		state.Mode, state.OnlyChosen = mode, false
+		return emptyPinned(pinPath, bpf.ShuntMapPortSwitches)
+	}); err != nil || mode != Detached {
+		return err
 	}
-	if state.Mode = mode; mode == Detached {
-		state.Detachments++
-	}
-	if err := m.Put(only, state); err != nil {
-		return fmt.Errorf("move the kill switch: %w", err)
-	}
-	if mode == Detached {
-		return detachAll(pinPath)
-	}
-	return nil
+	return detachAll(pinPath)
 }
 
-// forgetResets drops the records that the programs could not withdraw while they saw no packets.
-func forgetResets(pinPath string) error {
-	m, err := openPinned(pinPath, bpf.ShuntMapResets)
+// changeKillSwitch returns the new state. A lock on the pin path keeps two commands from undoing each other.
+func changeKillSwitch(pinPath string, change func(*KillSwitch) error) (state KillSwitch, err error) {
+	m, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
+	if err != nil {
+		return state, err
+	}
+	defer m.Close()
+	folder, err := os.Open(pinPath)
+	if err != nil {
+		return state, err
+	}
+	defer folder.Close()
+	if err := unix.Flock(int(folder.Fd()), unix.LOCK_EX); err != nil {
+		return state, fmt.Errorf("lock %s: %w", pinPath, err)
+	}
+	if state, err = readKillSwitch(m); err != nil {
+		return state, err
+	}
+	if err := change(&state); err != nil {
+		return state, err
+	}
+	state.Changes++
+	if err := m.Put(only, state); err != nil {
+		return state, fmt.Errorf("move the kill switch: %w", err)
+	}
+	return state, nil
+}
+
+func emptyPinned(pinPath, name string) error {
+	m, err := openPinned(pinPath, name)
 	if errors.Is(err, ErrNotLoaded) {
 		return nil
 	}

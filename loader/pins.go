@@ -98,7 +98,7 @@ func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
 	return true
 }
 
-// Unload detaches the programs and removes the pins. It keeps the kill switch if that is not on, so that an
+// Unload detaches the programs and removes the pins. It keeps the kill switch if that was ever worked, so that an
 // operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
 func Unload(pinPath string) error {
 	// The kill switch marks the folder as ours: pin_path may name one that is not.
@@ -110,7 +110,7 @@ func Unload(pinPath string) error {
 		return err
 	}
 	defer killSwitch.Close()
-	mode, err := readMode(killSwitch)
+	state, err := readKillSwitch(killSwitch)
 	if err != nil {
 		return err
 	}
@@ -124,7 +124,8 @@ func Unload(pinPath string) error {
 	// The L3 agent trusts the other maps while "build" is there, so that goes first.
 	errs := []error{removePin(pinPath, bpf.ShuntMapBuild)}
 	for name := range spec.Maps {
-		if isPinned(name) && (name != bpf.ShuntMapKillSwitch || mode == On) {
+		operators := name == bpf.ShuntMapKillSwitch || name == bpf.ShuntMapPortSwitches
+		if isPinned(name) && (!operators || state.Changes == 0) {
 			errs = append(errs, removePin(pinPath, name))
 		}
 	}

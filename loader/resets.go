@@ -1,8 +1,6 @@
 package loader
 
 import (
-	"errors"
-	"fmt"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -16,7 +14,6 @@ const (
 	resetDelay = 2 * time.Second
 	// resetRetention leaves a record in the map until both agents have had time to read it.
 	resetRetention = 15 * time.Second
-	resetBatch     = 512
 )
 
 // resetReader follows the map "resets". Each agent has its own reader.
@@ -30,21 +27,15 @@ type resetReader struct {
 func (r *resetReader) due() ([]maps.Reset, error) {
 	now := monotonic()
 	var due []maps.Reset
-	var cursor ebpf.MapBatchCursor
-	keys, values := make([]bpf.ShuntFlowKey, resetBatch), make([]bpf.ShuntReset, resetBatch)
-	for last := false; !last; {
-		n, err := r.kernel.BatchLookup(&cursor, keys, values, nil)
-		if last = errors.Is(err, ebpf.ErrKeyNotExist); err != nil && !last {
-			return nil, fmt.Errorf("read the map %s: %w", bpf.ShuntMapResets, err)
+	if err := scan(r.kernel, func(key bpf.ShuntFlowKey, value *bpf.ShuntReset) {
+		reset := maps.DecodeReset(key, *value)
+		if reset.Time > r.done && reset.Time <= now-resetDelay {
+			due = append(due, reset)
+		} else if reset.Time < now-resetRetention {
+			_ = r.kernel.Delete(key) // The other agent may have been first.
 		}
-		for i := range n {
-			reset := maps.DecodeReset(keys[i], values[i])
-			if reset.Time > r.done && reset.Time <= now-resetDelay {
-				due = append(due, reset)
-			} else if reset.Time < now-resetRetention {
-				_ = r.kernel.Delete(keys[i]) // The other agent may have been first.
-			}
-		}
+	}); err != nil {
+		return nil, err
 	}
 	r.done = now - resetDelay
 	return due, nil

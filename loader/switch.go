@@ -26,7 +26,7 @@ func (f *FastPath) Reset() (*Switch, error) {
 	kernel := f.collection.Maps
 	s := &Switch{fastPath: f, resets: resetReader{kernel: kernel[bpf.ShuntMapResets]}}
 	var errs [5]error
-	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations])
+	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
 	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel[bpf.ShuntMapDevices])
 	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel[bpf.ShuntMapSegments])
 	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel[bpf.ShuntMapMacs])

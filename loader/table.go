@@ -66,21 +66,3 @@ func (t *table[Owner, Key, Value]) forget(key Key) {
 		delete(t.keys, owner)
 	}
 }
-
-// empty deletes the entries of a map of any layout. It ends even if a program keeps adding some.
-func empty(kernel *ebpf.Map) error {
-	var keys [][]byte
-	key, err := kernel.NextKeyBytes(nil)
-	for ; key != nil && len(keys) < int(kernel.MaxEntries()); key, err = kernel.NextKeyBytes(key) {
-		keys = append(keys, key)
-	}
-	if err != nil {
-		return fmt.Errorf("list the map %s: %w", kernel, err)
-	}
-	for _, key := range keys {
-		if err := kernel.Delete(key); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
-			return fmt.Errorf("empty the map %s: %w", kernel, err)
-		}
-	}
-	return nil
-}

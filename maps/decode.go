@@ -2,6 +2,9 @@ package maps
 
 import (
 	"net/netip"
+	"reflect"
+	"regexp"
+	"strings"
 	"time"
 
 	"shunt/bpf"
@@ -10,6 +13,8 @@ import (
 // Counters says what became of the packets that the input hooks saw.
 type Counters struct {
 	Hits, Misses uint64
+	// Bytes adds up the frames of the hits.
+	Bytes uint64
 	// MissReasons has every reason, also those that count zero.
 	MissReasons map[string]uint64
 	// Leases counts confirmed packets that earned their flow a lease, and CacheFull those that found no room.
@@ -21,9 +26,11 @@ func DecodeCounters(perCPU []bpf.ShuntCounters) Counters {
 	sum := Counters{MissReasons: map[string]uint64{}}
 	for _, cpu := range perCPU {
 		sum.Hits += cpu.Hits
+		sum.Bytes += cpu.Bytes
 		sum.Leases += cpu.Leases
 		sum.CacheFull += cpu.CacheFull
-		for reason, count := range missReasons(&cpu.Misses) {
+		for i, reason := range missReasons {
+			count := reflect.ValueOf(cpu.Misses).Field(1 + i).Uint() // The first field only fixes the layout.
 			sum.MissReasons[reason] += count
 			sum.Misses += count
 		}
@@ -31,34 +38,30 @@ func DecodeCounters(perCPU []bpf.ShuntCounters) Counters {
 	return sum
 }
 
-func missReasons(m *bpf.ShuntMisses) map[string]uint64 {
-	return map[string]uint64{
-		"switched_off":        m.SwitchedOff,
-		"not_ipv4":            m.NotIpv4,
-		"multicast":           m.Multicast,
-		"vlan_tag":            m.VlanTag,
-		"malformed":           m.Malformed,
-		"ip_options":          m.IpOptions,
-		"fragment":            m.Fragment,
-		"protocol":            m.Protocol,
-		"service_port":        m.ServicePort,
-		"tcp_control":         m.TcpControl,
-		"tunnel_header":       m.TunnelHeader,
-		"oversize":            m.Oversize,
-		"ttl":                 m.Ttl,
-		"no_headroom":         m.NoHeadroom,
-		"agent_silent":        m.AgentSilent,
-		"conntrack_settings":  m.ConntrackSettings,
-		"unknown_input":       m.UnknownInput,
-		"suspended":           m.Suspended,
-		"foreign_source":      m.ForeignSource,
-		"unknown_destination": m.UnknownDestination,
-		"slow_destination":    m.SlowDestination,
-		"no_route":            m.NoRoute,
-		"contested":           m.Contested,
-		"unconfirmed":         m.Unconfirmed,
-		"renewal":             m.Renewal,
+// missReasons names the counters, and the outcomes that select them.
+var missReasons = func() []string {
+	var names []string
+	for field := range reflect.TypeFor[bpf.ShuntMisses]().Fields() {
+		if field.IsExported() {
+			names = append(names, strings.ToLower(wordStart.ReplaceAllString(field.Name, "${1}_$2")))
+		}
 	}
+	return names
+}()
+
+// wordStart finds where bpf2go has dropped an underscore.
+var wordStart = regexp.MustCompile(`(.)([A-Z])`)
+
+// Tally counts the packets that came from one port, or were sent to one router.
+type Tally struct{ Hits, Misses uint64 }
+
+// DecodeTally adds up the tallies of all CPUs.
+func DecodeTally(perCPU []bpf.ShuntTally) (sum Tally) {
+	for _, cpu := range perCPU {
+		sum.Hits += cpu.Hits
+		sum.Misses += cpu.Misses
+	}
+	return sum
 }
 
 // Reset is an accelerated TCP connection that one of its ends has reset.

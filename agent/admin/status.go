@@ -72,6 +72,9 @@ type Port struct {
 type Acceleration struct {
 	Accelerated bool   `json:"accelerated"`
 	Reason      string `json:"reason,omitempty"`
+	// Hits and Misses count, since it was last given to the fast path, what a port sent or a router was sent.
+	Hits   uint64 `json:"hits"`
+	Misses uint64 `json:"misses"`
 }
 
 // FastPath is the state of the eBPF fast path.
@@ -87,6 +90,8 @@ type FastPath struct {
 	Hits        uint64            `json:"hits"`
 	Misses      uint64            `json:"misses"`
 	MissReasons map[string]uint64 `json:"miss_reasons"`
+	// Bytes adds up the frames of the hits.
+	Bytes uint64 `json:"bytes"`
 	// Leases counts the leases granted, renewals included, and CacheFull those for which the cache had no room.
 	Leases    uint64 `json:"leases"`
 	CacheFull uint64 `json:"cache_full"`

@@ -84,18 +84,18 @@ func (h *hooks) claimed() (devices set[maps.Ifindex]) {
 
 func (h *hooks) checkAll() { h.unchecked = h.claimed() }
 
-// followKillSwitch goes over every device when the programs have been detached, or are to come back.
-func (h *hooks) followKillSwitch() error {
-	old := h.killSwitch
-	now, err := h.programs.KillSwitch()
-	if err != nil {
+// followKillSwitch goes over every port and device when an operator has worked a switch.
+func (f *accelerator) followKillSwitch() error {
+	s := f.compiled
+	now, err := f.programs.KillSwitch()
+	if err != nil || now == s.hooks.killSwitch {
 		return err
 	}
-	h.killSwitch = now
-	if old.Detachments != now.Detachments || (old.Mode == loader.Detached) != (now.Mode == loader.Detached) {
-		h.due.addAll(h.claimed())
-	}
-	return nil
+	s.hooks.killSwitch = now
+	s.hooks.due.addAll(s.hooks.claimed())
+	f.markAll()
+	s.portSwitches, err = f.programs.PortSwitches()
+	return err
 }
 
 // updateHooks does as much of the outstanding work as fits into one pass.

@@ -51,6 +51,8 @@ type fastState struct {
 	survey   survey
 	ports    map[model.PortID]*fastPort
 	networks map[model.NetworkID]*fastNetwork
+	// portSwitches has the ports that an operator has switched one by one.
+	portSwitches map[model.PortID]bool
 	// transitCut says that a router's port has been taken from the maps since routed leases were last ended.
 	transitCut bool
 }
@@ -135,7 +137,7 @@ func (f *accelerator) takeOver() error {
 		f.dirtyPeers.add(peer)
 	}
 	f.surveyDue = true
-	return errors.Join(writer.KeepAlive(), f.compiled.hooks.followKillSwitch())
+	return errors.Join(writer.KeepAlive(), f.followKillSwitch())
 }
 
 func (f *accelerator) markAll() {
@@ -183,8 +185,10 @@ func (f *accelerator) write(ctx context.Context) error {
 	if err := errors.Join(f.updatePeers(), f.updateNetworks()); err != nil {
 		return err
 	}
-	f.updateHooks(ctx)
-	return nil
+	if f.updateHooks(ctx); !f.idle() {
+		return nil
+	}
+	return f.compiled.maps.Followed(f.compiled.hooks.killSwitch)
 }
 
 // idle reports whether everything that can be accelerated is.
@@ -206,7 +210,7 @@ func (f *accelerator) tick() {
 	}
 	resets, err := f.compiled.maps.Resets()
 	f.expire(resets)
-	f.check(errors.Join(err, f.compiled.maps.KeepAlive(), f.compiled.hooks.followKillSwitch()))
+	f.check(errors.Join(err, f.compiled.maps.KeepAlive(), f.followKillSwitch()))
 }
 
 // checkDrift has the next passes look for what changes without an event: pins, hooks, addresses and IPsec policies.

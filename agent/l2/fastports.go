@@ -91,7 +91,7 @@ func (f *accelerator) updatePort(id model.PortID) (err error) {
 		return err
 	}
 	status.Accelerated = s.ports[id] != nil && status.Reason == ""
-	f.board.setPort(id, status)
+	f.board.setPort(id, fastVerdict{status, entry.Device})
 
 	entry.live = entry.Device != nil && !revoking
 	if entry.live && (!old.live || entry.Device != old.Device || entry.network != old.network) {
@@ -122,7 +122,11 @@ func (f *accelerator) portObstacle(p *port) string {
 	if reason := cmp.Or(f.compiled.survey.obstacle, interfaceObstacle(p.device)); reason != "" {
 		return reason
 	}
-	switch {
+	switch on, chosen := f.compiled.portSwitches[p.id]; {
+	case chosen && !on:
+		return `switched off by "shunt fastpath off --port"`
+	case !chosen && f.compiled.hooks.killSwitch.OnlyChosen:
+		return `only ports chosen by "shunt fastpath on --port" are accelerated`
 	case len(f.agent.networksByID[p.network.id]) > 1:
 		return "its network reaches this node by several segments"
 	case p.answer.BelongsToRouter():

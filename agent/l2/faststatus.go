@@ -7,6 +7,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/loader"
+	"shunt/maps"
 )
 
 // fastBoard is the part of the accelerator's state that other goroutines may read.
@@ -16,13 +17,19 @@ type fastBoard struct {
 	programs *loader.FastPath
 	absence  string
 	limits   []string
-	ports    map[model.PortID]admin.Acceleration
+	ports    map[model.PortID]fastVerdict
+}
+
+type fastVerdict struct {
+	admin.Acceleration
+	// device is nil for a port without hooks.
+	device *maps.Attachment
 }
 
 func (b *fastBoard) reset(programs *loader.FastPath, absence string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.programs, b.absence, b.limits, b.ports = programs, absence, nil, map[model.PortID]admin.Acceleration{}
+	b.programs, b.absence, b.limits, b.ports = programs, absence, nil, map[model.PortID]fastVerdict{}
 }
 
 func (b *fastBoard) setLimits(limits []string) {
@@ -31,10 +38,10 @@ func (b *fastBoard) setLimits(limits []string) {
 	b.limits = limits
 }
 
-func (b *fastBoard) setPort(id model.PortID, status admin.Acceleration) {
+func (b *fastBoard) setPort(id model.PortID, verdict fastVerdict) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	put(b.ports, id, status, status != admin.Acceleration{})
+	put(b.ports, id, verdict, verdict != fastVerdict{})
 }
 
 // fill adds the fast path's part to status. The kill switch and the counters are read from the kernel.
@@ -50,15 +57,20 @@ func (b *fastBoard) fill(status *admin.SwitchStatus) {
 		} else {
 			fast.Reason, fast.Hook = killSwitch.Mode.Reason(), string(b.programs.Hook())
 			fast.Hits, fast.Misses, fast.MissReasons = counters.Hits, counters.Misses, counters.MissReasons
-			fast.Leases, fast.CacheFull = counters.Leases, counters.CacheFull
+			fast.Bytes, fast.Leases, fast.CacheFull = counters.Bytes, counters.Leases, counters.CacheFull
 		}
 	}
 	fast.Enabled = fast.Reason == ""
 	status.FastPath = fast
 	for i := range status.Ports {
 		port := &status.Ports[i]
-		if port.Acceleration = b.ports[port.ID]; !fast.Enabled {
+		verdict := b.ports[port.ID]
+		if port.Acceleration = verdict.Acceleration; !fast.Enabled {
 			port.Acceleration = admin.Acceleration{Reason: "the fast path is off"}
+		}
+		if verdict.device != nil {
+			tally := b.programs.Tally(verdict.device.Slot)
+			port.Hits, port.Misses = tally.Hits, tally.Misses
 		}
 	}
 }

@@ -111,7 +111,12 @@ func (f *accelerator) suspend(id model.RouterID) error {
 		}
 	}
 	delete(f.routers, id)
-	return f.maps.Remove(id)
+	return f.maps.Suspend(id)
+}
+
+// remove comes before a router is taken off the node.
+func (f *accelerator) remove(id model.RouterID) error {
+	return errors.Join(f.suspend(id), f.maps.Remove(id))
 }
 
 // resume follows the work on a router's namespace. It accelerates the router unless the outcome forbids that.
@@ -158,8 +163,11 @@ func accelerationOf(done outcome) admin.Acceleration {
 func (f *accelerator) status(id model.RouterID) admin.Acceleration {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	status := f.routers[id]
 	if f.absence != "" {
-		return admin.Acceleration{Reason: f.absence}
+		status = admin.Acceleration{Reason: f.absence}
 	}
-	return f.routers[id]
+	tally := f.maps.Tally(id)
+	status.Hits, status.Misses = tally.Hits, tally.Misses
+	return status
 }

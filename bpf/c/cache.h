@@ -52,6 +52,11 @@ struct flow {
 	__u64 seal;
 	/* Hints, outside the seal. From renew_at on, the next packet takes the slow path. */
 	__u64 renew_at;
+	/* For people. The counts may miss packets that two cores forward at the same moment. */
+	__u64 packets;
+	__u64 bytes;
+	/* CLOCK_MONOTONIC in nanoseconds. */
+	__u64 confirmed_at;
 	/* A packet is on its way from the uplink to the tunnel device, and later ones must not overtake it. */
 	bool in_stack;
 };
@@ -131,7 +136,9 @@ INLINE bool flow_store(const struct node *node, const struct flow_key *key, cons
 			return false;
 		flow->key = *key;
 		flow->in_stack = false;
+		flow->packets = flow->bytes = 0;
 	}
+	flow->confirmed_at = bpf_ktime_get_coarse_ns();
 	flow->renew_at = plan->expires - node->lease_jiffies / 4;
 	flow->seal = copy_plan(hash, key, &flow->plan, plan);
 	return true;

@@ -52,6 +52,8 @@ struct counters {
 	/* Confirmed packets whose flow got a lease, and those whose flow found no room. */
 	__u64 leases;
 	__u64 cache_full;
+	/* Of the hits' frames, without tunnel headers and VLAN tags. */
+	__u64 bytes;
 };
 
 struct {
@@ -72,4 +74,20 @@ INLINE void count(enum outcome outcome)
 
 	if (words && outcome < OUTCOMES)
 		words[outcome]++;
+}
+
+/* The packets that came from one port or segment, or were sent to one router. */
+struct tally {
+	__u64 hits;
+	__u64 misses;
+};
+
+INLINE void tally(void *map, __u32 slot, const bool hit)
+{
+	struct tally *tally = bpf_map_lookup_elem(map, &slot);
+
+	if (tally && hit)
+		tally->hits++;
+	else if (tally)
+		tally->misses++;
 }

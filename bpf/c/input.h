@@ -2,14 +2,8 @@
 /* The decision that every input hook makes: forward by a lease, or leave the packet to the slow path. */
 #pragma once
 
+#include "killswitch.h"
 #include "predict.h"
-
-INLINE bool switched_on(void)
-{
-	const struct kill_switch *current = bpf_map_lookup_elem(&kill_switch, &(__u32){ 0 });
-
-	return current && current->mode == MODE_ON;
-}
 
 INLINE const struct node *this_node(void)
 {
@@ -41,10 +35,29 @@ INLINE enum outcome look_up(const struct node *node, const struct packet *packet
 	return now < found->flow->renew_at ? HIT : MISS_renewal;
 }
 
+INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct packet *packet)
+{
+	struct counters *counted = my_counters();
+	__u32 bytes = ETH_HLEN + packet->length;
+
+	if (counted) {
+		counted->hits++;
+		counted->bytes += bytes;
+	}
+	tally(&tallies, plan->input.slot, true);
+	if (plan->routed)
+		tally(&router_tallies, plan->rewrite.router.slot, true);
+	if (flow) {
+		flow->packets++;
+		flow->bytes += bytes;
+	}
+}
+
 /* Does what a packet that takes the slow path calls for, and counts it. */
 INLINE void miss(const struct node *node, struct packet *packet, const struct lookup *found, enum outcome outcome)
 {
-	enum errand errand = ERRAND_LEARN;
+	enum errand errand = ERRAND_TALLY;
+	enum outcome obstacle;
 
 	switch (outcome) {
 	case MISS_renewal:
@@ -64,19 +77,17 @@ INLINE void miss(const struct node *node, struct packet *packet, const struct lo
 		break;
 	case MISS_not_ipv4:
 	case MISS_multicast:
+		errand = ERRAND_LEARN;
 		break;
-	default:
+	case MISS_switched_off:
 		count(outcome);
 		return;
+	default:
+		break;
 	}
 
 	if (packet->key.tuple.protocol == IPPROTO_TCP && !(packet->tcp_flags & TCP_RST))
 		reset_withdraw(&packet->key);
-	if (outcome != MISS_tcp_control || errand == ERRAND_RECORD_RESET) {
-		enum outcome obstacle = predict(node, packet, errand);
-
-		if (obstacle && errand == ERRAND_NOTE)
-			outcome = obstacle;
-	}
-	count(outcome);
+	obstacle = predict(node, packet, errand);
+	count(obstacle && errand == ERRAND_NOTE ? obstacle : outcome);
 }

@@ -25,10 +25,10 @@ INLINE bool device_owns_source(const struct device *device, const struct flow_ke
 }
 
 /*
- * Says whether an input that may use any address may use this MAC. Like a switch, it also learns where the MAC is,
- * from any kind of frame.
+ * Says whether an input that may use any address may use this MAC. Like a switch, it can also learn where the MAC
+ * is, from any kind of frame.
  */
-INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool from_port)
+INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool from_port, bool learn)
 {
 	struct mac_key source = mac_on(network, key->source_mac);
 	const struct owner *owner = bpf_map_lookup_elem(&macs, &source);
@@ -38,6 +38,8 @@ INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool fro
 		return owner_is_at(owner, &key->input);
 	if (mac_is_group(key->source_mac))
 		return false;
+	if (!learn)
+		return true;
 
 	seen = bpf_map_lookup_elem(&learned, &source);
 	if (from_port) {
@@ -62,6 +64,7 @@ INLINE enum outcome predict_routed(const struct mac_key *entrance, struct predic
 
 	if (!state || !port)
 		return MISS_slow_destination;
+	slot = prediction->router.slot = port->slot;
 	if (bpf_ktime_get_coarse_ns() > state->alive_until)
 		return MISS_agent_silent;
 	if (expected->tuple.protocol == IPPROTO_TCP && !port->tcp_allowed)
@@ -69,8 +72,6 @@ INLINE enum outcome predict_routed(const struct mac_key *entrance, struct predic
 	if (expected->ttl <= 1)
 		return MISS_ttl;
 
-	slot = port->slot;
-	prediction->router.slot = slot;
 	prediction->router.generation = generation_in(&router_generations, slot);
 	if (!prediction->router.generation)
 		return MISS_suspended;
@@ -107,10 +108,14 @@ INLINE enum outcome predict_destination(__u64 network, struct prediction *predic
 
 /* What is left to do for a packet that takes the slow path. */
 enum errand {
-	/* Only learn where its source MAC is. */
+	/* Only count it against its input. */
+	ERRAND_TALLY,
+	/* Also learn where its source MAC is. */
 	ERRAND_LEARN,
 	ERRAND_NOTE,
 	ERRAND_RECORD_RESET,
+	/* There is no packet: predict, but count and write nothing. */
+	ERRAND_EXPLAIN,
 };
 
 /* Runs the errand, and returns what stood in its way, if anything. */
@@ -131,9 +136,13 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 		return key->input.ifindex && key->input.segment ? MISS_vlan_tag : MISS_unknown_input;
 	network = input->network;
 	prediction.input.slot = input->slot;
+	if (errand != ERRAND_EXPLAIN)
+		tally(&tallies, prediction.input.slot, false);
+	if (errand == ERRAND_TALLY)
+		return HIT;
 
 	if (!device || device->any_source)
-		owned = claim_source_mac(key, network, device);
+		owned = claim_source_mac(key, network, device, errand != ERRAND_EXPLAIN);
 	else if (errand != ERRAND_LEARN)
 		owned = device_owns_source(device, key);
 	if (errand == ERRAND_LEARN)
@@ -155,6 +164,10 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	prediction.written = bpf_jiffies64();
 	expect(&prediction.expected, network, packet);
 	outcome = predict_destination(network, &prediction);
+	if (errand == ERRAND_EXPLAIN)
+		return outcome;
+	if (prediction.router.slot)
+		tally(&router_tallies, prediction.router.slot, false);
 	if (outcome)
 		return outcome;
 	if (errand == ERRAND_NOTE)

@@ -4,7 +4,7 @@
 
 #include "switch.h"
 
-#define ROUTER_SLOTS 8192
+#define ROUTER_SLOTS 4096
 
 /* As generations, with a slot for each router. */
 struct {
@@ -13,6 +13,13 @@ struct {
 	__type(key, __u32);
 	__type(value, __u32);
 } router_generations SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, ROUTER_SLOTS);
+	__type(key, __u32);
+	__type(value, struct tally);
+} router_tallies SEC(".maps");
 
 struct routing {
 	/* CLOCK_MONOTONIC in nanoseconds. */

@@ -4,6 +4,7 @@
  * OVS does it (confirm.h), and then does the same to the flow's next packets until the lease ends (cache.h). A packet
  * that is not forwarded goes on to OVS unchanged.
  */
+#include "explain.h"
 #include "tc.h"
 #include "xdp.h"
 
@@ -19,7 +20,9 @@ struct {
 	__type(value, struct build);
 } build SEC(".maps");
 
-/* Keeps these constants in the type information, from which the Go side is generated. */
+/* Keeps these in the type information, from which the Go side is generated. */
+const struct probe *const exported_probe __attribute__((unused));
+const enum outcome *const exported_outcomes __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

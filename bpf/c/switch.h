@@ -2,23 +2,7 @@
 /* The maps that the L2 agent compiles, and the questions that they answer: whose is this device, where is that MAC? */
 #pragma once
 
-#include "base.h"
-
-/* The kill switch. Every release must be able to work it, so this map's layout never changes. */
-enum mode { MODE_ON, MODE_OFF, MODE_DETACHED };
-
-struct kill_switch {
-	enum mode mode;
-	/* Grows whenever the programs are detached, so that the agent notices even if the switch is soon back on. */
-	__u32 detachments;
-};
-
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1);
-	__type(key, __u32);
-	__type(value, struct kill_switch);
-} kill_switch SEC(".maps");
+#include "counters.h"
 
 struct node {
 	/* Keys every hash, so that a guest cannot aim at another flow's entry. */
@@ -34,6 +18,8 @@ struct node {
 	/* The uplink carries flat or VLAN networks as well. */
 	bool uplink_shared;
 	bool tcp_allowed;
+	/* The last change of the kill switch that the agent has followed. */
+	__u32 changes_followed;
 };
 
 struct {
@@ -53,7 +39,7 @@ enum slot {
 	/* Shared by all routed flows: it changes when a router's port is taken from the switch. */
 	SLOT_TRANSIT,
 	SLOT_FIRST_FREE,
-	SLOTS = 16384,
+	SLOTS = 8192,
 };
 
 struct {
@@ -62,6 +48,13 @@ struct {
 	__type(key, __u32);
 	__type(value, __u32);
 } generations SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, SLOTS);
+	__type(key, __u32);
+	__type(value, struct tally);
+} tallies SEC(".maps");
 
 struct ticket {
 	__u32 slot;

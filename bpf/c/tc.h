@@ -90,7 +90,6 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 	if (plan->vlan_tag)
 		bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), plan->vlan_tag);
 
-	count(HIT);
 	skb->tc_index = FORWARDED;
 	return bpf_redirect(plan->ifindex, 0);
 }
@@ -108,8 +107,10 @@ INLINE int input_skb(struct __sk_buff *skb, const struct node *node, struct pack
 		if (from_tunnel && found.flow && found.flow->in_stack)
 			found.flow->in_stack = false;
 		if (!outcome) {
-			if (resize_skb(skb, &plan, packet))
+			if (resize_skb(skb, &plan, packet)) {
+				count_hit(found.flow, &plan, packet);
 				return forward_skb(skb, &plan, packet);
+			}
 			outcome = MISS_no_headroom;
 		}
 	}
@@ -144,8 +145,10 @@ INLINE int input_vxlan(struct __sk_buff *skb, const struct node *node, const str
 	if (!switched_on() || parse_vxlan(frame, outer, true, &packet) || parse_skb(skb, VXLAN_OVERHEAD, &packet))
 		return TC_PASS;
 	if (!look_up(node, &packet, &found, &plan) && !skb->gso_size && !found.flow->in_stack &&
-	    ecn_survives(outer_tos, &packet) && resize_skb(skb, &plan, &packet))
+	    ecn_survives(outer_tos, &packet) && resize_skb(skb, &plan, &packet)) {
+		count_hit(found.flow, &plan, &packet);
 		return forward_skb(skb, &plan, &packet);
+	}
 	if (found.flow)
 		found.flow->in_stack = true;
 	return TC_PASS;

@@ -49,7 +49,6 @@ INLINE int forward_xdp(struct xdp_md *xdp, const struct plan *plan, struct packe
 		if (difference && !update_transport_checksum(&frame, ip, difference))
 			return XDP_ABORTED;
 	}
-	count(HIT);
 	return bpf_redirect(plan->ifindex, 0);
 }
 
@@ -94,8 +93,10 @@ int shunt_xdp(struct xdp_md *xdp)
 		if (!outcome) {
 			__s32 change = packet.front - front_of(&plan, true);
 
-			if (!change || !bpf_xdp_adjust_head(xdp, change))
+			if (!change || !bpf_xdp_adjust_head(xdp, change)) {
+				count_hit(found.flow, &plan, &packet);
 				return forward_xdp(xdp, &plan, &packet);
+			}
 			outcome = MISS_no_headroom;
 		}
 	}

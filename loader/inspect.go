@@ -1,0 +1,156 @@
+package loader
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	stdmaps "maps"
+	"slices"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// Inspector reads a pinned fast path, and changes nothing. It needs no running agent.
+type Inspector struct {
+	spec   *ebpf.CollectionSpec
+	kernel map[string]*ebpf.Map
+	// explain is loaded when it is first needed.
+	explain *ebpf.Program
+}
+
+// Inspect opens the maps under pinPath. It returns ErrNotLoaded if there are none.
+func Inspect(pinPath string) (*Inspector, error) {
+	if _, err := checkBuild(pinPath); err != nil {
+		return nil, err
+	}
+	spec, err := bpf.LoadShunt()
+	if err != nil {
+		return nil, err
+	}
+	i := &Inspector{spec: spec, kernel: map[string]*ebpf.Map{}}
+	for name := range spec.Maps {
+		if !isPinned(name) {
+			continue
+		}
+		m, err := openPinned(pinPath, name)
+		if err != nil {
+			i.Close()
+			return nil, err
+		}
+		i.kernel[name] = m
+	}
+	return i, nil
+}
+
+// Close lets go of the maps.
+func (i *Inspector) Close() {
+	for _, m := range i.kernel {
+		m.Close()
+	}
+	i.explain.Close()
+}
+
+// Flows returns the flows that have a lease.
+func (i *Inspector) Flows() ([]maps.Flow, error) {
+	var node bpf.ShuntNode
+	if err := i.kernel[bpf.ShuntMapNode].Lookup(only, &node); err != nil {
+		return nil, fmt.Errorf("read the map %s: %w", bpf.ShuntMapNode, err)
+	}
+	tick, err := tickLength()
+	if err != nil {
+		return nil, err
+	}
+	var generations, routerGenerations []uint32
+	if err := errors.Join(
+		scan(i.kernel[bpf.ShuntMapGenerations], func(_ uint32, g *uint32) { generations = append(generations, *g) }),
+		scan(i.kernel[bpf.ShuntMapRouterGenerations], func(_ uint32, g *uint32) { routerGenerations = append(routerGenerations, *g) }),
+	); err != nil {
+		return nil, err
+	}
+	// An entry may be torn, and then name any slot.
+	holds := func(in []uint32, slot, generation uint32) bool { return int(slot) < len(in) && in[slot] == generation }
+
+	oldest := monotonic() - time.Duration(node.LeaseJiffies)*tick
+	var flows []maps.Flow
+	err = scan(i.kernel[bpf.ShuntMapFlows], func(_ uint32, entry *bpf.ShuntFlow) {
+		plan, router := &entry.Plan, entry.Plan.Rewrite.Router
+		if plan.Expires != 0 && time.Duration(entry.ConfirmedAt) > oldest &&
+			holds(generations, plan.Input.Slot, plan.Input.Generation) && holds(generations, plan.Output.Slot, plan.Output.Generation) &&
+			(!plan.Routed || holds(routerGenerations, router.Slot, router.Generation)) {
+			flows = append(flows, maps.DecodeFlow(entry))
+		}
+	})
+	return flows, err
+}
+
+// Fill says how full one map is.
+type Fill struct {
+	Map               string
+	Entries, Capacity int
+}
+
+// Fill returns the fill of every map that can run out of room, sorted by name.
+func (i *Inspector) Fill() ([]Fill, error) {
+	var fills []Fill
+	for _, name := range slices.Sorted(stdmaps.Keys(i.kernel)) {
+		m := i.kernel[name]
+		fill := Fill{Map: name, Capacity: int(m.MaxEntries())}
+		switch {
+		case name == bpf.ShuntMapFlows:
+			flows, err := i.Flows()
+			if err != nil {
+				return nil, err
+			}
+			fill.Entries = len(flows)
+		case m.Type() == ebpf.Array || m.Type() == ebpf.PerCPUArray:
+			continue
+		default:
+			keys, err := keysOf(m)
+			if err != nil {
+				return nil, err
+			}
+			fill.Entries = len(keys)
+		}
+		fills = append(fills, fill)
+	}
+	return fills, nil
+}
+
+// Explain asks the fast path's own code what it makes of a flow.
+func (i *Inspector) Explain(probe maps.Probe) (maps.Explanation, error) {
+	compiled, ok := maps.CompileProbe(probe)
+	if !ok {
+		return maps.DecodeExplanation(bpf.ShuntOutcomeMISS_notIpv4), nil
+	}
+	if err := i.loadExplain(); err != nil {
+		return maps.Explanation{}, fmt.Errorf("load the program that reads the maps: %w", err)
+	}
+	data, err := binary.Append(nil, binary.NativeEndian, compiled)
+	if err != nil {
+		return maps.Explanation{}, err
+	}
+	outcome, err := i.explain.Run(&ebpf.RunOptions{Data: data})
+	if err != nil {
+		return maps.Explanation{}, fmt.Errorf("run the program that reads the maps: %w", err)
+	}
+	return maps.DecodeExplanation(bpf.ShuntOutcome(outcome)), nil
+}
+
+func (i *Inspector) loadExplain() error {
+	if i.explain != nil {
+		return nil
+	}
+	if err := sizeFlows(i.spec, i.kernel[bpf.ShuntMapFlows].MaxEntries()); err != nil {
+		return err
+	}
+	var loaded struct {
+		Program *ebpf.Program `ebpf:"shunt_explain"`
+	}
+	err := i.spec.LoadAndAssign(&loaded, &ebpf.CollectionOptions{MapReplacements: i.kernel})
+	i.explain = loaded.Program
+	return err
+}

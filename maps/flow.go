@@ -1,0 +1,104 @@
+package maps
+
+import (
+	"net/netip"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+)
+
+// Place is where a packet enters or leaves the node: a device, or a tunnel if Peer is set.
+type Place struct {
+	Ifindex Ifindex
+	// Segment is a tunnel's VNI, or the VLAN id on a physical network's NIC.
+	Segment model.SegmentID
+	Peer    netip.Addr
+}
+
+const vlanIDMask = 0x0fff
+
+func (p Place) entry() bpf.ShuntPlace {
+	if p.Peer.Is4() {
+		return bpf.ShuntPlace{Segment: uint32(p.Segment), Peer: p.Peer.As4()}
+	}
+	return bpf.ShuntPlace{Ifindex: uint32(p.Ifindex), Segment: uint32(p.Segment)}
+}
+
+// Probe is one direction of a connection, as it enters the node, and the place where it leaves.
+type Probe struct {
+	Input, Output             Place
+	SourceMAC, DestinationMAC model.MAC
+	Protocol                  model.Protocol
+	Source, Destination       netip.AddrPort
+}
+
+// Explanation says what the fast path makes of a Probe.
+type Explanation struct {
+	// Miss is the reason, as status counts it, for which the flow stays on the slow path. It is empty if the flow is
+	// accelerated as soon as the slow path has let one of its packets through.
+	Miss string
+	// Leased says that this has happened.
+	Leased bool
+}
+
+// CompileProbe returns the input of the program shunt_explain, or false if the probe is not IPv4.
+func CompileProbe(p Probe) (probe bpf.ShuntProbe, ok bool) {
+	if !p.Source.Addr().Is4() || !p.Destination.Addr().Is4() {
+		return probe, false
+	}
+	probe.Output = p.Output.entry()
+	probe.Key = bpf.ShuntFlowKey{Input: p.Input.entry(), SourceMac: p.SourceMAC, DestinationMac: p.DestinationMAC}
+	tuple := &probe.Key.Tuple
+	tuple.Source, tuple.SourcePort = p.Source.Addr().As4(), p.Source.Port()
+	tuple.Destination, tuple.DestinationPort = p.Destination.Addr().As4(), p.Destination.Port()
+	tuple.Protocol = uint8(p.Protocol)
+	return probe, true
+}
+
+// DecodeExplanation reads the result of the program shunt_explain.
+func DecodeExplanation(outcome bpf.ShuntOutcome) Explanation {
+	switch outcome {
+	case bpf.ShuntOutcomeHIT:
+		return Explanation{Leased: true}
+	case bpf.ShuntOutcomeMISS_unconfirmed:
+		return Explanation{}
+	default:
+		return Explanation{Miss: missReasons[outcome-1]}
+	}
+}
+
+// Flow is an entry of the flow cache.
+type Flow struct {
+	Probe
+	DSCP uint8
+	// Routed says that the flow crosses a router, which gives it NewSource and NewDestination.
+	Routed                    bool
+	NewSource, NewDestination netip.Addr
+	// Packets and Bytes count the hits since the flow entered the cache.
+	Packets, Bytes uint64
+}
+
+// DecodeFlow reads an entry of the map "flows".
+func DecodeFlow(entry *bpf.ShuntFlow) Flow {
+	key, plan := &entry.Key, &entry.Plan
+	flow := Flow{
+		Probe: Probe{
+			Input:     Place{Ifindex: Ifindex(key.Input.Ifindex), Segment: model.SegmentID(key.Input.Segment & vlanIDMask)},
+			Output:    Place{Ifindex: Ifindex(plan.Ifindex), Segment: model.SegmentID(plan.VlanTag & vlanIDMask)},
+			SourceMAC: key.SourceMac, DestinationMAC: key.DestinationMac, Protocol: model.Protocol(key.Tuple.Protocol),
+			Source:      endpoint(key.Tuple.Source, key.Tuple.SourcePort),
+			Destination: endpoint(key.Tuple.Destination, key.Tuple.DestinationPort),
+		},
+		DSCP: key.Tuple.Dscp, Routed: plan.Routed, Packets: entry.Packets, Bytes: entry.Bytes,
+	}
+	if key.Input.Ifindex == 0 {
+		flow.Input = Place{Segment: model.SegmentID(key.Input.Segment), Peer: netip.AddrFrom4(key.Input.Peer)}
+	}
+	if plan.Tunnelled {
+		flow.Output = Place{Segment: model.SegmentID(plan.Tunnel.Vni), Peer: netip.AddrFrom4(plan.Tunnel.Destination)}
+	}
+	if plan.Routed {
+		flow.NewSource, flow.NewDestination = netip.AddrFrom4(plan.Rewrite.Source), netip.AddrFrom4(plan.Rewrite.Destination)
+	}
+	return flow
+}
