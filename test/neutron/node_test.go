@@ -1,0 +1,205 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
+
+	"shunt/agent/admin"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+const agentConfigPath = lab.StateDir + "/agents.ini"
+
+// agentConfig is read by stock and Shunt alike. Every way in which an agent serves metadata is off, so that nothing
+// in the lab has a reason to use the metadata address.
+const agentConfig = `[DEFAULT]
+interface_driver = openvswitch
+enable_metadata_proxy = false
+enable_isolated_metadata = false
+force_metadata = false
+[ovs]
+datapath_type = %s
+local_ip = %s
+bridge_mappings = external:` + lab.ExternalBridge + `
+[agent]
+tunnel_types = vxlan
+l2_population = %t
+arp_responder = %[3]t
+[securitygroup]
+firewall_driver = openvswitch
+`
+
+// program is an agent that a node can run.
+type program struct {
+	// binary is the name under which the server lists it.
+	binary string
+	// shunt is empty for a stock agent.
+	shunt   admin.Agent
+	options string
+}
+
+const routerExtensions = "[agent]\nextensions = port_forwarding,fip_qos,gateway_ip_qos\n"
+
+// quickHeartbeats has Shunt notice a broken link within seconds.
+const quickHeartbeats = "[oslo_messaging_rabbit]\nheartbeat_timeout_threshold = 6\n"
+
+var (
+	shuntL2   = program{"neutron-openvswitch-agent", admin.L2, quickHeartbeats}
+	shuntL3   = program{"neutron-l3-agent", admin.L3, quickHeartbeats + routerExtensions}
+	stockL2   = program{"neutron-openvswitch-agent", "", ""}
+	stockL3   = program{"neutron-l3-agent", "", routerExtensions}
+	stockDHCP = program{"neutron-dhcp-agent", "", ""}
+)
+
+type node struct {
+	*lab.Node
+	running map[program]*lab.Process
+}
+
+// addNode adds a node that lasts as long as the test, and starts programs on it. The first must be an L2 agent.
+func (s site) addNode(l2population bool, programs ...program) *node {
+	s.Helper()
+	s.nodes++
+	n := &node{must(s.AddNode(s.Context(), fmt.Sprint("node", s.nodes), netip.Addr{}))(s), map[program]*lab.Process{}}
+	s.Cleanup(func() { s.retire(n) })
+	s.check(n.WriteFile(commonConfigPath, fmt.Sprintf(commonConfig, n.Name, transportURL)))
+	s.check(n.WriteFile(agentConfigPath, fmt.Sprintf(agentConfig, n.Datapath, n.LocalIP, l2population)))
+	for _, p := range programs {
+		s.start(n, p)
+		// A port that is created before its node's agent is known never gets bound.
+		s.await(p.binary+" is alive on "+n.Name, func() error {
+			if err := n.running[p].Exited(); err != nil {
+				return err
+			}
+			_, err := s.agentID(n, p)
+			return err
+		})
+	}
+	return n
+}
+
+// retire takes the node out of the cloud, so that nothing of a later test is scheduled to it.
+func (s site) retire(n *node) {
+	for _, process := range n.running {
+		process.Kill()
+	}
+	n.VSwitchd.Kill()
+	n.OVSDB.Kill()
+	ctx := context.WithoutCancel(s.Context())
+	for _, agent := range s.listAgents(ctx, agents.ListOpts{Host: n.Name}) {
+		s.check(agents.Delete(ctx, s.api, agent.ID).ExtractErr())
+	}
+}
+
+func (s site) listAgents(ctx context.Context, filter agents.ListOpts) []agents.Agent {
+	s.Helper()
+	return must(agents.ExtractAgents(must(agents.List(s.api, filter).AllPages(ctx))(s)))(s)
+}
+
+func (s site) agentID(n *node, p program) (string, error) {
+	for _, agent := range s.listAgents(s.Context(), agents.ListOpts{Host: n.Name, Binary: p.binary}) {
+		if agent.Alive {
+			return agent.ID, nil
+		}
+	}
+	return "", errors.New("the server knows no such live agent")
+}
+
+func (s site) start(n *node, p program) {
+	s.Helper()
+	argv := []string{p.binary}
+	if p.shunt != "" {
+		argv = []string{labtest.Binary(s), string(p.shunt), "--accelerate"}
+	}
+	options := lab.StateDir + "/" + p.binary + ".ini"
+	s.check(n.WriteFile(options, p.options))
+	argv = append(argv, "--config-file", commonConfigPath, "--config-file", agentConfigPath, "--config-file", options)
+	process := must(n.Start(strings.TrimSpace(p.binary+" "+string(p.shunt)), argv...))(s)
+	s.showLogOnFailure(process)
+	n.running[p] = process
+}
+
+func (s site) stop(n *node, p program) {
+	s.Helper()
+	ctx, cancel := context.WithTimeout(s.Context(), patience)
+	defer cancel()
+	s.check(n.running[p].Stop(ctx))
+	if p.shunt != "" {
+		s.check(equal(must(n.running[p].Wait(ctx))(s), 0))
+	}
+	delete(n.running, p)
+}
+
+func (n *node) status(ctx context.Context, p program) (admin.Status, error) {
+	if err := n.running[p].Exited(); err != nil {
+		return admin.Status{}, err
+	}
+	if p.shunt == admin.L3 {
+		status, err := n.RoutingStatus(ctx)
+		return status.Status, err
+	}
+	status, err := n.SwitchStatus(ctx)
+	return status.Status, err
+}
+
+func (s site) awaitSync(n *node, p program) {
+	s.Helper()
+	s.await(string(p.shunt)+" is in sync on "+n.Name, func() error {
+		status, err := n.status(s.Context(), p)
+		if err == nil && (!status.Source.Connected || !status.Sync.InSync) {
+			return fmt.Errorf("%+v", status)
+		}
+		return err
+	})
+}
+
+// crash kills an agent of Shunt's, starts it again and waits until it is in sync.
+func (s site) crash(n *node, p program) {
+	s.Helper()
+	n.running[p].Kill()
+	s.start(n, p)
+	s.awaitSync(n, p)
+}
+
+// awaitHits repeats traffic until the node's fast path has forwarded more of it than stray packets could explain.
+func (s site) awaitHits(n *node, traffic func() error) {
+	s.Helper()
+	const burst = 20
+	s.await("the fast path is hit on "+n.Name, func() error {
+		before := must(n.SwitchStatus(s.Context()))(s).FastPath
+		for range burst {
+			s.check(traffic())
+		}
+		after := must(n.SwitchStatus(s.Context()))(s).FastPath
+		if after.Hits-before.Hits < burst {
+			return fmt.Errorf("from %+v to %+v", before, after)
+		}
+		return nil
+	})
+}
+
+// partition cuts the node off from the broker until the returned function is called. Tenant traffic is not affected.
+func (s site) partition(n *node, programs ...program) (heal func()) {
+	s.Helper()
+	s.check(n.Netlink.LinkSetDown(must(n.Link(lab.ManagementNIC))(s)))
+	s.await("both ends have noticed", func() error {
+		for _, p := range programs {
+			if must(n.status(s.Context(), p))(s).Source.Connected {
+				return errors.New(string(p.shunt) + " is connected")
+			}
+		}
+		if strings.Contains(must(s.rabbitmqctl(s.Context(), "list_connections", "peer_host"))(s), n.ManagementIP.String()+"\n") {
+			return errors.New("the broker has a connection")
+		}
+		return nil
+	})
+	return func() { s.check(n.SetLinkUp(lab.ManagementNIC)) }
+}

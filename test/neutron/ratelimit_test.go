@@ -1,0 +1,86 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/gophercloud/gophercloud/v2"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/routers"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/policies"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/rules"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"shunt/agent/model"
+	"shunt/agent/neutron"
+	"shunt/agent/oslo"
+)
+
+func TestRateLimitsReachTheRouterSource(t *testing.T) {
+	s := newSite(t)
+	ctx := t.Context()
+	n := s.addNode(true, shuntL2)
+	source := must(neutron.NewRouterSource(
+		neutron.Settings{Broker: oslo.Config{TransportURL: transportURL, Dial: n.Dial}, ResponseTimeout: patience},
+		model.RouterSettings{Host: n.Name, Extensions: model.RouterExtensions{FloatingIPQoS: true, GatewayQoS: true}},
+		slog.New(slog.NewTextHandler(t.Output(), nil))))(t)
+	notices := make(chan model.RouterNotice, 100)
+	s.background(func(ctx context.Context) {
+		if err := source.Run(ctx, notices); err != nil {
+			t.Error(err)
+		}
+	})
+	s.check(equal(len(must(source.RouterIDs(ctx))(t)), 0))
+
+	policy := must(policies.Create(ctx, s.api, policies.CreateOpts{Name: "limit"}).Extract())(t).ID
+	rule := must(rules.CreateBandwidthLimitRule(ctx, s.api, policy, rules.CreateBandwidthLimitRuleOpts{
+		MaxKBps: 1000, MaxBurstKBps: 100, Direction: "ingress",
+	}).ExtractBandwidthLimitRule())(t)
+	network := s.addNetwork(false, "10.1.0.0/24")
+	id := model.RouterID(s.addRouter(network).ID)
+	must(routers.Update(ctx, s.api, string(id), routers.UpdateOpts{
+		GatewayInfo: &routers.GatewayInfo{NetworkID: s.external.id, QoSPolicyID: policy},
+	}).Extract())(t)
+	f := s.addFloatingIP(must(ports.Create(ctx, s.api, ports.CreateOpts{NetworkID: network.id}).Extract())(t).ID)
+	must(s.api.Put(ctx, s.api.ServiceURL("floatingips", f.id),
+		map[string]map[string]string{"floatingip": {"qos_policy_id": policy}}, nil, &gophercloud.RequestOpts{OkCodes: []int{200}}))(t)
+
+	expectLimit := func(kbps uint32) {
+		t.Helper()
+		fetched := must(source.Routers(ctx, []model.RouterID{id}))(t)
+		s.check(equal(len(fetched), 1))
+		s.check(fetched[0].Invalid)
+		want := model.RateLimits{Ingress: model.RateLimit{Kbps: kbps, BurstKbits: 100}}
+		s.check(equal(fetched[0].Gateway.Limits, want))
+		s.check(equal(fetched[0].FloatingIPs[0].Limits, want))
+	}
+	awaitNotice := func(match func(model.RouterNotice) bool) {
+		t.Helper()
+		for deadline := time.After(patience); ; {
+			select {
+			case notice := <-notices:
+				if match(notice) {
+					return
+				}
+			case <-deadline:
+				t.Fatal("no notice")
+			}
+		}
+	}
+	expectLimit(1000)
+
+	// The notice of this comes after all those of the router's creation.
+	agent := must(s.agentID(n, shuntL3))(t)
+	for _, up := range []bool{false, true} {
+		must(agents.Update(ctx, s.api, agent, agents.UpdateOpts{AdminStateUp: &up}).Extract())(t)
+		awaitNotice(func(n model.RouterNotice) bool { return n.FullSync })
+	}
+	must(rules.UpdateBandwidthLimitRule(ctx, s.api, policy, rule.ID, rules.UpdateBandwidthLimitRuleOpts{MaxKBps: new(2000)}).ExtractBandwidthLimitRule())(t)
+	awaitNotice(func(n model.RouterNotice) bool { return slices.Contains(n.Changed, id) })
+	expectLimit(2000)
+}

@@ -1,0 +1,235 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/portforwarding"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/routers"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"shunt/agent/model"
+	"shunt/lab"
+)
+
+const outsideName = "outside"
+
+var outsideProbe = probeAddress(lab.OutsideAddress.Addr())
+
+// routed is a router between two networks. VM a is on the router's node, and VM b on another.
+type routed struct {
+	site
+	gateway, compute *node
+	router           *routers.Router
+	a, b             *vm
+}
+
+func newRouted(t *testing.T, l2, l3 program) routed {
+	t.Helper()
+	r := routed{site: newSite(t)}
+	r.gateway, r.compute = r.addNode(true, l2, l3), r.addNode(true, shuntL2)
+	first, second := r.addNetwork(false, "10.1.0.0/24", "2001:db8:1::/64"), r.addNetwork(false, "10.2.0.0/24", "2001:db8:2::/64")
+	r.router = r.addRouter(first, second)
+	group := r.addOpenGroup()
+	r.a, r.b = r.boot(r.gateway, first, group), r.boot(r.compute, second, group)
+	r.serve(r.Outside, outsideName)
+	return r
+}
+
+func (r routed) snatAddress() netip.Addr {
+	return netip.MustParseAddr(r.router.GatewayInfo.ExternalFixedIPs[0].IPAddress)
+}
+
+func (r routed) enter(f floatingIP, to *vm) *connection {
+	r.Helper()
+	return r.reach(r.Outside, probeAddress(f.ip), to.id, lab.OutsideAddress.Addr())
+}
+
+func TestRoutersCarryTraffic(t *testing.T) {
+	for name, c := range map[string]struct{ l2, l3 program }{
+		"Shunt as both":   {shuntL2, shuntL3},
+		"beside stock L2": {stockL2, shuntL3},
+		"beside stock L3": {shuntL2, stockL3},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRouted(t, c.l2, c.l3)
+			accelerated := func(s site, connection *connection) {
+				s.Helper()
+				if c.l2 == shuntL2 && c.l3 == shuntL3 {
+					s.awaitHits(r.gateway, connection.exchange)
+				}
+			}
+			r.run("east-west", func(s site) { accelerated(s, s.talk(r.a, r.b)) })
+			r.run("SNAT", func(s site) { s.reach(r.b.Namespace, outsideProbe, outsideName, r.snatAddress()) })
+			r.run("IPv6", func(s site) { s.reach(r.a.Namespace, probeAddress(r.b.ipv6), r.b.id, r.a.ipv6) })
+			r.run("extra route", r.testExtraRoute)
+			r.run("port forwarding", r.testPortForwarding)
+			r.run("floating IP", func(s site) {
+				f := s.addFloatingIP(r.a.id)
+				s.awaitFloatingIPStatus(f, "ACTIVE")
+				inbound := s.reach(s.Outside, probeAddress(f.ip), r.a.id, lab.OutsideAddress.Addr())
+				accelerated(s, inbound)
+				s.reach(r.a.Namespace, outsideProbe, outsideName, f.ip)
+				s.run("hairpin", func(s site) {
+					s.reach(r.a.Namespace, probeAddress(f.ip), r.a.id, f.ip)
+					s.reach(r.b.Namespace, probeAddress(f.ip), r.a.id, r.snatAddress())
+				})
+				s.associate(f, "")
+				s.awaitFloatingIPStatus(f, "DOWN")
+				s.awaitCut(s.Outside, inbound)
+			})
+		})
+	}
+}
+
+func (r routed) testExtraRoute(s site) {
+	behind := netip.MustParsePrefix("198.51.100.7/32")
+	s.check(r.b.AddAddress("lo", behind))
+	s.updatePort(r.b, ports.UpdateOpts{AllowedAddressPairs: &[]ports.AddressPair{{IPAddress: behind.String()}}})
+	setRoutes := func(routes ...routers.Route) {
+		routes = append([]routers.Route{}, routes...)
+		must(routers.Update(s.Context(), s.api, r.router.ID, routers.UpdateOpts{Routes: &routes}).Extract())(s)
+	}
+	setRoutes(routers.Route{DestinationCIDR: "198.51.100.0/24", NextHop: r.b.ip.String()})
+	connection := s.reach(r.a.Namespace, probeAddress(behind.Addr()), r.b.id, r.a.ip)
+	setRoutes()
+	s.awaitCut(r.a.Namespace, connection)
+}
+
+func (r routed) testPortForwarding(s site) {
+	f := s.addFloatingIP("")
+	forwarding := must(portforwarding.Create(s.Context(), s.api, f.id, portforwarding.CreateOpts{
+		Protocol: "tcp", ExternalPort: 2222, InternalPort: probePort, InternalPortID: r.b.id, InternalIPAddress: r.b.ip.String(),
+	}).Extract())(s)
+	s.reach(s.Outside, netip.AddrPortFrom(f.ip, 2222), r.b.id, lab.OutsideAddress.Addr())
+	s.awaitFloatingIPStatus(f, "ACTIVE")
+	must(portforwarding.Update(s.Context(), s.api, f.id, forwarding.ID, portforwarding.UpdateOpts{ExternalPort: 2223}).Extract())(s)
+	connection := s.reach(s.Outside, netip.AddrPortFrom(f.ip, 2223), r.b.id, lab.OutsideAddress.Addr())
+	s.expectBlocked(s.Outside, netip.AddrPortFrom(f.ip, 2222))
+	s.check(portforwarding.Delete(s.Context(), s.api, f.id, forwarding.ID).ExtractErr())
+	s.awaitCut(s.Outside, connection)
+	s.awaitFloatingIPStatus(f, "DOWN")
+}
+
+// watchReports returns a function that waits for the next report of the floating IP's status. The API cannot show
+// it, because a floating IP that moves is ACTIVE before and after.
+func (s site) watchReports(f floatingIP) (awaitReport func()) {
+	s.Helper()
+	channel := s.amqpChannel()
+	queue := must(channel.QueueDeclare("", false, false, true, false, nil))(s).Name
+	s.check(channel.QueueBind(queue, "q-l3-plugin", "neutron", false, nil))
+	calls := must(channel.Consume(queue, "", true, false, false, false, nil))(s)
+	return func() {
+		s.Helper()
+		for deadline := time.After(patience); ; {
+			select {
+			case call := <-calls:
+				if body := string(call.Body); strings.Contains(body, "update_floatingip_statuses") && strings.Contains(body, f.id) {
+					return
+				}
+			case <-deadline:
+				s.Fatal("the status was not reported")
+			}
+		}
+	}
+}
+
+func TestMovedFloatingIPLeavesTheOldVMBeforeItIsReported(t *testing.T) {
+	r := newRouted(t, shuntL2, shuntL3)
+	f := r.addFloatingIP(r.a.id)
+	r.awaitFloatingIPStatus(f, "ACTIVE")
+	oldVM, newVM := r.addSink(r.a.Namespace), r.addSink(r.b.Namespace)
+	flow := r.openFlow(r.Outside, f.ip)
+	r.awaitHits(r.gateway, flow.exchange)
+
+	awaitReport := r.watchReports(f)
+	// Without traffic the flow's lease would run out by itself.
+	stop := r.keepSending(flow)
+	r.associate(f, r.b.id)
+	awaitReport()
+	stop()
+	r.await("the flow reaches the new VM", func() error {
+		for range 20 {
+			must(flow.Write([]byte(late)))(t)
+		}
+		return equal(newVM.late.Load() > 0, true)
+	})
+	r.check(equal(oldVM.late.Load(), 0))
+	r.enter(f, r.b)
+}
+
+func TestRestartsLoseNoPacketOfAFloatingIP(t *testing.T) {
+	r := newRouted(t, shuntL2, shuntL3)
+	var flows []flow
+	for _, v := range []*vm{r.a, r.b} {
+		f := r.addFloatingIP(v.id)
+		r.addSink(v.Namespace)
+		r.enter(f, v)
+		flows = append(flows, r.openFlow(r.Outside, f.ip))
+	}
+	connection := r.talk(r.a, r.b)
+	r.withoutLoss(func() {
+		r.crash(r.gateway, shuntL3)
+		r.crash(r.gateway, shuntL2)
+		r.stop(r.gateway, shuntL3)
+		r.start(r.gateway, shuntL3)
+		r.awaitSync(r.gateway, shuntL3)
+		r.check(connection.exchange())
+	}, flows...)
+	r.awaitHits(r.gateway, flows[0].exchange)
+}
+
+func (n *node) hasRouter(id string) bool {
+	_, err := os.Stat(n.Path("/run/netns/" + model.RouterID(id).Namespace()))
+	return err == nil
+}
+
+func TestRoutersFollowTheSchedulerWhileTheAgentIsAway(t *testing.T) {
+	r := newRouted(t, shuntL2, shuntL3)
+	f := r.addFloatingIP(r.a.id)
+	r.enter(f, r.a)
+	r.start(r.compute, shuntL3)
+	r.awaitSync(r.compute, shuntL3)
+	move := func(from, to *node) {
+		r.check(agents.RemoveL3Router(t.Context(), r.api, must(r.agentID(from, shuntL3))(t), r.router.ID).ExtractErr())
+		r.check(agents.ScheduleL3Router(t.Context(), r.api, must(r.agentID(to, shuntL3))(t),
+			agents.ScheduleL3RouterOpts{RouterID: r.router.ID}).ExtractErr())
+	}
+	expectOn := func(here, gone *node) {
+		t.Helper()
+		r.await("the router is only on "+here.Name, func() error {
+			return errors.Join(equal(here.hasRouter(r.router.ID), true), equal(gone.hasRouter(r.router.ID), false))
+		})
+		r.enter(f, r.a)
+		r.talk(r.a, r.b)
+	}
+
+	t.Log("the agent is stopped")
+	r.stop(r.gateway, shuntL3)
+	move(r.gateway, r.compute)
+	// Otherwise the agent would learn of the move from its queue, and not from its own sync.
+	must(r.amqpChannel().QueuePurge("l3_agent."+r.gateway.Name, false))(t)
+	r.check(equal(r.gateway.hasRouter(r.router.ID), true))
+	r.start(r.gateway, shuntL3)
+	expectOn(r.compute, r.gateway)
+
+	t.Log("the agent is cut off")
+	heal := r.partition(r.compute, shuntL3)
+	move(r.compute, r.gateway)
+	must(r.amqpChannel().QueuePurge("l3_agent."+r.compute.Name, false))(t)
+	r.check(equal(r.compute.hasRouter(r.router.ID), true))
+	heal()
+	expectOn(r.gateway, r.compute)
+
+	t.Log("the router is disabled")
+	must(routers.Update(t.Context(), r.api, r.router.ID, routers.UpdateOpts{AdminStateUp: new(false)}).Extract())(t)
+	r.await("the router is gone", func() error { return equal(r.gateway.hasRouter(r.router.ID), false) })
+	r.check(contains(r.probe("l3_agent", r.gateway.Name, "pod_health_ping"), "does not support RPC method"))
+}

@@ -1,0 +1,201 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/addressgroups"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"shunt/lab"
+)
+
+// lease has dhclient ask for the VM's address, and gives the VM that address. The client runs no script, and keeps
+// its files in the node's own memory.
+func (s site) lease(v *vm, network *network) {
+	s.Helper()
+	leases := lab.StateDir + "/" + v.id + ".leases"
+	client := must(v.Start("dhclient", "dhclient", "-d", "--no-pid", "-cf", "/dev/null", "-sf", "/bin/true", "-lf", leases, lab.GuestNIC))(s)
+	defer client.Kill()
+	s.showLogOnFailure(client)
+	s.await("the VM has a lease", func() error {
+		text, err := os.ReadFile(v.Node.Path(leases))
+		return cmp.Or(client.Exited(), err, contains(string(text), "fixed-address "+v.ip.String()+";"))
+	})
+	s.check(v.AddAddress(lab.GuestNIC, netip.PrefixFrom(v.ip, network.prefix.Bits())))
+}
+
+func TestSwitchBesideTheStockAgent(t *testing.T) {
+	for _, l2population := range []bool{true, false} {
+		t.Run(fmt.Sprint("l2population=", l2population), func(t *testing.T) {
+			s := newSite(t)
+			// Between the two runs, the DHCP server is tried behind both kinds of agent.
+			onShunt, onStock := []program{shuntL2, stockDHCP}, []program{stockL2}
+			if l2population {
+				onShunt, onStock = []program{shuntL2}, []program{stockL2, stockDHCP}
+			}
+			shunt, stock := s.addNode(l2population, onShunt...), s.addNode(l2population, onStock...)
+
+			list := must(s.controller.Run(t.Context(), "OS_AUTH_TYPE=none", "OS_ENDPOINT="+apiURL, "openstack", "network", "agent",
+				"list", "--host", shunt.Name, "--agent-type", "open-vswitch", "-f", "value", "-c", "Agent Type", "-c", "Alive"))(t)
+			s.check(equal(list, "Open vSwitch agent True\n"))
+
+			network, group := s.addNetwork(true, "10.1.0.0/24"), s.addGroup()
+			s.allow(group, rules.CreateOpts{RemoteGroupID: group})
+			a, b := s.boot(shunt, network, group), s.boot(stock, network, group)
+			s.lease(a, network)
+			s.lease(b, network)
+			s.awaitHits(shunt, s.talk(a, b).exchange)
+			s.awaitHits(shunt, s.talk(b, a).exchange)
+			s.check(contains(s.probe("q-agent-notifier-tunnel-update", shunt.Name, "pod_health_ping"), "does not support RPC method"))
+		})
+	}
+}
+
+// pair is a client and a server on two of Shunt's nodes, each in a security group of its own.
+type pair struct {
+	site
+	network          *network
+	near, far        *node
+	client, server   *vm
+	clients, servers string
+}
+
+func newPair(t *testing.T, l2population bool) pair {
+	t.Helper()
+	p := pair{site: newSite(t)}
+	p.near, p.far = p.addNode(l2population, shuntL2), p.addNode(l2population, shuntL2)
+	p.network, p.clients, p.servers = p.addNetwork(false, "10.1.0.0/24"), p.addGroup(), p.addGroup()
+	p.client, p.server = p.boot(p.near, p.network, p.clients), p.boot(p.far, p.network, p.servers)
+	return p
+}
+
+// open returns an accelerated connection from the client to the server.
+func (p pair) open() *connection {
+	p.Helper()
+	c := p.talk(p.client, p.server)
+	p.awaitHits(p.far, c.exchange)
+	return c
+}
+
+func (p pair) cutBy(change func()) {
+	p.Helper()
+	c := p.open()
+	change()
+	p.awaitCut(p.client.Namespace, c)
+}
+
+func TestChangesThroughTheAPIReachOpenConnections(t *testing.T) {
+	p := newPair(t, true)
+	t.Log("a rule is deleted")
+	p.cutBy(p.allow(p.servers, rules.CreateOpts{Protocol: rules.ProtocolTCP, PortRangeMin: probePort, PortRangeMax: probePort}))
+
+	t.Log("a member leaves a remote group")
+	revoke := p.allow(p.servers, rules.CreateOpts{RemoteGroupID: p.clients})
+	p.cutBy(func() { p.updatePort(p.client, ports.UpdateOpts{SecurityGroups: &[]string{p.addGroup()}}) })
+	p.updatePort(p.client, ports.UpdateOpts{SecurityGroups: &[]string{p.clients}})
+	p.cutBy(revoke)
+
+	t.Log("an address leaves an address group")
+	addresses := addressgroups.UpdateAddressesOpts{Addresses: []string{p.client.ip.String() + "/32"}}
+	group := must(addressgroups.Create(t.Context(), p.api, addressgroups.CreateOpts{Addresses: addresses.Addresses}).Extract())(t)
+	p.allow(p.servers, rules.CreateOpts{RemoteAddressGroupID: group.ID})
+	p.cutBy(func() { must(addressgroups.RemoveAddresses(t.Context(), p.api, group.ID, addresses).Extract())(t) })
+
+	t.Log("a port is disabled, enabled and deleted")
+	p.allow(p.servers, rules.CreateOpts{})
+	p.cutBy(func() { p.updatePort(p.server, ports.UpdateOpts{AdminStateUp: new(false)}) })
+	p.awaitPortStatus(p.server, "DOWN")
+	p.updatePort(p.server, ports.UpdateOpts{AdminStateUp: new(true)})
+	p.awaitPortStatus(p.server, "ACTIVE")
+	p.cutBy(func() { p.check(ports.Delete(t.Context(), p.api, p.server.id).ExtractErr()) })
+
+	t.Log("a port is unplugged")
+	p.check(p.client.Unplug(t.Context()))
+	p.awaitPortStatus(p.client, "DOWN")
+}
+
+func TestSwitchRestartLosesNoPacket(t *testing.T) {
+	for _, l2population := range []bool{true, false} {
+		t.Run(fmt.Sprint("l2population=", l2population), func(t *testing.T) {
+			p := newPair(t, l2population)
+			p.allow(p.servers, rules.CreateOpts{RemoteGroupID: p.clients})
+			p.addSink(p.server.Namespace)
+			flow, connection := p.openFlow(p.client.Namespace, p.server.ip), p.open()
+			p.withoutLoss(func() {
+				p.crash(p.far, shuntL2)
+				p.stop(p.near, shuntL2)
+				p.start(p.near, shuntL2)
+				p.awaitSync(p.near, shuntL2)
+				p.awaitHits(p.far, connection.exchange)
+			}, flow)
+		})
+	}
+}
+
+func TestSwitchCatchesUpAfterAPartition(t *testing.T) {
+	p := newPair(t, true)
+	p.allow(p.servers, rules.CreateOpts{RemoteGroupID: p.clients, Protocol: rules.ProtocolUDP})
+	revoke := p.allow(p.servers, rules.CreateOpts{RemoteGroupID: p.clients, Protocol: rules.ProtocolTCP})
+	leaver := p.boot(p.near, p.network, p.clients)
+	knows := func(v *vm) bool {
+		return strings.Contains(must(p.far.Run(t.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun"))(t), "dl_dst="+v.MAC.String())
+	}
+	p.await("the far node knows the port", func() error { return equal(knows(leaver), true) })
+	p.addSink(p.server.Namespace)
+	flow, connection := p.openFlow(p.client.Namespace, p.server.ip), p.open()
+
+	var joiner *vm
+	p.withoutLoss(func() {
+		heal := p.partition(p.far, shuntL2)
+		revoke()
+		p.check(ports.Delete(t.Context(), p.api, leaver.id).ExtractErr())
+		joiner = p.boot(p.near, p.network, p.clients)
+		p.check(errors.Join(connection.exchange(), equal(knows(leaver), true)))
+		heal()
+		p.awaitCut(p.client.Namespace, connection)
+		p.await("the forwarding entries are current", func() error {
+			return errors.Join(equal(knows(leaver), false), equal(knows(joiner), true))
+		})
+	}, flow)
+	p.openFlow(joiner.Namespace, p.server.ip)
+}
+
+func TestSwitchOutlivesABrokerRestart(t *testing.T) {
+	p := newPair(t, true)
+	revoke := p.allow(p.servers, rules.CreateOpts{})
+	p.addSink(p.server.Namespace)
+	p.withoutLoss(func() {
+		must(p.rabbitmqctl(t.Context(), "stop_app"))(t)
+		func() {
+			defer func() { must(p.rabbitmqctl(t.Context(), "start_app"))(t) }()
+			// One agent sits the outage out, and the other starts in it.
+			p.near.running[shuntL2].Kill()
+			p.start(p.near, shuntL2)
+			for _, n := range []*node{p.near, p.far} {
+				p.await("status names the outage", func() error {
+					status, err := n.status(t.Context(), shuntL2)
+					return cmp.Or(err, contains(status.Source.Error, "connection refused"))
+				})
+			}
+		}()
+		p.awaitSync(p.near, shuntL2)
+		p.awaitSync(p.far, shuntL2)
+	}, p.openFlow(p.client.Namespace, p.server.ip))
+	p.talk(p.boot(p.near, p.network, p.clients), p.server)
+	p.cutBy(revoke)
+
+	for _, n := range []*node{p.near, p.far} {
+		if log := n.running[shuntL2].Log(); strings.Contains(log, "s3cr") {
+			t.Errorf("the password is in the log:\n%s", log)
+		}
+	}
+}

@@ -1,0 +1,34 @@
+"""The other end of an RPC test, on the real oslo.messaging.
+
+peer.py CONFIG serve TOPIC SERVER         serves until it is killed
+peer.py CONFIG call TOPIC SERVER METHOD   prints the result, or the exception's class and text
+"""
+import sys
+import threading
+
+import oslo_messaging
+from oslo_config import cfg
+
+
+class Endpoint:
+    def echo(self, context, text):
+        print("heard", text, flush=True)
+        return text
+
+    def hang(self, context):
+        threading.Event().wait()
+
+
+config, verb, topic, server, *method = sys.argv[1:]
+cfg.CONF(["--config-file", config])
+oslo_messaging.set_transport_defaults("neutron")
+transport = oslo_messaging.get_rpc_transport(cfg.CONF)
+target = oslo_messaging.Target(topic=topic, server=server)
+if verb == "serve":
+    oslo_messaging.get_rpc_server(transport, target, [Endpoint()], executor="threading").start()
+    print("serving", flush=True)
+    threading.Event().wait()
+try:
+    print(oslo_messaging.RPCClient(transport, target).call({}, method[0]))
+except Exception as error:
+    print(type(error).__name__, error)
