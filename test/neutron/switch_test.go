@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/addressgroups"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
@@ -49,6 +50,8 @@ func TestSwitchBesideTheStockAgent(t *testing.T) {
 			s.check(equal(list, "Open vSwitch agent True\n"))
 
 			network, group := s.addNetwork(true, "10.1.0.0/24"), s.addGroup()
+			dhcp := s.listAgents(t.Context(), agents.ListOpts{Binary: stockDHCP.binary})[0].ID
+			s.check(agents.ScheduleDHCPNetwork(t.Context(), s.api, dhcp, agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
 			s.allow(group, rules.CreateOpts{RemoteGroupID: group})
 			a, b := s.boot(shunt, network, group), s.boot(stock, network, group)
 			s.lease(a, network)

@@ -3,6 +3,7 @@
 peer.py CONFIG serve TOPIC SERVER         serves until it is killed
 peer.py CONFIG call TOPIC SERVER METHOD   prints the result, or the exception's class and text
 """
+import os
 import sys
 import threading
 
@@ -32,3 +33,6 @@ try:
     print(oslo_messaging.RPCClient(transport, target).call({}, method[0]))
 except Exception as error:
     print(type(error).__name__, error)
+sys.stdout.flush()
+# An orderly exit would wait ten seconds for oslo.messaging's threads.
+os._exit(0)
