@@ -1,7 +1,6 @@
 package neutron
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,6 +29,7 @@ type agentState struct {
 func (l *link) beat(ctx context.Context, state func() agentState, resync func()) {
 	var (
 		started, missed bool
+		answered        time.Time
 		due             <-chan time.Time
 		backoff         = oslo.Backoff{Min: time.Second, Max: 5 * time.Second}
 	)
@@ -53,6 +53,9 @@ func (l *link) beat(ctx context.Context, state func() agentState, resync func())
 			continue
 		}
 		if err != nil {
+			// The server says "revived" only once, and this may have been the reply. It takes an agent for dead after
+			// two and a half intervals by default. Before that, a resync would only add to the load of a slow server.
+			missed = missed || time.Since(answered) > l.settings.ReportInterval*5/2
 			due = time.After(backoff.Next())
 			continue
 		}
@@ -61,17 +64,19 @@ func (l *link) beat(ctx context.Context, state func() agentState, resync func())
 			l.log.Info("synchronising with neutron-server", "agent_status", verdict)
 			resync()
 		}
-		started, missed = true, false
+		started, missed, answered = true, false, time.Now()
 		if l.settings.ReportInterval > 0 {
 			due = time.After(l.settings.ReportInterval)
 		}
 	}
 }
 
+const minHeartbeatTimeout = 10 * time.Second
+
 // reportState returns what the server took the agent for: "new", "alive" or "revived".
 func (l *link) reportState(ctx context.Context, state agentState) (verdict string, err error) {
 	state.UUID = oslo.NewUUID()
-	ctx, cancel := context.WithTimeout(ctx, cmp.Or(l.settings.ReportInterval, l.settings.ResponseTimeout))
+	ctx, cancel := context.WithTimeout(ctx, max(l.settings.ReportInterval, minHeartbeatTimeout))
 	defer cancel()
 	err = l.conn.Call(ctx, oslo.Request{Topic: reportsTopic, Method: "report_state", Version: "1.2", Args: map[string]any{
 		"agent_state": map[string]agentState{"agent_state": state},

@@ -48,8 +48,8 @@ type program struct {
 
 const routerExtensions = "[agent]\nextensions = port_forwarding,fip_qos,gateway_ip_qos\n"
 
-// quickHeartbeats has Shunt notice a broken link within seconds.
-const quickHeartbeats = "[oslo_messaging_rabbit]\nheartbeat_timeout_threshold = 6\n"
+// quickHeartbeats has Shunt notice a broken link, or that it was taken for dead, within seconds.
+const quickHeartbeats = "[oslo_messaging_rabbit]\nheartbeat_timeout_threshold = 6\n[agent]\nreport_interval = 5\n"
 
 var (
 	shuntL2   = program{"neutron-openvswitch-agent", admin.L2, quickHeartbeats}

@@ -113,6 +113,15 @@ func TestChangesThroughTheAPIReachOpenConnections(t *testing.T) {
 	p.allow(p.servers, rules.CreateOpts{RemoteAddressGroupID: group.ID})
 	p.cutBy(func() { must(addressgroups.RemoveAddresses(t.Context(), p.api, group.ID, addresses).Extract())(t) })
 
+	t.Log("a rule is deleted unheard, while the server takes the agent for dead")
+	p.allow(p.servers, rules.CreateOpts{Description: "unheard"})
+	p.cutBy(func() {
+		must(p.controller.Run(t.Context(), "mariadb", "--no-defaults", "-S", databaseSocket, "neutron", "-e", `
+			delete from standardattributes where description = 'unheard';
+			update agents set heartbeat_timestamp = '2000-01-01' where host = '`+p.far.Name+`'`))(t)
+	})
+	p.check(contains(p.far.running[shuntL2].Log(), "agent_status=revived"))
+
 	t.Log("a port is disabled, enabled and deleted")
 	p.allow(p.servers, rules.CreateOpts{})
 	p.cutBy(func() { p.updatePort(p.server, ports.UpdateOpts{AdminStateUp: new(false)}) })
