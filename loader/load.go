@@ -59,11 +59,9 @@ func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
 			return nil, err
 		}
 	}
-	// Only kernels before 5.11 charge maps to this limit, and on those loading fails with a clearer error.
-	_ = rlimit.RemoveMemlock()
-	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: settings.PinPath}})
+	collection, err := newCollection(spec, settings.PinPath)
 	if err != nil {
-		return nil, fmt.Errorf("the kernel refused the programs (they need Linux 5.14, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN): %w", err)
+		return nil, err
 	}
 	f := &FastPath{pinPath: settings.PinPath, hook: hook, collection: collection}
 	if err := f.initialise(settings); err != nil {
@@ -71,6 +69,16 @@ func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
 		return nil, err
 	}
 	return f, nil
+}
+
+func newCollection(spec *ebpf.CollectionSpec, pinPath string) (*ebpf.Collection, error) {
+	// Only kernels before 5.11 charge maps to this limit, and on those loading fails with a clearer error.
+	_ = rlimit.RemoveMemlock()
+	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: pinPath}})
+	if err != nil {
+		return nil, fmt.Errorf("the kernel refused the programs (they need Linux 5.14, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN): %w", err)
+	}
+	return collection, nil
 }
 
 func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, error) {

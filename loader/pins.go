@@ -22,8 +22,8 @@ var errOtherBuild = errors.New("the pinned maps belong to another build of Shunt
 // only is the key of the maps that hold a single value.
 const only uint32 = 0
 
-// makePinPath creates the folder, having checked that what it would lie in is a BPF file system.
-func makePinPath(pinPath string) error {
+// CheckPinPath fails unless the folder is on a BPF file system, or would be if it were made.
+func CheckPinPath(pinPath string) error {
 	existing := pinPath
 	var stat unix.Statfs_t
 	err := unix.Statfs(existing, &stat)
@@ -36,6 +36,13 @@ func makePinPath(pinPath string) error {
 	}
 	if uint32(stat.Type) != unix.BPF_FS_MAGIC {
 		return fmt.Errorf("the pin path %s is not on a BPF file system; mount one (mount -t bpf bpf /sys/fs/bpf) or change [fastpath] pin_path", pinPath)
+	}
+	return nil
+}
+
+func makePinPath(pinPath string) error {
+	if err := CheckPinPath(pinPath); err != nil {
+		return err
 	}
 	if err := os.MkdirAll(filepath.Join(pinPath, linksFolder), 0o700); err != nil {
 		return fmt.Errorf("create the pin path: %w", err)

@@ -57,9 +57,7 @@ func (p *pass) applyDaemon(ctx context.Context, daemon router.Daemon) error {
 		return p.node.stopDaemon(ctx, daemon)
 	}
 	pid := runningPID(daemon)
-	// A file that cannot be read differs, and is written anew.
-	config, _ := os.ReadFile(daemon.ConfigFile)
-	if pid != 0 && slices.Equal(strings.Fields(string(config)), strings.Fields(daemon.Config)) {
+	if pid != 0 && configIsCurrent(daemon) {
 		return nil
 	}
 	p.Changed = true
@@ -86,6 +84,12 @@ func (p *pass) applyDaemon(ctx context.Context, daemon router.Daemon) error {
 		return fmt.Errorf("%s was started, but %s names no such process; see the system log", daemon.Service, daemon.PIDFile)
 	}
 	return nil
+}
+
+func configIsCurrent(daemon router.Daemon) bool {
+	// A file that cannot be read differs, and is written anew.
+	config, _ := os.ReadFile(daemon.ConfigFile)
+	return slices.Equal(strings.Fields(string(config)), strings.Fields(daemon.Config))
 }
 
 // writeConfig replaces the file in one step. It is read-only because radvd refuses a file that it could write.

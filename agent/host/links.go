@@ -99,9 +99,7 @@ func (p *pass) ensurePlugged(ctx context.Context, device *router.Device) error {
 		return fmt.Errorf("port %s cannot be plugged, because port %s already has the name %s", device.Port, other, spec.Name)
 	}
 	if link := p.links[device.Name]; link != nil {
-		// An internal port that ovs-vswitchd had to make anew turns up outside, and the old device is dead.
-		if onBridge && iface.Bridge == spec.Bridge && iface.PortID() == device.Port && isVeth(link) == veth &&
-			slices.Equal(link.Attrs().HardwareAddr, device.MAC[:]) && (veth || !existsOutside(device.Name)) {
+		if onBridge && iface.Bridge == spec.Bridge && iface.PortID() == device.Port && p.fits(link, device) {
 			return nil
 		}
 		if err := p.unplug(ctx, link); err != nil {
@@ -117,6 +115,13 @@ func (p *pass) ensurePlugged(ctx context.Context, device *router.Device) error {
 		return err
 	}
 	return p.readLinks()
+}
+
+// fits reports whether link can go on serving as device.
+func (p *pass) fits(link netlink.Link, device *router.Device) bool {
+	veth := p.node.settings.UseVeth
+	// An internal port that ovs-vswitchd had to make anew turns up outside, and the old device is dead.
+	return isVeth(link) == veth && slices.Equal(link.Attrs().HardwareAddr, device.MAC[:]) && (veth || !existsOutside(device.Name))
 }
 
 func (p *pass) plugInternal(ctx context.Context, device *router.Device, spec ovs.PortSpec) error {

@@ -18,37 +18,52 @@ import (
 var iptablesPrograms = map[model.Family]string{model.IPv4: "iptables", model.IPv6: "ip6tables"}
 
 func (p *pass) applyRules(ctx context.Context) error {
+	rules, err := p.readRules(ctx)
+	if err != nil {
+		return err
+	}
+	for _, family := range p.node.families() {
+		script := iptables.Diff(rules[family], p.compileRules(family, rules[family]))
+		if script == "" {
+			continue
+		}
+		p.Changed, p.connectionsChecked = true, false
+		if _, _, err := p.ns.run(ctx, script, iptablesPrograms[family]+"-restore", "--noflush", "--wait"); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *pass) compileRules(family model.Family, have iptables.Ruleset) iptables.Ruleset {
 	options := iptables.Options{Settings: p.node.settings, KeepFloatingPorts: p.node.accelerated}
+	return iptables.Compile(p.plan.Router, family, options, have)
+}
+
+// readRules also sets p.Foreign.
+func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset, error) {
+	rules := map[model.Family]iptables.Ruleset{}
 	for _, family := range p.node.families() {
 		program := iptablesPrograms[family]
 		saved, warnings, err := p.ns.run(ctx, "", program+"-save")
 		if err != nil {
-			return err
+			return nil, err
 		}
-		have, err := iptables.Parse(saved)
-		if err != nil {
-			return fmt.Errorf("read the output of %s-save: %w", program, err)
+		if rules[family], err = iptables.Parse(saved); err != nil {
+			return nil, fmt.Errorf("read the output of %s-save: %w", program, err)
 		}
-		if chain := have.Foreign(); chain != "" {
+		if chain := rules[family].Foreign(); chain != "" {
 			p.Foreign = cmp.Or(p.Foreign, program+" chain "+chain)
 		}
 		// These are how iptables-save says that there are rules which it cannot show.
 		if strings.Contains(warnings, "legacy tables present") || strings.Contains(saved+warnings, "is incompatible") {
 			p.Foreign = cmp.Or(p.Foreign, "tables that "+program+"-save cannot read")
 		}
-		script := iptables.Diff(have, iptables.Compile(p.plan.Router, family, options, have))
-		if script == "" {
-			continue
-		}
-		p.Changed, p.connectionsChecked = true, false
-		if _, _, err := p.ns.run(ctx, script, program+"-restore", "--noflush", "--wait"); err != nil {
-			return err
-		}
 	}
 	if p.Foreign != "" {
-		return nil
+		return rules, nil
 	}
-	return p.ns.do(func() (err error) {
+	return rules, p.ns.do(func() (err error) {
 		p.Foreign, err = nativeNftablesTable()
 		return err
 	})

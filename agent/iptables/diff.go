@@ -6,12 +6,14 @@ import (
 	"strings"
 )
 
+// Each table is committed by itself. In this order a packet is marked before a filter asks for the mark.
+var tableOrder = []string{"raw", "mangle", "filter", "nat"}
+
 // Diff returns the input with which "iptables-restore --noflush" turns have into want, or "" if they agree.
 // It rewrites those of the agent's own chains that differ, and touches no rule of another owner.
 func Diff(have, want Ruleset) string {
 	var script strings.Builder
-	// Each table is committed by itself. In this order a packet is marked before a filter asks for the mark.
-	for _, name := range []string{"raw", "mangle", "filter", "nat"} {
+	for _, name := range tableOrder {
 		if lines := diffTable(have[name], want[name]); len(lines) > 0 {
 			fmt.Fprintf(&script, "*%s\n%s\nCOMMIT\n", name, strings.Join(lines, "\n"))
 		}

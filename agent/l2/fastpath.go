@@ -111,10 +111,7 @@ func (f *accelerator) prepare() bool {
 }
 
 func (f *accelerator) load() (err error) {
-	hook := loader.TC
-	if f.agent.settings.OVS.Datapath == model.UserspaceDatapath {
-		hook = loader.XDP
-	}
+	hook := loader.HookFor(f.agent.settings.OVS.Datapath)
 	if f.programs, err = loader.Load(f.settings, hook); err != nil {
 		return err
 	}

@@ -38,21 +38,29 @@ type exit struct {
 	nic maps.Ifindex
 }
 
+// takeSurvey only looks. TCP is not allowed yet, because that takes a change to conntrack.
+func (f *accelerator) takeSurvey() survey {
+	s := survey{copying: copyingBridges(f.agent.db.Bridges())}
+	if s.obstacle = cmp.Or(f.nodeObstacle(), s.copying[f.agent.integration.name]); s.obstacle == "" {
+		f.surveyExits(&s)
+	} else {
+		s.limits = []string{"all traffic: " + s.obstacle}
+	}
+	return s
+}
+
 func (f *accelerator) updateSurvey(ctx context.Context) error {
 	s := f.compiled
-	old, now := s.survey, survey{copying: copyingBridges(f.agent.db.Bridges())}
-	if !f.surveyDue && stdmaps.Equal(old.copying, now.copying) {
+	if !f.surveyDue && stdmaps.Equal(s.survey.copying, copyingBridges(f.agent.db.Bridges())) {
 		return nil
 	}
 	f.surveyDue = false
-	if now.obstacle = cmp.Or(f.nodeObstacle(), now.copying[f.agent.integration.name]); now.obstacle == "" {
-		f.surveyExits(&now)
+	old, now := s.survey, f.takeSurvey()
+	if now.obstacle == "" {
 		err := f.tuneConntrack(ctx)
 		if now.tcp = err == nil; !now.tcp {
 			now.limits = append(now.limits, "TCP: conntrack cannot be made to tolerate the packets that it misses: "+err.Error())
 		}
-	} else {
-		now.limits = []string{"all traffic: " + now.obstacle}
 	}
 	for _, limit := range now.limits {
 		if !slices.Contains(old.limits, limit) {
@@ -222,7 +230,7 @@ func (f *accelerator) surveyUplink(s *survey, interfaces []ovs.Interface) error 
 	s.uplink = loader.Uplink{Ifindex: ifindex, IP: tunnels.LocalIP, MAC: holder.MAC, Port: port, Shared: shared}
 	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - vxlanOverhead}, ifindex}, loader.UplinkRole
 	// OVS makes this device with the first tunnel port, and only on the kernel datapath.
-	if device, err := host.DeviceNamed(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && f.programs.Hook() == loader.TC {
+	if device, err := host.DeviceNamed(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && a.settings.OVS.Datapath == model.KernelDatapath {
 		s.devices[maps.Ifindex(device.Index)] = loader.TunnelRole
 	}
 	return nil

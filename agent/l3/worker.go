@@ -59,14 +59,19 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 
 // work runs on a worker's goroutine. Floating IP statuses are reported only after it has returned.
 func (a *Agent) work(ctx context.Context, job job) outcome {
-	var plan *router.Plan
-	if want := job.want; want != nil && (want.Invalid != nil || a.belongsHere(want)) {
-		var refusal error
-		if plan, refusal = router.Compile(want, &a.config.Settings, a.node.IPv6()); refusal != nil {
-			return outcome{plan: job.previous, refusal: refusal}
-		}
+	plan, refusal := a.compile(job.want)
+	if refusal != nil {
+		return outcome{plan: job.previous, refusal: refusal}
 	}
 	return a.enforce(ctx, job, plan)
+}
+
+// compile returns a nil plan for a router that is not to be on the node.
+func (a *Agent) compile(want *model.Router) (plan *router.Plan, refusal error) {
+	if want == nil || want.Invalid == nil && !a.belongsHere(want) {
+		return nil, nil
+	}
+	return router.Compile(want, &a.config.Settings, a.node.IPv6())
 }
 
 func (a *Agent) belongsHere(r *model.Router) bool {

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
@@ -30,6 +29,8 @@ const (
 type DB struct {
 	settings model.OVSSettings
 	changed  chan struct{}
+	// rehearsal is nil unless the client must not write.
+	rehearsal *rehearsal
 
 	connecting sync.Mutex
 	conn       *rpcConn
@@ -126,6 +127,9 @@ func (db *DB) dial(ctx context.Context) (net.Conn, error) {
 	if network != "tcp" || !errors.Is(err, syscall.ECONNREFUSED) {
 		return socket, err
 	}
+	if db.rehearsal != nil {
+		return dialer.DialContext(ctx, "unix", localSocket(db.settings))
+	}
 	if managerErr := db.openManager(ctx, address); managerErr != nil {
 		return nil, fmt.Errorf("%w; asking the server to listen there failed too: %w", err, managerErr)
 	}
@@ -145,7 +149,7 @@ func (db *DB) dial(ctx context.Context) (net.Conn, error) {
 func (db *DB) openManager(ctx context.Context, address string) error {
 	colon := strings.LastIndexByte(address, ':')
 	target := "ptcp:" + address[colon+1:] + ":" + address[:colon]
-	socket, err := new(net.Dialer).DialContext(ctx, "unix", filepath.Join(db.settings.RunDir, "db.sock"))
+	socket, err := new(net.Dialer).DialContext(ctx, "unix", localSocket(db.settings))
 	if err != nil {
 		return err
 	}
@@ -185,7 +189,7 @@ func (db *DB) monitor(ctx context.Context, conn *rpcConn) error {
 }
 
 func (db *DB) update(m *message) error {
-	if m.Method != "update" {
+	if m.Method != "update" || db.rehearsal != nil {
 		return nil
 	}
 	var params [2]json.RawMessage
@@ -213,6 +217,10 @@ func (db *DB) signal() {
 // Apply commits txn, all or nothing, and waits until ovs-vswitchd has acted on it. The copy then shows the outcome,
 // new OpenFlow port numbers included. An empty txn only makes ovs-vswitchd reconfigure, by raising next_cfg.
 func (db *DB) Apply(ctx context.Context, txn *Txn) error {
+	if db.rehearsal != nil {
+		db.rehearse(txn)
+		return nil
+	}
 	conn, err := db.connect(ctx)
 	if err != nil {
 		return err

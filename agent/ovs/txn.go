@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 
 	"shunt/agent/model"
 )
@@ -18,6 +19,8 @@ const inactivityProbe = 10000
 // Txn collects changes for DB.Apply. The zero value is empty and ready for use.
 type Txn struct {
 	operations []operation
+	// intents say the same to a rehearsal.
+	intents []intent
 }
 
 // Empty reports whether the transaction changes nothing.
@@ -44,6 +47,7 @@ func VIFExternalIDs(id model.PortID, mac model.MAC) map[string]string {
 
 // AddPort adds a port. The transaction fails if the name is taken or the bridge is missing.
 func (t *Txn) AddPort(spec PortSpec) {
+	t.intend(addsPort(spec))
 	t.operations = append(t.operations, operation{
 		Op: "wait", Table: "Bridge", Where: where("name", spec.Bridge), Timeout: new(0),
 		Columns: []string{"name"}, Until: "==", Rows: []row{{"name": spec.Bridge}},
@@ -66,6 +70,7 @@ func (t *Txn) insertPort(spec PortSpec) namedUUID {
 
 // DeletePort removes the port that holds iface.
 func (t *Txn) DeletePort(iface Interface) {
+	t.intend(removesPort(iface))
 	t.mutate("Bridge", where("name", iface.Bridge), mutation{"ports", "delete", iface.Port.id})
 }
 
@@ -79,6 +84,7 @@ func (t *Txn) EnsurePort(db *DB, spec PortSpec) {
 		t.DeletePort(iface)
 		t.AddPort(spec)
 	case iface.Type != spec.Type || !maps.Equal(iface.Options, spec.Options):
+		t.intend(altersPort(spec))
 		t.update("Interface", where("name", spec.Name), row{"type": spec.Type, "options": dict(spec.Options)})
 	}
 }
@@ -92,10 +98,14 @@ func (t *Txn) SetMTU(name string, mtu int) {
 var deadVLAN = row{"tag": model.DeadVLAN, "vlan_mode": "trunk", "trunks": model.DeadVLAN}
 
 // SetDead puts a port in the dead VLAN.
-func (t *Txn) SetDead(port Port) { t.update("Port", where("_uuid", port.id), deadVLAN) }
+func (t *Txn) SetDead(port Port) {
+	t.intend(tagsPort(port, model.DeadVLAN, nil))
+	t.update("Port", where("_uuid", port.id), deadVLAN)
+}
 
 // SetVLAN makes a port an access port. In its other_config, keys of config are set, or removed if they are empty.
 func (t *Txn) SetVLAN(port Port, vlan model.LocalVLAN, config map[string]string) {
+	t.intend(tagsPort(port, vlan, config))
 	t.update("Port", where("_uuid", port.id), row{"tag": vlan, "vlan_mode": set[string]{}, "trunks": set[int]{}})
 	values := maps.Clone(config)
 	maps.DeleteFunc(values, func(_, value string) bool { return value == "" })
@@ -123,20 +133,25 @@ const macTableSize = "50000"
 func (t *Txn) EnsureBridge(db *DB, spec BridgeSpec) {
 	bridge, exists := db.Bridge(spec.Name)
 	if !exists {
+		t.intend(addsBridge(spec))
 		local := t.insertPort(PortSpec{Name: spec.Name, Type: "internal"})
 		t.mutate(database, everyRow, mutation{"bridges", "insert", t.insert("Bridge", row{"name": spec.Name, "ports": local})})
 	}
 	named := where("name", spec.Name)
 	if !bridge.Secure || bridge.Datapath != spec.Datapath {
+		t.intend(altersBridge(spec.Name, "fail_mode=secure datapath_type="+string(spec.Datapath)))
 		t.update("Bridge", named, row{"fail_mode": "secure", "datapath_type": spec.Datapath})
 	}
 	if slices.ContainsFunc(protocols, func(p string) bool { return !slices.Contains(bridge.Protocols, p) }) {
+		t.intend(altersBridge(spec.Name, "protocols="+strings.Join(protocols, ",")))
 		t.mutate("Bridge", named, mutation{"protocols", "insert", protocols})
 	}
 	if _, ok := bridge.OtherConfig["mac-table-size"]; !ok {
+		t.intend(altersBridge(spec.Name, "other_config:mac-table-size="+macTableSize))
 		t.mutate("Bridge", named, mutation{"other_config", "insert", dict{"mac-table-size": macTableSize}})
 	}
 	if len(bridge.Controllers) == 0 && spec.Controller != "" {
+		t.intend(altersBridge(spec.Name, "controller="+spec.Controller))
 		t.update("Bridge", named, row{"controller": t.insert("Controller", row{
 			"target": spec.Controller, "connection_mode": "out-of-band", "inactivity_probe": inactivityProbe,
 		})})

@@ -33,10 +33,8 @@ func NewRouterSource(path, host string, reloads <-chan os.Signal, log *slog.Logg
 
 func (s *RouterSource) publish() {
 	routers := map[model.RouterID]*model.Router{}
-	for i, written := range s.file.Routers {
-		if written.Node == s.host {
-			routers[model.RouterID(written.Name)] = s.file.Desired(&s.file.Routers[i])
-		}
+	for _, router := range s.file.RoutersOn(s.host) {
+		routers[router.ID] = router
 	}
 	s.routers.Store(&routers)
 }

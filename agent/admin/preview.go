@@ -1,0 +1,28 @@
+package admin
+
+import "shunt/agent/model"
+
+// SwitchPreview is what the L2 agent would make of the node if it started now.
+type SwitchPreview struct {
+	Ports []PortPreview
+	// Limits are as in FastPath.
+	Limits  []string
+	Changes []model.Change
+	// ForwardingKnown says that the source has named the tunnel peers and remote ports. If it has not, Changes
+	// leaves out what depends on them.
+	ForwardingKnown bool
+}
+
+// PortPreview is a plugged port as status would show it, with acceleration on.
+type PortPreview struct {
+	Port
+	// Segment is zero unless the port would be wired.
+	Segment model.Segment
+}
+
+// RoutingPreview is what the L3 agent would make of the node if it started now.
+type RoutingPreview struct {
+	// Routers are as status would show them, with acceleration on.
+	Routers []Router
+	Changes []model.Change
+}

@@ -1,0 +1,57 @@
+package iptables
+
+import (
+	"slices"
+	"strings"
+
+	"shunt/agent/model"
+)
+
+// Changes describes the effect of Diff's script. Of a chain that is rewritten, it names only the rules that differ.
+func Changes(have, want Ruleset) []model.Change {
+	var changes []model.Change
+	for _, table := range tableOrder {
+		note := func(action model.Action, kind, text string) {
+			changes = append(changes, model.Change{Action: action, Kind: kind, Text: "-t " + table + " " + text})
+		}
+		for _, line := range diffTable(have[table], want[table]) {
+			command, rest, _ := strings.Cut(line, " ")
+			switch command {
+			case "-A": // It refills a chain that was declared.
+			case "-I":
+				note(model.Add, "rule", line)
+			case "-D":
+				note(model.Remove, "rule", "-A "+rest)
+			case "-X":
+				note(model.Remove, "chain", rest)
+			default:
+				chain := strings.TrimPrefix(command, ":")
+				describeChain(chain, have[table], want[table], note)
+			}
+		}
+	}
+	return changes
+}
+
+func describeChain(chain string, have, want Table, note func(action model.Action, kind, text string)) {
+	if have[chain] == nil {
+		note(model.Add, "chain", chain)
+	}
+	if !isOwn(chain) {
+		return
+	}
+	removed, added := without(have.rules(chain), want.rules(chain)), without(want.rules(chain), have.rules(chain))
+	for _, rule := range removed {
+		note(model.Remove, "rule", "-A "+chain+" "+rule)
+	}
+	for _, rule := range added {
+		note(model.Add, "rule", "-A "+chain+" "+rule)
+	}
+	if !slices.Equal(without(have.rules(chain), removed), without(want.rules(chain), added)) {
+		note(model.Alter, "chain", chain+": the order of its rules")
+	}
+}
+
+func without(rules, others []string) []string {
+	return slices.DeleteFunc(slices.Clone(rules), func(rule string) bool { return slices.Contains(others, rule) })
+}

@@ -1,0 +1,24 @@
+package topology
+
+import "shunt/agent/model"
+
+// SwitchUpdate returns all that a SwitchSource would first tell the node called host, with these ports plugged.
+func (f *File) SwitchUpdate(host string, plugged []model.PortID) model.SwitchUpdate {
+	state := f.switchState(host)
+	update := state.since(switchState{})
+	for _, id := range plugged {
+		update.Ports[id] = state.ports[id]
+	}
+	return update
+}
+
+// RoutersOn returns the routers of the node called host.
+func (f *File) RoutersOn(host string) []*model.Router {
+	var routers []*model.Router
+	for i, written := range f.Routers {
+		if written.Node == host {
+			routers = append(routers, f.Desired(&f.Routers[i]))
+		}
+	}
+	return routers
+}
