@@ -1,0 +1,115 @@
+//go:build e2e
+
+package traffic_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+	"shunt/lab"
+)
+
+const (
+	transferTime = 10 * time.Second
+	// maxTransfer bounds a transfer on a fast machine.
+	maxTransfer = 64 << 30
+	// patternSize is a prime, so that a segment in the wrong place cannot hold the right bytes.
+	patternSize = 1_000_003
+)
+
+// A transfer lasts several leases, so its renewals pass OVS among packets that do not.
+func TestBulkTransfer(t *testing.T) {
+	c := newCloud(t, "", lab.Options{})
+	c.ignoreStalls(c.VM("client"))
+	for _, server := range servers {
+		c.step(server, func(c cloud) { c.bulkTransfer(server) })
+	}
+}
+
+// ignoreStalls keeps a sender from taking a busy machine for a lossy network. It still repeats what is lost or
+// overtaken.
+func (c cloud) ignoreStalls(vm *lab.VM) {
+	c.must(vm.Sysctl("net/ipv4/tcp_early_retrans", "0"))
+	c.command(vm.Namespace, "ip", "route", "replace", vm.Addresses[0].Masked().String(), "dev", lab.GuestNIC, "rto_min", "5s")
+}
+
+func (c cloud) bulkTransfer(server string) {
+	f := c.open("tcp", "client", server)
+	hitsBefore, missesBefore, err := c.Counters(c.deadline())
+	c.must(err)
+	size, err := transfer(f)
+	c.must(err)
+	hits, misses, err := c.Counters(c.deadline())
+	c.must(err)
+	hits, misses = hits-hitsBefore, misses-missesBefore
+	repeated := c.tcpInfo(f.client).Total_retrans
+	c.Logf("%d MiB, %d hits, %d misses, %d retransmissions", size>>20, hits, misses, repeated)
+
+	if hits*100 <= (hits+misses)*99 {
+		c.Errorf("only %d of %d packets hit; node1 has %+v", hits, hits+misses, c.lastStatus())
+	}
+	// The userspace datapath has no segmentation offload, and its packet sockets overflow under load.
+	if c.Datapath == model.KernelDatapath {
+		if repeated != 0 {
+			c.Errorf("%d segments were sent again", repeated)
+		}
+		link, err := c.VM(server).Link(lab.GuestNIC)
+		c.must(err)
+		if stats := link.Attrs().Statistics; stats.RxBytes/stats.RxPackets <= uint64(link.Attrs().MTU) {
+			c.Errorf("%d bytes arrived in %d packets, so segmentation offload was not in use", stats.RxBytes, stats.RxPackets)
+		}
+	}
+}
+
+// transfer sends a pattern from client to server for transferTime, and checks every byte.
+func transfer(f *flow) (size int, err error) {
+	pattern := make([]byte, patternSize)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(pattern)
+	end := time.Now().Add(transferTime)
+	if err := errors.Join(f.client.SetDeadline(end.Add(patience)), f.server.SetDeadline(end.Add(patience))); err != nil {
+		return 0, err
+	}
+	var sender errgroup.Group
+	sent := 0
+	sender.Go(func() error {
+		for ; time.Now().Before(end) && sent < maxTransfer; sent += len(pattern) {
+			if _, err := f.client.Write(pattern); err != nil {
+				return err
+			}
+		}
+		return f.client.(*net.TCPConn).CloseWrite()
+	})
+	for got := make([]byte, len(pattern)); ; size += len(pattern) {
+		if _, err := io.ReadFull(f.server, got); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return size, fmt.Errorf("after %d bytes: %w", size, err)
+		}
+		if !bytes.Equal(got, pattern) {
+			return size, fmt.Errorf("the data after byte %d is damaged", size)
+		}
+	}
+	if err := sender.Wait(); err != nil || sent != size {
+		return size, errors.Join(err, fmt.Errorf("%d of %d bytes arrived", size, sent))
+	}
+	return size, nil
+}
+
+func (c cloud) tcpInfo(conn net.Conn) (info *unix.TCPInfo) {
+	c.Helper()
+	raw, err := conn.(*net.TCPConn).SyscallConn()
+	c.must(err)
+	c.must(raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
+	c.must(err)
+	return info
+}

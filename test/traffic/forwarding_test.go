@@ -1,0 +1,129 @@
+//go:build e2e
+
+package traffic_test
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	"shunt/agent/topology"
+	"shunt/lab"
+)
+
+func TestForwardingWithL2Population(t *testing.T) { testForwarding(t, lab.Options{L2Population: true}) }
+func TestForwardingWithMACLearning(t *testing.T)  { testForwarding(t, lab.Options{}) }
+
+func testForwarding(t *testing.T, options lab.Options) {
+	c := newCloud(t, redPorts, options)
+	c.step("connections take the fast path", func(c cloud) { c.wantFast(c.openAll()...) })
+	c.step("IPv6 connections work", cloud.ipv6Connections)
+	c.step("connections opened with the fast path off", cloud.openedWhileOff)
+	c.step("toggled in mid-connection", cloud.toggled)
+	c.step("networks with equal addresses stay apart", cloud.twinNetworks)
+	c.step("kill -9 and restart lose no packet", cloud.agentsKilled)
+	c.step("toggled while the agents are dead", cloud.toggledWithoutAgents)
+}
+
+func (c cloud) ipv6Connections() {
+	at := func(vm string) endpoint { return endpoint{c.VM(vm), netip.AddrPortFrom(c.VM(vm).IPv6(), c.port())} }
+	for _, server := range servers {
+		for _, network := range []string{"tcp", "udp"} {
+			c.must(c.connect(network, at("client"), at(server)).exchange(5))
+		}
+	}
+}
+
+func (c cloud) openedWhileOff() {
+	c.Cleanup(func() { c.fastPath("on") })
+	c.fastPath("off")
+	c.must(c.AwaitFastPath(c.deadline(), false))
+	flows := c.openAll()
+	c.wantSlow(flows...)
+	c.during(flows, func() { c.fastPath("on") })
+	c.wantFast(flows...)
+}
+
+func (c cloud) toggled() {
+	c.Cleanup(func() { c.fastPath("on") })
+	flows := c.openAll()
+	c.wantFast(flows...)
+	for _, position := range []string{"off", "detach"} {
+		c.during(flows, func() { c.fastPath(position) })
+		c.wantSlow(flows...)
+		c.during(flows, func() {
+			c.fastPath("on")
+			c.must(c.AwaitFastPath(c.deadline(), true))
+		})
+		c.wantFast(flows...)
+	}
+}
+
+func (c cloud) twinNetworks() {
+	var blue, red []*flow
+	for _, server := range servers {
+		for _, network := range []string{"tcp", "udp"} {
+			from, to := c.port(), c.port()
+			blue = append(blue, c.connect(network, c.endpoint("client", from), c.endpoint(server, to)))
+			red = append(red, c.connect(network, c.endpoint("red-client", from), c.endpoint("red-"+server, to)))
+		}
+	}
+	// A message names its flow, so one that strays fails the exchange that finds it.
+	both := slices.Concat(red, blue)
+	c.during(both, func() { c.must(c.Sync(c.deadline())) })
+	c.wantFast(both...)
+
+	// What blue is allowed, and has a lease for, must not help red.
+	c.edit(func(f *topology.File) { f.SecurityGroup("red-servers").Rules = nil })
+	c.wantFast(blue...)
+	for _, f := range red {
+		_, err := f.send(f.client)
+		c.must(err)
+	}
+	for _, server := range servers {
+		c.barrier(c.VM("red-client"), c.VM("red-"+server))
+	}
+	for _, f := range both {
+		if got := c.pending(f.server); got != nil {
+			c.Errorf("%s got %q", f.name, got)
+		}
+	}
+}
+
+func (c cloud) agentsKilled() {
+	c.Cleanup(c.startAgents)
+	flows := c.openAll()
+	c.wantFast(flows...)
+	c.during(flows, c.killAgents)
+	c.wantFast(flows[len(flows)-1], c.open("tcp", "client", "far"))
+	c.during(flows, c.startAgents)
+	c.wantFast(flows...)
+	c.during(flows, func() {
+		for _, member := range c.Members {
+			c.must(member.L2.Stop(c.deadline()))
+		}
+		c.startAgents()
+	})
+	c.wantFast(flows...)
+}
+
+func (c cloud) toggledWithoutAgents() {
+	flows := c.openAll()
+	c.wantFast(flows...)
+	c.killAgents()
+	c.during(flows, func() { c.fastPath("off") })
+	c.wantSlow(flows...)
+	c.during(flows, func() { c.fastPath("on") })
+	c.wantFast(flows[len(flows)-1])
+	c.during(flows, func() { c.fastPath("detach") })
+	c.wantSlow(flows...)
+
+	// The kill switch outlasts a restart: a supervisor must not undo what an operator did.
+	c.during(flows, c.startAgents)
+	c.wantSlow(flows...)
+	c.during(flows, func() {
+		c.fastPath("on")
+		c.must(c.AwaitFastPath(c.deadline(), true))
+	})
+	c.wantFast(flows...)
+}
