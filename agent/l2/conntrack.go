@@ -16,6 +16,17 @@ type connections struct {
 	addr netip.Addr
 }
 
+// takeAddresses flushes the connections of addresses that another port had before. They are not flushed when a port
+// leaves: its VM may have migrated, and its peers on this node still need their half of each connection.
+func (a *Agent) takeAddresses(p *port) {
+	for _, ip := range p.wired.IPs {
+		if holder, held := p.network.holders[ip]; held && holder != p.id {
+			a.flushBefore.add(connections{p.network.VLAN, ip})
+		}
+		p.network.holders[ip] = p.id
+	}
+}
+
 // flush empties pending, or returns an error and leaves in it what is still to do.
 func (a *Agent) flush(ctx context.Context, pending set[connections]) error {
 	if a.settings.Firewall != model.OVSFirewall {

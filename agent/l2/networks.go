@@ -31,6 +31,8 @@ type network struct {
 	ports     int
 	// peers are the tunnel peers that l2population names for the network.
 	peers []netip.Addr
+	// holders has the last local port that had each address.
+	holders map[netip.Addr]model.PortID
 }
 
 func (n *network) key() networkKey { return networkKey{n.id, n.Segment} }
@@ -55,6 +57,7 @@ func (a *Agent) joinNetwork(key networkKey) (*network, error) {
 		return nil, err
 	}
 	n := &network{Network: flows.Network{VLAN: vlan, Segment: key.segment}, id: key.id, bridge: b, recovered: recovered, ports: 1}
+	n.holders = map[netip.Addr]model.PortID{}
 	a.networks[key] = n
 	a.networksByID.add(n, n.id)
 	if b != nil {

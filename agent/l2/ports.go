@@ -83,17 +83,10 @@ func (a *Agent) rewire(p *port) {
 		p.sets = a.compiler.AddressSets(p.wired)
 		a.groupUsers.add(p, p.answer.Groups...)
 		a.setUsers.add(p, p.sets...)
+		a.takeAddresses(p)
 	}
-	if old.Port == nil {
-		return
-	}
-	if p.wired.OFPort != old.OFPort {
+	if old.Port != nil && p.wired.OFPort != old.OFPort {
 		p.reported = 0 // Nova waits to hear of a port that it has plugged again.
-	}
-	for _, ip := range old.IPs {
-		if p.wired.VLAN != old.VLAN || !slices.Contains(p.wired.IPs, ip) {
-			a.flushAfter.add(connections{old.VLAN, ip})
-		}
 	}
 }
 

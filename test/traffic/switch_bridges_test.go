@@ -32,7 +32,7 @@ func TestSwitchBridges(t *testing.T) {
 			s.step("tagged frames", (*switchLab).taggedFrames)
 			s.step("unbound port", (*switchLab).unboundPort)
 			s.step("port without a device", (*switchLab).missingDevice)
-			s.step("connections of a removed port", (*switchLab).connectionsFlushed)
+			s.step("connections of a reused address or zone", (*switchLab).connectionsFlushed)
 		})
 	}
 }
@@ -156,6 +156,12 @@ func (s *switchLab) connectionsFlushed() {
 		s.t.Fatal("the connections are not in their networks' zones")
 	}
 	s.must(s.Unplug(s.ctx, "b"))
+	s.must(s.Sync(s.ctx))
+	if !tracked("a", "dst=10.1.0.2,") {
+		s.t.Error("a lost its connection to a port that may only have migrated")
+	}
+	s.Topology.Port("b").Name = "heir"
+	s.apply()
 	s.must(s.Unplug(s.ctx, "vlan1"))
 	s.await(func() error {
 		if tracked("a", "dst=10.1.0.2,") || tracked("vlan1", "udp") {
