@@ -31,6 +31,7 @@ func newApp() *cli.App {
 			l2AgentCommand(),
 			l3AgentCommand(),
 			statusCommand(),
+			flowsCommand(),
 			fastPathCommand(),
 			demoCommand(),
 			benchCommand(),
