@@ -17,7 +17,10 @@ import (
 	"shunt/agent/router"
 )
 
-const internalPort = "internal"
+const (
+	internalPort   = "internal"
+	vethPeerPrefix = "tap"
+)
 
 func isRouterDevice(name string) bool {
 	return strings.HasPrefix(name, model.InterfacePrefix) || isGatewayDevice(name)
@@ -28,7 +31,7 @@ func isGatewayDevice(name string) bool { return strings.HasPrefix(name, model.Ga
 // vethPeer returns the name that a router's veth has on the bridge's side.
 func vethPeer(device string) string {
 	_, id, _ := strings.Cut(device, "-")
-	return "tap" + id
+	return vethPeerPrefix + id
 }
 
 func isVeth(link netlink.Link) bool { return link.Type() == "veth" }

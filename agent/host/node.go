@@ -83,6 +83,24 @@ func (n *Node) Routers() ([]model.RouterID, error) {
 	return ids, nil
 }
 
+// PortsChanged receives a value when LostDevices may have something to say.
+func (n *Node) PortsChanged() <-chan struct{} { return n.db.Changed() }
+
+// LostDevices names the router devices whose ports have been deleted or made anew since it was last called, by the
+// agent or by anyone else.
+func (n *Node) LostDevices() map[string]bool {
+	lost := map[string]bool{}
+	for name := range n.db.TakeChanges().Interfaces {
+		_, present := n.db.Interface(name)
+		if id, isPeer := strings.CutPrefix(name, vethPeerPrefix); isPeer && !present {
+			lost[model.InterfacePrefix+id], lost[model.GatewayPrefix+id] = true, true
+		} else if isRouterDevice(name) && (!present || existsOutside(name)) {
+			lost[name] = true
+		}
+	}
+	return lost
+}
+
 // RemoveStrayPorts deletes router ports whose devices are in no router's namespace. A reboot leaves them behind:
 // OVSDB survives it, and namespaces do not.
 func (n *Node) RemoveStrayPorts(ctx context.Context) error {

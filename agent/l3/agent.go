@@ -132,6 +132,8 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 				a.checkDaemons() // A repair would start a dead daemon again before anyone had seen it dead.
 			}
 			a.queue.recheckAll()
+		case <-a.node.PortsChanged():
+			a.queue.recheckDevices(a.node.LostDevices())
 		case <-daemonChecks:
 			a.checkDaemons()
 		case <-retry:
@@ -199,7 +201,7 @@ func (a *Agent) Status() admin.RoutingStatus {
 
 func (a *Agent) checkDaemons() {
 	for _, e := range a.queue.entries {
-		if e.working || e.work.err != nil || e.built.plan == nil || e.built.refusal != nil {
+		if e.working || e.work.err != nil || !e.checkable() {
 			continue
 		}
 		for _, service := range host.DeadDaemons(e.built.plan) {

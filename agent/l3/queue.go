@@ -7,6 +7,7 @@ import (
 
 	"shunt/agent/host"
 	"shunt/agent/model"
+	"shunt/agent/router"
 )
 
 // maxChunk is how many routers are fetched in one call. The first are being built while the rest are fetched.
@@ -203,9 +204,21 @@ func (e *entry) worked(err error, now time.Time) {
 
 func (q *queue) recheckAll() {
 	for _, e := range q.entries {
-		e.recheck = e.built.plan != nil && e.built.refusal == nil
+		e.recheck = e.checkable()
 	}
 }
+
+// recheckDevices has the routers checked that own one of the named devices.
+func (q *queue) recheckDevices(names map[string]bool) {
+	for _, e := range q.entries {
+		if e.checkable() && slices.ContainsFunc(e.built.plan.Devices, func(d router.Device) bool { return names[d.Name] }) {
+			e.recheck = true
+		}
+	}
+}
+
+// checkable reports whether the router has been built, and is the agent's to repair.
+func (e *entry) checkable() bool { return e.built.plan != nil && e.built.refusal == nil }
 
 // complete reports whether the source has answered for every router, at least once since the given tick.
 func (q *queue) complete(since tick) bool {

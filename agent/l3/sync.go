@@ -35,9 +35,8 @@ func (a *Agent) startListing(ctx context.Context, now time.Time) {
 }
 
 func (a *Agent) startFetches(ctx context.Context, now time.Time) {
-	for a.fetches < maxFetches && a.startFetch(ctx, now, true) {
-	}
-	for a.fetches < maxFetches && a.syncFetches < maxSyncFetches && a.startFetch(ctx, now, false) {
+	for started := true; started && a.fetches < maxFetches; {
+		started = a.startFetch(ctx, now, true) || (a.syncFetches < maxSyncFetches && a.startFetch(ctx, now, false))
 	}
 }
 

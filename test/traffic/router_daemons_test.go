@@ -97,7 +97,7 @@ func (r *routerLab) advertisements() {
 		})
 	}
 	if now := r.pid("radvd"); now != pid || pid == "" {
-		r.t.Errorf("radvd was process %q and is %q, but should have been reloaded", pid, now)
+		r.Errorf("radvd was process %q and is %q, but should have been reloaded", pid, now)
 	}
 	const configured = "fd00:2::f816:3eff:fe00:20b"
 	r.reaches("near", "tcp", configured, "green2", "fd00:1::10")
@@ -112,7 +112,7 @@ func (r *routerLab) advertisements() {
 
 // askMetadata calls the proxy on its own port, from inside the router, and returns what the metadata agent was told.
 func (r *routerLab) askMetadata() (string, error) {
-	conn, err := r.namespace().Dial(r.ctx, "tcp", "127.0.0.1:9697")
+	conn, err := r.namespace().Dial(r.deadline(), "tcp", "127.0.0.1:9697")
 	if err != nil {
 		return "", err
 	}
@@ -132,7 +132,7 @@ func (r *routerLab) askMetadata() (string, error) {
 
 // expectMetadata stands in for the metadata agent, and checks that the proxy reaches it.
 func (r *routerLab) expectMetadata() {
-	r.t.Helper()
+	r.Helper()
 	listener, err := net.Listen("unix", r.node1.Path(lab.StateDir+"/metadata_proxy"))
 	r.must(err)
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
@@ -167,7 +167,7 @@ func (r *routerLab) metadataProxy() {
 	defer control.Close()
 	for from, address := range map[string]string{"near": "10.1.0.1", "outside": "203.0.113.2"} {
 		connect := func(port string, limit time.Duration) error {
-			conn, err := r.at(from).DialWith(r.ctx, &net.Dialer{Timeout: limit}, "tcp", address+":"+port)
+			conn, err := r.at(from).DialWith(r.deadline(), &net.Dialer{Timeout: limit}, "tcp", address+":"+port)
 			if err != nil {
 				return err
 			}
@@ -175,7 +175,7 @@ func (r *routerLab) metadataProxy() {
 		}
 		r.await(func() error { return connect("9698", 2*time.Second) })
 		if connect("9697", routerSilence) == nil {
-			r.t.Errorf("%s reaches the proxy's port directly", from)
+			r.Errorf("%s reaches the proxy's port directly", from)
 		}
 	}
 }
@@ -208,7 +208,7 @@ func (r *routerLab) killScripts() {
 	r.Topology.Routers = nil
 	r.apply()
 	if got, err := os.ReadFile(r.node1.Path(record)); string(got) != want {
-		r.t.Errorf("the scripts were called with %q (%v), want %q", got, err, want)
+		r.Errorf("the scripts were called with %q (%v), want %q", got, err, want)
 	}
 	r.expectNoRouter()
 }

@@ -86,7 +86,7 @@ func (r *routerLab) floatingIPs() {
 
 // awaitNeighbor waits until the outside has learnt an address's MAC.
 func (r *routerLab) awaitNeighbor(address netip.Addr, mac string) {
-	r.t.Helper()
+	r.Helper()
 	r.await(func() error {
 		neighbors, err := r.Outside.Netlink.NeighList(0, netlink.FAMILY_ALL)
 		for _, neighbor := range neighbors {
@@ -105,7 +105,7 @@ func (r *routerLab) floatingIPChanges() {
 	r.router().FloatingIPs[0].FixedIP = r.VM("spare").IPv4()
 	r.apply()
 	if r.alive(inbound); inbound.server != "spare:7000" {
-		r.t.Fatalf("an open flow still reaches %s", inbound.server)
+		r.Fatalf("an open flow still reaches %s", inbound.server)
 	}
 	r.broken(outbound)
 
@@ -186,7 +186,7 @@ func (r *routerLab) extraRoutes() {
 		}
 	}
 	if len(served) != 2 {
-		r.t.Fatalf("only %v get traffic", served)
+		r.Fatalf("only %v get traffic", served)
 	}
 
 	r.router().Routes = r.router().Routes[2:]
@@ -251,7 +251,7 @@ func (r *routerLab) mtuChange() {
 		link, err := ns.Link(device)
 		r.must(err)
 		if link.Attrs().MTU != want {
-			r.t.Errorf("%s has the MTU %d, want %d", device, link.Attrs().MTU, want)
+			r.Errorf("%s has the MTU %d, want %d", device, link.Attrs().MTU, want)
 		}
 	}
 	r.alive(open)
@@ -282,7 +282,7 @@ func (r *routerLab) adminDown() {
 
 // expectNoRouter checks that nothing of any router is left on node1.
 func (r *routerLab) expectNoRouter() {
-	r.t.Helper()
+	r.Helper()
 	left := r.run("sh", "-c", "ip netns; ovs-vsctl list-ports br-int; ip link; find "+lab.StateDir+"; cat /proc/[0-9]*/comm; true")
 	r.expectText("node1", left, false, "qrouter-", "qr-", "qg-", "r1.", "haproxy\n")
 }

@@ -64,18 +64,14 @@ const routerProbePort = 7000
 // routerLab is a cluster with routerTopology. Its outside also has the addresses 198.18.0.1 and 2001:db8:ffff::1,
 // which only default routes lead to, and routes to the tenant networks.
 type routerLab struct {
-	*lab.Cluster
-	t     *testing.T
-	ctx   context.Context
+	cloud
 	node1 *lab.Member
 }
 
 func newRouterLab(t *testing.T, options lab.Options) *routerLab {
 	t.Helper()
 	cluster := labtest.Deploy(t, routerTopology, options)
-	ctx, cancel := context.WithTimeout(t.Context(), 15*time.Minute)
-	t.Cleanup(cancel)
-	r := &routerLab{cluster, t, ctx, cluster.Member("node1")}
+	r := &routerLab{cloud{cluster, t, new(uint16(5000))}, cluster.Member("node1")}
 	r.must(r.Outside.AddAddress(lab.GuestNIC, netip.MustParsePrefix("2001:db8::1/64"), netip.MustParsePrefix("198.51.100.1/24")))
 	r.must(r.Outside.AddAddress("lo", netip.MustParsePrefix("198.18.0.1/32"), netip.MustParsePrefix("2001:db8:ffff::1/128")))
 	r.must(r.Outside.AddRoute(netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddr("203.0.113.2")))
@@ -89,38 +85,22 @@ func newRouterLab(t *testing.T, options lab.Options) *routerLab {
 
 // step runs a part of a test, and then puts the topology back. The parts share the cluster, so a failure ends them all.
 func (r *routerLab) step(name string, run func(*routerLab)) {
-	r.t.Helper()
-	if !r.t.Run(name, func(t *testing.T) { run(&routerLab{r.Cluster, t, r.ctx, r.node1}) }) {
-		r.t.FailNow()
+	r.Helper()
+	if !r.Run(name, func(t *testing.T) { run(&routerLab{cloud{r.Cluster, t, r.lastPort}, r.node1}) }) {
+		r.FailNow()
 	}
 	original, err := topology.Parse("original", []byte(routerTopology))
 	r.must(err)
 	want, err := original.Marshal()
 	r.must(err)
 	if have, _ := r.Topology.Marshal(); string(have) != string(want) {
-		r.must(r.Apply(r.ctx, original))
+		r.must(r.Apply(r.deadline(), original))
 	}
-}
-
-func (r *routerLab) must(err error) {
-	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
-}
-
-func (r *routerLab) await(check func() error) {
-	r.t.Helper()
-	ctx, cancel := context.WithTimeout(r.ctx, 90*time.Second)
-	defer cancel()
-	r.must(lab.Await(ctx, check))
 }
 
 func (r *routerLab) apply() {
-	r.t.Helper()
-	ctx, cancel := context.WithTimeout(r.ctx, 2*time.Minute)
-	defer cancel()
-	r.must(r.Apply(ctx, r.Topology))
+	r.Helper()
+	r.must(r.Apply(r.deadline(), r.Topology))
 }
 
 func (r *routerLab) router() *topology.Router { return r.Topology.Router("r1") }
@@ -130,46 +110,42 @@ func (r *routerLab) desired() *model.Router { return r.Topology.Desired(r.router
 
 // run runs a command on node1.
 func (r *routerLab) run(argv ...string) string {
-	r.t.Helper()
-	output, err := r.node1.Run(r.ctx, argv...)
-	r.must(err)
-	return strings.TrimSpace(output)
+	r.Helper()
+	return strings.TrimSpace(r.command(r.node1.Namespace, argv...))
 }
 
 // inside runs a command in the router's namespace, the way that an operator would.
 func (r *routerLab) inside(argv ...string) string {
-	r.t.Helper()
+	r.Helper()
 	return r.run(slices.Concat([]string{"ip", "netns", "exec", "qrouter-r1"}, argv)...)
 }
 
 func (r *routerLab) namespace() *lab.Namespace {
-	r.t.Helper()
+	r.Helper()
 	ns, err := r.node1.OpenNamespace("qrouter-r1")
 	r.must(err)
-	r.t.Cleanup(ns.Close)
+	r.Cleanup(ns.Close)
 	return ns
 }
 
-func (r *routerLab) status() admin.Router {
-	r.t.Helper()
-	status, err := r.node1.RoutingStatus(r.ctx)
+func (r *routerLab) routerStatus() admin.Router {
+	r.Helper()
+	status, err := r.node1.RoutingStatus(r.deadline())
 	r.must(err)
 	i := slices.IndexFunc(status.Routers, func(router admin.Router) bool { return router.ID == "r1" })
 	if i < 0 {
-		r.t.Fatalf("status lacks the router: %+v", status)
+		r.Fatalf("status lacks the router: %+v", status)
 	}
 	return status.Routers[i]
 }
 
 // restart stops node1's L3 agent, runs meanwhile, and starts the agent again.
 func (r *routerLab) restart(meanwhile func()) {
-	r.t.Helper()
-	r.must(r.node1.L3.Stop(r.ctx))
+	r.Helper()
+	r.must(r.node1.L3.Stop(r.deadline()))
 	meanwhile()
-	r.must(r.node1.L3.Start(r.ctx))
-	ctx, cancel := context.WithTimeout(r.ctx, 2*time.Minute)
-	defer cancel()
-	r.must(r.Sync(ctx))
+	r.must(r.node1.L3.Start(r.deadline()))
+	r.must(r.Sync(r.deadline()))
 }
 
 // at returns the namespace of a VM, or of the "outside".
@@ -180,10 +156,10 @@ func (r *routerLab) at(name string) *lab.Namespace {
 	return r.VM(name).Namespace
 }
 
-// serve answers on a port until the test ends. It greets a TCP client with "NAME:PORT from SOURCE" and then echoes,
-// and answers a datagram with the same greeting and the datagram.
-func (r *routerLab) serve(name string, port int) {
-	r.t.Helper()
+// serve answers on a port until it is stopped or the test ends. It greets a TCP client with
+// "NAME:PORT from SOURCE" and then echoes, and answers a datagram with the same greeting and the datagram.
+func (r *routerLab) serve(name string, port int) (stop func()) {
+	r.Helper()
 	greeting := func(client net.Addr) []byte {
 		return fmt.Appendf(nil, "%s:%d from %s\n", name, port, client)
 	}
@@ -191,7 +167,8 @@ func (r *routerLab) serve(name string, port int) {
 	r.must(err)
 	datagrams, err := r.at(name).ListenPacket("udp", fmt.Sprint(":", port))
 	r.must(err)
-	r.t.Cleanup(func() { listener.Close(); datagrams.Close() })
+	stop = func() { listener.Close(); datagrams.Close() }
+	r.Cleanup(stop)
 	go func() {
 		for {
 			conn, err := listener.Accept()
@@ -200,7 +177,7 @@ func (r *routerLab) serve(name string, port int) {
 			}
 			go func() {
 				defer conn.Close()
-				defer context.AfterFunc(r.ctx, func() { conn.Close() })()
+				defer context.AfterFunc(r.Context(), func() { conn.Close() })()
 				_, _ = conn.Write(greeting(conn.RemoteAddr()))
 				_, _ = io.Copy(conn, conn)
 			}()
@@ -215,6 +192,7 @@ func (r *routerLab) serve(name string, port int) {
 			_, _ = datagrams.WriteTo(append(greeting(client), buffer[:n]...), client)
 		}
 	}()
+	return stop
 }
 
 // routedConn is a connection to a server of routerLab.serve.
@@ -232,7 +210,7 @@ func (r *routerLab) dial(from, network, to string, limit time.Duration) (*routed
 	if addr, err := netip.ParseAddr(to); err == nil {
 		to = netip.AddrPortFrom(addr, routerProbePort).String()
 	}
-	ctx, cancel := context.WithTimeout(r.ctx, limit)
+	ctx, cancel := context.WithTimeout(r.Context(), limit)
 	defer cancel()
 	conn, err := r.at(from).Dial(ctx, network, to)
 	if err != nil {
@@ -242,14 +220,17 @@ func (r *routerLab) dial(from, network, to string, limit time.Duration) (*routed
 	if err := c.exchange(limit); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	r.t.Cleanup(func() { conn.Close() })
+	r.Cleanup(func() { conn.Close() })
 	return c, nil
 }
 
-// exchange sends one line, and waits for it to come back.
 func (c *routedConn) exchange(limit time.Duration) error {
 	c.sent++
-	request := fmt.Sprintf("request %d\n", c.sent)
+	return c.roundTrip(fmt.Sprintf("request %d\n", c.sent), limit)
+}
+
+// roundTrip sends one line, and waits for it to come back.
+func (c *routedConn) roundTrip(request string, limit time.Duration) error {
 	if err := c.SetDeadline(time.Now().Add(limit)); err != nil {
 		return err
 	}
@@ -269,7 +250,7 @@ func (c *routedConn) exchange(limit time.Duration) error {
 
 // reaches waits until a new connection is answered by the server of that name, and checks the source that it sees.
 func (r *routerLab) reaches(from, network, to, server, source string) (conn *routedConn) {
-	r.t.Helper()
+	r.Helper()
 	if !strings.Contains(server, ":") {
 		server = fmt.Sprint(server, ":", routerProbePort)
 	}
@@ -280,7 +261,7 @@ func (r *routerLab) reaches(from, network, to, server, source string) (conn *rou
 		return nil
 	})
 	if conn.server != server || conn.source.Addr().String() != source {
-		r.t.Fatalf("%s to %s by %s reached %s from %s, want %s from %s", from, to, network, conn.server, conn.source, server, source)
+		r.Fatalf("%s to %s by %s reached %s from %s, want %s from %s", from, to, network, conn.server, conn.source, server, source)
 	}
 	return conn
 }
@@ -289,37 +270,37 @@ func (r *routerLab) reaches(from, network, to, server, source string) (conn *rou
 const routerSilence = 700 * time.Millisecond
 
 func (r *routerLab) blocked(from, to string) {
-	r.t.Helper()
+	r.Helper()
 	if conn, err := r.dial(from, "tcp", to, routerSilence); err == nil {
-		r.t.Fatalf("%s to %s reached %s", from, to, conn.server)
+		r.Fatalf("%s to %s reached %s", from, to, conn.server)
 	}
 }
 
 func (r *routerLab) broken(conn *routedConn) {
-	r.t.Helper()
+	r.Helper()
 	if err := conn.exchange(routerSilence); err == nil {
-		r.t.Fatalf("the connection to %s still reaches %s", conn.RemoteAddr(), conn.server)
+		r.Fatalf("the connection to %s still reaches %s", conn.RemoteAddr(), conn.server)
 	}
 }
 
 func (r *routerLab) alive(conn *routedConn) {
-	r.t.Helper()
+	r.Helper()
 	r.must(conn.exchange(30 * time.Second))
 }
 
 // everyPathWorks tries one connection of each kind.
 func (r *routerLab) everyPathWorks() {
-	r.t.Helper()
+	r.Helper()
 	r.reaches("near", "tcp", "10.2.0.11", "green2", "10.1.0.10")
 	r.reaches("green1", "tcp", "198.18.0.1", "outside", "203.0.113.2")
 	r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1")
 }
 
 func (r *routerLab) expectText(what, text string, present bool, parts ...string) {
-	r.t.Helper()
+	r.Helper()
 	for _, part := range parts {
 		if strings.Contains(text, part) != present {
-			r.t.Fatalf("%s: want %q present: %t, in:\n%s", what, part, present, text)
+			r.Fatalf("%s: want %q present: %t, in:\n%s", what, part, present, text)
 		}
 	}
 }

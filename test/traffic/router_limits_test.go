@@ -53,7 +53,7 @@ const routerOfferedKbps = 1000
 
 // deliveredKbps offers UDP at a steady rate, and returns the rate of the frames that arrive.
 func (r *routerLab) deliveredKbps(from, to string, address netip.Addr) float64 {
-	r.t.Helper()
+	r.Helper()
 	const (
 		port      = 7100
 		frameBits = 8000
@@ -64,7 +64,7 @@ func (r *routerLab) deliveredKbps(from, to string, address netip.Addr) float64 {
 	sink, err := r.at(to).ListenPacket("udp4", netip.AddrPortFrom(netip.IPv4Unspecified(), port).String())
 	r.must(err)
 	defer sink.Close()
-	conn, err := r.at(from).Dial(r.ctx, "udp4", netip.AddrPortFrom(address, port).String())
+	conn, err := r.at(from).Dial(r.deadline(), "udp4", netip.AddrPortFrom(address, port).String())
 	r.must(err)
 	defer conn.Close()
 	arrived := make(chan int)

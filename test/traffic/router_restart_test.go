@@ -5,7 +5,6 @@ package traffic_test
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -23,11 +22,11 @@ import (
 
 // configure adds options to node1's configuration, for agents that start before the step ends.
 func (r *routerLab) configure(text string) {
-	r.t.Helper()
+	r.Helper()
 	old, err := os.ReadFile(r.node1.Path(lab.ConfigPath))
 	r.must(err)
 	r.must(r.node1.WriteFile(lab.ConfigPath, string(old)+text+"\n"))
-	r.t.Cleanup(func() { r.must(r.node1.WriteFile(lab.ConfigPath, string(old))) })
+	r.Cleanup(func() { r.must(r.node1.WriteFile(lab.ConfigPath, string(old))) })
 }
 
 func (r *routerLab) foreignState() {
@@ -50,8 +49,8 @@ func (r *routerLab) foreignState() {
 // withoutLoss runs disturb while a TCP transfer and a UDP exchange go through each floating IP. The transfers must
 // come back intact, and every datagram must be answered.
 func (r *routerLab) withoutLoss(disturb func()) {
-	r.t.Helper()
-	ctx, stop := context.WithTimeout(r.ctx, 5*time.Minute)
+	r.Helper()
+	ctx, stop := context.WithTimeout(r.Context(), 5*time.Minute)
 	defer stop()
 	var group errgroup.Group
 	var rounds []*atomic.Int64
@@ -110,7 +109,7 @@ func (c *routedConn) echo(size int) error {
 
 // expectNoChange restarts the L3 agent, and checks that it finds nothing to write.
 func (r *routerLab) expectNoChange() {
-	r.t.Helper()
+	r.Helper()
 	identity := func() string {
 		links, err := r.namespace().Netlink.LinkList()
 		r.must(err)
@@ -123,7 +122,7 @@ func (r *routerLab) expectNoChange() {
 	before := identity()
 	r.restart(func() {})
 	if after := identity(); after != before {
-		r.t.Errorf("the router had %s, and now has %s", before, after)
+		r.Errorf("the router had %s, and now has %s", before, after)
 	}
 	r.expectText("the agent's log", r.node1.L3.Process.Log(), false, "the router is updated", "repaired", "ERROR")
 }
@@ -144,8 +143,8 @@ func (r *routerLab) restarts() {
 		r.node1.L3.Kill()
 		r.restart(func() {})
 		r.node1.L2.Kill()
-		r.must(r.node1.L2.Start(r.ctx))
-		r.must(r.Sync(r.ctx))
+		r.must(r.node1.L2.Start(r.deadline()))
+		r.must(r.Sync(r.deadline()))
 	})
 }
 
@@ -176,29 +175,41 @@ func (r *routerLab) staleState() {
 }
 
 func (r *routerLab) repair() {
-	r.configure("[DEFAULT]\nperiodic_interval = 2")
+	r.configure("[DEFAULT]\nperiodic_interval = 0")
 	r.restart(func() {})
 	router := r.desired()
-	r.inside("sh", "-ec", "iptables -t nat -F; ip address del 203.0.113.11/32 dev $0; ip route del default; ovs-vsctl del-port $1",
-		router.Gateway.Device(), router.Interfaces[1].InterfaceDevice())
+	recovers := func() {
+		// While a port is missing, what was meant for it takes the default route.
+		r.await(func() error {
+			conn, err := r.dial("near", "tcp", "10.2.0.11", 2*time.Second)
+			if err == nil && conn.source.Addr() != r.VM("near").IPv4() {
+				err = fmt.Errorf("the connection came from %s", conn.source)
+			}
+			return err
+		})
+		r.must(r.Sync(r.deadline()))
+		r.everyPathWorks()
+	}
+	r.run("ovs-vsctl", "del-port", router.Interfaces[1].InterfaceDevice())
+	recovers()
+	r.must(r.node1.RestartVSwitchd(r.deadline()))
+	recovers()
+
+	r.configure("[DEFAULT]\nperiodic_interval = 2")
+	r.restart(func() {})
+	r.inside("sh", "-ec", "ip address del 203.0.113.11/32 dev $0; ip route del default; iptables -t nat -F", router.Gateway.Device())
 	r.await(func() error {
-		if !strings.Contains(r.node1.L3.Process.Log(), "repaired") {
-			return errors.New("the router has not been repaired")
+		if rules := r.inside("iptables", "-t", "nat", "-S"); !strings.Contains(rules, "--to-source") {
+			return fmt.Errorf("the rules have not come back:\n%s", rules)
 		}
 		return nil
 	})
-	// A repair may have overtaken the damage, and the next sees to the rest.
-	r.apply()
 	r.everyPathWorks()
 
 	r.run("ip", "netns", "delete", "qrouter-r1")
 	r.apply()
 	r.everyPathWorks()
 	r.expectMetadata()
-
-	r.must(r.node1.RestartVSwitchd(r.ctx))
-	r.apply()
-	r.everyPathWorks()
 }
 
 func (r *routerLab) veth() {
@@ -224,16 +235,14 @@ func (r *routerLab) endings() {
 	r.restart(func() {})
 	agent := r.node1.L3
 	r.run("sh", "-c", `kill -9 "$0"`, r.pid("haproxy"))
-	ctx, cancel := context.WithTimeout(r.ctx, time.Minute)
-	defer cancel()
-	if code, err := agent.Process.Wait(ctx); code != 1 {
-		r.t.Fatalf("the agent ended with status %d (%v)", code, err)
+	if code, err := agent.Process.Wait(r.deadline()); code != 1 {
+		r.Fatalf("the agent ended with status %d (%v)", code, err)
 	}
 	r.expectText("the agent's log", agent.Process.Log(), true, "haproxy of router r1 has died")
 	r.everyPathWorks()
 
 	agent.Kill()
 	r.restart(func() {})
-	r.must(agent.Stop(r.ctx))
+	r.must(agent.Stop(r.deadline()))
 	r.expectNoRouter()
 }
