@@ -35,6 +35,7 @@ func (r *reader) option(section, name, fallback string, deprecated ...key) optio
 	var set bool
 	if o.value, set = r.config.lookup(o.key, deprecated...); !set {
 		o.text = fallback
+		r.warnOfWrongCase(o.key)
 	}
 	text, err := r.config.expand(o.text, section)
 	if err != nil {
@@ -43,6 +44,17 @@ func (r *reader) option(section, name, fallback string, deprecated ...key) optio
 	}
 	o.text = text
 	return o
+}
+
+// warnOfWrongCase points out a spelling that the stock agents ignore without a word.
+func (r *reader) warnOfWrongCase(wanted key) {
+	for _, file := range r.config.files {
+		for written, value := range file {
+			if strings.EqualFold(written.section, wanted.section) && strings.EqualFold(written.name, wanted.name) {
+				option{r, written, value}.warn("is ignored, because case counts; write %s", wanted)
+			}
+		}
+	}
 }
 
 func (o option) isSet() bool { return o.origin != "" }

@@ -154,6 +154,16 @@ func TestObserversAreWarnings(t *testing.T) {
 	}
 }
 
+func TestOptionInTheWrongCaseIsAWarning(t *testing.T) {
+	for _, text := range []string{"[DEFAULT]\nHost = other\n", "[default]\nhost = other\n"} {
+		config := load(t, text)
+		host, err := config.Host()
+		if got := fmt.Sprint(config.Warnings()); err != nil || host == "other" || !strings.Contains(got, "write [DEFAULT] host") {
+			t.Errorf("%q: got host %q, %v, warnings %s", text, host, err, got)
+		}
+	}
+}
+
 func TestFastPath(t *testing.T) {
 	for options, want := range map[string]model.FastPathSettings{
 		"": {PinPath: model.DefaultPinPath, Lease: model.DefaultLease, MaxFlows: model.DefaultMaxFlows},
@@ -200,9 +210,9 @@ rabbit_quroum_max_memory_bytes = 5
 	want := RPC{
 		TransportURL: "rabbit://u:p$w@192.0.2.1//", Exchange: "neutron",
 		ResponseTimeout: time.Minute, MaxResponseTimeout: 10 * time.Minute, HeartbeatTimeout: time.Minute,
-		ReportInterval: 2500 * time.Millisecond,
-		Queues:         Queues{AutoDelete: true, MaxMemoryBytes: 5},
-		TLS:            TLS{Enabled: true, CAFile: "/ca.pem"},
+		ReportInterval: 2500 * time.Millisecond, AvailabilityZone: "nova", VhostUserSocketDir: "/var/run/openvswitch",
+		Queues: Queues{AutoDelete: true, MaxMemoryBytes: 5},
+		TLS:    TLS{Enabled: true, CAFile: "/ca.pem"},
 	}
 	if diff := cmp.Diff(want, got); diff != "" || err != nil {
 		t.Error(diff, err)

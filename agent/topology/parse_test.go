@@ -34,7 +34,7 @@ func mustParse(t testing.TB, text string) *File {
 func TestMistakeGetsItsLineAndReason(t *testing.T) {
 	for _, c := range []struct{ old, new, want string }{
 		{"version: 1", "version: 2", "f:1: version: this build of Shunt reads version 1"},
-		{"version: 1", "verison: 1", `f:1: unknown key "verison"; the keys here are: version, nodes`},
+		{"version: 1", "versions: 1", `f:1: unknown key "versions"; the keys here are: version, nodes`},
 		{"name: node2", "name: node1", "f:4: nodes[1].name: node1 is already used on line 3"},
 		{"192.0.2.2", "192.0.2.1", "f:4: nodes[1].tunnel_address: 192.0.2.1 is already used on line 3"},
 		{"192.0.2.2", "192.0.2.256", `f:4: nodes[1].tunnel_address: "192.0.2.256" is not an address`},

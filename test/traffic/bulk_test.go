@@ -44,7 +44,7 @@ func (c cloud) ignoreStalls(vm *lab.VM) {
 }
 
 func (c cloud) bulkTransfer(server string) {
-	f := c.open("tcp", "client", server)
+	f := c.open("tcp", server)
 	hitsBefore, missesBefore, err := c.Counters(c.deadline())
 	c.must(err)
 	size, err := transfer(f)

@@ -63,8 +63,8 @@ func (c cloud) idleConnections() {
 	}
 	var clientResumes, serverResumes []*flow
 	for _, server := range servers {
-		clientResumes = append(clientResumes, greeted(c.open("tcp", "client", server)))
-		serverResumes = append(serverResumes, greeted(c.open("tcp", "client", server)),
+		clientResumes = append(clientResumes, greeted(c.open("tcp", server)))
+		serverResumes = append(serverResumes, greeted(c.open("tcp", server)),
 			greeted(c.reused(server, c.closeInOrder)), greeted(c.reused(server, c.reset)))
 	}
 	time.Sleep(idleTime)
@@ -94,7 +94,7 @@ func (c cloud) reused(server string, end func(*flow)) *flow {
 func (c cloud) closeInOrder(f *flow) {
 	c.Helper()
 	c.must(f.server.Close())
-	if _, err := f.client.Read(make([]byte, 1)); err != io.EOF {
+	if _, err := f.client.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		c.Fatalf("%s: the FIN did not arrive: %v", f.name, err)
 	}
 	c.must(f.client.Close())

@@ -5,6 +5,7 @@ package traffic_test
 import (
 	"maps"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -147,7 +148,7 @@ func (c cloud) stateful() {
 
 func (c cloud) stateless() {
 	c.edit(func(f *topology.File) {
-		rules := append(f.SecurityGroup("barrier").Rules,
+		rules := append(slices.Clone(f.SecurityGroup("barrier").Rules),
 			topology.Rule{Direction: model.Ingress, Protocol: topology.UDP},
 			topology.Rule{Direction: model.Egress, Protocol: topology.UDP, Ports: topology.PortRange{Min: 6000, Max: 6000}})
 		f.SecurityGroups = append(f.SecurityGroups, topology.SecurityGroup{Name: "stateless", Stateless: true, Rules: rules})

@@ -41,17 +41,17 @@ func (c cloud) endpoint(vm string, port uint16) endpoint {
 	return endpoint{c.VM(vm), netip.AddrPortFrom(c.VM(vm).IPv4(), port)}
 }
 
-// open connects two VMs over IPv4. Nothing has been sent but the handshake.
-func (c cloud) open(network, client, server string) *flow {
+// open connects the client to a server over IPv4. Nothing has been sent but the handshake.
+func (c cloud) open(network, server string) *flow {
 	c.Helper()
-	return c.connect(network, c.endpoint(client, c.port()), c.endpoint(server, c.port()))
+	return c.connect(network, c.endpoint("client", c.port()), c.endpoint(server, c.port()))
 }
 
 // openAll opens TCP and UDP from the client to each server.
 func (c cloud) openAll() (flows []*flow) {
 	c.Helper()
 	for _, server := range servers {
-		flows = append(flows, c.open("tcp", "client", server), c.open("udp", "client", server))
+		flows = append(flows, c.open("tcp", server), c.open("udp", server))
 	}
 	return flows
 }

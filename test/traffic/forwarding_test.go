@@ -95,7 +95,7 @@ func (c cloud) agentsKilled() {
 	flows := c.openAll()
 	c.wantFast(flows...)
 	c.during(flows, c.killAgents)
-	c.wantFast(flows[len(flows)-1], c.open("tcp", "client", "far"))
+	c.wantFast(flows[len(flows)-1], c.open("tcp", "far"))
 	c.during(flows, c.startAgents)
 	c.wantFast(flows...)
 	c.during(flows, func() {

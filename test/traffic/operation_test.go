@@ -30,7 +30,7 @@ func TestOperation(t *testing.T) {
 }
 
 func (c cloud) readable() {
-	c.wantFast(c.open("udp", "client", "far"))
+	c.wantFast(c.open("udp", "far"))
 	node := c.Member("node1")
 	output, err := node.Shunt(c.deadline(), "status", "--json")
 	c.must(err)
@@ -73,7 +73,7 @@ func (c cloud) badTopology() {
 			return nil
 		})
 	})
-	c.wantFast(c.open("tcp", "client", "far"))
+	c.wantFast(c.open("tcp", "far"))
 	if got := c.status(node).Sync; got != before {
 		c.Errorf("sync is %+v, and was %+v", got, before)
 	}
@@ -95,7 +95,7 @@ func (c cloud) servicePorts() {
 // staysSlow checks that a feature of OVS takes the port "near" off the fast path for as long as it is set.
 func (c cloud) staysSlow(reason string, set, unset []string, whileSet func()) {
 	node := c.Member("node1")
-	affected := c.open("udp", "client", "near")
+	affected := c.open("udp", "near")
 	c.wantFast(affected)
 	c.command(node.Namespace, append([]string{"ovs-vsctl"}, set...)...)
 	undo := func() { c.command(node.Namespace, append([]string{"ovs-vsctl"}, unset...)...) }
@@ -120,7 +120,7 @@ func (c cloud) rateLimited() {
 		[]string{"set", "Interface", device, "ingress_policing_rate=100000", "ingress_policing_burst=80000"},
 		[]string{"set", "Interface", device, "ingress_policing_rate=0", "ingress_policing_burst=0"},
 		func() {
-			c.wantFast(c.open("udp", "client", "far"))
+			c.wantFast(c.open("udp", "far"))
 			// Only with TC do the programs sit where OVS puts its policer.
 			if c.Datapath != model.KernelDatapath {
 				return
