@@ -74,11 +74,10 @@ func listenPrivately(path string) (net.Listener, error) {
 // Topic names something that an agent can be asked for.
 type Topic string
 
-// The topics. The L2 agent offers a Wiring, and the L3 agent a Routing.
+// The topics. Only the L2 agent offers a Wiring.
 const (
-	topicStatus  Topic = "status"
-	TopicWiring  Topic = "wiring"
-	TopicRouting Topic = "routing"
+	topicStatus Topic = "status"
+	TopicWiring Topic = "wiring"
 )
 
 // Offer has Serve answer requests for a topic with what answer returns.

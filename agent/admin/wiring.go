@@ -35,8 +35,3 @@ type WiredNetwork struct {
 	Peers   []netip.Addr
 	Remotes []model.RemotePort
 }
-
-// Routing is what the L3 agent has built its namespaces from. Like Wiring it is no public interface.
-type Routing struct {
-	Routers []*model.Router
-}

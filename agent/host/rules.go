@@ -55,8 +55,7 @@ func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset
 		if chain := rules[family].Foreign(); chain != "" {
 			p.Foreign = cmp.Or(p.Foreign, program+" chain "+chain)
 		}
-		// These are how iptables-save says that there are rules which it cannot show.
-		if strings.Contains(warnings, "legacy tables present") || strings.Contains(saved+warnings, "is incompatible") {
+		if hidesRules(saved, warnings) {
 			p.Foreign = cmp.Or(p.Foreign, "tables that "+program+"-save cannot read")
 		}
 	}
@@ -67,6 +66,11 @@ func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset
 		p.Foreign, err = nativeNftablesTable()
 		return err
 	})
+}
+
+// hidesRules reports whether iptables-save has said that there are rules which it cannot show.
+func hidesRules(saved, warnings string) bool {
+	return strings.Contains(warnings, "legacy tables present") || strings.Contains(saved+warnings, "is incompatible")
 }
 
 // nativeNftablesTable names a table that iptables has not made, or returns "".

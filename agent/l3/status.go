@@ -2,8 +2,6 @@ package l3
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -59,22 +57,4 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 	}
 	status.Acceleration = a.fast.status(e.id)
 	return status, true
-}
-
-// Routing may be called from any goroutine.
-func (a *Agent) Routing(context.Context) (admin.Routing, error) {
-	answer := make(chan admin.Routing, 1)
-	if !a.onLoop(func() { answer <- a.routing() }) {
-		return admin.Routing{}, errors.New("the agent is stopping")
-	}
-	return <-answer, nil
-}
-
-func (a *Agent) routing() (routing admin.Routing) {
-	for _, id := range slices.Sorted(maps.Keys(a.queue.entries)) {
-		if plan := a.queue.entries[id].built.plan; plan != nil {
-			routing.Routers = append(routing.Routers, plan.Router)
-		}
-	}
-	return routing
 }

@@ -37,7 +37,6 @@ func runL3Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	admin.Offer(socket, admin.TopicRouting, agent.Routing)
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
 	group.Go(func() error { return agent.Run(ctx) })

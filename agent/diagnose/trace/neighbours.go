@@ -1,0 +1,112 @@
+package trace
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"shunt/agent/admin"
+	"shunt/agent/model"
+)
+
+// strangerMAC stands for any MAC that the node does not know.
+var strangerMAC = model.MAC{0x02, 'S', 'H', 'U', 'N', 'T'}
+
+// neighbour is a station on a network. A guest's routes and ARP cache cannot be read, so a trace works out whom it
+// would address.
+type neighbour struct {
+	mac model.MAC
+	// port is set for one on this node, and peer for one that is known to be behind a tunnel.
+	port admin.Port
+	peer netip.Addr
+}
+
+func (n neighbour) known() bool { return n.mac != strangerMAC }
+
+func (n neighbour) local() bool { return n.port.ID != "" }
+
+// resolve stands in for ARP and neighbour discovery.
+func (n *node) resolve(network admin.WiredNetwork, addr netip.Addr) neighbour {
+	for _, p := range n.status.Ports {
+		if p.Network == network.ID && (slices.Contains(p.Addresses, addr) || p.MAC.LinkLocal() == addr) {
+			return neighbour{mac: p.MAC, port: p}
+		}
+	}
+	for _, remote := range network.Remotes {
+		if slices.Contains(remote.IPs, addr) {
+			return neighbour{mac: remote.MAC, peer: remote.Peer}
+		}
+	}
+	for _, l := range n.legs {
+		if l.port.Network == network.ID && l.owns(addr) {
+			return neighbour{mac: l.port.MAC, port: l.port}
+		}
+	}
+	for _, l := range n.legs {
+		if mac, ok := l.Neighbours[addr]; ok && l.port.Network == network.ID {
+			return n.locate(network, mac)
+		}
+	}
+	for _, p := range n.wiring.Ports {
+		for _, pair := range p.AddressPairs {
+			if p.VLAN == network.VLAN && pair.Prefix.IsSingleIP() && pair.Prefix.Addr() == addr {
+				port, _ := n.portOn(p.Device)
+				return neighbour{mac: pair.MAC, port: port}
+			}
+		}
+	}
+	return neighbour{mac: strangerMAC}
+}
+
+// locate says where a MAC is.
+func (n *node) locate(network admin.WiredNetwork, mac model.MAC) neighbour {
+	found := neighbour{mac: mac}
+	found.port, _ = find(n.status.Ports, func(p admin.Port) bool { return p.Network == network.ID && p.MAC == mac })
+	for _, p := range n.wiring.Ports {
+		paired := slices.ContainsFunc(p.AddressPairs, func(pair model.AddressPair) bool { return pair.MAC == mac })
+		if paired && p.VLAN == network.VLAN && !found.local() {
+			found.port, _ = n.portOn(p.Device)
+		}
+	}
+	remote, _ := find(network.Remotes, func(r model.RemotePort) bool { return r.MAC == mac })
+	found.peer = remote.Peer
+	return found
+}
+
+// nextHop returns the neighbour to which the sender addresses the packet: the one that via names, the destination
+// itself, or else a router on this node that has an interface in the sender's subnet.
+func (t *tracer) nextHop(network admin.WiredNetwork, via string) (neighbour, error) {
+	if mac, err := model.ParseMAC(via); err == nil {
+		return t.locate(network, mac), nil
+	}
+	if via != "" {
+		addr, err := netip.ParseAddr(via)
+		if err != nil {
+			return neighbour{}, fmt.Errorf("--via: %q is neither an address nor a MAC", via)
+		}
+		return t.resolve(network, addr), nil
+	}
+	direct := t.resolve(network, t.packet.Destination)
+	if direct.known() {
+		return direct, nil
+	}
+	var gateway *leg
+	for _, l := range t.legs {
+		if l.port.Network != network.ID {
+			continue
+		}
+		if l.onLink(t.packet.Destination) && (t.packet.Destination.Is6() || l.onLink(t.packet.Source)) {
+			return direct, nil
+		}
+		// A spoofed source is in no subnet, and is sent to the gateway all the same.
+		if strings.HasPrefix(l.Name, model.InterfacePrefix) && (gateway == nil || !gateway.onLink(t.packet.Source) && l.onLink(t.packet.Source)) {
+			gateway = l
+		}
+	}
+	if gateway == nil {
+		return direct, nil
+	}
+	return neighbour{mac: cmp.Or(gateway.port.MAC, strangerMAC), port: gateway.port}, nil
+}

@@ -1,0 +1,148 @@
+package trace
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/admin"
+	"shunt/agent/host"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/flows"
+	"shunt/loader"
+	"shunt/maps"
+)
+
+// node is what has been read of the node before a trace.
+type node struct {
+	runDir      string
+	status      admin.SwitchStatus
+	wiring      admin.Wiring
+	switchd     *ovs.Switchd
+	attachments []ovs.Attachment
+	legs        []*leg
+	// inspector is nil if there is no fast path to ask, and absence then says why.
+	inspector *loader.Inspector
+	absence   string
+	cached    []maps.Flow
+}
+
+// leg is a router's device, with the port that it is plugged in as.
+type leg struct {
+	*host.Leg
+	router *host.RouterView
+	port   admin.Port
+}
+
+func readNode(ctx context.Context, runDir string) (n *node, err error) {
+	n = &node{runDir: runDir}
+	if n.status, err = admin.Query[admin.SwitchStatus](ctx, runDir, admin.L2); err != nil {
+		return nil, err
+	}
+	if n.wiring, err = admin.Ask[admin.Wiring](ctx, runDir, admin.L2, admin.TopicWiring); err != nil {
+		return nil, err
+	}
+	n.switchd = ovs.NewSwitchd(n.wiring.Settings.OVS)
+	if n.attachments, err = n.switchd.Attachments(ctx, n.status.Datapath); err != nil {
+		return nil, err
+	}
+	routers, err := host.ViewRouters()
+	if err != nil {
+		return nil, err
+	}
+	for _, router := range routers {
+		for i := range router.Legs {
+			if port, plugged := n.portOn(router.Legs[i].Name); plugged {
+				n.legs = append(n.legs, &leg{&router.Legs[i], router, port})
+			}
+		}
+	}
+	n.openFastPath()
+	return n, nil
+}
+
+// openFastPath does not fail: the rest of a trace is worth having without it.
+func (n *node) openFastPath() {
+	if !n.status.FastPath.Enabled {
+		n.absence = "the fast path is off: " + n.status.FastPath.Reason
+		return
+	}
+	var err error
+	if n.inspector, err = loader.Inspect(n.wiring.PinPath); err == nil {
+		n.cached, err = n.inspector.Flows()
+	}
+	if err != nil {
+		n.absence = fmt.Sprintf("cannot tell: %v", err)
+	}
+}
+
+func (n *node) close() {
+	if n.inspector != nil {
+		n.inspector.Close()
+	}
+}
+
+func find[T any](all []T, wanted func(T) bool) (found T, ok bool) {
+	if i := slices.IndexFunc(all, wanted); i >= 0 {
+		return all[i], true
+	}
+	return found, false
+}
+
+func (n *node) portOn(device string) (admin.Port, bool) {
+	return find(n.status.Ports, func(p admin.Port) bool { return p.Device == device })
+}
+
+func (n *node) wired(id model.PortID) (admin.WiredPort, bool) {
+	return find(n.wiring.Ports, func(p admin.WiredPort) bool { return p.ID == id })
+}
+
+func (n *node) attachment(name string) (ovs.Attachment, bool) {
+	return find(n.attachments, func(a ovs.Attachment) bool { return a.Name == name })
+}
+
+// uplinks returns the ports by which a physical network's bridge reaches the wire.
+func (n *node) uplinks(segment model.Segment) []ovs.Attachment {
+	bridge := n.wiring.Settings.BridgeMappings[segment.PhysicalNetwork]
+	return slices.DeleteFunc(slices.Clone(n.attachments), func(a ovs.Attachment) bool { return a.Bridge != bridge || !a.IsUplink() })
+}
+
+// compilable returns a port as the flows compiler was given it.
+func (n *node) compilable(p admin.WiredPort) (flows.Port, flows.ConjunctionIDs) {
+	port, ids := flows.Port{Port: p.Port, OFPort: p.OFPort, VLAN: p.VLAN}, flows.ConjunctionIDs{}
+	for _, id := range p.Groups {
+		if group := n.wiring.Groups[id]; group != nil {
+			port.SecurityGroups = append(port.SecurityGroups, group)
+		}
+	}
+	for set, id := range n.wiring.Conjunctions {
+		ids[set] = flows.ConjunctionID(id)
+	}
+	return port, ids
+}
+
+func (l *leg) owns(addr netip.Addr) bool {
+	return slices.ContainsFunc(l.Addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
+}
+
+func (l *leg) onLink(addr netip.Addr) bool {
+	return slices.ContainsFunc(l.Addresses, func(p netip.Prefix) bool { return p.Contains(addr) })
+}
+
+// whyUnwired explains the state of a port that has no flows.
+func whyUnwired(p admin.Port) string {
+	why := map[admin.PortState]string{
+		admin.PortUnbound: "is unbound: it does not exist, or is bound to another node",
+		admin.PortDown:    "is administratively down",
+		admin.PortFailed:  "has failed",
+	}[p.State]
+	if why == "" {
+		why = "is not wired yet"
+	}
+	if p.Error != "" {
+		why += ": " + p.Error
+	}
+	return fmt.Sprintf("port %s %s", p.ID, why)
+}

@@ -1,0 +1,89 @@
+package trace
+
+import (
+	"net/netip"
+
+	"shunt/agent/model"
+)
+
+// The JSON names and the constants in this file are a public interface: they may be added to, but never changed.
+
+// Result is what becomes of a packet on this node.
+type Result struct {
+	Packet  Packet  `json:"packet"`
+	Verdict Verdict `json:"verdict"`
+	// Steps are in the packet's order. The last gives the reason for the verdict.
+	Steps []Step `json:"steps"`
+	// FastPath is nil unless the packet is delivered or forwarded.
+	FastPath *FastPath `json:"fastpath,omitempty"`
+	// Warnings say why the result may not hold.
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+// Packet is the first packet of a connection. One of ICMP is an echo request, and has no ports.
+type Packet struct {
+	Protocol        string     `json:"protocol"`
+	Source          netip.Addr `json:"source"`
+	SourcePort      uint16     `json:"source_port,omitempty"`
+	Destination     netip.Addr `json:"destination"`
+	DestinationPort uint16     `json:"destination_port,omitempty"`
+}
+
+// Verdict is the end of a packet's way.
+type Verdict string
+
+// The verdicts.
+const (
+	// Delivered reaches a port or a router on this node.
+	Delivered Verdict = "delivered"
+	// Forwarded leaves the node. Its destination's rules are not asked.
+	Forwarded Verdict = "forwarded"
+	Dropped   Verdict = "dropped"
+	// Unknown meets a rule that cannot be judged.
+	Unknown Verdict = "unknown"
+)
+
+// Stage is a part of a packet's way.
+type Stage string
+
+// The stages.
+const (
+	StageSource       Stage = "source"
+	StageNextHop      Stage = "next-hop"
+	StageAntiSpoofing Stage = "anti-spoofing"
+	StageEgress       Stage = "egress"
+	StageIngress      Stage = "ingress"
+	StageSwitch       Stage = "switch"
+	StageRouter       Stage = "router"
+	StageNAT          Stage = "nat"
+	StageTunnel       Stage = "tunnel"
+	StagePhysical     Stage = "physical"
+	StageDestination  Stage = "destination"
+)
+
+// Step is one thing that happens to a packet. Detail says it for people, and the other fields name what it concerns.
+type Step struct {
+	Stage   Stage           `json:"stage"`
+	Detail  string          `json:"detail"`
+	Port    model.PortID    `json:"port,omitempty"`
+	Network model.NetworkID `json:"network,omitempty"`
+	Group   model.GroupID   `json:"security_group,omitempty"`
+	Rule    string          `json:"rule,omitempty"`
+	// RemoteGroup is a security group or an address group.
+	RemoteGroup model.AddressSetID `json:"remote_group,omitempty"`
+	Router      model.RouterID     `json:"router,omitempty"`
+	// Translated is the packet after NAT.
+	Translated      *Packet      `json:"translated,omitempty"`
+	Peers           []netip.Addr `json:"peers,omitempty"`
+	PhysicalNetwork string       `json:"physical_network,omitempty"`
+}
+
+// FastPath says whether the connection's later packets, in this direction, bypass OVS. Reason says why not.
+type FastPath struct {
+	Accelerated bool `json:"accelerated"`
+	// Leased says that the flow is in the cache now.
+	Leased bool   `json:"leased"`
+	Reason string `json:"reason,omitempty"`
+	// Miss is the name under which status counts such packets, if the maps gave one.
+	Miss string `json:"miss,omitempty"`
+}

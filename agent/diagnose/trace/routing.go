@@ -1,0 +1,140 @@
+package trace
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"shunt/agent/host"
+	"shunt/agent/iptables"
+)
+
+// passage is a packet inside a router.
+type passage struct {
+	*tracer
+	router *host.RouterView
+	rules  iptables.Ruleset
+	state  iptables.Packet
+	// redirected says that the packet is for the router, whatever its destination.
+	redirected bool
+}
+
+// route takes the packet through a router, in the kernel's order. It returns the frame that comes out, or else sets
+// the verdict.
+func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
+	router := entrance.router
+	step := Step{Stage: StageRouter, Router: router.ID, Port: entrance.port.ID, Network: entrance.port.Network}
+	if t.crossed = append(t.crossed, router.ID); len(t.crossed) > maxRouters {
+		t.end(Dropped, step, "routing loop: it has crossed %d routers", maxRouters)
+		return frame{}, nil
+	}
+	t.step(step, "enters router %s by %s", router.ID, entrance.Name)
+	rules, hidden, err := router.Rules(ctx, t.packet.family())
+	if err != nil {
+		return frame{}, err
+	}
+	if hidden != "" {
+		t.Warnings = append(t.Warnings, fmt.Sprintf("router %s has rules that were not consulted: %s", router.ID, hidden))
+	}
+	p := passage{tracer: t, router: router, rules: rules, state: iptables.Packet{In: entrance.Name, Protocol: t.packet.protocol()}}
+	p.state.Source, p.state.Destination = t.packet.ends()
+	if !p.passes("PREROUTING", "raw", "mangle", "nat") {
+		return frame{}, nil
+	}
+	way, err := router.Route(&p.state)
+	switch step = (Step{Stage: StageRouter, Router: router.ID}); {
+	case err != nil:
+		return frame{}, err
+	case p.redirected || way.Local:
+		if p.passes("INPUT", "mangle", "filter") {
+			t.slow = "it ends at a router"
+			t.end(Delivered, Step{Stage: StageDestination, Router: router.ID}, "delivered to router %s itself", router.ID)
+		}
+	case way.Refusal != "":
+		t.end(Dropped, step, "router %s does not route %s: %s", router.ID, t.packet, way.Refusal)
+	default:
+		return p.forward(way), nil
+	}
+	return frame{}, nil
+}
+
+func (p *passage) forward(way host.Way) frame {
+	port, plugged := p.portOn(way.Leg.Name)
+	step := Step{Stage: StageRouter, Router: p.router.ID, Port: port.ID, Network: port.Network}
+	if !plugged {
+		p.end(Unknown, step, "routed out of %s, which is no port of the integration bridge", way.Leg.Name)
+		return frame{}
+	}
+	p.step(step, "routed to %s by %s, network %s", way.NextHop, way.Leg.Name, port.Network)
+	p.state.Out = way.Leg.Name
+	if !p.passes("FORWARD", "mangle", "filter") {
+		return frame{}
+	}
+	p.state.In = ""
+	if !p.passes("POSTROUTING", "mangle", "nat") {
+		return frame{}
+	}
+	f := p.sendFrom(port, StageRouter)
+	if p.Verdict != "" {
+		return f
+	}
+	if mac, resolved := way.Leg.Neighbours[way.NextHop]; resolved {
+		f.to = p.locate(f.network, mac)
+	} else {
+		f.to = p.resolve(f.network, way.NextHop)
+	}
+	if slices.Contains(way.Leg.Silent, way.NextHop) {
+		p.Warnings = append(p.Warnings, fmt.Sprintf("%s did not answer when router %s last asked for its MAC", way.NextHop, p.router.ID))
+	} else if !f.to.known() {
+		p.step(Step{Stage: StageNextHop, Network: port.Network}, "the router has yet to ask for the MAC of %s; traced as unknown unicast", way.NextHop)
+	}
+	return f
+}
+
+// passes walks one chain of each table, and sets the verdict if the packet gets no further.
+func (p *passage) passes(chain string, tables ...string) bool {
+	for _, table := range tables {
+		decision, err := p.rules.Walk(table, chain, &p.state)
+		switch step := (Step{Stage: StageRouter, Router: p.router.ID}); {
+		case err != nil:
+			p.end(Unknown, step, "router %s: %v", p.router.ID, err)
+		case decision.Drops() && decision.Purpose() == iptables.ForAddressScope:
+			p.end(Dropped, step, "router %s does not forward between networks of different address scopes", p.router.ID)
+		case decision.Drops():
+			p.end(Dropped, step, "router %s drops it by the iptables rule %s", p.router.ID, decision)
+		case decision.Target != "" && decision.Target != "ACCEPT":
+			p.translated(decision)
+		}
+		if p.Verdict != "" {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *passage) translated(decision iptables.Decision) {
+	cause := cmp.Or(string(decision.Purpose()), "the iptables rule "+decision.String())
+	if decision.Purpose() != iptables.ForFloatingIP {
+		p.slow = cause + " needs the router's conntrack"
+	}
+	step := Step{Stage: StageNAT, Router: p.router.ID}
+	if decision.Target == "REDIRECT" {
+		p.redirected = true
+		p.step(step, "%s: redirected to the router", cause)
+		return
+	}
+	before := p.packet
+	p.packet.Source, p.packet.Destination = p.state.Source.Addr(), p.state.Destination.Addr()
+	p.packet.DestinationPort = p.state.Destination.Port()
+	step.Translated = new(p.packet)
+	switch {
+	case decision.Target == "SNAT":
+		p.step(step, "%s: source %s becomes %s", cause, before.Source, p.packet.Source)
+	case before.DestinationPort == p.packet.DestinationPort:
+		p.step(step, "%s: destination %s becomes %s", cause, before.Destination, p.packet.Destination)
+	default:
+		_, was := before.ends()
+		p.step(step, "%s: destination %s becomes %s", cause, was, p.state.Destination)
+	}
+}

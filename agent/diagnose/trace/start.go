@@ -1,0 +1,190 @@
+package trace
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"shunt/agent/admin"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/maps"
+)
+
+// frame is the packet as it enters OVS.
+type frame struct {
+	in      ovs.Attachment
+	network admin.WiredNetwork
+	// sender is nil for a frame from another node.
+	sender    *admin.WiredPort
+	sourceMAC model.MAC
+	to        neighbour
+}
+
+// start finds the sender, and returns its frame.
+func (t *tracer) start(request Request) (f frame, err error) {
+	ports := slices.DeleteFunc(slices.Clone(t.status.Ports), func(p admin.Port) bool {
+		return request.Network != "" && p.Network != request.Network
+	})
+	port, err := admin.FindPort(ports, request.From)
+	addr, _ := netip.ParseAddr(request.From)
+	if !t.packet.Source.IsValid() {
+		t.packet.Source = addr
+	}
+	if source := t.packet.Source; source.IsValid() && (source.Is4() != request.To.Is4() || source.Zone() != "") {
+		return f, fmt.Errorf("%s cannot be the source of a packet to %s", source, request.To)
+	}
+	switch {
+	case err == nil:
+		f, err = t.startAtPort(port, request.Via)
+	case errors.Is(err, admin.ErrNoSuchPort) && addr.IsValid():
+		f, err = t.startElsewhere(request)
+	}
+	t.probe.SourceMAC, t.probe.DestinationMAC, t.probe.Protocol = f.sourceMAC, f.to.mac, t.packet.protocol()
+	t.probe.Source, t.probe.Destination = t.packet.ends()
+	return f, err
+}
+
+func (t *tracer) startAtPort(port admin.Port, via string) (f frame, err error) {
+	if !t.packet.Source.IsValid() {
+		t.packet.Source, _ = find(port.Addresses, func(a netip.Addr) bool { return a.Is4() == t.packet.Destination.Is4() })
+		if t.packet.Destination.Is6() && t.packet.Destination.IsLinkLocalUnicast() {
+			t.packet.Source = port.MAC.LinkLocal()
+		}
+	}
+	if f = t.sendFrom(port, StageSource); t.Verdict != "" {
+		return f, nil
+	}
+	if !t.packet.Source.IsValid() {
+		return f, fmt.Errorf("port %s has no IPv%d address; give one with --source", port.ID, t.packet.family())
+	}
+	if source, ok := find(f.sender.Sources(), func(s model.AddressPair) bool { return s.Prefix.Contains(t.packet.Source) }); ok {
+		f.sourceMAC = source.MAC
+	}
+	t.step(Step{Stage: StageSource, Port: port.ID, Network: port.Network}, "port %s on %s, network %s", port.ID, port.Device, port.Network)
+	t.ends, t.probe.Input = append(t.ends, port.ID), devicePlace(port.Device)
+
+	if f.to, err = t.nextHop(f.network, via); err == nil && !f.to.known() && via == "" {
+		// A cached flow shows whom the guest really addresses.
+		for _, flow := range t.cached {
+			if flow.Input == t.probe.Input && flow.Destination.Addr() == t.packet.Destination {
+				f.to = t.locate(f.network, flow.DestinationMAC)
+			}
+		}
+	}
+	if err == nil && !f.to.known() {
+		t.step(Step{Stage: StageNextHop, Network: port.Network},
+			"not on this node, which does not know its MAC; traced as unknown unicast, unless --via gives the MAC")
+	}
+	return f, err
+}
+
+// sendFrom returns a frame from a local port, or drops the packet if the port is not wired.
+func (t *tracer) sendFrom(port admin.Port, stage Stage) frame {
+	sender, wired := t.wired(port.ID)
+	in, attached := t.attachment(port.Device)
+	if !wired || !attached {
+		t.end(Dropped, Step{Stage: stage, Port: port.ID, Network: port.Network}, "%s", whyUnwired(port))
+		return frame{}
+	}
+	network, _ := find(t.wiring.Networks, func(n admin.WiredNetwork) bool { return n.VLAN == sender.VLAN })
+	return frame{in: in, network: network, sender: &sender, sourceMAC: sender.MAC}
+}
+
+func (t *tracer) startElsewhere(request Request) (f frame, err error) {
+	if f.network, err = t.arrivalNetwork(request); err != nil {
+		return f, err
+	}
+	if f.to, err = t.nextHop(f.network, request.Via); err != nil {
+		return f, err
+	}
+	if !f.to.local() {
+		return f, fmt.Errorf("no port on this node takes packets for %s on network %s; if a router does, name its address with --via",
+			request.To, f.network.ID)
+	}
+	segment, sender := f.network.Segment, t.resolve(f.network, t.packet.Source)
+	for _, flow := range t.cached {
+		if !sender.peer.IsValid() && flow.Input.Peer.IsValid() && flow.Input.Segment == segment.ID && flow.Source.Addr() == t.packet.Source {
+			sender = neighbour{mac: flow.SourceMAC, peer: flow.Input.Peer}
+		}
+	}
+	if f.sourceMAC = sender.mac; sender.local() {
+		f.sourceMAC = strangerMAC
+	}
+
+	step := Step{Stage: StageSource, Network: f.network.ID, PhysicalNetwork: segment.PhysicalNetwork}
+	arrives := fmt.Sprintf("%s is no port of this node; it arrives on network %s", t.packet.Source, f.network.ID)
+	uplinks := t.uplinks(segment)
+	tunnel, tunnelled := find(t.attachments, func(a ovs.Attachment) bool {
+		return a.Peer.IsValid() && (a.Peer == sender.peer || !sender.peer.IsValid() && slices.Contains(f.network.Peers, a.Peer))
+	})
+	switch {
+	case segment.Type == model.NetworkVXLAN && tunnelled:
+		f.in, t.probe.Input = tunnel, maps.Place{Segment: segment.ID, Peer: tunnel.Peer}
+		from := "a tunnel peer, such as "
+		if sender.peer.IsValid() {
+			from, step.Peers = "", []netip.Addr{sender.peer}
+		}
+		t.step(step, "%s, by VXLAN %d from %s%s", arrives, segment.ID, from, tunnel.Peer)
+	case len(uplinks) > 0:
+		f.in, t.probe.Input = uplinks[0], devicePlace(uplinks[0].Name)
+		t.probe.Input.Segment = segment.ID
+		t.step(step, "%s, from %s by %s", arrives, describePhysical(segment), f.in.Name)
+	default:
+		t.end(Dropped, step, "%s is no port of this node, and network %s has no tunnel or uplink for it to arrive by", t.packet.Source, f.network.ID)
+	}
+	return f, nil
+}
+
+// arrivalNetwork prefers a network that the sender is known to be on to one that only has the destination.
+func (t *tracer) arrivalNetwork(request Request) (admin.WiredNetwork, error) {
+	if request.Network != "" {
+		network, ok := find(t.wiring.Networks, func(n admin.WiredNetwork) bool { return n.ID == request.Network })
+		if !ok {
+			return network, fmt.Errorf("network %q has no wired port on this node", request.Network)
+		}
+		return network, nil
+	}
+	var likely, possible []admin.WiredNetwork
+	for _, network := range t.wiring.Networks {
+		hop, err := t.nextHop(network, request.Via)
+		if err != nil {
+			return network, err
+		}
+		inSubnet := func(l *leg) bool { return l.port.Network == network.ID && l.onLink(t.packet.Source) }
+		switch {
+		case !hop.local():
+		case t.resolve(network, t.packet.Source).peer.IsValid(), slices.ContainsFunc(t.legs, inSubnet):
+			likely = append(likely, network)
+		case request.Via != "", t.resolve(network, request.To).local():
+			possible = append(possible, network)
+		}
+	}
+	if len(likely) == 0 {
+		likely = possible
+	}
+	if len(likely) == 1 {
+		return likely[0], nil
+	}
+	if len(likely) == 0 {
+		return admin.WiredNetwork{}, fmt.Errorf("neither %s nor %s belongs to a wired port on this node", request.From, request.To)
+	}
+	var names []string
+	for _, network := range likely {
+		names = append(names, string(network.ID))
+	}
+	return admin.WiredNetwork{}, fmt.Errorf("a packet from %s could arrive on several networks; choose one with --network: %s",
+		request.From, strings.Join(names, ", "))
+}
+
+// devicePlace has no index for a device that the kernel does not have here. The fast path knows no such place.
+func devicePlace(name string) maps.Place {
+	device, err := net.InterfaceByName(name)
+	if err != nil {
+		return maps.Place{}
+	}
+	return maps.Place{Ifindex: maps.Ifindex(device.Index)}
+}

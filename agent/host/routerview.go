@@ -1,0 +1,170 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/iptables"
+	"shunt/agent/model"
+)
+
+// RouterView reads a router's namespace, whichever agent has built it.
+type RouterView struct {
+	ID   model.RouterID
+	Legs []Leg
+}
+
+// Leg is one of a router's devices.
+type Leg struct {
+	Name string
+	Up   bool
+	// Addresses have the lengths of their subnets. Floating IPs are among them.
+	Addresses []netip.Prefix
+	// Neighbours are those that the router has resolved. Silent has those that did not answer when last asked.
+	Neighbours map[netip.Addr]model.MAC
+	Silent     []netip.Addr
+
+	index int
+}
+
+// ViewRouters reads the devices of every router on the node.
+func ViewRouters() ([]*RouterView, error) {
+	entries, err := os.ReadDir(namespaceDir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var views []*RouterView
+	for _, entry := range entries {
+		id, isRouter := strings.CutPrefix(entry.Name(), model.NamespacePrefix)
+		if !isRouter {
+			continue
+		}
+		view := &RouterView{ID: model.RouterID(id)}
+		if err := view.in(view.readLegs); err == nil {
+			views = append(views, view)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+	}
+	return views, nil
+}
+
+func (v *RouterView) in(read func(*namespace) error) error {
+	ns, err := openNamespace(v.ID.Namespace())
+	if err == nil {
+		defer ns.close()
+		err = read(ns)
+	}
+	if err != nil {
+		return fmt.Errorf("read router %s: %w", v.ID, err)
+	}
+	return nil
+}
+
+func (v *RouterView) readLegs(ns *namespace) error {
+	links, linksErr := consistent(ns.netlink.LinkList)
+	addresses, addressesErr := consistent(func() ([]netlink.Addr, error) { return ns.netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	neighbours, neighboursErr := consistent(func() ([]netlink.Neigh, error) { return ns.netlink.NeighList(0, netlink.FAMILY_ALL) })
+	for _, link := range links {
+		attrs := link.Attrs()
+		leg := Leg{Name: attrs.Name, Up: attrs.Flags&net.FlagUp != 0, Neighbours: map[netip.Addr]model.MAC{}, index: attrs.Index}
+		for _, address := range addresses {
+			if address.LinkIndex == leg.index {
+				leg.Addresses = append(leg.Addresses, toPrefix(address.IPNet))
+			}
+		}
+		for _, neighbour := range neighbours {
+			switch {
+			case neighbour.LinkIndex != leg.index:
+			case neighbour.State == netlink.NUD_FAILED:
+				leg.Silent = append(leg.Silent, toAddr(neighbour.IP))
+			case len(neighbour.HardwareAddr) == len(model.MAC{}):
+				leg.Neighbours[toAddr(neighbour.IP)] = model.MAC(neighbour.HardwareAddr)
+			}
+		}
+		v.Legs = append(v.Legs, leg)
+	}
+	return errors.Join(linksErr, addressesErr, neighboursErr)
+}
+
+// Rules reads the router's iptables rules. hidden names further rules that iptables cannot show, if there are any.
+func (v *RouterView) Rules(ctx context.Context, family model.Family) (rules iptables.Ruleset, hidden string, err error) {
+	err = v.in(func(ns *namespace) error {
+		program := iptablesPrograms[family] + "-save"
+		saved, warnings, err := ns.run(ctx, "", program)
+		if err != nil {
+			return err
+		}
+		if rules, err = iptables.Parse(saved); err != nil {
+			return fmt.Errorf("read the output of %s: %w", program, err)
+		}
+		if hidesRules(saved, warnings) {
+			hidden = "tables that " + program + " cannot read"
+			return nil
+		}
+		return ns.do(func() (err error) {
+			hidden, err = nativeNftablesTable()
+			return err
+		})
+	})
+	return rules, hidden, err
+}
+
+// Way is where the kernel routes a packet. At most one of Refusal, Local and Leg is set.
+type Way struct {
+	// Refusal says why the packet is not routed.
+	Refusal string
+	// Local says that the packet is for the router itself.
+	Local bool
+	Leg   *Leg
+	// NextHop is the destination itself if that is on the link.
+	NextHop netip.Addr
+}
+
+var routingRefusals = map[unix.Errno]string{
+	unix.ENETUNREACH:  "it has no route",
+	unix.EHOSTUNREACH: "it has no route, or forwarding is off",
+	unix.EACCES:       "a route prohibits it",
+	unix.EINVAL:       "the source is not valid on that device, or the route is a black hole",
+	unix.EXDEV:        "the source fails the reverse-path filter",
+}
+
+// Route asks the kernel what it would do with a packet that has passed PREROUTING.
+func (v *RouterView) Route(p *iptables.Packet) (way Way, err error) {
+	err = v.in(func(ns *namespace) error {
+		options := &netlink.RouteGetOptions{Iif: p.In, SrcAddr: p.Source.Addr().AsSlice(), Mark: p.Mark}
+		routes, err := ns.netlink.RouteGetWithOptions(p.Destination.Addr().AsSlice(), options)
+		if errno, ok := errors.AsType[unix.Errno](err); ok && routingRefusals[errno] != "" {
+			way.Refusal = routingRefusals[errno]
+			return nil
+		}
+		if err != nil {
+			return fmt.Errorf("look up the route to %s: %w", p.Destination.Addr(), err)
+		}
+		for _, route := range routes {
+			if way.Local = route.Type != unix.RTN_UNICAST; way.Local {
+				return nil
+			}
+			if way.NextHop = p.Destination.Addr(); route.Gw != nil {
+				way.NextHop = toAddr(route.Gw)
+			}
+			for i := range v.Legs {
+				if v.Legs[i].index == route.LinkIndex {
+					way.Leg = &v.Legs[i]
+					return nil
+				}
+			}
+		}
+		return errors.New("its devices have just changed; try again")
+	})
+	return way, err
+}

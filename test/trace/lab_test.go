@@ -1,0 +1,3 @@
+//go:build e2e
+
+package trace
