@@ -33,6 +33,13 @@ func (h Hit) Default() bool { return h.Priority == 0 && h.Match == "" }
 // ChecksSource reports whether the flow is part of anti-spoofing.
 func (h Hit) ChecksSource() bool { return h.Table == tableEgress || h.Table == tableMACSpoof }
 
+// StopsDHCPServer reports whether the flow is the one that keeps guests from answering DHCP requests.
+func (h Hit) StopsDHCPServer() bool {
+	return h.Refuses() && slices.ContainsFunc(ipTypes[:], func(ip etherType) bool { return h.matches(dhcpReply(ip)) })
+}
+
+func (h Hit) matches(m match) bool { return slices.Equal(terms(h.Match), terms(m.String())) }
+
 // Direction says which of a port's rules the flow's table holds. It is empty for any other table.
 func (h Hit) Direction() model.Direction {
 	return map[TableID]model.Direction{tableEgressRules: model.Egress, tableIngressRules: model.Ingress}[h.Table]
@@ -70,7 +77,7 @@ func RuleBehind(hit Hit, packet Opening, p Port, ids ConjunctionIDs) (*model.Sec
 				if rule.RemoteSet != "" && f.match.covers(packet) {
 					f.match = match{conjunction: ids[rule.RemoteSet]}
 				}
-				if f.table == hit.Table && f.priority == hit.Priority && slices.Equal(terms(f.match.String()), terms(hit.Match)) {
+				if f.table == hit.Table && f.priority == hit.Priority && hit.matches(f.match) {
 					return group, rule, true
 				}
 			}

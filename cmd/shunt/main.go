@@ -32,6 +32,7 @@ func newApp() *cli.App {
 			l3AgentCommand(),
 			statusCommand(),
 			flowsCommand(),
+			traceCommand(),
 			fastPathCommand(),
 			demoCommand(),
 			benchCommand(),

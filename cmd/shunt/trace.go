@@ -107,7 +107,7 @@ func printTrace(out io.Writer, result *trace.Result) error {
 		printRow(w, "Packet", result.Packet.String())
 	}
 	for _, step := range result.Steps {
-		printRow(w, "  "+string(step.Stage), step.Detail)
+		printField(w, "  "+string(step.Stage), step.Detail)
 	}
 	printRow(w, "Verdict", string(result.Verdict))
 	switch fast := result.FastPath; {
