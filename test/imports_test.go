@@ -39,6 +39,7 @@ var mayImport = map[string][]string{
 	"agent/host":     {"agent/model", "agent/router", "agent/iptables", "agent/ovs"}, // Routers plug ports into OVS.
 	"agent/l2":       reconciler,
 	"agent/l3":       reconciler,
+	"agent/diagnose": slices.Concat(reconciler, []string{"agent/config", "agent/oslo", "agent/neutron", "agent/topology"}),
 	"lab":            {"agent/model", "agent/admin", "agent/topology", "loader"},
 	"test":           {"agent/model", "agent/admin", "agent/topology", "lab"},
 }
