@@ -1,6 +1,8 @@
 # `make build` needs only Go. The other targets install the Debian packages that they lack, and need root.
 
 GO ?= go
+PREFIX ?= /usr/local
+ARCH ?= $(shell $(GO) env GOHOSTARCH)
 LINT_VERSION := v2.15.0
 LINT := bin/golangci-lint-$(LINT_VERSION)
 GENERATED := bpf/shunt_bpfel.go bpf/shunt_bpfel.o
@@ -11,10 +13,19 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 
 # The suites compete for processors, and each is laid out to have them to itself.
 .NOTPARALLEL:
-.PHONY: build demo bench generate lint test test-unit test-traffic test-neutron test-guest clean
+.PHONY: build install deb demo bench generate lint test test-unit test-traffic test-neutron test-guest clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -o bin/shunt ./cmd/shunt
+
+install: build
+	DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' packaging/install bin/shunt
+
+# ARCH=arm64 cross-builds. MAINTAINER='Name <address>' fills in that field.
+deb: build
+	$(if $(filter amd64 arm64,$(ARCH)),,$(error ARCH must be amd64 or arm64, not '$(ARCH)'))
+	CGO_ENABLED=0 GOARCH=$(ARCH) $(GO) build -trimpath -o bin/$(ARCH)/shunt ./cmd/shunt
+	packaging/deb/build bin/$(ARCH)/shunt $(ARCH) bin
 
 demo: build
 	scripts/install-packages lab

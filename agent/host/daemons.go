@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -154,7 +155,7 @@ func (n *Node) signal(ctx context.Context, daemon router.Daemon, pid int, signal
 	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, script, name, strconv.Itoa(pid))
-	cmd.WaitDelay = time.Second
+	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Credential: asRoot()}, time.Second
 	output, err := cmd.CombinedOutput()
 	return commandError(script, err, string(output))
 }

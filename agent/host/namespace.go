@@ -168,13 +168,22 @@ func (ns *namespace) detach(ctx context.Context, program string, args ...string)
 	defer output.Close()
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Stdout, cmd.Stderr = output, output
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Credential: asRoot()}
 	if err = ns.do(cmd.Start); err == nil {
 		err = cmd.Wait()
 	}
 	const maxOutput = 4096
 	printed, _ := io.ReadAll(io.NewSectionReader(output, 0, maxOutput)) // It only adorns the error.
 	return commandError(program, err, string(printed))
+}
+
+// asRoot returns the credential for daemons and their kill scripts. A daemon loses its capabilities only when it
+// changes from root to its own user: started as the agent's, it would face tenants with all that the agent may do.
+func asRoot() *syscall.Credential {
+	if os.Geteuid() == 0 {
+		return nil
+	}
+	return &syscall.Credential{}
 }
 
 func commandError(program string, err error, output string) error {

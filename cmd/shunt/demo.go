@@ -12,8 +12,9 @@ import (
 
 func demoCommand() *cli.Command {
 	return &cli.Command{
-		Name:  "demo",
-		Usage: "build two sealed nodes on this machine, show Shunt at work on them, and remove them",
+		Name:        "demo",
+		Usage:       "build two sealed nodes on this machine, show Shunt at work on them, and remove them",
+		Description: "Example:\n  sudo shunt demo",
 		Action: func(c *cli.Context) error {
 			binary, err := os.Executable()
 			if err != nil {

@@ -13,8 +13,10 @@ import (
 
 func l2AgentCommand() *cli.Command {
 	return &cli.Command{
-		Name:   string(admin.L2),
-		Usage:  "run in the place of neutron-openvswitch-agent",
+		Name:  string(admin.L2),
+		Usage: "run in the place of neutron-openvswitch-agent",
+		Description: "Example:\n  shunt l2-agent --accelerate --config-file /etc/neutron/neutron.conf \\\n" +
+			"    --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini",
 		Flags:  agentFlags(),
 		Action: agentAction("neutron-openvswitch-agent", runL2Agent),
 	}
@@ -23,6 +25,9 @@ func l2AgentCommand() *cli.Command {
 func runL2Agent(c *cli.Context, p *process) error {
 	settings, err := p.switchSettings()
 	if err != nil {
+		return err
+	}
+	if err := p.checkCapabilities(admin.L2); err != nil {
 		return err
 	}
 	source, err := switchSource(p, settings)
@@ -38,6 +43,7 @@ func runL2Agent(c *cli.Context, p *process) error {
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
 	group.Go(func() error { return agent.Run(ctx) })
+	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	return group.Wait()
 }
 

@@ -13,8 +13,10 @@ import (
 
 func l3AgentCommand() *cli.Command {
 	return &cli.Command{
-		Name:   "l3-agent",
-		Usage:  "run routers and floating IPs, in place of neutron-l3-agent",
+		Name:  "l3-agent",
+		Usage: "run routers and floating IPs, in place of neutron-l3-agent",
+		Description: "Example:\n  shunt l3-agent --accelerate --config-file /etc/neutron/neutron.conf \\\n" +
+			"    --config-file /etc/neutron/l3_agent.ini",
 		Flags:  agentFlags(),
 		Action: agentAction("neutron-l3-agent", runL3Agent),
 	}
@@ -23,6 +25,9 @@ func l3AgentCommand() *cli.Command {
 func runL3Agent(c *cli.Context, p *process) error {
 	settings, err := p.config.Router()
 	if err != nil {
+		return err
+	}
+	if err := p.checkCapabilities(admin.L3); err != nil {
 		return err
 	}
 	source, err := p.routerSource(settings)
@@ -40,6 +45,7 @@ func runL3Agent(c *cli.Context, p *process) error {
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
 	group.Go(func() error { return agent.Run(ctx) })
+	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	return group.Wait()
 }
 

@@ -6,15 +6,18 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"runtime/debug"
+	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/urfave/cli/v2"
+
+	"shunt/agent/admin"
 )
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := newApp().RunContext(ctx, os.Args)
+	err := newApp().RunContext(ctx, commandLine(os.Args))
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "shunt:", err)
@@ -22,10 +25,27 @@ func main() {
 	}
 }
 
+// stockNames are the programs whose place the binary takes when it is started under their name.
+var stockNames = map[string]admin.Agent{"neutron-openvswitch-agent": admin.L2, "neutron-l3-agent": admin.L3}
+
+// commandLine turns that of a stock agent into Shunt's.
+func commandLine(args []string) []string {
+	agent, stock := stockNames[filepath.Base(args[0])]
+	switch {
+	case !stock:
+		return args
+	case slices.Contains(args, "--version"):
+		return []string{"shunt", "--version"}
+	}
+	return append([]string{"shunt", string(agent)}, args[1:]...)
+}
+
 func newApp() *cli.App {
 	app := &cli.App{
-		Name:    "shunt",
-		Usage:   "Neutron's Open vSwitch and L3 agents, with an eBPF fast path",
+		Name:  "shunt",
+		Usage: "Neutron's Open vSwitch and L3 agents, with an eBPF fast path",
+		Description: "Started under the name neutron-openvswitch-agent or neutron-l3-agent, shunt runs that agent.\n\n" +
+			"Example:\n  shunt demo",
 		Version: version(),
 		Commands: []*cli.Command{
 			l2AgentCommand(),
@@ -36,6 +56,9 @@ func newApp() *cli.App {
 			fastPathCommand(),
 			demoCommand(),
 			benchCommand(),
+			versionCommand(),
+			completionCommand(),
+			manCommand(),
 		},
 		Action: func(c *cli.Context) error {
 			if c.Args().Present() {
@@ -65,11 +88,4 @@ func refuseArguments(c *cli.Context) error {
 		return fmt.Errorf("unexpected argument %q; see %s --help", c.Args().First(), c.Command.HelpName)
 	}
 	return nil
-}
-
-func version() string {
-	if info, ok := debug.ReadBuildInfo(); ok {
-		return info.Main.Version
-	}
-	return "unknown"
 }

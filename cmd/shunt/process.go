@@ -33,6 +33,8 @@ type process struct {
 	fastPath model.FastPathSettings
 	// topology is the path of the topology file, or empty if a server drives the agent.
 	topology string
+	// warnings are those that the configuration does not account for.
+	warnings []string
 	// reloads receives SIGHUP.
 	reloads <-chan os.Signal
 }
@@ -99,7 +101,7 @@ func (p *process) switchSettings() (model.SwitchSettings, error) {
 
 // logWarnings logs the options that have no effect and returns them for status. It comes after all settings are read.
 func (p *process) logWarnings() []string {
-	warnings := p.config.Warnings()
+	warnings := slices.Concat(p.config.Warnings(), p.warnings)
 	for _, warning := range warnings {
 		p.log.Warn(warning)
 	}

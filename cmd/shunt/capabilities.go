@@ -1,0 +1,70 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/admin"
+)
+
+// A capability is a privilege that an agent needs. Without it the kernel would only say "operation not permitted",
+// and perhaps not before the first router is built.
+type capability struct {
+	name, purpose string
+	// grantedBy has a bit for each capability that will do.
+	grantedBy uint64
+}
+
+var (
+	agentCapabilities = map[admin.Agent][]capability{
+		admin.L2: {
+			{"CAP_DAC_OVERRIDE", "to open the sockets of Open vSwitch", 1 << unix.CAP_DAC_OVERRIDE},
+		},
+		admin.L3: {
+			{"CAP_DAC_OVERRIDE", "to write in /run/netns", 1 << unix.CAP_DAC_OVERRIDE},
+			{"CAP_SYS_ADMIN", "to create and enter namespaces", 1 << unix.CAP_SYS_ADMIN},
+			{"CAP_NET_ADMIN", "to set up devices, routes and iptables", 1 << unix.CAP_NET_ADMIN},
+			{"CAP_NET_RAW", "to announce addresses", 1 << unix.CAP_NET_RAW},
+			{"CAP_SETUID", "to start haproxy and radvd", 1 << unix.CAP_SETUID},
+			{"CAP_SETGID", "to start haproxy and radvd", 1 << unix.CAP_SETGID},
+			{"CAP_KILL", "to stop haproxy and radvd", 1 << unix.CAP_KILL},
+		},
+	}
+	// fastPathCapabilities are what the L2 agent needs in addition. Without them it carries on with OVS alone.
+	fastPathCapabilities = []capability{
+		{"CAP_BPF", "to load programs and maps", 1<<unix.CAP_BPF | 1<<unix.CAP_SYS_ADMIN},
+		{"CAP_PERFMON", "to pass the verifier", 1<<unix.CAP_PERFMON | 1<<unix.CAP_SYS_ADMIN},
+		{"CAP_NET_ADMIN", "to attach programs and tune conntrack", 1 << unix.CAP_NET_ADMIN},
+	}
+)
+
+// checkCapabilities fails if the agent cannot work, and notes a warning if only the fast path cannot.
+func (p *process) checkCapabilities(agent admin.Agent) error {
+	if agent == admin.L2 && p.fastPath.Enabled {
+		if err := requireCapabilities("the fast path", fastPathCapabilities); err != nil {
+			p.warnings = append(p.warnings, err.Error())
+		}
+	}
+	return requireCapabilities(string(agent), agentCapabilities[agent])
+}
+
+// requireCapabilities names all of the needed capabilities that the process lacks.
+func requireCapabilities(who string, needed []capability) error {
+	var sets [2]unix.CapUserData
+	if err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]); err != nil {
+		return fmt.Errorf("read the capabilities of the process: %w", err)
+	}
+	effective := uint64(sets[1].Effective)<<32 | uint64(sets[0].Effective)
+	var missing []string
+	for _, c := range needed {
+		if effective&c.grantedBy == 0 {
+			missing = append(missing, fmt.Sprintf("%s (%s)", c.name, c.purpose))
+		}
+	}
+	if missing == nil {
+		return nil
+	}
+	return fmt.Errorf("%s lacks %s; grant that with AmbientCapabilities= or setpriv, or run as root", who, strings.Join(missing, ", "))
+}

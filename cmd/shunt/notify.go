@@ -1,0 +1,100 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sync/errgroup"
+
+	"shunt/agent/admin"
+)
+
+const (
+	// readyPatience bounds how long the units that follow an agent wait for its first sync.
+	readyPatience = 10 * time.Second
+	// The status is read often until the agent is ready, and then only to keep "systemctl status" current.
+	startingPoll = 100 * time.Millisecond
+	runningPoll  = 5 * time.Second
+)
+
+// notifySystemd has group keep systemd informed until ctx ends. Outside a unit it does nothing.
+func notifySystemd(ctx context.Context, group *errgroup.Group, log *slog.Logger, status func() admin.Status, alive func() error) {
+	if os.Getenv("NOTIFY_SOCKET") == "" {
+		return
+	}
+	notify := func(state string) {
+		if _, err := daemon.SdNotify(false, state); err != nil {
+			log.Warn("cannot notify systemd", "error", err)
+		}
+	}
+	group.Go(func() error {
+		reportProgress(ctx, notify, status)
+		return nil
+	})
+	group.Go(func() error {
+		limit, err := daemon.SdWatchdogEnabled(false)
+		if err != nil {
+			return fmt.Errorf("read systemd's watchdog settings: %w", err)
+		}
+		feedWatchdog(ctx, notify, limit, alive, log)
+		return nil
+	})
+}
+
+// reportProgress says that the agent is ready when it is in sync, but also when its source cannot be reached: the
+// broker may be on this very node, and start later in the boot.
+func reportProgress(ctx context.Context, notify func(string), status func() admin.Status) {
+	defer notify(daemon.SdNotifyStopping)
+	poll, reported := startingPoll, ""
+	for start := time.Now(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(poll):
+		}
+		now := status()
+		if line := summary(now); line != reported {
+			notify("STATUS=" + line)
+			reported = line
+		}
+		if poll == startingPoll && (now.Sync.InSync || now.Source.Error != "" || time.Since(start) >= readyPatience) {
+			notify(daemon.SdNotifyReady)
+			poll = runningPoll
+		}
+	}
+}
+
+// summary is a single line, because a line break would start another assignment in the notification.
+func summary(status admin.Status) string {
+	line := "syncing"
+	switch {
+	case status.Source.Error != "":
+		line = status.Source.Kind + ": " + status.Source.Error
+	case status.Sync.Error != "":
+		line = "retrying: " + status.Sync.Error
+	case status.Sync.InSync:
+		line = "in sync"
+	}
+	return fmt.Sprintf("%.500s", strings.Join(strings.Fields(line), " "))
+}
+
+// feedWatchdog only waits for ctx if limit is zero.
+func feedWatchdog(ctx context.Context, notify func(string), limit time.Duration, alive func() error, log *slog.Logger) {
+	for ticks := time.Tick(limit / 3); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+		}
+		if err := alive(); err != nil {
+			log.Error("leaving it to systemd's watchdog to restart the agent", "error", err)
+		} else {
+			notify(daemon.SdNotifyWatchdog)
+		}
+	}
+}

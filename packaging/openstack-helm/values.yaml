@@ -1,0 +1,51 @@
+# Values for OpenStack-Helm's neutron chart. Build the image from packaging/container/Dockerfile, and name it here.
+images:
+  tags:
+    neutron_openvswitch_agent: registry.example/neutron:shunt
+    neutron_l3: registry.example/neutron:shunt
+
+pod:
+  # The probes must be root to see the agent's sockets. The agent itself runs as neutron.
+  security_context:
+    neutron_ovs_agent:
+      container:
+        neutron_ovs_agent:
+          runAsUser: 0
+    neutron_l3_agent:
+      container:
+        neutron_l3_agent:
+          runAsUser: 0
+  mounts:
+    # This pod has the host's /run already.
+    neutron_ovs_agent:
+      neutron_ovs_agent:
+        volumeMounts:
+          - {name: bpf, mountPath: /sys/fs/bpf}
+        volumes:
+          - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+    neutron_l3_agent:
+      neutron_l3_agent:
+        volumeMounts:
+          - {name: bpf, mountPath: /sys/fs/bpf}
+          - {name: run-shunt, mountPath: /run/shunt}
+        volumes:
+          - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+          - {name: run-shunt, hostPath: {path: /run/shunt, type: DirectoryOrCreate}}
+
+network:
+  share_namespaces: true
+
+conf:
+  neutron:
+    DEFAULT:
+      # The chart makes HA routers by default, and Shunt refuses them.
+      l3_ha: false
+    oslo_messaging_rabbit:
+      # Shunt refuses this. On a running cloud, changing it is a migration of Neutron's queues: see docs/migration.md.
+      rabbit_transient_quorum_queue: false
+    fastpath:
+      enabled: true
+  plugins:
+    openvswitch_agent:
+      securitygroup:
+        firewall_driver: openvswitch
