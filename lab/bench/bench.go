@@ -20,6 +20,8 @@ import (
 //go:embed topology.yaml
 var topologyText []byte
 
+const logLines = 10
+
 // Options say what to measure.
 type Options struct {
 	// Binary is the absolute path of shunt.
@@ -27,7 +29,7 @@ type Options struct {
 	// Only names the workloads to run. If it is empty, all run.
 	Only []string
 	Unit Unit
-	// Progress gets a line for each measurement.
+	// Progress gets a line for each measurement, and the end of the daemons' logs if one fails.
 	Progress io.Writer
 }
 
@@ -52,6 +54,9 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 	}
 	results, err := (&meter{cluster: cluster, unit: options.Unit, progress: options.Progress}).measureAll(ctx, chosen)
 	if err != nil {
+		if ctx.Err() == nil {
+			l.WriteLogs(options.Progress, logLines)
+		}
 		return nil, err
 	}
 	return &Report{unix.ByteSliceToString(system.Release[:]), l.Datapath, options.Unit, results}, nil

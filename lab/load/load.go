@@ -35,8 +35,12 @@ const (
 // BulkBytes is the size of one operation of Bulk.
 const BulkBytes = 64 << 10
 
-// stallTimeout is how long TCP may make no progress.
-const stallTimeout = 20 * time.Second
+const (
+	// stallTimeout is how long a flow may make no progress.
+	stallTimeout = 20 * time.Second
+	// spinLimit is how long to wait for a packet with the CPU busy. Longer waits still count as elapsed time.
+	spinLimit = 10 * time.Millisecond
+)
 
 var errTimeout = errors.New("nothing arrived in time")
 
@@ -135,24 +139,29 @@ func (g *Generator) relay() (moved bool) {
 
 // poll relays the taps and repeats call until it stops returning EAGAIN.
 func (g *Generator) poll(ctx context.Context, timeout time.Duration, call func() error) error {
-	var deadline time.Time
+	var since time.Time
 	for {
 		moved := g.relay()
 		if err := call(); !errors.Is(err, unix.EAGAIN) {
 			return err
 		}
-		switch {
-		case moved:
+		if moved {
 			continue
+		}
+		if since.IsZero() {
+			since = time.Now()
+		}
+		switch waited := time.Since(since); {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case deadline.IsZero():
-			deadline = time.Now().Add(timeout)
-		case time.Now().After(deadline):
+		case waited > timeout:
 			return errTimeout
+		case waited > spinLimit:
+			time.Sleep(time.Millisecond)
+		default:
+			// The packet is with ovs-vswitchd or ksoftirqd, which may need this CPU.
+			yield()
 		}
-		// The packet is with ovs-vswitchd or ksoftirqd, which may need this CPU.
-		yield()
 	}
 }
 
