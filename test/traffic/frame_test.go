@@ -17,6 +17,8 @@ import (
 	"shunt/lab"
 )
 
+const minFrame = 60
+
 // An identity is what a frame claims to come from, or is sent to.
 type identity struct {
 	mac model.MAC
@@ -128,8 +130,10 @@ func (w *wire) record() {
 		if err != nil {
 			return
 		}
+		// The kernel's conntrack strips the padding that a short frame was sent with.
+		clear(frame[size:])
 		w.mu.Lock()
-		w.arrived[string(frame[:size])]++
+		w.arrived[string(frame[:max(size, minFrame)])]++
 		w.mu.Unlock()
 		select {
 		case w.news <- struct{}{}:
