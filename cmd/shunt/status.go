@@ -22,12 +22,17 @@ import (
 type nodeStatus struct {
 	*admin.SwitchStatus
 	L3 *admin.RoutingStatus `json:"l3,omitempty"`
+	// Problems are what makes the command fail.
+	Problems []string `json:"problems"`
 }
 
 func statusCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "status",
 		Usage: "show what the agents on this node are doing",
+		Description: "Exits non-zero if an agent has lost its source, has refused an update or cannot apply one,\n" +
+			"or if a port or a router has failed.\n\n" +
+			"Example:\n  shunt status --json | jq '.ports[] | select(.accelerated | not)'",
 		Flags: append(configFlags(), runDirFlag(), &cli.BoolFlag{Name: "json", Usage: "print JSON"}),
 		Action: func(c *cli.Context) error {
 			conf, err := loadConfig(c)
@@ -45,33 +50,82 @@ func statusCommand() *cli.Command {
 			if c.Bool("json") {
 				encoder := json.NewEncoder(c.App.Writer)
 				encoder.SetIndent("", "  ")
-				return encoder.Encode(status)
+				err = encoder.Encode(status)
+			} else {
+				err = status.print(c.App.Writer)
 			}
-			return status.print(c.App.Writer)
+			if len(status.Problems) > 0 {
+				return errors.Join(err, errors.New(strings.Join(status.Problems, "\n")))
+			}
+			return err
 		},
 	}
 }
 
-func queryNode(ctx context.Context, runDir string) (status nodeStatus, err error) {
-	if status.SwitchStatus, err = queryIfRunning[admin.SwitchStatus](ctx, runDir, admin.L2); err != nil {
-		return status, err
+// queryNode fails only if neither agent answers.
+func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
+	l2, l2Err := queryIfRunning[admin.SwitchStatus](ctx, runDir, admin.L2)
+	l3, l3Err := queryIfRunning[admin.RoutingStatus](ctx, runDir, admin.L3)
+	if l2 == nil && l3 == nil {
+		return nodeStatus{}, cmp.Or(l2Err, l3Err, fmt.Errorf("no agent is running: nothing listens in %s; "+
+			"if they use another folder, pass their --config-file, or --run-dir", runDir))
 	}
-	if status.L3, err = queryIfRunning[admin.RoutingStatus](ctx, runDir, admin.L3); err != nil {
-		return status, err
+	status := nodeStatus{SwitchStatus: l2, L3: l3, Problems: []string{}}
+	if err := cmp.Or(l2Err, l3Err); err != nil {
+		status.Problems = append(status.Problems, err.Error())
 	}
-	if status.SwitchStatus == nil && status.L3 == nil {
-		return status, fmt.Errorf("no agent is running: nothing listens in %s; "+
-			"if they use another folder, pass their --config-file, or --run-dir", runDir)
+	if l2 != nil {
+		status.noteProblems(admin.L2, l2.Status, failedPorts(l2.Ports))
+	}
+	if l3 != nil {
+		status.noteProblems(admin.L3, l3.Status, failedRouters(l3.Routers))
 	}
 	return status, nil
 }
 
+func (s *nodeStatus) noteProblems(agent admin.Agent, status admin.Status, failures []string) {
+	var problems []string
+	if source := status.Source; !source.Connected {
+		problems = append(problems, fmt.Sprintf("not connected to %s: %s", source.Location, source.Error))
+	} else if source.Error != "" {
+		problems = append(problems, source.Error)
+	}
+	// The sync error is often one of the failures.
+	if status.Sync.Error != "" && !slices.Contains(failures, status.Sync.Error) {
+		problems = append(problems, status.Sync.Error)
+	}
+	for _, problem := range append(problems, failures...) {
+		s.Problems = append(s.Problems, fmt.Sprintf("%s: %s", agent, problem))
+	}
+}
+
+func failedPorts(ports []admin.Port) (failures []string) {
+	for _, port := range ports {
+		if port.State == admin.PortFailed {
+			failures = append(failures, fmt.Sprintf("port %s: %s", port.ID, port.Error))
+		}
+	}
+	return failures
+}
+
+func failedRouters(routers []admin.Router) (failures []string) {
+	for _, router := range routers {
+		if router.State == admin.RouterFailed || router.State == admin.RouterRefused {
+			failures = append(failures, fmt.Sprintf("router %s: %s", router.ID, router.Error))
+		}
+	}
+	return failures
+}
+
 func queryIfRunning[S any](ctx context.Context, runDir string, agent admin.Agent) (*S, error) {
 	status, err := admin.Query[*S](ctx, runDir, agent)
-	if errors.Is(err, admin.ErrNotRunning) {
+	switch {
+	case errors.Is(err, admin.ErrNotRunning):
 		return nil, nil
+	case err != nil:
+		return nil, err
 	}
-	return status, err
+	return status, nil
 }
 
 func (s nodeStatus) print(out io.Writer) error {
@@ -152,14 +206,14 @@ func printPorts(w io.Writer, ports []admin.Port) {
 		printField(w, "Ports", "none")
 		return
 	}
-	fmt.Fprintln(w, "\nPORT\tDEVICE\tSTATE\tNETWORK\tVLAN\tPATH")
+	fmt.Fprintln(w, "\nPORT\tDEVICE\tSTATE\tNETWORK\tVLAN\tHIT RATE\tPATH")
 	for _, port := range ports {
 		vlan := ""
 		if port.LocalVLAN != 0 {
 			vlan = strconv.Itoa(int(port.LocalVLAN))
 		}
 		printRow(w, string(port.ID), port.Device, string(port.State), string(port.Network), vlan,
-			cmp.Or(port.Error, describePath(port.Acceleration)))
+			hitRate(port.Acceleration), cmp.Or(port.Error, describePath(port.Acceleration)))
 	}
 }
 
@@ -173,19 +227,29 @@ func printRouters(w io.Writer, routers []admin.Router) {
 			printField(w, "Warning", fmt.Sprintf("router %s: %s", router.ID, warning))
 		}
 	}
-	fmt.Fprintln(w, "\nROUTER\tSTATE\tINTERFACES\tGATEWAY\tFLOATING IPS\tPATH")
+	fmt.Fprintln(w, "\nROUTER\tSTATE\tINTERFACES\tGATEWAY\tFLOATING IPS\tHIT RATE\tPATH")
 	for _, router := range routers {
 		gateway := "no"
 		if router.Gateway {
 			gateway = "yes"
 		}
 		printRow(w, string(router.ID), string(router.State), strconv.Itoa(router.Interfaces), gateway,
-			strconv.Itoa(router.FloatingIPs), cmp.Or(router.Error, describePath(router.Acceleration)))
+			strconv.Itoa(router.FloatingIPs), hitRate(router.Acceleration), cmp.Or(router.Error, describePath(router.Acceleration)))
 	}
+}
+
+func hitRate(acceleration admin.Acceleration) string {
+	total := acceleration.Hits + acceleration.Misses
+	if total == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%.1f%%", 100*float64(acceleration.Hits)/float64(total))
 }
 
 func describePath(acceleration admin.Acceleration) string {
 	switch {
+	case acceleration.Accelerated && acceleration.Reason != "":
+		return "fast, but " + acceleration.Reason
 	case acceleration.Accelerated:
 		return "fast"
 	case acceleration.Reason != "":

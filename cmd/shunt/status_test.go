@@ -21,37 +21,50 @@ func runShunt(t *testing.T, args ...string) (string, error) {
 	return out.String(), err
 }
 
-func serveSwitchStatus(t *testing.T) (runDir string) {
-	runDir = t.TempDir()
-	socket, err := admin.Listen(runDir, admin.L2)
-	if err != nil {
-		t.Fatal(err)
-	}
-	status := admin.SwitchStatus{
+func healthySwitch() admin.SwitchStatus {
+	return admin.SwitchStatus{
 		Status: admin.Status{
 			Host:   "node1",
-			Source: model.SourceStatus{Kind: "topology", Location: "t.yaml", Connected: true, Error: "t.yaml:1: a\nt.yaml:2: b"},
+			Source: model.SourceStatus{Kind: "topology", Location: "t.yaml", Connected: true},
 			Sync:   admin.Sync{InSync: true, Revision: 3},
 		},
 		Datapath: model.KernelDatapath,
 		Ports: []admin.Port{
-			{ID: "web", Device: "tap1", State: admin.PortUp, Network: "blue", LocalVLAN: 1, Acceleration: admin.Acceleration{Accelerated: true}},
+			{ID: "web", Device: "tap1", State: admin.PortUp, Network: "blue", LocalVLAN: 1, Acceleration: admin.Acceleration{Accelerated: true, Hits: 3, Misses: 1}},
 			{ID: "db", Device: "tap2", State: admin.PortUnbound, Acceleration: admin.Acceleration{Reason: "not wired"}},
 		},
 		FastPath: admin.FastPath{Enabled: true, Hook: "tc", Hits: 97, Misses: 3, MissReasons: map[string]uint64{"a": 1, "b": 2, "c": 0}},
 	}
+}
+
+func serve[S any](t *testing.T, runDir string, agent admin.Agent, status S) {
+	socket, err := admin.Listen(runDir, agent)
+	if err != nil {
+		t.Fatal(err)
+	}
 	served := make(chan error)
-	go func() { served <- admin.Serve(t.Context(), socket, func() admin.SwitchStatus { return status }) }()
+	go func() { served <- admin.Serve(t.Context(), socket, func() S { return status }) }()
 	t.Cleanup(func() {
 		if err := <-served; err != nil {
 			t.Error(err)
 		}
 	})
+}
+
+func serveSwitchStatus(t *testing.T) (runDir string) {
+	runDir = t.TempDir()
+	serve(t, runDir, admin.L2, healthySwitch())
 	return runDir
 }
 
 func TestStatusTable(t *testing.T) {
-	got, err := runShunt(t, "status", "--run-dir", serveSwitchStatus(t))
+	runDir, status := t.TempDir(), healthySwitch()
+	status.Source.Error = "t.yaml:1: a\nt.yaml:2: b"
+	serve(t, runDir, admin.L2, status)
+	serve(t, runDir, admin.L3, admin.RoutingStatus{Status: healthySwitch().Status, Routers: []admin.Router{{
+		ID: "edge", State: admin.RouterUp, Interfaces: 2, Acceleration: admin.Acceleration{Accelerated: true, Reason: "TCP stays slow", Hits: 1},
+	}}})
+	got, err := runShunt(t, "status", "--run-dir", runDir)
 	want := `L2 agent      node1
 Source        topology t.yaml
 Source error  t.yaml:1: a
@@ -64,12 +77,63 @@ Misses        3
   b           2
   a           1
 
-PORT  DEVICE  STATE    NETWORK  VLAN  PATH
-web   tap1    up       blue     1     fast
-db    tap2    unbound  -        -     slow: not wired
+PORT  DEVICE  STATE    NETWORK  VLAN  HIT RATE  PATH
+web   tap1    up       blue     1     75.0%     fast
+db    tap2    unbound  -        -     -         slow: not wired
+
+L3 agent  node1
+Source    topology t.yaml
+Sync      in sync, revision 3
+
+ROUTER  STATE  INTERFACES  GATEWAY  FLOATING IPS  HIT RATE  PATH
+edge    up     2           no       0             100.0%    fast, but TCP stays slow
 `
-	if diff := cmp.Diff(want, got); diff != "" || err != nil {
+	if diff := cmp.Diff(want, got); diff != "" || err == nil {
 		t.Error(diff, err)
+	}
+}
+
+func TestStatusFailsWhenSomethingIsWrong(t *testing.T) {
+	type agents struct {
+		l2 admin.SwitchStatus
+		l3 admin.RoutingStatus
+	}
+	for want, stage := range map[string]func(*agents){
+		"": func(a *agents) {
+			a.l2.Sync.InSync, a.l2.FastPath.Enabled, a.l2.Warnings = false, false, []string{"no effect"}
+			a.l2.Ports[0].State, a.l3.Routers[0].State = admin.PortRevoking, admin.RouterWaiting
+		},
+		"l2-agent: not connected to t.yaml: why": func(a *agents) { a.l2.Source.Connected, a.l2.Source.Error = false, "why" },
+		"l3-agent: bad file":                     func(a *agents) { a.l3.Source.Error = "bad file" },
+		"l2-agent: no bridge":                    func(a *agents) { a.l2.Sync.Error = "no bridge" },
+		"l2-agent: port web: why": func(a *agents) {
+			a.l2.Ports[0].State, a.l2.Ports[0].Error, a.l2.Sync.Error = admin.PortFailed, "why", "port web: why"
+		},
+		"l3-agent: router edge: why": func(a *agents) { a.l3.Routers[0].State, a.l3.Routers[0].Error = admin.RouterFailed, "why" },
+		"l3-agent: router edge: HA":  func(a *agents) { a.l3.Routers[0].State, a.l3.Routers[0].Error = admin.RouterRefused, "HA" },
+	} {
+		runDir := t.TempDir()
+		a := agents{healthySwitch(), admin.RoutingStatus{Status: healthySwitch().Status, Routers: []admin.Router{{ID: "edge", State: admin.RouterUp}}}}
+		stage(&a)
+		serve(t, runDir, admin.L2, a.l2)
+		serve(t, runDir, admin.L3, a.l3)
+		out, err := runShunt(t, "status", "--json", "--run-dir", runDir)
+		if (err == nil) != (want == "") || err != nil && err.Error() != want {
+			t.Errorf("got %v, want %q", err, want)
+		}
+		var got nodeStatus
+		if err := json.Unmarshal([]byte(out), &got); err != nil || strings.Join(got.Problems, "") != want || len(got.Ports) != 2 || got.L3 == nil {
+			t.Errorf("%q: got %s, %v", want, out, err)
+		}
+	}
+}
+
+func TestStatusShowsOneAgentWhenTheOtherIsUnreadable(t *testing.T) {
+	runDir := serveSwitchStatus(t)
+	serve(t, runDir, admin.L3, "no status")
+	out, err := runShunt(t, "status", "--run-dir", runDir)
+	if err == nil || !strings.Contains(err.Error(), "l3-agent") || !strings.Contains(out, "tap1") {
+		t.Errorf("got %v:\n%s", err, out)
 	}
 }
 

@@ -112,6 +112,8 @@ func printTrace(out io.Writer, result *trace.Result) error {
 	printRow(w, "Verdict", string(result.Verdict))
 	switch fast := result.FastPath; {
 	case fast == nil:
+	case fast.Unknown:
+		printRow(w, "Fast path", "unknown: "+fast.Reason)
 	case fast.Leased:
 		printRow(w, "Fast path", "yes, and the flow is in the cache now")
 	case fast.Accelerated:

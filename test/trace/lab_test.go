@@ -31,8 +31,8 @@ type result struct {
 		Peers               []netip.Addr
 	}
 	FastPath struct {
-		Accelerated, Leased bool
-		Reason              string
+		Accelerated, Leased, Unknown bool
+		Reason                       string
 	}
 }
 

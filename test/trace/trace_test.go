@@ -211,11 +211,11 @@ Fast path      yes, once the connection is established
 	}
 }
 
-// The second node has no router, and l2population does not tell it the subnet's gateway.
+// The second node has no router, so nothing there says which neighbour is the gateway.
 func (c *cloud) testUnknownNextHop(t *testing.T) {
 	args := []string{"--from", "far", "--to", "10.2.0.11", "--port", "443"}
 	guessed := traceOn(t, c.Member("node2"), args...)
-	if guessed.path() != anyOut+"tunnel" || guessed.Steps[1].Stage != "next-hop" || !strings.Contains(guessed.FastPath.Reason, "--via") {
+	if guessed.path() != anyOut+"tunnel" || guessed.Steps[1].Stage != "next-hop" || !guessed.FastPath.Unknown {
 		t.Errorf("without --via: %+v", guessed)
 	}
 	if told := traceOn(t, c.Member("node2"), append(args, "--via", "10.1.0.1")...); told.path() != anyOut+"tunnel" || !told.FastPath.Accelerated {
@@ -228,7 +228,7 @@ func (c *cloud) testBadRequests(t *testing.T) {
 		"--from nobody --to 10.1.0.12 --port 1":                    "no such port",
 		"--from o --to 10.1.0.12 --port 1":                         "open, device tapopen",
 		"--from open --to fd00:1::12 --port 1":                     "no IPv6 address",
-		"--from 10.1.0.11 --to fd00:1::12 --port 1 --source 1.2.3": "not an IP address",
+		"--from 10.1.0.11 --to fd00:1::12 --port 1":                "cannot be the source",
 		"--from 192.0.2.1 --to 192.0.2.2 --port 1":                 "neither",
 		"--from 192.0.2.1 --to 10.1.0.12 --port 1 --network green": `"green"`,
 	} {
@@ -268,4 +268,9 @@ func (c *cloud) testFaults(t *testing.T) {
 	must(t, err)
 	must(t, c.Sync(t.Context()))
 	expect("dropped", "port stray is unbound", "--from tapstray --to 10.1.0.12 --port 443")
+
+	must(t, c.Shunt(t.Context(), "fastpath", "off"))
+	if fast := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.12", "--port", "443").FastPath; fast.Accelerated || !strings.Contains(fast.Reason, "off") {
+		t.Errorf("with the fast path off: %+v", fast)
+	}
 }

@@ -46,7 +46,7 @@ func (c cloud) readable() {
 	}
 	output, err = node.Shunt(c.deadline(), "status")
 	c.must(err)
-	if !regexp.MustCompile(`(?m)^client +tapclient +up +blue +\d+ +fast$`).MatchString(output) {
+	if !regexp.MustCompile(`(?m)^client +tapclient +up +blue +\d+ +[\d.]+% +fast$`).MatchString(output) {
 		c.Errorf("status has no line for an accelerated client:\n%s", output)
 	}
 	for pin, field := range map[string]string{"flows": "destination_port", "devices": "mtu", "counters": "hits"} {

@@ -27,20 +27,24 @@ var missCauses = map[string]string{
 // askFastPath runs the fast path's prediction. A prediction earns a lease only if the slow path then does the same,
 // so what the trace has seen a router do can overrule it.
 func (t *tracer) askFastPath(ctx context.Context) *FastPath {
-	if len(t.crossed) > 1 {
-		t.slow = "it crosses more than one router"
-	}
-	if reason := cmp.Or(t.absence, t.slow); reason != "" {
-		return &FastPath{Reason: reason}
+	switch {
+	case !t.status.FastPath.Enabled:
+		return &FastPath{Reason: "the fast path is off: " + t.status.FastPath.Reason}
+	case t.slow != "":
+		return &FastPath{Reason: t.slow}
+	case len(t.crossed) > 1:
+		return &FastPath{Reason: "it crosses more than one router"}
+	case t.inspectErr != nil:
+		return &FastPath{Unknown: true, Reason: t.inspectErr.Error()}
 	}
 	explanation, err := t.inspector.Explain(t.probe)
 	switch miss := explanation.Miss; {
 	case err != nil:
-		return &FastPath{Reason: fmt.Sprintf("cannot tell: %v", err)}
+		return &FastPath{Unknown: true, Reason: err.Error()}
 	case miss == "":
 		return &FastPath{Accelerated: true, Leased: explanation.Leased}
 	case miss == "unknown_destination" && t.probe.DestinationMAC == strangerMAC:
-		return &FastPath{Reason: "cannot tell without the next hop's MAC; give it with --via"}
+		return &FastPath{Unknown: true, Reason: "that depends on the next hop's MAC; give it with --via"}
 	default:
 		reasons := append([]string{cmp.Or(missCauses[miss], miss)}, t.limits(ctx)...)
 		return &FastPath{Miss: miss, Reason: strings.Join(reasons, "; ")}

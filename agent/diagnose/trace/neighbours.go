@@ -1,7 +1,6 @@
 package trace
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -108,5 +107,5 @@ func (t *tracer) nextHop(network admin.WiredNetwork, via string) (neighbour, err
 	if gateway == nil {
 		return direct, nil
 	}
-	return neighbour{mac: cmp.Or(gateway.port.MAC, strangerMAC), port: gateway.port}, nil
+	return neighbour{mac: gateway.port.MAC, port: gateway.port}, nil
 }

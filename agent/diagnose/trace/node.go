@@ -2,7 +2,6 @@ package trace
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -23,10 +22,10 @@ type node struct {
 	switchd     *ovs.Switchd
 	attachments []ovs.Attachment
 	legs        []*leg
-	// inspector is nil if there is no fast path to ask, and absence then says why.
-	inspector *loader.Inspector
-	absence   string
-	cached    []maps.Flow
+	// inspector is nil if the fast path is off. inspectErr does not end a trace: the rest is worth having.
+	inspector  *loader.Inspector
+	inspectErr error
+	cached     []maps.Flow
 }
 
 // leg is a router's device, with the port that it is plugged in as.
@@ -59,23 +58,12 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 			}
 		}
 	}
-	n.openFastPath()
+	if n.status.FastPath.Enabled {
+		if n.inspector, n.inspectErr = loader.Inspect(n.wiring.PinPath); n.inspectErr == nil {
+			n.cached, n.inspectErr = n.inspector.Flows()
+		}
+	}
 	return n, nil
-}
-
-// openFastPath does not fail: the rest of a trace is worth having without it.
-func (n *node) openFastPath() {
-	if !n.status.FastPath.Enabled {
-		n.absence = "the fast path is off: " + n.status.FastPath.Reason
-		return
-	}
-	var err error
-	if n.inspector, err = loader.Inspect(n.wiring.PinPath); err == nil {
-		n.cached, err = n.inspector.Flows()
-	}
-	if err != nil {
-		n.absence = fmt.Sprintf("cannot tell: %v", err)
-	}
 }
 
 func (n *node) close() {
@@ -129,20 +117,4 @@ func (l *leg) owns(addr netip.Addr) bool {
 
 func (l *leg) onLink(addr netip.Addr) bool {
 	return slices.ContainsFunc(l.Addresses, func(p netip.Prefix) bool { return p.Contains(addr) })
-}
-
-// whyUnwired explains the state of a port that has no flows.
-func whyUnwired(p admin.Port) string {
-	why := map[admin.PortState]string{
-		admin.PortUnbound: "is unbound: it does not exist, or is bound to another node",
-		admin.PortDown:    "is administratively down",
-		admin.PortFailed:  "has failed",
-	}[p.State]
-	if why == "" {
-		why = "is not wired yet"
-	}
-	if p.Error != "" {
-		why += ": " + p.Error
-	}
-	return fmt.Sprintf("port %s %s", p.ID, why)
 }

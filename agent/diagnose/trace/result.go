@@ -39,7 +39,7 @@ const (
 	// Forwarded leaves the node. Its destination's rules are not asked.
 	Forwarded Verdict = "forwarded"
 	Dropped   Verdict = "dropped"
-	// Unknown meets a rule that cannot be judged.
+	// Unknown meets something that a trace cannot see into.
 	Unknown Verdict = "unknown"
 )
 
@@ -82,8 +82,10 @@ type Step struct {
 type FastPath struct {
 	Accelerated bool `json:"accelerated"`
 	// Leased says that the flow is in the cache now.
-	Leased bool   `json:"leased"`
-	Reason string `json:"reason,omitempty"`
+	Leased bool `json:"leased"`
+	// Unknown says that the maps could not be asked.
+	Unknown bool   `json:"unknown,omitempty"`
+	Reason  string `json:"reason,omitempty"`
 	// Miss is the name under which status counts such packets, if the maps gave one.
 	Miss string `json:"miss,omitempty"`
 }

@@ -87,11 +87,26 @@ func (t *tracer) sendFrom(port admin.Port, stage Stage) frame {
 	sender, wired := t.wired(port.ID)
 	in, attached := t.attachment(port.Device)
 	if !wired || !attached {
-		t.end(Dropped, Step{Stage: stage, Port: port.ID, Network: port.Network}, "%s", whyUnwired(port))
+		t.endUnwired(stage, port)
 		return frame{}
 	}
 	network, _ := find(t.wiring.Networks, func(n admin.WiredNetwork) bool { return n.VLAN == sender.VLAN })
 	return frame{in: in, network: network, sender: &sender, sourceMAC: sender.MAC}
+}
+
+// endUnwired explains a port that the agent has no flows for.
+func (t *tracer) endUnwired(stage Stage, p admin.Port) {
+	switch step := (Step{Stage: stage, Port: p.ID, Network: p.Network}); {
+	case p.Error != "":
+		t.end(Dropped, step, "port %s cannot be wired: %s", p.ID, p.Error)
+	case p.State == admin.PortUnbound:
+		t.end(Dropped, step, "port %s is unbound: it does not exist, or is bound to another node", p.ID)
+	case p.State == admin.PortDown:
+		t.end(Dropped, step, "port %s is administratively down", p.ID)
+	default:
+		// After a restart, the flows of the last agent may still serve it.
+		t.end(Unknown, step, "port %s is %s, and this agent has not wired it", p.ID, p.State)
+	}
 }
 
 func (t *tracer) startElsewhere(request Request) (f frame, err error) {

@@ -75,7 +75,7 @@ func (t *tracer) deliver(f frame, trace *ovs.Trace) *leg {
 	device, absent := net.InterfaceByName(port.Device)
 	switch {
 	case !wired:
-		t.end(Dropped, step, "%s", whyUnwired(port))
+		t.endUnwired(StageDestination, port)
 	case out == f.in:
 		t.end(Dropped, step, "the next hop is port %s itself, to which OVS sends nothing back", port.ID)
 	case !trace.Reaches(out):
