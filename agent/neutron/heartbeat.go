@@ -96,7 +96,8 @@ func (l *link) noteHeartbeat(err error) {
 		return
 	}
 	err = fmt.Errorf("heartbeat: %w", err)
-	if l.silence == nil || l.silence.Error() != err.Error() {
+	// The connection logs its own failures.
+	if !errors.Is(err, oslo.ErrDisconnected) && (l.silence == nil || l.silence.Error() != err.Error()) {
 		l.log.Warn("neutron-server does not answer; retrying", "error", err)
 	}
 	l.silence = err

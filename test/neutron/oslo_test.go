@@ -126,10 +126,10 @@ type note struct {
 	Text string `json:"text"`
 }
 
-// notebook serves a method that writes its text down.
-func notebook(topic, server string) (oslo.Endpoint, *transcript) {
+// notebook serves, as the server "go", a method that writes its text down.
+func notebook(topic string) (oslo.Endpoint, *transcript) {
 	notes := new(transcript)
-	return oslo.Endpoint{Topic: topic, Server: server, Version: "1.0", Methods: map[string]oslo.Method{
+	return oslo.Endpoint{Topic: topic, Server: "go", Version: "1.0", Methods: map[string]oslo.Method{
 		"echo": oslo.Handle(func(_ context.Context, n note) error {
 			_, err := fmt.Fprintf(notes, "%s;", n.Text)
 			return err
@@ -184,7 +184,7 @@ func TestTalksToOsloMessaging(t *testing.T) {
 			python := must(s.controller.Start("peer", s.peer(options, "serve", name, "python")...))(s)
 			defer python.Kill()
 			s.await("the peer serves", func() error { return cmp.Or(python.Exited(), contains(python.Log(), "serving")) })
-			endpoint, notes := notebook(name, "go")
+			endpoint, notes := notebook(name)
 			client := s.connect(oslo.Config{Exchange: name, Queues: c.queues}, endpoint)
 
 			echo := func(text string) oslo.Request {
@@ -216,7 +216,7 @@ func TestTalksToOsloMessaging(t *testing.T) {
 
 func TestServesCalls(t *testing.T) {
 	s := newSite(t)
-	endpoint, _ := notebook("served", "go")
+	endpoint, _ := notebook("served")
 	s.connect(oslo.Config{}, endpoint)
 	for method, want := range map[string]string{
 		"echo":            "None",
@@ -229,7 +229,7 @@ func TestServesCalls(t *testing.T) {
 
 func TestSurvivesBadAndRepeatedMessages(t *testing.T) {
 	s := newSite(t)
-	endpoint, notes := notebook("abused", "go")
+	endpoint, notes := notebook("abused")
 	c := s.connect(oslo.Config{MaxMessageSize: 1000}, endpoint)
 	seal := func(message string) string {
 		return string(must(json.Marshal(map[string]string{"oslo.version": "2.0", "oslo.message": message}))(t))
@@ -252,7 +252,7 @@ func TestSurvivesBadAndRepeatedMessages(t *testing.T) {
 
 func TestMovesOnToTheNextBrokerAndMendsItsQueues(t *testing.T) {
 	s := newSite(t)
-	endpoint, notes := notebook("mended", "go")
+	endpoint, notes := notebook("mended")
 	c := s.connect(oslo.Config{TransportURL: "rabbit://" + credentials + "10.90.0.1:1," + credentials + brokerAddress}, endpoint)
 	must(s.amqpChannel().QueueDelete("mended.go", false, false, false))(t)
 	s.awaitConnection(c)
@@ -275,7 +275,7 @@ func TestStoppingLeavesNoPrivateQueue(t *testing.T) {
 	must(s.rabbitmqctl(t.Context(), "add_vhost", "own/host"))(t)
 	must(s.rabbitmqctl(t.Context(), "set_permissions", "-p", "own/host", "lab", ".*", ".*", ".*"))(t)
 	queues := func() string { return must(s.rabbitmqctl(t.Context(), "list_queues", "-p", "own/host", "name"))(t) }
-	endpoint, _ := notebook("tidy", "go")
+	endpoint, _ := notebook("tidy")
 	c := s.connect(oslo.Config{TransportURL: transportURL + "own%2Fhost"}, endpoint)
 	before := queues()
 	s.check(errors.Join(contains(before, "reply_"), contains(before, "tidy_fanout_")))

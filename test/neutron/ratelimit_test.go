@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gophercloud/gophercloud/v2"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/floatingips"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/routers"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/policies"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/rules"
@@ -20,6 +20,13 @@ import (
 	"shunt/agent/neutron"
 	"shunt/agent/oslo"
 )
+
+// setPolicy gives a floating IP a QoS policy, for which gophercloud has no option.
+type setPolicy string
+
+func (p setPolicy) ToFloatingIPUpdateMap() (map[string]any, error) {
+	return map[string]any{"floatingip": map[string]setPolicy{"qos_policy_id": p}}, nil
+}
 
 func TestRateLimitsReachTheRouterSource(t *testing.T) {
 	s := newSite(t)
@@ -47,8 +54,7 @@ func TestRateLimitsReachTheRouterSource(t *testing.T) {
 		GatewayInfo: &routers.GatewayInfo{NetworkID: s.external.id, QoSPolicyID: policy},
 	}).Extract())(t)
 	f := s.addFloatingIP(must(ports.Create(ctx, s.api, ports.CreateOpts{NetworkID: network.id}).Extract())(t).ID)
-	must(s.api.Put(ctx, s.api.ServiceURL("floatingips", f.id),
-		map[string]map[string]string{"floatingip": {"qos_policy_id": policy}}, nil, &gophercloud.RequestOpts{OkCodes: []int{200}}))(t)
+	must(floatingips.Update(ctx, s.api, f.id, setPolicy(policy)).Extract())(t)
 
 	expectLimit := func(kbps uint32) {
 		t.Helper()

@@ -47,9 +47,9 @@ func (r routed) snatAddress() netip.Addr {
 	return netip.MustParseAddr(r.router.GatewayInfo.ExternalFixedIPs[0].IPAddress)
 }
 
-func (r routed) enter(f floatingIP, to *vm) *connection {
+func (r routed) enter(f floatingIP, to *vm) {
 	r.Helper()
-	return r.reach(r.Outside, probeAddress(f.ip), to.id, lab.OutsideAddress.Addr())
+	r.reach(r.Outside, probeAddress(f.ip), to.id, lab.OutsideAddress.Addr())
 }
 
 func TestRoutersCarryTraffic(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -159,7 +160,11 @@ func TestSwitchCatchesUpAfterAPartition(t *testing.T) {
 	revoke := p.allow(p.servers, rules.CreateOpts{RemoteGroupID: p.clients, Protocol: rules.ProtocolTCP})
 	leaver := p.boot(p.near, p.network, p.clients)
 	knows := func(v *vm) bool {
-		return strings.Contains(must(p.far.Run(t.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun"))(t), "dl_dst="+v.MAC.String())
+		flows := strings.Split(must(p.far.Run(t.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun"))(t), "\n")
+		// Flows with a time-out were learned from traffic, and are not l2population's.
+		return slices.ContainsFunc(flows, func(flow string) bool {
+			return strings.Contains(flow, "dl_dst="+v.MAC.String()) && !strings.Contains(flow, "hard_timeout")
+		})
 	}
 	p.await("the far node knows the port", func() error { return equal(knows(leaver), true) })
 	p.addSink(p.server.Namespace)
