@@ -1,0 +1,212 @@
+//go:build e2e
+
+package packaging
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"shunt/agent/admin"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+// unit holds the settings of a systemd unit.
+type unit map[string]string
+
+func readUnit(t *testing.T, agent admin.Agent) unit {
+	u := unit{}
+	text := readFile(t, fmt.Sprintf("../../packaging/systemd/shunt-%s.service.in", agent))
+	for line := range strings.SplitSeq(strings.ReplaceAll(text, "\\\n", " "), "\n") {
+		if key, value, ok := strings.Cut(line, "="); ok && line[0] != '#' {
+			u[key] = value
+		}
+	}
+	return u
+}
+
+func (u unit) capabilities() []string { return strings.Fields(u["AmbientCapabilities"]) }
+
+// service is an agent that was started as systemd would start it.
+type service struct {
+	*lab.Process
+	notifications *net.UnixConn
+}
+
+// prepareForUnits gives the node an /etc/neutron of its own, with the files that the units name.
+func prepareForUnits(t *testing.T, node *lab.Node) {
+	shell(t, node.Host, `
+		mount -n -t tmpfs -o mode=755 tmpfs /etc/neutron
+		cd /etc/neutron
+		mkdir -p agent.conf.d plugins/ml2
+		cp "$1" neutron.conf
+		printf '[DEFAULT]\ntransport_url = rabbit://127.0.0.1:5672/\n' >>neutron.conf
+		printf '[securitygroup]\nfirewall_driver = openvswitch\n' >plugins/ml2/openvswitch_agent.ini
+		printf '[fastpath]\nenabled = true\n' >agent.conf.d/shunt.conf
+		touch l3_agent.ini`, lab.ConfigPath)
+}
+
+// start runs the unit's command with its user and capabilities, less the one named by without.
+func (u unit) start(t *testing.T, node *lab.Node, without string, args ...string) service {
+	t.Helper()
+	set := func(key string) string {
+		names := slices.DeleteFunc(strings.Fields(u[key]), func(name string) bool { return name == without })
+		return strings.ToLower(strings.ReplaceAll("-all"+strings.Join(names, ""), "CAP_", ",+"))
+	}
+	socket := fmt.Sprint("/run/notify-", time.Now().UnixNano())
+	conn, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: node.Path(socket)})
+	check(t, err)
+	t.Cleanup(func() { conn.Close() })
+	check(t, os.Chmod(node.Path(socket), 0o777))
+	command := strings.Fields(u["ExecStart"])
+	process, err := node.Start(command[1], slices.Concat([]string{
+		"NOTIFY_SOCKET=" + socket, "WATCHDOG_USEC=600000", "setpriv", "--reuid", u["User"], "--regid", u["Group"], "--init-groups",
+		"--no-new-privs", "--bounding-set", set("CapabilityBoundingSet"),
+		"--inh-caps", set("AmbientCapabilities"), "--ambient-caps", set("AmbientCapabilities"), labtest.Binary(t),
+	}, command[1:], args)...)
+	check(t, err)
+	return service{process, conn}
+}
+
+// expect reads notifications until each of the patterns has matched one.
+func (s service) expect(t *testing.T, patterns ...string) {
+	t.Helper()
+	check(t, s.notifications.SetDeadline(time.Now().Add(patience)))
+	for buffer := make([]byte, 4096); len(patterns) > 0; {
+		n, err := s.notifications.Read(buffer)
+		if err != nil {
+			t.Fatalf("%s has not notified %q: %v", s, patterns, errors.Join(err, s.Exited()))
+		}
+		patterns = slices.DeleteFunc(patterns, func(pattern string) bool { return matches(string(buffer[:n]), pattern) == nil })
+	}
+}
+
+// drain keeps reading, as systemd does: a sender blocks once ten notifications are waiting.
+func (s service) drain(t *testing.T) (stopping <-chan struct{}) {
+	check(t, s.notifications.SetDeadline(time.Time{}))
+	heard := make(chan struct{})
+	go func() {
+		for buffer := make([]byte, 4096); ; {
+			n, err := s.notifications.Read(buffer)
+			if err != nil {
+				return
+			}
+			if string(buffer[:n]) == "STOPPING=1" {
+				close(heard)
+			}
+		}
+	}()
+	return heard
+}
+
+// run waits for readiness, a sign of life and the patterns. It returns a function that stops the service.
+func (s service) run(t *testing.T, patterns ...string) (stop func()) {
+	t.Helper()
+	s.expect(t, append(patterns, "^READY=1$", "^WATCHDOG=1$")...)
+	stopping := s.drain(t)
+	return func() {
+		t.Helper()
+		check(t, s.Signal(syscall.SIGTERM))
+		select {
+		case <-stopping:
+		case <-time.After(patience):
+			t.Fatalf("%s has not said that it stops", s)
+		}
+		if status, err := s.Wait(t.Context()); status != 0 || err != nil {
+			t.Fatalf("%s ended with status %d (%v)", s, status, err)
+		}
+	}
+}
+
+func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	node, l2, l3 := s.nodes[0], readUnit(t, admin.L2), readUnit(t, admin.L3)
+	follow := []string{"--topology", lab.TopologyPath}
+	for _, node := range s.nodes {
+		prepareForUnits(t, node)
+	}
+
+	// Nothing listens on the broker's port.
+	for _, u := range []unit{l2, l3} {
+		u.start(t, node, "").run(t, "^STATUS=neutron: .*refused")()
+	}
+
+	l2.start(t, s.nodes[1], "", follow...).run(t)
+	stopL2, stopL3 := l2.start(t, node, "", follow...).run(t), l3.start(t, node, "", follow...).run(t, "^STATUS=in sync$")
+	s.expectAcceleration()
+
+	daemons := func() (pids string) {
+		for _, daemon := range []string{"haproxy", "radvd"} {
+			await(t, daemon+" has given up its privileges", func() error { return hasCapabilities(t, node.Host, s.procStatus(daemon), 0) })
+			pids += readFile(t, node.Path(stateDir+"/external/pids/r1.pid."+daemon))
+		}
+		return pids
+	}
+	before := daemons()
+	owners := shell(t, node.Host, `cd "$1"; stat -c '%U %a %n' ns-metadata-proxy ns-metadata-proxy/* ra ra/* external/pids external/pids/*.haproxy`, stateDir)
+	if want := "neutron 755 ns-metadata-proxy\nneutron 444 ns-metadata-proxy/r1.conf\nneutron 755 ra\nneutron 444 ra/r1.radvd.conf\n" +
+		"neutron 755 external/pids\nroot 644 external/pids/r1.pid.haproxy\n"; owners != want {
+		t.Errorf("the files have the owners\n%swant\n%s", owners, want)
+	}
+
+	// With this mode, systemd signals the agent alone, as stopL3 does.
+	if mode := l3["KillMode"]; mode != "process" {
+		t.Errorf("KillMode is %q", mode)
+	}
+	stopL2()
+	stopL3()
+	stopL2 = l2.start(t, node, "", follow...).run(t)
+	restarted := l3.start(t, node, "", follow...)
+	stopL3 = restarted.run(t)
+	s.expectAcceleration()
+	if after := daemons(); after != before {
+		t.Errorf("the daemons were the processes %q, and are %q after a restart", before, after)
+	}
+
+	withoutRouter, _, _ := strings.Cut(topology, "routers:")
+	check(t, node.WriteFile(lab.TopologyPath, withoutRouter))
+	check(t, restarted.Signal(syscall.SIGHUP))
+	await(t, "the router and its daemons have gone", func() error {
+		return matches(shell(t, node.Host, `ls /run/netns; pgrep -l 'haproxy|radvd' || true`), "^$")
+	})
+	stopL3()
+	stopL2()
+
+	for _, capability := range l3.capabilities() {
+		expectFailure(t, l3.start(t, node, capability, follow...).Process, "l3-agent lacks "+capability+` \([^)]+\);`)
+	}
+	for _, capability := range l2.capabilities() {
+		agent := l2.start(t, node, capability, follow...)
+		if capability == "CAP_DAC_OVERRIDE" {
+			expectFailure(t, agent.Process, "l2-agent lacks "+capability)
+			continue
+		}
+		stop := agent.run(t, "^STATUS=in sync$")
+		status, err := node.SwitchStatus(t.Context())
+		check(t, err)
+		check(t, matches(strings.Join(status.Warnings, "\n"), "the fast path lacks "+capability+` \([^)]+\);`))
+		s.expectTraffic(s.vms[1].Namespace, s.vms[0].IPv4(), false)
+		stop()
+	}
+}
+
+func TestManualListsTheCapabilitiesOfTheUnits(t *testing.T) {
+	manual := readFile(t, "../../docs/packaging.md")
+	for agent, row := range map[admin.Agent]string{admin.L2: "L2", admin.L3: "L3"} {
+		u := readUnit(t, agent)
+		if u["CapabilityBoundingSet"] != u["AmbientCapabilities"] || strings.Count(manual, "\n| "+row+" | `CAP_") != len(u.capabilities()) {
+			t.Errorf("%s: the unit's two sets and the manual differ", agent)
+		}
+		for _, capability := range u.capabilities() {
+			check(t, matches(manual, `\n\| `+row+" \\| `"+capability+"`"))
+		}
+	}
+}
