@@ -21,9 +21,10 @@ var topology string
 
 // result is trace's JSON, spelt out here so that a renamed field fails the test.
 type result struct {
-	Packet  packet
-	Verdict string
-	Steps   []struct {
+	Packet   packet
+	Verdict  string
+	Warnings []string
+	Steps    []struct {
 		Stage, Detail, Rule string
 		Group               string `json:"security_group"`
 		RemoteGroup         string `json:"remote_group"`

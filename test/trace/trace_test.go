@@ -268,6 +268,9 @@ func (c *cloud) testFaults(t *testing.T) {
 	must(t, err)
 	must(t, c.Sync(t.Context()))
 	expect("dropped", "port stray is unbound", "--from tapstray --to 10.1.0.12 --port 443")
+	if r := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.77", "--port", "443"); !strings.Contains(fmt.Sprint(r.Warnings), "stray") {
+		t.Errorf("no warning names the unbound port: %+v", r)
+	}
 
 	must(t, c.Shunt(t.Context(), "fastpath", "off"))
 	if fast := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.12", "--port", "443").FastPath; fast.Accelerated || !strings.Contains(fast.Reason, "off") {

@@ -19,7 +19,7 @@ var missCauses = map[string]string{
 	"unknown_input":       "the place where it enters is not accelerated",
 	"suspended":           "a policy on its way is changing",
 	"foreign_source":      "the source does not belong to the place where it enters",
-	"unknown_destination": "the next hop has not been heard from yet",
+	"unknown_destination": "it stays slow until the next hop has been heard from",
 	"slow_destination":    "its next hop or the place where it leaves is not accelerated",
 	"no_route":            "its route is not accelerated",
 }

@@ -78,6 +78,9 @@ func (t *tracer) startAtPort(port admin.Port, via string) (f frame, err error) {
 	if err == nil && !f.to.known() {
 		t.step(Step{Stage: StageNextHop, Network: port.Network},
 			"not on this node, which does not know its MAC; traced as unknown unicast, unless --via gives the MAC")
+		if unbound, ok := find(t.status.Ports, func(p admin.Port) bool { return p.State == admin.PortUnbound }); ok {
+			t.Warnings = append(t.Warnings, fmt.Sprintf("the next hop may be an unbound port such as %s, whose addresses are not known", unbound.ID))
+		}
 	}
 	return f, err
 }
