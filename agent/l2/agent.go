@@ -59,6 +59,7 @@ type Agent struct {
 	// inquiries carries requests for the wiring to the loop.
 	inquiries chan chan<- admin.Wiring
 	pulse     *admin.Pulse
+	metrics   *admin.SwitchMetrics
 
 	db      *ovs.DB
 	switchd *ovs.Switchd
@@ -71,6 +72,9 @@ type Agent struct {
 	started bool
 	// lastError is what the last pass failed with.
 	lastError string
+	// working says that the current pass has found something to write.
+	working  bool
+	requests requestLog
 
 	compiler    flows.Integration
 	integration *bridge
@@ -123,6 +127,12 @@ func New(options Options, source Source) *Agent {
 	}
 	a.declareBridges()
 	a.fast = newAccelerator(a)
+	var fill func() []admin.MapFill
+	if options.FastPath.Enabled {
+		fill = a.mapFill
+	}
+	a.metrics = admin.NewSwitchMetrics(a.Status, fill)
+	a.board.setObstacle(errStarting)
 	return a
 }
 
@@ -146,6 +156,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 	backOff := minRetry
 	var retry <-chan time.Time
 	for {
+		start := time.Now()
 		written, err := a.reconcile(ctx)
 		if ctx.Err() != nil {
 			return nil
@@ -164,6 +175,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.revocations.start(ctx, group, a.switchd)
 			a.fast.reconcile(ctx)
 		}
+		a.recordPass(time.Since(start), written, err)
 		a.publish(err)
 
 		switch {
@@ -188,6 +200,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		case <-a.switchdGone:
 			a.log.Warn("ovs-vswitchd has gone; its flows will be written again when it is back")
 			a.switchdGone = nil
+			a.metrics.SetOVSConnected(admin.VSwitchd, false)
 			a.invalidateBridges()
 		case err := <-a.revocations.done:
 			a.finishRevocation(err)

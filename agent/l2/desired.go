@@ -62,6 +62,7 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 		}
 		a.markNetworksOf(a.tunnel)
 	}
+	a.requests.unwritten.Add(update.Requests...)
 	a.desired.revision = max(a.desired.revision, update.Revision)
 
 	if update.Synced && !a.desired.synced {

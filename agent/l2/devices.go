@@ -4,6 +4,7 @@ import (
 	"context"
 	"strconv"
 	"strings"
+	"time"
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
@@ -39,6 +40,9 @@ func (a *Agent) absorbDevice(name string, iface ovs.Interface) {
 		case id != "":
 			if a.ports[id] == nil {
 				a.ports[id] = &port{id: id}
+				if a.started {
+					a.ports[id].pluggedAt = time.Now()
+				}
 			}
 			a.ports[id].devices.add(name)
 			a.devicesChanged(a.ports[id])

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
+	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/flows"
@@ -23,6 +25,10 @@ type port struct {
 	asked, answered bool
 	// reported is the state that the source was last told of, or zero if it has answered since.
 	reported model.PortState
+	// logged is the state that the log last gave.
+	logged admin.PortState
+	// pluggedAt is zero unless the port was plugged while the agent ran, and is on its way to being wired.
+	pluggedAt time.Time
 
 	// network is nil unless the port is wired. wired and sets are then what its flows are compiled from.
 	network *network
@@ -56,7 +62,7 @@ func (a *Agent) placePorts() {
 			}
 		}
 		if err != nil && (p.err == nil || p.err.Error() != err.Error()) {
-			a.log.Error("cannot wire a port", "port", p.id, "error", err)
+			a.log.Error("cannot wire a port", "port", p.id, "error", err, a.requests.unwritten.Attr())
 		}
 		p.err = err
 		a.failed.put(p, err != nil)

@@ -3,6 +3,8 @@ package l2
 import (
 	"context"
 	"errors"
+
+	"shunt/agent/admin"
 )
 
 // reconcile makes one pass over what is dirty. What it cannot write stays dirty. written says that the integration
@@ -11,6 +13,8 @@ func (a *Agent) reconcile(ctx context.Context) (written bool, err error) {
 	if err := a.observe(ctx); err != nil {
 		return false, err
 	}
+	a.working = a.hasWork()
+	a.metrics.SetQueueDepth(a.queueDepth())
 	// Before the source has answered for every port, what is missing from the desired state means nothing.
 	if a.desired.synced {
 		if err := a.plan(ctx); err != nil {
@@ -30,7 +34,9 @@ func (a *Agent) reconcile(ctx context.Context) (written bool, err error) {
 
 // observe connects to OVS, makes the bridges exist, and takes in what has changed there.
 func (a *Agent) observe(ctx context.Context) error {
-	if err := a.db.Connect(ctx); err != nil {
+	err := a.db.Connect(ctx)
+	a.metrics.SetOVSConnected(admin.OVSDBServer, err == nil)
+	if err != nil {
 		return err
 	}
 	a.absorb(a.db.TakeChanges())
@@ -40,6 +46,7 @@ func (a *Agent) observe(ctx context.Context) error {
 			return err
 		}
 		a.switchdGone = gone
+		a.metrics.SetOVSConnected(admin.VSwitchd, true)
 	}
 	if err := a.ensureBridges(ctx); err != nil {
 		return err

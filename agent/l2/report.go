@@ -42,6 +42,9 @@ func (a *Agent) report(written, first bool) {
 }
 
 func (a *Agent) forget(p *port) {
+	if p.logged != "" {
+		a.log.Info("a port is unplugged", "port", p.id)
+	}
 	delete(a.ports, p.id)
 	for _, ports := range []set[*port]{a.dirty.ports, a.dirty.unreported, a.failed, a.awaited} {
 		delete(ports, p)
@@ -81,6 +84,7 @@ func (a *Agent) reportPort(p *port) (state model.PortState) {
 	}
 	a.awaited.put(p, awaited)
 	a.dirty.unreported.put(p, held)
+	a.recordPort(p, status.State)
 	a.board.setPort(status)
 	return state
 }
@@ -92,7 +96,7 @@ func (a *Agent) publish(err error) {
 		state.Error = err.Error()
 	}
 	if state.Error != "" && state.Error != a.lastError {
-		a.log.Error("cannot bring Open vSwitch up to date; trying again", "error", err)
+		a.log.Error("cannot bring Open vSwitch up to date; trying again", "error", err, a.requests.unwritten.Attr())
 	}
 	a.lastError = state.Error
 

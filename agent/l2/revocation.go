@@ -18,6 +18,8 @@ import (
 type revocations struct {
 	staged, queued, running set[model.PortID]
 	done                    chan error
+	// finished counts the barriers that have succeeded.
+	finished uint64
 }
 
 // barrierRetry keeps a barrier that fails at once from spinning.
@@ -30,6 +32,18 @@ func (r *revocations) has(id model.PortID) bool {
 }
 
 func (r *revocations) idle() bool { return len(r.staged)+len(r.queued)+len(r.running) == 0 }
+
+func (r *revocations) all() (ids set[model.PortID]) {
+	ids.addAll(r.staged)
+	ids.addAll(r.queued)
+	ids.addAll(r.running)
+	return ids
+}
+
+// horizon returns what finished will be once all that has been written is covered.
+func (r *revocations) horizon() uint64 {
+	return r.finished + uint64(min(1, len(r.running))+min(1, len(r.queued)))
+}
 
 func (r *revocations) written() {
 	r.queued.addAll(r.staged)
@@ -70,6 +84,7 @@ func (a *Agent) finishRevocation(err error) {
 		r.queued.addAll(covered)
 		return
 	}
+	r.finished++
 	for id := range covered {
 		if p := a.ports[id]; p != nil {
 			a.dirty.unreported.add(p)

@@ -16,6 +16,20 @@ type statusBoard struct {
 	mu    sync.Mutex
 	sync  admin.Sync
 	ports map[model.PortID]admin.Port
+	// unready says why the agent could not wire a port now.
+	unready error
+}
+
+func (b *statusBoard) setObstacle(err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.unready = err
+}
+
+func (b *statusBoard) obstacle() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.unready
 }
 
 func (b *statusBoard) markBusy() {

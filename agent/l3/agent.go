@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -43,12 +44,15 @@ type Config struct {
 
 // Agent is the L3 agent.
 type Agent struct {
-	config Config
-	log    *slog.Logger
-	source Source
-	node   *host.Node
-	fast   *accelerator
-	pulse  *admin.Pulse
+	config  Config
+	log     *slog.Logger
+	source  Source
+	node    *host.Node
+	fast    *accelerator
+	pulse   *admin.Pulse
+	metrics *admin.RoutingMetrics
+	// caughtUp says that each router of the first sync has been built, or has failed to be.
+	caughtUp atomic.Bool
 
 	// calls carries functions that are to run on the loop.
 	calls   chan func()
@@ -77,11 +81,13 @@ func New(config Config, source Source) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Agent{
+	a := &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: newAccelerator(config.FastPath, node, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}), pulse: admin.NewPulse(config.StallTimeout),
 		queue: newQueue(), listing: chore{due: true},
-	}, nil
+	}
+	a.metrics = admin.NewRoutingMetrics(a.Status)
+	return a, nil
 }
 
 // Run follows the source until ctx ends. The routers and their daemons stay, unless cleanup_on_shutdown is set.
@@ -159,6 +165,7 @@ func (a *Agent) dispatch(ctx context.Context, now time.Time) {
 	a.startWorkers(ctx, now)
 	a.startReports(ctx, now)
 	a.queue.prune(a.listing.running || a.sweeping.due || a.sweeping.running)
+	a.recordProgress()
 	if a.inSync() {
 		a.applied = a.revision
 	}

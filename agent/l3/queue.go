@@ -46,6 +46,8 @@ type entry struct {
 	built     outcome
 
 	reports reports
+	// requests has those that the log is yet to name as applied.
+	requests []heardRequest
 }
 
 func newQueue() *queue { return &queue{entries: map[model.RouterID]*entry{}} }
@@ -88,9 +90,13 @@ func (q *queue) hear(notice model.RouterNotice) {
 	for _, id := range notice.Removed {
 		e := q.entry(id)
 		e.learn(nil, q.now())
+		e.hearRequest(notice.Request, e.asOf)
 		e.notified, e.fetch = true, backoff{}
 	}
-	changed := func(e *entry) { e.noticed, e.notified, e.fetch.at = q.now(), true, time.Time{} }
+	changed := func(e *entry) {
+		e.noticed, e.notified, e.fetch.at = q.now(), true, time.Time{}
+		e.hearRequest(notice.Request, e.noticed)
+	}
 	for _, id := range notice.Changed {
 		changed(q.entry(id))
 	}

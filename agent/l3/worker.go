@@ -43,12 +43,18 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 			e.namespace = a.node.Router(e.id)
 		}
 		job := job{id: e.id, namespace: e.namespace, want: e.want, previous: e.built.plan}
+		asOf := e.asOf
 		a.workers++
 		a.spawn(ctx, func() func() {
+			start := time.Now()
 			outcome := a.work(ctx, job)
+			a.metrics.Reconciled(time.Since(start), outcome.err != nil)
 			return func() {
 				a.workers--
-				a.logOutcome(e, outcome)
+				a.logOutcome(e, outcome, e.requestsUpTo(asOf))
+				if outcome.err == nil {
+					e.forgetRequestsUpTo(asOf)
+				}
 				e.noteFloatingIPs(job.want, outcome)
 				e.built = outcome
 				e.worked(outcome.err, time.Now())
@@ -94,8 +100,8 @@ func (a *Agent) enforce(ctx context.Context, job job, plan *router.Plan) outcome
 	return done
 }
 
-func (a *Agent) logOutcome(e *entry, outcome outcome) {
-	log := a.log.With("router", e.id)
+func (a *Agent) logOutcome(e *entry, outcome outcome, requests model.Requests) {
+	log := a.log.With("router", e.id, requests.Attr())
 	switch {
 	case outcome.refusal != nil:
 		log.Error("refusing the router, and leaving it as it is", "reason", outcome.refusal)
@@ -107,6 +113,8 @@ func (a *Agent) logOutcome(e *entry, outcome outcome) {
 		log.Info("the router is updated")
 	case outcome.Changed:
 		log.Warn("the router had been disturbed, and is repaired")
+	case len(requests) > 0:
+		log.Debug("the router was up to date already")
 	}
 	if outcome.plan == nil {
 		return

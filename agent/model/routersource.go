@@ -34,6 +34,8 @@ type RouterNotice struct {
 	FullSync bool
 	// Revision grows with each state that the source has produced, so that status can say which one is applied.
 	Revision uint64
+	// Request is behind this notice, if the source knows of one.
+	Request RequestID
 }
 
 // RouterCounts is what the L3 agent's heartbeat says about its load.

@@ -80,6 +80,9 @@ const (
 	DefaultPinPath  = "/sys/fs/bpf/shunt"
 	DefaultLease    = 2 * time.Second
 	DefaultMaxFlows = 1 << 16
+
+	DefaultL2MetricsAddress = "127.0.0.1:19702"
+	DefaultL3MetricsAddress = "127.0.0.1:19703"
 )
 
 // DefaultStallTimeout is how long an agent's loop may be busy with one pass before it counts as stuck. It exceeds the

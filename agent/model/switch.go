@@ -1,6 +1,9 @@
 package model
 
-import "net/netip"
+import (
+	"errors"
+	"net/netip"
+)
 
 // SwitchUpdate is a change to what the L2 agent should build. A key that is absent keeps its value.
 //
@@ -24,6 +27,8 @@ type SwitchUpdate struct {
 	TunnelsSynced bool
 	// Revision grows with each state that the source has produced, so that status can say which one is applied.
 	Revision uint64
+	// Requests are behind this update, as far as the source knows.
+	Requests Requests
 }
 
 // PortState is how far the L2 agent has got with a port.
@@ -62,4 +67,12 @@ type SourceStatus struct {
 	Connected bool   `json:"connected"`
 	// Error is why the source is not connected or why its last reload was refused.
 	Error string `json:"error,omitempty"`
+}
+
+// Err returns nil if the source is connected, and otherwise says why not.
+func (s SourceStatus) Err() error {
+	if s.Connected {
+		return nil
+	}
+	return errors.New(s.Kind + " source: " + s.Error)
 }

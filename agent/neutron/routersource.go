@@ -75,6 +75,7 @@ func (s *RouterSource) resync(ctx context.Context) {
 }
 
 func (s *RouterSource) notify(ctx context.Context, notice model.RouterNotice) {
+	notice.Request = requestID(ctx)
 	select {
 	case s.notices <- notice:
 	case <-ctx.Done():

@@ -22,7 +22,7 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 		s.tunnelEndpoint("delete", s.tunnels.removePeer),
 		// No port is pushed when the VLAN of its provider network changes.
 		networkEndpoint(host, func(ctx context.Context, id string) error {
-			s.post(ctx, func() { s.view.refetch(model.NetworkID(id)) })
+			s.post(ctx, func() { s.view.refetch(model.NetworkID(id), requestID(ctx)) })
 			return nil
 		}),
 	}
@@ -32,7 +32,7 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 	}
 	for _, resource := range resources {
 		endpoints = append(endpoints, pushEndpoint(resource, host, func(ctx context.Context, p push) error {
-			s.post(ctx, func() { s.cache.pushed(resource, p) })
+			s.post(ctx, func() { s.view.pushed(resource, p, requestID(ctx)) })
 			return nil
 		}))
 	}
@@ -55,7 +55,7 @@ func (s *SwitchSource) tunnelEndpoint(verb string, apply func(peer netip.Addr)) 
 			}
 			peer, err := parsePeer(a.IP, s.node.Tunnels.LocalIP)
 			if peer.IsValid() {
-				s.post(ctx, func() { apply(peer) })
+				s.postTunnelChange(ctx, func() { apply(peer) })
 			}
 			return err
 		})},
@@ -72,7 +72,7 @@ func (s *SwitchSource) l2populationEndpoint() oslo.Endpoint {
 		} `json:"fdb_entries"`
 	}
 	change := func(ctx context.Context, network model.NetworkID, added, removed fdbPeers) {
-		s.post(ctx, func() {
+		s.postTunnelChange(ctx, func() {
 			if err := s.tunnels.change(network, added, removed, s.cache.tick()); err != nil {
 				s.log.Warn("ignoring a forwarding entry", "network", network, "error", err)
 			}

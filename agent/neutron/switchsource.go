@@ -29,6 +29,8 @@ type SwitchSource struct {
 	cache   *cache
 	view    *view
 	tunnels *tunnels
+	// tunnelRequests has those behind the messages about tunnels since the last update.
+	tunnelRequests model.Requests
 	// registered says that the server knows this agent, without which it would neither bind ports nor send entries.
 	registered bool
 	pulling    [queryKinds]int
@@ -173,7 +175,11 @@ func (s *SwitchSource) nextUpdate() (u model.SwitchUpdate, changed bool) {
 		s.tunnels.follow(s.view.plugged, &u)
 	}
 	s.tunnels.update(&u)
-	changed = len(u.Ports)+len(u.Groups)+len(u.AddressSets)+len(u.Forwarding)+len(u.Peers) > 0
+	if len(u.Forwarding)+len(u.Peers) > 0 {
+		u.Requests.Add(s.tunnelRequests...)
+	}
+	s.tunnelRequests = nil
+	changed = len(u.Ports)+len(u.Groups)+len(u.AddressSets)+len(u.Forwarding)+len(u.Peers)+len(u.Requests) > 0
 
 	for id := range s.initial {
 		if p := s.view.plugged[id]; p == nil || p.answered {

@@ -22,6 +22,10 @@ type view struct {
 	pulls    [queryKinds]*backlog[string]
 	// replugged says that plugged has changed since the last update.
 	replugged bool
+	// requests has those whose changes to a query the agent is yet to get.
+	requests map[query]model.Requests
+	// effective has those that have changed what the agent has, and that no update has named yet.
+	effective model.Requests
 
 	// groups and sets are what the agent has.
 	groups map[model.GroupID]*sentGroup
@@ -48,6 +52,7 @@ func newView(c *cache, firewall bool) *view {
 		cache: c, firewall: firewall,
 		plugged:  map[model.PortID]*pluggedPort{},
 		answered: map[query]bool{},
+		requests: map[query]model.Requests{},
 		groups:   map[model.GroupID]*sentGroup{},
 		sets:     map[query][]netip.Prefix{},
 	}
@@ -85,10 +90,11 @@ func (v *view) resync() {
 }
 
 // refetch pulls the plugged ports of a network again.
-func (v *view) refetch(network model.NetworkID) {
+func (v *view) refetch(network model.NetworkID, request model.RequestID) {
 	for id, p := range v.plugged {
 		if p.sent != nil && p.sent.Network == network {
 			v.pulls[portQuery].add(string(id))
+			v.noteRequest(query{portQuery, string(id)}, request)
 		}
 	}
 }
@@ -132,6 +138,7 @@ func (v *view) update(u *model.SwitchUpdate) bool {
 		w.port(id, p)
 	}
 	w.dropUnneeded()
+	w.nameRequests()
 	return true
 }
 
@@ -185,7 +192,9 @@ func (w *walk) answer(id model.PortID, p *pluggedPort) {
 		p.asked = p.asked || reset || p.source == nil || p.source.host != source.host
 		p.revision = revision
 	}
-	if p.asked || !reflect.DeepEqual(answer, p.sent) {
+	changed := !reflect.DeepEqual(answer, p.sent)
+	w.settle(query{portQuery, string(id)}, changed)
+	if p.asked || changed {
 		put(&w.update.Ports, id, answer)
 	}
 	p.sent, p.source, p.asked, p.answered = answer, source, false, true
@@ -210,7 +219,9 @@ func (w *walk) group(id model.GroupID) bool {
 	sent := w.groups[id]
 	next, complete := w.assemble(id, sent != nil)
 	if complete {
-		if sent == nil || !reflect.DeepEqual(next, sent) {
+		changed := sent == nil || !reflect.DeepEqual(next, sent)
+		w.settle(query{groupQuery, string(id)}, changed)
+		if changed {
 			put(&w.update.Groups, id, next.SecurityGroup)
 			w.groups[id] = next
 		}
@@ -269,7 +280,9 @@ func (w *walk) set(q query) bool {
 	}
 	slices.SortFunc(prefixes, netip.Prefix.Compare)
 	prefixes = slices.Compact(prefixes)
-	if !wasSent || !slices.Equal(prefixes, sent) {
+	changed := !wasSent || !slices.Equal(prefixes, sent)
+	w.settle(q, changed)
+	if changed {
 		put(&w.update.AddressSets, model.AddressSetID(q.id), prefixes)
 		w.sets[q] = prefixes
 	}
@@ -282,6 +295,7 @@ func (w *walk) dropUnneeded() {
 			continue
 		}
 		delete(w.answered, q)
+		delete(w.requests, q)
 		w.pulls[q.kind].drop(q.id)
 		if id := model.GroupID(q.id); q.kind == groupQuery && w.groups[id] != nil {
 			put(&w.update.Groups, id, nil)

@@ -56,7 +56,12 @@ type outcome struct {
 // Call runs a method and decodes what it returns into result, unless that is nil. The deadline of ctx is the
 // time-out, after which the broker also drops the request. An exception comes back as a *RemoteError.
 func (c *Conn) Call(ctx context.Context, r Request, result any) error {
-	if err := c.call(ctx, r, result); err != nil {
+	start := time.Now()
+	err := c.call(ctx, r, result)
+	if called := c.config.Observer.Called; called != nil {
+		called(r.Method, time.Since(start), err)
+	}
+	if err != nil {
 		return fmt.Errorf("call %s on %s: %w", r.Method, r.routingKey(), err)
 	}
 	return nil

@@ -29,7 +29,16 @@ type Config struct {
 	Queues         Queues
 	TLS            TLS
 	// Dial, if set, makes the TCP connections.
-	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	Dial     func(ctx context.Context, network, address string) (net.Conn, error)
+	Observer Observer
+}
+
+// Observer is told what a connection does. Either function may be nil. They must not block.
+type Observer struct {
+	// Connected is called when a connection has been made, and when one has been lost or could not be made.
+	Connected func(bool)
+	// Called is called after each Call, possibly from several goroutines at once.
+	Called func(method string, took time.Duration, err error)
 }
 
 // Queues says how topic queues are declared. RabbitMQ insists that all their users agree.

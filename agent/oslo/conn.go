@@ -89,6 +89,9 @@ func (c *Conn) setSession(s *session, failure error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.session, c.failure = s, failure
+	if connected := c.config.Observer.Connected; connected != nil {
+		connected(s != nil)
+	}
 }
 
 // Run keeps the connection up until ctx ends, and then removes this client's own queues.

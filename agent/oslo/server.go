@@ -50,7 +50,18 @@ func (e Endpoint) dispatch(ctx context.Context, r *request) error {
 	if !ok {
 		return &RemoteError{"NoSuchMethod", dispatcherModule, "Endpoint does not support RPC method " + r.Method}
 	}
-	return method(ctx, r.Args)
+	return method(context.WithValue(ctx, requestIDKey{}, r.RequestID), r.Args)
+}
+
+type requestIDKey struct{}
+
+// maxRequestID leaves room to spare: oslo.context's ids have 40 characters.
+const maxRequestID = 128
+
+// RequestID returns the id in the context of the request that a Method is handling, or "".
+func RequestID(ctx context.Context) string {
+	id, _ := ctx.Value(requestIDKey{}).(string)
+	return id[:min(len(id), maxRequestID)]
 }
 
 // compatible reports whether an interface of version have offers all that version want does.
@@ -78,7 +89,7 @@ func (s *session) serve(e Endpoint, body []byte) error {
 	err := e.dispatch(s.ctx, &r)
 	if r.MessageID == "" || r.ReplyQueue == "" {
 		if err != nil {
-			return fmt.Errorf("%.64q: %w", r.Method, err)
+			return fmt.Errorf("%.64q of request %.64q: %w", r.Method, r.RequestID, err)
 		}
 		return nil
 	}

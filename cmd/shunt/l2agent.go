@@ -30,6 +30,10 @@ func runL2Agent(c *cli.Context, p *process) error {
 	if err := p.checkCapabilities(admin.L2); err != nil {
 		return err
 	}
+	monitoring, err := p.config.SwitchMonitoring()
+	if err != nil {
+		return err
+	}
 	source, err := switchSource(p, settings)
 	if err != nil {
 		return err
@@ -38,10 +42,15 @@ func runL2Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	agent := l2.New(l2.Options{Switch: settings, FastPath: p.fastPath, Warnings: p.logWarnings(), Log: p.log}, source)
+	port := p.openMetricsPort(monitoring.Address)
+	agent := l2.New(l2.Options{
+		Switch: settings, FastPath: p.fastPath, StallTimeout: monitoring.StallTimeout,
+		Warnings: append(p.logWarnings(), port.warnings...), Log: p.log,
+	}, source)
 	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
+	go p.serveMetrics(ctx, port, admin.L2, agent, agent.Metrics())
 	group.Go(func() error { return agent.Run(ctx) })
 	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	return group.Wait()

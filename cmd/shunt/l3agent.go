@@ -30,11 +30,11 @@ func runL3Agent(c *cli.Context, p *process) error {
 	if err := p.checkCapabilities(admin.L3); err != nil {
 		return err
 	}
-	source, err := p.routerSource(settings)
+	monitoring, err := p.config.RouterMonitoring()
 	if err != nil {
 		return err
 	}
-	agent, err := l3.New(l3.Config{Settings: settings, FastPath: p.fastPath, Warnings: p.logWarnings(), Log: p.log}, source)
+	source, err := p.routerSource(settings)
 	if err != nil {
 		return err
 	}
@@ -42,8 +42,17 @@ func runL3Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
+	port := p.openMetricsPort(monitoring.Address)
+	agent, err := l3.New(l3.Config{
+		Settings: settings, FastPath: p.fastPath, StallTimeout: monitoring.StallTimeout,
+		Warnings: append(p.logWarnings(), port.warnings...), Log: p.log,
+	}, source)
+	if err != nil {
+		return err
+	}
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
+	go p.serveMetrics(ctx, port, admin.L3, agent, agent.Metrics())
 	group.Go(func() error { return agent.Run(ctx) })
 	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	return group.Wait()

@@ -9,6 +9,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"shunt/agent/admin"
 	"shunt/agent/config"
 	"shunt/agent/model"
 	"shunt/agent/topology"
@@ -37,6 +38,8 @@ type process struct {
 	warnings []string
 	// reloads receives SIGHUP.
 	reloads <-chan os.Signal
+	// rpcMetrics is nil unless a server drives the agent.
+	rpcMetrics *admin.RPCMetrics
 }
 
 // agentAction prepares an agent that takes the place of the stock one called program, and runs it.

@@ -15,6 +15,7 @@ func (p *process) serverSettings() (neutron.Settings, error) {
 			HeartbeatTimeout: rpc.HeartbeatTimeout,
 			Queues:           oslo.Queues(rpc.Queues),
 			TLS:              oslo.TLS(rpc.TLS),
+			Observer:         p.observeBroker(),
 		},
 		ResponseTimeout:    rpc.ResponseTimeout,
 		MaxResponseTimeout: rpc.MaxResponseTimeout,

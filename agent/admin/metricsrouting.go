@@ -1,0 +1,40 @@
+package admin
+
+var (
+	routersByState     = gaugeReading("shunt_routers", "Routers on the node, by their state in `shunt status`.", "state")
+	acceleratedRouters = gaugeReading("shunt_accelerated_routers", "Routers that the fast path serves.")
+	floatingIPs        = gaugeReading("shunt_floating_ips", "Floating IPs on the node's routers.")
+)
+
+var routerStates = []RouterState{RouterWaiting, RouterRefused, RouterFailed, RouterUp}
+
+// RoutingMetrics is the Collector of the L3 agent's metrics.
+type RoutingMetrics struct{ loopMetrics }
+
+// NewRoutingMetrics returns metrics that call status at each scrape.
+func NewRoutingMetrics(status func() RoutingStatus) *RoutingMetrics {
+	m := &RoutingMetrics{newLoopMetrics()}
+	readStatus := patiently(status)
+	readings := []reading{sourceConnected, inSync, routersByState, acceleratedRouters, floatingIPs}
+	m.registry.MustRegister(&reader{readings, func(s scrape) {
+		if status, ok := readStatus(); ok {
+			s.putStatus(status.Status)
+			s.putRouters(status.Routers)
+		}
+	}})
+	return m
+}
+
+func (s scrape) putRouters(routers []Router) {
+	counts, accelerated, addresses := map[RouterState]float64{}, 0.0, 0
+	for _, router := range routers {
+		counts[router.State]++
+		accelerated += oneIf(router.Accelerated)
+		addresses += router.FloatingIPs
+	}
+	for _, state := range routerStates {
+		s.put(routersByState, counts[state], string(state))
+	}
+	s.put(acceleratedRouters, accelerated)
+	s.put(floatingIPs, float64(addresses))
+}

@@ -1,0 +1,119 @@
+package admin
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// MapFill says how full one of the fast path's maps is.
+type MapFill struct {
+	Map               string
+	Entries, Capacity int
+}
+
+// OVSDaemon names a daemon of Open vSwitch.
+type OVSDaemon string
+
+// The daemons.
+const (
+	OVSDBServer OVSDaemon = "ovsdb-server"
+	VSwitchd    OVSDaemon = "ovs-vswitchd"
+)
+
+var (
+	portsByState     = gaugeReading("shunt_ports", "Plugged ports, by their state in `shunt status`.", "state")
+	acceleratedPorts = gaugeReading("shunt_accelerated_ports", "Ports that the fast path serves.")
+
+	fastPathEnabled = gaugeReading("shunt_fastpath_enabled", "1 while the fast path is loaded and switched on.")
+	fastPathHits    = counterReading("shunt_fastpath_hits_total", "Packets that the fast path forwarded.")
+	fastPathBytes   = counterReading("shunt_fastpath_bytes_total", "Bytes that the fast path forwarded.")
+	fastPathMisses  = counterReading("shunt_fastpath_misses_total", "Packets that the fast path left to OVS.", "reason")
+	fastPathLeases  = counterReading("shunt_fastpath_leases_total", "Leases granted to flows, renewals included.")
+	fastPathFull    = counterReading("shunt_fastpath_cache_full_total", "Leases for which the flow cache had no room.")
+	mapEntries      = gaugeReading("shunt_fastpath_map_entries", "Entries in use in an eBPF map.", "map")
+	mapCapacity     = gaugeReading("shunt_fastpath_map_capacity", "Entries that an eBPF map can hold.", "map")
+)
+
+var portStates = []PortState{PortWaiting, PortUnbound, PortDown, PortFailed, PortRevoking, PortUp}
+
+// SwitchMetrics is the Collector of the L2 agent's metrics.
+type SwitchMetrics struct {
+	loopMetrics
+	wiring prometheus.Histogram
+	ovs    *prometheus.GaugeVec
+}
+
+// NewSwitchMetrics returns metrics that call status and fill at each scrape. fill is nil unless acceleration is
+// configured, and the fast path's metrics are then absent, so that an alert on them spares nodes that do without.
+func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *SwitchMetrics {
+	m := &SwitchMetrics{loopMetrics: newLoopMetrics()}
+	m.wiring = m.histogram("shunt_port_wiring_duration_seconds", "Time from a port's appearance in OVSDB until it is up.")
+	m.ovs = m.add.NewGaugeVec(prometheus.GaugeOpts{
+		Name: "shunt_ovs_connected", Help: "1 while the agent is connected to that daemon of Open vSwitch.",
+	}, []string{"daemon"})
+	m.SetOVSConnected(OVSDBServer, false)
+	m.SetOVSConnected(VSwitchd, false)
+
+	readStatus := patiently(status)
+	m.registry.MustRegister(&reader{[]reading{
+		sourceConnected, inSync, portsByState, acceleratedPorts,
+		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
+	}, func(s scrape) {
+		status, ok := readStatus()
+		if !ok {
+			return
+		}
+		s.putStatus(status.Status)
+		s.putPorts(status.Ports)
+		if fill != nil {
+			s.putFastPath(status.FastPath)
+		}
+	}})
+	if fill != nil {
+		readFill := patiently(fill)
+		m.registry.MustRegister(&reader{[]reading{mapEntries, mapCapacity}, func(s scrape) {
+			fills, _ := readFill()
+			for _, f := range fills {
+				s.put(mapEntries, float64(f.Entries), f.Map)
+				s.put(mapCapacity, float64(f.Capacity), f.Map)
+			}
+		}})
+	}
+	return m
+}
+
+// PortWired records how long a port took from its plug until it was up.
+func (m *SwitchMetrics) PortWired(took time.Duration) { m.wiring.Observe(took.Seconds()) }
+
+// SetOVSConnected records whether a daemon is within reach.
+func (m *SwitchMetrics) SetOVSConnected(daemon OVSDaemon, connected bool) {
+	m.ovs.WithLabelValues(string(daemon)).Set(oneIf(connected))
+}
+
+func (s scrape) putPorts(ports []Port) {
+	counts, accelerated := map[PortState]float64{}, 0.0
+	for _, port := range ports {
+		counts[port.State]++
+		accelerated += oneIf(port.Accelerated)
+	}
+	for _, state := range portStates {
+		s.put(portsByState, counts[state], string(state))
+	}
+	s.put(acceleratedPorts, accelerated)
+}
+
+func (s scrape) putFastPath(fast FastPath) {
+	s.put(fastPathEnabled, oneIf(fast.Enabled))
+	// The counters could not be read. A zero would pass for a reset, and their return for a burst of traffic.
+	if len(fast.MissReasons) == 0 {
+		return
+	}
+	s.put(fastPathHits, float64(fast.Hits))
+	s.put(fastPathBytes, float64(fast.Bytes))
+	s.put(fastPathLeases, float64(fast.Leases))
+	s.put(fastPathFull, float64(fast.CacheFull))
+	for reason, count := range fast.MissReasons {
+		s.put(fastPathMisses, float64(count), reason)
+	}
+}

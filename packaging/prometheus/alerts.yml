@@ -1,0 +1,115 @@
+# Alert rules for Shunt's agents, which ShuntAgentDown expects in the job "shunt". docs/metrics.md has the scrape job.
+groups:
+  - name: shunt
+    rules:
+      - alert: ShuntAgentDown
+        expr: up{job="shunt"} == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "The Shunt agent at {{ $labels.instance }} does not answer."
+          description: "Ports and routers that exist keep forwarding, but no change is applied. Read the agent's log."
+
+      - alert: ShuntAgentStuck
+        expr: shunt_alive == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The loop of the Shunt agent at {{ $labels.instance }} is stuck."
+          description: "Send the agent SIGQUIT, which ends it with a stack trace on standard error, and start it again."
+
+      - alert: ShuntOVSDisconnected
+        expr: shunt_ovs_connected == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The Shunt agent at {{ $labels.instance }} cannot reach {{ $labels.daemon }}."
+          description: "Check that Open vSwitch runs. The agent writes its flows again when it is back."
+
+      - alert: ShuntBrokerDisconnected
+        expr: shunt_broker_connected == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The Shunt agent at {{ $labels.instance }} is not connected to RabbitMQ."
+          description: "No change reaches the node, and neither does a revoked rule. `shunt status` gives the cause."
+
+      - alert: ShuntServerSilent
+        expr: shunt_source_connected == 0 and shunt_broker_connected == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "neutron-server does not answer the heartbeats from {{ $labels.instance }}."
+          description: "The broker is within reach. Check the server's RPC workers."
+
+      - alert: ShuntOutOfSync
+        expr: shunt_in_sync == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The Shunt agent at {{ $labels.instance }} is behind its source."
+          description: "A change has not come into force. `shunt status` gives the last error."
+
+      - alert: ShuntReconcileFailing
+        expr: increase(shunt_reconcile_errors_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The Shunt agent at {{ $labels.instance }} keeps failing to apply a change."
+          description: "`shunt status` gives the last error."
+
+      - alert: ShuntPortsFailed
+        expr: shunt_ports{state="failed"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Ports at {{ $labels.instance }} cannot be wired: {{ $value }}."
+          description: "`shunt status` names each, with the cause."
+
+      - alert: ShuntRoutersFailed
+        expr: shunt_routers{state=~"failed|refused"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Routers at {{ $labels.instance }} are {{ $labels.state }}: {{ $value }}."
+          description: "`shunt status` names each, with the cause."
+
+      - alert: ShuntSlowWiring
+        expr: histogram_quantile(0.9, rate(shunt_port_wiring_duration_seconds_bucket[15m])) > 30
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One port in ten at {{ $labels.instance }} takes over 30 s to be wired."
+          description: "Compare the time of calls to neutron-server with the time of reconcile passes."
+
+      - alert: ShuntRPCFailing
+        expr: sum without (reason) (increase(shunt_rpc_failures_total{reason!="disconnected"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls of {{ $labels.method }} from {{ $labels.instance }} keep failing."
+          description: "The agent retries. Its log has the server's error."
+
+      - alert: ShuntFastPathOff
+        expr: shunt_fastpath_enabled == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The fast path at {{ $labels.instance }} is configured but off."
+          description: "All traffic takes Open vSwitch. `shunt status` says why."
+
+      - alert: ShuntMapNearlyFull
+        expr: shunt_fastpath_map_entries / shunt_fastpath_map_capacity > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The map {{ $labels.map }} at {{ $labels.instance }} is over 90% full."
+          description: "What does not fit takes Open vSwitch. For the map flows, raise [fastpath] max_flows."
+
+      - alert: ShuntFlowCacheFull
+        expr: rate(shunt_fastpath_cache_full_total[5m]) > 0.05 * rate(shunt_fastpath_leases_total[5m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Flows at {{ $labels.instance }} find no room in the fast path."
+          description: "They take Open vSwitch. Raise [fastpath] max_flows."

@@ -1,0 +1,59 @@
+// Package metrics tests what the agents show to a monitoring system. test/neutron runs the dashboard's queries,
+// because some of them need a server.
+package metrics
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+const rulesDir = "../../packaging/prometheus"
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	must(t, err)
+	return string(text)
+}
+
+func TestPromtoolAcceptsTheAlerts(t *testing.T) {
+	for _, args := range []string{"check rules --lint-fatal alerts.yml", "test rules alerts_test.yml"} {
+		promtool := exec.Command("promtool", strings.Fields(args)...)
+		promtool.Dir = rulesDir
+		if output, err := promtool.CombinedOutput(); err != nil {
+			t.Errorf("promtool %s: %v\n%s", args, err, output)
+		}
+	}
+}
+
+// The rules' tests make up their series, so they would pass with a metric that no agent has. The manual's table is
+// held equal to the code in package admin.
+func TestEveryAlertIsTestedAndRestsOnRealMetrics(t *testing.T) {
+	rules, tests := read(t, filepath.Join(rulesDir, "alerts.yml")), read(t, filepath.Join(rulesDir, "alerts_test.yml"))
+	manual := read(t, "../../docs/metrics.md")
+	alerts := regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(rules, -1)
+	if len(alerts) == 0 {
+		t.Fatal("found no alerts")
+	}
+	for _, alert := range alerts {
+		if !strings.Contains(tests, "alertname: "+alert[1]+"\n") || !strings.Contains(manual, "`"+alert[1]+"`") {
+			t.Errorf("%s must be in alerts_test.yml and in docs/metrics.md", alert[1])
+		}
+	}
+	for _, metric := range regexp.MustCompile(`shunt_\w+`).FindAllString(rules, -1) {
+		if !strings.Contains(manual, "| `"+strings.TrimSuffix(metric, "_bucket")+"` |") {
+			t.Errorf("no agent has the metric %s", metric)
+		}
+	}
+}
