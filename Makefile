@@ -63,7 +63,7 @@ test-unit:
 
 test-traffic: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -p 1 -timeout 20m ./test/lab ./test/trace ./test/metrics ./test/traffic ./test/packaging
+	$(GO) test -tags e2e -count=1 -p 1 -timeout 20m ./test/lab ./test/check ./test/trace ./test/metrics ./test/traffic ./test/packaging
 
 test-neutron: build
 	scripts/install-packages lab test

@@ -97,6 +97,7 @@ func Offer[T any](socket *Socket, topic Topic, answer func(context.Context) (T, 
 func Serve[S any](ctx context.Context, socket *Socket, status func() S) error {
 	defer socket.lock.Close()
 	Offer(socket, topicStatus, func(context.Context) (S, error) { return status(), nil })
+	Offer(socket, TopicProfiles, takeProfiles)
 	server := &http.Server{Handler: socket.mux, ReadHeaderTimeout: requestTimeout}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(socket.listener); !errors.Is(err, http.ErrServerClosed) {

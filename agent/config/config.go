@@ -25,6 +25,8 @@ type Config struct {
 	commandLine layer
 	hostname    string
 	warnings    []string
+	// read, unless it is nil, collects the options that are asked for.
+	read map[key]bool
 }
 
 // Load reads the sources in order. A later one overrides an earlier one.

@@ -32,6 +32,11 @@ type option struct {
 // option looks a setting up. The default is written as it would be in a file, and may refer to other options.
 func (r *reader) option(section, name, fallback string, deprecated ...key) option {
 	o := option{reader: r, key: key{section, name}}
+	if read := r.config.read; read != nil {
+		for _, name := range append(deprecated, o.key) {
+			read[name] = true
+		}
+	}
 	var set bool
 	if o.value, set = r.config.lookup(o.key, deprecated...); !set {
 		o.text = fallback

@@ -43,6 +43,12 @@ func (c *Config) switchSettings(defaults switchDefaults) (model.SwitchSettings, 
 	return settings, r.err()
 }
 
+// OVS returns how to reach Open vSwitch, whatever is wrong with an agent's other settings.
+func (c *Config) OVS() (model.OVSSettings, error) {
+	r := c.reader()
+	return r.ovs(), r.err()
+}
+
 func (r *reader) ovs() model.OVSSettings {
 	connection := r.option("ovs", "ovsdb_connection", "tcp:127.0.0.1:6640")
 	if text := connection.line(); !strings.HasPrefix(text, "tcp:") && !strings.HasPrefix(text, "unix:") {

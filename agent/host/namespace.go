@@ -20,8 +20,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// namespaceDir is where "ip netns" keeps named namespaces.
-const namespaceDir = "/var/run/netns"
+// NamespaceDir is where "ip netns" keeps named namespaces.
+const NamespaceDir = "/var/run/netns"
 
 // commandTimeout is long because a wrapper may have to start a container.
 const commandTimeout = 2 * time.Minute
@@ -34,7 +34,7 @@ type namespace struct {
 
 // openNamespace returns fs.ErrNotExist also for a name on which no namespace is mounted.
 func openNamespace(name string) (*namespace, error) {
-	file, err := os.Open(filepath.Join(namespaceDir, name))
+	file, err := os.Open(filepath.Join(NamespaceDir, name))
 	if err != nil {
 		return nil, err
 	}
@@ -57,9 +57,9 @@ func openNamespace(name string) (*namespace, error) {
 
 func createNamespace(name string) error {
 	if err := shareNamespaceDir(); err != nil {
-		return fmt.Errorf("prepare %s: %w", namespaceDir, err)
+		return fmt.Errorf("prepare %s: %w", NamespaceDir, err)
 	}
-	path := filepath.Join(namespaceDir, name)
+	path := filepath.Join(NamespaceDir, name)
 	file, err := os.OpenFile(path, os.O_CREATE|os.O_RDONLY, 0o444)
 	if err != nil {
 		return err
@@ -80,21 +80,21 @@ var namespaceDirLock sync.Mutex
 func shareNamespaceDir() error {
 	namespaceDirLock.Lock()
 	defer namespaceDirLock.Unlock()
-	if err := os.MkdirAll(namespaceDir, 0o755); err != nil {
+	if err := os.MkdirAll(NamespaceDir, 0o755); err != nil {
 		return err
 	}
-	share := func() error { return unix.Mount("", namespaceDir, "", unix.MS_SHARED|unix.MS_REC, "") }
+	share := func() error { return unix.Mount("", NamespaceDir, "", unix.MS_SHARED|unix.MS_REC, "") }
 	if err := share(); !errors.Is(err, unix.EINVAL) {
 		return err
 	}
-	if err := unix.Mount(namespaceDir, namespaceDir, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
+	if err := unix.Mount(NamespaceDir, NamespaceDir, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
 		return err
 	}
 	return share()
 }
 
 func deleteNamespace(name string) error {
-	path := filepath.Join(namespaceDir, name)
+	path := filepath.Join(NamespaceDir, name)
 	if err := unix.Unmount(path, unix.MNT_DETACH); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("delete namespace %s: %w", name, err)
 	}

@@ -7,11 +7,8 @@ package host
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
-	"os"
 	"os/exec"
 	"strings"
 	"sync"
@@ -37,19 +34,26 @@ type Node struct {
 
 // NewNode checks that the programs which every router needs are installed. It changes nothing.
 func NewNode(settings *model.RouterSettings, accelerated bool, log *slog.Logger) (*Node, error) {
-	disabled, err := os.ReadFile("/proc/sys/net/ipv6/conf/default/disable_ipv6")
-	n := &Node{
-		settings: settings, db: ovs.NewDB(settings.OVS), log: log,
-		accelerated: accelerated, ipv6: err == nil && strings.TrimSpace(string(disabled)) == "0",
-	}
-	for _, family := range n.families() {
-		for _, program := range []string{"-save", "-restore"} {
-			if _, err := exec.LookPath(iptablesPrograms[family] + program); err != nil {
-				return nil, fmt.Errorf("routers need iptables; install it: %w", err)
-			}
+	for _, program := range RulePrograms() {
+		if _, err := exec.LookPath(program); err != nil {
+			return nil, fmt.Errorf("routers need iptables; install it: %w", err)
 		}
 	}
-	return n, nil
+	return &Node{settings: settings, db: ovs.NewDB(settings.OVS), log: log, accelerated: accelerated, ipv6: hasIPv6()}, nil
+}
+
+// RulePrograms names the programs by which the routers' rules are read and written.
+func RulePrograms() []string {
+	var programs []string
+	for _, family := range families(hasIPv6()) {
+		programs = append(programs, iptablesPrograms[family]+"-save", iptablesPrograms[family]+"-restore")
+	}
+	return programs
+}
+
+func hasIPv6() bool {
+	disabled, err := readSysctl("net/ipv6/conf/default/disable_ipv6")
+	return err == nil && disabled == "0"
 }
 
 // Close waits for address announcements, which end with the context that Apply was given.
@@ -61,8 +65,10 @@ func (n *Node) Close() {
 // IPv6 reports whether the node has IPv6.
 func (n *Node) IPv6() bool { return n.ipv6 }
 
-func (n *Node) families() []model.Family {
-	if n.ipv6 {
+func (n *Node) families() []model.Family { return families(n.ipv6) }
+
+func families(ipv6 bool) []model.Family {
+	if ipv6 {
 		return []model.Family{model.IPv4, model.IPv6}
 	}
 	return []model.Family{model.IPv4}
@@ -70,13 +76,13 @@ func (n *Node) families() []model.Family {
 
 // Routers lists the routers that have a namespace.
 func (n *Node) Routers() ([]model.RouterID, error) {
-	files, err := os.ReadDir(namespaceDir)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("list namespaces: %w", err)
+	names, err := Namespaces()
+	if err != nil {
+		return nil, err
 	}
 	var ids []model.RouterID
-	for _, file := range files {
-		if id, ok := strings.CutPrefix(file.Name(), model.NamespacePrefix); ok && router.CheckID(model.RouterID(id)) == nil {
+	for _, name := range names {
+		if id, ok := strings.CutPrefix(name, model.NamespacePrefix); ok && router.CheckID(model.RouterID(id)) == nil {
 			ids = append(ids, model.RouterID(id))
 		}
 	}

@@ -38,7 +38,7 @@ type Leg struct {
 
 // ViewRouters reads the devices of every router on the node.
 func ViewRouters() ([]*RouterView, error) {
-	entries, err := os.ReadDir(namespaceDir)
+	entries, err := os.ReadDir(NamespaceDir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}

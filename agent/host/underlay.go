@@ -19,16 +19,25 @@ type Device struct {
 
 // DeviceWithAddress returns the device that holds addr.
 func DeviceWithAddress(addr netip.Addr) (Device, error) {
+	link, err := DeviceHolding(addr)
+	if err != nil {
+		return Device{}, err
+	}
+	return describeDevice(link, nil)
+}
+
+// DeviceHolding is DeviceWithAddress for a device of any kind, such as the loopback.
+func DeviceHolding(addr netip.Addr) (netlink.Link, error) {
 	addresses, err := consistent(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
-		return Device{}, fmt.Errorf("list addresses: %w", err)
+		return nil, fmt.Errorf("list addresses: %w", err)
 	}
 	for _, address := range addresses {
 		if toAddr(address.IP) == addr {
-			return describeDevice(netlink.LinkByIndex(address.LinkIndex))
+			return netlink.LinkByIndex(address.LinkIndex)
 		}
 	}
-	return Device{}, fmt.Errorf("no device has the address %s", addr)
+	return nil, fmt.Errorf("no device has the address %s", addr)
 }
 
 // DeviceNamed returns the device of that name.

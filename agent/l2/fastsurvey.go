@@ -15,9 +15,6 @@ import (
 	"shunt/maps"
 )
 
-// vxlanOverhead is what VXLAN over IPv4 adds to a guest's IP packet.
-const vxlanOverhead = 50
-
 // survey is what the fast path can serve on this node, ports aside. Whatever it would not reproduce stays on OVS.
 type survey struct {
 	// obstacle says why nothing is accelerated, if nothing is.
@@ -228,7 +225,7 @@ func (f *accelerator) surveyUplink(s *survey, interfaces []ovs.Interface) error 
 	port := cmp.Or(tunnels.VXLANPort, defaultVXLANPort)
 	_, shared := s.devices[ifindex]
 	s.uplink = loader.Uplink{Ifindex: ifindex, IP: tunnels.LocalIP, MAC: holder.MAC, Port: port, Shared: shared}
-	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - vxlanOverhead}, ifindex}, loader.UplinkRole
+	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - model.VXLANOverhead}, ifindex}, loader.UplinkRole
 	// OVS makes this device with the first tunnel port, and only on the kernel datapath.
 	if device, err := host.DeviceNamed(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && a.settings.OVS.Datapath == model.KernelDatapath {
 		s.devices[maps.Ifindex(device.Index)] = loader.TunnelRole

@@ -16,6 +16,9 @@ const (
 	NetworkVXLAN NetworkType = "vxlan"
 )
 
+// VXLANOverhead is what VXLAN over IPv4 adds to a guest's IP packet, in bytes.
+const VXLANOverhead = 50
+
 // SegmentID is a VLAN network's provider tag or a VXLAN network's VNI.
 type SegmentID uint32
 

@@ -30,9 +30,7 @@ func NewRehearsal(settings model.OVSSettings) *DB {
 	return db
 }
 
-// LocalConnection returns the address at which ovsdb-server listens whether or not its manager port is open.
-func LocalConnection(settings model.OVSSettings) string { return "unix:" + localSocket(settings) }
-
+// localSocket is where ovsdb-server listens whether or not its manager port is open.
 func localSocket(settings model.OVSSettings) string { return filepath.Join(settings.RunDir, "db.sock") }
 
 // Rehearsed returns what the transactions given to a rehearsal would have changed.

@@ -50,6 +50,8 @@ func newApp() *cli.App {
 		Commands: []*cli.Command{
 			l2AgentCommand(),
 			l3AgentCommand(),
+			checkCommand(),
+			bundleCommand(),
 			statusCommand(),
 			flowsCommand(),
 			traceCommand(),

@@ -48,14 +48,8 @@ func agentAction(program string, run func(*cli.Context, *process) error) cli.Act
 		// SIGHUP is caught with a server too: logrotate and "systemctl reload" send it, and must not end the agent.
 		reloads := make(chan os.Signal, 1)
 		signal.Notify(reloads, syscall.SIGHUP)
-		p := &process{topology: c.String("topology"), reloads: reloads}
-
-		sources := configSources(c)
-		if p.topology == "" {
-			sources = config.WithDefaults(sources, program)
-		}
-		var err error
-		if p.config, err = loadSources(c, sources); err != nil {
+		p := &process{reloads: reloads}
+		if err := p.loadConfig(c, program); err != nil {
 			return err
 		}
 		logging, err := p.config.Logging(program)
@@ -77,6 +71,16 @@ func agentAction(program string, run func(*cli.Context, *process) error) cli.Act
 		}
 		return err
 	}
+}
+
+// loadConfig reads the files of the agent that takes the place of the stock one called program.
+func (p *process) loadConfig(c *cli.Context, program string) (err error) {
+	sources := configSources(c)
+	if p.topology = c.String("topology"); p.topology == "" {
+		sources = config.WithDefaults(sources, program)
+	}
+	p.config, err = loadSources(c, sources)
+	return err
 }
 
 func (p *process) readSettings() (err error) {

@@ -1,0 +1,112 @@
+package diagnose
+
+import (
+	"context"
+	"fmt"
+
+	"shunt/agent/admin"
+	"shunt/agent/host"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/agent/router"
+)
+
+// Router checks the node for the L3 agent. preview is nil if the source cannot be asked.
+func (c Checker) Router(ctx context.Context, settings model.RouterSettings, fastPath model.FastPathSettings, runDir string,
+	preview func() (admin.RoutingPreview, error),
+) {
+	if fastPath.Enabled {
+		c.pinPath(fastPath)
+	}
+	c.writable("[shunt] run_dir", runDir)
+	c.writable("[DEFAULT] external_pids", settings.Daemons.PIDDir)
+	c.writable("[DEFAULT] ra_confs", settings.Advertisements.ConfigDir)
+	c.writable("[DEFAULT] state_path", settings.Metadata.ConfigDir)
+	c.mounts()
+	ready := c.routerPrograms(settings)
+	db := ovs.NewRehearsal(settings.OVS)
+	defer db.Close()
+	if c.database(ctx, db, settings.OVS) {
+		if _, exists := db.Bridge(settings.OVS.IntegrationBridge); exists {
+			c.pass("ovs", "routers can be plugged into "+settings.OVS.IntegrationBridge)
+		} else {
+			c.warn("ovs", fmt.Sprintf("bridge %s does not exist; routers wait for it", settings.OVS.IntegrationBridge),
+				"start the L2 agent, or correct [ovs] integration_bridge")
+		}
+	}
+	if preview == nil || !ready {
+		c.skipPreview("routers")
+		return
+	}
+	outcome, err := preview()
+	if err != nil {
+		c.fail("routers", "cannot work out what the agent would do: "+err.Error(), "remove this cause, and check again")
+		return
+	}
+	c.routers(outcome.Routers, fastPath)
+	c.addChanges(outcome.Changes)
+}
+
+func (c Checker) mounts() {
+	const subject = "mounts"
+	if err := mayWrite("/proc/sys/net/ipv4/ip_forward"); err != nil {
+		c.fail(subject, "cannot write to /proc/sys/net: "+err.Error(), "mount /proc/sys read-write, as a privileged container has it")
+	}
+	if err := mayWrite(host.NamespaceDir); err != nil {
+		c.fail(subject, fmt.Sprintf("cannot write to %s: %v", host.NamespaceDir, err), "mount the host's /run/netns read-write and shared")
+		return
+	}
+	c.pass(subject, host.NamespaceDir+" is writable")
+}
+
+// routerPrograms reports whether those that every router needs are there.
+func (c Checker) routerPrograms(settings model.RouterSettings) bool {
+	before := len(c.checkup.Findings)
+	ready := true
+	for _, name := range host.RulePrograms() {
+		ready = c.program(SeverityError, name, "handles the routers' rules") && ready
+	}
+	if settings.Metadata.Enabled {
+		c.program(SeverityError, string(router.HAProxy), "is each router's metadata proxy")
+	}
+	c.program(SeverityWarning, string(router.Radvd), "is needed by routers with IPv6 subnets")
+	if len(c.checkup.Findings) == before {
+		c.pass("programs", "all that routers need are installed")
+	}
+	return ready
+}
+
+func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings) {
+	const subject = "routers"
+	var refused, failed, partial, slow grouped
+	built, fast := 0, 0
+	for _, r := range routers {
+		switch id := string(r.ID); r.State {
+		case admin.RouterRefused:
+			refused.add(r.Error, id)
+		case admin.RouterFailed:
+			failed.add(r.Error, id)
+		default:
+			if built++; r.Accelerated {
+				fast++
+			}
+			if r.Reason != "" {
+				slow.add(r.Reason, id)
+			}
+			for _, warning := range r.Warnings {
+				partial.add(warning, id)
+			}
+		}
+	}
+	c.pass(subject, fmt.Sprintf("%d of %d routers would be built", built, len(routers)))
+	for _, line := range refused.lines() {
+		c.fail(subject, line, "move the router to a node with the stock agent, or keep the stock agent here")
+	}
+	for _, line := range failed.lines() {
+		c.fail(subject, line, "run with the L3 agent's privileges and mounts")
+	}
+	for _, line := range partial.lines() {
+		c.warn(subject, line, "correct that part of the router; the rest would be built")
+	}
+	c.acceleration(fastPath, fast, built, "routers", slow.lines())
+}

@@ -1,0 +1,174 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"shunt/agent/admin"
+	"shunt/agent/config"
+	"shunt/agent/diagnose"
+	"shunt/agent/l2"
+	"shunt/agent/l3"
+	"shunt/agent/model"
+	"shunt/agent/neutron"
+	"shunt/agent/topology"
+)
+
+func checkCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "check",
+		Usage: "say whether an agent would work on this node, and change nothing",
+		Description: `Give it an agent's flags, and run it as that agent runs: same user, capabilities and mounts.
+It exits with 1 if it finds an error.
+
+Examples:
+  shunt check --config-file /etc/neutron/neutron.conf --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini
+  shunt check --diff --config-file /etc/neutron/neutron.conf --config-file /etc/neutron/l3_agent.ini`,
+		Flags: append([]cli.Flag{
+			&cli.StringFlag{Name: "agent", Usage: "check for `AGENT`, l2-agent or l3-agent; by default l3-agent if a " +
+				"configuration file is named after it, both if a topology has routers here, and otherwise l2-agent"},
+			&cli.BoolFlag{Name: "diff", Usage: "also list the flows, ports and rules that the agent would change"},
+			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
+		}, agentFlags()...),
+		Action: runCheck,
+	}
+}
+
+func runCheck(c *cli.Context) error {
+	var checkup diagnose.Checkup
+	if c.Bool("diff") {
+		checkup.Changes = []model.Change{}
+	}
+	switch agent := admin.Agent(c.String("agent")); {
+	case agent == admin.L3, agent == "" && slices.ContainsFunc(configSources(c), isL3Config):
+		checkL3(c, checkup.Of(admin.L3))
+	case agent == admin.L2, agent == "":
+		if p := checkL2(c, checkup.Of(admin.L2)); agent == "" && p.file != nil && len(p.file.RoutersOn(p.host)) > 0 {
+			checkL3(c, checkup.Of(admin.L3))
+		}
+	default:
+		return fmt.Errorf("--agent is %q, but must be %s or %s", agent, admin.L2, admin.L3)
+	}
+	var err error
+	if c.Bool("json") {
+		encoder := json.NewEncoder(c.App.Writer)
+		encoder.SetIndent("", "  ")
+		err = encoder.Encode(checkup)
+	} else {
+		err = checkup.Print(c.App.Writer)
+	}
+	if failed := checkup.Count(diagnose.SeverityError); failed > 0 && err == nil {
+		return fmt.Errorf("%d of %d findings are errors", failed, len(checkup.Findings))
+	}
+	return err
+}
+
+func isL3Config(source config.Source) bool {
+	return strings.Contains(source.Path, "l3_agent") || strings.Contains(source.Path, "l3-agent")
+}
+
+// A dryProcess is a process that has no log, and reads its source once: either file or server.
+type dryProcess struct {
+	process
+	file   *topology.File
+	server *neutron.Reader
+}
+
+// configure reads the settings of the agent that replaces program, and reports whether they are usable. own reads
+// those that only this agent has.
+func (p *dryProcess) configure(c *cli.Context, checker diagnose.Checker, program string, own func() error) bool {
+	p.log = slog.New(slog.DiscardHandler)
+	if err := p.loadConfig(c, program); err != nil {
+		checker.Configuration("", nil, err)
+		return false
+	}
+	_, err := p.config.Logging(program)
+	if err = errors.Join(err, p.readSettings()); err == nil && p.topology != "" {
+		p.file, err = topology.LoadFor(p.topology, p.host)
+	}
+	if err == nil {
+		err = errors.Join(own(), p.prepareReader())
+	}
+	checker.Configuration(p.host, p.config.Warnings(), err)
+	return err == nil
+}
+
+func (p *dryProcess) prepareReader() error {
+	if p.file != nil {
+		return nil
+	}
+	settings, err := p.serverSettings()
+	if err == nil {
+		p.server, err = neutron.NewReader(settings, p.host, p.log)
+	}
+	return err
+}
+
+// open returns nil if the source cannot be read, and otherwise what to call when that is done.
+func (p *dryProcess) open(ctx context.Context, checker diagnose.Checker) (stop func()) {
+	if p.file != nil {
+		return func() {}
+	}
+	return checker.Server(ctx, p.server)
+}
+
+func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
+	p := new(dryProcess)
+	var settings model.SwitchSettings
+	if !p.configure(c, checker, "neutron-openvswitch-agent", func() (err error) {
+		settings, err = p.switchSettings()
+		return err
+	}) {
+		return p
+	}
+	checker.Privileges(requireCapabilities(string(admin.L2), agentCapabilities[admin.L2]),
+		requireCapabilities("the fast path", fastPathCapabilities), p.fastPath)
+	read := func(ctx context.Context, ids []model.PortID) (model.SwitchUpdate, error) {
+		if p.file != nil {
+			return p.file.SwitchUpdate(p.host, ids), nil
+		}
+		return p.server.Ports(ctx, settings, ids)
+	}
+	var preview func() (admin.SwitchPreview, error)
+	if stop := p.open(c.Context, checker); stop != nil {
+		defer stop()
+		preview = func() (admin.SwitchPreview, error) {
+			return l2.Preview(c.Context, l2.Options{Switch: settings, FastPath: p.fastPath, Log: p.log}, read)
+		}
+	}
+	checker.Switch(c.Context, settings, p.fastPath, p.runDir, preview)
+	return p
+}
+
+func checkL3(c *cli.Context, checker diagnose.Checker) {
+	p := new(dryProcess)
+	var settings model.RouterSettings
+	if !p.configure(c, checker, "neutron-l3-agent", func() (err error) {
+		settings, err = p.config.Router()
+		return err
+	}) {
+		return
+	}
+	checker.Privileges(requireCapabilities(string(admin.L3), agentCapabilities[admin.L3]), nil, p.fastPath)
+	read := func(ctx context.Context, present []model.RouterID) ([]*model.Router, error) {
+		if p.file != nil {
+			return p.file.RoutersOn(p.host), nil
+		}
+		return p.server.Routers(ctx, settings, present)
+	}
+	var preview func() (admin.RoutingPreview, error)
+	if stop := p.open(c.Context, checker); stop != nil {
+		defer stop()
+		preview = func() (admin.RoutingPreview, error) {
+			return l3.Preview(c.Context, l3.Config{Settings: settings, FastPath: p.fastPath, Log: p.log}, read)
+		}
+	}
+	checker.Router(c.Context, settings, p.fastPath, p.runDir, preview)
+}

@@ -1,0 +1,135 @@
+//go:build e2e
+
+// Package check tests "shunt check" and "shunt bundle", and that the operator's commands name the cause of a fault.
+package check
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"shunt/agent/diagnose"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+const cloud = `
+nodes:
+  - {name: node1, tunnel_address: 10.91.0.1}
+  - {name: node2, tunnel_address: 10.91.0.2}
+networks:
+  - {name: blue, type: vxlan, vni: 101, subnets: [10.1.0.0/24, "2001:db8:1::/64"]}
+  - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24]}
+security_groups:
+  - name: web
+    rules:
+      - {direction: egress}
+      - {direction: ingress, protocol: icmp}
+      - {direction: ingress, protocol: tcp, ports: 443, remote_group: web}
+      - {direction: ingress, protocol: udp, ports: 5000-5099}
+ports:
+  - {name: client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11, "2001:db8:1::11"], security_groups: [web]}
+  - {name: web, node: node1, network: blue, mac: "fa:16:3e:00:01:12", addresses: [10.1.0.12], security_groups: [web]}
+  - {name: far, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [web]}
+routers:
+  - name: edge
+    node: node1
+    interfaces:
+      - {network: blue, addresses: [10.1.0.1]}
+    gateway: {network: public, addresses: [203.0.113.2], next_hops: [203.0.113.1]}
+    floating_ips:
+      - {address: 203.0.113.12, fixed_ip: 10.1.0.12}
+`
+
+// patience allows for emulation on a busy machine.
+const patience = 2 * time.Minute
+
+// node is node1, as one test sees it.
+type node struct {
+	*testing.T
+	*lab.Member
+	cluster *lab.Cluster
+}
+
+func TestOperatorCommands(t *testing.T) {
+	c := labtest.Deploy(t, cloud, lab.Options{Accelerate: true, L2Population: true, BeforeAgents: func(c *lab.Cluster) error {
+		t.Run("check before the first start", on(c, testFreshNode))
+		return nil
+	}})
+	t.Run("check of a healthy node", on(c, testHealthyNode))
+	t.Run("diff foretells a change", on(c, testDiffForetellsAChange))
+	t.Run("diff finds drift", on(c, testDiffFindsDrift))
+	t.Run("bundle", on(c, testBundle))
+	t.Run("bundle of a broken node", on(c, testBundleOfABrokenNode))
+	t.Run("faults", on(c, testFaults))
+}
+
+func on(c *lab.Cluster, test func(node)) func(*testing.T) {
+	return func(t *testing.T) { test(node{t, c.Member("node1"), c}) }
+}
+
+func (n node) must(err error) {
+	n.Helper()
+	if err != nil {
+		n.Fatal(err)
+	}
+}
+
+// sh runs a script on the node. It also works in a cleanup.
+func (n node) sh(script string) string {
+	n.Helper()
+	output, err := n.Member.Run(context.WithoutCancel(n.Context()), "sh", "-ec", script)
+	n.must(err)
+	return output
+}
+
+// try runs a command, and returns all that it printed and whether it exited with 0.
+func (n node) try(argv ...string) (output string, succeeded bool) {
+	n.Helper()
+	output, err := n.Member.Run(n.Context(), argv...)
+	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited {
+		n.Fatal(err)
+	}
+	if err != nil {
+		return output + err.Error(), false
+	}
+	return output, true
+}
+
+func (n node) shunt(args string) []string {
+	return append([]string{labtest.Binary(n)}, strings.Fields(args)...)
+}
+
+func (n node) await(check func() error) {
+	n.Helper()
+	ctx, cancel := context.WithTimeout(n.Context(), patience)
+	defer cancel()
+	n.must(lab.Await(ctx, check))
+}
+
+// agentFlags are those that the lab starts the agents with.
+const agentFlags = " --accelerate --config-file " + lab.ConfigPath + " --topology " + lab.TopologyPath + " "
+
+// check runs a check that must find no error.
+func (n node) check(args string) (checkup diagnose.Checkup) {
+	n.Helper()
+	output, succeeded := n.try(n.shunt("check --json" + agentFlags + args)...)
+	if !succeeded {
+		n.Fatal(output)
+	}
+	n.must(json.Unmarshal([]byte(output), &checkup))
+	return checkup
+}
+
+func (n node) expect(output string, wanted ...string) {
+	n.Helper()
+	for _, want := range wanted {
+		if !strings.Contains(output, want) {
+			n.Errorf("%q is missing from:\n%s", want, output)
+		}
+	}
+}
