@@ -3,6 +3,11 @@
 GO ?= go
 PREFIX ?= /usr/local
 ARCH ?= $(shell $(GO) env GOHOSTARCH)
+# The version is the commit's tag, or else its time and id. Outside a Git checkout, pass VERSION=v1.2.3.
+COMMIT := $(shell git rev-parse HEAD 2>/dev/null)
+VERSION ?= $(if $(COMMIT),$(shell git describe --exact-match --tags --match 'v[0-9]*' 2>/dev/null || \
+	TZ=UTC git log -1 --abbrev=12 --date=format-local:%Y%m%d%H%M%S --format=v0.0.0-%cd-%h)$(shell git diff --quiet HEAD || echo +dirty))
+BUILD = $(GO) build -trimpath -buildvcs=false -ldflags '-X main.stampedVersion=$(VERSION) -X main.stampedCommit=$(COMMIT)'
 LINT_VERSION := v2.15.0
 LINT := bin/golangci-lint-$(LINT_VERSION)
 GENERATED := bpf/shunt_bpfel.go bpf/shunt_bpfel.o
@@ -16,7 +21,7 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 .PHONY: build install deb demo bench generate lint test test-unit test-traffic test-neutron test-guest clean
 
 build:
-	CGO_ENABLED=0 $(GO) build -trimpath -o bin/shunt ./cmd/shunt
+	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
 
 install: build
 	DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' packaging/install bin/shunt
@@ -24,7 +29,7 @@ install: build
 # ARCH=arm64 cross-builds. MAINTAINER='Name <address>' fills in that field.
 deb: build
 	$(if $(filter amd64 arm64,$(ARCH)),,$(error ARCH must be amd64 or arm64, not '$(ARCH)'))
-	CGO_ENABLED=0 GOARCH=$(ARCH) $(GO) build -trimpath -o bin/$(ARCH)/shunt ./cmd/shunt
+	CGO_ENABLED=0 GOARCH=$(ARCH) $(BUILD) -o bin/$(ARCH)/shunt ./cmd/shunt
 	packaging/deb/build bin/$(ARCH)/shunt $(ARCH) bin
 
 demo: build

@@ -1,10 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"runtime"
-	"runtime/debug"
 	"text/tabwriter"
 
 	"github.com/urfave/cli/v2"
@@ -13,26 +13,20 @@ import (
 // build is the output of "shunt version --json".
 type build struct {
 	Version string `json:"version"`
-	// Commit is left out of a binary that was not built in a Git checkout.
+	// Commit is left out of a binary that was not built by make in a Git checkout.
 	Commit   string `json:"commit,omitempty"`
 	Go       string `json:"go"`
 	Platform string `json:"platform"`
 }
 
+// The Makefile sets these.
+var stampedVersion, stampedCommit string
+
 func thisBuild() build {
-	b := build{Version: "unknown", Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
-	if info, ok := debug.ReadBuildInfo(); ok {
-		b.Version = info.Main.Version
-		for _, setting := range info.Settings {
-			if setting.Key == "vcs.revision" {
-				b.Commit = setting.Value
-			}
-		}
-	}
-	return b
+	return build{Version: version(), Commit: stampedCommit, Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
 }
 
-func version() string { return thisBuild().Version }
+func version() string { return cmp.Or(stampedVersion, "unknown") }
 
 func versionCommand() *cli.Command {
 	return &cli.Command{

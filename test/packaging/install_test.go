@@ -70,7 +70,7 @@ func TestInstallations(t *testing.T) {
 	native := deb(runtime.GOARCH)
 
 	run(t, folder, "dpkg-deb", "--raw-extract", deb("arm64"), "arm64")
-	check(t, matches(readFile(t, folder+"/arm64/DEBIAN/control"), "\nArchitecture: arm64\n"))
+	check(t, matches(readFile(t, folder+"/arm64/DEBIAN/control"), `\nVersion: \d.*\nArchitecture: arm64\n`))
 	binary, err := elf.Open(folder + "/arm64/usr/bin/shunt")
 	check(t, err)
 	defer binary.Close()
