@@ -12,33 +12,53 @@ import (
 
 func benchCommand() *cli.Command {
 	return &cli.Command{
-		Name:        "bench",
-		Usage:       "measure a bare wire, Open vSwitch and the fast path on two sealed nodes",
-		Description: "Workloads: " + strings.Join(bench.Names(), ", "),
+		Name:  "bench",
+		Usage: "measure a bare wire, Open vSwitch and the fast path on two sealed nodes",
+		Description: "Workloads: " + strings.Join(bench.Names(), ", ") +
+			"\n\nExamples:\n  shunt bench --only vxlan-udp,fip-udp\n  shunt bench --from bench.json --plot bench.svg",
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 			&cli.StringSliceFlag{Name: "only", Usage: "run only the workloads `NAME,...`"},
+			&cli.StringFlag{Name: "plot", TakesFile: true, Usage: "also draw the results as a chart in `FILE.svg`"},
+			&cli.StringFlag{Name: "from", TakesFile: true, Usage: "measure nothing, and show the report that --json saved in `FILE`"},
 		},
 		Action: func(c *cli.Context) error {
-			binary, err := os.Executable()
+			report, err := benchReport(c)
 			if err != nil {
 				return err
-			}
-			options := bench.Options{Binary: binary, Only: c.StringSlice("only"), Unit: bench.Nanoseconds, Progress: c.App.ErrWriter}
-			// scripts/guest sets this where it makes the clock count instructions.
-			if os.Getenv("ICOUNT") != "" {
-				options.Unit = bench.Instructions
-			}
-			report, err := bench.Run(c.Context, options)
-			if err != nil {
-				return blameInterrupt(c.Context, err)
 			}
 			if c.Bool("json") {
 				encoder := json.NewEncoder(c.App.Writer)
 				encoder.SetIndent("", "  ")
-				return encoder.Encode(report)
+				err = encoder.Encode(report)
+			} else {
+				err = report.WriteTable(c.App.Writer)
 			}
-			return report.WriteTable(c.App.Writer)
+			// The chart comes last, so that a bad path does not cost the measurements.
+			if err != nil || !c.IsSet("plot") {
+				return err
+			}
+			return report.WritePlot(c.String("plot"))
 		},
 	}
+}
+
+func benchReport(c *cli.Context) (*bench.Report, error) {
+	if c.IsSet("from") {
+		return bench.ReadReport(c.String("from"), c.StringSlice("only"))
+	}
+	binary, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	options := bench.Options{Binary: binary, Only: c.StringSlice("only"), Unit: bench.Nanoseconds, Progress: c.App.ErrWriter}
+	// scripts/guest sets this where it makes the clock count instructions.
+	if os.Getenv("ICOUNT") != "" {
+		options.Unit = bench.Instructions
+	}
+	report, err := bench.Run(c.Context, options)
+	if err != nil {
+		return nil, blameInterrupt(c.Context, err)
+	}
+	return report, nil
 }

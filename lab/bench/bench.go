@@ -48,6 +48,7 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 		return nil, err
 	}
 	defer l.Close()
+	fmt.Fprintf(options.Progress, "building two nodes for %d measurements\n", 3*len(chosen))
 	cluster, err := deploy(ctx, l, options.Binary)
 	if err != nil {
 		return nil, err

@@ -1,0 +1,154 @@
+package bench
+
+import (
+	"bytes"
+	_ "embed"
+	"encoding/json"
+	"encoding/xml"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"text/template"
+
+	"shunt/lab"
+)
+
+// ReadReport reads a report that was saved as JSON. If only names workloads, it keeps just those.
+func ReadReport(path string, only []string) (*Report, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	report := new(Report)
+	if err = json.Unmarshal(text, report); err == nil {
+		err = report.check()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s is not a report of shunt bench --json: %w", path, err)
+	}
+	for _, name := range only {
+		if !slices.ContainsFunc(report.Results, func(r Result) bool { return r.Name == name }) {
+			return nil, fmt.Errorf("%s has no workload %q", path, name)
+		}
+	}
+	report.Results = slices.DeleteFunc(report.Results, func(r Result) bool { return len(only) > 0 && !slices.Contains(only, r.Name) })
+	return report, nil
+}
+
+func (r *Report) check() error {
+	if len(r.Results) == 0 {
+		return errors.New("it has no results")
+	}
+	if r.Unit != Nanoseconds && r.Unit != Instructions {
+		return fmt.Errorf("its unit is %q, not %s or %s", r.Unit, Nanoseconds, Instructions)
+	}
+	for _, result := range r.Results {
+		if min(result.Wire, result.OVS, result.Shunt) <= 0 {
+			return fmt.Errorf("workload %q needs costs above zero for wire, ovs and shunt", result.Name)
+		}
+	}
+	return nil
+}
+
+//go:embed plot.svg.tmpl
+var plotText string
+
+// The template lays out what does not depend on the report, and these must agree with it.
+const (
+	plotTop, plotRow, plotFoot = 112, 46, 38
+	fullBar                    = 380
+)
+
+// captions say what one operation of a workload is.
+var captions = map[string]string{
+	"vxlan-udp":     "Small UDP packet, VXLAN",
+	"vxlan-rr":      "TCP round trip, VXLAN",
+	"vxlan-bulk":    "TCP bulk, 64 KiB, VXLAN",
+	"vxlan-crr":     "New TCP connection, VXLAN",
+	"local-udp":     "Small UDP packet, one node",
+	"fip-udp":       "Small UDP packet, floating IP",
+	"fip-rr":        "TCP round trip, floating IP",
+	"fip-vxlan-udp": "UDP, floating IP and VXLAN",
+	"routed-udp":    "Small UDP packet, routed",
+}
+
+type chart struct {
+	Setting        string
+	Height, Footer int
+	Instructions   bool
+	Rows           []chartRow
+}
+
+type chartRow struct {
+	Y                  int
+	Name, Caption      string
+	Bars               [2]bar
+	Overhead, EndToEnd string
+}
+
+// A bar is Length long, of which the wire's cost takes the first Wire.
+type bar struct {
+	Class        string
+	Y            int
+	Wire, Length float64
+	Cost         string
+}
+
+// WritePlot draws the report in an SVG file. Each workload has a scale of its own, which starts at zero.
+func (r *Report) WritePlot(path string) error {
+	svg, err := r.plot()
+	if err == nil {
+		err = os.WriteFile(path, svg, 0o644)
+	}
+	if err != nil {
+		return fmt.Errorf("draw the chart: %w", err)
+	}
+	return nil
+}
+
+func (r *Report) plot() ([]byte, error) {
+	bottom := plotTop + plotRow*len(r.Results)
+	c := chart{
+		Setting: fmt.Sprintf("Linux %s, %s", r.Kernel, lab.DescribeDatapath(r.Datapath)),
+		Height:  bottom + plotFoot, Footer: bottom, Instructions: r.Unit == Instructions,
+	}
+	for i, result := range r.Results {
+		scale := fullBar / max(result.OVS, result.Shunt)
+		// Noise can put a path below the wire.
+		newBar := func(class string, y int, cost float64) bar {
+			return bar{class, y, round(scale*min(result.Wire, cost), 1), round(scale*cost, 1), thousands(cost)}
+		}
+		row := chartRow{
+			Y: plotTop + plotRow*i, Name: result.Name, Caption: captions[result.Name],
+			Bars:     [2]bar{newBar("ovs", 8, result.OVS), newBar("shunt", 24, result.Shunt)},
+			Overhead: "–", EndToEnd: fmt.Sprintf("%.2f×", result.OVS/result.Shunt),
+		}
+		if result.OverheadRatio != nil {
+			row.Overhead = fmt.Sprintf("%.1f×", *result.OverheadRatio)
+		}
+		c.Rows = append(c.Rows, row)
+	}
+	plot, err := template.New("plot").Funcs(template.FuncMap{"text": xmlText}).Parse(plotText)
+	if err != nil {
+		return nil, err
+	}
+	var svg bytes.Buffer
+	err = plot.Execute(&svg, c)
+	return svg.Bytes(), err
+}
+
+func xmlText(text string) string {
+	var escaped bytes.Buffer
+	_ = xml.EscapeText(&escaped, []byte(text)) // A buffer takes every write.
+	return escaped.String()
+}
+
+func thousands(value float64) string {
+	text := strconv.FormatFloat(value, 'f', 0, 64)
+	for i := len(text) - 3; i > 0; i -= 3 {
+		text = text[:i] + "," + text[i:]
+	}
+	return text
+}
