@@ -99,9 +99,15 @@ INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
 	return NULL;
 }
 
+/* Copies only the parts that the plan uses, and returns their seal. */
 INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
 {
-	return copy_sealed(mix(hash, key->tuple.dscp), to, from, WORDS(*to));
+	hash = copy_sealed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
+	if (READ_ONCE(to->routed))
+		hash = copy_sealed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
+	if (READ_ONCE(to->tunnelled))
+		hash = copy_sealed(hash, &to->tunnel, &from->tunnel, WORDS(to->tunnel));
+	return hash;
 }
 
 INLINE bool ticket_valid(void *map, const struct ticket *ticket)

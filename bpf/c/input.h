@@ -59,6 +59,8 @@ INLINE void miss(const struct node *node, struct packet *packet, const struct lo
 	enum errand errand = ERRAND_TALLY;
 	enum outcome obstacle;
 
+	/* Hides the value from the compiler, which would otherwise prepare this switch at every check of a hit. */
+	asm volatile("" : "+r"(outcome));
 	switch (outcome) {
 	case MISS_renewal:
 		/* The lease runs on, and has time for a few more tries if this one is lost. */

@@ -27,6 +27,8 @@ struct prediction {
 	__u32 zero;
 };
 
+_Static_assert(WORDS(struct prediction) <= MAX_WORDS, "the seal must cover the largest object");
+
 struct note {
 	struct prediction prediction;
 	__u64 seal;

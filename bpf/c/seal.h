@@ -11,16 +11,19 @@
 
 #include "base.h"
 
+/* A loop with a constant bound. The compiler unrolls before it inlines, and would otherwise leave it rolled. */
+#define MAX_WORDS 16
+#define FOR_WORDS(i, count) UNROLLED for (unsigned int i = 0; i < MAX_WORDS; i++) if (i < (count))
+
+/* A product's best-mixed bits are its highest. The swap brings them down, in one instruction. */
 INLINE __u64 mix(__u64 hash, __u64 word)
 {
-	hash = (hash ^ word) * 0x9e3779b97f4a7c15ULL;
-	return hash ^ (hash >> 32);
+	return __builtin_bswap64((hash ^ word) * 0x9e3779b97f4a7c15ULL);
 }
 
 INLINE __u64 mix_words(__u64 hash, const void *from, const unsigned int count)
 {
-	UNROLLED
-	for (unsigned int i = 0; i < count; i++)
+	FOR_WORDS(i, count)
 		hash = mix(hash, ((const __u64 *)from)[i]);
 	return hash;
 }
@@ -28,8 +31,7 @@ INLINE __u64 mix_words(__u64 hash, const void *from, const unsigned int count)
 /* Copies count words, reading each once, and returns their seal. */
 INLINE __u64 copy_sealed(__u64 hash, void *to, const void *from, const unsigned int count)
 {
-	UNROLLED
-	for (unsigned int i = 0; i < count; i++) {
+	FOR_WORDS(i, count) {
 		__u64 word = READ_ONCE(((const __u64 *)from)[i]);
 
 		((__u64 *)to)[i] = word;
@@ -42,8 +44,7 @@ INLINE bool words_equal(const void *a, const void *b, const unsigned int count)
 {
 	__u64 difference = 0;
 
-	UNROLLED
-	for (unsigned int i = 0; i < count; i++)
+	FOR_WORDS(i, count)
 		difference |= ((const __u64 *)a)[i] ^ ((const __u64 *)b)[i];
 	return !difference;
 }
