@@ -18,19 +18,14 @@ const (
 	setUpTimeout = 3 * time.Minute
 	// warmUp lets OVS install its megaflows, the fast path confirm its flows, and TCP open its window.
 	warmUp = 100 * time.Millisecond
-	// window is a whole lease, so that every sample pays for renewing one, and for the daemons' periodic work.
+	// window is a whole lease, so that a flow has to renew one to keep its hit rate.
 	window = model.DefaultLease
+	// The cost is the median of this many slices of the window. The daemons' periodic checks are not per packet, and
+	// in a mean they would weigh on whichever path happened to be measured just then.
+	samples = 20
 	// firstPort starts the range that the topology's security group allows.
 	firstPort = 5000
 )
-
-// samples returns how many windows to take the median of. Time is noisy, but counts of instructions repeat.
-func (u Unit) samples() int {
-	if u == Instructions {
-		return 1
-	}
-	return 3
-}
 
 // meter measures workloads on a cluster, whichever path carries them.
 type meter struct {
@@ -82,8 +77,8 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 		return got, err
 	}
 	var costs []float64
-	for range m.unit.samples() {
-		sample, err := generator.Run(ctx, window)
+	for range samples {
+		sample, err := generator.Run(ctx, window/samples)
 		if err != nil {
 			return got, err
 		}
