@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"strings"
@@ -130,8 +131,13 @@ func (p *pass) fits(link netlink.Link, device *router.Device) bool {
 func (p *pass) plugInternal(ctx context.Context, device *router.Device, spec ovs.PortSpec) error {
 	p.node.plugging.RLock()
 	defer p.node.plugging.RUnlock()
-	if err := p.node.db.AddPort(ctx, spec); err != nil {
-		return err
+	// A pass that gave up waiting may have left the port. Making it anew each time would never outrun a slow switch.
+	iface, _ := p.node.db.Interface(spec.Name)
+	if iface.Bridge != spec.Bridge || iface.Type != spec.Type || iface.OFPort == 0 ||
+		!maps.Equal(iface.ExternalIDs, spec.ExternalIDs) || !existsOutside(spec.Name) {
+		if err := p.node.db.AddPort(ctx, spec); err != nil {
+			return err
+		}
 	}
 	link, err := netlink.LinkByName(device.Name)
 	if err != nil {

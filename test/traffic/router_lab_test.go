@@ -70,6 +70,8 @@ type routerLab struct {
 
 func newRouterLab(t *testing.T, options lab.Options) *routerLab {
 	t.Helper()
+	// Under emulation, ovs-vswitchd can take longer than the default to make a port.
+	options.Config += "\n[ovs]\novsdb_timeout = 60"
 	cluster := labtest.Deploy(t, routerTopology, options)
 	r := &routerLab{cloud{cluster, t, new(uint16(5000))}, cluster.Member("node1")}
 	r.must(r.Outside.AddAddress(lab.GuestNIC, netip.MustParsePrefix("2001:db8::1/64"), netip.MustParsePrefix("198.51.100.1/24")))
