@@ -68,17 +68,21 @@ test-unit:
 
 test-traffic: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -p 1 -timeout 20m ./test/lab ./test/check ./test/trace ./test/metrics ./test/traffic ./test/packaging
+	$(GO) test -tags e2e -count=1 -p 1 -timeout 20m $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
 
 test-neutron: build
 	scripts/install-packages lab test
 	$(GO) test -tags e2e -count=1 -timeout 30m ./test/neutron
 
+# Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
+GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestFloatingIPs|TestExplain
+
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
 	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./loader ./test/traffic
-	scripts/guest env SHUNT_BIN=$(SHUNT_BIN) sh -c 'bin/loader.test && cd test/traffic && ../../bin/traffic.test -test.timeout 45m'
+	scripts/guest env SHUNT_BIN=$(SHUNT_BIN) sh -c \
+		'bin/loader.test -test.run "$(GUEST_LOADER_TESTS)" && cd test/traffic && ../../bin/traffic.test -test.v -test.timeout 45m'
 
 clean:
 	rm -rf bin

@@ -50,7 +50,7 @@ func listFlows(c *cli.Context) error {
 	before, err := diagnose.SampleFlows(node.pinPath)
 	for ticks := time.Tick(rateInterval); err == nil; {
 		select {
-		case <-c.Context.Done():
+		case <-c.Done():
 			return nil
 		case <-ticks:
 		}
@@ -60,7 +60,7 @@ func listFlows(c *cli.Context) error {
 		}
 		// The maps can be read without an agent. Devices then stand for their ports.
 		status, statusErr := admin.Query[admin.SwitchStatus](c.Context, node.runDir, admin.L2)
-		if statusErr != nil && !errors.Is(statusErr, admin.ErrNotRunning) && c.Context.Err() == nil {
+		if statusErr != nil && !errors.Is(statusErr, admin.ErrNotRunning) && c.Err() == nil {
 			return statusErr
 		}
 		talkers := slices.DeleteFunc(diagnose.Talkers(before, now, status.Ports), func(t diagnose.Talker) bool {
