@@ -38,8 +38,9 @@ routers:
 
 type site struct {
 	*lab.Cluster
-	node   *lab.Member
-	l2, l3 endpoint
+	node       *lab.Member
+	l2, l3     endpoint
+	prometheus *prometheus
 }
 
 func TestMonitoring(t *testing.T) {
@@ -47,11 +48,16 @@ func TestMonitoring(t *testing.T) {
 		Accelerate: true, Config: "[DEFAULT]\nperiodic_interval = 1\nenable_metadata_proxy = false",
 	})
 	node := cluster.Member("node")
-	s := site{cluster, node, endpoint{node.Namespace, model.DefaultL2MetricsAddress}, endpoint{node.Namespace, model.DefaultL3MetricsAddress}}
+	s := site{
+		cluster, node,
+		endpoint{node.Namespace, model.DefaultL2MetricsAddress}, endpoint{node.Namespace, model.DefaultL3MetricsAddress},
+		startPrometheus(t, node),
+	}
 	// Each step starts from where the one before it has left the node.
 	_ = t.Run("ports and routers", s.testState) &&
 		t.Run("fast path", s.testFastPath) &&
 		t.Run("quiet log", s.testQuiet) &&
+		t.Run("dashboard", s.testDashboard) &&
 		t.Run("outage of OVS", s.testOutage) &&
 		t.Run("addresses", s.testAddresses) &&
 		t.Run("stuck loop", s.testStuck)
@@ -149,6 +155,9 @@ func (s site) testOutage(t *testing.T) {
 		s.l2.awaitAtLeast(t, "shunt_reconcile_errors_total", failures+1)
 		s.l2.awaitProbe(t, "/readyz", http.StatusServiceUnavailable, daemon.name)
 		s.l2.awaitProbe(t, "/healthz", http.StatusOK, "ok")
+		await(t, func() error {
+			return s.prometheus.expectData(fmt.Sprintf(`ALERTS{alertname="ShuntOVSDisconnected",daemon=%q}`, daemon.name))
+		})
 
 		must(t, daemon.start(t.Context()))
 		s.l2.awaitValue(t, connected, 1)

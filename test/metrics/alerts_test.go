@@ -1,5 +1,4 @@
-// Package metrics tests what the agents show to a monitoring system. test/neutron runs the dashboard's queries,
-// because some of them need a server.
+// Package metrics tests what the agents show to a monitoring system.
 package metrics
 
 import (
@@ -37,8 +36,7 @@ func TestPromtoolAcceptsTheAlerts(t *testing.T) {
 	}
 }
 
-// The rules' tests make up their series, so they would pass with a metric that no agent has. The manual's table is
-// held equal to the code in package admin.
+// The rules' tests make up their series, so they would pass with a metric that no agent has.
 func TestEveryAlertIsTestedAndRestsOnRealMetrics(t *testing.T) {
 	rules, tests := read(t, filepath.Join(rulesDir, "alerts.yml")), read(t, filepath.Join(rulesDir, "alerts_test.yml"))
 	manual := read(t, "../../docs/metrics.md")
@@ -51,7 +49,14 @@ func TestEveryAlertIsTestedAndRestsOnRealMetrics(t *testing.T) {
 			t.Errorf("%s must be in alerts_test.yml and in docs/metrics.md", alert[1])
 		}
 	}
-	for _, metric := range regexp.MustCompile(`shunt_\w+`).FindAllString(rules, -1) {
+	expectKnownMetrics(t, rules)
+}
+
+// expectKnownMetrics relies on the manual's table, which a test in package admin holds equal to the code.
+func expectKnownMetrics(t *testing.T, queries string) {
+	t.Helper()
+	manual := read(t, "../../docs/metrics.md")
+	for _, metric := range regexp.MustCompile(`shunt_\w+`).FindAllString(queries, -1) {
 		if !strings.Contains(manual, "| `"+strings.TrimSuffix(metric, "_bucket")+"` |") {
 			t.Errorf("no agent has the metric %s", metric)
 		}
