@@ -48,8 +48,8 @@ func (db *DB) rehearse(txn *Txn) {
 	}
 }
 
-func (s *rehearsal) note(place string, action model.Action, kind, format string, args ...any) {
-	s.changes = append(s.changes, model.Change{Place: place, Action: action, Kind: kind, Text: fmt.Sprintf(format, args...)})
+func (s *rehearsal) note(place string, action model.Action, kind, text string) {
+	s.changes = append(s.changes, model.Change{Place: place, Action: action, Kind: kind, Text: text})
 }
 
 func (s *rehearsal) newID() uuid {
@@ -62,12 +62,12 @@ func (t *Txn) intend(i intent) { t.intents = append(t.intents, i) }
 func addsBridge(spec BridgeSpec) intent {
 	return func(s *rehearsal, r *replica) {
 		r.bridges[s.newID()] = &bridgeRow{Name: spec.Name, DatapathType: string(spec.Datapath)}
-		s.note(spec.Name, model.Add, "bridge", "%s", spec.Name)
+		s.note(spec.Name, model.Add, "bridge", spec.Name)
 	}
 }
 
 func altersBridge(name, text string) intent {
-	return func(s *rehearsal, _ *replica) { s.note(name, model.Alter, "bridge", "%s", text) }
+	return func(s *rehearsal, _ *replica) { s.note(name, model.Alter, "bridge", text) }
 }
 
 // addsPort gives the port a number that is free. OVS may pick another.
@@ -88,7 +88,7 @@ func addsPort(spec PortSpec) intent {
 				r.parent[port] = id
 			}
 		}
-		s.note(spec.Bridge, model.Add, "port", "%s", spec.describe())
+		s.note(spec.Bridge, model.Add, "port", spec.describe())
 	}
 }
 
@@ -99,7 +99,7 @@ func altersPort(spec PortSpec) intent {
 	return func(s *rehearsal, r *replica) {
 		row := r.interfaces[r.interfaceByName[spec.Name]]
 		row.Type, row.Options = spec.Type, spec.Options
-		s.note(spec.Bridge, model.Alter, "port", "%s", spec.describe())
+		s.note(spec.Bridge, model.Alter, "port", spec.describe())
 	}
 }
 
@@ -107,14 +107,14 @@ func removesPort(iface Interface) intent {
 	return func(s *rehearsal, r *replica) {
 		delete(r.interfaces, r.interfaceByName[iface.Name])
 		delete(r.interfaceByName, iface.Name)
-		s.note(iface.Bridge, model.Remove, "port", "%s", iface.Name)
+		s.note(iface.Bridge, model.Remove, "port", iface.Name)
 	}
 }
 
 func tagsPort(port Port, vlan model.LocalVLAN, config map[string]string) intent {
 	return func(s *rehearsal, r *replica) {
 		text := fmt.Sprintf("%s tag=%d%s", port.Name, vlan, describeKeys("other_config", config))
-		s.note(r.bridges[r.parent[port.id]].Name, model.Alter, "port", "%s", text)
+		s.note(r.bridges[r.parent[port.id]].Name, model.Alter, "port", text)
 	}
 }
 
