@@ -49,6 +49,8 @@ func (c *Config) optionsRead() map[key]bool {
 	probe := Config{files: c.files, commandLine: c.commandLine, hostname: c.hostname, read: map[key]bool{}}
 	_, _ = probe.Switch()
 	_, _ = probe.Router()
+	_, _ = probe.SwitchMonitoring()
+	_, _ = probe.RouterMonitoring()
 	_, _ = probe.RPC()
 	_, _ = probe.FastPath()
 	_, _ = probe.RunDir()

@@ -124,7 +124,8 @@ func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
 	var settings model.SwitchSettings
 	if !p.configure(c, checker, "neutron-openvswitch-agent", func() (err error) {
 		settings, err = p.switchSettings()
-		return err
+		_, monitoringErr := p.config.SwitchMonitoring()
+		return errors.Join(err, monitoringErr)
 	}) {
 		return p
 	}
@@ -152,7 +153,8 @@ func checkL3(c *cli.Context, checker diagnose.Checker) {
 	var settings model.RouterSettings
 	if !p.configure(c, checker, "neutron-l3-agent", func() (err error) {
 		settings, err = p.config.Router()
-		return err
+		_, monitoringErr := p.config.RouterMonitoring()
+		return errors.Join(err, monitoringErr)
 	}) {
 		return
 	}

@@ -12,8 +12,7 @@ import (
 
 const extraConfig = lab.StateDir + "/extra.conf"
 
-// A fault is something that goes wrong on real nodes. The wrong broker password is staged beside the real broker, in
-// test/neutron.
+// A fault is something that goes wrong on real nodes.
 type fault struct {
 	name string
 	// command must succeed before the fault is staged, and name the cause after. faulty replaces it then, if set.
