@@ -164,6 +164,9 @@ func (m match) String() string {
 	}
 	if m.icmpCode != nil {
 		f.add("icmp_code=%d", *m.icmpCode)
+	} else if m.ndTarget.IsValid() {
+		// Without the code, OVS leaves the target out of the kernel's cached flow, which then passes any target.
+		f.add("icmp_code=0")
 	}
 	f.prefix("nd_target", m.ndTarget)
 	return f.String()
