@@ -53,19 +53,34 @@ INLINE bool mac_is_group(const __u8 *mac)
 	return mac[0] & 1;
 }
 
-/* Folds a sum of 32-bit words into the 16-bit one's complement sum. */
+INLINE __u64 csum_carry(__u64 sum)
+{
+	return (sum & 0xffff) + (sum >> 16);
+}
+
+/* Folds a sum of up to eight 32-bit words into the 16-bit one's complement sum. */
 INLINE __u16 csum_fold(__u64 sum)
 {
-	sum = (sum & 0xffffffff) + (sum >> 32);
-	sum = (sum & 0xffff) + (sum >> 16);
-	sum = (sum & 0xffff) + (sum >> 16);
+	sum = csum_carry(csum_carry(sum));
 	return sum + (sum >> 16);
 }
 
-/* Returns 0xffff for an intact header without options. */
-INLINE __u16 ip_sum(const struct iphdr *ip)
+/* Adds up a header without options. */
+INLINE __u64 ip_words(const struct iphdr *ip)
 {
 	const __u32 *w = (const __u32 *)ip;
 
-	return csum_fold((__u64)w[0] + w[1] + w[2] + w[3] + w[4]);
+	return (__u64)w[0] + w[1] + w[2] + w[3] + w[4];
+}
+
+INLINE void ip_set_checksum(struct iphdr *ip)
+{
+	ip->check = 0;
+	ip->check = ~csum_fold(ip_words(ip));
+}
+
+/* Two carries leave at most 0x10007, so a third could not lead to 0xffff. */
+INLINE bool ip_intact(const struct iphdr *ip)
+{
+	return csum_carry(csum_carry(ip_words(ip))) == 0xffff;
 }

@@ -112,7 +112,9 @@ INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, 
 
 INLINE bool ticket_valid(void *map, const struct ticket *ticket)
 {
-	return generation_in(map, ticket->slot) == ticket->generation;
+	const __u32 *generation = bpf_map_lookup_elem(map, &ticket->slot);
+
+	return generation && READ_ONCE(*generation) == ticket->generation;
 }
 
 /* Copies the flow's plan and says whether its lease holds. */

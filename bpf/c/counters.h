@@ -82,9 +82,9 @@ struct tally {
 	__u64 misses;
 };
 
-INLINE void tally(void *map, __u32 slot, const bool hit)
+INLINE void tally(void *map, const __u32 *slot, const bool hit)
 {
-	struct tally *tally = bpf_map_lookup_elem(map, &slot);
+	struct tally *tally = bpf_map_lookup_elem(map, slot);
 
 	if (tally && hit)
 		tally->hits++;

@@ -10,29 +10,22 @@ INLINE const struct node *this_node(void)
 	return bpf_map_lookup_elem(&node, &(__u32){ 0 });
 }
 
-/* The result of looking a parsed packet up. */
-struct lookup {
-	__u64 hash;
-	struct flow *flow;
-};
-
-/* Returns HIT, and the plan, if the packet may be forwarded now. Changes nothing. */
-INLINE enum outcome look_up(const struct node *node, const struct packet *packet, struct lookup *found,
+/* Returns HIT, and the plan, if the packet may be forwarded now. Sets flow to its entry, or NULL. Changes nothing. */
+INLINE enum outcome look_up(const struct node *node, const struct packet *packet, struct flow **flow,
 			    struct plan *plan)
 {
-	__u64 now = bpf_jiffies64();
+	__u64 now = bpf_jiffies64(), hash = flow_hash(node, &packet->key);
 
-	found->hash = flow_hash(node, &packet->key);
-	found->flow = flow_find(found->hash, &packet->key);
+	*flow = flow_find(hash, &packet->key);
 	if (is_tcp_control(packet))
 		return MISS_tcp_control;
-	if (!found->flow || !flow_leased(found->flow, found->hash, &packet->key, now, plan))
+	if (!*flow || !flow_leased(*flow, hash, &packet->key, now, plan))
 		return MISS_unconfirmed;
 	if (packet->wire_size > plan->mtu || (plan->tunnelled && packet->length > 0xffff - VXLAN_OVERHEAD))
 		return MISS_oversize;
 	if (plan->routed && packet->ttl <= 1)
 		return MISS_ttl;
-	return now < found->flow->renew_at ? HIT : MISS_renewal;
+	return now < (*flow)->renew_at ? HIT : MISS_renewal;
 }
 
 INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct packet *packet)
@@ -44,28 +37,28 @@ INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct p
 		counted->hits++;
 		counted->bytes += bytes;
 	}
-	tally(&tallies, plan->input.slot, true);
+	tally(&tallies, &plan->input.slot, true);
 	if (plan->routed)
-		tally(&router_tallies, plan->rewrite.router.slot, true);
-	if (flow) {
-		flow->packets++;
-		flow->bytes += bytes;
-	}
+		tally(&router_tallies, &plan->rewrite.router.slot, true);
+	flow->packets++;
+	flow->bytes += bytes;
 }
 
 /* Does what a packet that takes the slow path calls for, and counts it. */
-INLINE void miss(const struct node *node, struct packet *packet, const struct lookup *found, enum outcome outcome)
+INLINE void miss(const struct node *node, struct packet *packet, enum outcome outcome)
 {
 	enum errand errand = ERRAND_TALLY;
 	enum outcome obstacle;
+	struct flow *flow;
 
 	/* Hides the value from the compiler, which would otherwise prepare this switch at every check of a hit. */
 	asm volatile("" : "+r"(outcome));
 	switch (outcome) {
 	case MISS_renewal:
 		/* The lease runs on, and has time for a few more tries if this one is lost. */
-		if (found->flow)
-			found->flow->renew_at = bpf_jiffies64() + node->lease_jiffies / 16 + 1;
+		flow = flow_find(flow_hash(node, &packet->key), &packet->key);
+		if (flow)
+			flow->renew_at = bpf_jiffies64() + node->lease_jiffies / 16 + 1;
 		errand = ERRAND_NOTE;
 		break;
 	case MISS_unconfirmed:
@@ -73,7 +66,7 @@ INLINE void miss(const struct node *node, struct packet *packet, const struct lo
 		break;
 	case MISS_tcp_control:
 		/* After a SYN conntrack has to see the rest of the handshake; after an RST, any sign of life. */
-		if (packet->tcp_flags & (TCP_SYN | TCP_RST) && flow_end(found->hash, &packet->key) &&
+		if (packet->tcp_flags & (TCP_SYN | TCP_RST) && flow_end(flow_hash(node, &packet->key), &packet->key) &&
 		    packet->tcp_flags & TCP_RST)
 			errand = ERRAND_RECORD_RESET;
 		break;

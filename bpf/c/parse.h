@@ -110,7 +110,7 @@ INLINE enum outcome parse_vxlan(const struct frame *frame, const struct vxlan_ou
 
 	if (outer->udp.check || outer->vxlan.flags != bpf_htonl(VXLAN_FLAGS_VNI) || vni & 0xff)
 		return MISS_tunnel_header;
-	if (inbound && (bpf_ntohs(outer->ip.tot_len) != length || ip_sum(&outer->ip) != 0xffff ||
+	if (inbound && (bpf_ntohs(outer->ip.tot_len) != length || !ip_intact(&outer->ip) ||
 			bpf_ntohs(outer->udp.len) != length - sizeof(outer->ip)))
 		return MISS_malformed;
 	packet->key.input.segment = vni >> 8;
@@ -172,7 +172,7 @@ INLINE enum outcome parse_ip(const struct frame *frame, const struct iphdr *ip, 
 	if (length != packet->length &&
 	    (length > packet->length || length < sizeof(*ip) || packet->length > ETH_ZLEN - ETH_HLEN))
 		return MISS_malformed;
-	if (ip_sum(ip) != 0xffff)
+	if (!ip_intact(ip))
 		return MISS_malformed;
 
 	IP(tuple->source) = ip->saddr;
@@ -201,7 +201,7 @@ INLINE enum outcome parse_frame(const struct frame *frame, const __u32 offset, s
 		return MISS_malformed;
 	macs_copy(packet->key.destination_mac, eth);
 
-	protocol = eth->h_proto;
+	protocol = *(const __be16 *)((const void *)eth + offsetof(struct ethhdr, h_proto)); /* Not byte by byte. */
 	if (protocol == bpf_htons(ETH_P_8021Q)) {
 		if (offset || !input->ifindex || input->segment || !(bpf_ntohs(tag->tci) & VLAN_ID_MASK))
 			return MISS_vlan_tag;

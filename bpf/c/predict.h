@@ -137,7 +137,7 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	network = input->network;
 	prediction.input.slot = input->slot;
 	if (errand != ERRAND_EXPLAIN)
-		tally(&tallies, prediction.input.slot, false);
+		tally(&tallies, &prediction.input.slot, false);
 	if (errand == ERRAND_TALLY)
 		return HIT;
 
@@ -167,7 +167,7 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	if (errand == ERRAND_EXPLAIN)
 		return outcome;
 	if (prediction.router.slot)
-		tally(&router_tallies, prediction.router.slot, false);
+		tally(&router_tallies, &prediction.router.slot, false);
 	if (outcome)
 		return outcome;
 	if (errand == ERRAND_NOTE)

@@ -24,10 +24,9 @@ INLINE void write_tunnel(struct ethhdr *eth, const struct tunnel *tunnel, const 
 	outer->ip.frag_off = tunnel->dont_fragment ? bpf_htons(IP_DONT_FRAGMENT) : 0;
 	outer->ip.ttl = tunnel->ttl;
 	outer->ip.protocol = IPPROTO_UDP;
-	outer->ip.check = 0;
 	outer->ip.saddr = IP(tunnel->source);
 	outer->ip.daddr = IP(tunnel->destination);
-	outer->ip.check = ~ip_sum(&outer->ip);
+	ip_set_checksum(&outer->ip);
 
 	outer->udp.source = bpf_htons(tunnel->source_port);
 	outer->udp.dest = bpf_htons(tunnel->destination_port);
@@ -92,7 +91,6 @@ INLINE __u16 write_routed(struct iphdr *ip, const struct rewrite *rewrite)
 	ip->saddr = source;
 	ip->daddr = destination;
 	ip->ttl--;
-	ip->check = 0;
-	ip->check = ~ip_sum(ip);
+	ip_set_checksum(ip);
 	return difference;
 }

@@ -62,18 +62,14 @@ INLINE bool resize_skb(struct __sk_buff *skb, const struct plan *plan, const str
 	return !bpf_skb_adjust_room(skb, change, BPF_ADJ_ROOM_MAC, flags);
 }
 
-INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct packet *packet)
+INLINE bool rewrite_skb(struct __sk_buff *skb, const struct plan *plan, struct packet *packet)
 {
-	struct frame frame;
-	struct iphdr *ip;
+	struct frame frame = frame_of_skb(skb);
+	struct iphdr *ip = write_front(&frame, plan, packet, false);
 
-	if (skb->vlan_present)
-		bpf_skb_vlan_pop(skb);
-	frame = frame_of_skb(skb);
-	ip = write_front(&frame, plan, packet, false);
 	/* The parser has seen these bytes; the checks are for the verifier. */
 	if (!ip || (void *)(ip + 1) > frame.end)
-		return TC_ACT_SHOT;
+		return false;
 
 	if (plan->routed) {
 		__u16 difference = write_routed(ip, &plan->rewrite);
@@ -87,6 +83,15 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 			bpf_l4_csum_replace(skb, transport + offsetof(struct udphdr, check), 0, difference,
 					    BPF_F_PSEUDO_HDR | BPF_F_MARK_MANGLED_0);
 	}
+	return true;
+}
+
+INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct packet *packet)
+{
+	if (skb->vlan_present)
+		bpf_skb_vlan_pop(skb);
+	if ((plan->routed || plan->tunnelled || packet->front != ETH_HLEN) && !rewrite_skb(skb, plan, packet))
+		return TC_ACT_SHOT;
 	if (plan->vlan_tag)
 		bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), plan->vlan_tag);
 
@@ -98,23 +103,22 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 INLINE int input_skb(struct __sk_buff *skb, const struct node *node, struct packet *packet, enum outcome outcome,
 		     const bool from_tunnel)
 {
-	struct lookup found = {};
-
 	if (!outcome) {
+		struct flow *flow;
 		struct plan plan;
 
-		outcome = look_up(node, packet, &found, &plan);
-		if (from_tunnel && found.flow && found.flow->in_stack)
-			found.flow->in_stack = false;
+		outcome = look_up(node, packet, &flow, &plan);
+		if (from_tunnel && flow && flow->in_stack)
+			flow->in_stack = false;
 		if (!outcome) {
 			if (resize_skb(skb, &plan, packet)) {
-				count_hit(found.flow, &plan, packet);
+				count_hit(flow, &plan, packet);
 				return forward_skb(skb, &plan, packet);
 			}
 			outcome = MISS_no_headroom;
 		}
 	}
-	miss(node, packet, &found, outcome);
+	miss(node, packet, outcome);
 	return TC_PASS;
 }
 
@@ -139,18 +143,18 @@ INLINE int input_vxlan(struct __sk_buff *skb, const struct node *node, const str
 {
 	__u8 outer_tos = outer->ip.tos;
 	struct packet packet = {};
-	struct lookup found;
+	struct flow *flow;
 	struct plan plan;
 
 	if (!switched_on() || parse_vxlan(frame, outer, true, &packet) || parse_skb(skb, VXLAN_OVERHEAD, &packet))
 		return TC_PASS;
-	if (!look_up(node, &packet, &found, &plan) && !skb->gso_size && !found.flow->in_stack &&
+	if (!look_up(node, &packet, &flow, &plan) && !skb->gso_size && !flow->in_stack &&
 	    ecn_survives(outer_tos, &packet) && resize_skb(skb, &plan, &packet)) {
-		count_hit(found.flow, &plan, &packet);
+		count_hit(flow, &plan, &packet);
 		return forward_skb(skb, &plan, &packet);
 	}
-	if (found.flow)
-		found.flow->in_stack = true;
+	if (flow)
+		flow->in_stack = true;
 	return TC_PASS;
 }
 

@@ -66,7 +66,6 @@ int shunt_xdp(struct xdp_md *xdp)
 	struct frame frame = frame_of_xdp(xdp);
 	const struct vxlan_outer *outer = NULL;
 	struct packet packet = {};
-	struct lookup found = {};
 	enum outcome outcome;
 
 	if (!node)
@@ -87,19 +86,20 @@ int shunt_xdp(struct xdp_md *xdp)
 	}
 
 	if (!outcome) {
+		struct flow *flow;
 		struct plan plan;
 
-		outcome = look_up(node, &packet, &found, &plan);
+		outcome = look_up(node, &packet, &flow, &plan);
 		if (!outcome) {
 			__s32 change = packet.front - front_of(&plan, true);
 
 			if (!change || !bpf_xdp_adjust_head(xdp, change)) {
-				count_hit(found.flow, &plan, &packet);
+				count_hit(flow, &plan, &packet);
 				return forward_xdp(xdp, &plan, &packet);
 			}
 			outcome = MISS_no_headroom;
 		}
 	}
-	miss(node, &packet, &found, outcome);
+	miss(node, &packet, outcome);
 	return XDP_PASS;
 }
