@@ -82,15 +82,13 @@ func (f *FastPath) attachXDP(ifindex maps.Ifindex, program *ebpf.Program) error 
 	})
 }
 
-// Detach takes the programs off a device, which need not exist any more. It reports whether that has freed the
-// place of the device's ingress qdisc.
-func (f *FastPath) Detach(ifindex maps.Ifindex) (freedQdisc bool, err error) {
+// Detach takes the programs off a device, which need not exist any more.
+func (f *FastPath) Detach(ifindex maps.Ifindex) error {
 	var errs []error
 	for _, at := range []point{xdpInput, tcIngress, tcEgress} {
 		errs = append(errs, unpinLink(linkPath(f.pinPath, ifindex, at)))
 	}
-	freedQdisc, err = detachFilters(ifindex)
-	return freedQdisc, errors.Join(append(errs, err)...)
+	return errors.Join(append(errs, detachFilters(ifindex))...)
 }
 
 // DetachAllBut takes the programs, an earlier agent's too, off every device but those to keep.

@@ -61,6 +61,8 @@ func wantBare(t *testing.T, device maps.Ifindex) {
 	if ids := attached(t, device); ids != nil {
 		t.Fatalf("device %d still runs programs %v", device, ids)
 	}
+	_, err := FreeIngress(device)
+	must(t, err)
 	qdiscs, err := netlink.QdiscList(deviceAt(device))
 	must(t, err)
 	if slices.ContainsFunc(qdiscs, func(q netlink.Qdisc) bool { return q.Type() == "clsact" }) {
@@ -89,8 +91,7 @@ func TestAttachmentsOutliveAndFollowTheAgent(t *testing.T) {
 				second.noTCX = noTCX
 				must(t, second.Attach(kept, PortRole))
 				must(t, netlink.LinkDel(deviceAt(unplugged)))
-				_, err := second.Detach(unplugged)
-				must(t, err)
+				must(t, second.Detach(unplugged))
 				must(t, second.DetachAllBut(func(device maps.Ifindex) bool { return device == kept }))
 				wantPort(t, second, kept)
 				wantBare(t, stale)
@@ -114,8 +115,10 @@ func TestADeviceWithAForeignFilterIsRefused(t *testing.T) {
 	if err := f.Attach(device, PortRole); !errors.Is(err, ErrForeignFilter) {
 		t.Fatalf("got %v, want ErrForeignFilter", err)
 	}
-	_, err := f.Detach(device)
-	must(t, err)
+	must(t, f.Detach(device))
+	if freed, err := FreeIngress(device); freed || err != nil {
+		t.Fatalf("freed %t, %v", freed, err)
+	}
 	if _, foreign, err := filtersAt(device, tcIngress); err != nil || !foreign {
 		t.Fatalf("the other filter is gone (%v)", err)
 	}

@@ -101,31 +101,37 @@ func addClsact(ifindex maps.Ifindex) error {
 	return err
 }
 
-// detachFilters also removes a qdisc that it leaves empty, because OVS needs its place to police the device.
-func detachFilters(ifindex maps.Ifindex) (freedQdisc bool, err error) {
-	var removed, inUse bool
+// detachFilters leaves the qdisc. The kernel stops a device while it adds or removes one, and that can lose packets.
+func detachFilters(ifindex maps.Ifindex) error {
 	for _, at := range []point{tcIngress, tcEgress} {
-		ours, foreign, err := filtersAt(ifindex, at)
+		ours, _, err := filtersAt(ifindex, at)
 		if err != nil {
-			return false, err
+			return err
 		}
-		inUse = inUse || foreign
 		if ours == nil {
 			continue
 		}
-		removed = true
-		attrs := ours.FilterAttrs
-		if err := netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: attrs, FilterType: ours.Type()}); !goneOrNil(err) {
-			return false, fmt.Errorf("remove a TC filter: %w", err)
+		if err := netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: ours.FilterAttrs, FilterType: ours.Type()}); !goneOrNil(err) {
+			return fmt.Errorf("remove a TC filter: %w", err)
 		}
 	}
-	if !removed || inUse {
-		return false, nil
+	return nil
+}
+
+// FreeIngress removes a clsact qdisc that has no filters, and reports whether there was one. OVS needs its place to
+// police the device.
+func FreeIngress(ifindex maps.Ifindex) (bool, error) {
+	for _, at := range []point{tcIngress, tcEgress} {
+		if ours, foreign, err := filtersAt(ifindex, at); err != nil || ours != nil || foreign {
+			return false, err
+		}
 	}
-	if err := netlink.QdiscDel(clsactOn(ifindex)); !goneOrNil(err) {
+	// The kernel refuses to delete a qdisc of another kind.
+	err := netlink.QdiscDel(clsactOn(ifindex))
+	if !goneOrNil(err) {
 		return false, fmt.Errorf("remove a clsact qdisc: %w", err)
 	}
-	return true, nil
+	return err == nil, nil
 }
 
 // goneOrNil accepts that the device, or another process that detaches, was quicker.
@@ -145,8 +151,7 @@ func detachFiltersBut(keep func(maps.Ifindex) bool) error {
 	for _, qdisc := range qdiscs {
 		ifindex := maps.Ifindex(qdisc.Attrs().LinkIndex)
 		if qdisc.Type() == "clsact" && !keep(ifindex) {
-			_, err := detachFilters(ifindex)
-			errs = append(errs, err)
+			errs = append(errs, detachFilters(ifindex))
 		}
 	}
 	return errors.Join(errs...)

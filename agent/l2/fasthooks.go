@@ -2,6 +2,7 @@ package l2
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"shunt/agent/model"
@@ -24,6 +25,8 @@ type hooks struct {
 
 	// due has the devices whose hooks are known to be wrong, and unchecked those that are to be looked at anyway.
 	due, unchecked set[maps.Ifindex]
+	// policed has the due devices on which OVS is to enforce a rate limit.
+	policed set[maps.Ifindex]
 	// refused says why a device could not be given its hooks.
 	refused map[maps.Ifindex]string
 	// swept says that no other devices have hooks.
@@ -129,12 +132,7 @@ func (f *accelerator) updateHook(ctx context.Context, device maps.Ifindex) {
 		}
 	}
 	if !wanted || refusal != "" {
-		freedQdisc, err := h.programs.Detach(device)
-		if freedQdisc {
-			// OVS may have failed to police the device while our qdisc was in the way, and retries only on a change.
-			err = f.agent.db.Apply(ctx, new(ovs.Txn))
-		}
-		if err != nil {
+		if err := errors.Join(h.programs.Detach(device), f.makeWayForPolicing(ctx, device)); err != nil {
 			f.agent.log.Warn("cannot take the fast path off a device", "ifindex", device, "error", err)
 		}
 	}
@@ -151,4 +149,25 @@ func (f *accelerator) updateHook(ctx context.Context, device maps.Ifindex) {
 		f.markAll()
 		f.showLimits()
 	}
+}
+
+// notePolicing has a device that OVS is to police cleared of whatever is in its way.
+func (h *hooks) notePolicing(iface ovs.Interface) {
+	if device := maps.Ifindex(iface.Index); device != 0 && isPoliced(iface) {
+		h.policed.add(device)
+		h.due.add(device)
+	}
+}
+
+func (f *accelerator) makeWayForPolicing(ctx context.Context, device maps.Ifindex) error {
+	policed := f.compiled.hooks.policed
+	if !policed.has(device) {
+		return nil
+	}
+	delete(policed, device)
+	if freed, err := loader.FreeIngress(device); !freed {
+		return err
+	}
+	// OVS has failed to police the device while the qdisc was in the way, and tries again only on a change.
+	return f.agent.db.Apply(ctx, new(ovs.Txn))
 }

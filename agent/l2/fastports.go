@@ -67,6 +67,7 @@ func (f *accelerator) updatePort(id model.PortID) (err error) {
 		filtered := f.agent.settings.Firewall != model.NoFirewall && p.answer.Filtered()
 		entry = &fastPort{Port: maps.Port{Port: p.answer, Filtered: filtered}, network: p.network.id}
 		s.ports[id] = entry
+		s.hooks.notePolicing(p.device)
 		f.fastNetwork(entry.network).ports.add(entry)
 		f.dirtyNetworks.add(entry.network)
 

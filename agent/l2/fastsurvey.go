@@ -67,6 +67,11 @@ func (f *accelerator) updateSurvey(ctx context.Context) error {
 
 	s.survey = now
 	s.hooks.setOthers(now.devices)
+	for _, iface := range f.agent.db.Interfaces() {
+		if _, hooked := old.devices[maps.Ifindex(iface.Index)]; hooked {
+			s.hooks.notePolicing(iface)
+		}
+	}
 	f.showLimits()
 	if now.obstacle != old.obstacle || !stdmaps.Equal(now.exits, old.exits) {
 		f.markAll()
@@ -121,10 +126,14 @@ func copyingBridges(bridges []ovs.Bridge) map[string]string {
 
 func isKernelDevice(iface ovs.Interface) bool { return iface.Type == "" || iface.Type == "system" }
 
+func isPoliced(iface ovs.Interface) bool {
+	return iface.PolicingRate != 0 || iface.PolicingPacketRate != 0
+}
+
 // interfaceObstacle says what OVS does to an interface's traffic that the fast path would not.
 func interfaceObstacle(iface ovs.Interface) string {
 	switch qos := iface.Port.QoSType; {
-	case iface.PolicingRate != 0 || iface.PolicingPacketRate != 0:
+	case isPoliced(iface):
 		return iface.Name + " has a rate limit"
 	// Nova gives every port a linux-noop row, only to keep OVS away from the device's qdisc.
 	case qos != "" && qos != "linux-noop":

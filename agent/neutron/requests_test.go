@@ -19,7 +19,7 @@ func expectRequests(t *testing.T, n *node, when string, want ...model.RequestID)
 func TestUpdatesNameOnlyTheRequestsThatChangeTheNode(t *testing.T) {
 	n := wiredNode(t)
 	pushPort := func(request model.RequestID, o object) {
-		n.view.pushed(portResource, push{Objects: []object{o}}, request)
+		n.pushed(portResource, push{Objects: []object{o}}, request)
 	}
 
 	pushPort("req-elsewhere", portObject(stranger, 1, "there", "ACTIVE"))
@@ -27,12 +27,12 @@ func TestUpdatesNameOnlyTheRequestsThatChangeTheNode(t *testing.T) {
 	expectRequests(t, n, "after pushes that change nothing here")
 
 	pushPort("req-joins", portObject(stranger, 2, "there", "ACTIVE", clients))
-	n.view.pushed(ruleResource, push{Objects: []object{ruleObject(fromAll)}}, "req-rule")
+	n.pushed(ruleResource, push{Objects: []object{ruleObject(fromAll)}}, "req-rule")
 	expectRequests(t, n, "after a new member and a new rule", "req-joins", "req-rule")
 
 	pushPort("req-regroup", portObject(vm, 2, "here", "ACTIVE", web, clients))
 	expectRequests(t, n, "while the port's new group is being pulled")
-	n.view.pulled(groupQuery, []string{uuid(clients)}, []object{newObject(clients, 1, fields{"rules": []fields{}})}, n.cache.tick())
+	n.pulled(groupQuery, []string{uuid(clients)}, []object{newObject(clients, 1, fields{"rules": []fields{}})}, n.cache.tick())
 	expectRequests(t, n, "once the group is there", "req-regroup")
 
 	if len(n.requests) > 0 {

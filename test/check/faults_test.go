@@ -118,7 +118,7 @@ func testFaults(n node) {
 			cause: []string{"find ovs-vswitchd", "fix: start ovs-vswitchd"},
 		},
 	} {
-		n.T.Run(f.name, on(n.cluster, f.test))
+		n.Run(f.name, on(n.cluster, f.test))
 	}
 }
 
