@@ -72,6 +72,9 @@ func checkBuild(pinPath string) (ebpf.MapID, error) {
 	if err := m.Lookup(only, &build); err != nil {
 		return 0, fmt.Errorf("read the map %s: %w", bpf.ShuntMapBuild, err)
 	}
+	if build == (bpf.ShuntBuild{}) { // The L2 agent is still loading.
+		return 0, fmt.Errorf("%w under %s", ErrNotLoaded, pinPath)
+	}
 	if build != bpf.Digest() {
 		return 0, errOtherBuild
 	}
