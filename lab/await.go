@@ -7,7 +7,11 @@ import (
 	"time"
 )
 
-const pollInterval = 25 * time.Millisecond
+// Polling slows down, so that under emulation it does not starve what it waits for.
+const (
+	firstPoll   = 25 * time.Millisecond
+	slowestPoll = 500 * time.Millisecond
+)
 
 // ErrExited says that a process has ended. Await does not retry it.
 var ErrExited = errors.New("exited")
@@ -15,7 +19,7 @@ var ErrExited = errors.New("exited")
 // Await calls check until it succeeds. If ctx ends first, the error holds check's last complaint.
 func Await(ctx context.Context, check func() error) error {
 	var last error
-	for {
+	for pause := firstPoll; ; pause = min(pause*5/4, slowestPoll) {
 		err := check()
 		if err == nil || errors.Is(err, ErrExited) {
 			return err
@@ -27,7 +31,7 @@ func Await(ctx context.Context, check func() error) error {
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("%w: %w", context.Cause(ctx), last)
-		case <-time.After(pollInterval):
+		case <-time.After(pause):
 		}
 	}
 }

@@ -19,7 +19,7 @@ import (
 )
 
 // patience bounds one wait. It allows for emulation on a busy machine.
-const patience = 90 * time.Second
+const patience = 3 * time.Minute
 
 // In cloudTopology a client may only open connections and a server may only accept them, so every reply depends on
 // conntrack. UDP port 7 is always open, for barriers. The red network repeats the blue one's addresses and MACs. The

@@ -4,6 +4,8 @@ package traffic_test
 
 import (
 	"bytes"
+	"cmp"
+	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
@@ -108,9 +110,23 @@ func (r *routerLab) arrival(probe routedProbe) []byte {
 				// A socket numbers its packets. The receiver's kernel checks their IP checksums.
 				clear(frame[ipv4IDOffset:][:2])
 				clear(frame[ipv4ChecksumOffset:][:2])
+				finishUDPChecksum(frame)
 			}
 			return frame
 		}
+	}
+}
+
+// finishUDPChecksum does a NIC's work on a frame whose checksum field holds the right seed for it. The kernel does
+// that work itself for a packet that goes up to ovs-vswitchd, so either path may show either form.
+func finishUDPChecksum(frame []byte) {
+	const addresses, datagram = 14 + 12, 14 + 20
+	sum := func(data []byte, initial uint32) uint16 {
+		return gopacket.FoldChecksum(gopacket.ComputeChecksum(data, initial))
+	}
+	field := frame[udpChecksumOffset:]
+	if seed := ^sum(frame[addresses:datagram], uint32(layers.IPProtocolUDP)+uint32(len(frame)-datagram)); binary.BigEndian.Uint16(field) == seed {
+		binary.BigEndian.PutUint16(field, cmp.Or(sum(frame[datagram:], 0), 0xffff))
 	}
 }
 
