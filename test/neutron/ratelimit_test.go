@@ -22,10 +22,10 @@ import (
 )
 
 // setPolicy gives a floating IP a QoS policy, for which gophercloud has no option.
-type setPolicy string
+type setPolicy struct{ id string }
 
 func (p setPolicy) ToFloatingIPUpdateMap() (map[string]any, error) {
-	return map[string]any{"floatingip": map[string]setPolicy{"qos_policy_id": p}}, nil
+	return map[string]any{"floatingip": map[string]string{"qos_policy_id": p.id}}, nil
 }
 
 func TestRateLimitsReachTheRouterSource(t *testing.T) {
@@ -54,7 +54,7 @@ func TestRateLimitsReachTheRouterSource(t *testing.T) {
 		GatewayInfo: &routers.GatewayInfo{NetworkID: s.external.id, QoSPolicyID: policy},
 	}).Extract())(t)
 	f := s.addFloatingIP(must(ports.Create(ctx, s.api, ports.CreateOpts{NetworkID: network.id}).Extract())(t).ID)
-	must(floatingips.Update(ctx, s.api, f.id, setPolicy(policy)).Extract())(t)
+	must(floatingips.Update(ctx, s.api, f.id, setPolicy{policy}).Extract())(t)
 
 	expectLimit := func(kbps uint32) {
 		t.Helper()
