@@ -76,13 +76,17 @@ test-neutron: build
 
 # Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
 GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestFloatingIPs|TestExplain
+# Two guests with one processor each get more done than one with two.
+GUEST_TRAFFIC := CPUS=1 ../../scripts/guest env SHUNT_BIN=$(SHUNT_BIN) ../../bin/traffic.test -test.v -test.timeout 50m
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
 	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./loader ./test/traffic
-	scripts/guest env SHUNT_BIN=$(SHUNT_BIN) sh -c \
-		'bin/loader.test -test.run "$(GUEST_LOADER_TESTS)" && cd test/traffic && ../../bin/traffic.test -test.v -test.timeout 45m'
+	scripts/guest bin/loader.test -test.run '$(GUEST_LOADER_TESTS)'
+	cd test/traffic && { $(GUEST_TRAFFIC) -test.run ^TestRouter >../../bin/guest-routers.log 2>&1 & routers=$$!; \
+		$(GUEST_TRAFFIC) -test.skip ^TestRouter; switch=$$?; \
+		wait $$routers; routers=$$?; cat ../../bin/guest-routers.log; exit $$((routers | switch)); }
 
 clean:
 	rm -rf bin
