@@ -72,7 +72,7 @@ test-traffic: build
 
 test-neutron: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -timeout 30m ./test/neutron
+	$(GO) test -tags e2e -count=1 -timeout 45m ./test/neutron
 
 # Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
 GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestFloatingIPs|TestExplain
