@@ -87,7 +87,7 @@ func (m *Member) Sync(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return m.L2.await(ctx, func() error {
+	err = m.L2.await(ctx, func() error {
 		status, err := m.SwitchStatus(ctx)
 		if err != nil {
 			return err
@@ -103,4 +103,9 @@ func (m *Member) Sync(ctx context.Context) error {
 		}
 		return m.L2.inSync(status.Status)
 	})
+	if err != nil {
+		return err
+	}
+	// The L3 agent may only now have maps to fill.
+	return m.L3.awaitSync(ctx)
 }

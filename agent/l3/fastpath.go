@@ -163,6 +163,9 @@ func accelerationOf(done outcome) admin.Acceleration {
 func (f *accelerator) status(id model.RouterID) admin.Acceleration {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if f.absence != "" && f.inCharge && f.settings.Enabled {
+		f.refresh() // The L2 agent may have loaded the programs since the last tick.
+	}
 	status := f.routers[id]
 	if f.absence != "" {
 		status = admin.Acceleration{Reason: f.absence}

@@ -3,6 +3,7 @@
 package trace
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -214,9 +215,17 @@ Fast path      yes, once the connection is established
 // The second node has no router, so nothing there says which neighbour is the gateway.
 func (c *cloud) testUnknownNextHop(t *testing.T) {
 	args := []string{"--from", "far", "--to", "10.2.0.11", "--port", "443"}
-	guessed := traceOn(t, c.Member("node2"), args...)
-	if guessed.path() != anyOut+"tunnel" || guessed.Steps[1].Stage != "next-hop" || !guessed.FastPath.Unknown {
-		t.Errorf("without --via: %+v", guessed)
+	// The flows of earlier cases give the next hop away until their leases end.
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	if err := lab.Await(ctx, func() error {
+		guessed := traceOn(t, c.Member("node2"), args...)
+		if guessed.path() != anyOut+"tunnel" || guessed.Steps[1].Stage != "next-hop" || !guessed.FastPath.Unknown {
+			return fmt.Errorf("without --via: %+v", guessed)
+		}
+		return nil
+	}); err != nil {
+		t.Error(err)
 	}
 	if told := traceOn(t, c.Member("node2"), append(args, "--via", "10.1.0.1")...); told.path() != anyOut+"tunnel" || !told.FastPath.Accelerated {
 		t.Errorf("with --via: %+v", told)
