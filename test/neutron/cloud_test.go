@@ -53,14 +53,15 @@ root_helper_daemon = sudo neutron-rootwrap-daemon /etc/neutron/rootwrap.conf
 thread_pool_size = 64
 `
 
-// Without automatic scheduling, an agent does not adopt what earlier tests have left behind.
+// Without automatic scheduling, an agent does not adopt what earlier tests have left behind. No node is on
+// the physical network "elsewhere".
 const serverConfig = `[DEFAULT]
 auth_strategy = noauth
 bind_host = 10.90.0.1
 api_paste_config = /etc/neutron/api-paste.ini
 api_workers = 1
 rpc_workers = 1
-service_plugins = router,qos,port_forwarding
+service_plugins = router,qos,port_forwarding,trunk,segments
 router_auto_schedule = false
 network_auto_schedule = false
 notify_nova_on_port_status_changes = false
@@ -70,14 +71,20 @@ connection = mysql+pymysql://root@localhost/neutron?unix_socket=` + databaseSock
 [quotas]
 quota_driver = neutron.db.quota.driver_null.DbQuotaDriverNull
 [ml2]
-type_drivers = flat,vxlan
+type_drivers = local,flat,vlan,vxlan,gre,geneve
 tenant_network_types = vxlan
 mechanism_drivers = openvswitch,l2population
 extension_drivers = port_security,qos
 [ml2_type_flat]
 flat_networks = external
+[ml2_type_vlan]
+network_vlan_ranges = external:100:199,elsewhere:100:109
 [ml2_type_vxlan]
-vni_ranges = 1:200
+vni_ranges = 1:300
+[ml2_type_gre]
+tunnel_id_ranges = 1:20
+[ml2_type_geneve]
+vni_ranges = 1:20
 `
 
 const brokerConfig = `listeners.tcp.1 = ` + brokerAddress + `
@@ -214,6 +221,11 @@ func (c *cloud) startDatabase(ctx context.Context) error {
 	_, err = c.controller.Run(ctx,
 		"neutron-db-manage", "--config-file", commonConfigPath, "--config-file", serverConfigPath, "upgrade", "heads")
 	return err
+}
+
+// sql goes behind the server's back.
+func (c *cloud) sql(ctx context.Context, statements string) (string, error) {
+	return c.controller.Run(ctx, "mariadb", "--no-defaults", "-S", databaseSocket, "--skip-column-names", "neutron", "-e", statements)
 }
 
 // awaitProcess is lab.Await that gives up when the process ends.

@@ -3,6 +3,7 @@
 package neutron
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,11 +32,20 @@ local_ip = %s
 bridge_mappings = external:` + lab.ExternalBridge + `
 [agent]
 tunnel_types = vxlan
-l2_population = %t
-arp_responder = %[3]t
 [securitygroup]
 firewall_driver = openvswitch
 `
+
+// Options for addNodeWith, which may be joined.
+const (
+	withL2Population = "[agent]\nl2_population = true\narp_responder = true\n"
+	withHybrid       = "[securitygroup]\nfirewall_driver = iptables_hybrid\n"
+)
+
+// withDVR makes both of a node's agents distributed. The mode is dvr, dvr_snat or dvr_no_external.
+func withDVR(mode string) string {
+	return withL2Population + "enable_distributed_routing = true\n[DEFAULT]\nagent_mode = " + mode + "\n"
+}
 
 // program is an agent that a node can run.
 type program struct {
@@ -44,6 +54,19 @@ type program struct {
 	// shunt is empty for a stock agent.
 	shunt   admin.Agent
 	options string
+	// accelerate has no meaning for a stock agent.
+	accelerate bool
+}
+
+// with returns the program with more options, which start with a section's name. To a node, it is another program.
+func (p program) with(options string) program {
+	p.options += options
+	return p
+}
+
+func (p program) unaccelerated() program {
+	p.accelerate = false
+	return p
 }
 
 const routerExtensions = "[agent]\nextensions = port_forwarding,fip_qos,gateway_ip_qos\n"
@@ -52,11 +75,11 @@ const routerExtensions = "[agent]\nextensions = port_forwarding,fip_qos,gateway_
 const quickHeartbeats = "[oslo_messaging_rabbit]\nheartbeat_timeout_threshold = 6\n[agent]\nreport_interval = 5\n"
 
 var (
-	shuntL2   = program{"neutron-openvswitch-agent", admin.L2, quickHeartbeats}
-	shuntL3   = program{"neutron-l3-agent", admin.L3, quickHeartbeats + routerExtensions}
-	stockL2   = program{"neutron-openvswitch-agent", "", ""}
-	stockL3   = program{"neutron-l3-agent", "", routerExtensions}
-	stockDHCP = program{"neutron-dhcp-agent", "", ""}
+	shuntL2   = program{"neutron-openvswitch-agent", admin.L2, quickHeartbeats, true}
+	shuntL3   = program{"neutron-l3-agent", admin.L3, quickHeartbeats + routerExtensions, true}
+	stockL2   = program{binary: "neutron-openvswitch-agent"}
+	stockL3   = program{binary: "neutron-l3-agent", options: routerExtensions}
+	stockDHCP = program{binary: "neutron-dhcp-agent"}
 )
 
 type node struct {
@@ -67,23 +90,45 @@ type node struct {
 // addNode adds a node that lasts as long as the test, and starts programs on it. The first must be an L2 agent.
 func (s site) addNode(l2population bool, programs ...program) *node {
 	s.Helper()
+	if l2population {
+		return s.addNodeWith(withL2Population, programs...)
+	}
+	return s.addNodeWith("", programs...)
+}
+
+// addNodeWith is addNode with options, in INI form, for all of the node's agents. They override agentConfig.
+func (s site) addNodeWith(options string, programs ...program) *node {
+	s.Helper()
 	s.nodes++
 	n := &node{must(s.AddNode(s.Context(), fmt.Sprint("node", s.nodes), netip.Addr{}))(s), map[program]*lab.Process{}}
 	s.Cleanup(func() { s.retire(n) })
 	s.check(n.WriteFile(commonConfigPath, fmt.Sprintf(commonConfig, n.Name, transportURL)))
-	s.check(n.WriteFile(agentConfigPath, fmt.Sprintf(agentConfig, n.Datapath, n.LocalIP, l2population)))
+	s.check(n.WriteFile(agentConfigPath, fmt.Sprintf(agentConfig, n.Datapath, n.LocalIP)+options))
 	for _, p := range programs {
 		s.start(n, p)
-		// A port that is created before its node's agent is known never gets bound.
-		s.await(p.binary+" is alive on "+n.Name, func() error {
-			if err := n.running[p].Exited(); err != nil {
-				return err
-			}
-			_, err := s.agentID(n, p)
-			return err
-		})
+		s.awaitAlive(n, p)
 	}
 	return n
+}
+
+// awaitAlive waits until the server lists the agent. A port that is created before that never gets bound.
+func (s site) awaitAlive(n *node, p program) {
+	s.Helper()
+	s.await(p.binary+" is alive on "+n.Name, func() error {
+		if err := n.running[p].Exited(); err != nil {
+			return err
+		}
+		_, err := s.agentID(n, p)
+		return err
+	})
+}
+
+// swap stops one agent, starts another in its place and waits until that is in sync.
+func (s site) swap(n *node, from, to program) {
+	s.Helper()
+	s.stop(n, from)
+	s.start(n, to)
+	s.awaitSync(n, to)
 }
 
 // retire takes the node out of the cloud, so that nothing of a later test is scheduled to it.
@@ -117,7 +162,10 @@ func (s site) start(n *node, p program) {
 	s.Helper()
 	argv := []string{p.binary}
 	if p.shunt != "" {
-		argv = []string{labtest.Binary(s), string(p.shunt), "--accelerate"}
+		argv = []string{labtest.Binary(s), string(p.shunt)}
+	}
+	if p.accelerate {
+		argv = append(argv, "--accelerate")
 	}
 	options := lab.StateDir + "/" + p.binary + ".ini"
 	s.check(n.WriteFile(options, p.options))
@@ -150,9 +198,22 @@ func (n *node) status(ctx context.Context, p program) (admin.Status, error) {
 	return status.Status, err
 }
 
+// stockSyncMarks are what the stock agents log after their first pass. The L3 agent's comes once it has asked for its
+// routers, and before it has built them.
+var stockSyncMarks = map[string]string{
+	stockL2.binary: "Agent rpc_loop - iteration:0 completed",
+	stockL3.binary: "L3 agent started",
+}
+
 func (s site) awaitSync(n *node, p program) {
 	s.Helper()
-	s.await(string(p.shunt)+" is in sync on "+n.Name, func() error {
+	s.await(p.binary+" is in sync on "+n.Name, func() error {
+		if p.shunt == "" {
+			if mark := stockSyncMarks[p.binary]; !strings.Contains(n.running[p].Log(), mark) {
+				return cmp.Or(n.running[p].Exited(), fmt.Errorf("it has not logged %q", mark))
+			}
+			return nil
+		}
 		status, err := n.status(s.Context(), p)
 		if err == nil && (!status.Source.Connected || !status.Sync.InSync) {
 			return fmt.Errorf("%+v", status)

@@ -4,6 +4,7 @@ package neutron
 
 import (
 	"net"
+	"net/http"
 	"net/netip"
 
 	"github.com/gophercloud/gophercloud/v2"
@@ -24,6 +25,17 @@ import (
 	"shunt/lab"
 )
 
+// fields is a JSON object for the API.
+type fields = map[string]any
+
+// request makes an API call that gophercloud has no function for. Body and reply may be nil.
+func (s site) request(method, path string, body, reply any) {
+	s.Helper()
+	must(s.api.Request(s.Context(), method, s.api.ServiceURL(path), &gophercloud.RequestOpts{
+		JSONBody: body, JSONResponse: reply, OkCodes: []int{http.StatusOK, http.StatusCreated, http.StatusNoContent},
+	}))(s)
+}
+
 type network struct {
 	id      string
 	subnets []string
@@ -36,6 +48,12 @@ type network struct {
 func (s site) addNetwork(dhcp bool, prefixes ...string) *network {
 	s.Helper()
 	return s.createNetwork(networks.CreateOpts{}, dhcp, prefixes...)
+}
+
+// addProviderNetwork makes a network of the given segments, without DHCP.
+func (s site) addProviderNetwork(prefix string, segments ...provider.Segment) *network {
+	s.Helper()
+	return s.createNetwork(provider.CreateOptsExt{CreateOptsBuilder: networks.CreateOpts{}, Segments: segments}, false, prefix)
 }
 
 // externalNetwork is the flat network that Lab.Outside is on. There can be only one, so tests share it.
@@ -98,13 +116,24 @@ type vm struct {
 	ip, ipv6 netip.Addr
 }
 
-// boot creates a port, plugs a VM that answers probes into it, and waits until the port is ACTIVE. The VM has its
-// IPv4 address unless the network has DHCP.
+// boot creates a port, plugs a VM into it, and waits until the port is ACTIVE.
 func (s site) boot(n *node, network *network, groups ...string) *vm {
 	s.Helper()
-	port := must(ports.Create(s.Context(), s.api, portsbinding.CreateOptsExt{HostID: n.Name, CreateOptsBuilder: ports.CreateOpts{
-		NetworkID: network.id, DeviceOwner: "compute:nova", DeviceID: "vm", SecurityGroups: &groups,
-	}}).Extract())(s)
+	v := s.plug(n, network, s.createPort(n, network, ports.CreateOpts{SecurityGroups: &groups}))
+	s.awaitPortStatus(v, "ACTIVE")
+	return v
+}
+
+// createPort makes a VM's port and binds it to the node.
+func (s site) createPort(n *node, network *network, options ports.CreateOpts) *ports.Port {
+	s.Helper()
+	options.NetworkID, options.DeviceOwner, options.DeviceID = network.id, "compute:nova", "vm"
+	return must(ports.Create(s.Context(), s.api, portsbinding.CreateOptsExt{HostID: n.Name, CreateOptsBuilder: options}).Extract())(s)
+}
+
+// plug starts a VM that answers probes on a port. The VM has its IPv4 address unless the network has DHCP.
+func (s site) plug(n *node, network *network, port *ports.Port, changes ...func(*lab.VMSpec)) *vm {
+	s.Helper()
 	v := &vm{id: port.ID}
 	for _, fixed := range port.FixedIPs {
 		if ip := netip.MustParseAddr(fixed.IPAddress); ip.Is4() {
@@ -118,13 +147,15 @@ func (s site) boot(n *node, network *network, groups ...string) *vm {
 		spec.Addresses = []netip.Prefix{netip.PrefixFrom(v.ip, network.prefix.Bits())}
 		spec.Gateways = []netip.Addr{network.prefix.Addr().Next()}
 	}
+	for _, change := range changes {
+		change(&spec)
+	}
 	v.VM = must(n.Plug(s.Context(), spec))(s)
 	// No test sends to the metadata address, and with this route none can by mistake.
 	s.check(v.Netlink.RouteAdd(&netlink.Route{
 		Type: unix.RTN_PROHIBIT, Dst: &net.IPNet{IP: model.MetadataIPv4.AsSlice(), Mask: net.CIDRMask(32, 32)},
 	}))
 	s.serve(v.Namespace, v.id)
-	s.awaitPortStatus(v, "ACTIVE")
 	return v
 }
 
@@ -143,9 +174,19 @@ func (s site) updatePort(v *vm, change ports.UpdateOpts) {
 // addRouter makes a router with a gateway, and an interface on every subnet of the networks.
 func (s site) addRouter(networks ...*network) *routers.Router {
 	s.Helper()
-	router := must(routers.Create(s.Context(), s.api, routers.CreateOpts{
-		GatewayInfo: &routers.GatewayInfo{NetworkID: s.externalNetwork().id},
-	}).Extract())(s)
+	return s.addRouterOfKind(routerKind{}, networks...)
+}
+
+// routerKind is legacy when zero.
+type routerKind struct{ distributed, ha bool }
+
+func (s site) addRouterOfKind(kind routerKind, networks ...*network) *routers.Router {
+	s.Helper()
+	var reply struct{ Router *routers.Router }
+	s.request(http.MethodPost, "routers", fields{"router": fields{
+		"distributed": kind.distributed, "ha": kind.ha, "external_gateway_info": fields{"network_id": s.externalNetwork().id},
+	}}, &reply)
+	router := reply.Router
 	for _, network := range networks {
 		for _, subnet := range network.subnets {
 			must(routers.AddInterface(s.Context(), s.api, router.ID, routers.AddInterfaceOpts{SubnetID: subnet}).Extract())(s)

@@ -117,7 +117,7 @@ func TestChangesThroughTheAPIReachOpenConnections(t *testing.T) {
 	t.Log("a rule is deleted unheard, while the server takes the agent for dead")
 	p.allow(p.servers, rules.CreateOpts{Description: "unheard"})
 	p.cutBy(func() {
-		must(p.controller.Run(t.Context(), "mariadb", "--no-defaults", "-S", databaseSocket, "neutron", "-e", `
+		must(p.sql(t.Context(), `
 			delete from standardattributes where description = 'unheard';
 			update agents set heartbeat_timestamp = '2000-01-01' where host = '`+p.far.Name+`'`))(t)
 	})
