@@ -26,12 +26,18 @@ type Options struct {
 	Accelerate bool
 	// L2Population turns the ARP responder on too.
 	L2Population bool
-	// Firewall is by default the Open vSwitch firewall.
+	// Firewall is by default the Open vSwitch firewall. With the hybrid one, every VM is plugged through a Linux bridge.
 	Firewall model.Firewall
+	// TunnelTypes is by default VXLAN alone.
+	TunnelTypes []model.NetworkType
+	// Underlay places the tunnel address on every node. The topology's addresses choose between IPv4 and IPv6.
+	Underlay Underlay
 	// Lease is the fast path's lease; zero leaves the default.
 	Lease time.Duration
 	// Config is INI text that is read after the lab's own, and so overrides it.
 	Config string
+	// NodeConfig is more of it, by the name of a node, and is read last.
+	NodeConfig map[string]string
 	// NIC is the kind of every VM's NIC, except for the ports that NICs names.
 	NIC  NIC
 	NICs map[string]NIC
@@ -40,7 +46,7 @@ type Options struct {
 }
 
 // Cluster is a lab in which Shunt's agents follow a topology, with a VM on each of its ports. Every node runs an L2
-// agent, and a node with a router an L3 agent too. A VM has a default route if its subnet had a router when it was
+// agent, and an L3 agent too once there is a router. A VM has a default route if its subnet had a router when it was
 // plugged.
 type Cluster struct {
 	*Lab
@@ -64,6 +70,7 @@ func (l *Lab) Deploy(ctx context.Context, file *topology.File, options Options) 
 	if err != nil {
 		return nil, err
 	}
+	l.Underlay = options.Underlay
 	c := &Cluster{Lab: l, Topology: file, Members: make([]*Member, len(file.Nodes)), options: options, vms: map[string]*VM{}}
 	var group errgroup.Group
 	for i, spec := range file.Nodes {
@@ -90,29 +97,24 @@ func (l *Lab) Deploy(ctx context.Context, file *topology.File, options Options) 
 			return nil, err
 		}
 	}
-	if err := c.each(func(m *Member) error { return c.startAgents(ctx, m) }); err != nil {
+	if err := c.each(func(m *Member) error {
+		if err := m.L2.Start(ctx); err != nil {
+			return err
+		}
+		return c.startL3Agent(ctx, m)
+	}); err != nil {
 		return nil, err
 	}
 	return c, c.Sync(ctx)
 }
 
-// startAgents starts the L2 agent, and the L3 agent if the topology has routers on any node.
-func (c *Cluster) startAgents(ctx context.Context, m *Member) error {
-	if err := m.L2.Start(ctx); err != nil || len(c.Topology.Routers) == 0 {
-		return err
+// startL3Agent starts a member's L3 agent for the cluster's first router, wherever that is: a distributed router
+// follows its VMs. An agent that was stopped stays so.
+func (c *Cluster) startL3Agent(ctx context.Context, m *Member) error {
+	if everStarted := m.L3.revision > 0; everStarted || len(c.Topology.Routers) == 0 {
+		return nil
 	}
 	return m.L3.Start(ctx)
-}
-
-// startL3Agents starts the L3 agent of each node that has its first router.
-func (c *Cluster) startL3Agents(ctx context.Context) error {
-	return c.each(func(m *Member) error {
-		hasRouter := slices.ContainsFunc(c.Topology.Routers, func(r topology.Router) bool { return r.Node == m.Name })
-		if everStarted := m.L3.revision > 0; everStarted || !hasRouter {
-			return nil
-		}
-		return m.L3.Start(ctx)
-	})
 }
 
 // checked returns a topology's text, and a copy of it that is known to be valid.
@@ -176,7 +178,7 @@ func (c *Cluster) Apply(ctx context.Context, file *topology.File) error {
 	if err := c.plugMissing(ctx); err != nil {
 		return err
 	}
-	if err := c.startL3Agents(ctx); err != nil {
+	if err := c.each(func(m *Member) error { return c.startL3Agent(ctx, m) }); err != nil {
 		return err
 	}
 	return c.Sync(ctx)
@@ -220,6 +222,7 @@ func (c *Cluster) plugMissing(ctx context.Context) error {
 func (c *Cluster) vmSpec(port topology.Port) VMSpec {
 	network := c.Topology.Network(port.Network)
 	spec := VMSpec{Port: model.PortID(port.Name), MAC: port.MAC, MTU: network.EffectiveMTU(), NIC: c.options.NIC}
+	spec.Hybrid = c.options.Firewall == "iptables_hybrid"
 	if nic, ok := c.options.NICs[port.Name]; ok {
 		spec.NIC = nic
 	}

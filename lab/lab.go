@@ -50,13 +50,16 @@ type Lab struct {
 	Datapath model.Datapath
 	// Outside is a machine on the external network.
 	Outside *Namespace
+	// Underlay is read by AddNode.
+	Underlay Underlay
 
 	// fabric holds a Linux bridge for each network.
 	fabric *Host
 
 	mu    sync.Mutex
 	hosts []*Host
-	wires int
+	// uplinks have their first end in the fabric.
+	uplinks []cable
 }
 
 // New makes a lab without hosts. It uses the kernel datapath if the kernel has the openvswitch module, and the
@@ -107,10 +110,8 @@ func (l *Lab) buildNetworks() (err error) {
 		}
 	}
 	// Where br_netfilter is loaded, a bridge would drop malformed packets that a switch passes on.
-	for _, key := range []string{"net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables"} {
-		if err := l.fabric.Sysctl(key, "0"); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+	if err := l.fabric.filterBridges("0"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
 	if l.Outside, err = l.fabric.NewNamespace("outside"); err != nil {
 		return err
@@ -124,21 +125,15 @@ func (l *Lab) buildNetworks() (err error) {
 // wire gives ns a device on one of the lab's networks. If prepare is set, it runs before the device comes up.
 func (l *Lab) wire(ns *Namespace, device, network string, prepare func(device string) error) error {
 	l.mu.Lock()
-	l.wires++
-	port := fmt.Sprintf("%s%d", network, l.wires)
+	port := fmt.Sprintf("%s%d", network, len(l.uplinks)+1)
+	ends := cable{{l.fabric.Namespace, port}, {ns, device}}
+	l.uplinks = append(l.uplinks, ends)
 	l.mu.Unlock()
 
-	bridge, err := l.fabric.Link(network)
-	if err != nil {
-		return err
-	}
-	ends := cable{{l.fabric.Namespace, port}, {ns, device}}
 	if err := ends.addVeth(physicalMTU, l.Datapath); err != nil {
 		return err
 	}
-	if err := l.fabric.withLink(port, "join to its bridge", func(link netlink.Link) error {
-		return l.fabric.Netlink.LinkSetMaster(link, bridge)
-	}); err != nil {
+	if err := l.fabric.enslave(port, network); err != nil {
 		return err
 	}
 	if prepare != nil {
@@ -171,19 +166,11 @@ func (l *Lab) AddHost(name string) (*Host, error) {
 
 // AddOutsideVLAN puts Outside on a VLAN of the external network too. The kernel must have the 8021q module.
 func (l *Lab) AddOutsideVLAN(id int, addresses ...netip.Prefix) error {
-	parent, err := l.Outside.Link(GuestNIC)
+	device, err := l.Outside.addVLAN(GuestNIC, id)
 	if err != nil {
 		return err
 	}
-	vlan := &netlink.Vlan{LinkAttrs: linkAttrs(fmt.Sprintf("%s.%d", GuestNIC, id), physicalMTU), VlanId: id}
-	vlan.ParentIndex = parent.Attrs().Index
-	if err := l.Outside.Netlink.LinkAdd(vlan); err != nil {
-		return fmt.Errorf("add VLAN %d outside, which needs the 8021q module: %w", id, err)
-	}
-	if err := l.Outside.SetLinkUp(vlan.Name); err != nil {
-		return err
-	}
-	return l.Outside.AddAddress(vlan.Name, addresses...)
+	return l.Outside.AddAddress(device, addresses...)
 }
 
 // WriteLogs writes the last lines of output of every process that was started with Start.

@@ -50,6 +50,31 @@ func (n *Namespace) SetLinkUp(device string) error {
 	return n.withLink(device, "bring up", n.Netlink.LinkSetUp)
 }
 
+func (n *Namespace) deleteLink(device string) error {
+	return n.withLink(device, "delete", n.Netlink.LinkDel)
+}
+
+// enslave makes a device a port of a Linux bridge, or a leg of a bond.
+func (n *Namespace) enslave(device, master string) error {
+	upper, err := n.Link(master)
+	if err != nil {
+		return err
+	}
+	return n.withLink(device, "join to "+master, func(link netlink.Link) error { return n.Netlink.LinkSetMaster(link, upper) })
+}
+
+// addVLAN returns the name of the new device, which is up.
+func (n *Namespace) addVLAN(parent string, id int) (string, error) {
+	vlan := &netlink.Vlan{LinkAttrs: linkAttrs(fmt.Sprintf("%s.%d", parent, id), physicalMTU), VlanId: id}
+	if err := n.withLink(parent, "add a VLAN device, which needs the 8021q module", func(link netlink.Link) error {
+		vlan.ParentIndex = link.Attrs().Index
+		return n.Netlink.LinkAdd(vlan)
+	}); err != nil {
+		return "", err
+	}
+	return vlan.Name, n.SetLinkUp(vlan.Name)
+}
+
 // AddAddress gives a device addresses, each with the length of its subnet.
 func (n *Namespace) AddAddress(device string, addresses ...netip.Prefix) error {
 	for _, address := range addresses {
@@ -116,19 +141,21 @@ func (c cable) setUp() error {
 			return err
 		}
 	}
+	if err := c[0].ns.awaitCarrier(c[0].device); err != nil {
+		return err
+	}
+	return c[1].ns.awaitCarrier(c[1].device)
+}
+
+func (n *Namespace) awaitCarrier(device string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), carrierTimeout)
 	defer cancel()
 	return Await(ctx, func() error {
-		for _, end := range c {
-			link, err := end.ns.Link(end.device)
-			if err != nil {
-				return err
-			}
-			if link.Attrs().RawFlags&unix.IFF_RUNNING == 0 {
-				return fmt.Errorf("%s in %s has no carrier", end.device, end.ns.Name)
-			}
+		link, err := n.Link(device)
+		if err == nil && link.Attrs().RawFlags&unix.IFF_RUNNING == 0 {
+			return fmt.Errorf("%s in %s has no carrier", device, n.Name)
 		}
-		return nil
+		return err
 	})
 }
 

@@ -26,6 +26,10 @@ func newMember(node *Node, options Options) *Member {
 }
 
 func configuration(node *Node, physicalNetwork string, options Options) string {
+	var tunnelTypes []string
+	for _, kind := range options.TunnelTypes {
+		tunnelTypes = append(tunnelTypes, string(kind))
+	}
 	text := fmt.Sprintf(`[DEFAULT]
 host = %s
 state_path = %s
@@ -35,17 +39,18 @@ datapath_type = %s
 local_ip = %s
 bridge_mappings = %s:%s
 [agent]
-tunnel_types = vxlan
+tunnel_types = %s
 l2_population = %t
-arp_responder = %[7]t
+arp_responder = %[8]t
 [securitygroup]
 firewall_driver = %s
-`, node.Name, StateDir, node.Datapath, node.LocalIP, physicalNetwork, ExternalBridge, options.L2Population,
+`, node.Name, StateDir, node.Datapath, node.LocalIP, physicalNetwork, ExternalBridge,
+		cmp.Or(strings.Join(tunnelTypes, ","), string(model.NetworkVXLAN)), options.L2Population,
 		cmp.Or(options.Firewall, model.OVSFirewall))
 	if options.Lease != 0 {
 		text += fmt.Sprintf("[fastpath]\nlease = %g\n", options.Lease.Seconds())
 	}
-	return text + options.Config + "\n"
+	return text + options.Config + "\n" + options.NodeConfig[node.Name] + "\n"
 }
 
 // Shunt runs the shunt command on the node and returns its standard output.

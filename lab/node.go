@@ -16,8 +16,6 @@ const (
 	IntegrationBridge = "br-int"
 	// ExternalBridge holds ExternalNIC. It is the bridge to name in bridge_mappings.
 	ExternalBridge = "br-ex"
-	// underlayBridge holds UnderlayNIC and the tunnel address on the userspace datapath, which tunnels by itself.
-	underlayBridge = "br-phy"
 )
 
 const (
@@ -31,8 +29,12 @@ type Node struct {
 	Datapath model.Datapath
 	// LocalIP is the node's tunnel address.
 	LocalIP netip.Addr
+	// TunnelDevice is the device that holds LocalIP.
+	TunnelDevice string
 	// OVSDB and VSwitchd are the current ovsdb-server and ovs-vswitchd.
 	OVSDB, VSwitchd *Process
+
+	lab *Lab
 }
 
 // AddNode adds a host with Open vSwitch, a tunnel address and an external bridge. All tunnel addresses must be in one
@@ -45,7 +47,7 @@ func (l *Lab) AddNode(ctx context.Context, name string, localIP netip.Addr) (*No
 	if !localIP.IsValid() {
 		localIP = netip.AddrFrom4([4]byte{10, 91, 0, host.ManagementIP.As4()[3]})
 	}
-	n := &Node{Host: host, Datapath: l.Datapath, LocalIP: localIP}
+	n := &Node{Host: host, Datapath: l.Datapath, LocalIP: localIP, lab: l}
 	if _, err := n.Run(ctx, "ovsdb-tool", "create", ovsDatabase); err != nil {
 		return nil, fmt.Errorf("%w (is openvswitch-switch installed?)", err)
 	}
@@ -55,43 +57,19 @@ func (l *Lab) AddNode(ctx context.Context, name string, localIP netip.Addr) (*No
 	if err := n.StartVSwitchd(ctx); err != nil {
 		return nil, err
 	}
-	if err := n.addNIC(ctx, l, ExternalNIC, ExternalBridge); err != nil {
+	if err := l.wire(n.Namespace, ExternalNIC, ExternalNIC, n.silence); err != nil {
 		return nil, err
 	}
-	return n, n.addUnderlay(ctx, l)
+	if err := n.addBridge(ctx, ExternalBridge, ExternalNIC); err != nil {
+		return nil, err
+	}
+	return n, n.addUnderlay(ctx, l.Underlay)
 }
 
-func (n *Node) addNIC(ctx context.Context, l *Lab, nic, bridge string) error {
-	if err := l.wire(n.Namespace, nic, nic, n.silence); err != nil {
-		return err
-	}
+func (n *Node) addBridge(ctx context.Context, bridge, uplink string) error {
 	_, err := n.Run(ctx, "ovs-vsctl", "add-br", bridge,
-		"--", "set", "Bridge", bridge, "datapath_type="+string(n.Datapath), "--", "add-port", bridge, nic)
+		"--", "set", "Bridge", bridge, "datapath_type="+string(n.Datapath), "--", "add-port", bridge, uplink)
 	return err
-}
-
-func (n *Node) addUnderlay(ctx context.Context, l *Lab) error {
-	address := netip.PrefixFrom(n.LocalIP, usualSubnetBits(n.LocalIP))
-	if n.Datapath == model.KernelDatapath {
-		if err := l.wire(n.Namespace, UnderlayNIC, UnderlayNIC, nil); err != nil {
-			return err
-		}
-		return n.AddAddress(UnderlayNIC, address)
-	}
-	if err := n.addNIC(ctx, l, UnderlayNIC, underlayBridge); err != nil {
-		return err
-	}
-	if err := n.SetLinkUp(underlayBridge); err != nil {
-		return err
-	}
-	return n.AddAddress(underlayBridge, address)
-}
-
-func usualSubnetBits(address netip.Addr) int {
-	if address.Is4() {
-		return 24
-	}
-	return 64
 }
 
 // StartOVSDB starts ovsdb-server, after it was stopped or killed, and waits until it answers.

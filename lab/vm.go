@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"strconv"
 
@@ -42,6 +41,8 @@ type VMSpec struct {
 	NIC NIC
 	// Device is the name of the device on the node, by default "tap" and the first 11 characters of Port.
 	Device string
+	// Hybrid puts a Linux bridge and a veth between Device and the integration bridge, for the iptables firewall.
+	Hybrid bool
 }
 
 // VM is a network namespace in the role of a virtual machine. Its device is GuestNIC.
@@ -56,7 +57,7 @@ type VM struct {
 // Plug makes a VM and plugs it into the integration bridge as Nova does. It does not wait for an agent to wire it.
 func (n *Node) Plug(ctx context.Context, spec VMSpec) (*VM, error) {
 	spec.MTU = cmp.Or(spec.MTU, tenantMTU)
-	spec.Device = cmp.Or(spec.Device, fmt.Sprintf("tap%.11s", spec.Port))
+	spec.Device = cmp.Or(spec.Device, spec.deviceName("tap"))
 	ns, err := n.NewNamespace("VM " + string(spec.Port))
 	if err != nil {
 		return nil, err
@@ -68,11 +69,16 @@ func (n *Node) Plug(ctx context.Context, spec VMSpec) (*VM, error) {
 	if err := vm.configure(); err != nil {
 		return nil, err
 	}
+	if spec.Hybrid {
+		if err := vm.addLinuxBridge(ctx); err != nil {
+			return nil, err
+		}
+	}
 	id := strconv.Quote(string(spec.Port))
 	_, err = n.Run(ctx, "ovs-vsctl", "--may-exist", "add-br", IntegrationBridge,
 		"--", "set", "Bridge", IntegrationBridge, "datapath_type="+string(n.Datapath), "fail_mode=secure",
-		"--", "add-port", IntegrationBridge, spec.Device,
-		"--", "set", "Interface", spec.Device, "external_ids:iface-id="+id, "external_ids:vm-uuid="+id,
+		"--", "add-port", IntegrationBridge, vm.SwitchPort(),
+		"--", "set", "Interface", vm.SwitchPort(), "external_ids:iface-id="+id, "external_ids:vm-uuid="+id,
 		"external_ids:iface-status=active", "external_ids:attached-mac="+strconv.Quote(spec.MAC.String()))
 	if err != nil {
 		return nil, err
@@ -134,10 +140,13 @@ func (vm *VM) firstAddress(inFamily func(netip.Addr) bool) netip.Addr {
 // Unplug takes the VM's port off the bridge and destroys the VM.
 func (vm *VM) Unplug(ctx context.Context) error {
 	defer vm.Close()
-	_, err := vm.Node.Run(ctx, "ovs-vsctl", "--if-exists", "del-port", vm.Device)
+	_, err := vm.Node.Run(ctx, "ovs-vsctl", "--if-exists", "del-port", vm.SwitchPort())
+	if vm.Hybrid {
+		err = errors.Join(err, vm.removeLinuxBridge())
+	}
 	if vm.relay != nil {
 		vm.relay.close()
 		return err
 	}
-	return errors.Join(err, vm.Node.withLink(vm.Device, "delete", vm.Node.Netlink.LinkDel))
+	return errors.Join(err, vm.Node.deleteLink(vm.Device))
 }

@@ -31,13 +31,21 @@ func deadline(t *testing.T, limit time.Duration) context.Context {
 }
 
 func TestVMsOfEachKindTalkOverATunnel(t *testing.T) {
-	ctx, l := deadline(t, 5*time.Minute), labtest.New(t)
+	t.Run("plain", func(t *testing.T) { talkOverATunnel(t, lab.Underlay{}, "10.91.0.%d", false) })
+	t.Run("hybrid over tagged IPv6", func(t *testing.T) {
+		talkOverATunnel(t, lab.Underlay{InternalPort: true, VLAN: 91}, "fd00:91::%d", true)
+	})
+}
+
+func talkOverATunnel(t *testing.T, underlay lab.Underlay, tunnelAddress string, hybrid bool) {
+	ctx, l := deadline(t, time.Minute), labtest.New(t)
+	l.Underlay = underlay
 	var vms []*lab.VM
 	for i, nic := range []lab.NIC{lab.Veth, lab.Tap} {
-		node, err := l.AddNode(ctx, fmt.Sprint("node", i+1), netip.Addr{})
+		node, err := l.AddNode(ctx, fmt.Sprint("node", i+1), netip.MustParseAddr(fmt.Sprintf(tunnelAddress, i+1)))
 		must(t, err)
 		vm, err := node.Plug(ctx, lab.VMSpec{
-			Port: "vm", MAC: model.MAC{0xfa, 5: byte(i + 1)}, NIC: nic,
+			Port: "vm", MAC: model.MAC{0xfa, 5: byte(i + 1)}, NIC: nic, Hybrid: hybrid, MTU: 1400,
 			Addresses: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.1.0.%d/24", i+1))},
 		})
 		must(t, err)
@@ -56,10 +64,42 @@ func TestVMsOfEachKindTalkOverATunnel(t *testing.T) {
 	transfer(ctx, t, vms[1].Namespace, vms[0].Namespace, vms[0].IPv4())
 	for _, vm := range vms {
 		must(t, vm.Unplug(ctx))
-		if _, err := vm.Node.Link(vm.Device); err == nil {
-			t.Errorf("%s is still on %s after Unplug", vm.Device, vm.Node.Name)
+		for _, device := range []string{vm.Device, vm.SwitchPort(), vm.LinuxBridge()} {
+			if _, err := vm.Node.Link(device); err == nil {
+				t.Errorf("%s is still on %s after Unplug", device, vm.Node.Name)
+			}
 		}
 	}
+}
+
+func TestANodeCanBeCutOff(t *testing.T) {
+	ctx, l := deadline(t, time.Minute), labtest.New(t)
+	a, err := l.AddNode(ctx, "a", netip.Addr{})
+	must(t, err)
+	b, err := l.AddNode(ctx, "b", netip.Addr{})
+	must(t, err)
+	listener, err := b.Listen("tcp", ":5001")
+	must(t, err)
+	defer listener.Close()
+	reach := func(address netip.Addr, limit time.Duration) error {
+		conn, err := a.Dial(deadline(t, limit), "tcp", netip.AddrPortFrom(address, 5001).String())
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+	must(t, reach(b.LocalIP, time.Minute))
+	must(t, b.CutOff(lab.UnderlayNIC))
+	must(t, reach(b.ManagementIP, time.Minute))
+	must(t, b.CutOff())
+	for _, address := range []netip.Addr{b.LocalIP, b.ManagementIP} {
+		if reach(address, time.Second/2) == nil {
+			t.Errorf("%s answers on a node that is cut off", address)
+		}
+	}
+	must(t, b.Reconnect())
+	must(t, reach(b.LocalIP, time.Minute))
+	must(t, reach(b.ManagementIP, time.Minute))
 }
 
 func TestHostsShareOnlyTheManagementNetwork(t *testing.T) {
