@@ -10,16 +10,37 @@ type NetworkType string
 
 // The network types, spelt as Neutron spells them.
 const (
-	NetworkLocal NetworkType = "local"
-	NetworkFlat  NetworkType = "flat"
-	NetworkVLAN  NetworkType = "vlan"
-	NetworkVXLAN NetworkType = "vxlan"
+	NetworkLocal  NetworkType = "local"
+	NetworkFlat   NetworkType = "flat"
+	NetworkVLAN   NetworkType = "vlan"
+	NetworkVXLAN  NetworkType = "vxlan"
+	NetworkGRE    NetworkType = "gre"
+	NetworkGeneve NetworkType = "geneve"
 )
+
+// Tunnelled reports whether segments of the type are carried in tunnels.
+func (t NetworkType) Tunnelled() bool {
+	return t == NetworkVXLAN || t == NetworkGRE || t == NetworkGeneve
+}
+
+// IDRange returns the first and the last id that a segment of the type may have. Both are zero if it has none.
+func (t NetworkType) IDRange() (first, last SegmentID) {
+	switch t {
+	case NetworkVLAN:
+		return 1, 4094
+	case NetworkVXLAN, NetworkGeneve:
+		return 0, 1<<24 - 1
+	case NetworkGRE:
+		return 0, 1<<32 - 1
+	default:
+		return 0, 0
+	}
+}
 
 // VXLANOverhead is what VXLAN over IPv4 adds to a guest's IP packet, in bytes.
 const VXLANOverhead = 50
 
-// SegmentID is a VLAN network's provider tag or a VXLAN network's VNI.
+// SegmentID is a VLAN network's provider tag, a VXLAN or Geneve network's VNI, or a GRE network's key.
 type SegmentID uint32
 
 // Segment is the part of a network that reaches this node.
@@ -44,11 +65,18 @@ const (
 // OFPort is an OpenFlow port number. Zero means that the port has none.
 type OFPort uint32
 
+// Tunnel leads to one peer, and carries all networks of one type.
+type Tunnel struct {
+	Type NetworkType
+	Peer netip.Addr
+}
+
 // Forwarding is what l2population knows about the remote part of one tunnel network.
 type Forwarding struct {
 	// Flood lists the tunnel peers that have ports on the network, sorted.
 	Flood []netip.Addr
-	// Remotes lists the ports behind those peers, sorted by MAC, each MAC once.
+	// Remotes lists the ports behind those peers, sorted by MAC, each MAC once. It leaves out the ports of distributed
+	// and HA routers, which are on several nodes at once.
 	Remotes []RemotePort
 }
 

@@ -22,7 +22,32 @@ type Port struct {
 	AdminUp      bool
 	PortSecurity bool
 	Groups       []GroupID
+	// Incoming says that the port's VM is migrating to this node, and may still run on another.
+	Incoming bool
+	// Subnets are those of IPs. They are needed only for a distributed router's interface.
+	Subnets []PortSubnet
 }
+
+// PortSubnet is a subnet in which a port has an address.
+type PortSubnet struct {
+	Prefix netip.Prefix
+	// Gateway says that the port's address is the subnet's gateway.
+	Gateway bool
+}
+
+// The owners of routers' ports.
+const (
+	OwnerRouterInterface = "network:router_interface"
+	OwnerRouterGateway   = "network:router_gateway"
+	// OwnerHAInterface is an HA router's interface, and OwnerVRRP the port by which its instances talk to each other.
+	OwnerHAInterface = "network:ha_router_replicated_interface"
+	OwnerVRRP        = "network:router_ha_interface"
+	// OwnerDistributedInterface is a distributed router's interface. It has the same MAC on every node.
+	OwnerDistributedInterface = "network:router_interface_distributed"
+	// OwnerCentralSNAT leads to a distributed router's snat- namespace, and OwnerFloatingGateway to a node's fip- one.
+	OwnerCentralSNAT     = "network:router_centralized_snat"
+	OwnerFloatingGateway = "network:floatingip_agent_gateway"
+)
 
 // AddressPair is a MAC together with the source addresses that go with it.
 type AddressPair struct {
@@ -36,10 +61,18 @@ func (p *Port) Filtered() bool { return p.PortSecurity && !p.NetworkOwned() }
 // NetworkOwned reports whether the port is one of Neutron's own, such as a router's or a DHCP server's.
 func (p *Port) NetworkOwned() bool { return strings.HasPrefix(p.Owner, "network:") }
 
-// BelongsToRouter reports whether the port is one of a router's interfaces or its gateway.
+// BelongsToRouter reports whether the port is one by which a router forwards packets.
 func (p *Port) BelongsToRouter() bool {
-	return p.Owner == "network:router_interface" || p.Owner == "network:router_gateway"
+	switch p.Owner {
+	case OwnerRouterInterface, OwnerRouterGateway, OwnerHAInterface, OwnerDistributedInterface, OwnerCentralSNAT, OwnerFloatingGateway:
+		return true
+	default:
+		return false
+	}
 }
+
+// Distributed reports whether the port is a distributed router's interface.
+func (p *Port) Distributed() bool { return p.Owner == OwnerDistributedInterface }
 
 // Sources returns what the port may send from: its fixed addresses first, then its address pairs.
 func (p *Port) Sources() []AddressPair {

@@ -19,9 +19,13 @@ type Firewall string
 
 // The firewall drivers, by their short names.
 const (
-	NoFirewall  Firewall = "noop"
-	OVSFirewall Firewall = "openvswitch"
+	NoFirewall     Firewall = "noop"
+	OVSFirewall    Firewall = "openvswitch"
+	HybridFirewall Firewall = "iptables_hybrid"
 )
+
+// EtherType is the protocol number of an Ethernet frame.
+type EtherType uint16
 
 // OVSSettings says how to reach Open vSwitch.
 type OVSSettings struct {
@@ -45,6 +49,28 @@ type SwitchSettings struct {
 	Tunnels          TunnelSettings
 	Firewall         Firewall
 	DropFlowsOnStart bool
+	// PermittedEtherTypes pass the openvswitch firewall without a rule. ARP, IPv4 and IPv6 are ignored here.
+	PermittedEtherTypes []EtherType
+	// EgressDirect is explicitly_egress_direct: unicast to a local port is never flooded. The openvswitch firewall
+	// implies it.
+	EgressDirect bool
+	// DistributedRouting is enable_distributed_routing.
+	DistributedRouting bool
+	// QoS says that the qos extension is on.
+	QoS bool
+	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
+	MACTableSize int
+	IGMP         IGMPSettings
+}
+
+// IGMPSettings says how the integration bridge forwards multicast.
+type IGMPSettings struct {
+	// Snooping sends a group's packets only to the ports that have joined it. The other fields need it.
+	Snooping bool
+	// Flood and FloodReports send all groups' packets, and all reports, towards the other nodes.
+	Flood, FloodReports bool
+	// FloodUnregistered sends the packets of a group that nobody has joined to every port.
+	FloodUnregistered bool
 }
 
 // TunnelSettings shapes the tunnel bridge. Without Types the node has none.

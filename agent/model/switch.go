@@ -19,16 +19,28 @@ type SwitchUpdate struct {
 	Forwarding map[NetworkID]*Forwarding
 	// Peers is used without l2population: true adds another node's tunnel address and false removes it.
 	Peers map[netip.Addr]bool
+	// Tunnels is used without l2population: true adds a tunnel to another node and false removes it.
+	Tunnels map[Tunnel]bool
+	// DVRMACs replaces the last one unless it is nil. With distributed routing the first comes no later than Synced.
+	DVRMACs *DVRMACs
 
 	// Synced says that every port of the first SwitchEvent has been answered. Until then nothing is swept.
 	Synced bool
-	// TunnelsSynced says that Peers and Forwarding are complete too. With l2population that takes longer, because
+	// TunnelsSynced says that Tunnels and Forwarding are complete too. With l2population that takes longer, because
 	// the server sends its entries only after ports have been reported up.
 	TunnelsSynced bool
 	// Revision grows with each state that the source has produced, so that status can say which one is applied.
 	Revision uint64
 	// Requests are behind this update, as far as the source knows.
 	Requests Requests
+}
+
+// DVRMACs are the source MACs under which nodes send what their distributed routers have routed. A router's own MAC
+// is the same on every node, so it must not be seen outside one.
+type DVRMACs struct {
+	Local MAC
+	// Remote has those of all other nodes, sorted.
+	Remote []MAC
 }
 
 // PortState is how far the L2 agent has got with a port.
