@@ -11,7 +11,7 @@ type FloatingIPID string
 // AddressScope names an address scope. The empty one holds every subnet that is in no other.
 type AddressScope string
 
-// Router is a router that is scheduled to this node.
+// Router is a router that is scheduled to this node, as this node sees it.
 type Router struct {
 	ID RouterID
 	// AdminUp is false for a router that is not to exist on the node.
@@ -27,6 +27,20 @@ type Router struct {
 	FloatingIPs []FloatingIP
 	// Routes with one destination share its traffic.
 	Routes []Route
+
+	// VRRP is this node's part in an HA router. A distributed one has it only on the nodes that may do its SNAT.
+	VRRP *VRRP
+
+	// The rest is set only on a distributed router.
+
+	// SNATPorts are the legs of the router's central part, one in each network of Interfaces. Every node has them,
+	// and sends there what it cannot route out itself.
+	SNATPorts []RouterPort
+	// HostsSNAT says that the central part is on this node. It is set whenever VRRP is.
+	HostsSNAT bool
+	// AgentGateway is this node's own port on the gateway's network, which all its distributed routers share. It is
+	// nil if the node does not reach that network. Its SNAT and Limits mean nothing.
+	AgentGateway *Gateway
 }
 
 // RouterPort is a router's leg in one network.
@@ -42,6 +56,16 @@ type RouterPort struct {
 	MTU                  int
 	ScopeIPv4, ScopeIPv6 AddressScope
 	AdminUp              bool
+	// Neighbours are set only on a distributed router's interfaces, which cannot ask for them: every node's has the
+	// same MAC, so no answer would find its way back. They are the network's other ports, with those allowed address
+	// pairs that are single addresses. The SNAT ports may be left out.
+	Neighbours []Neighbour
+}
+
+// Neighbour is a static ARP or neighbour discovery entry.
+type Neighbour struct {
+	Address netip.Addr
+	MAC     MAC
 }
 
 // Scope returns the port's address scope for one IP version.
@@ -106,7 +130,23 @@ type FloatingIP struct {
 	Limits RateLimits
 	// Status is the one that the source has on record. It spares the agent a report where nothing has changed.
 	Status FloatingIPStatus
+	// Placement is set only on a distributed router. The source leaves out the floating IPs that other nodes serve.
+	Placement Placement
 }
+
+// Placement says how this node serves a floating IP of a distributed router.
+type Placement uint8
+
+// The placements.
+const (
+	// PlacedLocally is for a port on this node, and needs AgentGateway.
+	PlacedLocally Placement = iota
+	// PlacedAhead is for a port that is migrating to this node. The address is made ready, and not yet announced.
+	PlacedAhead
+	// PlacedCentrally needs HostsSNAT. It is for port forwardings, for a port that is unbound, and for one whose node
+	// does not reach the external network.
+	PlacedCentrally
+)
 
 // FloatingIPStatus says whether a floating IP carries traffic.
 type FloatingIPStatus string

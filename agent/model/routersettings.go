@@ -8,7 +8,11 @@ import (
 // RouterSettings is the part of the configuration that shapes the L3 agent's routers.
 type RouterSettings struct {
 	Host string
-	OVS  OVSSettings
+	// Mode is for the source, which derives from it what of a distributed router belongs here.
+	Mode AgentMode
+	// StateDir is state_path. It holds what has been allotted to distributed routers.
+	StateDir string
+	OVS      OVSSettings
 	// InterfaceDriver is interface_driver as it was written. Heartbeats repeat it.
 	InterfaceDriver string
 	// UseVeth plugs routers through veth pairs instead of OVS internal ports.
@@ -30,7 +34,23 @@ type RouterSettings struct {
 	Metadata       MetadataSettings
 	Advertisements AdvertisementSettings
 	Daemons        DaemonSettings
+	HA             HASettings
 }
+
+// AgentMode is agent_mode.
+type AgentMode string
+
+// The modes. Each builds routers that are not distributed too.
+const (
+	// ModeLegacy builds no distributed router.
+	ModeLegacy AgentMode = "legacy"
+	// ModeDVR routes for the node's own ports, and serves their floating IPs.
+	ModeDVR AgentMode = "dvr"
+	// ModeDVRSNAT may also host the central parts of distributed routers.
+	ModeDVRSNAT AgentMode = "dvr_snat"
+	// ModeDVRNoExternal reaches no external network, and leaves floating IPs to the central parts.
+	ModeDVRNoExternal AgentMode = "dvr_no_external"
+)
 
 // RouterExtensions says which extensions are on. A source leaves out of its routers what belongs to the others.
 type RouterExtensions struct {

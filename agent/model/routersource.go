@@ -19,6 +19,14 @@ package model
 //	// the agent did was to remove an address whose floating IP it never knew.
 //	ReportFloatingIPs(ctx context.Context, router RouterID, statuses map[FloatingIPID]FloatingIPStatus) error
 //
+//	// SetHAState tells of this node's state in an HA router: once it is first known, and at each change. It does not
+//	// block. The source delivers it, and does so again whenever it may have been lost. HANone forgets the router.
+//	SetHAState(RouterID, HAState)
+//
+//	// ResetHAPorts is called before the first RouterIDs if the node has no router, as after a reboot, and again if it
+//	// fails. No HA port is then to count as wired until the L2 agent has said so anew.
+//	ResetHAPorts(ctx context.Context) error
+//
 //	// SetCounts gives the figures for the next heartbeat. It does not block.
 //	SetCounts(RouterCounts)
 //
