@@ -98,6 +98,7 @@ type match struct {
 	port        model.OFPort    // regPort
 	network     model.LocalVLAN // regNetwork
 	location    model.OFPort    // regLocation
+	unset       register        // A register other than 0 that still holds zero.
 	inPort      model.OFPort
 	tunnelID    *model.SegmentID
 
@@ -133,6 +134,7 @@ func (m match) String() string {
 	f.addIf(m.conjunction != 0, "conj_id=%d", m.conjunction)
 	f.addIf(m.state != "", "ct_state=%s", m.state)
 	f.addIf(m.zone != 0, "ct_zone=%d", m.zone)
+	f.addIf(m.unset != 0, "reg%d=0", m.unset)
 	f.addIf(m.port != 0, "reg%d=%d", regPort, m.port)
 	f.addIf(m.network != 0, "reg%d=%d", regNetwork, m.network)
 	f.addIf(m.location != 0, "reg%d=%d", regLocation, m.location)

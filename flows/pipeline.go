@@ -17,6 +17,7 @@ const (
 	tableCanary       TableID = 23 // Never reached. Clean-up tools delete patch ports unless it holds a flow.
 	tableARPSpoof     TableID = 24 // Without a firewall: checks the addresses in ARP and neighbour advertisements.
 	tableMACSpoof     TableID = 25 // Without a firewall: checks source MACs.
+	tablePacketRate   TableID = 59 // Meters the ports that have a limit on their packet rate.
 	tableClassify     TableID = 60 // Sets the registers and picks a direction of the firewall.
 	tableEgress       TableID = 71 // Checks a port's source addresses and enters conntrack.
 	tableEgressRules  TableID = 72
@@ -48,6 +49,8 @@ type register uint8
 
 // The registers of the integration bridge. The stock agent also uses 3 and 7.
 const (
+	regMarked   register = 2 // Set once the packet has its DSCP mark.
+	regQueued   register = 4 // Set once the packet has the queue of its minimum bandwidth.
 	regPort     register = 5 // The port whose firewall is judging the packet.
 	regNetwork  register = 6 // The local VLAN, which is also the conntrack zone.
 	regLocation register = 8 // The port behind which tableLocate found the destination, or zero.

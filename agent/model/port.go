@@ -26,6 +26,10 @@ type Port struct {
 	Incoming bool
 	// Subnets are those of IPs. They are needed only for a distributed router's interface.
 	Subnets []PortSubnet
+	// QoS is zero unless SwitchSettings.QoS is set.
+	QoS QoS
+	// Trunk is nil unless the port is the parent of one.
+	Trunk *Trunk
 }
 
 // PortSubnet is a subnet in which a port has an address.

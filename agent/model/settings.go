@@ -56,7 +56,7 @@ type SwitchSettings struct {
 	EgressDirect bool
 	// DistributedRouting is enable_distributed_routing.
 	DistributedRouting bool
-	// QoS says that the qos extension is on.
+	// QoS says that the qos extension is on. Without it the agent leaves the rate limits in OVSDB alone.
 	QoS bool
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int

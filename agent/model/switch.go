@@ -61,6 +61,7 @@ const (
 // SwitchEvent tells a source what happened on the node. The first one lists every plugged port and has Capabilities.
 type SwitchEvent struct {
 	Ports        map[PortID]PortState
+	Trunks       map[TrunkID]TrunkState
 	Capabilities *Capabilities
 }
 

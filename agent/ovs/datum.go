@@ -77,6 +77,26 @@ func (d *dict) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
+// queueMap is the column that gives a QoS row's queues by their numbers. It is only ever decoded.
+type queueMap map[uint32]uuid
+
+func (q *queueMap) UnmarshalJSON(data []byte) error {
+	values, ok := untag(data, "map")
+	var pairs [][2]json.RawMessage
+	ok = ok && json.Unmarshal(values, &pairs) == nil
+	*q = make(queueMap, len(pairs))
+	for _, pair := range pairs {
+		var number uint32
+		var queue uuid
+		ok = ok && json.Unmarshal(pair[0], &number) == nil && json.Unmarshal(pair[1], &queue) == nil
+		(*q)[number] = queue
+	}
+	if !ok {
+		return fmt.Errorf("%.40s is not a map of queues", data)
+	}
+	return nil
+}
+
 // untag returns the second element of data if data is a pair that begins with tag.
 func untag(data []byte, tag string) (json.RawMessage, bool) {
 	var pair []json.RawMessage

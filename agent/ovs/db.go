@@ -46,7 +46,7 @@ type DB struct {
 type Changes struct {
 	// Interfaces names those that were added, changed or removed, or whose port was.
 	Interfaces map[string]struct{}
-	// Config says that a bridge or the System may have changed.
+	// Config says that a bridge, a QoS row, a queue or the System may have changed.
 	Config bool
 	// Reconnected says that the copy was loaded anew. Interfaces then has every old and new name.
 	Reconnected bool

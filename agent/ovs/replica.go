@@ -47,10 +47,18 @@ type (
 		MTU                set[int]    `json:"mtu"`
 		Error              set[string] `json:"error"`
 		PolicingRate       int64       `json:"ingress_policing_rate"`
+		PolicingBurst      int64       `json:"ingress_policing_burst"`
 		PolicingPacketRate int64       `json:"ingress_policing_kpkts_rate"`
 	}
 	qosRow struct {
-		Type string `json:"type"`
+		Type        string   `json:"type"`
+		Queues      queueMap `json:"queues"`
+		OtherConfig dict     `json:"other_config"`
+		ExternalIDs dict     `json:"external_ids"`
+	}
+	queueRow struct {
+		OtherConfig dict `json:"other_config"`
+		ExternalIDs dict `json:"external_ids"`
 	}
 	controllerRow struct {
 		Target string `json:"target"`
@@ -68,6 +76,7 @@ type tableUpdates struct {
 	Ports       tableUpdate[portRow]       `json:"Port"`
 	Interfaces  tableUpdate[interfaceRow]  `json:"Interface"`
 	QoS         tableUpdate[qosRow]        `json:"QoS"`
+	Queues      tableUpdate[queueRow]      `json:"Queue"`
 	Controllers tableUpdate[controllerRow] `json:"Controller"`
 }
 
@@ -90,6 +99,7 @@ func (s schema) monitorRequests() map[string]monitorRequest {
 		"Port":         reflect.TypeFor[portRow](),
 		"Interface":    reflect.TypeFor[interfaceRow](),
 		"QoS":          reflect.TypeFor[qosRow](),
+		"Queue":        reflect.TypeFor[queueRow](),
 		"Controller":   reflect.TypeFor[controllerRow](),
 	}
 	requests := map[string]monitorRequest{}
@@ -112,6 +122,7 @@ type replica struct {
 	ports       map[uuid]*portRow
 	interfaces  map[uuid]*interfaceRow
 	qos         map[uuid]*qosRow
+	queues      map[uuid]*queueRow
 	controllers map[uuid]*controllerRow
 
 	interfaceByName map[string]uuid
@@ -125,6 +136,7 @@ func newReplica() *replica {
 		ports:           map[uuid]*portRow{},
 		interfaces:      map[uuid]*interfaceRow{},
 		qos:             map[uuid]*qosRow{},
+		queues:          map[uuid]*queueRow{},
 		controllers:     map[uuid]*controllerRow{},
 		interfaceByName: map[string]uuid{},
 		parent:          map[uuid]uuid{},
@@ -148,6 +160,7 @@ func (r *replica) apply(data json.RawMessage, changes *Changes) error {
 	store(r.ports, u.Ports)
 	store(r.bridges, u.Bridges)
 	store(r.qos, u.QoS)
+	store(r.queues, u.Queues)
 	store(r.controllers, u.Controllers)
 
 	for id, row := range u.Interfaces {
@@ -193,7 +206,7 @@ func (r *replica) apply(data json.RawMessage, changes *Changes) error {
 			r.system = *row.New
 		}
 	}
-	changes.Config = changes.Config || len(u.Bridges)+len(u.Controllers) > 0
+	changes.Config = changes.Config || len(u.Bridges)+len(u.Controllers)+len(u.QoS)+len(u.Queues) > 0
 	return nil
 }
 
