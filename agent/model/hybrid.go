@@ -1,0 +1,27 @@
+package model
+
+// Zone is a conntrack zone.
+type Zone uint16
+
+// With the hybrid firewall, Nova plugs a port through a Linux bridge of its own, where iptables sees its packets:
+//
+//	guest ─ tap ─ qbr ─ qvb ═ qvo ─ integration bridge
+
+// hybridIDLength is how much of a port's ID Nova puts into the names of these devices.
+const hybridIDLength = 11
+
+// TapDevice returns the name of the guest's own device.
+func (id PortID) TapDevice() string { return id.hybridDevice("tap") }
+
+// HybridBridge returns the name of the port's Linux bridge.
+func (id PortID) HybridBridge() string { return id.hybridDevice("qbr") }
+
+// BridgeVeth returns the name of the veth end that is in the port's Linux bridge.
+func (id PortID) BridgeVeth() string { return id.hybridDevice("qvb") }
+
+// SwitchVeth returns the name of the veth end that is in the integration bridge.
+func (id PortID) SwitchVeth() string { return id.hybridDevice("qvo") }
+
+func (id PortID) hybridDevice(prefix string) string {
+	return prefix + string(id[:min(len(id), hybridIDLength)])
+}
