@@ -1,0 +1,106 @@
+package ovs
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"shunt/flows"
+)
+
+// Meter drops the packets that exceed a rate.
+type Meter struct {
+	// Rate is in packets a second. Burst is in packets; zero leaves it to Open vSwitch.
+	Rate, Burst uint32
+}
+
+var packetMeter = regexp.MustCompile(`^pktps (?:burst )?(?:stats )?bands= type=drop rate=(\d+)(?: burst_size=(\d+))?$`)
+
+// Meters returns a bridge's meters. One of any other kind than Meter has the zero value.
+func (s *Switchd) Meters(ctx context.Context, bridge string) (map[flows.MeterID]Meter, error) {
+	dump, err := s.ofctl(ctx, nil, "dump-meters", s.socket(bridge))
+	if err != nil {
+		return nil, fmt.Errorf("read the meters of %s: %w", bridge, err)
+	}
+	return parseMeters(dump), nil
+}
+
+func parseMeters(dump string) map[flows.MeterID]Meter {
+	meters := map[flows.MeterID]Meter{}
+	for _, text := range strings.Split(dump, "meter=")[1:] {
+		text, _, _ = strings.Cut(text, "OFPST_") // A long dump comes in several replies, each with a heading.
+		number, config, _ := strings.Cut(strings.Join(strings.Fields(text), " "), " ")
+		id, err := strconv.ParseUint(number, 10, 32)
+		if err != nil {
+			continue // The switch's own meters have names.
+		}
+		var meter Meter
+		if match := packetMeter.FindStringSubmatch(config); match != nil {
+			// The pattern admits only digits, and OVS prints no number that is too large for its field.
+			rate, _ := strconv.ParseUint(match[1], 10, 32)
+			burst, _ := strconv.ParseUint("0"+match[2], 10, 32)
+			meter = Meter{uint32(rate), uint32(burst)}
+		}
+		meters[flows.MeterID(id)] = meter
+	}
+	return meters
+}
+
+// SetMeter adds a meter, or alters one that exists without disturbing the flows that use it.
+func (s *Switchd) SetMeter(ctx context.Context, bridge string, id flows.MeterID, meter Meter, exists bool) error {
+	command, config := "add-meter", fmt.Sprintf("meter=%d,pktps,band=type=drop,rate=%d", id, meter.Rate)
+	if exists {
+		command = "mod-meter"
+	}
+	if meter.Burst != 0 {
+		config = fmt.Sprintf("burst,%s,burst_size=%d", config, meter.Burst)
+	}
+	if _, err := s.ofctl(ctx, nil, command, s.socket(bridge), config); err != nil {
+		return fmt.Errorf("set meter %d of %s: %w", id, bridge, err)
+	}
+	return nil
+}
+
+// DeleteMeter deletes a meter. The switch deletes every flow that uses it too.
+func (s *Switchd) DeleteMeter(ctx context.Context, bridge string, id flows.MeterID) error {
+	if _, err := s.ofctl(ctx, nil, "del-meter", s.socket(bridge), fmt.Sprint("meter=", id)); err != nil {
+		return fmt.Errorf("delete meter %d of %s: %w", id, bridge, err)
+	}
+	return nil
+}
+
+// meterKeys returns the keys of the port's other_config under which the stock agent records an interface's meters.
+func (i Interface) meterKeys() (egress, ingress string) {
+	return string(i.PortID()) + "_egress", string(i.PortID()) + "_ingress"
+}
+
+// RecordedMeters returns the meters that an agent has noted on an interface's port.
+func (i Interface) RecordedMeters() flows.Meters {
+	read := func(key string) flows.MeterID {
+		if id, err := strconv.ParseUint(i.Port.OtherConfig[key], 10, 32); err == nil {
+			return flows.MeterID(id)
+		}
+		return 0
+	}
+	egress, ingress := i.meterKeys()
+	return flows.Meters{Egress: read(egress), Ingress: read(ingress)}
+}
+
+// RecordMeters notes an interface's meters where the next agent will look for them.
+func (t *Txn) RecordMeters(iface Interface, meters flows.Meters) {
+	if iface.RecordedMeters() == meters {
+		return
+	}
+	egress, ingress := iface.meterKeys()
+	values := dict{}
+	for key, id := range map[string]flows.MeterID{egress: meters.Egress, ingress: meters.Ingress} {
+		if id != 0 {
+			values[key] = fmt.Sprint(id)
+		}
+	}
+	t.alters(iface, fmt.Sprintf("egress meter=%d ingress meter=%d", meters.Egress, meters.Ingress))
+	t.mutate("Port", where("_uuid", iface.Port.id),
+		mutation{"other_config", "delete", set[string]{egress, ingress}}, mutation{"other_config", "insert", values})
+}
