@@ -102,6 +102,12 @@ func (t *trunks) reconcile(ctx context.Context) {
 	}
 }
 
+// preview stands in for reconcile where there is no source to tell.
+func (t *trunks) preview(ctx context.Context) error {
+	_, err := t.write(ctx)
+	return err
+}
+
 // trunkPlan is one comparison of the trunks' patch ports with what they should be.
 type trunkPlan struct {
 	*trunks
