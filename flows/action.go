@@ -15,6 +15,8 @@ const (
 	normal   action = "NORMAL"
 	pushVLAN action = "push_vlan:0x8100"
 	popVLAN  action = "pop_vlan"
+	// untag leaves a frame without a tag, whether it had one or not.
+	untag action = "load:0->NXM_OF_VLAN_TCI[]"
 )
 
 func actionf(format string, args ...any) action { return action(fmt.Sprintf(format, args...)) }
@@ -41,6 +43,13 @@ func setPort(port model.OFPort) action       { return actionf("set_field:%d->reg
 func setNetwork(vlan model.LocalVLAN) action { return actionf("set_field:%d->reg%d", vlan, regNetwork) }
 func setLocation(port model.OFPort) action   { return actionf("set_field:%d->reg%d", port, regLocation) }
 func setTunnelID(id model.SegmentID) action  { return actionf("set_field:%d->tun_id", id) }
+func setRouted() action                      { return actionf("set_field:1->reg%d", regRouted) }
+
+func setSourceMAC(address model.MAC) action      { return actionf("set_field:%s->eth_src", address) }
+func setDestinationMAC(address model.MAC) action { return actionf("set_field:%s->eth_dst", address) }
+
+// copyTo takes a copy of the packet through a table, and leaves the packet itself as it is.
+func copyTo(table TableID) action { return actionf("clone(%s)", resubmit(table)) }
 
 // setVLAN changes the tag that a frame has.
 func setVLAN[ID model.LocalVLAN | model.SegmentID](id ID) action {
@@ -91,7 +100,7 @@ func answerARP(owner model.MAC, ip netip.Addr) []action {
 		"move:NXM_OF_ETH_SRC[]->NXM_OF_ETH_DST[]",
 		actionf("set_field:%s->arp_sha", owner),
 		actionf("set_field:%s->arp_spa", ip),
-		actionf("set_field:%s->eth_src", owner),
+		setSourceMAC(owner),
 		"IN_PORT",
 	}
 }

@@ -30,13 +30,25 @@ func dhcpReply(ip etherType) match {
 	return match{ether: ip, protocol: model.UDP, srcPort: exactly(dhcpPorts[ip].server), dstPort: exactly(dhcpPorts[ip].client)}
 }
 
+// rarp is how a hypervisor announces a VM that has migrated, so that every switch on the way learns its new place.
+const rarp model.EtherType = 0x8035
+
+// unruled leaves out the ethertypes that would open a way around the firewall: ARP, IPv4, IPv6 and VLAN tags.
+func unruled(permitted []model.EtherType) (ethers []etherType) {
+	for _, number := range permitted {
+		if !slices.Contains([]model.EtherType{0x0806, 0x0800, 0x86dd, 0x8100, 0x88a8}, number) {
+			ethers = append(ethers, numbered(number))
+		}
+	}
+	return ethers
+}
+
 // firewallBase returns the part of the firewall that is the same for every port.
-func firewallBase() []Flow {
+func firewallBase(permitted []model.EtherType) []Flow {
 	refuse := resubmit(tableDropped)
 	flows := []Flow{
 		flow(tableEgress, 70, icmp6(routerAdvertisement), refuse),
 		flow(tableEgress, 0, match{}, refuse),
-		flow(tableEgressPassed, 0, match{}, resubmit(tableForward)),
 		flow(tableIngress, 100, match{ether: arp}, outputToPort()),
 		flow(tableIngress, 0, match{}, refuse),
 		flow(tableDeliver, 0, match{}, outputToPort()),
@@ -47,6 +59,9 @@ func firewallBase() []Flow {
 	}
 	for _, icmpType := range []uint8{mldQuery, routerAdvertisement, neighborSolicitation, neighborAdvertisement} {
 		flows = append(flows, flow(tableIngress, 100, icmp6(icmpType), outputToPort()))
+	}
+	for _, ether := range unruled(permitted) {
+		flows = append(flows, flow(tableIngress, 100, match{ether: ether}, outputToPort()))
 	}
 	for _, ip := range ipTypes {
 		flows = append(flows,
@@ -61,22 +76,25 @@ func firewallBase() []Flow {
 }
 
 // filteredPort returns the flows that lead a port's packets to its rules, and check where they claim to be from.
-func filteredPort(p Port) []Flow {
+func filteredPort(p Port, permitted []model.EtherType) []Flow {
 	flows := []Flow{
 		flow(tableClassify, 100, match{inPort: p.OFPort}, setPort(p.OFPort), setNetwork(p.VLAN), resubmit(tableEgress)),
 	}
+	pass, handOver := resubmit(tableEgressPassed), []action{setPort(p.OFPort), resubmit(tableIngress)}
+	if p.Incoming {
+		// The VM runs either here or still on the node that it comes from, and nothing says when that changes.
+		handOver = slices.Insert(handOver, 0, copyTo(tableExit))
+	}
 	for _, address := range p.macs() {
-		// An address pair must not take away the traffic of the port that owns the MAC.
-		var shared uint16
-		if address != p.MAC {
-			shared = 1
-		}
+		shared := p.borrows(address)
 		flows = append(flows,
 			flow(tableClassify, 90-shared, match{vlan: tagged(p.VLAN), dstMAC: mac(address)},
 				setPort(p.OFPort), setNetwork(p.VLAN), popVLAN, resubmit(tableIngress)),
-			flow(tableEgressPassed, 100-shared, match{network: p.VLAN, dstMAC: mac(address)},
-				setPort(p.OFPort), resubmit(tableIngress)),
+			flow(tableEgressPassed, 100-shared, match{network: p.VLAN, dstMAC: mac(address)}, handOver...),
 		)
+		for _, ether := range append(unruled(permitted), numbered(rarp)) {
+			flows = append(flows, flow(tableEgress, 95, match{port: p.OFPort, srcMAC: mac(address), ether: ether}, pass))
+		}
 	}
 
 	// A packet from another local port has been through conntrack already.
@@ -86,7 +104,6 @@ func filteredPort(p Port) []Flow {
 	}
 	flows = append(flows, flow(tableIngress, 90, ready, resubmit(tableIngressRules)))
 
-	pass := resubmit(tableEgressPassed)
 	from := func(source model.AddressPair, m match) match {
 		m.port, m.srcMAC, m.src = p.OFPort, mac(source.MAC), source.Prefix
 		return m
@@ -129,7 +146,7 @@ func spoofingGuards(p Port) []Flow {
 	}
 	sources := p.sources()
 	for _, address := range p.macs() {
-		flows = append(flows, flow(tableMACSpoof, 2, match{inPort: p.OFPort, srcMAC: mac(address)}, resubmit(tableClassify)))
+		flows = append(flows, flow(tableMACSpoof, 2, match{inPort: p.OFPort, srcMAC: mac(address)}, resubmit(tablePacketRate)))
 		sources = append(sources, linkLocal(address))
 	}
 	for _, source := range sources {
@@ -161,6 +178,15 @@ func (p Port) macs() []model.MAC {
 		}
 	}
 	return slices.DeleteFunc(macs, model.MAC.IsMulticast)
+}
+
+// borrows returns what a flow that leads a MAC to the port loses in priority: an address pair must not take away the
+// traffic of the port that owns the MAC.
+func (p Port) borrows(address model.MAC) uint16 {
+	if address == p.MAC {
+		return 0
+	}
+	return 1
 }
 
 // stateless reports whether the port bypasses conntrack. Neutron does not let a port mix both kinds of group.

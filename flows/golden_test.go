@@ -23,9 +23,11 @@ var (
 	firewalled = Integration{Firewall: model.OVSFirewall}
 	open       = Integration{Firewall: model.NoFirewall}
 
-	vxlanNetwork = Network{VLAN: 7, Segment: model.Segment{Type: model.NetworkVXLAN, ID: 5001}}
-	vlanNetwork  = Network{VLAN: 8, Segment: model.Segment{Type: model.NetworkVLAN, PhysicalNetwork: "physnet", ID: 300}}
-	flatNetwork  = Network{VLAN: 9, Segment: model.Segment{Type: model.NetworkFlat, PhysicalNetwork: "physnet"}}
+	vxlanNetwork  = Network{VLAN: 7, Segment: model.Segment{Type: model.NetworkVXLAN, ID: 5001}}
+	greNetwork    = Network{VLAN: 10, Segment: model.Segment{Type: model.NetworkGRE, ID: 1<<32 - 1}}
+	geneveNetwork = Network{VLAN: 11, Segment: model.Segment{Type: model.NetworkGeneve, ID: 5001}}
+	vlanNetwork   = Network{VLAN: 8, Segment: model.Segment{Type: model.NetworkVLAN, PhysicalNetwork: "physnet", ID: 300}}
+	flatNetwork   = Network{VLAN: 9, Segment: model.Segment{Type: model.NetworkFlat, PhysicalNetwork: "physnet"}}
 
 	addr   = netip.MustParseAddr
 	prefix = netip.MustParsePrefix
@@ -64,7 +66,14 @@ func TestGoldenFlows(t *testing.T) {
 	ids := ConjunctionIDs{"web": 1, "db": 2}
 	router, unsecured := vmPort(1), vmPort(2)
 	router.Owner, unsecured.PortSecurity = "network:router_interface", false
-	tunnel := Tunnel{Patch: 1, ARPResponder: true}
+	incoming, distributed := vmPort(11), vmPort(1)
+	incoming.Incoming, distributed.Owner = true, model.OwnerDistributedInterface
+	distributed.Subnets = []model.PortSubnet{{Prefix: prefix("10.0.0.0/24"), Gateway: true}}
+	permissive := Integration{Firewall: model.OVSFirewall, EtherTypes: []model.EtherType{0x4008, 0x0800, 0x8100}}
+	direct, dvr := Integration{Firewall: model.HybridFirewall, EgressDirect: true}, Integration{Firewall: model.NoFirewall, Distributed: true}
+	dvrMACs := model.DVRMACs{Local: model.MAC{0xfa, 0x16, 0x3f, 5: 1}, Remote: []model.MAC{{0xfa, 0x16, 0x3f, 5: 2}}}
+	tunnel, dvrTunnel := Tunnel{Patch: 1, ARPResponder: true}, Tunnel{Patch: 1, Distributed: true}
+	physical, dvrPhysical := Physical{Patch: 2}, Physical{Patch: 2, Distributed: true}
 	peers := []netip.Addr{addr("192.0.2.2"), addr("192.0.2.3"), addr("192.0.2.4")}
 	tunnels := Tunnels{peers[0]: 2, peers[1]: 3}
 	remotes := []model.RemotePort{
@@ -87,9 +96,17 @@ func TestGoldenFlows(t *testing.T) {
 			firewalled.AddressSet(ids["web"], []netip.Prefix{prefix("10.0.0.21/32"), prefix("fd00::21/128")}),
 			firewalled.AddressSet(ids["db"], []netip.Prefix{prefix("10.0.0.21/32"), prefix("198.51.100.0/24")})),
 		"no-firewall": slices.Concat(open.Base(), networks(open), open.Port(pairedPort(), nil), open.Port(router, nil)),
-		"tunnel": slices.Concat(tunnel.Base(), tunnel.Peer(2), tunnel.Peer(3), tunnel.Network(vxlanNetwork),
+		"tunnel": slices.Concat(tunnel.Base(), tunnel.Peer(model.NetworkVXLAN, 2), tunnel.Peer(model.NetworkVXLAN, 3), tunnel.Network(vxlanNetwork),
+			tunnel.Peer(model.NetworkGRE, 4), tunnel.Network(greNetwork), tunnel.Peer(model.NetworkGeneve, 5), tunnel.Network(geneveNetwork),
 			tunnel.Flood(vxlanNetwork, peers, tunnels), tunnel.Remotes(vxlanNetwork, remotes, tunnels)),
-		"physical": slices.Concat(Physical{2}.Base(), Physical{2}.Network(vlanNetwork), Physical{2}.Network(flatNetwork)),
+		"physical":        slices.Concat(physical.Base(), physical.Network(vlanNetwork), physical.Network(flatNetwork)),
+		"port-incoming":   firewalled.Port(incoming, nil),
+		"ethertypes":      slices.Concat(permissive.Base(), permissive.Port(vmPort(11), nil)),
+		"egress-direct":   slices.Concat(direct.Base(), networks(direct), direct.Port(vmPort(11), nil), direct.Port(router, nil)),
+		"dvr-integration": slices.Concat(dvr.Base(), dvr.DVRMACs(dvrMACs), networks(dvr), dvr.Port(distributed, nil), dvr.Port(pairedPort(), nil)),
+		"dvr-tunnel":      slices.Concat(dvrTunnel.Base(), dvrTunnel.DVRMACs(dvrMACs), dvrTunnel.Network(vxlanNetwork), Leaving(distributed, dvrMACs.Local)),
+		"dvr-physical": slices.Concat(dvrPhysical.Base(), dvrPhysical.DVRMACs(dvrMACs),
+			dvrPhysical.Network(Network{VLAN: distributed.VLAN, Segment: vlanNetwork.Segment}), Leaving(distributed, dvrMACs.Local)),
 	} {
 		t.Run(name, func(t *testing.T) {
 			path, got := filepath.Join("testdata", name+".flows"), listing(flows)

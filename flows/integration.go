@@ -25,6 +25,11 @@ type Port struct {
 // Integration compiles the flows of the integration bridge.
 type Integration struct {
 	Firewall model.Firewall
+	// EtherTypes pass the openvswitch firewall without a rule.
+	EtherTypes []model.EtherType
+	// EgressDirect sends unicast for an unknown MAC only towards the other nodes, instead of flooding it.
+	EgressDirect bool
+	Distributed  bool
 }
 
 // The priorities of tableLocate. What traffic shows beats what the source says, because MACs move between routers
@@ -35,9 +40,14 @@ const (
 	priorityRemote  = 1
 )
 
-// direct reports whether filtered ports get their packets by direct output. NORMAL then does not see those packets
-// and cannot learn their senders, so the bridge keeps its own MAC table in tableLocate.
-func (b Integration) direct() bool { return b.Firewall == model.OVSFirewall }
+// filters reports whether the bridge's flows enforce a port's security groups.
+func (b Integration) filters(p Port) bool { return b.Firewall == model.OVSFirewall && p.Filtered() }
+
+// direct reports whether some ports get their packets by direct output. NORMAL then does not see those packets and
+// cannot learn their senders, so the bridge keeps its own MAC table in tableLocate.
+func (b Integration) direct() bool {
+	return b.Firewall == model.OVSFirewall || b.EgressDirect || b.Distributed
+}
 
 // Base returns the flows that the bridge has without any port. It admits nothing.
 func (b Integration) Base() []Flow {
@@ -45,22 +55,32 @@ func (b Integration) Base() []Flow {
 		flow(tableInput, 65535, match{vlan: tagged(model.DeadVLAN)}),
 		flow(tableInput, 0, match{}),
 		flow(tableCanary, 0, match{}),
+		flow(tablePacketRate, 0, match{}, resubmit(tableClassify)),
 		flow(tableClassify, 3, match{}, normal),
 	}
-	if !b.direct() {
-		return append(flows, flow(tableARPSpoof, 0, match{}), flow(tableMACSpoof, 0, match{}))
+	if b.Firewall == model.OVSFirewall {
+		flows = append(flows, firewallBase(b.EtherTypes)...)
+	} else {
+		flows = append(flows, flow(tableARPSpoof, 0, match{}), flow(tableMACSpoof, 0, match{}))
 	}
-	flows = append(flows,
-		flow(tableForward, 10, match{dstMAC: unicast}, resubmit(tableLocate), resubmit(tableOutput)),
-		flow(tableForward, 1, match{}, normal),
-		flow(tableOutput, 0, match{}, normal),
-	)
-	return append(flows, firewallBase()...)
+	if b.direct() {
+		flows = append(flows,
+			flow(tableEgressPassed, 0, match{}, resubmit(tableForward)),
+			flow(tableForward, 10, match{dstMAC: unicast}, resubmit(tableLocate), resubmit(tableOutput)),
+			flow(tableForward, 1, match{}, normal),
+			flow(tableOutput, 0, match{}, normal),
+			flow(tableExit, 0, match{}),
+		)
+	}
+	if b.Distributed {
+		flows = append(flows, dvrBase()...)
+	}
+	return flows
 }
 
 // Foreign admits a port that is not Neutron's, such as one that an operator added.
 func (b Integration) Foreign(port model.OFPort) []Flow {
-	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(tableClassify))}
+	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(tablePacketRate))}
 }
 
 // Network returns the flows that connect a network to the patch port towards its segment.
@@ -75,12 +95,28 @@ func (b Integration) Network(n Network, patch model.OFPort) []Flow {
 	default:
 		m.vlan = tagged(n.VLAN)
 	}
-	var flows []Flow
-	if b.direct() {
-		actions = append(actions, setNetwork(n.VLAN), learnLocation(n.VLAN))
-		flows = append(flows, flow(tableOutput, 10, match{network: n.VLAN, location: patch}, loadVLAN(n.VLAN), output(patch)))
+	if !b.direct() {
+		return []Flow{flow(tableInput, 3, m, append(actions, resubmit(tablePacketRate))...)}
 	}
-	return append(flows, flow(tableInput, 3, m, append(actions, resubmit(tableClassify))...))
+
+	exit := []action{loadVLAN(n.VLAN), output(patch)}
+	flows := []Flow{
+		flow(tableOutput, 10, match{network: n.VLAN, location: patch}, exit...),
+		flow(tableExit, 1, match{network: n.VLAN}, exit...),
+	}
+	if b.EgressDirect {
+		flows = append(flows,
+			flow(tableClassify, 10, match{inPort: patch}, resubmit(tableForward)),
+			flow(tableOutput, 2, match{inPort: patch}, normal),
+			flow(tableOutput, 1, match{network: n.VLAN}, exit...),
+		)
+	}
+	onward := []action{learnLocation(n.VLAN), resubmit(tablePacketRate)}
+	if b.Distributed {
+		flows = append(flows, flow(tableSortDVR, 1, match{network: n.VLAN}, onward...))
+		onward = []action{resubmit(tableSortDVR)}
+	}
+	return append(flows, flow(tableInput, 3, m, slices.Concat(actions, []action{setNetwork(n.VLAN)}, onward)...))
 }
 
 // Remotes returns the flows that lead to remote ports which have not been heard from lately.
@@ -97,16 +133,17 @@ func (b Integration) Remotes(n Network, patch model.OFPort, remotes []model.Remo
 
 // Port returns a port's flows. ids must cover the port's AddressSets.
 func (b Integration) Port(p Port, ids ConjunctionIDs) []Flow {
-	switch {
-	case b.direct() && p.Filtered():
-		return slices.Concat(filteredPort(p), ruleFlows(p, ids), []Flow{p.admit(tableClassify)})
-	case b.direct():
-		return append(unfilteredPort(p), p.admit(tableClassify))
-	case p.Filtered():
-		return append(spoofingGuards(p), p.admit(tableMACSpoof))
-	default:
-		return []Flow{p.admit(tableClassify)}
+	if b.filters(p) {
+		return slices.Concat(filteredPort(p, b.EtherTypes), ruleFlows(p, ids), []Flow{p.admit(tablePacketRate)})
 	}
+	flows := []Flow{p.admit(tablePacketRate)}
+	if p.Filtered() {
+		flows = append(spoofingGuards(p), p.admit(tableMACSpoof))
+	}
+	if b.direct() {
+		flows = append(flows, b.switchedPort(p)...)
+	}
+	return flows
 }
 
 // admit refuses tagged frames: later tables take a tag for the local VLAN.
@@ -114,16 +151,31 @@ func (p Port) admit(next TableID) Flow {
 	return flow(tableInput, 9, match{inPort: p.OFPort, vlan: noVLAN}, resubmit(next))
 }
 
-func unfilteredPort(p Port) []Flow {
+// switchedPort returns the flows that enter a port in the bridge's own MAC table, unless the firewall leads to it.
+func (b Integration) switchedPort(p Port) []Flow {
 	flows := []Flow{
 		flow(tableClassify, 100, match{inPort: p.OFPort},
 			setPort(p.OFPort), setNetwork(p.VLAN), learnLocation(p.VLAN), resubmit(tableEgressPassed)),
-		flow(tableEgressPassed, 95, match{port: p.OFPort}, normal),
-		flow(tableOutput, 10, match{network: p.VLAN, location: p.OFPort}, output(p.OFPort)),
+		flow(tableOutput, 10, match{network: p.VLAN, location: p.OFPort}, untag, output(p.OFPort)),
 	}
-	// A standby router's port has the MAC of the active one on another node, so only traffic can locate it.
-	if !p.NetworkOwned() {
-		flows = append(flows, flow(tableLocate, priorityLocal, match{network: p.VLAN, dstMAC: mac(p.MAC)}, setLocation(p.OFPort)))
+	switch {
+	case b.Distributed && p.Distributed():
+		// Replies come back on another network, so NORMAL would never learn where a router's packets should go.
+		return append(flows, distributedPort(p)...)
+	case b.Distributed:
+		flows = append(flows, routedDelivery(p)...)
+	}
+	if !b.EgressDirect {
+		flows = append(flows, flow(tableEgressPassed, 95, match{port: p.OFPort}, normal))
+	}
+	// The MAC of a standby router's port, or of a VM that is still migrating, is in use on another node, so only
+	// traffic can locate it.
+	toPort := match{network: p.VLAN, dstMAC: mac(p.MAC)}
+	switch {
+	case !p.NetworkOwned() && !p.Incoming:
+		flows = append(flows, flow(tableLocate, priorityLocal, toPort, setLocation(p.OFPort)))
+	case b.EgressDirect:
+		flows = append(flows, flow(tableOutput, 5, toPort, untag, output(p.OFPort), resubmit(tableExit)))
 	}
 	return flows
 }

@@ -37,6 +37,10 @@ const (
 	ipv6 etherType = "ipv6"
 )
 
+func numbered(number model.EtherType) etherType {
+	return etherType(fmt.Sprintf("dl_type=0x%04x", number))
+}
+
 var ipTypes = [...]etherType{ipv4, ipv6}
 
 func ipTypeOf(family model.Family) etherType {
@@ -99,6 +103,7 @@ type match struct {
 	network     model.LocalVLAN // regNetwork
 	location    model.OFPort    // regLocation
 	unset       register        // A register other than 0 that still holds zero.
+	routed      bool            // regRouted
 	inPort      model.OFPort
 	tunnelID    *model.SegmentID
 
@@ -108,6 +113,7 @@ type match struct {
 	// src and dst are IP addresses, or the sender and target of ARP.
 	src, dst           netip.Prefix
 	arpRequest         bool
+	arpTarget          maskedMAC
 	protocol           model.Protocol
 	srcPort, dstPort   masked
 	icmpType, icmpCode *uint8
@@ -138,6 +144,7 @@ func (m match) String() string {
 	f.addIf(m.port != 0, "reg%d=%d", regPort, m.port)
 	f.addIf(m.network != 0, "reg%d=%d", regNetwork, m.network)
 	f.addIf(m.location != 0, "reg%d=%d", regLocation, m.location)
+	f.addIf(m.routed, "reg%d=1", regRouted)
 	f.addIf(m.inPort == localPort, "in_port=LOCAL")
 	f.addIf(m.inPort != 0 && m.inPort != localPort, "in_port=%d", m.inPort)
 	if m.tunnelID != nil {
@@ -157,6 +164,7 @@ func (m match) String() string {
 		f.addIf(m.protocol != model.AnyProtocol, "nw_proto=%d", m.protocol)
 	}
 	f.addIf(m.arpRequest, "arp_op=1")
+	f.mac("arp_tha", m.arpTarget)
 	f.prefix(addressFields[m.ether][0], m.src)
 	f.prefix(addressFields[m.ether][1], m.dst)
 	f.masked("tp_src", m.srcPort)

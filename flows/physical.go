@@ -5,22 +5,35 @@ import "shunt/agent/model"
 // Physical compiles the flows of a physical network's bridge.
 type Physical struct {
 	// Patch leads to the integration bridge.
-	Patch model.OFPort
+	Patch       model.OFPort
+	Distributed bool
 }
 
 // Base returns the flows that switch the host's own traffic and keep local VLANs off the wire.
 func (b Physical) Base() []Flow {
+	if !b.Distributed {
+		return []Flow{
+			flow(tableInput, 2, match{inPort: b.Patch}),
+			flow(tableInput, 0, match{}, normal),
+		}
+	}
 	return []Flow{
-		flow(tableInput, 2, match{inPort: b.Patch}),
-		flow(tableInput, 0, match{}, normal),
+		flow(tableInput, 2, match{inPort: b.Patch}, resubmit(tableLeaveDVR)),
+		flow(tableInput, 0, match{}, resubmit(tablePhysicalDVR)),
+		flow(tableLeaveDVR, 0, match{}, resubmit(tableFromPatch)),
+		flow(tableFromPatch, 0, match{}),
+		flow(tablePhysicalDVR, 0, match{}, normal),
 	}
 }
 
 // Network returns the flow that puts a flat or VLAN network on the wire.
 func (b Physical) Network(n Network) []Flow {
-	retag := popVLAN
+	table, retag := tableInput, popVLAN
+	if b.Distributed {
+		table = tableFromPatch
+	}
 	if n.Segment.Type == model.NetworkVLAN {
 		retag = setVLAN(n.Segment.ID)
 	}
-	return []Flow{flow(tableInput, 4, match{inPort: b.Patch, vlan: tagged(n.VLAN)}, retag, normal)}
+	return []Flow{flow(table, 4, match{inPort: b.Patch, vlan: tagged(n.VLAN)}, retag, normal)}
 }

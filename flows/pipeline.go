@@ -14,6 +14,9 @@ const tableInput TableID = 0
 
 // The tables of the integration bridge.
 const (
+	tableRestore      TableID = 1  // DVR: gives what another node has routed the router's MAC back.
+	tableToRouter     TableID = 3  // DVR: hands the router what was sent to this node's DVR MAC.
+	tableSortDVR      TableID = 5  // DVR, Shunt's own: picks those two out of what comes from a patch port.
 	tableCanary       TableID = 23 // Never reached. Clean-up tools delete patch ports unless it holds a flow.
 	tableARPSpoof     TableID = 24 // Without a firewall: checks the addresses in ARP and neighbour advertisements.
 	tableMACSpoof     TableID = 25 // Without a firewall: checks source MACs.
@@ -29,12 +32,24 @@ const (
 	tableForward      TableID = 94 // Switches what left a filtered port for anywhere but another one.
 	tableLocate       TableID = 95 // Shunt's own: looks up where a MAC is.
 	tableOutput       TableID = 96 // Shunt's own: outputs there, if that place is in the packet's network.
+	tableExit         TableID = 97 // Shunt's own: outputs to the patch port of the packet's network.
 )
+
+// The tables of the tunnel bridge that a physical bridge has too, with distributed routing.
+const (
+	tableLeaveDVR  TableID = 1 // DVR: swaps a router's MAC for the node's, and drops what is meant for the router.
+	tableFromPatch TableID = 2
+)
+
+// tablePhysicalDVR is where a physical bridge passes on, without learning, what another node has routed.
+const tablePhysicalDVR TableID = 3
 
 // The tables of the tunnel bridge.
 const (
-	tableFromPatch    TableID = 2
+	tableFromGRE      TableID = 3
 	tableFromVXLAN    TableID = 4
+	tableFromGeneve   TableID = 6
+	tableTunnelDVR    TableID = 9 // DVR: passes on, without learning, what another node has routed.
 	tableLearnRemote  TableID = 10
 	tableUnicast      TableID = 20
 	tableARPResponder TableID = 21
@@ -54,6 +69,7 @@ const (
 	regPort     register = 5 // The port whose firewall is judging the packet.
 	regNetwork  register = 6 // The local VLAN, which is also the conntrack zone.
 	regLocation register = 8 // The port behind which tableLocate found the destination, or zero.
+	regRouted   register = 9 // Set if another node's distributed router has sent the packet.
 )
 
 // Cookie marks the flows that were written together.

@@ -115,7 +115,7 @@ func portMasks(ports *model.PortRange) []masked {
 
 // AddressSets returns the sets that a port's flows refer to, sorted.
 func (b Integration) AddressSets(p Port) []model.AddressSetID {
-	if !b.direct() || !p.Filtered() {
+	if !b.filters(p) {
 		return nil
 	}
 	var sets []model.AddressSetID

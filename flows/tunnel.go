@@ -12,22 +12,40 @@ type Tunnel struct {
 	// Patch leads to the integration bridge.
 	Patch        model.OFPort
 	ARPResponder bool
+	Distributed  bool
 }
 
-// Tunnels gives the tunnel port of each peer. A peer that has none is left out of every flow.
+// arrivalTables keep the tunnel types apart, each of which numbers its segments on its own.
+var arrivalTables = map[model.NetworkType]TableID{
+	model.NetworkGRE: tableFromGRE, model.NetworkVXLAN: tableFromVXLAN, model.NetworkGeneve: tableFromGeneve,
+}
+
+// Tunnels gives the tunnel port of each peer, for one tunnel type. A peer that has none is left out of every flow.
 type Tunnels map[netip.Addr]model.OFPort
 
 // Base returns the flows that the bridge has without any network or peer.
 func (b Tunnel) Base() []Flow {
+	first := tableFromPatch
+	if b.Distributed {
+		first = tableLeaveDVR
+	}
 	flows := []Flow{
-		flow(tableInput, 1, match{inPort: b.Patch}, resubmit(tableFromPatch)),
+		flow(tableInput, 1, match{inPort: b.Patch}, resubmit(first)),
 		flow(tableInput, 0, match{}),
 		flow(tableFromPatch, 0, match{dstMAC: unicast}, resubmit(tableUnicast)),
 		flow(tableFromPatch, 0, match{dstMAC: multicast}, resubmit(tableFlood)),
+		flow(tableFromGRE, 0, match{}),
 		flow(tableFromVXLAN, 0, match{}),
+		flow(tableFromGeneve, 0, match{}),
 		flow(tableLearnRemote, 1, match{}, learnRemote(), output(b.Patch)),
 		flow(tableUnicast, 0, match{}, resubmit(tableFlood)),
 		flow(tableFlood, 0, match{}),
+	}
+	if b.Distributed {
+		flows = append(flows,
+			flow(tableLeaveDVR, 0, match{}, resubmit(tableFromPatch)),
+			flow(tableTunnelDVR, 0, match{}, resubmit(tableLearnRemote)),
+		)
 	}
 	if b.ARPResponder {
 		flows = append(flows,
@@ -39,14 +57,18 @@ func (b Tunnel) Base() []Flow {
 }
 
 // Peer admits a tunnel port.
-func (b Tunnel) Peer(port model.OFPort) []Flow {
-	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(tableFromVXLAN))}
+func (b Tunnel) Peer(kind model.NetworkType, port model.OFPort) []Flow {
+	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(arrivalTables[kind]))}
 }
 
 // Network returns the flow that takes a network's packets out of the tunnels.
 func (b Tunnel) Network(n Network) []Flow {
+	next := tableLearnRemote
+	if b.Distributed {
+		next = tableTunnelDVR
+	}
 	return []Flow{
-		flow(tableFromVXLAN, 1, match{tunnelID: &n.Segment.ID}, pushVLAN, setVLAN(n.VLAN), resubmit(tableLearnRemote)),
+		flow(arrivalTables[n.Segment.Type], 1, match{tunnelID: &n.Segment.ID}, pushVLAN, setVLAN(n.VLAN), resubmit(next)),
 	}
 }
 

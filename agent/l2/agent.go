@@ -117,7 +117,7 @@ func New(options Options, source Source) *Agent {
 		db:           ovs.NewDB(options.Switch.OVS),
 		switchd:      ovs.NewSwitchd(options.Switch.OVS),
 		desired:      newDesiredState(),
-		compiler:     flows.Integration{Firewall: options.Switch.Firewall},
+		compiler:     integrationCompiler(options.Switch),
 		devices:      map[string]ovs.Interface{},
 		ports:        map[model.PortID]*port{},
 		networks:     map[networkKey]*network{},

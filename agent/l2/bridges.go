@@ -104,7 +104,7 @@ func (a *Agent) ensureBridges(ctx context.Context) error {
 	}
 	var txn ovs.Txn
 	for _, b := range a.presentBridges() {
-		txn.EnsureBridge(a.db, ovs.BridgeSpec{Name: b.name, Datapath: a.settings.OVS.Datapath, Controller: a.settings.Controller})
+		txn.EnsureBridge(a.db, a.bridgeSpec(b))
 		if b != a.integration {
 			a.ensurePatches(&txn, b, a.patched(b))
 		}
@@ -121,6 +121,15 @@ func (a *Agent) ensureBridges(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+func (a *Agent) bridgeSpec(b *bridge) ovs.BridgeSpec {
+	s := a.settings
+	spec := ovs.BridgeSpec{Name: b.name, Datapath: s.OVS.Datapath, Controller: s.Controller, MACTableSize: s.MACTableSize}
+	if b == a.integration {
+		spec.IGMP = &s.IGMP
+	}
+	return spec
 }
 
 func (a *Agent) patched(b *bridge) bool {
@@ -152,13 +161,40 @@ func (a *Agent) readPatches(b *bridge) error {
 		return nil
 	}
 	b.inner.ofport, b.outer.ofport = inner.OFPort, outer.OFPort
-	if b == a.tunnel {
-		b.table.Set(baseUnit, a.tunnelCompiler().Base())
-	} else {
-		b.table.Set(baseUnit, flows.Physical{Patch: b.outer.ofport}.Base())
-	}
+	a.compileBase(b)
 	a.markNetworksOf(b)
 	return nil
+}
+
+// outerCompiler is what the compilers of the tunnel bridge and of a physical one have in common.
+type outerCompiler interface {
+	Base() []flows.Flow
+	DVRMACs(model.DVRMACs) []flows.Flow
+}
+
+// compileBase compiles the flows of a tunnel or physical bridge that belong to no network.
+func (a *Agent) compileBase(b *bridge) {
+	if b.outer.ofport == 0 {
+		return
+	}
+	var compiler outerCompiler = a.physicalCompiler(b)
+	if b == a.tunnel {
+		compiler = a.tunnelCompiler()
+	}
+	b.table.Set(baseUnit, compiler.Base())
+	if macs := a.desired.dvrMACs; macs != nil {
+		b.table.Set(dvrUnit, compiler.DVRMACs(*macs))
+	}
+}
+
+func integrationCompiler(s model.SwitchSettings) flows.Integration {
+	return flows.Integration{
+		Firewall: s.Firewall, EtherTypes: s.PermittedEtherTypes, EgressDirect: s.EgressDirect, Distributed: s.DistributedRouting,
+	}
+}
+
+func (a *Agent) physicalCompiler(b *bridge) flows.Physical {
+	return flows.Physical{Patch: b.outer.ofport, Distributed: a.settings.DistributedRouting}
 }
 
 // connectPatches joins two bridges once both have our flows. Flows that do not know of a patch port would let
@@ -168,6 +204,7 @@ func (a *Agent) connectPatches(ctx context.Context) error {
 	for _, b := range a.outer {
 		if b.current() && a.integration.current() {
 			a.ensurePatches(&txn, b, true)
+			a.ensurePatchFloods(&txn, b)
 		}
 	}
 	return a.apply(ctx, "connect the patch ports", &txn)

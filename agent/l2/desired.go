@@ -11,7 +11,8 @@ type desiredState struct {
 	groups      map[model.GroupID]*model.SecurityGroup
 	addressSets map[model.AddressSetID][]netip.Prefix
 	forwarding  map[model.NetworkID]*model.Forwarding
-	peers       set[netip.Addr]
+	tunnels     set[model.Tunnel]
+	dvrMACs     *model.DVRMACs
 
 	synced, tunnelsSynced bool
 	revision              uint64
@@ -30,7 +31,7 @@ type dirtyState struct {
 	ports       set[*port]
 	addressSets set[model.AddressSetID]
 	networks    set[*network]
-	peers       set[netip.Addr]
+	tunnels     set[model.Tunnel]
 	// unreported has the ports whose tags, status and events may be behind.
 	unreported set[*port]
 }
@@ -55,13 +56,11 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 		put(a.desired.forwarding, id, forwarding, forwarding != nil)
 		a.dirty.networks.addAll(a.networksByID[id])
 	}
-	if len(update.Peers) > 0 && a.tunnel != nil && !a.settings.Tunnels.L2Population {
-		for peer, present := range update.Peers {
-			a.desired.peers.put(peer, present)
-			a.dirty.peers.add(peer)
-		}
-		a.markNetworksOf(a.tunnel)
+	a.acceptTunnels(update.Tunnels)
+	for peer, present := range update.Peers {
+		a.acceptTunnels(map[model.Tunnel]bool{{Type: model.NetworkVXLAN, Peer: peer}: present})
 	}
+	a.acceptDVRMACs(update.DVRMACs)
 	a.requests.unwritten.Add(update.Requests...)
 	a.desired.revision = max(a.desired.revision, update.Revision)
 

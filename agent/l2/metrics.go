@@ -24,7 +24,7 @@ func (a *Agent) Ready() error {
 // hasWork reports whether a pass has anything to write. Most are woken by a timer and have not.
 func (a *Agent) hasWork() bool {
 	d := &a.dirty
-	return a.desired.synced && (len(d.ports)+len(d.addressSets)+len(d.networks)+len(d.peers) > 0 ||
+	return a.desired.synced && (len(d.ports)+len(d.addressSets)+len(d.networks)+len(d.tunnels) > 0 ||
 		slices.ContainsFunc(a.presentBridges(), func(b *bridge) bool { return b.stale }))
 }
 

@@ -9,11 +9,6 @@ import (
 	"shunt/flows"
 )
 
-const (
-	maxProviderVLAN model.SegmentID = 4094
-	maxVNI          model.SegmentID = 1<<24 - 1
-)
-
 // networkKey tells apart what needs a local VLAN of its own. A network may reach a node by several segments.
 type networkKey struct {
 	id      model.NetworkID
@@ -29,8 +24,8 @@ type network struct {
 	// recovered says that the network had its VLAN under the last agent.
 	recovered bool
 	ports     int
-	// peers are the tunnel peers that l2population names for the network.
-	peers []netip.Addr
+	// tunnels lead to the peers that l2population names for the network.
+	tunnels []model.Tunnel
 	// holders has the last local port that had each address.
 	holders map[netip.Addr]model.PortID
 }
@@ -81,7 +76,7 @@ func (a *Agent) leaveNetwork(n *network) {
 	delete(a.segmentOwner, n.Segment)
 	delete(a.dirty.networks, n)
 	a.networksByID.remove(n, n.id)
-	a.setPeers(n, nil)
+	a.setTunnels(n, nil)
 	a.integration.table.Set(n.unit(), nil)
 	if n.bridge != nil {
 		n.bridge.table.Set(n.unit(), nil)
@@ -102,29 +97,59 @@ func (a *Agent) purgeVLAN(vlan model.LocalVLAN) {
 	}
 }
 
+// bridgeFor returns the bridge that carries a segment, which is nil for a local network, or says why none can.
 func (a *Agent) bridgeFor(segment model.Segment) (*bridge, error) {
-	switch segment.Type {
-	case model.NetworkLocal:
+	var b *bridge
+	switch kind := segment.Type; {
+	case kind == model.NetworkLocal:
 		return nil, nil
-	case model.NetworkFlat, model.NetworkVLAN:
-		b := a.physical[segment.PhysicalNetwork]
-		if b == nil {
+	case kind == model.NetworkFlat || kind == model.NetworkVLAN:
+		if b = a.physical[segment.PhysicalNetwork]; b == nil {
 			return nil, fmt.Errorf("physical network %q is not in bridge_mappings", segment.PhysicalNetwork)
 		}
-		if segment.Type == model.NetworkVLAN && (segment.ID == 0 || segment.ID > maxProviderVLAN) {
-			return nil, fmt.Errorf("VLAN %d is not between 1 and %d", segment.ID, maxProviderVLAN)
-		}
-		return b, nil
-	case model.NetworkVXLAN:
-		if !slices.Contains(a.settings.Tunnels.Types, segment.Type) {
-			return nil, fmt.Errorf("%s is not in tunnel_types", segment.Type)
-		}
-		if segment.ID > maxVNI {
-			return nil, fmt.Errorf("VNI %d is above %d", segment.ID, maxVNI)
-		}
-		return a.tunnel, nil
+	case !kind.Tunnelled():
+		return nil, fmt.Errorf("network type %q is not supported", kind)
+	case !slices.Contains(a.settings.Tunnels.Types, kind):
+		return nil, fmt.Errorf("%s is not in tunnel_types", kind)
 	default:
-		return nil, fmt.Errorf("network type %q is not supported", segment.Type)
+		b = a.tunnel
+	}
+	if first, last := segment.Type.IDRange(); last != 0 && (segment.ID < first || segment.ID > last) {
+		return nil, fmt.Errorf("%s segmentation id %d is not between %d and %d", segment.Type, segment.ID, first, last)
+	}
+	return b, nil
+}
+
+// retagNetworks lets a VLAN network keep its local VLAN, and with that its connections, when all its ports move to
+// another provider tag at once.
+func (a *Agent) retagNetworks(dirty []*port) {
+	type move struct {
+		from *network
+		to   networkKey
+	}
+	movers := map[move][]*port{}
+	for _, p := range dirty {
+		if p.network == nil || !p.wantsWiring() || p.network.Segment.Type != model.NetworkVLAN {
+			continue
+		}
+		m, retagged := move{p.network, p.wantedNetwork()}, p.network.key()
+		retagged.segment.ID = m.to.segment.ID
+		if _, err := a.bridgeFor(m.to.segment); err != nil || m.to != retagged || a.segmentOwner[m.to.segment] != nil {
+			continue
+		}
+		if movers[m] = append(movers[m], p); len(movers[m]) < m.from.ports {
+			continue
+		}
+		n := m.from
+		delete(a.networks, n.key())
+		delete(a.segmentOwner, n.Segment)
+		n.Segment = m.to.segment
+		a.networks[m.to], a.segmentOwner[n.Segment] = n, n
+		a.dirty.networks.add(n)
+		for _, mover := range movers[m] {
+			a.revoke(mover) // Cached flows still use the old tag, which may go to another network.
+		}
+		a.log.Info("network has another provider tag", "network", n.id, "vlan", n.Segment.ID)
 	}
 }
 
@@ -148,7 +173,7 @@ func (a *Agent) compileNetwork(n *network) {
 		inner = append(inner, a.compiler.Remotes(n.Network, b.inner.ofport, forwarding.Remotes)...)
 		b.table.Set(n.unit(), a.tunnelFlows(n, forwarding))
 	} else {
-		b.table.Set(n.unit(), flows.Physical{Patch: b.outer.ofport}.Network(n.Network))
+		b.table.Set(n.unit(), a.physicalCompiler(b).Network(n.Network))
 	}
 	a.integration.table.Set(n.unit(), inner)
 }

@@ -36,9 +36,13 @@ type port struct {
 	sets    []model.AddressSetID
 	// compiled says that the table has flows for the port.
 	compiled bool
+	// leavesBy is the other bridge that has flows for the port, which only a distributed router's needs.
+	leavesBy *bridge
 	// err is why the port cannot be wired.
 	err error
 }
+
+func (p *port) unit() flows.Unit { return flows.Unit("port " + p.id) }
 
 func (p *port) wantsWiring() bool { return p.answer != nil && p.answer.AdminUp && p.device.OFPort != 0 }
 
@@ -48,15 +52,18 @@ func (p *port) wantedNetwork() networkKey { return networkKey{p.answer.Network, 
 // network to another in a single batch.
 func (a *Agent) placePorts() {
 	dirty := slices.SortedFunc(maps.Keys(a.dirty.ports), func(p, q *port) int { return cmp.Compare(p.id, q.id) })
+	a.retagNetworks(dirty)
 	for _, p := range dirty {
-		if p.network != nil && (!p.wantsWiring() || p.wantedNetwork() != p.network.key()) {
+		if p.network != nil && (!p.wantsWiring() || p.wantedNetwork() != p.network.key() || a.lacksDVRMAC(p)) {
 			a.leaveNetwork(p.network)
 			p.network = nil
 		}
 	}
 	for _, p := range dirty {
 		var err error
-		if p.network == nil && p.wantsWiring() {
+		if a.lacksDVRMAC(p) {
+			err = errNoDVRMAC
+		} else if p.network == nil && p.wantsWiring() {
 			if p.network, err = a.joinNetwork(p.wantedNetwork()); err != nil {
 				err = fmt.Errorf("network %s: %w", p.answer.Network, err)
 			}
@@ -118,9 +125,10 @@ func (a *Agent) compilePorts() {
 		if p.compiled = p.network != nil; p.compiled {
 			compiled = a.compiler.Port(p.wired, a.conjunctions)
 		}
-		if a.integration.table.Set(flows.Unit("port "+p.id), compiled) {
+		if a.integration.table.Set(p.unit(), compiled) {
 			a.revoke(p)
 		}
+		a.compileLeaving(p)
 		a.dirty.unreported.add(p)
 	}
 	a.dirty.ports, a.dirty.addressSets = nil, nil

@@ -5,7 +5,6 @@ import (
 	"crypto/sha1"
 	"encoding/base32"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -20,73 +19,96 @@ const defaultVXLANPort = 4789
 
 // tunnelState is what the agent knows about tunnel ports.
 type tunnelState struct {
-	// devices gives the peer of each tunnel port in OVSDB, by the port's name.
-	devices map[string]netip.Addr
-	// ports has the port numbers that the flows were compiled with.
-	ports flows.Tunnels
+	// devices has the tunnel ports in OVSDB, by their names.
+	devices map[string]model.Tunnel
+	// byType has the port numbers that the flows were compiled with. ports is its VXLAN part, which the fast path serves.
+	byType map[model.NetworkType]flows.Tunnels
+	ports  flows.Tunnels
 	// users has the networks for which l2population names a peer.
-	users index[netip.Addr, *network]
+	users index[model.Tunnel, *network]
 	// inherited says that the bridge holds an earlier agent's forwarding flows, which stay until the source has caught up.
 	inherited bool
 }
 
 func newTunnelState() tunnelState {
-	return tunnelState{devices: map[string]netip.Addr{}, ports: flows.Tunnels{}}
+	byType := map[model.NetworkType]flows.Tunnels{model.NetworkVXLAN: {}, model.NetworkGRE: {}, model.NetworkGeneve: {}}
+	return tunnelState{devices: map[string]model.Tunnel{}, byType: byType, ports: byType[model.NetworkVXLAN]}
 }
 
 func (a *Agent) tunnelCompiler() flows.Tunnel {
 	t := a.settings.Tunnels
-	return flows.Tunnel{Patch: a.tunnel.outer.ofport, ARPResponder: t.ARPResponder && t.L2Population}
-}
-
-// tunnelName returns the stock agent's name for the port that leads to peer.
-func tunnelName(peer netip.Addr) string {
-	if peer.Is4() {
-		return fmt.Sprintf("%s-%x", model.NetworkVXLAN, peer.As4())
+	return flows.Tunnel{
+		Patch: a.tunnel.outer.ofport, ARPResponder: t.ARPResponder && t.L2Population, Distributed: a.settings.DistributedRouting,
 	}
-	sum := sha1.Sum([]byte(peer.String()))
-	return (string(model.NetworkVXLAN) + "-" + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])))[:maxDeviceName]
 }
 
-func (a *Agent) tunnelSpec(peer netip.Addr) ovs.PortSpec {
+// tunnelName returns the stock agent's name for a tunnel's port.
+func tunnelName(t model.Tunnel) string {
+	if t.Peer.Is4() {
+		return fmt.Sprintf("%s-%x", t.Type, t.Peer.As4())
+	}
+	sum := sha1.Sum([]byte(t.Peer.String()))
+	return (string(t.Type) + "-" + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])))[:maxDeviceName]
+}
+
+func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
 	t := a.settings.Tunnels
-	options := map[string]string{
-		"local_ip": t.LocalIP.String(), "remote_ip": peer.String(),
+	spec := ovs.PortSpec{Bridge: a.tunnel.name, Name: tunnelName(tunnel), Type: string(tunnel.Type), Options: map[string]string{
+		"local_ip": t.LocalIP.String(), "remote_ip": tunnel.Peer.String(),
 		"in_key": "flow", "out_key": "flow", "df_default": strconv.FormatBool(t.DontFragment),
-	}
+	}}
 	// A guest packet's mark must not steer the outer one, but hardware cannot offload the action that clears it.
 	if a.db.System().OtherConfig["hw-offload"] != "true" {
-		options["egress_pkt_mark"] = "0"
+		spec.Options["egress_pkt_mark"] = "0"
 	}
-	if t.VXLANPort != 0 && t.VXLANPort != defaultVXLANPort {
-		options["dst_port"] = strconv.Itoa(int(t.VXLANPort))
+	if tunnel.Type == model.NetworkVXLAN && t.VXLANPort != 0 && t.VXLANPort != defaultVXLANPort {
+		spec.Options["dst_port"] = strconv.Itoa(int(t.VXLANPort))
+	}
+	if tunnel.Type == model.NetworkGRE && tunnel.Peer.Is6() {
+		spec.Type, spec.Options["packet_type"] = "ip6gre", "legacy_l2"
 	}
 	if t.Checksum {
-		options["csum"] = "true"
+		spec.Options["csum"] = "true"
 	}
 	if t.TOS != "" {
-		options["tos"] = t.TOS
+		spec.Options["tos"] = t.TOS
 	}
-	return ovs.PortSpec{Bridge: a.tunnel.name, Name: tunnelName(peer), Type: string(model.NetworkVXLAN), Options: options}
+	return spec
 }
 
 // absorbTunnel follows the tunnel ports. iface is zero if the interface has gone.
 func (a *Agent) absorbTunnel(name string, iface ovs.Interface) {
-	if peer, known := a.tunnels.devices[name]; known {
+	if tunnel, known := a.tunnels.devices[name]; known {
 		delete(a.tunnels.devices, name)
-		a.dirty.peers.add(peer)
+		a.dirty.tunnels.add(tunnel)
 	}
+	kind, _, _ := strings.Cut(name, "-")
 	peer, err := netip.ParseAddr(iface.Options["remote_ip"])
-	if err == nil && a.tunnel != nil && iface.Bridge == a.tunnel.name && name == tunnelName(peer) {
-		a.tunnels.devices[name] = peer
-		a.dirty.peers.add(peer)
+	tunnel := model.Tunnel{Type: model.NetworkType(kind), Peer: peer}
+	if err == nil && a.tunnel != nil && iface.Bridge == a.tunnel.name && tunnel.Type.Tunnelled() && name == tunnelName(tunnel) {
+		a.tunnels.devices[name] = tunnel
+		a.dirty.tunnels.add(tunnel)
 	}
+}
+
+// acceptTunnels takes in the tunnels that have come and gone. With l2population the networks name them instead.
+func (a *Agent) acceptTunnels(changes map[model.Tunnel]bool) {
+	if len(changes) == 0 || a.tunnel == nil || a.settings.Tunnels.L2Population {
+		return
+	}
+	for tunnel, present := range changes {
+		a.desired.tunnels.put(tunnel, present && slices.Contains(a.settings.Tunnels.Types, tunnel.Type))
+		if tunnel.Type.Tunnelled() {
+			a.dirty.tunnels.add(tunnel)
+		}
+	}
+	a.markNetworksOf(a.tunnel)
 }
 
 // sweepTunnels gives up the tunnel ports and forwarding flows that the source has not confirmed.
 func (a *Agent) sweepTunnels() {
-	for _, peer := range a.tunnels.devices {
-		a.dirty.peers.add(peer)
+	for _, tunnel := range a.tunnels.devices {
+		a.dirty.tunnels.add(tunnel)
 	}
 	if a.tunnels.inherited {
 		a.tunnels.inherited, a.tunnel.stale = false, true
@@ -95,69 +117,73 @@ func (a *Agent) sweepTunnels() {
 }
 
 // forwardingOf returns where a tunnel network's remote ports are. Without l2population they may be behind any peer.
-func (a *Agent) forwardingOf(n *network) model.Forwarding {
+func (a *Agent) forwardingOf(n *network) (forwarding model.Forwarding) {
 	if !a.settings.Tunnels.L2Population {
-		return model.Forwarding{Flood: slices.SortedFunc(maps.Keys(a.desired.peers), netip.Addr.Compare)}
+		for tunnel := range a.desired.tunnels {
+			if tunnel.Type == n.Segment.Type {
+				forwarding.Flood = append(forwarding.Flood, tunnel.Peer)
+			}
+		}
+		slices.SortFunc(forwarding.Flood, netip.Addr.Compare)
+	} else if known := a.desired.forwarding[n.id]; known != nil {
+		forwarding = *known
 	}
-	if forwarding := a.desired.forwarding[n.id]; forwarding != nil {
-		return *forwarding
-	}
-	return model.Forwarding{}
+	return forwarding
 }
 
 func (a *Agent) tunnelFlows(n *network, forwarding model.Forwarding) []flows.Flow {
-	compiler := a.tunnelCompiler()
-	compiled := slices.Concat(compiler.Network(n.Network), compiler.Remotes(n.Network, forwarding.Remotes, a.tunnels.ports))
+	compiler, ports := a.tunnelCompiler(), a.tunnels.byType[n.Segment.Type]
+	compiled := slices.Concat(compiler.Network(n.Network), compiler.Remotes(n.Network, forwarding.Remotes, ports))
 	// One flow holds all of a network's peers. Writing it from a partial list would cut off the rest.
 	if n.recovered && a.tunnels.inherited {
 		return compiled
 	}
-	return append(compiled, compiler.Flood(n.Network, forwarding.Flood, a.tunnels.ports)...)
+	return append(compiled, compiler.Flood(n.Network, forwarding.Flood, ports)...)
 }
 
-// setPeers records which peers l2population names for a network, and marks those that may need a port made or removed.
-func (a *Agent) setPeers(n *network, peers []netip.Addr) {
-	if slices.Equal(n.peers, peers) {
+// setTunnels records which tunnels l2population names for a network, and marks those that may need a port made or removed.
+func (a *Agent) setTunnels(n *network, tunnels []model.Tunnel) {
+	if slices.Equal(n.tunnels, tunnels) {
 		return
 	}
-	for _, peer := range slices.Concat(n.peers, peers) {
-		a.dirty.peers.add(peer)
+	for _, tunnel := range slices.Concat(n.tunnels, tunnels) {
+		a.dirty.tunnels.add(tunnel)
 	}
-	a.tunnels.users.remove(n, n.peers...)
-	a.tunnels.users.add(n, peers...)
-	n.peers = peers
+	a.tunnels.users.remove(n, n.tunnels...)
+	a.tunnels.users.add(n, tunnels...)
+	n.tunnels = tunnels
 }
 
-func peersOf(forwarding model.Forwarding) []netip.Addr {
+func tunnelsOf(kind model.NetworkType, forwarding model.Forwarding) (tunnels []model.Tunnel) {
 	peers := slices.Clone(forwarding.Flood)
 	for _, remote := range forwarding.Remotes {
 		peers = append(peers, remote.Peer)
 	}
 	slices.SortFunc(peers, netip.Addr.Compare)
-	return slices.Compact(peers)
+	for _, peer := range slices.Compact(peers) {
+		tunnels = append(tunnels, model.Tunnel{Type: kind, Peer: peer})
+	}
+	return tunnels
 }
 
 // syncTunnels makes and removes tunnel ports.
 func (a *Agent) syncTunnels(ctx context.Context) error {
 	if a.tunnel == nil {
-		a.dirty.peers = nil
 		return nil
 	}
 	for n := range a.dirty.networks {
 		if n.bridge == a.tunnel && a.settings.Tunnels.L2Population {
-			a.setPeers(n, peersOf(a.forwardingOf(n)))
+			a.setTunnels(n, tunnelsOf(n.Segment.Type, a.forwardingOf(n)))
 		}
 	}
 	var txn ovs.Txn
-	var existed set[netip.Addr]
-	for peer := range a.dirty.peers {
-		iface, exists := a.db.Interface(tunnelName(peer))
-		if exists {
-			existed.add(peer)
-		}
+	var existed set[model.Tunnel]
+	for tunnel := range a.dirty.tunnels {
+		iface, exists := a.db.Interface(tunnelName(tunnel))
+		existed.put(tunnel, exists)
 		switch {
-		case a.desired.peers.has(peer) || len(a.tunnels.users[peer]) > 0:
-			txn.EnsurePort(a.db, a.tunnelSpec(peer))
+		case a.desired.tunnels.has(tunnel) || len(a.tunnels.users[tunnel]) > 0:
+			txn.EnsurePort(a.db, a.tunnelSpec(tunnel))
 		case exists && a.desired.tunnelsSynced:
 			txn.DeletePort(iface)
 		}
@@ -165,39 +191,42 @@ func (a *Agent) syncTunnels(ctx context.Context) error {
 	if err := a.apply(ctx, "update the tunnel ports", &txn); err != nil {
 		return err
 	}
-	for peer := range a.dirty.peers {
-		a.compilePeer(peer, existed.has(peer))
+	for tunnel := range a.dirty.tunnels {
+		a.compileTunnel(tunnel, existed.has(tunnel))
 	}
-	a.dirty.peers = nil
+	a.dirty.tunnels = nil
 	return nil
 }
 
-// compilePeer follows a change of a tunnel port's number.
-func (a *Agent) compilePeer(peer netip.Addr, existed bool) {
-	iface, _ := a.db.Interface(tunnelName(peer))
+// compileTunnel follows a change of a tunnel port's number.
+func (a *Agent) compileTunnel(tunnel model.Tunnel, existed bool) {
+	name, ports := tunnelName(tunnel), a.tunnels.byType[tunnel.Type]
+	iface, _ := a.db.Interface(name)
 	if iface.Error != "" {
-		a.log.Error("a tunnel port does not work", "peer", peer, "error", iface.Error)
+		a.log.Error("a tunnel port does not work", "type", tunnel.Type, "peer", tunnel.Peer, "error", iface.Error)
 	}
-	old, now := a.tunnels.ports[peer], iface.OFPort
+	old, now := ports[tunnel.Peer], iface.OFPort
 	if old == now {
 		return
 	}
-	put(a.tunnels.ports, peer, now, now != 0)
-	a.fast.dirtyPeers.add(peer)
+	put(ports, tunnel.Peer, now, now != 0)
+	if tunnel.Type == model.NetworkVXLAN {
+		a.fast.dirtyPeers.add(tunnel.Peer)
+	}
 	compiler := a.tunnelCompiler()
 	if old != 0 {
 		a.tunnel.purge = append(a.tunnel.purge, compiler.LearnedBehind(old))
 	}
 	var compiled []flows.Flow
 	if now != 0 {
-		compiled = compiler.Peer(now)
+		compiled = compiler.Peer(tunnel.Type, now)
 		if !existed {
 			a.tunnel.purge = append(a.tunnel.purge, compiler.LearnedBehind(now))
 		}
 	}
-	a.tunnel.table.Set(flows.Unit("peer "+peer.String()), compiled)
+	a.tunnel.table.Set(flows.Unit("tunnel "+name), compiled)
 	if a.settings.Tunnels.L2Population {
-		a.dirty.networks.addAll(a.tunnels.users[peer])
+		a.dirty.networks.addAll(a.tunnels.users[tunnel])
 	} else {
 		a.markNetworksOf(a.tunnel)
 	}

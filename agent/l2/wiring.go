@@ -36,7 +36,7 @@ func (a *Agent) wiring() admin.Wiring {
 	}
 	for _, n := range a.networks {
 		network := admin.WiredNetwork{ID: n.id, Segment: n.Segment, VLAN: n.VLAN}
-		if n.Segment.Type == model.NetworkVXLAN {
+		if n.Segment.Type.Tunnelled() {
 			forwarding := a.forwardingOf(n)
 			network.Peers, network.Remotes = forwarding.Flood, forwarding.Remotes
 		}

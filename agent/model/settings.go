@@ -51,8 +51,8 @@ type SwitchSettings struct {
 	DropFlowsOnStart bool
 	// PermittedEtherTypes pass the openvswitch firewall without a rule. ARP, IPv4 and IPv6 are ignored here.
 	PermittedEtherTypes []EtherType
-	// EgressDirect is explicitly_egress_direct: unicast to a local port is never flooded. The openvswitch firewall
-	// implies it.
+	// EgressDirect is explicitly_egress_direct: what a port sends to an unknown MAC goes only towards the other
+	// nodes, and is not flooded on this one.
 	EgressDirect bool
 	// DistributedRouting is enable_distributed_routing.
 	DistributedRouting bool

@@ -118,6 +118,12 @@ func tagsPort(port Port, vlan model.LocalVLAN, config map[string]string) intent 
 	}
 }
 
+func configuresPort(iface Interface, config map[string]string) intent {
+	return func(s *rehearsal, _ *replica) {
+		s.note(iface.Bridge, model.Alter, "port", iface.Port.Name+describeKeys("other_config", config))
+	}
+}
+
 func (spec PortSpec) describe() string {
 	return spec.Name + " type=" + cmp.Or(spec.Type, "system") + describeKeys("options", spec.Options)
 }

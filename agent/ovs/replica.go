@@ -23,6 +23,7 @@ type (
 		Protocols    set[string] `json:"protocols"`
 		Controllers  set[uuid]   `json:"controller"`
 		OtherConfig  dict        `json:"other_config"`
+		Snooping     bool        `json:"mcast_snooping_enable"`
 		Mirrors      set[uuid]   `json:"mirrors"`
 		SFlow        set[uuid]   `json:"sflow"`
 		IPFIX        set[uuid]   `json:"ipfix"`

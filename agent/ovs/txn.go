@@ -1,6 +1,7 @@
 package ovs
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -107,9 +108,29 @@ func (t *Txn) SetDead(port Port) {
 func (t *Txn) SetVLAN(port Port, vlan model.LocalVLAN, config map[string]string) {
 	t.intend(tagsPort(port, vlan, config))
 	t.update("Port", where("_uuid", port.id), row{"tag": vlan, "vlan_mode": set[string]{}, "trunks": set[int]{}})
+	t.setConfig("Port", where("_uuid", port.id), config)
+}
+
+// EnsurePortConfig sets keys in the other_config of the port that holds iface.
+func (t *Txn) EnsurePortConfig(iface Interface, config map[string]string) {
+	if missing := unmet(iface.Port.OtherConfig, config); len(missing) > 0 {
+		t.intend(configuresPort(iface, missing))
+		t.setConfig("Port", where("_uuid", iface.Port.id), missing)
+	}
+}
+
+// unmet returns the wanted numbers and booleans that a column lacks. OVS reads "True", as Python spells it, too.
+func unmet(have, wanted map[string]string) map[string]string {
+	missing := maps.Clone(wanted)
+	maps.DeleteFunc(missing, func(key, value string) bool { return strings.EqualFold(have[key], value) })
+	return missing
+}
+
+// setConfig sets keys of other_config, and removes those whose value is empty.
+func (t *Txn) setConfig(table string, rows []condition, config map[string]string) {
 	values := maps.Clone(config)
 	maps.DeleteFunc(values, func(_, value string) bool { return value == "" })
-	t.mutate("Port", where("_uuid", port.id),
+	t.mutate(table, rows,
 		mutation{"other_config", "delete", set[string](slices.Sorted(maps.Keys(config)))},
 		mutation{"other_config", "insert", dict(values)})
 }
@@ -120,6 +141,10 @@ type BridgeSpec struct {
 	Datapath model.Datapath
 	// Controller is the target of the Controller row that a bridge without one gets.
 	Controller string
+	// MACTableSize is zero to leave a size that is set alone.
+	MACTableSize int
+	// IGMP is nil to leave the bridge's snooping alone.
+	IGMP *model.IGMPSettings
 }
 
 // protocols are the OpenFlow versions of a stock bridge. Bundles need 1.4.
@@ -127,6 +152,17 @@ var protocols = set[string]{"OpenFlow10", "OpenFlow13", "OpenFlow14"}
 
 // macTableSize is the default of the stock agent's bridge_mac_table_size.
 const macTableSize = "50000"
+
+func (spec BridgeSpec) otherConfig(bridge Bridge) map[string]string {
+	config := map[string]string{"mac-table-size": cmp.Or(bridge.OtherConfig["mac-table-size"], macTableSize)}
+	if spec.MACTableSize != 0 {
+		config["mac-table-size"] = strconv.Itoa(spec.MACTableSize)
+	}
+	if spec.IGMP != nil && spec.IGMP.Snooping {
+		config["mcast-snooping-disable-flood-unregistered"] = strconv.FormatBool(!spec.IGMP.FloodUnregistered)
+	}
+	return config
+}
 
 // EnsureBridge makes a bridge exist in secure mode, given what db has now. A Controller row that is there stays,
 // because ovs-vswitchd flushes every flow when the first is added or the last removed.
@@ -146,9 +182,13 @@ func (t *Txn) EnsureBridge(db *DB, spec BridgeSpec) {
 		t.intend(altersBridge(spec.Name, "protocols="+strings.Join(protocols, ",")))
 		t.mutate("Bridge", named, mutation{"protocols", "insert", protocols})
 	}
-	if _, ok := bridge.OtherConfig["mac-table-size"]; !ok {
-		t.intend(altersBridge(spec.Name, "other_config:mac-table-size="+macTableSize))
-		t.mutate("Bridge", named, mutation{"other_config", "insert", dict{"mac-table-size": macTableSize}})
+	if spec.IGMP != nil && spec.IGMP.Snooping != bridge.Snooping {
+		t.intend(altersBridge(spec.Name, "mcast_snooping_enable="+strconv.FormatBool(spec.IGMP.Snooping)))
+		t.update("Bridge", named, row{"mcast_snooping_enable": spec.IGMP.Snooping})
+	}
+	if missing := unmet(bridge.OtherConfig, spec.otherConfig(bridge)); len(missing) > 0 {
+		t.intend(altersBridge(spec.Name, strings.TrimSpace(describeKeys("other_config", missing))))
+		t.setConfig("Bridge", named, missing)
 	}
 	if len(bridge.Controllers) == 0 && spec.Controller != "" {
 		t.intend(altersBridge(spec.Name, "controller="+spec.Controller))

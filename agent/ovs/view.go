@@ -52,6 +52,7 @@ type Bridge struct {
 	Protocols   []string
 	Controllers []string
 	OtherConfig map[string]string
+	Snooping    bool
 	// These say whether the bridge copies or samples its traffic.
 	Mirrors, SFlow, IPFIX, NetFlow bool
 }
@@ -162,6 +163,7 @@ func (r *replica) describeBridge(row *bridgeRow) Bridge {
 		Secure:      row.FailMode.value() == "secure",
 		Protocols:   row.Protocols,
 		OtherConfig: row.OtherConfig,
+		Snooping:    row.Snooping,
 		Mirrors:     len(row.Mirrors) > 0,
 		SFlow:       len(row.SFlow) > 0,
 		IPFIX:       len(row.IPFIX) > 0,
