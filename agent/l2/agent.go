@@ -99,6 +99,9 @@ type Agent struct {
 	vlans        vlanPool
 	tunnels      tunnelState
 
+	qos    qosExtension
+	trunks trunks
+
 	revocations revocations
 	fast        *accelerator
 	// flushBefore and flushAfter are the connections to forget before and after the next write of flows.
@@ -125,6 +128,7 @@ func New(options Options, source Source) *Agent {
 		tunnels:      newTunnelState(),
 		revocations:  newRevocations(),
 	}
+	a.qos.agent, a.trunks.agent = a, a
 	a.declareBridges()
 	a.fast = newAccelerator(a)
 	var fill func() []admin.MapFill
@@ -206,6 +210,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.finishRevocation(err)
 		case <-drift.C:
 			a.checkDrift(ctx)
+			a.qos.checkDrift()
 			a.fast.checkDrift()
 		case <-a.fast.ticks:
 			a.fast.tick()

@@ -16,10 +16,12 @@ func (a *Agent) absorb(changes ovs.Changes) {
 	if changes.Reconnected {
 		a.invalidateBridges()
 	}
+	a.qos.absorb(changes)
 	for name := range changes.Interfaces {
 		iface, _ := a.db.Interface(name)
 		a.absorbDevice(name, iface)
 		a.absorbTunnel(name, iface)
+		a.trunks.absorb(name, iface)
 		a.fast.surveyDue = a.fast.surveyDue || iface.Bridge != a.integration.name
 	}
 }

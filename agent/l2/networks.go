@@ -9,6 +9,8 @@ import (
 	"shunt/flows"
 )
 
+const maxProviderVLAN model.SegmentID = 4094
+
 // networkKey tells apart what needs a local VLAN of its own. A network may reach a node by several segments.
 type networkKey struct {
 	id      model.NetworkID

@@ -35,7 +35,7 @@ func Preview(ctx context.Context, options Options, read func(context.Context, []
 	}
 	a.tunnels.inherited = !update.TunnelsSynced
 	a.accept(update)
-	for _, step := range []func(context.Context) error{a.plan, a.tagWiredPorts, a.tagDeadPorts} {
+	for _, step := range []func(context.Context) error{a.trunks.preview, a.plan, a.qos.writeRows, a.tagWiredPorts, a.tagDeadPorts} {
 		if err := step(ctx); err != nil {
 			return preview, err
 		}

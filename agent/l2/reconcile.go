@@ -17,6 +17,7 @@ func (a *Agent) reconcile(ctx context.Context) (written bool, err error) {
 	a.metrics.SetQueueDepth(a.queueDepth())
 	// Before the source has answered for every port, what is missing from the desired state means nothing.
 	if a.desired.synced {
+		a.trunks.reconcile(ctx)
 		if err := a.plan(ctx); err != nil {
 			return false, err
 		}
@@ -59,6 +60,7 @@ func (a *Agent) observe(ctx context.Context) error {
 // flows need.
 func (a *Agent) plan(ctx context.Context) error {
 	a.placePorts()
+	a.qos.plan()
 	a.compilePorts()
 	if err := a.syncTunnels(ctx); err != nil {
 		return err
@@ -80,12 +82,14 @@ func (a *Agent) write(ctx context.Context) (written bool, err error) {
 	for _, b := range a.outer {
 		outerErr = errors.Join(outerErr, a.writeBridge(ctx, b))
 	}
+	a.qos.write(ctx)
 	if err := a.tagWiredPorts(ctx); err != nil {
 		return false, err
 	}
 	if err := a.writeBridge(ctx, a.integration); err != nil {
 		return false, err
 	}
+	a.qos.sweep(ctx)
 	if err := a.tagDeadPorts(ctx); err != nil {
 		return false, err
 	}
@@ -99,5 +103,5 @@ func (a *Agent) write(ctx context.Context) (written bool, err error) {
 	if outerErr == nil {
 		a.vlans.recycle()
 	}
-	return true, errors.Join(outerErr, a.missingBridges())
+	return true, errors.Join(outerErr, a.missingBridges(), a.qos.err(), a.trunks.err)
 }

@@ -90,8 +90,8 @@ func TestRecordsAreThoseOfTheStockAgent(t *testing.T) {
 
 func TestPortNamesAreThoseOfTheStockAgent(t *testing.T) {
 	for got, want := range map[string]string{
-		tunnelName(netip.MustParseAddr("10.91.0.12")):  "vxlan-0a5b000c",
-		tunnelName(netip.MustParseAddr("2001:db8::2")): "vxlan-pehtjzksi",
+		tunnelName(model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("10.91.0.12")}):  "vxlan-0a5b000c",
+		tunnelName(model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("2001:db8::2")}): "vxlan-pehtjzksi",
 		patchName(innerPatchPrefix, "br-ex"):           "int-br-ex",
 		patchName(outerPatchPrefix, "br-provider-net"): "phy-br-prcfc9c5",
 	} {
