@@ -222,7 +222,7 @@ func (c *Cluster) plugMissing(ctx context.Context) error {
 func (c *Cluster) vmSpec(port topology.Port) VMSpec {
 	network := c.Topology.Network(port.Network)
 	spec := VMSpec{Port: model.PortID(port.Name), MAC: port.MAC, MTU: network.EffectiveMTU(), NIC: c.options.NIC}
-	spec.Hybrid = c.options.Firewall == "iptables_hybrid"
+	spec.Hybrid = c.options.Firewall == model.HybridFirewall
 	if nic, ok := c.options.NICs[port.Name]; ok {
 		spec.NIC = nic
 	}
