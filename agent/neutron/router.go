@@ -28,6 +28,16 @@ type wireRouter struct {
 	// Forwarders are the floating IPs that have port forwardings.
 	Forwarders []wireFloatingIP `json:"_pf_floatingips"`
 	Routes     []struct{ Destination, NextHop string }
+
+	HAPort   *wireRouterPort `json:"_ha_interface"`
+	HAState  string          `json:"_ha_state"`
+	VRID     uint8           `json:"ha_vr_id"`
+	Priority uint8           `json:"priority"`
+
+	SNATHost  string           `json:"gw_port_host"`
+	SNATPorts []wireRouterPort `json:"_snat_router_interfaces"`
+	// AgentGateways are this node's, on every external network.
+	AgentGateways []wireRouterPort `json:"_floatingip_agent_interfaces"`
 }
 
 type wireRouterPort struct {
@@ -35,6 +45,7 @@ type wireRouterPort struct {
 	Network  string `json:"network_id"`
 	MAC      string `json:"mac_address"`
 	AdminUp  bool   `json:"admin_state_up"`
+	Status   string `json:"status"`
 	MTU      int    `json:"mtu"`
 	FixedIPs []struct {
 		Subnet string `json:"subnet_id"`
@@ -63,10 +74,17 @@ type wireFloatingIP struct {
 	Scope   string                 `json:"fixed_ip_address_scope"`
 	Status  model.FloatingIPStatus `json:"status"`
 	Policy  string                 `json:"qos_policy_id"`
+
+	// The rest is set on a distributed router. Destination is where the port is migrating to.
+	Host        string `json:"host"`
+	Destination string `json:"dest_host"`
+	Central     bool   `json:"dvr_snat_bound"`
 }
 
 // routerDecoder checks every value of a router on its way into the model.
 type routerDecoder struct {
+	host string
+	mode model.AgentMode
 	// forwardings are by floating IP, and limits by QoS policy.
 	forwardings map[string][]model.PortForwarding
 	limits      map[string]model.RateLimits
@@ -80,18 +98,22 @@ func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
 		return nil, errors.New("admin_state_up is missing")
 	}
 	r := &model.Router{ID: model.RouterID(w.ID), AdminUp: *w.AdminUp, HA: w.HA, Distributed: w.Distributed}
-	for _, wire := range w.Interfaces {
-		p, err := d.port(&wire)
-		if err != nil {
-			return nil, fmt.Errorf("interface %.64q: %w", wire.ID, err)
-		}
-		r.Interfaces = append(r.Interfaces, p)
+	var err error
+	if r.Interfaces, err = d.ports(w.Interfaces); err != nil {
+		return nil, fmt.Errorf("interface %w", err)
 	}
-	slices.SortFunc(r.Interfaces, func(a, b model.RouterPort) int { return strings.Compare(string(a.ID), string(b.ID)) })
 	if w.Gateway != nil {
-		var err error
-		if r.Gateway, err = d.gateway(w); err != nil {
+		if r.Gateway, err = d.externalPort(w.Gateway); err != nil {
 			return nil, fmt.Errorf("gateway: %w", err)
+		}
+		r.Gateway.SNAT, r.Gateway.Limits = w.SNAT == nil || *w.SNAT, d.limits[w.GatewayInfo.Policy]
+	}
+	if r.VRRP, err = d.vrrp(w); err != nil {
+		return nil, fmt.Errorf("HA port: %w", err)
+	}
+	if w.Distributed {
+		if err := d.distribute(w, r); err != nil {
+			return nil, err
 		}
 	}
 	for _, wire := range slices.Concat(w.FloatingIPs, w.Forwarders) {
@@ -101,7 +123,11 @@ func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
 		}
 		// One with port forwardings is in both lists.
 		listed := slices.ContainsFunc(r.FloatingIPs, func(other model.FloatingIP) bool { return other.ID == f.ID })
-		if !listed && (f.FixedIP.IsValid() || f.Forwardings != nil) {
+		served := true
+		if r.Distributed {
+			f.Placement, served = d.place(wire, r)
+		}
+		if served && !listed && (f.FixedIP.IsValid() || f.Forwardings != nil) {
 			r.FloatingIPs = append(r.FloatingIPs, f)
 		}
 	}
@@ -118,13 +144,26 @@ func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
 	return r, nil
 }
 
-func (d routerDecoder) gateway(w *wireRouter) (*model.Gateway, error) {
-	p, err := d.port(w.Gateway)
+func (d routerDecoder) ports(wires []wireRouterPort) ([]model.RouterPort, error) {
+	var ports []model.RouterPort
+	for _, wire := range wires {
+		p, err := d.port(&wire)
+		if err != nil {
+			return nil, fmt.Errorf("%.64q: %w", wire.ID, err)
+		}
+		ports = append(ports, p)
+	}
+	slices.SortFunc(ports, func(a, b model.RouterPort) int { return strings.Compare(string(a.ID), string(b.ID)) })
+	return ports, nil
+}
+
+func (d routerDecoder) externalPort(w *wireRouterPort) (*model.Gateway, error) {
+	p, err := d.port(w)
 	if err != nil {
 		return nil, err
 	}
-	g := &model.Gateway{RouterPort: p, SNAT: w.SNAT == nil || *w.SNAT, Limits: d.limits[w.GatewayInfo.Policy]}
-	for _, subnet := range w.Gateway.ExtraSubnets {
+	g := &model.Gateway{RouterPort: p}
+	for _, subnet := range w.ExtraSubnets {
 		prefix, err := parsePrefix(subnet.CIDR)
 		if err != nil {
 			return nil, err

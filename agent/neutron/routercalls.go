@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -42,12 +43,45 @@ func (s *RouterSource) RouterIDs(ctx context.Context) ([]model.RouterID, error) 
 
 // Routers returns those of the given routers that are scheduled to this node.
 func (s *RouterSource) Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error) {
-	if len(ids) == 0 {
+	routers, fetch := s.distributed.begin(ids)
+	if len(fetch) == 0 {
 		// To the server, no ids mean every router.
-		return nil, nil
+		return routers, nil
 	}
-	if err := s.awaitRegistration(ctx); err != nil {
+	wires, unreadable, related, err := s.syncRouters(ctx, slices.Sorted(maps.Keys(fetch)))
+	if err != nil {
 		return nil, err
+	}
+	decoder, err := s.pullExtras(ctx, wires)
+	if err != nil {
+		return nil, err
+	}
+	fetched := unreadable
+	for _, w := range wires {
+		if err := s.addAgentGateway(ctx, w); err != nil {
+			return nil, err
+		}
+		decoder.skip = func(err error) { s.log.Warn("ignoring a part of a router", "router", w.ID, "part", err) }
+		router, err := decoder.router(w)
+		if err != nil {
+			router = &model.Router{ID: model.RouterID(w.ID), Invalid: err}
+		} else if err := s.loadNeighbours(ctx, w, fetch[router.ID]); err != nil {
+			return nil, err
+		}
+		s.haStates.compare(router.ID, w.HAState)
+		fetched = append(fetched, router)
+	}
+	routers = append(routers, s.distributed.finish(fetch, fetched)...)
+	return routers, s.changed(ctx, s.distributed.absent(related)...)
+}
+
+// syncRouters asks for routers. The server adds the related ones: distributed routers that share a network with one of
+// them. Those belong on this node too, and no notice says so.
+func (s *RouterSource) syncRouters(ctx context.Context, ids []model.RouterID) (
+	wires []*wireRouter, unreadable []*model.Router, related []model.RouterID, err error,
+) {
+	if err := s.awaitRegistration(ctx); err != nil {
+		return nil, nil, nil, err
 	}
 	for _, id := range ids {
 		s.watch(id, nil)
@@ -57,38 +91,25 @@ func (s *RouterSource) Routers(ctx context.Context, ids []model.RouterID) ([]*mo
 		Args: map[string]any{"host": s.node.Host, "router_ids": ids},
 	})
 	if err != nil {
-		return nil, err
+		return nil, nil, nil, err
 	}
-
-	var routers []*model.Router
-	var wires []*wireRouter
 	for _, text := range raw {
 		// A field of the wrong type does not keep the id from being decoded.
 		w := new(wireRouter)
 		err := json.Unmarshal(text, w)
-		if !slices.Contains(ids, model.RouterID(w.ID)) {
-			return nil, fmt.Errorf("sync_routers returned router %.64q, which was not asked for", w.ID)
+		switch id := model.RouterID(w.ID); {
+		case !slices.Contains(ids, id) && w.Distributed && checkIDs(w.ID) == nil:
+			related = append(related, id)
+		case !slices.Contains(ids, id):
+			return nil, nil, nil, fmt.Errorf("sync_routers returned router %.64q, which was not asked for", w.ID)
+		case err != nil:
+			unreadable = append(unreadable, &model.Router{ID: id, Invalid: err})
+		default:
+			w.keepOnly(s.node.Extensions)
+			wires = append(wires, w)
 		}
-		if err != nil {
-			routers = append(routers, &model.Router{ID: model.RouterID(w.ID), Invalid: err})
-			continue
-		}
-		w.keepOnly(s.node.Extensions)
-		wires = append(wires, w)
 	}
-	decoder, err := s.pullExtras(ctx, wires)
-	if err != nil {
-		return nil, err
-	}
-	for _, w := range wires {
-		decoder.skip = func(err error) { s.log.Warn("ignoring a part of a router", "router", w.ID, "part", err) }
-		router, err := decoder.router(w)
-		if err != nil {
-			router = &model.Router{ID: model.RouterID(w.ID), Invalid: err}
-		}
-		routers = append(routers, router)
-	}
-	return routers, nil
+	return wires, unreadable, related, nil
 }
 
 // keepOnly clears what belongs to the extensions that are off.
@@ -118,7 +139,10 @@ func (w *wireRouter) policies() []string {
 
 // pullExtras fetches the port forwardings and rate limits of the routers, in one call each.
 func (s *RouterSource) pullExtras(ctx context.Context, routers []*wireRouter) (routerDecoder, error) {
-	d := routerDecoder{forwardings: map[string][]model.PortForwarding{}, limits: map[string]model.RateLimits{}}
+	d := routerDecoder{
+		host: s.node.Host, mode: s.mode(),
+		forwardings: map[string][]model.PortForwarding{}, limits: map[string]model.RateLimits{},
+	}
 	var forwarders, policies []string
 	for _, w := range routers {
 		for _, f := range w.Forwarders {
@@ -155,6 +179,8 @@ func (s *RouterSource) pullExtras(ctx context.Context, routers []*wireRouter) (r
 
 // ReportFloatingIPs records statuses. The server also marks DOWN every floating IP that has left the router.
 func (s *RouterSource) ReportFloatingIPs(ctx context.Context, router model.RouterID, statuses map[model.FloatingIPID]model.FloatingIPStatus) error {
+	// The statuses on record are part of the router.
+	defer s.distributed.outdate(model.RouterNotice{Changed: []model.RouterID{router}})
 	if statuses == nil {
 		statuses = map[model.FloatingIPID]model.FloatingIPStatus{}
 	}

@@ -1,6 +1,7 @@
 package neutron
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"log/slog"
@@ -26,6 +27,11 @@ type RouterSource struct {
 	// routers has those that the agent has asked for, each with its QoS policies. Pushes go to every agent, and
 	// this picks out the ones that matter here.
 	routers map[model.RouterID][]string
+
+	distributed distributedRouters
+	// creatingGateway is held while the server is asked for an agent gateway. Two calls at once could make two.
+	creatingGateway sync.Mutex
+	haStates        haStates
 }
 
 // NewRouterSource checks the settings.
@@ -36,6 +42,7 @@ func NewRouterSource(settings Settings, node model.RouterSettings, log *slog.Log
 		notices:    make(chan model.RouterNotice),
 		routers:    map[model.RouterID][]string{},
 	}
+	s.haStates.wake = make(chan struct{}, 1)
 	settings.Broker.Name = "shunt l3-agent on " + node.Host
 	var err error
 	if s.link, err = newLink(settings, log, s.endpoints()); err != nil {
@@ -50,6 +57,7 @@ func (s *RouterSource) Run(ctx context.Context, notices chan<- model.RouterNotic
 	defer tasks.Wait()
 	tasks.Go(func() { s.conn.Run(ctx) })
 	tasks.Go(func() { s.beat(ctx, s.heartbeat, func() { s.resync(ctx) }) })
+	tasks.Go(func() { s.reportHAStates(ctx) })
 	for revision := uint64(1); ; revision++ {
 		select {
 		case notice := <-s.notices:
@@ -67,6 +75,7 @@ func (s *RouterSource) Run(ctx context.Context, notices chan<- model.RouterNotic
 func (s *RouterSource) resync(ctx context.Context) {
 	select {
 	case <-s.registered:
+		s.haStates.repeat()
 		s.notify(ctx, model.RouterNotice{FullSync: true})
 	default:
 		// The agent's first sync has been waiting for this.
@@ -75,6 +84,11 @@ func (s *RouterSource) resync(ctx context.Context) {
 }
 
 func (s *RouterSource) notify(ctx context.Context, notice model.RouterNotice) {
+	s.distributed.outdate(notice)
+	s.send(ctx, notice)
+}
+
+func (s *RouterSource) send(ctx context.Context, notice model.RouterNotice) {
 	notice.Request = requestID(ctx)
 	select {
 	case s.notices <- notice:
@@ -89,6 +103,8 @@ func (s *RouterSource) SetCounts(counts model.RouterCounts) {
 	s.counts = counts
 }
 
+func (s *RouterSource) mode() model.AgentMode { return cmp.Or(s.node.Mode, model.ModeLegacy) }
+
 func (s *RouterSource) heartbeat() agentState {
 	s.routersMu.Lock()
 	defer s.routersMu.Unlock()
@@ -96,7 +112,7 @@ func (s *RouterSource) heartbeat() agentState {
 		Binary: "neutron-l3-agent", Type: "L3 agent", Host: s.node.Host, Topic: l3AgentTopic,
 		AvailabilityZone: s.settings.AvailabilityZone,
 		Configurations: map[string]any{
-			"agent_mode":                   "legacy",
+			"agent_mode":                   s.mode(),
 			"handle_internal_only_routers": s.node.InternalOnlyRouters,
 			"interface_driver":             s.node.InterfaceDriver,
 			"log_agent_heartbeats":         s.settings.LogHeartbeats,
@@ -155,8 +171,15 @@ func (s *RouterSource) methods() map[string]oslo.Method {
 			s.notify(ctx, model.RouterNotice{FullSync: true})
 			return nil
 		}),
-		// These go to every agent, but concern only distributed routers.
-		"add_arp_entry": ignore, "del_arp_entry": ignore, "fipnamespace_delete_on_ext_net": ignore,
+		"add_arp_entry": s.arpMethod(false),
+		"del_arp_entry": s.arpMethod(true),
+		// The network's agent gateways are deleted. Its namespace goes with the last router that uses it.
+		"fipnamespace_delete_on_ext_net": oslo.Handle(func(ctx context.Context, a struct {
+			Network model.NetworkID `json:"ext_net_id"`
+		}) error {
+			s.notify(ctx, model.RouterNotice{Networks: []model.NetworkID{a.Network}})
+			return nil
+		}),
 	}
 }
 
