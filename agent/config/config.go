@@ -5,6 +5,7 @@ package config
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -24,9 +25,11 @@ type Config struct {
 	files       []layer
 	commandLine layer
 	hostname    string
-	warnings    []string
-	// read, unless it is nil, collects the options that are asked for.
-	read map[key]bool
+	// defaults replace those of the catalog, where they depend on the node or its topology.
+	defaults map[key]string
+	// tunnelAddress is the one that a topology gives the node.
+	tunnelAddress netip.Addr
+	warnings      []string
 }
 
 // Load reads the sources in order. A later one overrides an earlier one.
@@ -36,6 +39,10 @@ func Load(sources []Source) (*Config, error) {
 		return nil, fmt.Errorf("find the default of [DEFAULT] host: %w", err)
 	}
 	c := &Config{commandLine: layer{}, hostname: hostname}
+	c.defaults = map[key]string{{defaultSection, "host"}: hostname, {rabbit, "hostname"}: hostname}
+	if dir := os.Getenv("OVS_RUNDIR"); dir != "" {
+		c.defaults[key{"shunt", "ovs_run_dir"}] = literal(dir)
+	}
 	for _, source := range sources {
 		paths, err := source.files()
 		if err != nil {
@@ -106,11 +113,14 @@ func (c *Config) Override(section, name, text string) {
 	c.commandLine[key{sectionName(section), name}] = value{text, "command line"}
 }
 
+// ActAs says which stock agent's place is taken, since queues are named after it.
+func (c *Config) ActAs(program string) { c.defaults[key{rabbit, "processname"}] = program }
+
 // Warnings names what is set but has no effect, among the settings that have been asked for so far.
 func (c *Config) Warnings() []string { return slices.Clone(c.warnings) }
 
 // lookup finds an option, under its deprecated names too. The last file that has it under any name wins.
-func (c *Config) lookup(option key, deprecated ...key) (value, bool) {
+func (c *Config) lookup(option key) (value, bool) {
 	if found, ok := c.commandLine[option]; ok {
 		return found, true
 	}
@@ -119,11 +129,20 @@ func (c *Config) lookup(option key, deprecated ...key) (value, bool) {
 		return value{text, "environment variable " + variable}, true
 	}
 	for _, file := range c.files {
-		for _, name := range append([]key{option}, deprecated...) {
+		for _, name := range append([]key{option}, deprecatedNames[option]...) {
 			if found, ok := file[name]; ok {
 				return found, true
 			}
 		}
 	}
 	return value{}, false
+}
+
+// fallback returns the default of an option, if it is one of the catalog.
+func (c *Config) fallback(option key) (string, bool) {
+	if text, ok := c.defaults[option]; ok {
+		return text, true
+	}
+	d, ok := definitions[option]
+	return strings.TrimPrefix(d.fallback, none), ok
 }

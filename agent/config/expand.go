@@ -18,17 +18,19 @@ var (
 	errReferenceCycle = errors.New("refers to itself, or to too many other options")
 )
 
-// expand replaces the references in a value from section.
-func (c *Config) expand(text, section string) (string, error) {
-	e := expansion{config: c}
-	return e.expand(text, section), e.err
-}
+// literal returns a value that expands to text.
+func literal(text string) string { return strings.ReplaceAll(text, "$", "$$") }
 
+// An expansion replaces the references in one value.
 type expansion struct {
 	config     *Config
 	references int
-	err        error
+	// borrowsSecret says that a reference led to a secret, or to another service's option that is named like one.
+	borrowsSecret bool
+	err           error
 }
+
+var secretName = regexp.MustCompile(`password|secret|token|transport_url|^connection`)
 
 func (e *expansion) expand(text, section string) string {
 	return reference.ReplaceAllStringFunc(strings.ReplaceAll(text, `\$`, "$$"), func(match string) string {
@@ -46,24 +48,14 @@ func (e *expansion) expand(text, section string) string {
 		}
 		for _, candidate := range candidates {
 			if found, ok := e.config.lookup(candidate); ok {
+				e.borrowsSecret = e.borrowsSecret || secretName.MatchString(candidate.name)
 				return e.expand(found.text, candidate.section)
 			}
-			if text, ok := e.config.referableDefault(candidate); ok {
-				return text
+			if text, ok := e.config.fallback(candidate); ok {
+				return e.expand(text, candidate.section)
 			}
 		}
 		e.err = errUnsetReference
 		return ""
 	})
-}
-
-// referableDefault returns the defaults that other options refer to in practice.
-func (c *Config) referableDefault(option key) (string, bool) {
-	switch option {
-	case key{defaultSection, "host"}:
-		return c.hostname, true
-	case key{defaultSection, "state_path"}:
-		return "/var/lib/neutron", true
-	}
-	return "", false
 }

@@ -96,8 +96,10 @@ func probe(sources []Source) string {
 	if err != nil {
 		return refused
 	}
+	config.defaults[key{"ovs", "probe"}] = "fallback"
+	deprecatedNames[key{"ovs", "probe"}] = []key{{"ovs", "old"}, {defaultSection, "older"}}
 	r := config.reader()
-	if text := r.option("ovs", "probe", "fallback", key{"ovs", "old"}, key{defaultSection, "older"}).text; r.err() == nil {
+	if text := r.option("ovs", "probe").text; r.err() == nil {
 		return text
 	}
 	return refused
@@ -220,7 +222,7 @@ func FuzzSettings(f *testing.F) {
 			}
 			return
 		}
-		config := &Config{files: []layer{options}, hostname: "h"}
+		config := &Config{files: []layer{options}, defaults: map[key]string{{defaultSection, "host"}: "h"}}
 		if fast, err := config.FastPath(); err == nil && (fast.Lease < minLease || fast.Lease > maxLease) {
 			t.Errorf("accepted a lease of %v", fast.Lease)
 		}

@@ -2,10 +2,7 @@ package config
 
 import (
 	"net/netip"
-	"strconv"
 	"time"
-
-	"shunt/agent/model"
 )
 
 // Monitoring says how an agent shows its metrics and its health.
@@ -18,22 +15,22 @@ type Monitoring struct {
 // SwitchMonitoring returns the L2 agent's Monitoring. Each agent has an option of its own for the address, because
 // they often read the same file.
 func (c *Config) SwitchMonitoring() (Monitoring, error) {
-	return c.monitoring("l2_metrics_address", model.DefaultL2MetricsAddress)
+	return c.monitoring("l2_metrics_address")
 }
 
 // RouterMonitoring returns the L3 agent's Monitoring.
 func (c *Config) RouterMonitoring() (Monitoring, error) {
-	return c.monitoring("l3_metrics_address", model.DefaultL3MetricsAddress)
+	return c.monitoring("l3_metrics_address")
 }
 
-func (c *Config) monitoring(name, fallback string) (Monitoring, error) {
+func (c *Config) monitoring(name string) (Monitoring, error) {
 	r := c.reader()
-	stall := r.option("shunt", "stall_timeout", strconv.Itoa(int(model.DefaultStallTimeout.Seconds())))
+	stall := r.option("shunt", "stall_timeout")
 	settings := Monitoring{StallTimeout: stall.seconds(time.Second, forever)}
-	if o := r.option("shunt", name, fallback); o.text != "" {
+	if o := r.option("shunt", name); o.text != "" {
 		var err error
 		if settings.Address, err = netip.ParseAddrPort(o.text); err != nil || settings.Address.Port() == 0 {
-			o.reject(o.text, "an IP address and a port, such as "+fallback+", or empty to serve no metrics")
+			o.reject(o.text, "an IP address and a port, such as "+definitions[o.key].fallback+", or empty to serve no metrics")
 		}
 	}
 	return settings, r.err()

@@ -15,7 +15,9 @@ import (
 // A reader collects the errors of one group of settings, so that an operator sees them all at once.
 type reader struct {
 	config *Config
-	errs   []error
+	// query holds the options in transport_url, where they count.
+	query layer
+	errs  []error
 }
 
 func (c *Config) reader() *reader { return &reader{config: c} }
@@ -27,26 +29,39 @@ type option struct {
 	reader *reader
 	key    key
 	value
+	borrowsSecret bool
 }
 
-// option looks a setting up. The default is written as it would be in a file, and may refer to other options.
-func (r *reader) option(section, name, fallback string, deprecated ...key) option {
+// option looks up a setting of the catalog.
+func (r *reader) option(section, name string) option {
 	o := option{reader: r, key: key{section, name}}
-	if read := r.config.read; read != nil {
-		for _, name := range append(deprecated, o.key) {
-			read[name] = true
-		}
+	fallback, defined := r.config.fallback(o.key)
+	if !defined {
+		panic(o.key.String() + " is not in the catalog")
 	}
 	var set bool
-	if o.value, set = r.config.lookup(o.key, deprecated...); !set {
+	if o.value, set = r.query[o.key]; !set {
+		o.value, set = r.config.lookup(o.key)
+	}
+	// oslo.config reads an empty number as none, which templates rely on.
+	if kind := definitions[o.key].kind; o.text == "" && (kind == integer || kind == number || kind == port) {
+		o.text = fallback
+	}
+	if !set {
 		o.text = fallback
 		r.warnOfWrongCase(o.key)
 	}
-	text, err := r.config.expand(o.text, section)
-	if err != nil {
-		o.fail("%v", err)
-		text = fallback
+	e := expansion{config: r.config}
+	if o.text = e.expand(o.text, section); e.err != nil {
+		o.fail("%v", e.err)
+		o.text = fallback
 	}
+	o.borrowsSecret = e.borrowsSecret
+	return o
+}
+
+// part returns the option with a piece of its value in place of the whole.
+func (o option) part(text string) option {
 	o.text = text
 	return o
 }
@@ -56,7 +71,7 @@ func (r *reader) warnOfWrongCase(wanted key) {
 	for _, file := range r.config.files {
 		for written, value := range file {
 			if strings.EqualFold(written.section, wanted.section) && strings.EqualFold(written.name, wanted.name) {
-				option{r, written, value}.warn("is ignored, because case counts; write %s", wanted)
+				option{reader: r, key: written, value: value}.warn("is ignored, because case counts; write %s", wanted)
 			}
 		}
 	}
@@ -73,7 +88,10 @@ func (o option) describe(format string, args ...any) string {
 }
 
 func (o option) fail(format string, args ...any) {
-	o.reader.errs = append(o.reader.errs, errors.New(o.describe(format, args...)))
+	text := o.describe(format, args...)
+	if !slices.ContainsFunc(o.reader.errs, func(err error) bool { return err.Error() == text }) {
+		o.reader.errs = append(o.reader.errs, errors.New(text))
+	}
 }
 
 func (o option) warn(format string, args ...any) {
@@ -85,6 +103,10 @@ func (o option) warn(format string, args ...any) {
 
 // reject reports that text, which is the value or a part of it, is not what it should be.
 func (o option) reject(text, want string) {
+	if o.borrowsSecret {
+		o.fail("refers to a secret, and is not %s", want)
+		return
+	}
 	// The continuation may be another option that was indented by mistake, so it is not shown.
 	if first, _, continued := strings.Cut(text, "\n"); continued {
 		o.fail("%q is continued by an indented line, but must be %s", first, want)
@@ -164,6 +186,24 @@ func (o option) list() []string {
 		items[i] = strings.TrimSpace(items[i])
 	}
 	return items
+}
+
+// entries is list without the empty ones.
+func (o option) entries() []string {
+	return slices.DeleteFunc(o.list(), func(entry string) bool { return entry == "" })
+}
+
+func (o option) dict() map[string]string {
+	pairs := map[string]string{}
+	for _, entry := range o.entries() {
+		name, text, ok := strings.Cut(entry, ":")
+		name = strings.TrimSpace(name)
+		if _, repeated := pairs[name]; !ok || name == "" || repeated {
+			o.reject(entry, "KEY:VALUE with a key of its own")
+		}
+		pairs[name] = strings.TrimSpace(text)
+	}
+	return pairs
 }
 
 // address returns the zero address for an empty value.

@@ -4,7 +4,8 @@ import (
 	"math/bits"
 	"path/filepath"
 	"regexp"
-	"strconv"
+	"slices"
+	"strings"
 	"time"
 
 	"shunt/agent/model"
@@ -15,25 +16,29 @@ type Logging struct {
 	Debug bool
 	JSON  bool
 	// File is empty if there is no log file.
-	File   string
-	Stderr bool
-	Syslog bool
-	// Facility is a syslog facility as it was written, such as "LOG_USER".
-	Facility string
+	File    string
+	Stderr  bool
+	Journal bool
+	Syslog  bool
+	// Facility is the number of a syslog facility.
+	Facility int
 }
 
 // Logging returns oslo.log's options. Given only log_dir, the file is named after the stock agent called program.
 func (c *Config) Logging(program string) (Logging, error) {
 	r := c.reader()
 	logging := Logging{
-		Debug:    r.option(defaultSection, "debug", "false").boolean(),
-		JSON:     r.option(defaultSection, "use_json", "false").boolean(),
-		File:     r.option(defaultSection, "log_file", "", key{defaultSection, "logfile"}).line(),
-		Stderr:   r.option(defaultSection, "use_stderr", "false").boolean(),
-		Syslog:   r.option(defaultSection, "use_syslog", "false").boolean(),
-		Facility: r.option(defaultSection, "syslog_log_facility", "LOG_USER").line(),
+		Debug:   r.option(defaultSection, "debug").boolean(),
+		JSON:    r.option(defaultSection, "use_json").boolean(),
+		File:    r.option(defaultSection, "log_file").line(),
+		Stderr:  r.option(defaultSection, "use_stderr").boolean(),
+		Journal: r.option(defaultSection, "use_journal").boolean(),
+		Syslog:  r.option(defaultSection, "use_syslog").boolean(),
 	}
-	if dir := r.option(defaultSection, "log_dir", "", key{defaultSection, "logdir"}).line(); dir != "" {
+	if logging.Syslog || logging.Journal {
+		logging.Facility = r.option(defaultSection, "syslog_log_facility").facility()
+	}
+	if dir := r.option(defaultSection, "log_dir").line(); dir != "" {
 		if logging.File == "" {
 			logging.File = program + ".log"
 		}
@@ -41,11 +46,25 @@ func (c *Config) Logging(program string) (Logging, error) {
 			logging.File = filepath.Join(dir, logging.File)
 		}
 	}
-	// Under systemd, standard error is the journal.
-	if r.option(defaultSection, "use_journal", "false").boolean() || logging.File == "" && !logging.Syslog {
+	if logging.File == "" && !logging.Syslog && !logging.Journal {
 		logging.Stderr = true
 	}
 	return logging, r.err()
+}
+
+// facilities are in the order of their numbers, of which four have no name.
+var facilities = []string{
+	"kern", "user", "mail", "daemon", "auth", "syslog", "lpr", "news", "uucp", "cron", "authpriv", "ftp",
+	16: "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7",
+}
+
+func (o option) facility() int {
+	name := strings.TrimPrefix(strings.ToLower(o.text), "log_")
+	number := slices.Index(facilities, name)
+	if name == "" || number < 0 {
+		o.reject(o.text, "a syslog facility, such as LOG_USER or LOG_LOCAL0")
+	}
+	return number
 }
 
 // Host returns the name by which the server, or a topology file, knows this node.
@@ -57,7 +76,11 @@ func (c *Config) Host() (string, error) {
 var validHost = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.:-]*$`)
 
 func (r *reader) host() string {
-	host := r.option(defaultSection, "host", r.config.hostname)
+	// Every agent asks for its host first, and no value can be trusted while some lie elsewhere.
+	if sources := r.option(defaultSection, "config_source"); len(sources.entries()) > 0 {
+		sources.fail("Shunt reads options only from files, the environment and flags; move these into a file")
+	}
+	host := r.option(defaultSection, "host")
 	if !validHost.MatchString(host.text) {
 		host.reject(host.text, "a host name")
 	}
@@ -67,7 +90,7 @@ func (r *reader) host() string {
 // RunDir returns the folder of the agents' status sockets.
 func (c *Config) RunDir() (string, error) {
 	r := c.reader()
-	return r.option("shunt", "run_dir", model.DefaultRunDir).path(), r.err()
+	return r.option("shunt", "run_dir").path(), r.err()
 }
 
 // The lease stays below the 10 s after which OVS forgets an idle flow.
@@ -81,11 +104,11 @@ const (
 // FastPath returns the [fastpath] section.
 func (c *Config) FastPath() (model.FastPathSettings, error) {
 	r := c.reader()
-	maxFlows := r.option("fastpath", "max_flows", strconv.Itoa(model.DefaultMaxFlows))
-	lease := r.option("fastpath", "lease", strconv.FormatFloat(model.DefaultLease.Seconds(), 'f', -1, 64))
+	maxFlows := r.option("fastpath", "max_flows")
+	lease := r.option("fastpath", "lease")
 	settings := model.FastPathSettings{
-		Enabled:  r.option("fastpath", "enabled", "false").boolean(),
-		PinPath:  r.option("fastpath", "pin_path", model.DefaultPinPath).path(),
+		Enabled:  r.option("fastpath", "enabled").boolean(),
+		PinPath:  r.option("fastpath", "pin_path").path(),
 		Lease:    lease.seconds(minLease, maxLease),
 		MaxFlows: uint32(maxFlows.integer(minMaxFlows, maxMaxFlows)),
 	}

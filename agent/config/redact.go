@@ -17,12 +17,15 @@ var plainName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 // The files are shared with services whose secrets Shunt cannot know by name. So a value is shown only if Shunt itself
 // reads the option, and then as it was written, before references are expanded. Comments are left out.
 func (c *Config) Redacted() string {
-	read := c.optionsRead()
-	shown := func(k key, v value) bool {
-		return read[k] && k.name != "transport_url" && !strings.Contains(v.text, "\n")
+	known := map[key]bool{}
+	for k, d := range definitions {
+		for _, name := range append([]key{k}, deprecatedNames[k]...) {
+			known[name] = d.kind != secret && d.support != noEffect
+		}
 	}
+	shown := func(k key, v value) bool { return known[k] && !strings.Contains(v.text, "\n") }
 	environment := layer{}
-	for k := range read {
+	for k := range definitions {
 		if v, _ := c.lookup(k); strings.HasPrefix(v.origin, "environment") {
 			environment[k] = v
 		}
@@ -42,18 +45,4 @@ func (c *Config) Redacted() string {
 		}
 	}
 	return text.String()
-}
-
-// optionsRead has a copy of the configuration read all that either agent would. Whether it is valid does not matter.
-func (c *Config) optionsRead() map[key]bool {
-	probe := Config{files: c.files, commandLine: c.commandLine, hostname: c.hostname, read: map[key]bool{}}
-	_, _ = probe.Switch()
-	_, _ = probe.Router()
-	_, _ = probe.SwitchMonitoring()
-	_, _ = probe.RouterMonitoring()
-	_, _ = probe.RPC()
-	_, _ = probe.FastPath()
-	_, _ = probe.RunDir()
-	_, _ = probe.Logging("")
-	return probe.read
 }

@@ -16,26 +16,30 @@ import (
 // Router returns the settings of the L3 agent. The defaults are the stock agent's.
 func (c *Config) Router() (model.RouterSettings, error) {
 	r := c.reader()
-	if mode := r.option(defaultSection, "agent_mode", "legacy"); mode.choice("legacy", "dvr", "dvr_snat", "dvr_no_external") != "legacy" && r.err() == nil {
-		mode.fail("Shunt does not implement distributed routing, only legacy; keep the stock agent on this node")
-	}
-	externalMark := r.option(defaultSection, "external_ingress_mark", "0x2")
+	r.option("metadata_rate_limiting", "rate_limit_enabled").unsupported("rate limits in the metadata proxy")
+	mode := r.option(defaultSection, "agent_mode").choice(
+		string(model.ModeLegacy), string(model.ModeDVR), string(model.ModeDVRSNAT), string(model.ModeDVRNoExternal))
+	stateDir := r.option(defaultSection, "state_path").daemonPath()
+	externalMark := r.option(defaultSection, "external_ingress_mark")
 	settings := model.RouterSettings{
 		Host:                r.host(),
+		Mode:                model.AgentMode(mode),
+		StateDir:            stateDir,
 		OVS:                 r.ovs(),
 		InterfaceDriver:     r.interfaceDriver(),
-		UseVeth:             r.option(defaultSection, "ovs_use_veth", "false").boolean(),
-		InternalOnlyRouters: r.option(defaultSection, "handle_internal_only_routers", "true").boolean(),
+		UseVeth:             r.option(defaultSection, "ovs_use_veth").boolean(),
+		InternalOnlyRouters: r.option(defaultSection, "handle_internal_only_routers").boolean(),
 		Extensions:          r.routerExtensions(),
 		ExternalMark:        externalMark.mark(),
-		RandomFully:         r.option("agent", "use_random_fully", "true").boolean(),
-		CleanupOnShutdown:   r.option(defaultSection, "cleanup_on_shutdown", "false").boolean(),
-		SyncInterval:        r.option(defaultSection, "periodic_interval", "40").seconds(0, forever),
-		Metadata:            r.metadata(),
+		RandomFully:         r.option("agent", "use_random_fully").boolean(),
+		CleanupOnShutdown:   r.option(defaultSection, "cleanup_on_shutdown").boolean(),
+		SyncInterval:        r.option(defaultSection, "periodic_interval").seconds(0, forever),
+		Metadata:            r.metadata(stateDir),
 		Advertisements:      r.advertisements(),
 		Daemons:             r.daemons(),
+		HA:                  r.ha(),
 	}
-	gateway := r.option(defaultSection, "ipv6_gateway", "")
+	gateway := r.option(defaultSection, "ipv6_gateway")
 	if settings.IPv6Gateway = gateway.address(); settings.IPv6Gateway.Is4() || settings.IPv6Gateway.Zone() != "" {
 		gateway.reject(gateway.text, "an IPv6 address without a zone")
 	}
@@ -46,7 +50,7 @@ func (c *Config) Router() (model.RouterSettings, error) {
 }
 
 func (r *reader) interfaceDriver() string {
-	driver := r.option(defaultSection, "interface_driver", "openvswitch")
+	driver := r.option(defaultSection, "interface_driver")
 	if driver.text != "openvswitch" && driver.text != "neutron.agent.linux.interface.OVSInterfaceDriver" {
 		driver.reject(driver.text, "the interface driver that Shunt implements: openvswitch")
 	}
@@ -54,8 +58,8 @@ func (r *reader) interfaceDriver() string {
 }
 
 func (r *reader) routerExtensions() (on model.RouterExtensions) {
-	extensions := r.option("agent", "extensions", "")
-	for _, name := range extensions.list() {
+	extensions := r.option("agent", "extensions")
+	for _, name := range extensions.entries() {
 		switch name {
 		case "port_forwarding":
 			on.PortForwarding = true
@@ -72,35 +76,34 @@ func (r *reader) routerExtensions() (on model.RouterExtensions) {
 	return on
 }
 
-func (r *reader) metadata() model.MetadataSettings {
-	socket := r.option(defaultSection, "metadata_proxy_socket", "$state_path/metadata_proxy")
+func (r *reader) metadata(stateDir string) model.MetadataSettings {
+	socket := r.option(defaultSection, "metadata_proxy_socket")
 	metadata := model.MetadataSettings{
-		Enabled: r.option(defaultSection, "enable_metadata_proxy", "true").boolean(),
-		Port:    r.option(defaultSection, "metadata_port", "9697").port(),
-		Mark:    r.option(defaultSection, "metadata_access_mark", "0x1").mark(),
+		Enabled: r.option(defaultSection, "enable_metadata_proxy").boolean(),
+		Port:    r.option(defaultSection, "metadata_port").port(),
+		Mark:    r.option(defaultSection, "metadata_access_mark").mark(),
 	}
-	statePath := r.option(defaultSection, "state_path", "/var/lib/neutron")
-	metadata.ConfigDir = filepath.Join(statePath.daemonPath(), "ns-metadata-proxy")
+	metadata.ConfigDir = filepath.Join(stateDir, "ns-metadata-proxy")
 	if metadata.Enabled {
 		metadata.Socket = socket.daemonPath()
-		metadata.User = r.option(defaultSection, "metadata_proxy_user", "").account("user", os.Geteuid(), userName)
-		metadata.Group = r.option(defaultSection, "metadata_proxy_group", "").account("group", os.Getegid(), groupName)
+		metadata.User = r.option(defaultSection, "metadata_proxy_user").account("user", os.Geteuid(), userName)
+		metadata.Group = r.option(defaultSection, "metadata_proxy_group").account("group", os.Getegid(), groupName)
 	}
 	return metadata
 }
 
 func (r *reader) advertisements() model.AdvertisementSettings {
 	// The bounds are those that radvd enforces.
-	shortest := r.option(defaultSection, "min_rtr_adv_interval", "30")
+	shortest := r.option(defaultSection, "min_rtr_adv_interval")
 	settings := model.AdvertisementSettings{
-		ConfigDir:   r.option(defaultSection, "ra_confs", "$state_path/ra").daemonPath(),
+		ConfigDir:   r.option(defaultSection, "ra_confs").daemonPath(),
 		MinInterval: time.Duration(shortest.integer(3, 1350)) * time.Second,
-		MaxInterval: time.Duration(r.option(defaultSection, "max_rtr_adv_interval", "100").integer(4, 1800)) * time.Second,
+		MaxInterval: time.Duration(r.option(defaultSection, "max_rtr_adv_interval").integer(4, 1800)) * time.Second,
 	}
 	if settings.MinInterval > settings.MaxInterval*3/4 {
 		shortest.fail("must be at most three quarters of max_rtr_adv_interval")
 	}
-	if name := r.option(defaultSection, "radvd_user", "").account("user", os.Geteuid(), userName); name != "root" {
+	if name := r.option(defaultSection, "radvd_user").account("user", os.Geteuid(), userName); name != "root" {
 		settings.User = name
 	}
 	return settings
@@ -108,10 +111,10 @@ func (r *reader) advertisements() model.AdvertisementSettings {
 
 func (r *reader) daemons() model.DaemonSettings {
 	return model.DaemonSettings{
-		PIDDir:        r.option(defaultSection, "external_pids", "$state_path/external/pids").daemonPath(),
-		KillScripts:   r.option("agent", "kill_scripts_path", "/etc/neutron/kill_scripts/").line(),
-		CheckInterval: r.option("agent", "check_child_processes_interval", "60").seconds(0, forever),
-		ExitOnDeath:   r.option("agent", "check_child_processes_action", "respawn").choice("respawn", "exit") == "exit",
+		PIDDir:        r.option(defaultSection, "external_pids").daemonPath(),
+		KillScripts:   r.option("agent", "kill_scripts_path").line(),
+		CheckInterval: r.option("agent", "check_child_processes_interval").seconds(0, forever),
+		ExitOnDeath:   r.option("agent", "check_child_processes_action").choice("respawn", "exit") == "exit",
 	}
 }
 
@@ -124,7 +127,7 @@ func (o option) mark() uint16 {
 	return uint16(mark)
 }
 
-// daemonPath returns an absolute path that means the same in haproxy's configuration as anywhere else.
+// daemonPath returns an absolute path that means the same in a daemon's configuration as anywhere else.
 func (o option) daemonPath() string {
 	path, err := filepath.Abs(o.path())
 	if err != nil || strings.ContainsAny(path, " \t\r#\\'\"$,") {

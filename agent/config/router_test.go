@@ -40,6 +40,12 @@ external_ingress_mark = 0x20
 metadata_proxy_user = 0
 metadata_proxy_group = neutron
 radvd_user = radvd
+agent_mode = dvr_snat
+ha_vrrp_auth_password = "a b"
+ha_vrrp_advert_int = 1
+ha_vrrp_health_check_interval = 5
+ha_conntrackd_enabled = true
+ha_conntrackd_group = 4000
 [AGENT]
 extensions = fip_qos, snat_log, port_forwarding
 check_child_processes_action = exit
@@ -49,6 +55,15 @@ check_child_processes_action = exit
 	}
 	want := model.RouterSettings{
 		Host: "net1", InterfaceDriver: "neutron.agent.linux.interface.OVSInterfaceDriver", UseVeth: true, InternalOnlyRouters: true,
+		Mode: model.ModeDVRSNAT, StateDir: "/srv/neutron",
+		HA: model.HASettings{
+			ConfigDir: "/srv/neutron/ha_confs", AuthType: "PASS", AuthPassword: "a b", NoTrack: true,
+			AdvertInterval: time.Second, HealthCheckInterval: 5 * time.Second,
+			Conntrackd: model.ConntrackdSettings{
+				Enabled: true, HashSize: 32768, HashLimit: 131072, UnixBacklog: 20, EventBuffer: 262142, MaxEventBuffer: 655355,
+				SendBuffer: 24985600, ReceiveBuffer: 24985600, Multicast: netip.MustParseAddr("225.0.0.50"), BasePort: 4000,
+			},
+		},
 		Extensions:  model.RouterExtensions{PortForwarding: true, FloatingIPQoS: true},
 		IPv6Gateway: netip.MustParseAddr("fe80::1"), ExternalMark: 0x20, RandomFully: true, SyncInterval: 40 * time.Second,
 		Metadata: model.MetadataSettings{
@@ -70,16 +85,19 @@ check_child_processes_action = exit
 
 func TestRouterSettingsThatAreRefused(t *testing.T) {
 	for line, want := range map[string]string{
-		"agent_mode = dvr_snat":               "does not implement distributed routing",
-		"agent_mode = fast":                   `"fast" is not one of`,
-		"interface_driver = linuxbridge":      `"linuxbridge" is not`,
-		"[agent]\nextensions = vpnaas":        `"vpnaas" is not an extension that Shunt implements`,
-		"metadata_access_mark = 0x10000":      "a mark from 0x1 to 0xffff",
-		"metadata_access_mark = 0x2":          "must differ from metadata_access_mark",
-		"ipv6_gateway = 10.0.0.1":             "an IPv6 address",
-		"metadata_proxy_socket = /a b":        "a path without spaces",
-		"metadata_proxy_user = root\n daemon": "metadata_proxy_user",
-		"min_rtr_adv_interval = 90":           "three quarters",
+		"ha_vrrp_auth_password = a\tb":             "control character",
+		"ha_vrrp_advert_int = 0":                   "from 1 to 255",
+		"ha_conntrackd_group = 65281":              "from 1 to 65280",
+		"ha_conntrackd_ipv4_mcast_addr = 10.0.0.1": "multicast",
+		"agent_mode = fast":                        `"fast" is not one of`,
+		"interface_driver = linuxbridge":           `"linuxbridge" is not`,
+		"[agent]\nextensions = vpnaas":             `"vpnaas" is not an extension that Shunt implements`,
+		"metadata_access_mark = 0x10000":           "a mark from 0x1 to 0xffff",
+		"metadata_access_mark = 0x2":               "must differ from metadata_access_mark",
+		"ipv6_gateway = 10.0.0.1":                  "an IPv6 address",
+		"metadata_proxy_socket = /a b":             "a path without spaces",
+		"metadata_proxy_user = root\n daemon":      "metadata_proxy_user",
+		"min_rtr_adv_interval = 90":                "three quarters",
 	} {
 		if _, _, err := routerSettings(t, "[DEFAULT]\n"+line+"\n"); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want an error with %q", line, err, want)

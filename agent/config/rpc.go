@@ -18,6 +18,9 @@ type RPC struct {
 	AvailabilityZone, VhostUserSocketDir string
 	// HeartbeatTimeout is how long a silent broker is waited for.
 	HeartbeatTimeout time.Duration
+	Prefetch         int
+	// CertificateLogin is the login method EXTERNAL.
+	CertificateLogin bool
 	Queues           Queues
 	TLS              TLS
 }
@@ -35,12 +38,14 @@ func (Secret) GoString() string { return redacted }
 // MarshalText hides the text from JSON and from log/slog.
 func (Secret) MarshalText() ([]byte, error) { return []byte(redacted), nil }
 
-// Queues says how topic queues are declared.
+// Queues says how exchanges and queues are declared.
 type Queues struct {
-	Durable                                        bool
-	AutoDelete                                     bool
-	Quorum                                         bool
+	Durable, AutoDelete, Quorum                    bool
 	DeliveryLimit, MaxMemoryLength, MaxMemoryBytes int
+	TransientQuorum, StreamFanout                  bool
+	TransientTTL                                   time.Duration
+	// Owner is the queue manager's "hostname:processname", or empty if that is off.
+	Owner string
 }
 
 // TLS holds the ssl options of the connection to the broker.
@@ -50,55 +55,71 @@ type TLS struct {
 	VerifyHostname            bool
 }
 
-const rabbit = "oslo_messaging_rabbit"
-
 // RPC returns the options of oslo.messaging and of the heartbeat.
 func (c *Config) RPC() (RPC, error) {
 	r := c.reader()
-	url := r.option(defaultSection, "transport_url", "")
+	r.query = r.queryOptions()
+	url := r.option(defaultSection, "transport_url")
 	if url.text == "" && r.err() == nil {
 		url.fail("is not set; pass neutron.conf with --config-file, or run without a server with --topology")
 	}
+	login := r.option(rabbit, "rabbit_login_method")
 	rpc := RPC{
 		TransportURL:       Secret(url.line()),
-		Exchange:           r.option(defaultSection, "control_exchange", "neutron").line(),
-		ResponseTimeout:    r.option(defaultSection, "rpc_response_timeout", "60").seconds(time.Second, forever),
-		MaxResponseTimeout: r.option(defaultSection, "rpc_response_max_timeout", "600").seconds(time.Second, forever),
-		ReportInterval:     r.option("agent", "report_interval", "30").seconds(0, forever),
-		LogHeartbeats:      r.option("agent", "log_agent_heartbeats", "false").boolean(),
-		AvailabilityZone:   r.option("agent", "availability_zone", "nova").line(),
-		VhostUserSocketDir: r.option("ovs", "vhostuser_socket_dir", "/var/run/openvswitch").line(),
-		HeartbeatTimeout:   r.option(rabbit, "heartbeat_timeout_threshold", "60").seconds(0, forever),
+		Exchange:           r.option(defaultSection, "control_exchange").line(),
+		ResponseTimeout:    r.option(defaultSection, "rpc_response_timeout").seconds(time.Second, forever),
+		MaxResponseTimeout: r.option(defaultSection, "rpc_response_max_timeout").seconds(time.Second, forever),
+		ReportInterval:     r.option("agent", "report_interval").seconds(0, forever),
+		LogHeartbeats:      r.option("agent", "log_agent_heartbeats").boolean(),
+		AvailabilityZone:   r.option("agent", "availability_zone").line(),
+		VhostUserSocketDir: r.option("ovs", "vhostuser_socket_dir").line(),
+		HeartbeatTimeout:   r.option(rabbit, "heartbeat_timeout_threshold").seconds(0, forever),
+		Prefetch:           r.option(rabbit, "rabbit_qos_prefetch_count").integer(0, math.MaxUint16),
+		CertificateLogin:   login.choice("PLAIN", "AMQPLAIN", "EXTERNAL") == "EXTERNAL",
 		Queues:             r.queues(),
 		TLS:                r.tls(),
+	}
+	if rpc.CertificateLogin && (!rpc.TLS.Enabled || rpc.TLS.CertFile == "") {
+		login.fail("EXTERNAL needs ssl = true and ssl_cert_file")
 	}
 	return rpc, r.err()
 }
 
 func (r *reader) queues() Queues {
-	limit := func(name string, deprecated ...key) int {
-		return r.option(rabbit, name, "0", deprecated...).integer(0, math.MaxInt)
+	limit := func(name string) int { return r.option(rabbit, name).integer(0, math.MaxInt) }
+	stream := r.option(rabbit, "rabbit_stream_fanout")
+	queues := Queues{
+		Durable:         r.option(rabbit, "amqp_durable_queues").boolean(),
+		AutoDelete:      r.option(rabbit, "amqp_auto_delete").boolean(),
+		Quorum:          r.option(rabbit, "rabbit_quorum_queue").boolean(),
+		DeliveryLimit:   limit("rabbit_quorum_delivery_limit"),
+		MaxMemoryLength: limit("rabbit_quorum_max_memory_length"),
+		MaxMemoryBytes:  limit("rabbit_quorum_max_memory_bytes"),
+		TransientQuorum: r.option(rabbit, "rabbit_transient_quorum_queue").boolean(),
+		StreamFanout:    stream.boolean(),
+		TransientTTL:    time.Duration(r.option(rabbit, "rabbit_transient_queues_ttl").integer(0, math.MaxInt32)) * time.Second,
 	}
-	// With either, the server declares its fanout exchanges in a way that Shunt's declarations would conflict with.
-	r.option(rabbit, "rabbit_transient_quorum_queue", "false").unsupported("quorum queues for fanouts and replies")
-	r.option(rabbit, "rabbit_stream_fanout", "false").unsupported("streams for fanouts")
-	return Queues{
-		Durable:       r.option(rabbit, "amqp_durable_queues", "false").boolean(),
-		AutoDelete:    r.option(rabbit, "amqp_auto_delete", "false", key{defaultSection, "amqp_auto_delete"}).boolean(),
-		Quorum:        r.option(rabbit, "rabbit_quorum_queue", "false").boolean(),
-		DeliveryLimit: limit("rabbit_quorum_delivery_limit"),
-		// Zed spells these two "quroum"; later releases keep that as a deprecated name.
-		MaxMemoryLength: limit("rabbit_quorum_max_memory_length", key{rabbit, "rabbit_quroum_max_memory_length"}),
-		MaxMemoryBytes:  limit("rabbit_quorum_max_memory_bytes", key{rabbit, "rabbit_quroum_max_memory_bytes"}),
+	if queues.StreamFanout && !queues.TransientQuorum {
+		stream.fail("needs rabbit_transient_quorum_queue = true")
 	}
+	if named := r.option(rabbit, "use_queue_manager"); named.boolean() {
+		queues.Owner = r.option(rabbit, "hostname").line() + ":" + r.option(rabbit, "processname").line()
+		if len(queues.Owner) > maxQueueOwner {
+			named.fail("hostname and processname must have at most %d characters together", maxQueueOwner-1)
+		}
+	}
+	return queues
 }
+
+// maxQueueOwner leaves room for a topic in the 255 bytes of a queue's name.
+const maxQueueOwner = 190
 
 func (r *reader) tls() TLS {
 	return TLS{
-		Enabled:        r.option(rabbit, "ssl", "false", key{rabbit, "rabbit_use_ssl"}).boolean(),
-		CAFile:         r.option(rabbit, "ssl_ca_file", "", key{rabbit, "kombu_ssl_ca_certs"}).line(),
-		CertFile:       r.option(rabbit, "ssl_cert_file", "", key{rabbit, "kombu_ssl_certfile"}).line(),
-		KeyFile:        r.option(rabbit, "ssl_key_file", "", key{rabbit, "kombu_ssl_keyfile"}).line(),
-		VerifyHostname: r.option(rabbit, "ssl_enforce_hostname_verification", "false").boolean(),
+		Enabled:        r.option(rabbit, "ssl").boolean(),
+		CAFile:         r.option(rabbit, "ssl_ca_file").line(),
+		CertFile:       r.option(rabbit, "ssl_cert_file").line(),
+		KeyFile:        r.option(rabbit, "ssl_key_file").line(),
+		VerifyHostname: r.option(rabbit, "ssl_enforce_hostname_verification").boolean(),
 	}
 }

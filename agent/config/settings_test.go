@@ -31,8 +31,14 @@ ovsdb_connection = unix:/run/db.sock
 ovsdb_timeout = 30
 of_listen_address = ::1
 of_listen_port = 6653
+bridge_mac_table_size = 1000
+igmp_snooping_enable = true
+igmp_flood = false
 [AGENT]
-tunnel_types = vxlan
+tunnel_types = vxlan, geneve, vxlan
+extensions = qos
+enable_distributed_routing = true
+explicitly_egress_direct = true
 vxlan_udp_port = 8472
 l2_population = True
 arp_responder = on
@@ -42,6 +48,7 @@ dscp = 10
 drop_flows_on_start = YES
 [securitygroup]
 firewall_driver = neutron.agent.linux.openvswitch_firewall.OVSFirewallDriver
+permitted_ethertypes = 0x4008,0x88CC
 [shunt]
 ovs_run_dir = /run/ovs/
 `
@@ -63,12 +70,14 @@ func TestEverySwitchOptionIsRead(t *testing.T) {
 		Controller:     "tcp:[::1]:6653",
 		BridgeMappings: map[string]string{"physnet1": "br-ex", "physnet2": "br-vlan"},
 		Tunnels: model.TunnelSettings{
-			Types: []model.NetworkType{model.NetworkVXLAN}, Bridge: "br-t", IntegrationPatch: "to-t", TunnelPatch: "to-i",
+			Types: []model.NetworkType{model.NetworkVXLAN, model.NetworkGeneve}, Bridge: "br-t", IntegrationPatch: "to-t", TunnelPatch: "to-i",
 			LocalIP: netip.MustParseAddr("192.0.2.7"), VXLANPort: 8472, Checksum: true, TOS: "40",
 			L2Population: true, ARPResponder: true,
 		},
-		Firewall:         model.OVSFirewall,
-		DropFlowsOnStart: true,
+		Firewall:            model.OVSFirewall,
+		PermittedEtherTypes: []model.EtherType{0x4008, 0x88cc},
+		DropFlowsOnStart:    true, EgressDirect: true, DistributedRouting: true, QoS: true, MACTableSize: 1000,
+		IGMP: model.IGMPSettings{Snooping: true, FloodReports: true, FloodUnregistered: true},
 	}
 	if diff := cmp.Diff(want, got, addresses); diff != "" {
 		t.Error(diff)
@@ -76,15 +85,24 @@ func TestEverySwitchOptionIsRead(t *testing.T) {
 }
 
 func TestTopologyNeedsNoFile(t *testing.T) {
-	address := netip.MustParseAddr("192.0.2.7")
-	got, err := load(t).TopologySwitch(address)
-	if err != nil || got.Firewall != model.OVSFirewall || got.Tunnels.LocalIP != address || len(got.Tunnels.Types) != 1 {
+	follow := func(topology Topology, texts ...string) (model.SwitchSettings, error) {
+		config := load(t, texts...)
+		config.FollowTopology(topology)
+		return config.Switch()
+	}
+	tunnelled := Topology{
+		TunnelAddress: netip.MustParseAddr("2001:db8::7"), TunnelTypes: []model.NetworkType{model.NetworkVXLAN, model.NetworkGRE},
+		DistributedRouting: true, QoS: true,
+	}
+	got, err := follow(tunnelled)
+	if err != nil || got.Firewall != model.OVSFirewall || got.Tunnels.LocalIP != tunnelled.TunnelAddress ||
+		len(got.Tunnels.Types) != 2 || !got.DistributedRouting || !got.Tunnels.ARPResponder || !got.QoS {
 		t.Errorf("got %+v, %v", got, err)
 	}
-	if got, err = load(t).TopologySwitch(netip.Addr{}); err != nil || len(got.Tunnels.Types) != 0 {
+	if got, err = follow(Topology{}); err != nil || len(got.Tunnels.Types) != 0 || got.DistributedRouting || got.QoS {
 		t.Errorf("without a tunnel address: got %+v, %v", got, err)
 	}
-	if _, err = load(t, "[ovs]\nlocal_ip = 192.0.2.8\n").TopologySwitch(address); err == nil {
+	if _, err = follow(tunnelled, "[ovs]\nlocal_ip = 192.0.2.8\n"); err == nil {
 		t.Error("a local_ip that no peer would send to was accepted")
 	}
 }
@@ -99,6 +117,9 @@ func TestFirewallIsChosenAsByTheStockAgent(t *testing.T) {
 		{"firewall_driver =", model.NoFirewall, 1},
 		{"firewall_driver = noop", model.NoFirewall, 0},
 		{"firewall_driver = openvswitch", model.OVSFirewall, 0},
+		{"firewall_driver = openvswitch\npermitted_ethertypes = 4008", model.OVSFirewall, 1},
+		{"firewall_driver = iptables_hybrid", model.HybridFirewall, 0},
+		{"firewall_driver = neutron.agent.linux.iptables_firewall.OVSHybridIptablesFirewallDriver", model.HybridFirewall, 0},
 		{"firewall_driver = iptables_hybrid\nenable_security_group = false", model.NoFirewall, 0},
 	} {
 		config := load(t, "[securitygroup]\n"+c.options)
@@ -110,27 +131,26 @@ func TestFirewallIsChosenAsByTheStockAgent(t *testing.T) {
 
 func TestRefusalNamesTheLineAndTheCause(t *testing.T) {
 	for options, want := range map[string]string{
-		"[securitygroup]\nfirewall_driver = iptables_hybrid": "does not implement iptables_hybrid",
-		"[securitygroup]\nfirewall_driver = openvswich":      `"openvswich" is not a firewall driver`,
-		"[securitygroup]\npermitted_ethertypes = 0x4008":     "permitted_ethertypes: Shunt does not implement",
-		"[agent]\ntunnel_types = vxlan,gre":                  "does not implement gre",
-		"[agent]\nextensions = qos, fwaas_v2":                `"fwaas_v2"`,
-		"[agent]\nenable_distributed_routing = true":         "does not implement distributed routing",
-		"[agent]\nl2_population = true # yes":                "a comment needs a line of its own",
-		"[agent]\nl2_population =":                           "is not true or false",
-		"[agent]\ndscp = 64":                                 "from 0 to 63",
-		"[ovs]\nlocal_ip = 2001:db8::1":                      "tunnels over IPv6",
-		"[ovs]\nlocal_ip =":                                  "must be set",
-		"[ovs]\nlocal_ip = eth0":                             "is not an IP address",
-		"[ovs]\nbridge_mappings = a:br-a,a:br-b":             "mapped twice",
-		"[ovs]\nbridge_mappings = a:br-i":                    "another use",
-		"[ovs]\nbridge_mappings = br-ex":                     "PHYSICAL_NETWORK:BRIDGE",
-		"[ovs]\nintegration_bridge = --help":                 "device name",
-		"[ovs]\ndatapath_type = dpdk":                        "one of: system, netdev",
-		"[fastpath]\nlease = 10":                             "from 0.1 to 8",
-		"[fastpath]\nlease = NaN":                            "from 0.1 to 8",
-		"[fastpath]\nmax_flows = 1000":                       "power of two",
-		"[fastpath]\npin_path =":                             "must not be empty",
+		"[securitygroup]\nfirewall_driver = openvswich": `"openvswich" is not a firewall driver`,
+		"[agent]\nextensions = qos, fwaas_v2":           `"fwaas_v2"`,
+		"[agent]\ntunnel_types = vxlan,vlan":            `"vlan" is not a tunnel type`,
+		"[agent]\nbaremetal_smartnic = true":            "does not implement smart NIC",
+		"[ovs]\nlocal_ip = fe80::1%eth0":                "a plain IPv4 or IPv6 address",
+		"[DEFAULT]\nconfig_source = remote":             "move these into a file",
+		"[agent]\nl2_population = true # yes":           "a comment needs a line of its own",
+		"[agent]\nl2_population =":                      "is not true or false",
+		"[agent]\ndscp = 64":                            "from 0 to 63",
+		"[ovs]\nlocal_ip =":                             "must be set",
+		"[ovs]\nlocal_ip = eth0":                        "is not an IP address",
+		"[ovs]\nbridge_mappings = a:br-a,a:br-b":        "mapped twice",
+		"[ovs]\nbridge_mappings = a:br-i":               "another use",
+		"[ovs]\nbridge_mappings = br-ex":                "PHYSICAL_NETWORK:BRIDGE",
+		"[ovs]\nintegration_bridge = --help":            "device name",
+		"[ovs]\ndatapath_type = dpdk":                   "one of: system, netdev",
+		"[fastpath]\nlease = 10":                        "from 0.1 to 8",
+		"[fastpath]\nlease = NaN":                       "from 0.1 to 8",
+		"[fastpath]\nmax_flows = 1000":                  "power of two",
+		"[fastpath]\npin_path =":                        "must not be empty",
 	} {
 		config := load(t, fullSwitchFile, options)
 		_, switchErr := config.Switch()
@@ -149,7 +169,7 @@ func TestObserversAreWarnings(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if got := config.Warnings(); len(got) != 2 || !strings.Contains(got[0], "qos") || !strings.Contains(got[1], "log") {
+	if got := config.Warnings(); len(got) != 1 || !strings.Contains(got[0], "log") {
 		t.Errorf("got %q", got)
 	}
 }
@@ -179,14 +199,13 @@ func TestFastPath(t *testing.T) {
 
 func TestLogging(t *testing.T) {
 	for options, want := range map[string]Logging{
-		"debug = true":                     {Debug: true, Stderr: true},
-		"log_dir = /log":                   {File: "/log/agent.log"},
-		"log_dir = /log\nlogfile = a":      {File: "/log/a"},
-		"log_dir = /log\nlog_file = /a":    {File: "/a"},
-		"log_file = a\nuse_journal = true": {File: "a", Stderr: true},
-		"use_syslog = true":                {Syslog: true},
+		"debug = true":                                    {Debug: true, Stderr: true},
+		"log_dir = /log":                                  {File: "/log/agent.log"},
+		"log_dir = /log\nlogfile = a":                     {File: "/log/a"},
+		"log_dir = /log\nlog_file = /a":                   {File: "/a"},
+		"log_file = a\nuse_journal = true":                {File: "a", Journal: true, Facility: 1},
+		"use_syslog = true\nsyslog_log_facility = local3": {Syslog: true, Facility: 19},
 	} {
-		want.Facility = "LOG_USER"
 		if got, err := load(t, "[DEFAULT]\n"+options).Logging("agent"); got != want || err != nil {
 			t.Errorf("%q: got %+v, %v", options, got, err)
 		}
@@ -211,7 +230,7 @@ rabbit_quroum_max_memory_bytes = 5
 		TransportURL: "rabbit://u:p$w@192.0.2.1//", Exchange: "neutron",
 		ResponseTimeout: time.Minute, MaxResponseTimeout: 10 * time.Minute, HeartbeatTimeout: time.Minute,
 		ReportInterval: 2500 * time.Millisecond, AvailabilityZone: "nova", VhostUserSocketDir: "/var/run/openvswitch",
-		Queues: Queues{AutoDelete: true, MaxMemoryBytes: 5},
+		Queues: Queues{AutoDelete: true, MaxMemoryBytes: 5, TransientTTL: 30 * time.Minute},
 		TLS:    TLS{Enabled: true, CAFile: "/ca.pem"},
 	}
 	if diff := cmp.Diff(want, got); diff != "" || err != nil {

@@ -1,9 +1,9 @@
 package config
 
 import (
-	"cmp"
+	"math"
 	"net/netip"
-	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -11,35 +11,60 @@ import (
 	"shunt/agent/model"
 )
 
-// Switch returns the settings of an L2 agent that a server drives. The defaults are the stock agent's.
+// Topology is what a topology file asks of a node.
+type Topology struct {
+	TunnelAddress           netip.Addr
+	TunnelTypes             []model.NetworkType
+	DistributedRouting, QoS bool
+}
+
+// FollowTopology changes the defaults to those that put a topology file into effect.
+func (c *Config) FollowTopology(t Topology) {
+	c.tunnelAddress = t.TunnelAddress
+	c.defaults[key{"securitygroup", "firewall_driver"}] = string(model.OVSFirewall)
+	if t.TunnelAddress.IsValid() {
+		var types []string
+		for _, name := range t.TunnelTypes {
+			types = append(types, string(name))
+		}
+		c.defaults[key{"agent", "tunnel_types"}] = strings.Join(types, ",")
+		c.defaults[key{"ovs", "local_ip"}] = t.TunnelAddress.String()
+	}
+	if t.DistributedRouting {
+		c.defaults[key{"agent", "enable_distributed_routing"}] = "true"
+		c.defaults[key{"agent", "l2_population"}] = "true"
+	}
+	if t.QoS {
+		c.defaults[key{"agent", "extensions"}] = "qos"
+	}
+}
+
+// Switch returns the settings of the L2 agent.
 func (c *Config) Switch() (model.SwitchSettings, error) {
-	return c.switchSettings(switchDefaults{firewall: model.NoFirewall})
-}
-
-// TopologySwitch returns the settings of an L2 agent that a topology file drives. The defaults put the file into
-// effect: security groups are enforced, and VXLAN ends at the node's tunnel address if it has one.
-func (c *Config) TopologySwitch(tunnelAddress netip.Addr) (model.SwitchSettings, error) {
-	return c.switchSettings(switchDefaults{firewall: model.OVSFirewall, tunnelAddress: tunnelAddress})
-}
-
-type switchDefaults struct {
-	firewall      model.Firewall
-	tunnelAddress netip.Addr
-}
-
-func (c *Config) switchSettings(defaults switchDefaults) (model.SwitchSettings, error) {
 	r := c.reader()
+	r.option("agent", "baremetal_smartnic").unsupported("smart NIC ports")
+	distributed := r.option("agent", "enable_distributed_routing")
 	settings := model.SwitchSettings{
-		Host:             r.host(),
-		OVS:              r.ovs(),
-		Controller:       r.controller(),
-		Tunnels:          r.tunnels(defaults.tunnelAddress),
-		Firewall:         r.firewall(defaults.firewall),
-		DropFlowsOnStart: r.option("agent", "drop_flows_on_start", "false").boolean(),
+		Host:                r.host(),
+		OVS:                 r.ovs(),
+		Controller:          r.controller(),
+		Tunnels:             r.tunnels(),
+		Firewall:            r.firewall(),
+		PermittedEtherTypes: r.option("securitygroup", "permitted_ethertypes").etherTypes(),
+		DropFlowsOnStart:    r.option("agent", "drop_flows_on_start").boolean(),
+		EgressDirect:        r.option("agent", "explicitly_egress_direct").boolean(),
+		DistributedRouting:  distributed.boolean(),
+		QoS:                 r.switchExtensions(),
+		MACTableSize:        r.option("ovs", "bridge_mac_table_size").integer(1, math.MaxInt32),
+		IGMP:                r.igmp(),
 	}
 	settings.BridgeMappings = r.bridgeMappings(settings)
-	r.checkSwitchFeatures()
-	r.checkSwitchExtensions()
+	if settings.DistributedRouting && len(settings.Tunnels.Types) > 0 {
+		if !settings.Tunnels.L2Population {
+			distributed.fail("needs l2_population = true, because tunnel_types is set")
+		}
+		settings.Tunnels.ARPResponder = true
+	}
 	return settings, r.err()
 }
 
@@ -50,57 +75,53 @@ func (c *Config) OVS() (model.OVSSettings, error) {
 }
 
 func (r *reader) ovs() model.OVSSettings {
-	connection := r.option("ovs", "ovsdb_connection", "tcp:127.0.0.1:6640")
+	connection := r.option("ovs", "ovsdb_connection")
 	if text := connection.line(); !strings.HasPrefix(text, "tcp:") && !strings.HasPrefix(text, "unix:") {
 		connection.reject(text, "tcp:HOST:PORT or unix:PATH")
 	}
-	datapath := r.option("ovs", "datapath_type", string(model.KernelDatapath))
+	datapath := r.option("ovs", "datapath_type")
 	return model.OVSSettings{
 		Connection:        connection.text,
-		Timeout:           r.option("ovs", "ovsdb_timeout", "10").seconds(time.Second, forever),
-		RunDir:            r.option("shunt", "ovs_run_dir", cmp.Or(os.Getenv("OVS_RUNDIR"), "/var/run/openvswitch")).path(),
-		IntegrationBridge: r.option("ovs", "integration_bridge", "br-int", key{"ovs", "ovs_integration_bridge"}).device(),
+		Timeout:           r.option("ovs", "ovsdb_timeout").seconds(time.Second, forever),
+		RunDir:            r.option("shunt", "ovs_run_dir").path(),
+		IntegrationBridge: r.option("ovs", "integration_bridge").device(),
 		Datapath:          model.Datapath(datapath.choice(string(model.KernelDatapath), string(model.UserspaceDatapath))),
 	}
 }
 
 func (r *reader) controller() string {
-	address := r.option("ovs", "of_listen_address", "127.0.0.1")
+	address := r.option("ovs", "of_listen_address")
 	if address.text == "" {
 		address.fail("must not be empty")
 	}
-	return "tcp:" + netip.AddrPortFrom(address.address(), r.option("ovs", "of_listen_port", "6633").port()).String()
+	return "tcp:" + netip.AddrPortFrom(address.address(), r.option("ovs", "of_listen_port").port()).String()
 }
 
-func (r *reader) tunnels(tunnelAddress netip.Addr) model.TunnelSettings {
-	var defaultTypes, defaultIP string
-	if tunnelAddress.IsValid() {
-		defaultTypes, defaultIP = string(model.NetworkVXLAN), tunnelAddress.String()
-	}
-	localIP := r.option("ovs", "local_ip", defaultIP)
+func (r *reader) tunnels() model.TunnelSettings {
+	localIP := r.option("ovs", "local_ip")
 	tunnels := model.TunnelSettings{
-		Types:            tunnelTypes(r.option("agent", "tunnel_types", defaultTypes)),
-		Bridge:           r.option("ovs", "tunnel_bridge", "br-tun").device(),
-		IntegrationPatch: r.option("ovs", "int_peer_patch_port", "patch-tun").device(),
-		TunnelPatch:      r.option("ovs", "tun_peer_patch_port", "patch-int").device(),
+		Types:            tunnelTypes(r.option("agent", "tunnel_types")),
+		Bridge:           r.option("ovs", "tunnel_bridge").device(),
+		IntegrationPatch: r.option("ovs", "int_peer_patch_port").device(),
+		TunnelPatch:      r.option("ovs", "tun_peer_patch_port").device(),
 		LocalIP:          localIP.address(),
-		VXLANPort:        r.option("agent", "vxlan_udp_port", "4789").port(),
-		DontFragment:     r.option("agent", "dont_fragment", "true").boolean(),
-		Checksum:         r.option("agent", "tunnel_csum", "false").boolean(),
+		VXLANPort:        r.option("agent", "vxlan_udp_port").port(),
+		DontFragment:     r.option("agent", "dont_fragment").boolean(),
+		Checksum:         r.option("agent", "tunnel_csum").boolean(),
 		TOS:              r.tunnelTOS(),
-		L2Population:     r.option("agent", "l2_population", "false").boolean(),
+		L2Population:     r.option("agent", "l2_population").boolean(),
 	}
-	if responder := r.option("agent", "arp_responder", "false"); responder.boolean() {
+	if responder := r.option("agent", "arp_responder"); responder.boolean() {
 		if tunnels.ARPResponder = tunnels.L2Population; !tunnels.ARPResponder {
 			responder.warn("has no effect without l2_population")
 		}
 	}
-	switch {
+	switch tunnelAddress := r.config.tunnelAddress; {
 	case len(tunnels.Types) == 0:
 	case localIP.text == "":
 		localIP.fail("must be set, because [agent] tunnel_types is")
-	case tunnels.LocalIP.Is6():
-		localIP.fail("Shunt does not implement tunnels over IPv6")
+	case tunnels.LocalIP.Zone() != "" || tunnels.LocalIP.Is4In6():
+		localIP.reject(localIP.text, "a plain IPv4 or IPv6 address")
 	case tunnelAddress.IsValid() && tunnels.LocalIP.IsValid() && tunnels.LocalIP != tunnelAddress:
 		localIP.fail("%s differs from this node's tunnel_address in the topology, %s", tunnels.LocalIP, tunnelAddress)
 	}
@@ -108,14 +129,11 @@ func (r *reader) tunnels(tunnelAddress netip.Addr) model.TunnelSettings {
 }
 
 func tunnelTypes(o option) (types []model.NetworkType) {
-	for _, name := range o.list() {
-		switch name {
-		case string(model.NetworkVXLAN):
-			types = []model.NetworkType{model.NetworkVXLAN}
-		case "gre", "geneve":
-			o.fail("Shunt does not implement %s tunnels, only vxlan", name)
-		default:
-			o.reject(name, "a tunnel type; use vxlan")
+	for _, name := range o.entries() {
+		if kind := model.NetworkType(name); !kind.Tunnelled() {
+			o.reject(name, "a tunnel type: vxlan, gre or geneve")
+		} else if !slices.Contains(types, kind) {
+			types = append(types, kind)
 		}
 	}
 	return types
@@ -123,11 +141,11 @@ func tunnelTypes(o option) (types []model.NetworkType) {
 
 func (r *reader) tunnelTOS() string {
 	dscp := 0
-	if o := r.option("agent", "dscp", ""); o.text != "" {
+	if o := r.option("agent", "dscp"); o.text != "" {
 		dscp = o.integer(0, 63)
 	}
 	switch {
-	case r.option("agent", "dscp_inherit", "false").boolean():
+	case r.option("agent", "dscp_inherit").boolean():
 		return "inherit"
 	case dscp != 0:
 		return strconv.Itoa(dscp << 2)
@@ -136,13 +154,10 @@ func (r *reader) tunnelTOS() string {
 }
 
 func (r *reader) bridgeMappings(settings model.SwitchSettings) map[string]string {
-	o := r.option("ovs", "bridge_mappings", "")
+	o := r.option("ovs", "bridge_mappings")
 	mappings := map[string]string{}
 	taken := map[string]bool{settings.OVS.IntegrationBridge: true, settings.Tunnels.Bridge: len(settings.Tunnels.Types) > 0}
-	for _, mapping := range o.list() {
-		if mapping == "" {
-			continue
-		}
+	for _, mapping := range o.entries() {
 		network, bridge, _ := strings.Cut(mapping, ":")
 		network, bridge = strings.TrimSpace(network), strings.TrimSpace(bridge)
 		switch {
@@ -160,12 +175,12 @@ func (r *reader) bridgeMappings(settings model.SwitchSettings) map[string]string
 }
 
 // firewall follows the stock agent: it filters nothing if no driver is named, or if security groups are disabled.
-func (r *reader) firewall(fallback model.Firewall) model.Firewall {
-	driver := r.option("securitygroup", "firewall_driver", string(fallback))
-	if !r.option("securitygroup", "enable_security_group", "true").boolean() {
+func (r *reader) firewall() model.Firewall {
+	driver := r.option("securitygroup", "firewall_driver")
+	if !r.option("securitygroup", "enable_security_group").boolean() {
 		return model.NoFirewall
 	}
-	if driver.text == "" || !driver.isSet() && fallback == model.NoFirewall {
+	if driver.text == "" {
 		driver.warn("is not set, so security groups are not enforced; set it to openvswitch, or to noop if that is meant")
 		return model.NoFirewall
 	}
@@ -174,42 +189,53 @@ func (r *reader) firewall(fallback model.Firewall) model.Firewall {
 		return model.NoFirewall
 	case "openvswitch", "neutron.agent.linux.openvswitch_firewall.OVSFirewallDriver",
 		"neutron.agent.linux.openvswitch_firewall.firewall.OVSFirewallDriver":
-		if ethertypes := r.option("securitygroup", "permitted_ethertypes", ""); len(ethertypes.list()) > 0 {
-			ethertypes.fail("Shunt does not implement this, and would drop those frames")
-		}
+		return model.OVSFirewall
 	case "iptables_hybrid", "neutron.agent.linux.iptables_firewall.OVSHybridIptablesFirewallDriver":
-		driver.fail("Shunt does not implement iptables_hybrid, only openvswitch and noop")
-	default:
-		driver.reject(driver.text, "a firewall driver that Shunt implements: openvswitch or noop")
+		return model.HybridFirewall
 	}
-	return model.OVSFirewall
+	driver.reject(driver.text, "a firewall driver that Shunt implements: openvswitch, iptables_hybrid or noop")
+	return model.NoFirewall
 }
 
-func (r *reader) checkSwitchFeatures() {
-	r.option("agent", "enable_distributed_routing", "false").unsupported("distributed routing")
-	r.option("agent", "baremetal_smartnic", "false").unsupported("smart NIC ports")
-	r.option("ovs", "igmp_snooping_enable", "false").unsupported("IGMP snooping")
-	for _, name := range []string{
-		"resource_provider_bandwidths",
-		"resource_provider_packet_processing_with_direction",
-		"resource_provider_packet_processing_without_direction",
-	} {
-		if o := r.option("ovs", name, ""); o.text != "" {
-			o.warn("Shunt reports no capacity to Placement, so ports with a guaranteed minimum are not bound here")
+// etherTypes skips a bad entry as the stock agent does. That permits less, never more.
+func (o option) etherTypes() (types []model.EtherType) {
+	for _, entry := range o.entries() {
+		digits, hexadecimal := strings.CutPrefix(entry, "0x")
+		number, err := strconv.ParseUint(digits, 16, 16)
+		if !hexadecimal || err != nil {
+			first, _, _ := strings.Cut(entry, "\n")
+			o.warn("%q is ignored, because it is not a hexadecimal number such as 0x4008", first)
+		} else if !slices.Contains(types, model.EtherType(number)) {
+			types = append(types, model.EtherType(number))
 		}
 	}
+	return types
 }
 
-func (r *reader) checkSwitchExtensions() {
-	extensions := r.option("agent", "extensions", "")
-	for _, name := range extensions.list() {
+func (r *reader) igmp() model.IGMPSettings {
+	if !r.option("ovs", "igmp_snooping_enable").boolean() {
+		return model.IGMPSettings{}
+	}
+	return model.IGMPSettings{
+		Snooping:          true,
+		Flood:             r.option("ovs", "igmp_flood").boolean(),
+		FloodReports:      r.option("ovs", "igmp_flood_reports").boolean(),
+		FloodUnregistered: r.option("ovs", "igmp_flood_unregistered").boolean(),
+	}
+}
+
+// switchExtensions reports whether qos, the only one that is implemented, is on.
+func (r *reader) switchExtensions() (qos bool) {
+	extensions := r.option("agent", "extensions")
+	for _, name := range extensions.entries() {
 		switch name {
 		case "qos":
-			extensions.warn("Shunt does not implement qos: bandwidth limits and DSCP marks on ports are NOT ENFORCED")
+			qos = true
 		case "log":
 			extensions.warn("Shunt does not implement log: no security group events are logged")
 		default:
 			extensions.reject(name, "an extension that Shunt implements, and it may filter or steer traffic")
 		}
 	}
+	return qos
 }

@@ -22,6 +22,8 @@ type Request struct {
 	Method string
 	// Version is the least version of the topic's interface that has the method, such as "1.4".
 	Version string
+	// Namespace is empty unless the method is in a separate part of the interface.
+	Namespace string
 	// Args must encode to a JSON object. Nil stands for no arguments.
 	Args any
 }
@@ -42,7 +44,7 @@ func (r Request) message() (request, error) {
 		}
 	}
 	return request{
-		Method: r.Method, Args: args, Version: r.Version,
+		Method: r.Method, Args: args, Version: r.Version, Namespace: r.Namespace,
 		UniqueID: newID(), IsAdmin: true, RequestID: "req-" + NewUUID(),
 	}, nil
 }
@@ -76,7 +78,7 @@ func (c *Conn) call(ctx context.Context, r Request, result any) error {
 	if err != nil {
 		return err
 	}
-	message.MessageID, message.ReplyQueue = newID(), c.replyQueue
+	message.MessageID, message.ReplyQueue = newID(), s.replyQueue
 	done := make(chan outcome, 1)
 	s.calls.Store(message.MessageID, done)
 	defer s.calls.Delete(message.MessageID)

@@ -10,13 +10,12 @@ import (
 	"net"
 	"os"
 	"time"
-
-	amqp "github.com/rabbitmq/amqp091-go"
 )
 
 // Config holds oslo.messaging's options. A zero field stands for the option's default.
 type Config struct {
-	// TransportURL holds passwords, so it is never logged or quoted.
+	// TransportURL holds passwords, so it is never logged or quoted. The options in its query are not read here: they
+	// are in the other fields.
 	TransportURL string
 	// Exchange is control_exchange.
 	Exchange string
@@ -26,8 +25,12 @@ type Config struct {
 	HeartbeatTimeout time.Duration
 	// MaxMessageSize bounds what is sent and what is decoded, in bytes.
 	MaxMessageSize int
-	Queues         Queues
-	TLS            TLS
+	// Prefetch bounds the messages of one queue that are held in this process.
+	Prefetch int
+	// CertificateLogin logs in by the TLS certificate instead of the URL's password.
+	CertificateLogin bool
+	Queues           Queues
+	TLS              TLS
 	// Dial, if set, makes the TCP connections.
 	Dial     func(ctx context.Context, network, address string) (net.Conn, error)
 	Observer Observer
@@ -39,15 +42,6 @@ type Observer struct {
 	Connected func(bool)
 	// Called is called after each Call, possibly from several goroutines at once.
 	Called func(method string, took time.Duration, err error)
-}
-
-// Queues says how topic queues are declared. RabbitMQ insists that all their users agree.
-type Queues struct {
-	Durable    bool
-	AutoDelete bool
-	// Quorum queues are durable too. The limits apply only to them.
-	Quorum                                         bool
-	DeliveryLimit, MaxMemoryLength, MaxMemoryBytes int
 }
 
 // TLS holds the ssl options. As in oslo.messaging, the broker is verified only if CAFile is set.
@@ -62,26 +56,9 @@ const (
 	defaultHeartbeat = 60 * time.Second
 	// defaultMaxMessageSize is RabbitMQ's own default.
 	defaultMaxMessageSize = 128 << 20
+	// defaultPrefetch leaves the backlog of a burst in the broker.
+	defaultPrefetch = 128
 )
-
-func (q Queues) durable() bool { return q.Durable || q.Quorum }
-
-func (q Queues) arguments() amqp.Table {
-	if !q.Quorum {
-		return nil
-	}
-	args := amqp.Table{"x-queue-type": "quorum"}
-	for name, limit := range map[string]int{
-		"x-delivery-limit":       q.DeliveryLimit,
-		"x-max-in-memory-length": q.MaxMemoryLength,
-		"x-max-in-memory-bytes":  q.MaxMemoryBytes,
-	} {
-		if limit > 0 {
-			args[name] = int64(limit)
-		}
-	}
-	return args
-}
 
 // clientConfig reads the files anew, so that a renewed certificate is used from the next connection on.
 func (t TLS) clientConfig(host string) (*tls.Config, error) {

@@ -21,10 +21,10 @@ type Conn struct {
 	url       transportURL
 	log       *slog.Logger
 	endpoints []Endpoint
-	// replyQueue outlives a connection, because a server that finds it gone retries its reply for a minute.
-	replyQueue string
-	connected  chan struct{}
-	seen       recentIDs
+	// ownQueues holds the names that declareOwn has chosen. Only Run touches it.
+	ownQueues map[string]string
+	connected chan struct{}
+	seen      recentIDs
 
 	mu      sync.Mutex
 	session *session
@@ -35,9 +35,6 @@ type Conn struct {
 // New checks config and returns a connection that will serve endpoints. Nothing is dialled before Run.
 func New(config Config, log *slog.Logger, endpoints ...Endpoint) (*Conn, error) {
 	u, err := parseURL(config.TransportURL)
-	if err == nil {
-		err = u.override(&config.TLS)
-	}
 	if err != nil {
 		return nil, fmt.Errorf("transport_url: %w", err)
 	}
@@ -52,17 +49,18 @@ func New(config Config, log *slog.Logger, endpoints ...Endpoint) (*Conn, error) 
 	config.Exchange = cmp.Or(config.Exchange, defaultExchange)
 	config.HeartbeatTimeout = cmp.Or(config.HeartbeatTimeout, defaultHeartbeat)
 	config.MaxMessageSize = cmp.Or(config.MaxMessageSize, defaultMaxMessageSize)
+	config.Prefetch = cmp.Or(config.Prefetch, defaultPrefetch)
 	if config.Dial == nil {
 		config.Dial = new(net.Dialer).DialContext
 	}
 	return &Conn{
-		config:     config,
-		url:        u,
-		log:        log,
-		endpoints:  endpoints,
-		replyQueue: "reply_" + newID(),
-		connected:  make(chan struct{}, 1),
-		failure:    ErrDisconnected,
+		config:    config,
+		url:       u,
+		log:       log,
+		endpoints: endpoints,
+		ownQueues: map[string]string{},
+		connected: make(chan struct{}, 1),
+		failure:   ErrDisconnected,
 	}, nil
 }
 

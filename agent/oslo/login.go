@@ -43,18 +43,15 @@ func (c *Conn) tryLogin(ctx context.Context, b broker) error {
 		return err
 	}
 	defer s.close(false)
-	channel, err := s.amqp.Channel()
-	if err != nil {
+	if s.channel, err = s.amqp.Channel(); err != nil {
 		return fmt.Errorf("open channel: %w", err)
 	}
 	// The passive declaration fails where the other would create the exchange. The other compares its properties.
-	for _, declare := range []func(string, string, bool, bool, bool, bool, amqp.Table) error{
-		channel.ExchangeDeclarePassive, channel.ExchangeDeclare,
-	} {
-		queues := c.config.Queues
-		if err := declare(c.config.Exchange, amqp.ExchangeTopic, queues.durable(), queues.AutoDelete, false, false, nil); err != nil {
-			return fmt.Errorf("%w: %w", ErrExchange, err)
-		}
+	if err = s.channel.ExchangeDeclarePassive(c.config.Exchange, amqp.ExchangeTopic, false, false, false, false, nil); err == nil {
+		_, err = s.declareTopicExchange()
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrExchange, err)
 	}
 	return nil
 }

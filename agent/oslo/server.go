@@ -13,6 +13,7 @@ import (
 
 // Endpoint serves the methods of one topic, on the queues TOPIC and TOPIC.SERVER and on the topic's fanout.
 type Endpoint struct {
+	// Without Server the endpoint listens on the fanout alone.
 	Topic, Server string
 	// Version is the newest version of the topic's interface that Methods implement.
 	Version string

@@ -14,22 +14,19 @@ import (
 const (
 	dialTimeout  = 10 * time.Second
 	closeTimeout = 3 * time.Second
-	// replyQueueTTL is how long the reply queue of a killed client stays: oslo.messaging's default.
-	replyQueueTTL = 30 * time.Minute
-	// prefetch leaves the backlog of a burst in the broker instead of in this process.
-	prefetch = 128
 )
 
 // session is one TCP connection to one broker. Any error on it ends it, so there is one way to recover.
 type session struct {
 	*Conn
-	ctx     context.Context
-	end     context.CancelCauseFunc
-	socket  net.Conn
-	amqp    *amqp.Connection
-	channel *amqp.Channel
-	readers sync.WaitGroup
-	calls   sync.Map // message id to chan outcome
+	ctx        context.Context
+	end        context.CancelCauseFunc
+	socket     net.Conn
+	amqp       *amqp.Connection
+	channel    *amqp.Channel
+	replyQueue string
+	readers    sync.WaitGroup
+	calls      sync.Map // message id to chan outcome
 }
 
 func (c *Conn) dial(ctx context.Context, b broker) (*session, error) {
@@ -65,10 +62,16 @@ func (c *Conn) handshake(socket net.Conn, b broker) (*amqp.Connection, error) {
 		}
 		socket = secure
 	}
+	logins := []amqp.Authentication{
+		&amqp.PlainAuth{Username: b.user, Password: b.password}, &amqp.AMQPlainAuth{Username: b.user, Password: b.password},
+	}
+	if c.config.CertificateLogin {
+		logins = []amqp.Authentication{&amqp.ExternalAuth{}}
+	}
 	properties := amqp.NewConnectionProperties()
 	properties.SetClientConnectionName(c.config.Name)
 	return amqp.Open(socket, amqp.Config{
-		SASL:       []amqp.Authentication{&amqp.PlainAuth{Username: b.user, Password: b.password}},
+		SASL:       logins,
 		Vhost:      c.url.virtualHost,
 		Heartbeat:  c.config.HeartbeatTimeout,
 		FrameSize:  128 << 10,
@@ -77,7 +80,7 @@ func (c *Conn) handshake(socket net.Conn, b broker) (*amqp.Connection, error) {
 	})
 }
 
-// listen declares every queue and starts to read it.
+// listen opens the channel and starts to read every queue.
 func (s *session) listen() (err error) {
 	if s.channel, err = s.amqp.Channel(); err != nil {
 		return fmt.Errorf("open channel: %w", err)
@@ -104,78 +107,15 @@ func (s *session) listen() (err error) {
 	if err := s.channel.Confirm(false); err != nil {
 		return fmt.Errorf("ask for confirmations: %w", err)
 	}
-	if err := s.channel.Qos(prefetch, 0, false); err != nil {
+	if err := s.channel.Qos(s.config.Prefetch, 0, false); err != nil {
 		return fmt.Errorf("set prefetch: %w", err)
 	}
-	queues := s.config.Queues
-	err = s.channel.ExchangeDeclare(s.config.Exchange, amqp.ExchangeTopic, queues.durable(), queues.AutoDelete,
-		false, false, nil)
-	if err != nil {
-		return fmt.Errorf("declare exchange %s (%s): %w", s.config.Exchange, matchServer, err)
-	}
-	if err := s.listenForReplies(); err != nil {
-		return fmt.Errorf("listen for replies: %w", err)
-	}
-	for _, e := range s.endpoints {
-		for _, name := range []string{e.Topic, e.Topic + "." + e.Server} {
-			if err := s.listenOnTopic(name, e); err != nil {
-				return fmt.Errorf("listen on queue %s (%s): %w", name, matchServer, err)
-			}
-		}
-		if err := s.listenOnFanout(e); err != nil {
-			return fmt.Errorf("listen on the fanout of %s: %w", e.Topic, err)
-		}
-	}
-	return nil
-}
-
-const matchServer = "amqp_durable_queues, amqp_auto_delete and rabbit_quorum_queue must equal the server's"
-
-func (s *session) listenForReplies() error {
-	args := amqp.Table{amqp.QueueTTLArg: replyQueueTTL.Milliseconds()}
-	if _, err := s.channel.QueueDeclare(s.replyQueue, false, false, false, false, args); err != nil {
-		return err
-	}
-	return s.consume(s.replyQueue, s.receiveReply)
-}
-
-func (s *session) listenOnTopic(name string, e Endpoint) error {
-	queues := s.config.Queues
-	_, err := s.channel.QueueDeclare(name, queues.durable(), queues.AutoDelete, false, false, queues.arguments())
-	if err != nil {
-		return err
-	}
-	if err := s.channel.QueueBind(name, name, s.config.Exchange, false, nil); err != nil {
-		return err
-	}
-	return s.consume(name, func(body []byte) error { return s.serve(e, body) })
-}
-
-// listenOnFanout uses an exclusive queue, which goes with its connection. Not even a killed client leaves one to
-// fill up, and a backlog would be of no use to a client that has to resynchronise anyway.
-func (s *session) listenOnFanout(e Endpoint) error {
-	exchange, err := s.declareFanout(e.Topic)
-	if err != nil {
-		return err
-	}
-	name := exchange + "_" + newID()
-	if _, err := s.channel.QueueDeclare(name, false, false, true, false, nil); err != nil {
-		return err
-	}
-	if err := s.channel.QueueBind(name, e.Topic, exchange, false, nil); err != nil {
-		return err
-	}
-	return s.consume(name, func(body []byte) error { return s.serve(e, body) })
-}
-
-func (s *session) declareFanout(topic string) (string, error) {
-	name := topic + "_fanout"
-	return name, s.channel.ExchangeDeclare(name, amqp.ExchangeFanout, false, true, false, false, nil)
+	return s.declareQueues()
 }
 
 // consume hands the queue's messages to handle, in order. A bad message is acknowledged too, or it would return.
-func (s *session) consume(queue string, handle func(body []byte) error) error {
-	deliveries, err := s.channel.Consume(queue, queue, false, false, false, false, nil)
+func (s *session) consume(queue string, args amqp.Table, handle func(body []byte) error) error {
+	deliveries, err := s.channel.Consume(queue, queue, false, false, false, false, args)
 	if err != nil {
 		return err
 	}
@@ -184,7 +124,11 @@ func (s *session) consume(queue string, handle func(body []byte) error) error {
 			if s.ctx.Err() != nil {
 				continue
 			}
-			if err := handle(delivery.Body); err != nil && s.ctx.Err() == nil {
+			body, err := inflate(delivery, s.config.MaxMessageSize)
+			if err == nil {
+				err = handle(body)
+			}
+			if err != nil && s.ctx.Err() == nil {
 				s.log.Warn("message not handled", "queue", queue, "error", err)
 			}
 			if err := delivery.Ack(false); err != nil {
@@ -199,9 +143,7 @@ func (s *session) consume(queue string, handle func(body []byte) error) error {
 func (s *session) close(final bool) {
 	s.end(amqp.ErrClosed)
 	if final && s.channel != nil {
-		if _, err := s.channel.QueueDelete(s.replyQueue, false, false, false); err != nil {
-			s.log.Warn("the reply queue is left to expire", "queue", s.replyQueue, "error", err)
-		}
+		s.deleteOwnQueues()
 	}
 	s.amqp.Close()
 	s.socket.Close()

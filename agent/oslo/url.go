@@ -3,7 +3,6 @@ package oslo
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net"
 	"net/url"
 	"regexp"
@@ -23,7 +22,6 @@ func (b broker) address() string { return net.JoinHostPort(b.host, b.port) }
 type transportURL struct {
 	brokers     []broker
 	virtualHost string
-	options     url.Values
 }
 
 // errUnescaped quotes nothing: where a password has split the URL, any part of the URL may be part of it.
@@ -43,12 +41,8 @@ func parseURL(raw string) (transportURL, error) {
 	if strings.ContainsAny(tail, "@#") {
 		return transportURL{}, errUnescaped
 	}
-	path, query, _ := strings.Cut(tail, "?")
+	path, _, _ := strings.Cut(tail, "?")
 	u := transportURL{virtualHost: cmp.Or(unquote(strings.TrimPrefix(path, "/")), "/")}
-	var err error
-	if u.options, err = url.ParseQuery(query); err != nil {
-		return transportURL{}, errors.New("malformed options after the question mark")
-	}
 	for host := range strings.SplitSeq(cmp.Or(strings.Trim(hosts, ","), "localhost"), ",") {
 		if host == "" {
 			continue
@@ -92,38 +86,6 @@ func unquote(s string) string {
 		b, _ := strconv.ParseUint(escape[1:], 16, 8)
 		return string([]byte{byte(b)})
 	})
-}
-
-// override applies the URL's options, which take precedence over the configuration file's.
-func (u transportURL) override(t *TLS) error {
-	for name := range u.options {
-		value := u.options.Get(name)
-		if value == "" {
-			continue
-		}
-		switch name {
-		case "ssl":
-			switch strings.ToLower(value) {
-			case "1", "true", "yes", "on":
-				t.Enabled = true
-			case "0", "false", "no", "off":
-				t.Enabled = false
-			default:
-				return errors.New("option ssl must be true or false")
-			}
-		case "ssl_ca_file":
-			t.CAFile = value
-		case "ssl_cert_file":
-			t.CertFile = value
-		case "ssl_key_file":
-			t.KeyFile = value
-		case "ssl_version":
-			// TLS 1.2 or later is negotiated.
-		default:
-			return fmt.Errorf("option %q is not supported in the URL", name)
-		}
-	}
-	return nil
 }
 
 // location names the brokers without credentials.

@@ -15,6 +15,7 @@ func TestTransportURLIsReadAsOsloReadsIt(t *testing.T) {
 	}{
 		"rabbit://":             {[]broker{{"localhost", "5672", "guest", "guest"}}, "/"},
 		"rabbit://u:p@h//":      {[]broker{{"h", "5672", "u", "p"}}, "/"},
+		"rabbit://h/n?ssl=1":    {[]broker{{"h", "5672", "guest", "guest"}}, "n"},
 		"rabbit://u:p@h:/%2Fn":  {[]broker{{"h", "5672", "u", "p"}}, "/n"},
 		"rabbit://u:a@b:c%@h/n": {[]broker{{"h", "5672", "u", "a@b:c%"}}, "n"},
 		"rabbit://u%40x:p%2Fq+@h1:1,v:w@[2001:db8::1]:2,/": {
@@ -35,19 +36,15 @@ func TestTransportURLIsReadAsOsloReadsIt(t *testing.T) {
 
 func TestBadTransportURLIsRefusedWithoutItsPassword(t *testing.T) {
 	for raw, want := range map[string]string{
-		"amqp://u:secret@h/":                 "rabbit://",
-		"u:secret@h":                         "rabbit://",
-		"rabbit://u:secret/x@h/":             "percent-encoded",
-		"rabbit://u:1?secret@h/":             "percent-encoded",
-		"rabbit://u:1#secret@h/":             "percent-encoded",
-		"rabbit://u:1,secret@h/":             "percent-encoded",
-		"rabbit://u:secret":                  "port",
-		"rabbit://u:secret@h:70000/":         "port",
-		"rabbit://u:secret@[::1/":            "host",
-		"rabbit://u:secret@h/?ssl=perhaps":   "true or false",
-		"rabbit://u:secret@h/?amqp_x=secret": `"amqp_x" is not supported`,
-
-		"rabbit://u:secret@h/?ssl=1&ssl_ca_file=/missing": "ssl_ca_file",
+		"amqp://u:secret@h/":         "rabbit://",
+		"u:secret@h":                 "rabbit://",
+		"rabbit://u:secret/x@h/":     "percent-encoded",
+		"rabbit://u:1?secret@h/":     "percent-encoded",
+		"rabbit://u:1#secret@h/":     "percent-encoded",
+		"rabbit://u:1,secret@h/":     "percent-encoded",
+		"rabbit://u:secret":          "port",
+		"rabbit://u:secret@h:70000/": "port",
+		"rabbit://u:secret@[::1/":    "host",
 	} {
 		_, err := New(Config{TransportURL: raw}, slog.Default())
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "secret") {

@@ -13,8 +13,6 @@ import (
 var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$`)
 
 const (
-	maxVNI     = 1<<24 - 1
-	maxVLAN    = 4094
 	minMTU     = 68
 	minIPv6MTU = 1280
 	maxMTU     = 65535
@@ -26,6 +24,9 @@ type checker struct {
 	nodes    map[string]*Node
 	networks map[string]*Network
 	groups   map[string]*SecurityGroup
+	ports    map[string]*Port
+	// underlay is the latest tunnel address.
+	underlay netip.Addr
 	// claims gives the first user of each value that must be unique.
 	claims map[claim]path
 }
@@ -34,7 +35,10 @@ type checker struct {
 type claim struct{ scope, value string }
 
 func (f *File) check(report *report) {
-	c := checker{report, map[string]*Node{}, map[string]*Network{}, map[string]*SecurityGroup{}, map[claim]path{}}
+	c := checker{
+		report: report, nodes: map[string]*Node{}, networks: map[string]*Network{}, groups: map[string]*SecurityGroup{},
+		ports: map[string]*Port{}, claims: map[claim]path{},
+	}
 	if _, given := c.lines["version"]; given && f.Version != Version {
 		c.add("version", "this build of Shunt reads version %d, not %d", Version, f.Version)
 	}
@@ -58,6 +62,9 @@ func (f *File) check(report *report) {
 	}
 	for i := range f.Ports {
 		c.port(&f.Ports[i], path("ports").index(i))
+	}
+	for i := range f.Ports {
+		c.subports(&f.Ports[i], path("ports").index(i).key("subports"))
 	}
 	for i := range f.Routers {
 		c.router(&f.Routers[i], path("routers").index(i))
@@ -106,9 +113,10 @@ func (c *checker) node(node *Node, at path) {
 	c.nodes[node.Name] = node
 	switch address, at := node.TunnelAddress, at.key("tunnel_address"); {
 	case !address.IsValid():
-	case !address.Is4():
-		c.add(at, "tunnels over IPv6 are not supported")
+	case c.underlay.IsValid() && c.underlay.Is4() != address.Is4():
+		c.add(at, "no tunnel leads from %s to %s; give every node an address of one IP version", address, c.underlay)
 	case c.unicast(address, at):
+		c.underlay = address
 		c.claim("tunnel address", address.String(), at)
 	}
 }
@@ -151,23 +159,26 @@ func (c *checker) segment(network *Network, at path) {
 	case model.NetworkVLAN:
 		keys = []string{"physical_network", "vlan"}
 		c.name(network.PhysicalNetwork, at.key("physical_network"))
-		c.segmentID("VLAN on "+network.PhysicalNetwork, network.VLAN, maxVLAN, at.key("vlan"))
-	case model.NetworkVXLAN:
+		c.segmentID("VLAN on "+network.PhysicalNetwork, network.Type, network.VLAN, at.key("vlan"))
+	case model.NetworkVXLAN, model.NetworkGeneve:
 		keys = []string{"vni"}
-		c.segmentID("VNI", network.VNI, maxVNI, at.key("vni"))
+		c.segmentID(string(network.Type), network.Type, network.VNI, at.key("vni"))
+	case model.NetworkGRE:
+		keys = []string{"gre_key"}
+		c.segmentID(string(network.Type), network.Type, network.GREKey, at.key("gre_key"))
 	default:
-		c.add(at.key("type"), "must be vxlan, vlan, flat or local")
+		c.add(at.key("type"), "must be vxlan, gre, geneve, vlan, flat or local")
 		return
 	}
-	for _, key := range []string{"vni", "physical_network", "vlan"} {
+	for _, key := range []string{"vni", "gre_key", "physical_network", "vlan"} {
 		if _, given := c.lines[at.key(key)]; given && !slices.Contains(keys, key) {
 			c.add(at.key(key), "does not apply to a %s network", network.Type)
 		}
 	}
 }
 
-func (c *checker) segmentID(scope string, id, highest model.SegmentID, at path) {
-	if id < 1 || id > highest {
+func (c *checker) segmentID(scope string, kind model.NetworkType, id model.SegmentID, at path) {
+	if _, highest := kind.IDRange(); id < 1 || id > highest {
 		c.add(at, "must be given, from 1 to %d", highest)
 		return
 	}
@@ -203,6 +214,8 @@ func (c *checker) rule(rule Rule, at path) {
 
 func (c *checker) port(port *Port, at path) {
 	c.declare("port", port.Name, at)
+	c.ports[port.Name] = port
+	c.qos(port.QoS, at.key("qos"))
 	if network := c.attachment(port.Network, port.Node, at); network != nil {
 		c.portMAC(network, port.MAC, at.key("mac"))
 		for i, address := range port.Addresses {
@@ -228,8 +241,8 @@ func (c *checker) port(port *Port, at path) {
 func (c *checker) attachment(networkName, nodeName string, at path) *Network {
 	network := refer(c, c.networks, "networks", networkName, at.key("network"))
 	node := refer(c, c.nodes, "nodes", nodeName, at.key("node"))
-	if network != nil && node != nil && network.Type == model.NetworkVXLAN && !node.TunnelAddress.IsValid() {
-		c.add(at.key("node"), "%s needs a tunnel_address to join the VXLAN network %s", node.Name, network.Name)
+	if network != nil && node != nil && network.Type.Tunnelled() && !node.TunnelAddress.IsValid() {
+		c.add(at.key("node"), "%s needs a tunnel_address to join the %s network %s", node.Name, network.Type, network.Name)
 	}
 	return network
 }

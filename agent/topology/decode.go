@@ -4,6 +4,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -140,7 +141,10 @@ func decodeScalar(text string, into reflect.Value) (err error) {
 		into.SetString(text)
 		return nil
 	}
-	limit := uint64(1)<<min(into.Type().Bits(), 31) - 1
+	limit := uint64(math.MaxInt32)
+	if into.CanUint() {
+		limit = 1<<min(into.Type().Bits(), 32) - 1
+	}
 	number, err := strconv.ParseUint(text, 10, 64)
 	if err != nil || number > limit {
 		return fmt.Errorf("%q is not a decimal number from 0 to %d", text, limit)

@@ -31,7 +31,7 @@ type File struct {
 type Node struct {
 	// Name equals the agents' [DEFAULT] host.
 	Name string `yaml:"name"`
-	// TunnelAddress is where the node ends VXLAN tunnels. A node that has no port on a VXLAN network needs none.
+	// TunnelAddress is where the node ends tunnels. A node that has no port on a tunnel network needs none.
 	TunnelAddress netip.Addr `yaml:"tunnel_address"`
 }
 
@@ -40,6 +40,7 @@ type Network struct {
 	Name            string            `yaml:"name"`
 	Type            model.NetworkType `yaml:"type"`
 	VNI             model.SegmentID   `yaml:"vni,omitempty"`
+	GREKey          model.SegmentID   `yaml:"gre_key,omitempty"`
 	PhysicalNetwork string            `yaml:"physical_network,omitempty"`
 	VLAN            model.SegmentID   `yaml:"vlan,omitempty"`
 	// MTU is zero for the default; see EffectiveMTU.
@@ -62,6 +63,9 @@ type Port struct {
 	AdminUp        *bool         `yaml:"admin_up,omitempty"`
 	SecurityGroups []string      `yaml:"security_groups,omitempty,flow"`
 	AddressPairs   []AddressPair `yaml:"address_pairs,omitempty"`
+	QoS            QoS           `yaml:"qos,omitempty"`
+	// Subports make the port the parent of a trunk.
+	Subports []Subport `yaml:"subports,omitempty"`
 }
 
 // AddressPair is a further source that a port may use.
@@ -134,18 +138,32 @@ func find[T any](items []T, match func(T) bool) *T {
 
 // Segment returns how the network is carried between nodes.
 func (n *Network) Segment() model.Segment {
-	return model.Segment{Type: n.Type, PhysicalNetwork: n.PhysicalNetwork, ID: max(n.VNI, n.VLAN)}
+	return model.Segment{Type: n.Type, PhysicalNetwork: n.PhysicalNetwork, ID: max(n.VNI, n.GREKey, n.VLAN)}
 }
 
-// EffectiveMTU returns MTU, or else what fits into a 1500-byte underlay.
+// EffectiveMTU returns MTU, or else what fits into a 1500-byte IPv4 underlay.
 func (n *Network) EffectiveMTU() int {
 	switch {
 	case n.MTU != 0:
 		return n.MTU
-	case n.Type == model.NetworkVXLAN:
+	case n.Type == model.NetworkVXLAN, n.Type == model.NetworkGeneve:
 		return 1450
+	case n.Type == model.NetworkGRE:
+		return 1458
 	default:
 		return 1500
+	}
+}
+
+// allowForIPv6Underlay lowers the default MTU of tunnel networks by what an IPv6 header has over an IPv4 one.
+func (f *File) allowForIPv6Underlay() {
+	if !slices.ContainsFunc(f.Nodes, func(n Node) bool { return n.TunnelAddress.Is6() }) {
+		return
+	}
+	for i, network := range f.Networks {
+		if network.MTU == 0 && network.Type.Tunnelled() {
+			f.Networks[i].MTU = network.EffectiveMTU() - 20
+		}
 	}
 }
 

@@ -31,6 +31,8 @@ type loader struct {
 	path, host string
 	log        *slog.Logger
 	file       *File
+	// fits, unless it is nil, says why the running agent cannot follow a file.
+	fits func(*File) error
 	// revision counts the successful loads.
 	revision uint64
 	refusal  atomic.Pointer[string]
@@ -49,6 +51,9 @@ func (l *loader) reload() bool {
 	file, err := LoadFor(l.path, l.host)
 	if err == nil {
 		err = l.checkTunnelAddress(file)
+	}
+	if err == nil && l.fits != nil {
+		err = l.fits(file)
 	}
 	if err != nil {
 		l.refusal.Store(new(err.Error()))

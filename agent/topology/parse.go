@@ -40,6 +40,7 @@ func Parse(name string, text []byte) (*File, error) {
 	if err := report.err(name); err != nil {
 		return nil, err
 	}
+	file.allowForIPv6Underlay()
 	return file, nil
 }
 

@@ -9,6 +9,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"shunt/agent/model"
 )
 
 var byValue = cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.EquateEmpty()}
@@ -136,7 +138,7 @@ func FuzzParse(f *testing.F) {
 			}
 			return
 		}
-		file.switchState(file.Nodes[0].Name)
+		file.switchState(model.SwitchSettings{Host: file.Nodes[0].Name, DistributedRouting: true})
 		written, err := file.Marshal()
 		if err != nil {
 			t.Fatal(err)

@@ -2,9 +2,9 @@ package topology
 
 import "shunt/agent/model"
 
-// SwitchUpdate returns all that a SwitchSource would first tell the node called host, with these ports plugged.
-func (f *File) SwitchUpdate(host string, plugged []model.PortID) model.SwitchUpdate {
-	state := f.switchState(host)
+// SwitchUpdate returns all that a SwitchSource would first tell the node, with these ports plugged.
+func (f *File) SwitchUpdate(node model.SwitchSettings, plugged []model.PortID) model.SwitchUpdate {
+	state := f.switchState(node)
 	update := state.since(switchState{})
 	for _, id := range plugged {
 		update.Ports[id] = state.ports[id]

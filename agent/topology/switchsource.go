@@ -2,6 +2,7 @@ package topology
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"os"
 	"reflect"
@@ -13,6 +14,7 @@ import (
 // SwitchSource feeds an L2 agent from a topology file.
 type SwitchSource struct {
 	*loader
+	node    model.SwitchSettings
 	reloads <-chan os.Signal
 
 	// wake tells Run that events has grown.
@@ -21,13 +23,22 @@ type SwitchSource struct {
 	events []model.SwitchEvent
 }
 
-// NewSwitchSource reads the topology at path for the node called host. Run reads it again on each signal in reloads.
-func NewSwitchSource(path, host string, reloads <-chan os.Signal, log *slog.Logger) (*SwitchSource, error) {
-	loader, err := newLoader(path, host, log)
+// NewSwitchSource reads the topology at path for a node. Run reads it again on each signal in reloads.
+func NewSwitchSource(path string, node model.SwitchSettings, reloads <-chan os.Signal, log *slog.Logger) (*SwitchSource, error) {
+	loader, err := newLoader(path, node.Host, log)
 	if err != nil {
 		return nil, err
 	}
-	return &SwitchSource{loader: loader, reloads: reloads, wake: make(chan struct{}, 1)}, nil
+	loader.fits = func(f *File) error {
+		if err := f.Fits(node); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+		return nil
+	}
+	if err := loader.fits(loader.file); err != nil {
+		return nil, err
+	}
+	return &SwitchSource{loader: loader, node: node, reloads: reloads, wake: make(chan struct{}, 1)}, nil
 }
 
 // Notify tells the source what happened on the node. It never blocks.
@@ -55,7 +66,7 @@ func (s *SwitchSource) Run(ctx context.Context, updates chan<- model.SwitchUpdat
 		sent    switchState
 		started bool
 	)
-	wanted := s.file.switchState(s.host)
+	wanted := s.file.switchState(s.node)
 	plugged := map[model.PortID]bool{}
 	for {
 		reloaded := false
@@ -64,7 +75,7 @@ func (s *SwitchSource) Run(ctx context.Context, updates chan<- model.SwitchUpdat
 			return nil
 		case <-s.reloads:
 			if reloaded = s.reload(); reloaded {
-				wanted = s.file.switchState(s.host)
+				wanted = s.file.switchState(s.node)
 			}
 		case <-s.wake:
 		}
@@ -111,15 +122,19 @@ func trackPorts(plugged map[model.PortID]bool, events []model.SwitchEvent) map[m
 
 // since returns the update that turns old into s, but for the ports: only those that are plugged are answered.
 func (s switchState) since(old switchState) model.SwitchUpdate {
-	return model.SwitchUpdate{
+	update := model.SwitchUpdate{
 		Ports:         map[model.PortID]*model.Port{},
 		Groups:        changes(old.groups, s.groups),
 		AddressSets:   changes(old.addressSets, s.addressSets),
 		Forwarding:    changes(old.forwarding, s.forwarding),
-		Peers:         changes(old.peers, s.peers),
+		Tunnels:       changes(old.tunnels, s.tunnels),
 		Synced:        true,
 		TunnelsSynced: true,
 	}
+	if !reflect.DeepEqual(old.dvrMACs, s.dvrMACs) {
+		update.DVRMACs = s.dvrMACs
+	}
+	return update
 }
 
 // changes returns the entries of now that are new or differ from old, and the zero value for those that are gone.

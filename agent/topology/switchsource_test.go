@@ -23,6 +23,10 @@ type runningSource struct {
 	updates chan model.SwitchUpdate
 }
 
+var node1 = model.SwitchSettings{Host: "node1", Tunnels: model.TunnelSettings{Types: []model.NetworkType{model.NetworkVXLAN}}}
+
+func vxlanTo(peer netip.Addr) model.Tunnel { return model.Tunnel{Type: model.NetworkVXLAN, Peer: peer} }
+
 func withSwitchSource(t *testing.T, test func(*runningSource)) {
 	synctest.Test(t, func(t *testing.T) {
 		path := filepath.Join(t.TempDir(), "t.yaml")
@@ -31,7 +35,7 @@ func withSwitchSource(t *testing.T, test func(*runningSource)) {
 		}
 		s := &runningSource{t: t, reloads: make(chan os.Signal), updates: make(chan model.SwitchUpdate)}
 		var err error
-		if s.SwitchSource, err = NewSwitchSource(path, "node1", s.reloads, slog.New(slog.DiscardHandler)); err != nil {
+		if s.SwitchSource, err = NewSwitchSource(path, node1, s.reloads, slog.New(slog.DiscardHandler)); err != nil {
 			t.Fatal(err)
 		}
 		go func() {
@@ -128,7 +132,7 @@ func TestFirstUpdateIsTheNodesShare(t *testing.T) {
 				Flood:   []netip.Addr{node2},
 				Remotes: []model.RemotePort{{MAC: model.MAC{0xfa, 0x16, 0x3e, 5: 2}, IPs: addrs("10.0.0.2"), Peer: node2}},
 			}},
-			Peers: map[netip.Addr]bool{node2: true},
+			Tunnels: map[model.Tunnel]bool{vxlanTo(node2): true},
 		})
 	})
 }
@@ -167,7 +171,7 @@ func TestReloadSendsOnlyWhatChanged(t *testing.T) {
 			Groups:      map[model.GroupID]*model.SecurityGroup{"web": nil},
 			AddressSets: map[model.AddressSetID][]netip.Prefix{"db": nil},
 			Forwarding:  map[model.NetworkID]*model.Forwarding{"blue": nil},
-			Peers:       map[netip.Addr]bool{node2: false, node2.Next(): true},
+			Tunnels:     map[model.Tunnel]bool{vxlanTo(node2): false, vxlanTo(node2.Next()): true},
 		})
 	})
 }
@@ -179,6 +183,7 @@ func TestBadReloadKeepsTheLastGoodState(t *testing.T) {
 		for reason, edit := range map[string][]string{
 			"t.yaml:7: networks[1].vlan": {"vlan: 010", "vlan: 5000"},
 			`no node called "node1"`:     {"node1", "node3"},
+			"extensions = qos":           {"    node: node1", "    node: node1\n    qos: {dscp: 0}"},
 			"restart its agent":          {"192.0.2.1", "192.0.2.9"},
 		} {
 			s.edit(edit...)

@@ -14,7 +14,9 @@ type switchState struct {
 	groups      map[model.GroupID]*model.SecurityGroup
 	addressSets map[model.AddressSetID][]netip.Prefix
 	forwarding  map[model.NetworkID]*model.Forwarding
-	peers       map[netip.Addr]bool
+	tunnels     map[model.Tunnel]bool
+	// dvrMACs is nil without distributed routing.
+	dvrMACs *model.DVRMACs
 }
 
 // A boundPort is a port together with the name of its node.
@@ -31,19 +33,38 @@ func (f *File) boundPorts() []boundPort {
 	}
 	ports := make([]boundPort, 0, len(f.Ports))
 	for _, port := range f.Ports {
-		ports = append(ports, boundPort{port.toModel(segments[port.Network]), port.Node})
+		bound := boundPort{port.toModel(segments[port.Network]), port.Node}
+		bound.Trunk = f.trunk(&port)
+		ports = append(ports, bound)
 	}
-	return append(ports, f.routerPorts(segments)...)
+	routerPorts := f.routerPorts(segments)
+	for _, port := range routerPorts {
+		if port.Distributed() {
+			port.Subnets = f.Network(string(port.Network)).gatewaySubnets(port.IPs)
+		}
+	}
+	return append(ports, routerPorts...)
 }
 
-// switchState returns host's share of a checked file.
-func (f *File) switchState(host string) switchState {
+// gatewaySubnets returns the subnets of a router's addresses. A file names no gateways, so every router counts as one.
+func (n *Network) gatewaySubnets(addresses []netip.Addr) (subnets []model.PortSubnet) {
+	for _, prefix := range n.Subnets {
+		if slices.ContainsFunc(addresses, prefix.Contains) {
+			subnets = append(subnets, model.PortSubnet{Prefix: prefix, Gateway: true})
+		}
+	}
+	return subnets
+}
+
+// switchState returns a node's share of a checked file.
+func (f *File) switchState(node model.SwitchSettings) switchState {
+	host := node.Host
 	state := switchState{
 		ports:       map[model.PortID]*model.Port{},
 		groups:      map[model.GroupID]*model.SecurityGroup{},
 		addressSets: map[model.AddressSetID][]netip.Prefix{},
 		forwarding:  map[model.NetworkID]*model.Forwarding{},
-		peers:       map[netip.Addr]bool{},
+		tunnels:     map[model.Tunnel]bool{},
 	}
 	ports := f.boundPorts()
 	for _, port := range ports {
@@ -52,8 +73,26 @@ func (f *File) switchState(host string) switchState {
 		}
 	}
 	state.addGroups(f, ports)
-	state.addTunnels(f, host, ports)
+	state.addTunnels(f, node, ports)
+	if node.DistributedRouting {
+		state.dvrMACs = f.dvrMACs(host)
+	}
 	return state
+}
+
+// dvrMACs derives each node's from its name, so that it stays when other nodes come and go.
+func (f *File) dvrMACs(host string) *model.DVRMACs {
+	macs := new(model.DVRMACs)
+	for _, node := range f.Nodes {
+		sum := digest(node.Name)
+		if mac := (model.MAC{0xf6, sum[0], sum[1], sum[2], sum[3], sum[4]}); node.Name == host {
+			macs.Local = mac
+		} else {
+			macs.Remote = append(macs.Remote, mac)
+		}
+	}
+	slices.SortFunc(macs.Remote, model.MAC.Compare)
+	return macs
 }
 
 // addGroups adds the groups of the node's ports, and the members of the groups that their rules name.
@@ -84,25 +123,35 @@ func (s switchState) addGroups(f *File, ports []boundPort) {
 	}
 }
 
-// addTunnels adds the other nodes, and their ports on the VXLAN networks that host is on.
-func (s switchState) addTunnels(f *File, host string, ports []boundPort) {
+// addTunnels adds the other nodes, and their ports on the tunnel networks that this one is on.
+func (s switchState) addTunnels(f *File, settings model.SwitchSettings, ports []boundPort) {
+	host := settings.Host
 	addresses := map[string]netip.Addr{}
 	for _, node := range f.Nodes {
 		if node.Name != host && node.TunnelAddress.IsValid() {
 			addresses[node.Name] = node.TunnelAddress
-			s.peers[node.TunnelAddress] = true
+			for _, kind := range settings.Tunnels.Types {
+				s.tunnels[model.Tunnel{Type: kind, Peer: node.TunnelAddress}] = true
+			}
 		}
 	}
 	for _, port := range s.ports {
-		if port.Segment.Type == model.NetworkVXLAN {
+		if port.Segment.Type.Tunnelled() {
 			s.forwarding[port.Network] = new(model.Forwarding)
 		}
+	}
+	copies := map[model.PortID]int{}
+	for _, port := range ports {
+		copies[port.ID]++
 	}
 	for _, port := range ports {
 		if forwarding := s.forwarding[port.Network]; forwarding != nil && port.node != host && port.AdminUp {
 			peer := addresses[port.node]
 			forwarding.Flood = append(forwarding.Flood, peer)
-			forwarding.Remotes = append(forwarding.Remotes, model.RemotePort{MAC: port.MAC, IPs: port.IPs, Peer: peer})
+			// Which copy of a router's port answers is learned from its traffic.
+			if copies[port.ID] == 1 {
+				forwarding.Remotes = append(forwarding.Remotes, model.RemotePort{MAC: port.MAC, IPs: port.IPs, Peer: peer})
+			}
 		}
 	}
 	for _, forwarding := range s.forwarding {
@@ -122,6 +171,7 @@ func (p *Port) toModel(segment model.Segment) *model.Port {
 		Owner:        "compute:topology",
 		AdminUp:      isTrue(p.AdminUp),
 		PortSecurity: isTrue(p.PortSecurity),
+		QoS:          p.QoS.toModel(),
 	}
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(p.SecurityGroups))) {
 		port.Groups = append(port.Groups, model.GroupID(name))

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +9,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"shunt/agent/admin"
 	"shunt/agent/config"
 	"shunt/agent/diagnose"
 )
@@ -47,9 +47,7 @@ func runBundle(c *cli.Context) error {
 		return errors.Join(fmt.Errorf("write %s: %w", path, err), os.Remove(path))
 	}
 	if c.Bool("json") {
-		encoder := json.NewEncoder(c.App.Writer)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(struct {
+		return printJSON(c.App.Writer, struct {
 			Path string `json:"path"`
 			diagnose.Manifest
 		}{path, manifest})
@@ -66,7 +64,7 @@ func bundleSources(c *cli.Context) (diagnose.BundleSources, error) {
 	sources := diagnose.BundleSources{Version: version(), Topology: c.String("topology")}
 	files := configSources(c)
 	if sources.Topology == "" {
-		files = config.WithDefaults(files, "neutron-openvswitch-agent")
+		files = config.WithDefaults(files, stockProgram[admin.L2])
 	}
 	conf, err := loadSources(c, files)
 	if err == nil {

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -46,21 +45,17 @@ func runCheck(c *cli.Context) error {
 	if c.Bool("diff") {
 		checkup.Changes = []model.Change{}
 	}
-	switch agent := admin.Agent(c.String("agent")); {
-	case agent == admin.L3, agent == "" && slices.ContainsFunc(configSources(c), isL3Config):
-		checkL3(c, checkup.Of(admin.L3))
-	case agent == admin.L2, agent == "":
-		if p := checkL2(c, checkup.Of(admin.L2)); agent == "" && p.file != nil && len(p.file.RoutersOn(p.host)) > 0 {
-			checkL3(c, checkup.Of(admin.L3))
-		}
-	default:
-		return fmt.Errorf("--agent is %q, but must be %s or %s", agent, admin.L2, admin.L3)
+	agent, err := chosenAgent(c)
+	if err != nil {
+		return err
 	}
-	var err error
+	if agent == admin.L3 {
+		checkL3(c, checkup.Of(admin.L3))
+	} else if p := checkL2(c, checkup.Of(admin.L2)); c.String("agent") == "" && p.file != nil && len(p.file.RoutersOn(p.host)) > 0 {
+		checkL3(c, checkup.Of(admin.L3))
+	}
 	if c.Bool("json") {
-		encoder := json.NewEncoder(c.App.Writer)
-		encoder.SetIndent("", "  ")
-		err = encoder.Encode(checkup)
+		err = printJSON(c.App.Writer, checkup)
 	} else {
 		err = checkup.Print(c.App.Writer)
 	}
@@ -68,6 +63,18 @@ func runCheck(c *cli.Context) error {
 		return fmt.Errorf("%d of %d findings are errors", failed, len(checkup.Findings))
 	}
 	return err
+}
+
+// chosenAgent returns the one that --agent names, or else the one that the configuration files are named after.
+func chosenAgent(c *cli.Context) (admin.Agent, error) {
+	switch agent := admin.Agent(c.String("agent")); {
+	case agent == admin.L3, agent == "" && slices.ContainsFunc(configSources(c), isL3Config):
+		return admin.L3, nil
+	case agent == admin.L2, agent == "":
+		return admin.L2, nil
+	default:
+		return "", fmt.Errorf("--agent is %q, but must be %s or %s", agent, admin.L2, admin.L3)
+	}
 }
 
 func isL3Config(source config.Source) bool {
@@ -105,6 +112,8 @@ func (p *dryProcess) prepareReader() error {
 		return nil
 	}
 	settings, err := p.serverSettings()
+	// A queue with the agent's name would take the agent's replies.
+	settings.Broker.Queues.Owner = ""
 	if err == nil {
 		p.server, err = neutron.NewReader(settings, p.host, p.log)
 	}
@@ -122,9 +131,14 @@ func (p *dryProcess) open(ctx context.Context, checker diagnose.Checker) (stop f
 func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
 	p := new(dryProcess)
 	var settings model.SwitchSettings
-	if !p.configure(c, checker, "neutron-openvswitch-agent", func() (err error) {
+	if !p.configure(c, checker, stockProgram[admin.L2], func() (err error) {
 		settings, err = p.switchSettings()
 		_, monitoringErr := p.config.SwitchMonitoring()
+		if err == nil && p.file != nil {
+			err = p.file.Fits(settings)
+		} else if err == nil {
+			_, err = p.config.ResourceProviders(settings)
+		}
 		return errors.Join(err, monitoringErr)
 	}) {
 		return p
@@ -133,7 +147,7 @@ func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
 		requireCapabilities("the fast path", fastPathCapabilities), p.fastPath)
 	read := func(ctx context.Context, ids []model.PortID) (model.SwitchUpdate, error) {
 		if p.file != nil {
-			return p.file.SwitchUpdate(p.host, ids), nil
+			return p.file.SwitchUpdate(settings, ids), nil
 		}
 		return p.server.Ports(ctx, settings, ids)
 	}
@@ -151,7 +165,7 @@ func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
 func checkL3(c *cli.Context, checker diagnose.Checker) {
 	p := new(dryProcess)
 	var settings model.RouterSettings
-	if !p.configure(c, checker, "neutron-l3-agent", func() (err error) {
+	if !p.configure(c, checker, stockProgram[admin.L3], func() (err error) {
 		settings, err = p.config.Router()
 		_, monitoringErr := p.config.RouterMonitoring()
 		return errors.Join(err, monitoringErr)

@@ -18,7 +18,7 @@ func l2AgentCommand() *cli.Command {
 		Description: "Example:\n  shunt l2-agent --accelerate --config-file /etc/neutron/neutron.conf \\\n" +
 			"    --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini",
 		Flags:  agentFlags(),
-		Action: agentAction("neutron-openvswitch-agent", runL2Agent),
+		Action: agentAction(stockProgram[admin.L2], runL2Agent),
 	}
 }
 
@@ -58,7 +58,7 @@ func runL2Agent(c *cli.Context, p *process) error {
 
 func switchSource(p *process, settings model.SwitchSettings) (l2.Source, error) {
 	if p.topology != "" {
-		return topology.NewSwitchSource(p.topology, p.host, p.reloads, p.log)
+		return topology.NewSwitchSource(p.topology, settings, p.reloads, p.log)
 	}
 	server, err := p.serverSettings()
 	if err != nil {

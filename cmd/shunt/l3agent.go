@@ -18,7 +18,7 @@ func l3AgentCommand() *cli.Command {
 		Description: "Example:\n  shunt l3-agent --accelerate --config-file /etc/neutron/neutron.conf \\\n" +
 			"    --config-file /etc/neutron/l3_agent.ini",
 		Flags:  agentFlags(),
-		Action: agentAction("neutron-l3-agent", runL3Agent),
+		Action: agentAction(stockProgram[admin.L3], runL3Agent),
 	}
 }
 

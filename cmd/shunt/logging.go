@@ -4,9 +4,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"log/syslog"
 	"os"
-	"strings"
 
 	"github.com/urfave/cli/v2"
 
@@ -21,62 +19,59 @@ func logFlags() []cli.Flag {
 		&cli.StringFlag{Name: "log-dir", Aliases: []string{"logdir"}, Usage: "the `DIR` of a relative or unnamed log file"},
 		&cli.BoolFlag{Name: "use-json", Usage: "log JSON lines"},
 		&cli.BoolFlag{Name: "use-syslog", Usage: "log to syslog"},
+		&cli.BoolFlag{Name: "use-journal", Usage: "log to systemd's journal"},
 	}
-	for _, name := range []string{"syslog-log-facility", "log-config-append", "log-date-format"} {
+	for _, name := range []string{"syslog-log-facility", "log-config-append", "log-config", "log_config", "log-date-format"} {
 		flags = append(flags, &cli.StringFlag{Name: name, Hidden: true})
 	}
 	for _, name := range []string{
-		"use-journal", "watch-log-file", "nodebug", "nouse-json", "nouse-syslog", "nouse-journal", "nowatch-log-file",
+		"watch-log-file", "nodebug", "nouse-json", "nouse-syslog", "nouse-journal", "nowatch-log-file",
 	} {
 		flags = append(flags, &cli.BoolFlag{Name: name, Hidden: true})
 	}
 	return flags
 }
 
-var syslogFacilities = map[string]syslog.Priority{
-	"user": syslog.LOG_USER, "daemon": syslog.LOG_DAEMON, "syslog": syslog.LOG_SYSLOG,
-	"local0": syslog.LOG_LOCAL0, "local1": syslog.LOG_LOCAL1, "local2": syslog.LOG_LOCAL2, "local3": syslog.LOG_LOCAL3,
-	"local4": syslog.LOG_LOCAL4, "local5": syslog.LOG_LOCAL5, "local6": syslog.LOG_LOCAL6, "local7": syslog.LOG_LOCAL7,
-}
-
 // newLogger opens the log for the rest of the process's life.
-func newLogger(settings config.Logging, program string) (*slog.Logger, error) {
-	var handlers []slog.Handler
-	add := func(w io.Writer) {
+func newLogger(settings config.Logging, program string, sockets logSockets) (*slog.Logger, error) {
+	format := func(w io.Writer) slog.Handler {
 		options := new(slog.HandlerOptions)
 		if settings.Debug {
 			options.Level = slog.LevelDebug
 		}
 		if settings.JSON {
-			handlers = append(handlers, slog.NewJSONHandler(w, options))
-		} else {
-			handlers = append(handlers, slog.NewTextHandler(w, options))
+			return slog.NewJSONHandler(w, options)
 		}
+		return slog.NewTextHandler(w, options)
 	}
+	var handlers []slog.Handler
 	if settings.File != "" {
 		if _, err := logFile(settings.File).Write(nil); err != nil {
 			return nil, fmt.Errorf("open the log file: %w", err)
 		}
-		add(logFile(settings.File))
+		handlers = append(handlers, format(logFile(settings.File)))
 	}
-	var syslogErr error
+	var daemons []logDaemon
 	if settings.Syslog {
-		facility, ok := syslogFacilities[strings.TrimPrefix(strings.ToLower(settings.Facility), "log_")]
-		if !ok {
-			return nil, fmt.Errorf("[DEFAULT] syslog_log_facility: %q is not LOG_USER, LOG_DAEMON, LOG_SYSLOG "+
-				"or one of LOG_LOCAL0 to LOG_LOCAL7", settings.Facility)
-		}
-		var writer *syslog.Writer
-		if writer, syslogErr = syslog.New(facility|syslog.LOG_INFO, program); syslogErr == nil {
-			add(writer)
-		}
+		daemons = append(daemons, syslogDaemon(sockets.syslog, program, settings.Facility))
 	}
-	if settings.Stderr || syslogErr != nil {
-		add(os.Stderr)
+	if settings.Journal {
+		daemons = append(daemons, journalDaemon(sockets.journal, program, settings.Facility))
+	}
+	var unreachable []error
+	for _, daemon := range daemons {
+		if err := daemon.reach(); err != nil {
+			unreachable = append(unreachable, err)
+		}
+		// It may be on its way up.
+		handlers = append(handlers, daemon.handlers(format)...)
+	}
+	if settings.Stderr || unreachable != nil {
+		handlers = append(handlers, format(os.Stderr))
 	}
 	log := slog.New(slog.NewMultiHandler(handlers...))
-	if syslogErr != nil {
-		log.Warn("syslog is not reachable; logging to standard error instead", "error", syslogErr)
+	for _, err := range unreachable {
+		log.Warn("a log daemon is not reachable; logging to standard error too", "error", err)
 	}
 	return log, nil
 }

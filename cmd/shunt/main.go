@@ -3,7 +3,9 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -25,19 +27,21 @@ func main() {
 	}
 }
 
-// stockNames are the programs whose place the binary takes when it is started under their name.
-var stockNames = map[string]admin.Agent{"neutron-openvswitch-agent": admin.L2, "neutron-l3-agent": admin.L3}
+// stockProgram is the program whose place each agent takes. Started under that name, the binary is that agent.
+var stockProgram = map[admin.Agent]string{admin.L2: "neutron-openvswitch-agent", admin.L3: "neutron-l3-agent"}
 
 // commandLine turns that of a stock agent into Shunt's.
 func commandLine(args []string) []string {
-	agent, stock := stockNames[filepath.Base(args[0])]
-	switch {
-	case !stock:
-		return args
-	case slices.Contains(args, "--version"):
-		return []string{"shunt", "--version"}
+	for agent, program := range stockProgram {
+		switch {
+		case filepath.Base(args[0]) != program:
+		case slices.Contains(args, "--version"):
+			return []string{"shunt", "--version"}
+		default:
+			return append([]string{"shunt", string(agent)}, args[1:]...)
+		}
 	}
-	return append([]string{"shunt", string(agent)}, args[1:]...)
+	return args
 }
 
 func newApp() *cli.App {
@@ -50,6 +54,7 @@ func newApp() *cli.App {
 		Commands: []*cli.Command{
 			l2AgentCommand(),
 			l3AgentCommand(),
+			configCommand(),
 			checkCommand(),
 			bundleCommand(),
 			statusCommand(),
@@ -90,4 +95,10 @@ func refuseArguments(c *cli.Context) error {
 		return fmt.Errorf("unexpected argument %q; see %s --help", c.Args().First(), c.Command.HelpName)
 	}
 	return nil
+}
+
+func printJSON(w io.Writer, value any) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
 }

@@ -56,7 +56,7 @@ func agentAction(program string, run func(*cli.Context, *process) error) cli.Act
 		if err != nil {
 			return err
 		}
-		if p.log, err = newLogger(logging, program); err != nil {
+		if p.log, err = newLogger(logging, program, systemLogSockets); err != nil {
 			return err
 		}
 		slog.SetDefault(p.log)
@@ -66,7 +66,7 @@ func agentAction(program string, run func(*cli.Context, *process) error) cli.Act
 			err = run(c, p)
 		}
 		// main reports on standard error, where an operator who reads the log file would miss it.
-		if err != nil && (logging.File != "" || logging.Syslog) {
+		if err != nil && (logging.File != "" || logging.Syslog || logging.Journal) {
 			p.log.Error("the agent cannot go on", "error", err)
 		}
 		return err
@@ -79,7 +79,9 @@ func (p *process) loadConfig(c *cli.Context, program string) (err error) {
 	if p.topology = c.String("topology"); p.topology == "" {
 		sources = config.WithDefaults(sources, program)
 	}
-	p.config, err = loadSources(c, sources)
+	if p.config, err = loadSources(c, sources); err == nil {
+		p.config.ActAs(program)
+	}
 	return err
 }
 
@@ -94,16 +96,23 @@ func (p *process) readSettings() (err error) {
 	return err
 }
 
-// switchSettings returns the L2 agent's settings, with the defaults that suit its source.
-func (p *process) switchSettings() (model.SwitchSettings, error) {
+// followTopology gives the L2 agent the defaults that suit its topology, if it has one.
+func (p *process) followTopology() error {
 	if p.topology == "" {
-		return p.config.Switch()
+		return nil
 	}
 	file, err := topology.LoadFor(p.topology, p.host)
-	if err != nil {
+	if err == nil {
+		p.config.FollowTopology(config.Topology(file.Needs(p.host)))
+	}
+	return err
+}
+
+func (p *process) switchSettings() (model.SwitchSettings, error) {
+	if err := p.followTopology(); err != nil {
 		return model.SwitchSettings{}, err
 	}
-	return p.config.TopologySwitch(file.Node(p.host).TunnelAddress)
+	return p.config.Switch()
 }
 
 // logWarnings logs the options that have no effect and returns them for status. It comes after all settings are read.

@@ -13,6 +13,8 @@ func (p *process) serverSettings() (neutron.Settings, error) {
 			TransportURL:     string(rpc.TransportURL),
 			Exchange:         rpc.Exchange,
 			HeartbeatTimeout: rpc.HeartbeatTimeout,
+			Prefetch:         rpc.Prefetch,
+			CertificateLogin: rpc.CertificateLogin,
 			Queues:           oslo.Queues(rpc.Queues),
 			TLS:              oslo.TLS(rpc.TLS),
 			Observer:         p.observeBroker(),

@@ -54,7 +54,8 @@ func TestBrokerOverTLS(t *testing.T) {
 		"another name": {oslo.TLS{CAFile: file(s.brokerCA), VerifyHostname: true}, "cannot validate certificate for"},
 	} {
 		s.run(name, func(s site) {
-			client := s.startClient(oslo.Config{TransportURL: "rabbit://" + credentials + brokerTLSAddress + "/?ssl=1", TLS: c.tls})
+			c.tls.Enabled = true
+			client := s.startClient(oslo.Config{TransportURL: "rabbit://" + credentials + brokerTLSAddress, TLS: c.tls})
 			if c.refusal == "" {
 				s.await("the server answers", func() error { return client.Call(s.Context(), serverIsAlive, nil) })
 				return

@@ -1,0 +1,45 @@
+package topology
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/model"
+)
+
+// Needs is what a topology asks of one node's L2 agent that is fixed when the agent starts.
+type Needs struct {
+	TunnelAddress netip.Addr
+	// TunnelTypes has VXLAN, and the other types that networks have.
+	TunnelTypes             []model.NetworkType
+	DistributedRouting, QoS bool
+}
+
+// Needs returns those of the node called host, which must be in the file.
+func (f *File) Needs(host string) Needs {
+	needs := Needs{TunnelAddress: f.Node(host).TunnelAddress, TunnelTypes: []model.NetworkType{model.NetworkVXLAN}}
+	for _, network := range f.Networks {
+		if network.Type.Tunnelled() && !slices.Contains(needs.TunnelTypes, network.Type) {
+			needs.TunnelTypes = append(needs.TunnelTypes, network.Type)
+		}
+	}
+	for _, port := range f.boundPorts() {
+		// A node without the router still has to recognise what the others have routed.
+		needs.DistributedRouting = needs.DistributedRouting || port.Distributed()
+		needs.QoS = needs.QoS || port.node == host && port.QoS != model.QoS{}
+	}
+	return needs
+}
+
+// Fits says why an L2 agent with these settings would leave a part of the file without effect.
+func (f *File) Fits(settings model.SwitchSettings) error {
+	const advice = "; set it, or leave the option out, and restart the agent"
+	switch needs := f.Needs(settings.Host); {
+	case needs.QoS && !settings.QoS:
+		return fmt.Errorf("a port of %s has qos, which needs [agent] extensions = qos"+advice, settings.Host)
+	case needs.DistributedRouting && !settings.DistributedRouting:
+		return fmt.Errorf("a router is distributed, which needs [agent] enable_distributed_routing = true on %s"+advice, settings.Host)
+	}
+	return nil
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"text/tabwriter"
+
+	"github.com/urfave/cli/v2"
+
+	"shunt/agent/admin"
+	"shunt/agent/config"
+)
+
+func configCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "config",
+		Usage: "print the options in force, with secrets masked",
+		Description: `Give it an agent's flags. It fails for a value of the wrong type; shunt check also finds those that do not fit together.
+
+Examples:
+  shunt config --config-file /etc/neutron/neutron.conf --config-file /etc/neutron/l3_agent.ini
+  shunt config --json --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini | jq .ovs.bridge_mappings`,
+		Flags: append([]cli.Flag{
+			&cli.StringFlag{Name: "agent", Usage: "take the default files and values of `AGENT`, l2-agent or l3-agent; " +
+				"by default l3-agent if a configuration file is named after it"},
+			&cli.BoolFlag{Name: "all", Usage: "also list the options that have their default, as --json always does"},
+			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
+		}, agentFlags()...),
+		Action: runConfig,
+	}
+}
+
+func runConfig(c *cli.Context) error {
+	agent, err := chosenAgent(c)
+	if err != nil {
+		return err
+	}
+	var p process
+	if err := p.loadConfig(c, stockProgram[agent]); err != nil {
+		return err
+	}
+	if agent == admin.L2 && p.topology != "" {
+		if p.host, err = p.config.Host(); err != nil {
+			return err
+		}
+		if err := p.followTopology(); err != nil {
+			return err
+		}
+	}
+	values, err := p.config.Values()
+	if err != nil {
+		return err
+	}
+	if c.Bool("json") {
+		sections := map[string]map[string]any{}
+		for _, v := range values {
+			if sections[v.Section] == nil {
+				sections[v.Section] = map[string]any{}
+			}
+			sections[v.Section][v.Name] = v.Value
+		}
+		return printJSON(c.App.Writer, sections)
+	}
+	if !c.Bool("all") {
+		values = slices.DeleteFunc(values, func(v config.Value) bool { return v.Origin == "" })
+	}
+	return printValues(c.App.Writer, values, p.config.Warnings())
+}
+
+func printValues(out io.Writer, values []config.Value, warnings []string) error {
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	if len(values) == 0 {
+		fmt.Fprintln(w, "No option is set; --all lists the defaults.")
+	}
+	for i, v := range values {
+		if i == 0 || v.Section != values[i-1].Section {
+			fmt.Fprintf(w, "[%s]\n", v.Section)
+		}
+		var text bytes.Buffer
+		encoder := json.NewEncoder(&text)
+		encoder.SetEscapeHTML(false)
+		if err := encoder.Encode(v.Value); err != nil {
+			return err
+		}
+		origin := cmp.Or(v.Origin, "default")
+		if v.NoEffect {
+			origin += " (without effect here)"
+		}
+		fmt.Fprintf(w, "  %s\t%s\t%s\n", v.Name, bytes.TrimSpace(text.Bytes()), origin)
+	}
+	for _, warning := range warnings {
+		fmt.Fprintln(w, "Warning:", warning)
+	}
+	return w.Flush()
+}
