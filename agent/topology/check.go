@@ -69,6 +69,7 @@ func (f *File) check(report *report) {
 	for i := range f.Routers {
 		c.router(&f.Routers[i], path("routers").index(i))
 	}
+	c.distributedRouting(f)
 }
 
 // claim reports a value that has been used in scope before.

@@ -20,6 +20,8 @@ type routerChecker struct {
 	// onLink adds the gateway network's other subnets.
 	onLink []netip.Prefix
 	own    []netip.Addr
+	// central has the nodes that the router names, if they exist.
+	central []*Node
 }
 
 func (c *checker) router(router *Router, at path) {
@@ -28,15 +30,17 @@ func (c *checker) router(router *Router, at path) {
 		c.add(at.key("name"), "must not be longer than %d characters", maxRouterName)
 	}
 	r := routerChecker{checker: c, router: router, at: at}
-	node := refer(c, c.nodes, "nodes", router.Node, at.key("node"))
+	r.placement()
 	for i, port := range router.Interfaces {
 		at := at.key("interfaces").index(i)
-		r.leg(node, port.Network, port.MAC, port.Addresses, at)
+		if network := r.leg(router.interfaceLeg(port), at); network != nil {
+			r.snatPort(port, network, at.key("snat_addresses"))
+		}
 		r.advertisements(port, at)
 	}
 	var external *Network
 	if gateway := router.Gateway; gateway != nil {
-		external = r.leg(node, gateway.Network, gateway.MAC, gateway.Addresses, at.key("gateway"))
+		external = r.leg(router.gatewayLeg(), at.key("gateway"))
 		r.gateway(gateway, at.key("gateway"))
 	} else if len(router.FloatingIPs) > 0 {
 		c.add(at.key("floating_ips"), "need a gateway")
@@ -54,23 +58,15 @@ func (c *checker) router(router *Router, at path) {
 }
 
 // leg checks what interfaces and the gateway have in common, and returns the network if it exists.
-func (r *routerChecker) leg(node *Node, networkName string, mac *model.MAC, addresses []netip.Addr, at path) *Network {
-	network := refer(r.checker, r.networks, "networks", networkName, at.key("network"))
+func (r *routerChecker) leg(l leg, at path) *Network {
+	network := r.join(l.network, at.key("network"))
 	if network == nil {
 		return nil
 	}
-	if node != nil && network.Type == model.NetworkVXLAN && !node.TunnelAddress.IsValid() {
-		r.add(at.key("network"), "%s needs a tunnel_address to join the VXLAN network %s", node.Name, network.Name)
-	}
-	r.claim("network of "+string(r.at), "network "+network.Name, at.key("network"))
-	r.portMAC(network, r.router.mac(network.Name, mac), at.key("mac"))
-	if len(addresses) == 0 {
-		r.add(at.key("addresses"), "needs at least one entry")
-	}
+	r.legAddresses(l, network, at)
 	others := r.subnets
-	for i, address := range addresses {
+	for i, address := range l.addresses {
 		at := at.key("addresses").index(i)
-		r.subnetAddress(network, address, at)
 		subnet, _ := network.Subnet(address)
 		if j := slices.IndexFunc(others, subnet.Overlaps); j >= 0 {
 			r.add(at, "its subnet %s overlaps %s, which the router is already on", subnet, others[j])
@@ -80,15 +76,44 @@ func (r *routerChecker) leg(node *Node, networkName string, mac *model.MAC, addr
 	return network
 }
 
+// join checks that the router's nodes can be on a network, and returns it if it exists.
+func (r *routerChecker) join(name string, at path) *Network {
+	network := refer(r.checker, r.networks, "networks", name, at)
+	if network == nil {
+		return nil
+	}
+	for _, node := range r.central {
+		r.reaches(node, network, at)
+	}
+	r.claim("network of "+string(r.at), "network "+network.Name, at)
+	return network
+}
+
+func (c *checker) reaches(node *Node, network *Network, at path) {
+	if network.Type.Tunnelled() && !node.TunnelAddress.IsValid() {
+		c.add(at, "%s needs a tunnel_address to join the %s network %s", node.Name, network.Type, network.Name)
+	}
+}
+
+func (c *checker) legAddresses(l leg, network *Network, at path) {
+	c.portMAC(network, l.effectiveMAC(), at.key("mac"))
+	if len(l.addresses) == 0 {
+		c.add(at.key("addresses"), "needs at least one entry")
+	}
+	for i, address := range l.addresses {
+		c.subnetAddress(network, address, at.key("addresses").index(i))
+	}
+}
+
 // subnetAddress is stricter than portAddress, because a router takes its prefix lengths from the subnets.
-func (r *routerChecker) subnetAddress(network *Network, address netip.Addr, at path) {
+func (c *checker) subnetAddress(network *Network, address netip.Addr, at path) {
 	switch {
 	case !address.IsValid():
-		r.add(at, "is missing")
+		c.add(at, "is missing")
 	case len(network.Subnets) == 0:
-		r.add(at, "network %s needs subnets to have a router", network.Name)
+		c.add(at, "network %s needs subnets to have a router", network.Name)
 	default:
-		r.portAddress(network, address, at)
+		c.portAddress(network, address, at)
 	}
 }
 

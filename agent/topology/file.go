@@ -33,6 +33,8 @@ type Node struct {
 	Name string `yaml:"name"`
 	// TunnelAddress is where the node ends tunnels. A node that has no port on a tunnel network needs none.
 	TunnelAddress netip.Addr `yaml:"tunnel_address"`
+	// FloatingGateways let the node serve the floating IPs that its ports have on distributed routers.
+	FloatingGateways []FloatingGateway `yaml:"floating_gateways,omitempty"`
 }
 
 // Network is a layer-2 network with one segment.

@@ -1,6 +1,10 @@
 package topology
 
-import "shunt/agent/model"
+import (
+	"slices"
+
+	"shunt/agent/model"
+)
 
 // SwitchUpdate returns all that a SwitchSource would first tell the node, with these ports plugged.
 func (f *File) SwitchUpdate(node model.SwitchSettings, plugged []model.PortID) model.SwitchUpdate {
@@ -15,9 +19,9 @@ func (f *File) SwitchUpdate(node model.SwitchSettings, plugged []model.PortID) m
 // RoutersOn returns the routers of the node called host.
 func (f *File) RoutersOn(host string) []*model.Router {
 	var routers []*model.Router
-	for i, written := range f.Routers {
-		if written.Node == host {
-			routers = append(routers, f.Desired(&f.Routers[i]))
+	for i, nodes := range f.routerNodes() {
+		if slices.Contains(nodes, host) {
+			routers = append(routers, f.DesiredOn(&f.Routers[i], host))
 		}
 	}
 	return routers

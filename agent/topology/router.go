@@ -8,10 +8,14 @@ import (
 	"shunt/agent/model"
 )
 
-// Router joins networks on one node.
+// Router joins networks.
 type Router struct {
 	Name string `yaml:"name"`
-	Node string `yaml:"node"`
+	// Node has the router, or the central part of a distributed one. An HA router names its nodes in HA instead.
+	Node string `yaml:"node,omitempty"`
+	// Distributed also puts the router on every node that has a port on one of its networks.
+	Distributed bool `yaml:"distributed,omitempty"`
+	HA          *HA  `yaml:"ha,omitempty"`
 	// AdminUp is true when nil.
 	AdminUp     *bool        `yaml:"admin_up,omitempty"`
 	Interfaces  []Interface  `yaml:"interfaces,omitempty"`
@@ -26,6 +30,8 @@ type Interface struct {
 	// MAC is derived from the names of router and network when nil.
 	MAC       *model.MAC   `yaml:"mac,omitempty"`
 	Addresses []netip.Addr `yaml:"addresses,flow"`
+	// SNATAddresses are those of a distributed router's central part. By default each subnet's last is taken.
+	SNATAddresses []netip.Addr `yaml:"snat_addresses,omitempty,flow"`
 	// RAMode and Nameservers are advertised for the IPv6 subnets of Addresses.
 	RAMode      model.RAMode `yaml:"ra_mode,omitempty"`
 	Nameservers []netip.Addr `yaml:"nameservers,omitempty,flow"`
@@ -98,28 +104,52 @@ func derivedID(parts ...string) string { return fmt.Sprintf("%.16x", digest(part
 
 func digest(parts ...string) [sha256.Size]byte { return sha256.Sum256(fmt.Appendf(nil, "%q", parts)) }
 
-func (r *Router) mac(network string, written *model.MAC) model.MAC {
-	if written != nil {
-		return *written
+// A leg is a port of a router, before its network has been looked up.
+type leg struct {
+	// names tell the port from every other. Its ID is derived from them, and so is its MAC if that is nil.
+	names     []string
+	network   string
+	mac       *model.MAC
+	addresses []netip.Addr
+	adminUp   *bool
+}
+
+func (r *Router) interfaceLeg(i Interface) leg {
+	return leg{[]string{r.Name, i.Network}, i.Network, i.MAC, i.Addresses, i.AdminUp}
+}
+
+func (r *Router) gatewayLeg() leg {
+	g := r.Gateway
+	return leg{[]string{r.Name, g.Network}, g.Network, g.MAC, g.Addresses, g.AdminUp}
+}
+
+func (l leg) effectiveMAC() model.MAC {
+	if l.mac != nil {
+		return *l.mac
 	}
-	sum := digest(r.Name, network)
+	sum := digest(l.names...)
 	return model.MAC{0xfa, sum[0], sum[1], sum[2], sum[3], sum[4]}
 }
 
-// Desired returns a router of a checked file as the L3 agent gets it.
+// Desired returns what is the same on every node of a router of a checked file. For one that is neither distributed
+// nor HA, that is all that the L3 agent gets.
 func (f *File) Desired(r *Router) *model.Router {
-	router := &model.Router{ID: model.RouterID(r.Name), AdminUp: isTrue(r.AdminUp)}
+	router := &model.Router{ID: model.RouterID(r.Name), AdminUp: isTrue(r.AdminUp), Distributed: r.Distributed, HA: r.HA != nil}
 	for _, written := range r.Interfaces {
-		port := r.port(f.Network(written.Network), written.MAC, written.Addresses, written.AdminUp)
+		port := f.routerPort(r.interfaceLeg(written))
 		for i, subnet := range port.Subnets {
 			if subnet.Prefix.Addr().Is6() {
 				port.Subnets[i].RAMode, port.Subnets[i].Nameservers = written.RAMode, written.Nameservers
 			}
 		}
 		router.Interfaces = append(router.Interfaces, port)
+		if r.hasSNATPorts() {
+			router.SNATPorts = append(router.SNATPorts, f.routerPort(r.snatLeg(written, f.Network(written.Network))))
+		}
 	}
 	if r.Gateway != nil {
-		router.Gateway = r.gateway(f.Network(r.Gateway.Network))
+		router.Gateway = f.externalPort(r.gatewayLeg(), r.Gateway.NextHops)
+		router.Gateway.SNAT, router.Gateway.Limits = isTrue(r.Gateway.SNAT), r.Gateway.RateLimits.toModel()
 	}
 	for _, written := range r.FloatingIPs {
 		floating := written.toModel(r.Gateway.Network)
@@ -150,13 +180,14 @@ func (r *Router) networkOf(networks func(string) *Network, addr netip.Addr) *Net
 	return nil
 }
 
-func (r *Router) port(network *Network, mac *model.MAC, addresses []netip.Addr, adminUp *bool) model.RouterPort {
+func (f *File) routerPort(l leg) model.RouterPort {
+	network := f.Network(l.network)
 	port := model.RouterPort{
-		ID: model.PortID(derivedID(r.Name, network.Name)), Network: model.NetworkID(network.Name),
-		MAC: r.mac(network.Name, mac), MTU: network.EffectiveMTU(), AdminUp: isTrue(adminUp),
+		ID: model.PortID(derivedID(l.names...)), Network: model.NetworkID(network.Name),
+		MAC: l.effectiveMAC(), MTU: network.EffectiveMTU(), AdminUp: isTrue(l.adminUp),
 		ScopeIPv4: network.AddressScope, ScopeIPv6: network.AddressScope,
 	}
-	for _, address := range addresses {
+	for _, address := range l.addresses {
 		subnet, _ := network.Subnet(address)
 		port.Addresses = append(port.Addresses, netip.PrefixFrom(address, subnet.Bits()))
 		if !hasSubnet(&port, subnet) {
@@ -170,16 +201,15 @@ func hasSubnet(port *model.RouterPort, prefix netip.Prefix) bool {
 	return find(port.Subnets, func(s model.Subnet) bool { return s.Prefix == prefix }) != nil
 }
 
-func (r *Router) gateway(network *Network) *model.Gateway {
-	written := r.Gateway
-	gateway := &model.Gateway{
-		RouterPort: r.port(network, written.MAC, written.Addresses, written.AdminUp),
-		SNAT:       isTrue(written.SNAT), Limits: written.RateLimits.toModel(),
+// externalPort leaves out a next hop of an IP version that the port has no address of.
+func (f *File) externalPort(l leg, nextHops []netip.Addr) *model.Gateway {
+	gateway := &model.Gateway{RouterPort: f.routerPort(l)}
+	for _, hop := range nextHops {
+		if subnet := find(gateway.Subnets, func(s model.Subnet) bool { return s.Prefix.Addr().Is4() == hop.Is4() }); subnet != nil {
+			subnet.Gateway = hop
+		}
 	}
-	for _, hop := range written.NextHops {
-		find(gateway.Subnets, func(s model.Subnet) bool { return s.Prefix.Addr().Is4() == hop.Is4() }).Gateway = hop
-	}
-	for _, subnet := range network.Subnets {
+	for _, subnet := range f.Network(l.network).Subnets {
 		if !hasSubnet(&gateway.RouterPort, subnet) {
 			gateway.ExtraSubnets = append(gateway.ExtraSubnets, subnet)
 		}
@@ -208,29 +238,4 @@ func (f *FloatingIP) toModel(network string) model.FloatingIP {
 
 func (l RateLimits) toModel() model.RateLimits {
 	return model.RateLimits{Ingress: model.RateLimit(l.Ingress), Egress: model.RateLimit(l.Egress)}
-}
-
-// routerPorts returns the ports of every router as the L2 agents see them.
-func (f *File) routerPorts(segments map[string]model.Segment) []boundPort {
-	var ports []boundPort
-	for i, written := range f.Routers {
-		add := func(port *model.RouterPort, owner string) {
-			bound := &model.Port{
-				ID: port.ID, Network: port.Network, Segment: segments[string(port.Network)], MAC: port.MAC,
-				Owner: owner, AdminUp: port.AdminUp && isTrue(written.AdminUp),
-			}
-			for _, address := range port.Addresses {
-				bound.IPs = append(bound.IPs, address.Addr())
-			}
-			ports = append(ports, boundPort{bound, written.Node})
-		}
-		router := f.Desired(&f.Routers[i])
-		for _, port := range router.Interfaces {
-			add(&port, "network:router_interface")
-		}
-		if router.Gateway != nil {
-			add(&router.Gateway.RouterPort, "network:router_gateway")
-		}
-	}
-	return ports
 }

@@ -82,5 +82,11 @@ func (s *RouterSource) ReportFloatingIPs(_ context.Context, router model.RouterI
 	return nil
 }
 
+// SetHAState does nothing: a file keeps no state.
+func (*RouterSource) SetHAState(model.RouterID, model.HAState) {}
+
+// ResetHAPorts does nothing, since the source never learns which ports are wired.
+func (*RouterSource) ResetHAPorts(context.Context) error { return nil }
+
 // SetCounts does nothing: a file takes no heartbeats.
 func (*RouterSource) SetCounts(model.RouterCounts) {}
