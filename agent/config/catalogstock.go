@@ -153,7 +153,7 @@ var switchOptions = []group{
 	{"securitygroup", l2Only, []definition{
 		{"firewall_driver", text, none, supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused"},
 		{"enable_security_group", boolean, "true", supported, ""},
-		{"permitted_ethertypes", list, "", supported, ""},
+		{"permitted_ethertypes", list, "", supported, "Only with `openvswitch`, as in the stock agent"},
 		{"enable_ipset", boolean, "true", noEffect, "`iptables_hybrid` always uses ipsets"},
 	}},
 }

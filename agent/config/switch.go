@@ -60,7 +60,7 @@ func (c *Config) Switch() (model.SwitchSettings, error) {
 	}
 	settings.BridgeMappings = r.bridgeMappings(settings)
 	if settings.DistributedRouting && len(settings.Tunnels.Types) > 0 {
-		if !settings.Tunnels.L2Population {
+		if !settings.Tunnels.L2Population && r.err() == nil {
 			distributed.fail("needs l2_population = true, because tunnel_types is set")
 		}
 		settings.Tunnels.ARPResponder = true

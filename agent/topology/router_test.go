@@ -63,7 +63,7 @@ func TestRouterReachesBothAgents(t *testing.T) {
 	if floating := router.FloatingIPs; floating[0].FixedScope != "inner" || floating[1].Forwardings[1].InternalPorts.Max != 1005 {
 		t.Errorf("floating IPs %+v", floating)
 	}
-	here, there := file.switchState("n1"), file.switchState("n2")
+	here, there := file.switchState(model.SwitchSettings{Host: "n1"}), file.switchState(model.SwitchSettings{Host: "n2"})
 	for _, leg := range []model.RouterPort{port, gateway.RouterPort} {
 		if got := here.ports[leg.ID]; got == nil || got.MAC != leg.MAC || got.Filtered() || !got.AdminUp || there.ports[leg.ID] != nil {
 			t.Errorf("the L2 agent on the router's node gets %+v for %+v", got, leg)

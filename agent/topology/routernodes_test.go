@@ -69,7 +69,7 @@ func TestEachNodeGetsItsPartOfARouter(t *testing.T) {
 		"idle":  "",
 	} {
 		var got []string
-		wired := file.switchState(node).ports
+		wired := file.switchState(model.SwitchSettings{Host: node}).ports
 		for _, r := range file.RoutersOn(node) {
 			got = append(got, string(r.ID))
 			ports := slices.Clone(r.Interfaces)

@@ -37,23 +37,7 @@ func (f *File) boundPorts() []boundPort {
 		bound.Trunk = f.trunk(&port)
 		ports = append(ports, bound)
 	}
-	routerPorts := f.routerPorts(segments)
-	for _, port := range routerPorts {
-		if port.Distributed() {
-			port.Subnets = f.Network(string(port.Network)).gatewaySubnets(port.IPs)
-		}
-	}
-	return append(ports, routerPorts...)
-}
-
-// gatewaySubnets returns the subnets of a router's addresses. A file names no gateways, so every router counts as one.
-func (n *Network) gatewaySubnets(addresses []netip.Addr) (subnets []model.PortSubnet) {
-	for _, prefix := range n.Subnets {
-		if slices.ContainsFunc(addresses, prefix.Contains) {
-			subnets = append(subnets, model.PortSubnet{Prefix: prefix, Gateway: true})
-		}
-	}
-	return subnets
+	return append(ports, f.routerPorts(segments)...)
 }
 
 // switchState returns a node's share of a checked file.
@@ -149,7 +133,7 @@ func (s switchState) addTunnels(f *File, settings model.SwitchSettings, ports []
 			peer := addresses[port.node]
 			forwarding.Flood = append(forwarding.Flood, peer)
 			// Which copy of a router's port answers is learned from its traffic.
-			if copies[port.ID] == 1 {
+			if copies[port.ID] == 1 && !port.Distributed() {
 				forwarding.Remotes = append(forwarding.Remotes, model.RemotePort{MAC: port.MAC, IPs: port.IPs, Peer: peer})
 			}
 		}
