@@ -38,16 +38,30 @@ type ShuntDevice struct {
 	_           structs.HostLayout
 	Attachment  ShuntAttachment
 	AnySource   bool
+	Marks       bool
+	Dscp        uint8
 	SourceCount uint8
-	_           [2]byte
+	_           [4]byte
 	Sources     [16]struct {
 		_       structs.HostLayout
-		Address [4]uint8
-		Mask    [4]uint8
+		Address [16]uint8
+		Mask    [16]uint8
 		Mac     [6]uint8
-		_       [2]byte
+		Ipv6    bool
+		_       [1]byte
 	}
-	_ [4]byte
+}
+
+type ShuntDvrMacKey struct {
+	_   structs.HostLayout
+	Mac [6]uint8
+}
+
+type ShuntEntrance struct {
+	_          structs.HostLayout
+	Port       ShuntMacKey
+	FloatingIp [4]uint8
+	Zero       uint32
 }
 
 type ShuntFlow struct {
@@ -69,9 +83,11 @@ type ShuntFlow struct {
 		Ifindex   uint32
 		Mtu       uint32
 		VlanTag   uint16
-		Routed    bool
+		Rewrites  bool
 		Tunnelled bool
-		Zero      uint32
+		Hops      uint8
+		Dscp      uint8
+		Zero      uint16
 		Rewrite   struct {
 			_      structs.HostLayout
 			Router struct {
@@ -89,15 +105,15 @@ type ShuntFlow struct {
 			_               structs.HostLayout
 			DestinationMac  [6]uint8
 			SourceMac       [6]uint8
-			Source          [4]uint8
-			Destination     [4]uint8
 			Vni             uint32
 			SourcePort      uint16
 			DestinationPort uint16
 			Dscp            uint8
 			Ttl             uint8
 			DontFragment    bool
-			Zero            uint8
+			Ipv6            bool
+			Source          [16]uint8
+			Destination     [16]uint8
 		}
 	}
 	Seal        uint64
@@ -114,16 +130,8 @@ type ShuntFlowKey struct {
 	Input          ShuntPlace
 	DestinationMac [6]uint8
 	SourceMac      [6]uint8
-	Tuple          struct {
-		_               structs.HostLayout
-		Source          [4]uint8
-		Destination     [4]uint8
-		SourcePort      uint16
-		DestinationPort uint16
-		Protocol        uint8
-		Dscp            uint8
-		Zero            uint16
-	}
+	Zero           uint32
+	Tuple          ShuntTuple
 }
 
 type ShuntKillSwitch struct {
@@ -144,7 +152,7 @@ type ShuntMacKey struct {
 type ShuntMisses struct {
 	_                  structs.HostLayout
 	SwitchedOff        uint64
-	NotIpv4            uint64
+	NotIp              uint64
 	Multicast          uint64
 	VlanTag            uint64
 	Malformed          uint64
@@ -203,37 +211,30 @@ type ShuntNode struct {
 	AliveUntil      uint64
 	LeaseJiffies    uint32
 	Uplink          uint32
-	LocalIp         [4]uint8
+	LocalIp         [16]uint8
 	LocalMac        [6]uint8
 	VxlanPort       uint16
+	DvrMac          [6]uint8
+	Distributed     bool
+	UnderlayIpv6    bool
 	UplinkShared    bool
 	TcpAllowed      bool
 	_               [2]byte
 	ChangesFollowed uint32
-	_               [4]byte
 }
 
 type ShuntNote struct {
-	_          structs.HostLayout
+	_        structs.HostLayout
+	Expected struct {
+		_       structs.HostLayout
+		Network uint64
+		Tuple   ShuntTuple
+		Stamp   uint32
+		Id      uint16
+		Ttl     uint16
+	}
 	Prediction struct {
-		_        structs.HostLayout
-		Expected struct {
-			_      structs.HostLayout
-			Source ShuntMacKey
-			Tuple  struct {
-				_               structs.HostLayout
-				Source          [4]uint8
-				Destination     [4]uint8
-				SourcePort      uint16
-				DestinationPort uint16
-				Protocol        uint8
-				Dscp            uint8
-				Zero            uint16
-			}
-			Stamp uint32
-			Id    uint16
-			Ttl   uint16
-		}
+		_       structs.HostLayout
 		Key     ShuntFlowKey
 		Written uint64
 		Input   struct {
@@ -242,14 +243,17 @@ type ShuntNote struct {
 			Generation uint32
 		}
 		NewestGeneration  uint32
+		SourceMac         [6]uint8
+		RouterMtu         uint16
 		TransitGeneration uint32
 		Router            struct {
 			_          structs.HostLayout
 			Slot       uint32
 			Generation uint32
 		}
-		RouterMtu uint32
-		Zero      uint32
+		Hops        uint8
+		Distributed bool
+		Zero        [6]uint8
 	}
 	Seal uint64
 }
@@ -259,7 +263,7 @@ type ShuntOutcome uint32
 const (
 	ShuntOutcomeHIT                     ShuntOutcome = 0
 	ShuntOutcomeMISS_switchedOff        ShuntOutcome = 1
-	ShuntOutcomeMISS_notIpv4            ShuntOutcome = 2
+	ShuntOutcomeMISS_notIp              ShuntOutcome = 2
 	ShuntOutcomeMISS_multicast          ShuntOutcome = 3
 	ShuntOutcomeMISS_vlanTag            ShuntOutcome = 4
 	ShuntOutcomeMISS_malformed          ShuntOutcome = 5
@@ -287,10 +291,12 @@ const (
 )
 
 type ShuntOwner struct {
-	_       structs.HostLayout
-	Kind    ShuntOwnerKind
-	Ifindex uint32
-	Peer    [4]uint8
+	_           structs.HostLayout
+	Kind        ShuntOwnerKind
+	Ifindex     uint32
+	Peer        [16]uint8
+	GatewayMacs [2][6]uint8
+	_           [4]byte
 }
 
 type ShuntOwnerKind uint32
@@ -304,14 +310,14 @@ const (
 
 type ShuntPeerKey struct {
 	_       structs.HostLayout
-	Address [4]uint8
+	Address [16]uint8
 }
 
 type ShuntPlace struct {
 	_       structs.HostLayout
 	Ifindex uint32
 	Segment uint32
-	Peer    [4]uint8
+	Peer    [16]uint8
 }
 
 type ShuntPortId struct {
@@ -324,7 +330,6 @@ type ShuntProbe struct {
 	Zero   [16]uint8
 	Key    ShuntFlowKey
 	Output ShuntPlace
-	_      [4]byte
 }
 
 type ShuntReset struct {
@@ -332,33 +337,27 @@ type ShuntReset struct {
 	Time          uint64
 	InputNetwork  uint64
 	OutputNetwork uint64
-	Output        struct {
-		_               structs.HostLayout
-		Source          [4]uint8
-		Destination     [4]uint8
-		SourcePort      uint16
-		DestinationPort uint16
-		Protocol        uint8
-		Dscp            uint8
-		Zero            uint16
-	}
-	RouterSlot uint32
-	Zero       uint32
+	Output        ShuntTuple
+	RouterSlot    uint32
+	Zero          uint32
 }
 
 type ShuntRoute struct {
-	_       structs.HostLayout
-	Port    ShuntMacKey
-	Mtu     uint16
-	Gateway bool
-	_       [5]byte
+	_           structs.HostLayout
+	Port        ShuntMacKey
+	Mtu         uint16
+	Gateway     bool
+	Distributed bool
+	Relayed     bool
+	_           [3]byte
 }
 
 type ShuntRouteKey struct {
 	_            structs.HostLayout
 	PrefixLength uint32
-	Slot         uint32
-	Destination  [4]uint8
+	Slot         uint16
+	Ipv6         uint16
+	Destination  [16]uint8
 }
 
 type ShuntRouterPort struct {
@@ -395,6 +394,18 @@ type ShuntTally struct {
 	Misses uint64
 }
 
+type ShuntTuple struct {
+	_               structs.HostLayout
+	Source          [16]uint8
+	Destination     [16]uint8
+	SourcePort      uint16
+	DestinationPort uint16
+	Protocol        uint8
+	Dscp            uint8
+	Ipv6            bool
+	Zero            uint8
+}
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
@@ -402,6 +413,7 @@ const (
 	ShuntMapBuild             = "build"
 	ShuntMapCounters          = "counters"
 	ShuntMapDevices           = "devices"
+	ShuntMapDvrMacs           = "dvr_macs"
 	ShuntMapFloatingIps       = "floating_ips"
 	ShuntMapFlows             = "flows"
 	ShuntMapGenerations       = "generations"
@@ -489,6 +501,7 @@ type ShuntMapSpecs struct {
 	Build             *ebpf.MapSpec `ebpf:"build"`
 	Counters          *ebpf.MapSpec `ebpf:"counters"`
 	Devices           *ebpf.MapSpec `ebpf:"devices"`
+	DvrMacs           *ebpf.MapSpec `ebpf:"dvr_macs"`
 	FloatingIps       *ebpf.MapSpec `ebpf:"floating_ips"`
 	Flows             *ebpf.MapSpec `ebpf:"flows"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
@@ -542,6 +555,7 @@ type ShuntMaps struct {
 	Build             *ebpf.Map `ebpf:"build"`
 	Counters          *ebpf.Map `ebpf:"counters"`
 	Devices           *ebpf.Map `ebpf:"devices"`
+	DvrMacs           *ebpf.Map `ebpf:"dvr_macs"`
 	FloatingIps       *ebpf.Map `ebpf:"floating_ips"`
 	Flows             *ebpf.Map `ebpf:"flows"`
 	Generations       *ebpf.Map `ebpf:"generations"`
@@ -567,6 +581,7 @@ func (m *ShuntMaps) Close() error {
 		m.Build,
 		m.Counters,
 		m.Devices,
+		m.DvrMacs,
 		m.FloatingIps,
 		m.Flows,
 		m.Generations,

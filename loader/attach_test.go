@@ -108,6 +108,10 @@ func TestAttachmentsOutliveAndFollowTheAgent(t *testing.T) {
 func TestADeviceWithAForeignFilterIsRefused(t *testing.T) {
 	f, device := load(t, newSettings(t), TC), newDevice(t)
 	must(t, netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: int(device), Parent: netlink.HANDLE_INGRESS}}))
+	// OVS adds its qdisc first and its policer then.
+	if freed, err := FreeIngress(device); freed || err != nil {
+		t.Fatalf("freed another's empty qdisc: %t, %v", freed, err)
+	}
 	must(t, netlink.FilterAdd(&netlink.U32{
 		FilterAttrs: netlink.FilterAttrs{LinkIndex: int(device), Parent: netlink.MakeHandle(0xffff, 0), Priority: 49, Protocol: unix.ETH_P_ALL},
 		ClassId:     netlink.MakeHandle(1, 1),

@@ -3,6 +3,7 @@ package loader
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/cilium/ebpf"
@@ -92,13 +93,28 @@ func addClsact(ifindex maps.Ifindex) error {
 		return err
 	}
 	// The qdisc "ingress" takes the same place, and would run an egress filter on incoming packets.
-	qdiscs, err := netlink.QdiscList(deviceAt(ifindex))
-	for _, qdisc := range qdiscs {
-		if qdisc.Type() == "ingress" {
-			return ErrForeignFilter
-		}
+	taken, err := hasQdisc(ifindex, "ingress")
+	if taken {
+		return ErrForeignFilter
 	}
 	return err
+}
+
+func hasQdisc(ifindex maps.Ifindex, kind string) (bool, error) {
+	qdiscs, err := listQdiscs(deviceAt(ifindex))
+	return slices.ContainsFunc(qdiscs, func(qdisc netlink.Qdisc) bool { return qdisc.Type() == kind }), err
+}
+
+// listQdiscs lists those of every device if device is nil.
+func listQdiscs(device netlink.Link) ([]netlink.Qdisc, error) {
+	qdiscs, err := netlink.QdiscList(device)
+	for retries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && retries < 5; retries++ {
+		qdiscs, err = netlink.QdiscList(device)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("list qdiscs: %w", err)
+	}
+	return qdiscs, nil
 }
 
 // detachFilters leaves the qdisc. The kernel stops a device while it adds or removes one, and that can lose packets.
@@ -121,12 +137,15 @@ func detachFilters(ifindex maps.Ifindex) error {
 // FreeIngress removes a clsact qdisc that has no filters, and reports whether there was one. OVS needs its place to
 // police the device.
 func FreeIngress(ifindex maps.Ifindex) (bool, error) {
+	// A deletion does not name the kind, and would as well take the qdisc that OVS is just putting its policer on.
+	if clsact, err := hasQdisc(ifindex, "clsact"); !clsact {
+		return false, err
+	}
 	for _, at := range []point{tcIngress, tcEgress} {
 		if ours, foreign, err := filtersAt(ifindex, at); err != nil || ours != nil || foreign {
 			return false, err
 		}
 	}
-	// The kernel refuses to delete a qdisc of another kind.
 	err := netlink.QdiscDel(clsactOn(ifindex))
 	if !goneOrNil(err) {
 		return false, fmt.Errorf("remove a clsact qdisc: %w", err)
@@ -140,12 +159,9 @@ func goneOrNil(err error) bool {
 }
 
 func detachFiltersBut(keep func(maps.Ifindex) bool) error {
-	qdiscs, err := netlink.QdiscList(nil)
-	for retries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && retries < 5; retries++ {
-		qdiscs, err = netlink.QdiscList(nil)
-	}
+	qdiscs, err := listQdiscs(nil)
 	if err != nil {
-		return fmt.Errorf("list qdiscs: %w", err)
+		return err
 	}
 	var errs []error
 	for _, qdisc := range qdiscs {

@@ -80,7 +80,7 @@ func (i *Inspector) Flows() ([]maps.Flow, error) {
 		plan, router := &entry.Plan, entry.Plan.Rewrite.Router
 		if plan.Expires != 0 && time.Duration(entry.ConfirmedAt) > oldest &&
 			holds(generations, plan.Input.Slot, plan.Input.Generation) && holds(generations, plan.Output.Slot, plan.Output.Generation) &&
-			(!plan.Routed || holds(routerGenerations, router.Slot, router.Generation)) {
+			(plan.Hops == 0 || holds(routerGenerations, router.Slot, router.Generation)) {
 			flows = append(flows, maps.DecodeFlow(entry))
 		}
 	})
@@ -122,14 +122,10 @@ func (i *Inspector) Fill() ([]Fill, error) {
 
 // Explain asks the fast path's own code what it makes of a flow.
 func (i *Inspector) Explain(probe maps.Probe) (maps.Explanation, error) {
-	compiled, ok := maps.CompileProbe(probe)
-	if !ok {
-		return maps.DecodeExplanation(bpf.ShuntOutcomeMISS_notIpv4), nil
-	}
 	if err := i.loadExplain(); err != nil {
 		return maps.Explanation{}, fmt.Errorf("load the program that reads the maps: %w", err)
 	}
-	data, err := binary.Append(nil, binary.NativeEndian, compiled)
+	data, err := binary.Append(nil, binary.NativeEndian, maps.CompileProbe(probe))
 	if err != nil {
 		return maps.Explanation{}, err
 	}

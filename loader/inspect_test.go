@@ -90,7 +90,8 @@ func TestExplainAgreesWithPacketsAndChangesNothing(t *testing.T) {
 	check(probeOf(red1, localUDP, red2), maps.Explanation{Leased: true})
 	check(probeOf(red1, localUDP.reply(), red2), maps.Explanation{Miss: "foreign_source"})
 	check(probeOf(red1, remoteUDP, maps.Place{Ifindex: r.nic}), maps.Explanation{Miss: "slow_destination"})
-	check(probeOf(red1, packet{from: at(1, "fd00::1"), to: at(2, "fd00::2")}, red2), maps.Explanation{Miss: "not_ipv4"})
+	check(probeOf(red1, packet{from: at(1, "fd00::1"), to: at(2, "fd00::2")}, red2), maps.Explanation{})
+	check(probeOf(red1, packet{from: at(1, "fd00::2"), to: at(2, "fd00::1")}, red2), maps.Explanation{Miss: "foreign_source"})
 
 	stranger := packet{from: at(99, "10.0.0.99"), to: vm1}
 	check(probeOf(maps.Place{Segment: redVNI, Peer: peer.ip}, stranger, red1), maps.Explanation{})

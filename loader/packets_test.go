@@ -20,6 +20,12 @@ func at(lastOfMAC byte, ip string) endpoint {
 	return endpoint{model.MAC{0xfa, 0x16, 0x3e, 0, 0, lastOfMAC}, netip.MustParseAddr(ip)}
 }
 
+// v6 returns the endpoint with an IPv6 address that ends as its IPv4 one does: 10.0.1.2 becomes fd00::102.
+func (e endpoint) v6() endpoint {
+	ip := e.ip.As4()
+	return endpoint{e.mac, netip.AddrFrom16([16]byte{0: 0xfd, 14: ip[2], 15: ip[3]})}
+}
+
 // packet describes a frame. gopacket builds it, so lengths and checksums come from outside the code under test.
 type packet struct {
 	from, to endpoint
@@ -32,6 +38,7 @@ type packet struct {
 	vlan         uint16
 	zeroChecksum bool
 	edit         func(*layers.IPv4)
+	edit6        func(*layers.IPv6)
 	tunnel       *tunnel
 }
 
@@ -58,31 +65,54 @@ func (p packet) through(t tunnel) packet {
 	return p
 }
 
+func (p packet) v6() packet {
+	p.from, p.to = p.from.v6(), p.to.v6()
+	return p
+}
+
 func (p packet) reply() packet {
 	p.from, p.to = p.to, p.from
 	return p
 }
 
-func (p packet) bytes() []byte {
-	ip := &layers.IPv4{
-		Version: 4, TTL: cmp.Or(p.ttl, 64), TOS: p.tos, Id: p.id, Flags: layers.IPv4DontFragment,
-		Protocol: layers.IPProtocolUDP, SrcIP: p.from.ip.AsSlice(), DstIP: p.to.ip.AsSlice(),
+type networkLayer interface {
+	gopacket.NetworkLayer
+	gopacket.SerializableLayer
+}
+
+// headers returns the layers up to and including IP.
+func (p packet) headers() (stack []gopacket.SerializableLayer, ip networkLayer) {
+	protocol, etherType := layers.IPProtocolUDP, layers.EthernetTypeIPv4
+	if p.tcp != "" {
+		protocol = layers.IPProtocolTCP
 	}
-	ethernet := &layers.Ethernet{SrcMAC: p.from.mac[:], DstMAC: p.to.mac[:], EthernetType: layers.EthernetTypeIPv4}
-	stack := []gopacket.SerializableLayer{ethernet}
-	if p.vlan != 0 {
+	source, destination, ttl := p.from.ip.AsSlice(), p.to.ip.AsSlice(), cmp.Or(p.ttl, 64)
+	if p.from.ip.Is6() {
+		ipv6 := &layers.IPv6{Version: 6, HopLimit: ttl, TrafficClass: p.tos, FlowLabel: uint32(p.id), NextHeader: protocol, SrcIP: source, DstIP: destination}
+		if ip, etherType = ipv6, layers.EthernetTypeIPv6; p.edit6 != nil {
+			p.edit6(ipv6)
+		}
+	} else {
+		ipv4 := &layers.IPv4{Version: 4, TTL: ttl, TOS: p.tos, Id: p.id, Flags: layers.IPv4DontFragment, Protocol: protocol, SrcIP: source, DstIP: destination}
+		if ip = ipv4; p.edit != nil {
+			p.edit(ipv4)
+		}
+	}
+	ethernet := &layers.Ethernet{SrcMAC: p.from.mac[:], DstMAC: p.to.mac[:], EthernetType: etherType}
+	if stack = append(stack, ethernet); p.vlan != 0 {
 		ethernet.EthernetType = layers.EthernetTypeDot1Q
-		stack = append(stack, &layers.Dot1Q{VLANIdentifier: p.vlan, Type: layers.EthernetTypeIPv4})
+		stack = append(stack, &layers.Dot1Q{VLANIdentifier: p.vlan, Type: etherType})
 	}
-	transport := p.transport(ip)
-	if p.edit != nil {
-		p.edit(ip)
-	}
+	return append(stack, ip), ip
+}
+
+func (p packet) bytes() []byte {
+	stack, ip := p.headers()
 	payload := make([]byte, cmp.Or(p.size, 32))
 	for i := range payload {
 		payload[i] = byte(i) + byte(p.id)
 	}
-	frame := serialize(append(stack, ip, transport, gopacket.Payload(payload))...)
+	frame := serialize(append(stack, p.transport(ip), gopacket.Payload(payload))...)
 	if p.zeroChecksum {
 		clear(frame[len(frame)-len(payload)-2:][:2])
 	}
@@ -92,14 +122,13 @@ func (p packet) bytes() []byte {
 	return frame
 }
 
-func (p packet) transport(ip *layers.IPv4) gopacket.SerializableLayer {
+func (p packet) transport(ip networkLayer) gopacket.SerializableLayer {
 	port := cmp.Or(p.port, 5001)
 	if p.tcp == "" {
 		udp := &layers.UDP{SrcPort: 40000, DstPort: layers.UDPPort(port)}
 		_ = udp.SetNetworkLayerForChecksum(ip)
 		return udp
 	}
-	ip.Protocol = layers.IPProtocolTCP
 	tcp := &layers.TCP{SrcPort: 40000, DstPort: layers.TCPPort(port), Seq: 1000 * uint32(p.id), Window: 512}
 	for _, flag := range p.tcp {
 		*map[rune]*bool{'S': &tcp.SYN, 'A': &tcp.ACK, 'F': &tcp.FIN, 'R': &tcp.RST, 'P': &tcp.PSH}[flag] = true
@@ -109,17 +138,13 @@ func (p packet) transport(ip *layers.IPv4) gopacket.SerializableLayer {
 }
 
 func (t *tunnel) wrap(inner []byte) []byte {
-	ip := &layers.IPv4{
-		Version: 4, TTL: 64, TOS: t.tos, Flags: layers.IPv4DontFragment, Protocol: layers.IPProtocolUDP,
-		SrcIP: t.from.ip.AsSlice(), DstIP: t.to.ip.AsSlice(),
-	}
+	stack, ip := packet{from: t.from, to: t.to, tos: t.tos}.headers()
 	udp := &layers.UDP{SrcPort: 51234, DstPort: 4789}
 	_ = udp.SetNetworkLayerForChecksum(ip)
-	frame := serialize(
-		&layers.Ethernet{SrcMAC: t.from.mac[:], DstMAC: t.to.mac[:], EthernetType: layers.EthernetTypeIPv4},
-		ip, udp, &layers.VXLAN{ValidIDFlag: true, VNI: t.vni}, gopacket.Payload(inner))
+	frame := serialize(append(stack, udp, &layers.VXLAN{ValidIDFlag: true, VNI: t.vni}, gopacket.Payload(inner))...)
 	if !t.checksum {
-		clear(frame[40:42])
+		const checksumAndVXLAN = 2 + 8
+		clear(frame[len(frame)-len(inner)-checksumAndVXLAN:][:2])
 	}
 	return frame
 }

@@ -94,7 +94,7 @@ func (r *rig) attachment(device maps.Ifindex, mtu int) *maps.Attachment {
 }
 
 func (r *rig) port(device maps.Ifindex, vm endpoint, filtered bool) maps.Port {
-	return maps.Port{Port: &model.Port{MAC: vm.mac, IPs: []netip.Addr{vm.ip}}, Filtered: filtered, Device: r.attachment(device, tenantMTU)}
+	return maps.Port{Port: &model.Port{MAC: vm.mac, IPs: []netip.Addr{vm.ip, vm.v6().ip}}, Filtered: filtered, Device: r.attachment(device, tenantMTU)}
 }
 
 func (r *rig) write(network maps.Network) {

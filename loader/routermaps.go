@@ -17,7 +17,7 @@ type routerMaps struct {
 	kernel      map[string]*ebpf.Map
 	generations *Generations
 	slots       map[model.RouterID]maps.Slot
-	ports       *table[model.RouterID, bpf.ShuntMacKey, bpf.ShuntRouterPort]
+	ports       *table[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort]
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
 	resets      resetReader
@@ -40,7 +40,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	m.resets.kernel = m.kernel[bpf.ShuntMapResets]
 	var errs [4]error
 	m.generations, errs[0] = m.suspendAll()
-	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntMacKey, bpf.ShuntRouterPort](m.kernel[bpf.ShuntMapRouterPorts])
+	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel[bpf.ShuntMapRouterPorts])
 	m.routes, errs[2] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel[bpf.ShuntMapRoutes])
 	m.floatingIPs, errs[3] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel[bpf.ShuntMapFloatingIps])
 	if err := errors.Join(errs[:]...); err != nil {

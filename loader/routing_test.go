@@ -30,7 +30,8 @@ func newRouterRig(t *testing.T, hook Hook) routerRig {
 	leg := func(network *maps.Network, own endpoint, mtu int) model.RouterPort {
 		network.Ports = append(network.Ports, maps.Port{Port: &model.Port{MAC: own.mac}, Transit: true})
 		r.write(*network)
-		return model.RouterPort{Network: network.ID, MAC: own.mac, Addresses: []netip.Prefix{netip.PrefixFrom(own.ip, 24)}, MTU: mtu, AdminUp: true}
+		addresses := []netip.Prefix{netip.PrefixFrom(own.ip, 24), netip.PrefixFrom(own.v6().ip, 120)}
+		return model.RouterPort{Network: network.ID, MAC: own.mac, Addresses: addresses, MTU: mtu, AdminUp: true}
 	}
 	r.blue.Ports[1].IPs = []netip.Addr{blueVM.ip}
 	public := maps.Network{ID: "public", Segment: model.Segment{Type: model.NetworkFlat}, Exit: r.attachment(r.nic, 1500)}
@@ -171,7 +172,7 @@ func TestRoutersFillMapsThatAreMadeLateOrAgain(t *testing.T) {
 		ports := load(t, settings, XDP).collection.Maps[bpf.ShuntMapRouterPorts]
 		_, err := routers.Refresh()
 		must(t, err)
-		must(t, ports.Lookup(bpf.ShuntMacKey{Network: uint64(maps.KeyOf("red")), Mac: redGateway.mac}, new(bpf.ShuntRouterPort)))
+		must(t, ports.Lookup(bpf.ShuntEntrance{Port: bpf.ShuntMacKey{Network: uint64(maps.KeyOf("red")), Mac: redGateway.mac}}, new(bpf.ShuntRouterPort)))
 		must(t, Unload(settings.PinPath))
 	}
 }

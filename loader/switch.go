@@ -17,6 +17,7 @@ type Switch struct {
 	segments *table[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment]
 	macs     *table[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner]
 	peers    *table[netip.Addr, bpf.ShuntPeerKey, bool]
+	dvrMACs  *table[struct{}, bpf.ShuntDvrMacKey, bool]
 	resets   resetReader
 }
 
@@ -25,12 +26,13 @@ type Switch struct {
 func (f *FastPath) Reset() (*Switch, error) {
 	kernel := f.collection.Maps
 	s := &Switch{fastPath: f, resets: resetReader{kernel: kernel[bpf.ShuntMapResets]}}
-	var errs [5]error
+	var errs [6]error
 	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
 	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel[bpf.ShuntMapDevices])
 	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel[bpf.ShuntMapSegments])
 	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel[bpf.ShuntMapMacs])
 	s.peers, errs[4] = newTable[netip.Addr, bpf.ShuntPeerKey, bool](kernel[bpf.ShuntMapPeers])
+	s.dvrMACs, errs[5] = newTable[struct{}, bpf.ShuntDvrMacKey, bool](kernel[bpf.ShuntMapDvrMacs])
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -51,12 +53,24 @@ type Uplink struct {
 // SetUplink names the uplink.
 func (s *Switch) SetUplink(uplink Uplink) error {
 	node := &s.fastPath.node
-	node.Uplink, node.LocalIp, node.LocalMac = uint32(uplink.Ifindex), [4]byte{}, uplink.MAC
-	node.VxlanPort, node.UplinkShared = uplink.Port, uplink.Shared
-	if uplink.IP.Is4() {
-		node.LocalIp = uplink.IP.As4()
-	}
+	node.Uplink, node.LocalIp, node.LocalMac = uint32(uplink.Ifindex), maps.AddressOf(uplink.IP), uplink.MAC
+	node.VxlanPort, node.UplinkShared, node.UnderlayIpv6 = uplink.Port, uplink.Shared, uplink.IP.Is6()
 	return s.fastPath.writeNode()
+}
+
+// SetDVRMACs says under which MACs the nodes send what they have routed. Nil is for a node without distributed
+// routing. It reports whether a MAC has gone or changed, and the caller then renews the segments' slots.
+func (s *Switch) SetDVRMACs(macs *model.DVRMACs) (changed bool, err error) {
+	node, entries := &s.fastPath.node, map[bpf.ShuntDvrMacKey]bool{}
+	old := node.DvrMac
+	if node.Distributed, node.DvrMac = macs != nil, (model.MAC{}); macs != nil {
+		node.DvrMac = macs.Local
+		for _, mac := range macs.Remote {
+			entries[bpf.ShuntDvrMacKey{Mac: mac}] = true
+		}
+	}
+	changed, err = s.dvrMACs.set(struct{}{}, entries)
+	return changed || node.DvrMac != old, errors.Join(err, s.fastPath.writeNode())
 }
 
 // AllowTCP says whether TCP flows may get leases.
@@ -83,8 +97,8 @@ func (s *Switch) SetNetwork(id model.NetworkID, entries maps.NetworkEntries) (mo
 // SetPeer adds or removes a tunnel peer. Leases of a removed one run on until their segment's slot is renewed.
 func (s *Switch) SetPeer(peer netip.Addr, present bool) error {
 	entries := map[bpf.ShuntPeerKey]bool{}
-	if present && peer.Is4() {
-		entries[bpf.ShuntPeerKey{Address: peer.As4()}] = true
+	if present {
+		entries[bpf.ShuntPeerKey{Address: maps.AddressOf(peer)}] = true
 	}
 	_, err := s.peers.set(peer, entries)
 	return err

@@ -18,7 +18,7 @@ var (
 
 func TestOnlyAConfirmedFlowHits(t *testing.T) {
 	forEachHook(t, func(t *testing.T, hook Hook) {
-		for _, p := range []packet{localUDP, localTCP} {
+		for _, p := range []packet{localUDP, localTCP, localUDP.v6(), localTCP.v6()} {
 			r := newRig(t, hook)
 			r.misses(r.red1, p, "unconfirmed")
 			r.establish(r.red1, p.next(), r.red2, p.next())
@@ -124,7 +124,7 @@ func TestTheSlowPathKeeps(t *testing.T) {
 		{"service_port", localUDP.with(func(p *packet) { p.port = 67 }).bytes()},
 		{"service_port", localTCP.with(func(p *packet) { p.port = 21 }).bytes()},
 		{"unknown_destination", packet{from: vm1, to: at(99, "10.0.0.99")}.bytes()},
-		{"not_ipv4", flip(localUDP.bytes(), 12)},
+		{"not_ip", flip(localUDP.bytes(), 12)},
 		{"malformed", flip(localUDP.bytes(), 24)}, // the IP checksum
 		{"malformed", flip(localUDP.bytes(), 39)}, // the UDP length
 		{"malformed", flip(localTCP.bytes(), 46)}, // the TCP header length
@@ -266,6 +266,24 @@ func TestRemoteMACsAreLearnedWithoutL2Population(t *testing.T) {
 	// The MAC turns up behind a local port.
 	r.misses(r.redOpen, remoteUDP.reply(), "unconfirmed")
 	r.misses(r.red2, packet{from: vm2, to: remote}, "unknown_destination")
+}
+
+func TestDSCPMarking(t *testing.T) {
+	forEachHook(t, func(t *testing.T, hook Hook) {
+		r := newRig(t, hook)
+		r.red.Ports[0].QoS = model.QoS{MarkDSCP: true, DSCP: 26}
+		r.write(r.red)
+		withTOS := func(p packet, tos uint8) packet { return p.with(func(p *packet) { p.tos = tos }) }
+		for _, p := range []packet{localUDP, localTCP.v6()} {
+			r.misses(r.red1, p, "unconfirmed")
+			r.sent(r.red2, p)
+			r.establish(r.red1, p, r.red2, withTOS(p, 26<<2))
+			r.hits(r.red1, withTOS(p, 2), r.red2, withTOS(p, 26<<2|2))
+			r.establish(r.red1, withTOS(p, 46<<2), r.red2, withTOS(p, 26<<2))
+			r.establish(r.red2, p.reply(), r.red1, p.reply())
+		}
+		r.establish(r.red1, remoteUDP, r.uplink, withTOS(remoteUDP, 26<<2).through(toPeer))
+	})
 }
 
 func TestVLANNetwork(t *testing.T) {

@@ -33,7 +33,7 @@ func TestOwnersOfMACs(t *testing.T) {
 		macKey(red, mac(2)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: 12},
 		macKey(red, mac(3)): {Kind: bpf.ShuntOwnerKindOWNER_ROUTER},
 		macKey(red, mac(4)): {Kind: bpf.ShuntOwnerKindOWNER_SLOW},
-		macKey(red, mac(5)): {Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: peer.As4()},
+		macKey(red, mac(5)): {Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: AddressOf(peer)},
 		macKey(red, mac(9)): {Kind: bpf.ShuntOwnerKindOWNER_SLOW},
 	}
 	for range 2 {
@@ -44,15 +44,16 @@ func TestOwnersOfMACs(t *testing.T) {
 	}
 }
 
-func TestSourcesAreIPv4AndBounded(t *testing.T) {
+func TestSourcesAreMaskedAndBounded(t *testing.T) {
 	port := &model.Port{MAC: mac(1), IPs: []netip.Addr{netip.MustParseAddr("2001:db8::1")}}
 	for i := range 40 {
 		port.AddressPairs = append(port.AddressPairs, model.AddressPair{MAC: mac(2), Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(i), 3, 4}), 20)})
 	}
 	device := CompileNetwork(Network{Ports: []Port{{Port: port, Filtered: true, Device: &Attachment{Ifindex: 7}}}}).Devices[7]
-	first := device.Sources[0]
+	own, pair := device.Sources[0], device.Sources[1]
 	if device.AnySource || int(device.SourceCount) != len(device.Sources) ||
-		first.Address != [4]byte{10, 0, 0, 0} || first.Mask != [4]byte{255, 255, 240, 0} || first.Mac != mac(2) {
+		!own.Ipv6 || own.Address != port.IPs[0].As16() || own.Mask[15] != 255 || own.Mac != mac(1) ||
+		pair.Ipv6 || pair.Address != (Address{10}) || pair.Mask != (Address{255, 255, 240}) || pair.Mac != mac(2) {
 		t.Fatalf("got %+v", device)
 	}
 }
@@ -71,11 +72,12 @@ func TestRoutesLeaveByThePortOfTheirNextHop(t *testing.T) {
 	}
 	got := map[string]model.MAC{}
 	for key, route := range CompileRouter(router, 5, true).Routes {
-		got[netip.PrefixFrom(netip.AddrFrom4(key.Destination), int(key.PrefixLength)-32).String()] = route.Port.Mac
+		got[netip.PrefixFrom(decodeAddress(key.Destination, key.Ipv6 != 0), int(key.PrefixLength)-32).String()] = route.Port.Mac
 	}
 	want := map[string]model.MAC{
 		"10.0.0.0/24": mac(1), "172.16.0.0/12": mac(1),
 		"0.0.0.0/0": mac(4), "203.0.113.0/24": mac(4), "198.51.100.0/24": mac(4),
+		"2001:db8::/64": mac(3), "2001:db8:1::/48": mac(3), "::/0": mac(4),
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Fatal(diff)

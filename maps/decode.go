@@ -82,15 +82,20 @@ type Passage struct {
 
 // DecodeReset reads an entry of the map "resets".
 func DecodeReset(key bpf.ShuntFlowKey, value bpf.ShuntReset) Reset {
-	in, out := key.Tuple, value.Output
 	return Reset{
 		Time:   time.Duration(value.Time),
-		In:     Passage{NetworkKey(value.InputNetwork), endpoint(in.Source, in.SourcePort), endpoint(in.Destination, in.DestinationPort)},
-		Out:    Passage{NetworkKey(value.OutputNetwork), endpoint(out.Source, out.SourcePort), endpoint(out.Destination, out.DestinationPort)},
+		In:     decodePassage(value.InputNetwork, key.Tuple),
+		Out:    decodePassage(value.OutputNetwork, value.Output),
 		Router: Slot(value.RouterSlot),
 	}
 }
 
-func endpoint(address [4]byte, port uint16) netip.AddrPort {
-	return netip.AddrPortFrom(netip.AddrFrom4(address), port)
+func decodePassage(network uint64, tuple bpf.ShuntTuple) Passage {
+	source, destination := decodeEndpoints(tuple)
+	return Passage{NetworkKey(network), source, destination}
+}
+
+func decodeEndpoints(tuple bpf.ShuntTuple) (source, destination netip.AddrPort) {
+	return netip.AddrPortFrom(decodeAddress(tuple.Source, tuple.Ipv6), tuple.SourcePort),
+		netip.AddrPortFrom(decodeAddress(tuple.Destination, tuple.Ipv6), tuple.DestinationPort)
 }

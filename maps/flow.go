@@ -18,8 +18,8 @@ type Place struct {
 const vlanIDMask = 0x0fff
 
 func (p Place) entry() bpf.ShuntPlace {
-	if p.Peer.Is4() {
-		return bpf.ShuntPlace{Segment: uint32(p.Segment), Peer: p.Peer.As4()}
+	if p.Peer.IsValid() {
+		return bpf.ShuntPlace{Segment: uint32(p.Segment), Peer: AddressOf(p.Peer)}
 	}
 	return bpf.ShuntPlace{Ifindex: uint32(p.Ifindex), Segment: uint32(p.Segment)}
 }
@@ -41,18 +41,19 @@ type Explanation struct {
 	Leased bool
 }
 
-// CompileProbe returns the input of the program shunt_explain, or false if the probe is not IPv4.
-func CompileProbe(p Probe) (probe bpf.ShuntProbe, ok bool) {
-	if !p.Source.Addr().Is4() || !p.Destination.Addr().Is4() {
-		return probe, false
+// CompileProbe returns the input of the program shunt_explain.
+func CompileProbe(p Probe) bpf.ShuntProbe {
+	return bpf.ShuntProbe{
+		Output: p.Output.entry(),
+		Key: bpf.ShuntFlowKey{
+			Input: p.Input.entry(), SourceMac: p.SourceMAC, DestinationMac: p.DestinationMAC,
+			Tuple: bpf.ShuntTuple{
+				Source: AddressOf(p.Source.Addr()), SourcePort: p.Source.Port(),
+				Destination: AddressOf(p.Destination.Addr()), DestinationPort: p.Destination.Port(),
+				Protocol: uint8(p.Protocol), Ipv6: p.Source.Addr().Is6(),
+			},
+		},
 	}
-	probe.Output = p.Output.entry()
-	probe.Key = bpf.ShuntFlowKey{Input: p.Input.entry(), SourceMac: p.SourceMAC, DestinationMac: p.DestinationMAC}
-	tuple := &probe.Key.Tuple
-	tuple.Source, tuple.SourcePort = p.Source.Addr().As4(), p.Source.Port()
-	tuple.Destination, tuple.DestinationPort = p.Destination.Addr().As4(), p.Destination.Port()
-	tuple.Protocol = uint8(p.Protocol)
-	return probe, true
 }
 
 // DecodeExplanation reads the result of the program shunt_explain.
@@ -86,18 +87,19 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 			Input:     Place{Ifindex: Ifindex(key.Input.Ifindex), Segment: model.SegmentID(key.Input.Segment & vlanIDMask)},
 			Output:    Place{Ifindex: Ifindex(plan.Ifindex), Segment: model.SegmentID(plan.VlanTag & vlanIDMask)},
 			SourceMAC: key.SourceMac, DestinationMAC: key.DestinationMac, Protocol: model.Protocol(key.Tuple.Protocol),
-			Source:      endpoint(key.Tuple.Source, key.Tuple.SourcePort),
-			Destination: endpoint(key.Tuple.Destination, key.Tuple.DestinationPort),
 		},
-		DSCP: key.Tuple.Dscp, Routed: plan.Routed, Packets: entry.Packets, Bytes: entry.Bytes,
+		DSCP: key.Tuple.Dscp, Routed: plan.Hops > 0, Packets: entry.Packets, Bytes: entry.Bytes,
 	}
+	flow.Source, flow.Destination = decodeEndpoints(key.Tuple)
 	if key.Input.Ifindex == 0 {
-		flow.Input = Place{Segment: model.SegmentID(key.Input.Segment), Peer: netip.AddrFrom4(key.Input.Peer)}
+		flow.Input = Place{Segment: model.SegmentID(key.Input.Segment), Peer: decodePeer(key.Input.Peer)}
 	}
 	if plan.Tunnelled {
-		flow.Output = Place{Segment: model.SegmentID(plan.Tunnel.Vni), Peer: netip.AddrFrom4(plan.Tunnel.Destination)}
+		flow.Output = Place{Segment: model.SegmentID(plan.Tunnel.Vni), Peer: decodePeer(plan.Tunnel.Destination)}
 	}
-	if plan.Routed {
+	if flow.Routed && key.Tuple.Ipv6 {
+		flow.NewSource, flow.NewDestination = flow.Source.Addr(), flow.Destination.Addr()
+	} else if flow.Routed {
 		flow.NewSource, flow.NewDestination = netip.AddrFrom4(plan.Rewrite.Source), netip.AddrFrom4(plan.Rewrite.Destination)
 	}
 	return flow

@@ -75,12 +75,13 @@ func CompileNetwork(network Network) NetworkEntries {
 		entries.Segments[segment] = exit.entry(key)
 	}
 
+	gateways := gatewaysOf(network.Ports)
 	for _, port := range network.Ports {
 		if port.Device != nil {
 			entries.Devices[port.Device.Ifindex] = port.device(key)
 		}
 		for mac := range port.macs() {
-			owner := port.owner()
+			owner := port.owner(gateways)
 			// Ports that share a MAC, as VRRP routers do, leave it to OVS to know which of them has it.
 			if _, shared := entries.MACs[macKey(key, mac)]; shared {
 				owner = bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_SLOW}
@@ -90,8 +91,8 @@ func CompileNetwork(network Network) NetworkEntries {
 	}
 	for _, remote := range network.Remotes {
 		// During a migration a port is both here and there. OVS prefers the local one.
-		if _, local := entries.MACs[macKey(key, remote.MAC)]; !local && remote.Peer.Is4() {
-			entries.MACs[macKey(key, remote.MAC)] = bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: remote.Peer.As4()}
+		if _, local := entries.MACs[macKey(key, remote.MAC)]; !local {
+			entries.MACs[macKey(key, remote.MAC)] = bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: AddressOf(remote.Peer)}
 		}
 	}
 	return entries
@@ -113,10 +114,10 @@ func (p Port) macs() map[model.MAC]bool {
 	return macs
 }
 
-func (p Port) owner() bpf.ShuntOwner {
+func (p Port) owner(gateways gateways) bpf.ShuntOwner {
 	switch {
 	case p.Device != nil:
-		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: uint32(p.Device.Ifindex)}
+		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: uint32(p.Device.Ifindex), GatewayMacs: gateways.macsFor(p.IPs)}
 	case p.Transit:
 		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_ROUTER}
 	default:
@@ -124,20 +125,19 @@ func (p Port) owner() bpf.ShuntOwner {
 	}
 }
 
-// device lists the port's first IPv4 sources. Packets from those that do not fit take the slow path.
+// device lists the port's first sources. Packets from those that do not fit take the slow path.
 func (p Port) device(network NetworkKey) bpf.ShuntDevice {
-	device := bpf.ShuntDevice{Attachment: p.Device.entry(network), AnySource: !p.Filtered}
+	device := bpf.ShuntDevice{Attachment: p.Device.entry(network), AnySource: !p.Filtered, Marks: p.QoS.MarkDSCP, Dscp: p.QoS.DSCP}
 	if device.AnySource {
 		return device
 	}
 	for _, source := range p.Sources() {
-		if !source.Prefix.Addr().Is4() || int(device.SourceCount) == len(device.Sources) {
-			continue
+		if int(device.SourceCount) == len(device.Sources) {
+			break
 		}
-		entry := &device.Sources[device.SourceCount]
-		entry.Address = source.Prefix.Masked().Addr().As4()
-		entry.Mask = [4]byte(net.CIDRMask(source.Prefix.Bits(), 32))
-		entry.Mac = source.MAC
+		entry, first := &device.Sources[device.SourceCount], source.Prefix.Masked().Addr()
+		entry.Address, entry.Ipv6, entry.Mac = AddressOf(first), first.Is6(), source.MAC
+		copy(entry.Mask[:], net.CIDRMask(source.Prefix.Bits(), first.BitLen()))
 		device.SourceCount++
 	}
 	return device

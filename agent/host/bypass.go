@@ -45,7 +45,7 @@ func AssignsHelpers() bool {
 
 // TCPConnection names a conntrack entry by a segment that was sent in either of its directions.
 type TCPConnection struct {
-	Zone                model.LocalVLAN
+	Zone                model.Zone
 	Source, Destination netip.AddrPort
 }
 
@@ -86,17 +86,21 @@ func (n *Node) ExpireConnections(id model.RouterID, connections []TCPConnection)
 
 // expiry is written by hand because netlink.ConntrackUpdate cannot name a zone, and overwrites the mark.
 func (c TCPConnection) expiry() *nl.NetlinkRequest {
+	family, source, destination := uint8(unix.AF_INET), nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
+	if c.Source.Addr().Is6() {
+		family, source, destination = unix.AF_INET6, nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
+	}
 	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
 	addresses := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
-	addresses.AddRtAttr(nl.CTA_IP_V4_SRC, c.Source.Addr().AsSlice())
-	addresses.AddRtAttr(nl.CTA_IP_V4_DST, c.Destination.Addr().AsSlice())
+	addresses.AddRtAttr(source, c.Source.Addr().AsSlice())
+	addresses.AddRtAttr(destination, c.Destination.Addr().AsSlice())
 	ports := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
 	ports.AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_TCP})
 	ports.AddRtAttr(nl.CTA_PROTO_SRC_PORT, nl.BEUint16Attr(c.Source.Port()))
 	ports.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(c.Destination.Port()))
 
 	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_ACK)
-	request.AddData(&nl.Nfgenmsg{NfgenFamily: unix.AF_INET, Version: nl.NFNETLINK_V0})
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
 	request.AddData(tuple)
 	request.AddData(nl.NewRtAttr(nl.CTA_ZONE, nl.BEUint16Attr(uint16(c.Zone))))
 	request.AddData(nl.NewRtAttr(nl.CTA_TIMEOUT, nl.BEUint32Attr(resetTimeout)))

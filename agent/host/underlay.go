@@ -15,6 +15,8 @@ type Device struct {
 	Index int
 	MTU   int
 	MAC   model.MAC
+	// Master is the index of the bridge or bond that the device is in, or zero.
+	Master int
 }
 
 // DeviceWithAddress returns the device that holds addr.
@@ -51,7 +53,7 @@ func describeDevice(link netlink.Link, err error) (Device, error) {
 	if attrs.EncapType != "ether" || len(attrs.HardwareAddr) != len(model.MAC{}) {
 		return Device{}, fmt.Errorf("%s is not an Ethernet device", attrs.Name)
 	}
-	return Device{Name: attrs.Name, Index: attrs.Index, MTU: attrs.MTU, MAC: model.MAC(attrs.HardwareAddr)}, nil
+	return Device{Name: attrs.Name, Index: attrs.Index, MTU: attrs.MTU, MAC: model.MAC(attrs.HardwareAddr), Master: attrs.MasterIndex}, nil
 }
 
 // UnderIPsec reports whether an IPsec policy covers traffic from or to addr. A kernel without IPsec has none.

@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"slices"
 	"time"
 
 	"shunt/agent/host"
 	"shunt/agent/model"
 	"shunt/loader"
-	"shunt/maps"
 )
 
 const (
@@ -28,6 +26,7 @@ type accelerator struct {
 	settings model.FastPathSettings
 	board    fastBoard
 	ticks    <-chan time.Time
+	links    host.LinkWatch
 
 	// programs is nil while none are loaded; loadAt is then when to try.
 	programs *loader.FastPath
@@ -53,6 +52,7 @@ type fastState struct {
 	networks map[model.NetworkID]*fastNetwork
 	// portSwitches has the ports that an operator has switched one by one.
 	portSwitches map[model.PortID]bool
+	dvrMACs      *model.DVRMACs
 	// transitCut says that a router's port has been taken from the maps since routed leases were last ended.
 	transitCut bool
 }
@@ -75,6 +75,7 @@ func (f *accelerator) letGo(reason string) {
 	if f.programs != nil {
 		f.programs.Close()
 	}
+	f.links.Close()
 	f.programs, f.compiled = nil, nil
 }
 
@@ -179,7 +180,7 @@ func (f *accelerator) write(ctx context.Context) error {
 		}
 	}
 	f.dirtyPorts = nil
-	if err := errors.Join(f.updatePeers(), f.updateNetworks()); err != nil {
+	if err := errors.Join(f.updatePeers(), f.updateDVRMACs(), f.updateNetworks()); err != nil {
 		return err
 	}
 	if f.updateHooks(ctx); !f.idle() {
@@ -207,7 +208,7 @@ func (f *accelerator) tick() {
 	}
 	resets, err := f.compiled.maps.Resets()
 	f.expire(resets)
-	f.check(errors.Join(err, f.compiled.maps.KeepAlive(), f.followKillSwitch()))
+	f.check(errors.Join(err, f.compiled.maps.KeepAlive(), f.followKillSwitch(), f.followTaps()))
 }
 
 // checkDrift has the next passes look for what changes without an event: pins, hooks, addresses and IPsec policies.
@@ -222,27 +223,4 @@ func (f *accelerator) checkDrift() {
 	}
 	f.surveyDue = true
 	f.compiled.hooks.checkAll()
-}
-
-// expire shortens the life of reset connections. The userspace datapath's conntrack believes an RST by itself.
-func (f *accelerator) expire(resets []maps.Reset) {
-	a := f.agent
-	if len(resets) == 0 || a.settings.Firewall != model.OVSFirewall || a.settings.OVS.Datapath != model.KernelDatapath {
-		return
-	}
-	zones := map[maps.NetworkKey]model.LocalVLAN{}
-	for _, n := range a.networks {
-		zones[maps.KeyOf(n.id)] = n.VLAN
-	}
-	var connections []host.TCPConnection
-	for _, reset := range resets {
-		for _, passage := range slices.Compact([]maps.Passage{reset.In, reset.Out}) {
-			if zone, known := zones[passage.Network]; known {
-				connections = append(connections, host.TCPConnection{Zone: zone, Source: passage.Source, Destination: passage.Destination})
-			}
-		}
-	}
-	if err := host.ExpireConnections(connections); err != nil {
-		a.log.Warn("reset connections stay in conntrack until they time out", "error", err)
-	}
 }

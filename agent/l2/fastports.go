@@ -3,7 +3,6 @@ package l2
 import (
 	"cmp"
 	"errors"
-	"fmt"
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
@@ -14,6 +13,7 @@ import (
 type fastPort struct {
 	maps.Port
 	network model.NetworkID
+	sources []model.AddressPair
 	// live says that the device's slot has a generation.
 	live bool
 }
@@ -65,7 +65,7 @@ func (f *accelerator) updatePort(id model.PortID) (err error) {
 	revoking := f.agent.revocations.has(id)
 	if p != nil && p.network != nil {
 		filtered := f.agent.settings.Firewall != model.NoFirewall && p.answer.Filtered()
-		entry = &fastPort{Port: maps.Port{Port: p.answer, Filtered: filtered}, network: p.network.id}
+		entry = &fastPort{Port: maps.Port{Port: p.answer, Filtered: filtered}, network: p.network.id, sources: p.answer.Sources()}
 		s.ports[id] = entry
 		s.hooks.notePolicing(p.device)
 		f.fastNetwork(entry.network).ports.add(entry)
@@ -76,7 +76,10 @@ func (f *accelerator) updatePort(id model.PortID) (err error) {
 		case p.answer.BelongsToRouter():
 			entry.Transit = !revoking
 		default:
-			want = maps.Attachment{Ifindex: maps.Ifindex(p.device.Index), MTU: p.device.MTU}
+			var noInput error
+			if want, noInput = inputOf(p); noInput != nil {
+				status.Reason = noInput.Error()
+			}
 		}
 		if status.Reason == "" && revoking {
 			status.Reason = "its policy is changing"
@@ -130,12 +133,12 @@ func (f *accelerator) portObstacle(p *port) string {
 		return `only ports chosen by "shunt fastpath on --port" are accelerated`
 	case len(f.agent.networksByID[p.network.id]) > 1:
 		return "its network reaches this node by several segments"
-	case p.answer.BelongsToRouter():
-		return ""
-	case !isKernelDevice(p.device):
-		return fmt.Sprintf("OVS interfaces of type %s have no hook", p.device.Type)
-	case p.device.Index == 0 || p.device.MTU == 0:
-		return "OVS does not know its device yet"
+	case p.answer.QoS.Limited():
+		return "its QoS policy has a rate limit or a minimum bandwidth"
+	case p.answer.Incoming:
+		return "its VM is migrating to this node"
+	case isTrunkPatch(p.device):
+		return "it is part of a trunk"
 	default:
 		return ""
 	}
@@ -164,7 +167,10 @@ func (f *accelerator) updateNetwork(id model.NetworkID) (err error) {
 	var way exit
 	if segments := f.agent.networksByID[id]; len(segments) == 1 {
 		for n := range segments {
-			compiled.Segment, way = n.Segment, s.survey.exits[n.bridge]
+			compiled.Segment = n.Segment
+			if tunnelObstacle(n.Segment.Type) == "" {
+				way = s.survey.exits[n.bridge]
+			}
 			if n.bridge != nil && n.bridge == f.agent.tunnel {
 				compiled.Remotes = f.agent.forwardingOf(n).Remotes
 			}
@@ -198,14 +204,27 @@ func (f *accelerator) updatePeers() error {
 		}
 	}
 	if f.dirtyPeers = nil; removed {
-		return f.endTunnelLeases()
+		return f.endExitLeases()
 	}
 	return nil
 }
 
-func (f *accelerator) endTunnelLeases() error {
+func (f *accelerator) updateDVRMACs() error {
+	s, now := f.compiled, f.agent.desired.dvrMACs
+	if s.dvrMACs == now {
+		return nil
+	}
+	s.dvrMACs = now
+	if changed, err := s.maps.SetDVRMACs(now); err != nil || !changed {
+		return err
+	}
+	return f.endExitLeases()
+}
+
+// endExitLeases ends the leases of all flows that enter or leave the node.
+func (f *accelerator) endExitLeases() error {
 	for _, n := range f.compiled.networks {
-		if n.exit != nil && n.exit.Ifindex == 0 {
+		if n.exit != nil {
 			if err := f.compiled.maps.Renew(n.exit.Slot); err != nil {
 				return err
 			}

@@ -78,7 +78,7 @@ func (f *accelerator) updateSurvey(ctx context.Context) error {
 	}
 	err := errors.Join(s.maps.SetUplink(now.uplink), s.maps.AllowTCP(now.tcp))
 	if err == nil && now.uplink != old.uplink {
-		return f.endTunnelLeases()
+		return f.endExitLeases()
 	}
 	return err
 }
@@ -143,17 +143,12 @@ func interfaceObstacle(iface ovs.Interface) string {
 	}
 }
 
-func (f *accelerator) tuneConntrack(ctx context.Context) error {
-	a := f.agent
-	switch {
-	case a.settings.Firewall != model.OVSFirewall:
-		return nil
-	case a.settings.OVS.Datapath == model.UserspaceDatapath:
-		_, err := a.switchd.Call(ctx, "dpctl/ct-disable-tcp-seq-chk", "netdev@ovs-netdev")
-		return err
-	default:
-		return host.TolerateBypass(false)
+// tunnelObstacle says why networks of a type reach other nodes through OVS, whatever the underlay.
+func tunnelObstacle(kind model.NetworkType) string {
+	if kind.Tunnelled() && kind != model.NetworkVXLAN {
+		return fmt.Sprintf("%s networks between nodes: of the tunnel types only VXLAN is accelerated", kind)
 	}
+	return ""
 }
 
 func (f *accelerator) surveyExits(s *survey) {
@@ -172,7 +167,12 @@ func (f *accelerator) surveyExits(s *survey) {
 		ifindex := maps.Ifindex(nic.Index)
 		s.exits[b], s.devices[ifindex] = exit{maps.Attachment{Ifindex: ifindex, MTU: nic.MTU}, ifindex}, loader.PortRole
 	}
-	if a.tunnel != nil {
+	for _, kind := range a.settings.Tunnels.Types {
+		if reason := tunnelObstacle(kind); reason != "" {
+			s.limits = append(s.limits, reason)
+		}
+	}
+	if slices.Contains(a.settings.Tunnels.Types, model.NetworkVXLAN) {
 		if err := f.surveyUplink(s, interfaces); err != nil {
 			s.limits = append(s.limits, "VXLAN: "+err.Error())
 		}
@@ -202,14 +202,23 @@ func (s *survey) nicOf(bridge string, interfaces []ovs.Interface) (ovs.Interface
 	}
 }
 
+// nicBehind returns the NIC by which an internal port's frames reach the wire as they are.
+func (s *survey) nicBehind(internal ovs.Interface, interfaces []ovs.Interface) (ovs.Interface, error) {
+	if reason := interfaceObstacle(internal); reason != "" {
+		return ovs.Interface{}, errors.New(reason)
+	}
+	if internal.Port.Tag != 0 {
+		return ovs.Interface{}, fmt.Errorf("OVS tags the traffic of %s", internal.Name)
+	}
+	return s.nicOf(internal.Bridge, interfaces)
+}
+
 func (f *accelerator) surveyUplink(s *survey, interfaces []ovs.Interface) error {
 	a := f.agent
 	tunnels := a.settings.Tunnels
 	switch {
 	case s.copying[a.tunnel.name] != "":
 		return errors.New(s.copying[a.tunnel.name])
-	case !tunnels.LocalIP.Is4():
-		return errors.New("local_ip is not an IPv4 address")
 	case tunnels.Checksum:
 		return errors.New("tunnel_csum is set")
 	case host.UnderIPsec(tunnels.LocalIP):
@@ -221,20 +230,25 @@ func (f *accelerator) surveyUplink(s *survey, interfaces []ovs.Interface) error 
 	}
 	ifindex, mtu := maps.Ifindex(holder.Index), holder.MTU
 	if iface, _ := a.db.Interface(holder.Name); iface.Type == "internal" {
-		nic, err := s.nicOf(iface.Bridge, interfaces)
-		if err != nil {
+		nic, err := s.nicBehind(iface, interfaces)
+		switch {
+		case err == nil:
+			ifindex, mtu = maps.Ifindex(nic.Index), min(mtu, nic.MTU)
+		// The userspace datapath's tunnels never pass the port's device.
+		case a.settings.OVS.Datapath != model.KernelDatapath || isPoliced(iface):
 			return err
 		}
-		if iface.Port.Tag != 0 {
-			return fmt.Errorf("OVS tags the traffic of %s", iface.Name)
-		}
-		ifindex, mtu = maps.Ifindex(nic.Index), min(mtu, nic.MTU)
+		// Otherwise the hooks go on the port itself, and its bridge goes on doing whatever it does.
 	}
 
+	wider := 0
+	if tunnels.LocalIP.Is6() {
+		wider = 20
+	}
 	port := cmp.Or(tunnels.VXLANPort, defaultVXLANPort)
 	_, shared := s.devices[ifindex]
 	s.uplink = loader.Uplink{Ifindex: ifindex, IP: tunnels.LocalIP, MAC: holder.MAC, Port: port, Shared: shared}
-	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - model.VXLANOverhead}, ifindex}, loader.UplinkRole
+	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - model.VXLANOverhead - wider}, ifindex}, loader.UplinkRole
 	// OVS makes this device with the first tunnel port, and only on the kernel datapath.
 	if device, err := host.DeviceNamed(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && a.settings.OVS.Datapath == model.KernelDatapath {
 		s.devices[maps.Ifindex(device.Index)] = loader.TunnelRole

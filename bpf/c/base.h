@@ -9,6 +9,7 @@
 #include <linux/if_ether.h>
 #include <linux/in.h>
 #include <linux/ip.h>
+#include <linux/ipv6.h>
 #include <linux/pkt_cls.h>
 #include <linux/tcp.h>
 #include <linux/udp.h>
@@ -22,9 +23,24 @@
 #define READ_ONCE(x) (*(const volatile typeof(x) *)&(x))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-/* Addresses are arrays of bytes so that bpftool prints them legibly. Every one is aligned for these accessors. */
+/*
+ * Addresses are arrays of bytes so that bpftool prints them legibly. Every one is aligned for these accessors. Where
+ * there is room for IPv6, an IPv4 address takes the first four bytes and the rest is zero.
+ */
 #define IP(bytes) (*(__be32 *)(bytes))
+#define WORD(bytes, i) (((__u64 *)(bytes))[i])
 #define WORDS(object) (sizeof(object) / sizeof(__u64))
+
+INLINE bool address_equal(const void *a, const void *b)
+{
+	return WORD(a, 0) == WORD(b, 0) && WORD(a, 1) == WORD(b, 1);
+}
+
+INLINE void address_copy(void *to, const void *from)
+{
+	WORD(to, 0) = WORD(from, 0);
+	WORD(to, 1) = WORD(from, 1);
+}
 
 INLINE bool mac_equal(const __u8 *a, const __u8 *b)
 {
@@ -46,6 +62,24 @@ INLINE void macs_copy(void *to, const void *from)
 	UNROLLED
 	for (int i = 0; i < 3; i++)
 		((__u32 *)to)[i] = ((const __u32 *)from)[i];
+}
+
+INLINE __be16 ethertype_of(bool ipv6)
+{
+	return ipv6 ? bpf_htons(ETH_P_IPV6) : bpf_htons(ETH_P_IP);
+}
+
+INLINE void write_ethernet(struct ethhdr *eth, const void *macs, __be16 protocol)
+{
+	macs_copy(eth, macs);
+	eth->h_proto = protocol;
+}
+
+INLINE bool mac_is_zero(const __u8 *mac)
+{
+	const __u16 *x = (const __u16 *)mac;
+
+	return !(x[0] | x[1] | x[2]);
 }
 
 INLINE bool mac_is_group(const __u8 *mac)

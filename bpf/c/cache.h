@@ -2,11 +2,11 @@
 /* The flow cache: what the slow path was seen to do with a flow, and for how long that may be repeated. */
 #pragma once
 
-#include "parse.h"
 #include "router.h"
 #include "seal.h"
+#include "vxlan.h"
 
-/* What a router did to the flow. */
+/* What the slow path changed in the flow's packets. The tickets are for routed flows, the addresses for IPv4. */
 struct rewrite {
 	struct ticket router;
 	__u32 transit_generation;
@@ -14,21 +14,6 @@ struct rewrite {
 	__u8 source_mac[6];
 	__u8 source[4];
 	__u8 destination[4];
-};
-
-/* The outer headers that the slow path wrote. */
-struct tunnel {
-	__u8 destination_mac[6];
-	__u8 source_mac[6];
-	__u8 source[4];
-	__u8 destination[4];
-	__u32 vni;
-	__u16 source_port;
-	__u16 destination_port;
-	__u8 dscp;
-	__u8 ttl;
-	bool dont_fragment;
-	__u8 zero;
 };
 
 struct plan {
@@ -39,9 +24,12 @@ struct plan {
 	__u32 ifindex;
 	__u32 mtu;
 	__u16 vlan_tag;
-	bool routed;
+	bool rewrites;
 	bool tunnelled;
-	__u32 zero;
+	/* The number of namespaces that route the flow. */
+	__u8 hops;
+	__u8 dscp;
+	__u16 zero;
 	struct rewrite rewrite;
 	struct tunnel tunnel;
 };
@@ -72,12 +60,30 @@ struct {
 	__type(value, struct flow);
 } flows SEC(".maps");
 
+/* Says whether the second word of any address is in use. Most flows are spared those words. */
+INLINE bool key_is_wide(const struct flow_key *key)
+{
+	return key->tuple.ipv6 | WORD(key->input.peer, 1);
+}
+
+/* The ports, the protocol and the IP version: the key's last word without its DSCP. */
+INLINE __u64 key_transport(const struct flow_key *key)
+{
+	return WORD(&key->tuple.source_port, 0) & ~(0xffULL << 40);
+}
+
+_Static_assert(offsetof(struct tuple, dscp) - offsetof(struct tuple, source_port) == 5, "key_transport hides the DSCP");
+
 /* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
 INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
 {
-	__u64 ports = *(const __u32 *)&key->tuple.source_port;
+	__u64 hash = mix_words(mix_words(node->seed, &key->input, 2), key->destination_mac, 2);
 
-	return mix(mix_words(node->seed, key, WORDS(*key) - 1), ports << 8 | key->tuple.protocol);
+	hash = mix(mix(hash, WORD(key->tuple.source, 0)), WORD(key->tuple.destination, 0));
+	if (key_is_wide(key))
+		hash = mix(mix(mix(hash, WORD(key->input.peer, 1)), WORD(key->tuple.source, 1)),
+			   WORD(key->tuple.destination, 1));
+	return mix(hash, key_transport(key));
 }
 
 INLINE struct flow *flow_at(__u64 hash, __u32 way)
@@ -103,7 +109,7 @@ INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
 INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
 {
 	hash = copy_sealed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
-	if (READ_ONCE(to->routed))
+	if (READ_ONCE(to->rewrites))
 		hash = copy_sealed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
 	if (READ_ONCE(to->tunnelled))
 		hash = copy_sealed(hash, &to->tunnel, &from->tunnel, WORDS(to->tunnel));
@@ -124,8 +130,8 @@ INLINE bool flow_leased(const struct flow *flow, __u64 hash, const struct flow_k
 		return false;
 	if (!ticket_valid(&generations, &plan->input) || !ticket_valid(&generations, &plan->output))
 		return false;
-	return !plan->routed || (ticket_valid(&router_generations, &plan->rewrite.router) &&
-				 generation_in(&generations, SLOT_TRANSIT) == plan->rewrite.transit_generation);
+	return !plan->hops || (ticket_valid(&router_generations, &plan->rewrite.router) &&
+			       generation_in(&generations, SLOT_TRANSIT) == plan->rewrite.transit_generation);
 }
 
 /* Stores a lease. A running one is never evicted, so a guest that opens many flows displaces nobody. */
@@ -162,9 +168,7 @@ INLINE bool flow_end(__u64 hash, const struct flow_key *key)
 		struct flow *flow = flow_at(hash, way);
 
 		if (flow && words_equal(&flow->key, key, WORDS(*key) - 1) &&
-		    flow->key.tuple.source_port == key->tuple.source_port &&
-		    flow->key.tuple.destination_port == key->tuple.destination_port &&
-		    flow->key.tuple.protocol == key->tuple.protocol) {
+		    key_transport(&flow->key) == key_transport(key)) {
 			flow->plan.expires = 0;
 			remembered = true;
 		}

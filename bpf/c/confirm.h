@@ -4,23 +4,22 @@
 
 #include "note.h"
 
-INLINE void copy_tunnel(struct tunnel *tunnel, const struct ethhdr *eth, const struct vxlan_outer *outer)
+/* Says whether the sent packet has the MACs that were predicted. A router chooses the destination itself. */
+INLINE bool macs_as_predicted(const struct node *node, const struct prediction *prediction,
+			      const struct flow_key *sent, bool to_port)
 {
-	macs_copy(tunnel->destination_mac, eth);
-	IP(tunnel->source) = outer->ip.saddr;
-	IP(tunnel->destination) = outer->ip.daddr;
-	tunnel->vni = bpf_ntohl(outer->vxlan.vni) >> 8;
-	tunnel->source_port = bpf_ntohs(outer->udp.source);
-	tunnel->destination_port = bpf_ntohs(outer->udp.dest);
-	tunnel->dscp = outer->ip.tos >> 2;
-	tunnel->ttl = outer->ip.ttl;
-	tunnel->dont_fragment = outer->ip.frag_off;
+	if (!prediction->hops && !mac_equal(sent->destination_mac, prediction->key.destination_mac))
+		return false;
+	return mac_equal(sent->source_mac, prediction->distributed && !to_port ? node->dvr_mac : prediction->source_mac);
 }
 
 INLINE void copy_rewrite(struct plan *plan, const struct prediction *prediction, const struct flow_key *sent)
 {
-	plan->routed = true;
-	plan->mtu = MIN(plan->mtu, prediction->router_mtu);
+	plan->rewrites = true;
+	plan->hops = prediction->hops;
+	plan->dscp = sent->tuple.dscp;
+	if (prediction->hops)
+		plan->mtu = MIN(plan->mtu, prediction->router_mtu);
 	plan->rewrite.router = prediction->router;
 	plan->rewrite.transit_generation = prediction->transit_generation;
 	macs_copy(plan->rewrite.destination_mac, sent->destination_mac);
@@ -36,6 +35,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	const struct attachment *output;
 	const struct device *device;
 	struct prediction prediction;
+	struct mac_key destination;
 	struct counters *counted;
 	struct expected seen;
 	struct note *note;
@@ -48,16 +48,15 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	plan->mtu = output->mtu;
 
 	note = note_read(node, &seen, now, &prediction);
-	if (!note)
+	if (!note || !macs_as_predicted(node, &prediction, sent, device))
 		return;
-	if (prediction.router.generation)
+	if (prediction.hops || sent->tuple.dscp != prediction.key.tuple.dscp ||
+	    !mac_equal(sent->source_mac, prediction.key.source_mac))
 		copy_rewrite(plan, &prediction, sent);
-	else if (!mac_equal(sent->destination_mac, prediction.key.destination_mac))
-		return;
 
 	/* A flooded copy leaves where its destination is not. */
-	mac_copy(seen.source.mac, sent->destination_mac);
-	if (!mac_lives_at(&seen.source, &sent->input))
+	destination = mac_on(seen.network, sent->destination_mac);
+	if (!mac_lives_at(&destination, &sent->input))
 		return;
 	plan->output.generation = generation_in(&generations, plan->output.slot);
 	if (!plan->output.generation || plan->output.generation > prediction.newest_generation)

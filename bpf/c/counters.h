@@ -6,11 +6,11 @@
 
 #define MISS_REASONS(X)                                                                            \
 	X(switched_off)	       /* by `shunt fastpath off` */                                       \
-	X(not_ipv4)	       /* ARP, IPv6 and the rest */                                        \
+	X(not_ip)	       /* ARP and the like */                                              \
 	X(multicast)	       /* or broadcast */                                                  \
 	X(vlan_tag)	       /* a tag that selects no network */                                 \
 	X(malformed)	       /* truncated, or a wrong length or IP checksum */                   \
-	X(ip_options)                                                                              \
+	X(ip_options)	       /* or IPv6 extension headers */                                     \
 	X(fragment)                                                                                \
 	X(protocol)	       /* neither TCP nor UDP */                                           \
 	X(service_port)	       /* DHCP, or a protocol that conntrack has to read */                \

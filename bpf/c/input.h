@@ -21,9 +21,9 @@ INLINE enum outcome look_up(const struct node *node, const struct packet *packet
 		return MISS_tcp_control;
 	if (!*flow || !flow_leased(*flow, hash, &packet->key, now, plan))
 		return MISS_unconfirmed;
-	if (packet->wire_size > plan->mtu || (plan->tunnelled && packet->length > 0xffff - VXLAN_OVERHEAD))
+	if (packet->wire_size > plan->mtu || (plan->tunnelled && packet->length > 0xffff - vxlan_overhead(true)))
 		return MISS_oversize;
-	if (plan->routed && packet->ttl <= 1)
+	if (plan->hops && packet->ttl <= plan->hops)
 		return MISS_ttl;
 	return now < (*flow)->renew_at ? HIT : MISS_renewal;
 }
@@ -38,7 +38,7 @@ INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct p
 		counted->bytes += bytes;
 	}
 	tally(&tallies, &plan->input.slot, true);
-	if (plan->routed)
+	if (plan->hops)
 		tally(&router_tallies, &plan->rewrite.router.slot, true);
 	flow->packets++;
 	flow->bytes += bytes;
@@ -70,7 +70,8 @@ INLINE void miss(const struct node *node, struct packet *packet, enum outcome ou
 		    packet->tcp_flags & TCP_RST)
 			errand = ERRAND_RECORD_RESET;
 		break;
-	case MISS_not_ipv4:
+	case MISS_not_ip:
+	case MISS_protocol:
 	case MISS_multicast:
 		errand = ERRAND_LEARN;
 		break;

@@ -4,8 +4,9 @@
 
 #include "cache.h"
 
+/* The source MAC is checked apart, because with distributed routers it depends on where the packet leaves. */
 struct expected {
-	struct mac_key source;
+	__u64 network;
 	struct tuple tuple;
 	__u32 stamp;
 	__u16 id;
@@ -13,23 +14,27 @@ struct expected {
 };
 
 struct prediction {
-	struct expected expected;
 	struct flow_key key;
 	/* In jiffies. A lease runs from here. */
 	__u64 written;
 	struct ticket input;
 	/* The output's generation must not be newer than this, or the packet met its old policy. */
 	__u32 newest_generation;
+	__u8 source_mac[6];
 	/* The rest is zero unless the packet crosses a router. */
+	__u16 router_mtu;
 	__u32 transit_generation;
 	struct ticket router;
-	__u32 router_mtu;
-	__u32 zero;
+	__u8 hops;
+	/* If the packet leaves the node, it does so from the node's DVR MAC. */
+	bool distributed;
+	__u8 zero[6];
 };
 
 _Static_assert(WORDS(struct prediction) <= MAX_WORDS, "the seal must cover the largest object");
 
 struct note {
+	struct expected expected;
 	struct prediction prediction;
 	__u64 seal;
 };
@@ -46,18 +51,21 @@ struct {
 
 INLINE void expect(struct expected *expected, __u64 network, const struct packet *packet)
 {
-	expected->source = mac_on(network, packet->key.source_mac);
+	expected->network = network;
 	expected->tuple = packet->key.tuple;
 	expected->stamp = packet->stamp;
 	expected->id = packet->id;
 	expected->ttl = packet->ttl;
 }
 
-INLINE struct note *note_for(const struct node *node, const struct expected *expected)
+INLINE __u64 note_hash(const struct node *node, const struct expected *expected)
 {
-	__u32 index = mix_words(node->seed, expected, WORDS(*expected)) % NOTES;
+	return mix_words(node->seed, expected, WORDS(*expected));
+}
 
-	return bpf_map_lookup_elem(&notes, &index);
+INLINE struct note *note_at(__u64 hash)
+{
+	return bpf_map_lookup_elem(&notes, &(__u32){ hash % NOTES });
 }
 
 INLINE bool note_fresh(const struct node *node, __u64 written, __u64 now)
@@ -69,22 +77,25 @@ INLINE bool note_fresh(const struct node *node, __u64 written, __u64 now)
  * Files a prediction. If two inputs expect the same packet, nobody can tell whose came out. The note is then
  * spoilt, and stays so while either of them keeps trying.
  */
-INLINE enum outcome note_write(const struct node *node, const struct prediction *prediction)
+INLINE enum outcome note_write(const struct node *node, const struct expected *expected,
+			       const struct prediction *prediction)
 {
-	struct note *note = note_for(node, &prediction->expected);
+	__u64 hash = note_hash(node, expected);
+	struct note *note = note_at(hash);
 	struct prediction *old;
 
 	if (!note)
 		return MISS_unconfirmed;
 	old = &note->prediction;
 	if (note_fresh(node, old->written, prediction->written) &&
-	    words_equal(&old->expected, &prediction->expected, WORDS(old->expected)) &&
+	    words_equal(&note->expected, expected, WORDS(*expected)) &&
 	    !words_equal(&old->key, &prediction->key, WORDS(old->key))) {
 		old->key.tuple.protocol = 0; /* Breaks the seal, and equals no input's key. */
 		old->written = prediction->written;
 		return MISS_contested;
 	}
-	note->seal = copy_sealed(node->seed, old, prediction, WORDS(*old));
+	note->expected = *expected;
+	note->seal = copy_sealed(hash, old, prediction, WORDS(*old));
 	return HIT;
 }
 
@@ -92,15 +103,14 @@ INLINE enum outcome note_write(const struct node *node, const struct prediction 
 INLINE struct note *note_read(const struct node *node, const struct expected *seen, __u64 now,
 			      struct prediction *prediction)
 {
-	struct note *note = note_for(node, seen);
+	__u64 hash = note_hash(node, seen);
+	struct note *note = note_at(hash);
 
-	if (!note || note->prediction.expected.stamp != seen->stamp)
+	if (!note || !words_equal(&note->expected, seen, WORDS(*seen)))
 		return NULL;
-	if (copy_sealed(node->seed, prediction, &note->prediction, WORDS(*prediction)) != READ_ONCE(note->seal))
+	if (copy_sealed(hash, prediction, &note->prediction, WORDS(*prediction)) != READ_ONCE(note->seal))
 		return NULL;
-	if (!words_equal(&prediction->expected, seen, WORDS(*seen)) || !note_fresh(node, prediction->written, now))
-		return NULL;
-	return note;
+	return note_fresh(node, prediction->written, now) ? note : NULL;
 }
 
 INLINE void note_spend(struct note *note)

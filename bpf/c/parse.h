@@ -10,22 +10,10 @@ struct vlan_tag {
 	__be16 protocol;
 };
 
-struct vxlan_header {
-	__be32 flags;
-	__be32 vni;
-};
-
-/* What follows the outer Ethernet header. */
-struct vxlan_outer {
-	struct iphdr ip;
-	struct udphdr udp;
-	struct vxlan_header vxlan;
-};
-
-#define VXLAN_OVERHEAD (ETH_HLEN + sizeof(struct vxlan_outer))
-#define VXLAN_FLAGS_VNI 0x08000000
 #define IP_PLAIN 0x45 /* version 4, no options */
 #define IP_DONT_FRAGMENT 0x4000
+#define IPV6_DSCP 0x0fc00000
+#define IPV6_FLOW_LABEL 0x000fffff
 #define ECN_MASK 3
 #define ECN_ECT0 2
 #define ECN_CE 3
@@ -33,13 +21,14 @@ struct vxlan_outer {
 enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10 };
 
 struct tuple {
-	__u8 source[4];
-	__u8 destination[4];
+	__u8 source[16];
+	__u8 destination[16];
 	__u16 source_port;
 	__u16 destination_port;
 	__u8 protocol;
 	__u8 dscp;
-	__u16 zero;
+	bool ipv6;
+	__u8 zero;
 } ALIGNED(8);
 
 /* The input and both MACs are part of the key, so equal addresses on two networks are two flows. */
@@ -47,6 +36,7 @@ struct flow_key {
 	struct place input;
 	__u8 destination_mac[6];
 	__u8 source_mac[6];
+	__u32 zero;
 	struct tuple tuple;
 };
 
@@ -58,11 +48,13 @@ struct packet {
 	__u32 length;
 	/* The largest IP packet that this one becomes on a wire. */
 	__u32 wire_size;
+	/* IPv6 has none, and the end of its flow label stands in. */
 	__u16 id;
 	/* The number of bytes before the IP header. */
 	__u8 front;
 	__u8 ttl;
 	__u8 ecn;
+	__u8 outer_ecn;
 	__u8 tcp_flags;
 };
 
@@ -85,59 +77,31 @@ INLINE bool ip_is_fragment(const struct iphdr *ip)
 	return ip->frag_off & ~bpf_htons(IP_DONT_FRAGMENT);
 }
 
-/* Returns the outer headers of an untagged VXLAN packet to or from this node, or NULL for any other frame. */
-INLINE const struct vxlan_outer *vxlan_of(const struct frame *frame, const struct node *node, const bool inbound)
+INLINE __u8 ipv6_traffic_class(const struct ipv6hdr *ip)
 {
-	const struct ethhdr *eth = frame->data;
-	const struct vxlan_outer *outer = (void *)(eth + 1);
-
-	if ((void *)(outer + 1) > frame->end || eth->h_proto != bpf_htons(ETH_P_IP))
-		return NULL;
-	if (ip_first_byte(&outer->ip) != IP_PLAIN || outer->ip.protocol != IPPROTO_UDP || ip_is_fragment(&outer->ip))
-		return NULL;
-	if (outer->udp.dest != bpf_htons(node->vxlan_port))
-		return NULL;
-	if ((inbound ? outer->ip.daddr : outer->ip.saddr) != IP(node->local_ip))
-		return NULL;
-	return mac_equal(inbound ? eth->h_dest : eth->h_source, node->local_mac) ? outer : NULL;
+	return bpf_ntohs(*(const __be16 *)ip) >> 4;
 }
 
-/* Takes the peer and the VNI from outer, if its sender left nothing in it that only the slow path handles. */
-INLINE enum outcome parse_vxlan(const struct frame *frame, const struct vxlan_outer *outer, const bool inbound,
-				struct packet *packet)
+INLINE __u32 ip_header_size(bool ipv6)
 {
-	__u32 length = frame->length - ETH_HLEN, vni = bpf_ntohl(outer->vxlan.vni);
-
-	if (outer->udp.check || outer->vxlan.flags != bpf_htonl(VXLAN_FLAGS_VNI) || vni & 0xff)
-		return MISS_tunnel_header;
-	if (inbound && (bpf_ntohs(outer->ip.tot_len) != length || !ip_intact(&outer->ip) ||
-			bpf_ntohs(outer->udp.len) != length - sizeof(outer->ip)))
-		return MISS_malformed;
-	packet->key.input.segment = vni >> 8;
-	IP(packet->key.input.peer) = inbound ? outer->ip.saddr : outer->ip.daddr;
-	return HIT;
+	return ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
 }
 
-/* Decapsulation copies congestion marks inwards. Packets that it would change or drop stay with it. */
-INLINE bool ecn_survives(__u8 outer_tos, const struct packet *packet)
+/* Parses the length bytes that follow an IP header of ip_size bytes. */
+INLINE enum outcome parse_transport(const struct frame *frame, const void *ip, const __u32 ip_size, __u8 protocol,
+				    __u32 length, struct packet *packet)
 {
-	__u8 outer = outer_tos & ECN_MASK;
+	const struct udphdr *udp = ip + ip_size;
+	const struct tcphdr *tcp = ip + ip_size;
+	__u32 header_length;
 
-	return !outer || (outer != ECN_CE && outer == packet->ecn);
-}
-
-INLINE enum outcome parse_transport(const struct frame *frame, const struct iphdr *ip, struct packet *packet)
-{
-	__u32 length = bpf_ntohs(ip->tot_len) - sizeof(*ip), header_length;
-	const struct udphdr *udp = (void *)(ip + 1);
-	const struct tcphdr *tcp = (void *)(ip + 1);
-
-	if (ip->protocol == IPPROTO_UDP) {
+	packet->key.tuple.protocol = protocol;
+	if (protocol == IPPROTO_UDP) {
 		header_length = sizeof(*udp);
 		if ((void *)(udp + 1) > frame->end || bpf_ntohs(udp->len) != length)
 			return MISS_malformed;
 		packet->stamp = length;
-	} else if (ip->protocol == IPPROTO_TCP) {
+	} else if (protocol == IPPROTO_TCP) {
 		if ((void *)(tcp + 1) > frame->end || tcp->doff < sizeof(*tcp) / 4)
 			return MISS_malformed;
 		header_length = tcp->doff * 4;
@@ -151,11 +115,11 @@ INLINE enum outcome parse_transport(const struct frame *frame, const struct iphd
 
 	packet->key.tuple.source_port = bpf_ntohs(udp->source);
 	packet->key.tuple.destination_port = bpf_ntohs(udp->dest);
-	packet->wire_size = frame->gso_size ? sizeof(*ip) + header_length + frame->gso_size : packet->length;
+	packet->wire_size = frame->gso_size ? ip_size + header_length + frame->gso_size : packet->length;
 	return HIT;
 }
 
-INLINE enum outcome parse_ip(const struct frame *frame, const struct iphdr *ip, struct packet *packet)
+INLINE enum outcome parse_ipv4(const struct frame *frame, const struct iphdr *ip, struct packet *packet)
 {
 	struct tuple *tuple = &packet->key.tuple;
 	__u32 length;
@@ -175,21 +139,43 @@ INLINE enum outcome parse_ip(const struct frame *frame, const struct iphdr *ip, 
 	if (!ip_intact(ip))
 		return MISS_malformed;
 
-	IP(tuple->source) = ip->saddr;
-	IP(tuple->destination) = ip->daddr;
-	tuple->protocol = ip->protocol;
+	/* Whole words, because the processor cannot pass a narrow store on to the wide load that hashes it. */
+	WORD(tuple->source, 0) = ip->saddr;
+	WORD(tuple->destination, 0) = ip->daddr;
 	tuple->dscp = ip->tos >> 2;
 	packet->ecn = ip->tos & ECN_MASK;
 	packet->ttl = ip->ttl;
 	packet->id = ip->id;
-	return parse_transport(frame, ip, packet);
+	return parse_transport(frame, ip, sizeof(*ip), ip->protocol, length - sizeof(*ip), packet);
+}
+
+INLINE enum outcome parse_ipv6(const struct frame *frame, const struct ipv6hdr *ip, struct packet *packet)
+{
+	struct tuple *tuple = &packet->key.tuple;
+
+	if ((void *)(ip + 1) > frame->end || ip->version != 6 ||
+	    bpf_ntohs(ip->payload_len) + sizeof(*ip) != packet->length)
+		return MISS_malformed;
+	if (ip->nexthdr == IPPROTO_FRAGMENT)
+		return MISS_fragment;
+	if (ip->nexthdr == IPPROTO_HOPOPTS || ip->nexthdr == IPPROTO_ROUTING || ip->nexthdr == IPPROTO_DSTOPTS)
+		return MISS_ip_options;
+
+	tuple->ipv6 = true;
+	address_copy(tuple->source, &ip->saddr);
+	address_copy(tuple->destination, &ip->daddr);
+	tuple->dscp = ipv6_traffic_class(ip) >> 2;
+	packet->ecn = ipv6_traffic_class(ip) & ECN_MASK;
+	packet->ttl = ip->hop_limit;
+	packet->id = ((const __u16 *)ip)[1];
+	return parse_transport(frame, ip, sizeof(*ip), ip->nexthdr, bpf_ntohs(ip->payload_len), packet);
 }
 
 /*
  * Parses the Ethernet frame that starts offset bytes in. The caller has set the input as far as it knows it. The
  * MACs are valid whenever the frame has them; the tuple only on success.
  */
-INLINE enum outcome parse_frame(const struct frame *frame, const __u32 offset, struct packet *packet)
+INLINE enum outcome parse_frame(const struct frame *frame, __u32 offset, struct packet *packet)
 {
 	const struct ethhdr *eth = frame->data + offset;
 	const struct vlan_tag *tag = (void *)(eth + 1);
@@ -209,14 +195,16 @@ INLINE enum outcome parse_frame(const struct frame *frame, const __u32 offset, s
 		protocol = tag->protocol;
 		front += sizeof(*tag);
 	}
-	if (protocol != bpf_htons(ETH_P_IP))
-		return MISS_not_ipv4;
+	if (protocol != bpf_htons(ETH_P_IP) && protocol != bpf_htons(ETH_P_IPV6))
+		return MISS_not_ip;
 	if (mac_is_group(packet->key.destination_mac))
 		return MISS_multicast;
 
 	packet->front = front;
 	packet->length = frame->length - front;
-	return parse_ip(frame, frame->data + front, packet);
+	if (protocol == bpf_htons(ETH_P_IP))
+		return parse_ipv4(frame, frame->data + front, packet);
+	return parse_ipv6(frame, frame->data + front, packet);
 }
 
 /* Conntrack has to see these segments, and they say nothing about the ones that follow. */

@@ -4,12 +4,13 @@
 
 #include "resets.h"
 
-enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_DHCP_CLIENT = 68, PORT_TFTP = 69 };
+enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_TFTP = 69, PORT_DHCP6_CLIENT = 546, PORT_DHCP6_SERVER = 547 };
 
 /* DHCP, and the two protocols whose payload OVS's own conntrack can read. */
 INLINE bool is_service_port(__u16 port)
 {
-	return port == PORT_FTP || (port >= PORT_DHCP_SERVER && port <= PORT_TFTP);
+	return port == PORT_FTP || (port >= PORT_DHCP_SERVER && port <= PORT_TFTP) ||
+	       (port >= PORT_DHCP6_CLIENT && port <= PORT_DHCP6_SERVER);
 }
 
 INLINE bool device_owns_source(const struct device *device, const struct flow_key *key)
@@ -17,8 +18,9 @@ INLINE bool device_owns_source(const struct device *device, const struct flow_ke
 	for (int i = 0; i < MAX_SOURCES && i < device->source_count; i++) {
 		const struct source *source = &device->sources[i];
 
-		if ((IP(key->tuple.source) & IP(source->mask)) == IP(source->address) &&
-		    mac_equal(key->source_mac, source->mac))
+		if ((WORD(key->tuple.source, 0) & WORD(source->mask, 0)) == WORD(source->address, 0) &&
+		    (WORD(key->tuple.source, 1) & WORD(source->mask, 1)) == WORD(source->address, 1) &&
+		    key->tuple.ipv6 == source->ipv6 && mac_equal(key->source_mac, source->mac))
 			return true;
 	}
 	return false;
@@ -51,12 +53,27 @@ INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool fro
 	return true;
 }
 
-/* Does to the expected packet what the router behind entrance would do. */
-INLINE enum outcome predict_routed(const struct mac_key *entrance, struct prediction *prediction)
+/* Finds the router behind a port, and counts the namespaces up to and including its own. */
+INLINE const struct router_port *enter_router(const struct mac_key *port, const struct tuple *tuple, __u8 *hops)
 {
+	struct entrance entrance = { .port = *port };
+	const struct router_port *found = bpf_map_lookup_elem(&router_ports, &entrance);
+
+	*hops = 1;
+	if (found || tuple->ipv6)
+		return found;
+	*hops = 2;
+	IP(entrance.floating_ip) = IP(tuple->destination);
+	return bpf_map_lookup_elem(&router_ports, &entrance);
+}
+
+/* Does to the expected packet what the router behind entrance would do. */
+INLINE enum outcome predict_routed(const struct mac_key *entrance, struct expected *expected,
+				   struct prediction *prediction)
+{
+	const struct router_port *port = enter_router(entrance, &expected->tuple, &prediction->hops);
 	const struct routing *state = bpf_map_lookup_elem(&routing, &(__u32){ 0 });
-	const struct router_port *port = bpf_map_lookup_elem(&router_ports, entrance);
-	struct expected *expected = &prediction->expected;
+	struct tuple *tuple = &expected->tuple;
 	const struct route *route;
 	const struct owner *exit;
 	bool to_floating_ip;
@@ -65,43 +82,63 @@ INLINE enum outcome predict_routed(const struct mac_key *entrance, struct predic
 	if (!state || !port)
 		return MISS_slow_destination;
 	slot = prediction->router.slot = port->slot;
+	prediction->router_mtu = port->mtu;
 	if (bpf_ktime_get_coarse_ns() > state->alive_until)
 		return MISS_agent_silent;
-	if (expected->tuple.protocol == IPPROTO_TCP && !port->tcp_allowed)
+	if (tuple->protocol == IPPROTO_TCP && !port->tcp_allowed)
 		return MISS_conntrack_settings;
-	if (expected->ttl <= 1)
-		return MISS_ttl;
 
 	prediction->router.generation = generation_in(&router_generations, slot);
 	if (!prediction->router.generation)
 		return MISS_suspended;
 
-	to_floating_ip = translate(slot, NAT_DESTINATION, expected->tuple.destination);
-	route = route_to(slot, expected->tuple.destination);
+	to_floating_ip = !tuple->ipv6 && translate(slot, NAT_DESTINATION, tuple->destination);
+	route = route_to(slot, tuple->ipv6, tuple->destination);
 	if (!route)
 		return MISS_no_route;
-	if (route->gateway || to_floating_ip)
-		translate(slot, NAT_SOURCE, expected->tuple.source);
+	if (!tuple->ipv6 && (route->gateway || to_floating_ip))
+		translate(slot, NAT_SOURCE, tuple->source);
 
-	expected->source = route->port;
-	expected->ttl--;
-	prediction->router_mtu = MIN(port->mtu, route->mtu);
-	exit = bpf_map_lookup_elem(&macs, &expected->source);
+	prediction->hops += route->relayed;
+	if (expected->ttl <= prediction->hops)
+		return MISS_ttl;
+	expected->ttl -= prediction->hops;
+	expected->network = route->port.network;
+	mac_copy(prediction->source_mac, route->port.mac);
+	prediction->distributed = route->distributed;
+	prediction->router_mtu = MIN(prediction->router_mtu, route->mtu);
+	exit = bpf_map_lookup_elem(&macs, &route->port);
 	return exit && exit->kind == OWNER_ROUTER ? HIT : MISS_slow_destination;
 }
 
-INLINE enum outcome predict_destination(__u64 network, struct prediction *prediction)
+/* Says whether a frame from outside the node was routed by another node's distributed router. */
+INLINE bool is_from_dvr(const struct node *node, const struct flow_key *key)
 {
-	struct mac_key destination = mac_on(network, prediction->key.destination_mac);
+	return node->distributed && bpf_map_lookup_elem(&dvr_macs, key->source_mac);
+}
+
+INLINE enum outcome predict_destination(struct expected *expected, struct prediction *prediction, bool from_dvr)
+{
+	struct mac_key destination = mac_on(expected->network, prediction->key.destination_mac);
 	/* Read before the look-up: the agent changes the generation after it has taken a router's port away. */
 	__u32 transit_generation = generation_in(&generations, SLOT_TRANSIT);
 	const struct owner *owner = bpf_map_lookup_elem(&macs, &destination);
+	const __u8 *gateway;
 
+	mac_copy(prediction->source_mac, prediction->key.source_mac);
+	if (from_dvr) {
+		if (!owner || owner->kind != OWNER_DEVICE)
+			return MISS_slow_destination;
+		gateway = expected->tuple.ipv6 ? owner->gateway_macs[1] : owner->gateway_macs[0];
+		if (!mac_is_zero(gateway))
+			mac_copy(prediction->source_mac, gateway);
+		return HIT;
+	}
 	if (!owner)
 		return bpf_map_lookup_elem(&learned, &destination) ? HIT : MISS_unknown_destination;
 	if (owner->kind == OWNER_ROUTER) {
 		prediction->transit_generation = transit_generation;
-		return predict_routed(&destination, prediction);
+		return predict_routed(&destination, expected, prediction);
 	}
 	return owner->kind == OWNER_SLOW ? MISS_slow_destination : HIT;
 }
@@ -125,8 +162,9 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	struct prediction prediction = {};
 	const struct attachment *input;
 	const struct device *device;
+	bool owned = true, from_dvr = false;
+	struct expected expected;
 	enum outcome outcome;
-	bool owned = true;
 	__u64 network;
 
 	/* Read before any look-up, so that whatever the agent changes from here on makes the note too old. */
@@ -141,7 +179,9 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	if (errand == ERRAND_TALLY)
 		return HIT;
 
-	if (!device || device->any_source)
+	if (!device && is_from_dvr(node, key))
+		from_dvr = true;
+	else if (!device || device->any_source)
 		owned = claim_source_mac(key, network, device, errand != ERRAND_EXPLAIN);
 	else if (errand != ERRAND_LEARN)
 		owned = device_owns_source(device, key);
@@ -162,8 +202,10 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 
 	prediction.key = *key;
 	prediction.written = bpf_jiffies64();
-	expect(&prediction.expected, network, packet);
-	outcome = predict_destination(network, &prediction);
+	expect(&expected, network, packet);
+	if (device && device->marks)
+		expected.tuple.dscp = device->dscp;
+	outcome = predict_destination(&expected, &prediction, from_dvr);
 	if (errand == ERRAND_EXPLAIN)
 		return outcome;
 	if (prediction.router.slot)
@@ -171,7 +213,7 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	if (outcome)
 		return outcome;
 	if (errand == ERRAND_NOTE)
-		return note_write(node, &prediction);
-	reset_record(&prediction, network);
+		return note_write(node, &expected, &prediction);
+	reset_record(&expected, &prediction, network);
 	return HIT;
 }

@@ -27,13 +27,13 @@ struct {
 	__type(value, struct reset);
 } resets SEC(".maps");
 
-INLINE void reset_record(struct prediction *prediction, __u64 input_network)
+INLINE void reset_record(const struct expected *expected, struct prediction *prediction, __u64 input_network)
 {
 	struct reset reset = {
 		.time = bpf_ktime_get_coarse_ns(),
 		.input_network = input_network,
-		.output_network = prediction->expected.source.network,
-		.output = prediction->expected.tuple,
+		.output_network = expected->network,
+		.output = expected->tuple,
 		.router_slot = prediction->router.slot,
 	};
 

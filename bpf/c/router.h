@@ -33,6 +33,13 @@ struct {
 	__type(value, struct routing);
 } routing SEC(".maps");
 
+struct entrance {
+	struct mac_key port;
+	/* Set where distributed routers share the port of a fip- namespace: it then selects the router. */
+	__u8 floating_ip[4];
+	__u32 zero;
+};
+
 struct router_port {
 	__u32 slot;
 	__u16 mtu;
@@ -42,23 +49,28 @@ struct router_port {
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(max_entries, 16384);
-	__type(key, struct mac_key);
+	__uint(max_entries, 65536);
+	__type(key, struct entrance);
 	__type(value, struct router_port);
 } router_ports SEC(".maps");
 
 struct route_key {
-	/* Counts the 32 bits of the slot too. */
+	/* Counts the 32 bits between it and the destination too. */
 	__u32 prefix_length;
-	__u32 slot;
-	__u8 destination[4];
-};
+	__u16 slot;
+	__u16 ipv6;
+	__u8 destination[16];
+} ALIGNED(8);
 
 /* The router's port on the way out. The next hop is left to the slow path, which shows it when it confirms. */
 struct route {
 	struct mac_key port;
 	__u16 mtu;
 	bool gateway;
+	/* The port is on every node that the router is on. */
+	bool distributed;
+	/* The port is that of a fip- namespace, which routes the packet once more. */
+	bool relayed;
 };
 
 struct {
@@ -103,10 +115,10 @@ INLINE bool translate(__u32 slot, enum nat_kind kind, __u8 *address)
 	return nat;
 }
 
-INLINE const struct route *route_to(__u32 slot, const __u8 *destination)
+INLINE const struct route *route_to(__u32 slot, bool ipv6, const __u8 *destination)
 {
-	struct route_key key = { .prefix_length = 64, .slot = slot };
+	struct route_key key = { .prefix_length = 32 + 128, .slot = slot, .ipv6 = ipv6 };
 
-	IP(key.destination) = IP(destination);
+	address_copy(key.destination, destination);
 	return bpf_map_lookup_elem(&routes, &key);
 }

@@ -12,9 +12,13 @@ struct node {
 	__u32 lease_jiffies;
 	/* The device that carries VXLAN, with this node's address on it. Zero if there is none. */
 	__u32 uplink;
-	__u8 local_ip[4];
+	__u8 local_ip[16];
 	__u8 local_mac[6];
 	__u16 vxlan_port;
+	/* What a distributed router's frames have for a source when they leave the node, if distributed is set. */
+	__u8 dvr_mac[6];
+	bool distributed;
+	bool underlay_ipv6;
 	/* The uplink carries flat or VLAN networks as well. */
 	bool uplink_shared;
 	bool tcp_allowed;
@@ -74,8 +78,8 @@ struct place {
 	__u32 ifindex;
 	/* A tunnel's VNI, or the VLAN tag with its priority bits. */
 	__u32 segment;
-	__u8 peer[4];
-};
+	__u8 peer[16];
+} ALIGNED(8);
 
 /* What a place leads to. A network is named by a hash of its id: unlike a local VLAN, that is never reused. */
 struct attachment {
@@ -88,15 +92,19 @@ struct attachment {
 #define MAX_SOURCES 16
 
 struct source {
-	__u8 address[4];
-	__u8 mask[4];
+	__u8 address[16];
+	__u8 mask[16];
 	__u8 mac[6];
-} ALIGNED(4);
+	bool ipv6;
+} ALIGNED(8);
 
 struct device {
 	struct attachment attachment;
 	/* Port security is off. */
 	bool any_source;
+	/* OVS gives the port's packets this DSCP. */
+	bool marks;
+	__u8 dscp;
 	__u8 source_count;
 	struct source sources[MAX_SOURCES];
 };
@@ -125,7 +133,7 @@ struct {
 } segments SEC(".maps");
 
 struct peer_key {
-	__u8 address[4];
+	__u8 address[16];
 };
 
 struct {
@@ -154,8 +162,10 @@ enum owner_kind {
 struct owner {
 	enum owner_kind kind;
 	__u32 ifindex;
-	__u8 peer[4];
-};
+	__u8 peer[16];
+	/* For a device: the source that OVS gives to IPv4 and IPv6 from other nodes' distributed routers, if any. */
+	__u8 gateway_macs[2][6];
+} ALIGNED(8);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
@@ -172,6 +182,19 @@ struct {
 	__type(key, struct mac_key);
 	__type(value, struct place);
 } learned SEC(".maps");
+
+struct dvr_mac_key {
+	__u8 mac[6];
+};
+
+/* The other nodes' counterparts of node.dvr_mac. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 16384);
+	__type(key, struct dvr_mac_key);
+	__type(value, bool);
+} dvr_macs SEC(".maps");
 
 #define VLAN_ID_MASK 0x0fff
 
@@ -206,12 +229,12 @@ INLINE bool owner_is_at(const struct owner *owner, const struct place *place)
 {
 	if (owner->kind == OWNER_DEVICE)
 		return owner->ifindex == place->ifindex;
-	return owner->kind == OWNER_PEER && !place->ifindex && IP(owner->peer) == IP(place->peer);
+	return owner->kind == OWNER_PEER && !place->ifindex && address_equal(owner->peer, place->peer);
 }
 
 INLINE bool learned_is_at(const struct place *seen, const struct place *place)
 {
-	return seen && seen->ifindex == place->ifindex && IP(seen->peer) == IP(place->peer);
+	return seen && seen->ifindex == place->ifindex && address_equal(seen->peer, place->peer);
 }
 
 INLINE bool mac_lives_at(const struct mac_key *key, const struct place *place)

@@ -12,7 +12,11 @@
 /* A redirected packet meets the confirming hook too. It is marked in tc_index so that it cannot vouch for itself. */
 #define FORWARDED 0x5348
 
-#define INNER_HEADERS (ETH_HLEN + sizeof(struct iphdr) + sizeof(struct tcphdr))
+/* The number of bytes of a frame that the parser may read. */
+INLINE __u32 headers_size(bool ipv6)
+{
+	return ETH_HLEN + ip_header_size(ipv6) + sizeof(struct tcphdr);
+}
 
 INLINE struct frame frame_of_skb(const struct __sk_buff *skb)
 {
@@ -25,12 +29,17 @@ INLINE struct frame frame_of_skb(const struct __sk_buff *skb)
 }
 
 /* Parses the frame at offset, first moving its headers to where they can be read if the driver did not. */
-INLINE enum outcome parse_skb(struct __sk_buff *skb, const __u32 offset, struct packet *packet)
+INLINE enum outcome parse_skb(struct __sk_buff *skb, __u32 offset, struct packet *packet)
 {
 	struct frame frame = frame_of_skb(skb);
 
-	if (frame.data + offset + INNER_HEADERS > frame.end && frame.end - frame.data < frame.length) {
-		bpf_skb_pull_data(skb, MIN(frame.length, offset + INNER_HEADERS));
+	if (frame.end - frame.data < frame.length) {
+		const struct ethhdr *eth = frame.data + offset;
+		bool ipv4 = (void *)(eth + 1) <= frame.end && eth->h_proto == bpf_htons(ETH_P_IP);
+		__u32 needed = MIN(frame.length, offset + headers_size(!ipv4));
+
+		if (frame.end - frame.data < needed)
+			bpf_skb_pull_data(skb, needed);
 		frame = frame_of_skb(skb);
 	}
 	return parse_frame(&frame, offset, packet);
@@ -57,32 +66,37 @@ INLINE bool resize_skb(struct __sk_buff *skb, const struct plan *plan, const str
 	if (!change)
 		return true;
 	if (plan->tunnelled)
-		flags |= BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L2_ETH |
-			 BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN);
+		flags |= (plan->tunnel.ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4) |
+			 BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L2_ETH | BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN);
 	return !bpf_skb_adjust_room(skb, change, BPF_ADJ_ROOM_MAC, flags);
 }
 
 INLINE bool rewrite_skb(struct __sk_buff *skb, const struct plan *plan, struct packet *packet)
 {
 	struct frame frame = frame_of_skb(skb);
-	struct iphdr *ip = write_front(&frame, plan, packet, false);
+	void *ip = write_front(&frame, plan, packet, false);
+	__u32 transport;
+	__u16 difference;
 
 	/* The parser has seen these bytes; the checks are for the verifier. */
-	if (!ip || (void *)(ip + 1) > frame.end)
+	if (!ip || ip + sizeof(struct iphdr) > frame.end)
 		return false;
-
-	if (plan->routed) {
-		__u16 difference = write_routed(ip, &plan->rewrite);
-		__u32 transport = front_of(plan, false) + sizeof(*ip);
-
-		/* Only the helper knows whether the field holds a checksum or a seed for the NIC. */
-		if (difference && packet->key.tuple.protocol == IPPROTO_TCP)
-			bpf_l4_csum_replace(skb, transport + offsetof(struct tcphdr, check), 0, difference,
-					    BPF_F_PSEUDO_HDR);
-		else if (difference)
-			bpf_l4_csum_replace(skb, transport + offsetof(struct udphdr, check), 0, difference,
-					    BPF_F_PSEUDO_HDR | BPF_F_MARK_MANGLED_0);
+	if (!plan->rewrites)
+		return true;
+	if (packet->key.tuple.ipv6) {
+		/* Keeps up the sum that a NIC may have taken of the whole packet. */
+		bpf_csum_update(skb, rewrite_ipv6(ip, plan));
+		return true;
 	}
+
+	difference = rewrite_ipv4(ip, plan);
+	transport = front_of(plan, false) + sizeof(struct iphdr);
+	/* Only the helper knows whether the field holds a checksum or a seed for the NIC. */
+	if (difference && packet->key.tuple.protocol == IPPROTO_TCP)
+		bpf_l4_csum_replace(skb, transport + offsetof(struct tcphdr, check), 0, difference, BPF_F_PSEUDO_HDR);
+	else if (difference)
+		bpf_l4_csum_replace(skb, transport + offsetof(struct udphdr, check), 0, difference,
+				    BPF_F_PSEUDO_HDR | BPF_F_MARK_MANGLED_0);
 	return true;
 }
 
@@ -90,7 +104,7 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 {
 	if (skb->vlan_present)
 		bpf_skb_vlan_pop(skb);
-	if ((plan->routed || plan->tunnelled || packet->front != ETH_HLEN) && !rewrite_skb(skb, plan, packet))
+	if ((plan->rewrites || plan->tunnelled || packet->front != ETH_HLEN) && !rewrite_skb(skb, plan, packet))
 		return TC_ACT_SHOT;
 	if (plan->vlan_tag)
 		bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), plan->vlan_tag);
@@ -138,20 +152,17 @@ int shunt_port(struct __sk_buff *skb)
  * On the uplink, a short cut for VXLAN packets that have a lease. All others go up the IP stack to shunt_tunnel,
  * which counts and predicts them. So do GSO packets: TCP loses segments if bpf_skb_adjust_room strips their header.
  */
-INLINE int input_vxlan(struct __sk_buff *skb, const struct node *node, const struct frame *frame,
-		       const struct vxlan_outer *outer)
+INLINE int input_vxlan(struct __sk_buff *skb, const struct node *node, struct packet *packet)
 {
-	__u8 outer_tos = outer->ip.tos;
-	struct packet packet = {};
 	struct flow *flow;
 	struct plan plan;
 
-	if (!switched_on() || parse_vxlan(frame, outer, true, &packet) || parse_skb(skb, VXLAN_OVERHEAD, &packet))
+	if (!switched_on() || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet))
 		return TC_PASS;
-	if (!look_up(node, &packet, &flow, &plan) && !skb->gso_size && !flow->in_stack &&
-	    ecn_survives(outer_tos, &packet) && resize_skb(skb, &plan, &packet)) {
-		count_hit(flow, &plan, &packet);
-		return forward_skb(skb, &plan, &packet);
+	if (!look_up(node, packet, &flow, &plan) && !skb->gso_size && !flow->in_stack && ecn_survives(packet) &&
+	    resize_skb(skb, &plan, packet)) {
+		count_hit(flow, &plan, packet);
+		return forward_skb(skb, &plan, packet);
 	}
 	if (flow)
 		flow->in_stack = true;
@@ -163,36 +174,52 @@ int shunt_uplink(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
 	struct frame frame = frame_of_skb(skb);
-	const struct vxlan_outer *outer;
 	struct packet packet = {};
+	enum outcome outcome;
 
 	if (!node)
 		return TC_PASS;
-	outer = skb->vlan_present ? NULL : vxlan_of(&frame, node, true);
-	if (outer)
-		return input_vxlan(skb, node, &frame, outer);
-	if (!node->uplink_shared)
+	outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, &packet, NULL);
+	if (!outcome)
+		return input_vxlan(skb, node, &packet);
+	if (outcome != NOT_VXLAN || !node->uplink_shared)
 		return TC_PASS;
 	return input_skb(skb, node, &packet, switched_on() ? parse_plain(skb, &packet) : MISS_switched_off, false);
 }
 
-INLINE enum outcome parse_decapsulated(struct __sk_buff *skb, const struct node *node, struct packet *packet)
+INLINE enum outcome parse_tunnel_key(struct __sk_buff *skb, const struct node *node, struct place *input)
 {
+	__u64 flags = node->underlay_ipv6 ? BPF_F_TUNINFO_IPV6 : 0;
 	struct bpf_tunnel_key key = {};
+	bool has_local = !bpf_skb_get_tunnel_key(skb, &key, sizeof(key), flags);
 
 	/* Kernels before 6.0 know only a shorter key, without the local address. */
-	if (!bpf_skb_get_tunnel_key(skb, &key, sizeof(key), 0)) {
-		if (bpf_htonl(key.local_ipv4) != IP(node->local_ip))
-			return MISS_unknown_input;
-	} else if (bpf_skb_get_tunnel_key(skb, &key, offsetof(struct bpf_tunnel_key, local_ipv4), 0)) {
+	if (!has_local && bpf_skb_get_tunnel_key(skb, &key, offsetof(struct bpf_tunnel_key, local_ipv4), flags))
 		return MISS_unknown_input;
+	if (!flags) {
+		key.local_ipv4 = bpf_htonl(key.local_ipv4);
+		key.remote_ipv4 = bpf_htonl(key.remote_ipv4);
 	}
-	if ((key.tunnel_tos & ECN_MASK) == ECN_CE)
-		return MISS_tunnel_header;
+	UNROLLED
+	for (int i = 0; i < 4; i++) {
+		if (has_local && key.local_ipv6[i] != ((const __u32 *)node->local_ip)[i])
+			return MISS_unknown_input;
+		((__u32 *)input->peer)[i] = key.remote_ipv6[i];
+	}
+	input->segment = key.tunnel_id;
+	return (key.tunnel_tos & ECN_MASK) == ECN_CE ? MISS_tunnel_header : HIT;
+}
+
+INLINE enum outcome parse_decapsulated(struct __sk_buff *skb, const struct node *node, struct packet *packet)
+{
+	struct place input = {};
+	enum outcome outcome = parse_tunnel_key(skb, node, &input);
+
+	if (outcome)
+		return outcome;
 	if (skb->vlan_present)
 		return MISS_vlan_tag;
-	packet->key.input.segment = key.tunnel_id;
-	IP(packet->key.input.peer) = bpf_htonl(key.remote_ipv4);
+	packet->key.input = input;
 	return parse_skb(skb, 0, packet);
 }
 
@@ -216,12 +243,11 @@ INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, s
 
 	if (skb->ifindex == node->uplink) {
 		struct frame frame = frame_of_skb(skb);
-		const struct vxlan_outer *outer = skb->vlan_present ? NULL : vxlan_of(&frame, node, false);
 
-		if (outer) {
+		outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, packet, &plan->tunnel);
+		if (outcome != NOT_VXLAN) {
 			plan->tunnelled = true;
-			copy_tunnel(&plan->tunnel, frame.data, outer);
-			return parse_vxlan(&frame, outer, false, packet) ?: parse_skb(skb, VXLAN_OVERHEAD, packet);
+			return outcome ?: parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet);
 		}
 		if (!node->uplink_shared)
 			return MISS_unknown_input;

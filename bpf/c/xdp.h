@@ -38,13 +38,15 @@ INLINE bool update_transport_checksum(const struct frame *frame, struct iphdr *i
 INLINE int forward_xdp(struct xdp_md *xdp, const struct plan *plan, struct packet *packet)
 {
 	struct frame frame = frame_of_xdp(xdp);
-	struct iphdr *ip = write_front(&frame, plan, packet, true);
+	void *ip = write_front(&frame, plan, packet, true);
 
 	/* The parser has seen these bytes; the checks are for the verifier. */
-	if (!ip || (void *)(ip + 1) > frame.end)
+	if (!ip || ip + sizeof(struct iphdr) > frame.end)
 		return XDP_ABORTED;
-	if (plan->routed) {
-		__u16 difference = write_routed(ip, &plan->rewrite);
+	if (plan->rewrites && packet->key.tuple.ipv6) {
+		rewrite_ipv6(ip, plan);
+	} else if (plan->rewrites) {
+		__u16 difference = rewrite_ipv4(ip, plan);
 
 		if (difference && !update_transport_checksum(&frame, ip, difference))
 			return XDP_ABORTED;
@@ -52,11 +54,11 @@ INLINE int forward_xdp(struct xdp_md *xdp, const struct plan *plan, struct packe
 	return bpf_redirect(plan->ifindex, 0);
 }
 
-INLINE enum outcome parse_tunnelled(const struct frame *frame, const struct vxlan_outer *outer, struct packet *packet)
+INLINE enum outcome parse_tunnelled(const struct frame *frame, const struct node *node, struct packet *packet)
 {
-	enum outcome outcome = parse_vxlan(frame, outer, true, packet) ?: parse_frame(frame, VXLAN_OVERHEAD, packet);
+	enum outcome outcome = parse_frame(frame, vxlan_overhead(node->underlay_ipv6), packet);
 
-	return outcome ?: ecn_survives(outer->ip.tos, packet) ? HIT : MISS_tunnel_header;
+	return outcome ?: ecn_survives(packet) ? HIT : MISS_tunnel_header;
 }
 
 SEC("xdp")
@@ -64,25 +66,24 @@ int shunt_xdp(struct xdp_md *xdp)
 {
 	const struct node *node = this_node();
 	struct frame frame = frame_of_xdp(xdp);
-	const struct vxlan_outer *outer = NULL;
+	enum outcome outcome = NOT_VXLAN;
 	struct packet packet = {};
-	enum outcome outcome;
 
 	if (!node)
 		return XDP_PASS;
 	if (xdp->ingress_ifindex == node->uplink) {
-		outer = vxlan_of(&frame, node, true);
-		if (!outer && !node->uplink_shared)
+		outcome = parse_vxlan(&frame, node, &packet, NULL);
+		if (outcome == NOT_VXLAN && !node->uplink_shared)
 			return XDP_PASS;
 	}
 
 	if (!switched_on()) {
 		outcome = MISS_switched_off;
-	} else if (outer) {
-		outcome = parse_tunnelled(&frame, outer, &packet);
-	} else {
+	} else if (outcome == NOT_VXLAN) {
 		packet.key.input.ifindex = xdp->ingress_ifindex;
 		outcome = parse_frame(&frame, 0, &packet);
+	} else if (!outcome) {
+		outcome = parse_tunnelled(&frame, node, &packet);
 	}
 
 	if (!outcome) {

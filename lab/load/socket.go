@@ -13,22 +13,34 @@ type socket int
 
 const closed socket = -1
 
-func newSocket(kind int) (socket, error) {
-	fd, err := unix.Socket(unix.AF_INET, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+// newSocket returns a socket of the target's IP version.
+func newSocket(kind int, target netip.AddrPort) (socket, error) {
+	family := unix.AF_INET
+	if target.Addr().Is6() {
+		family = unix.AF_INET6
+	}
+	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	return socket(fd), err
 }
 
 // bind takes the target's address, so that answers come from it. Behind NAT it takes every address.
 func (s socket) bind(target netip.AddrPort) error {
-	err := unix.Bind(int(s), &unix.SockaddrInet4{Addr: target.Addr().As4(), Port: int(target.Port())})
-	if errors.Is(err, unix.EADDRNOTAVAIL) {
+	err := unix.Bind(int(s), sockaddr(target))
+	if errors.Is(err, unix.EADDRNOTAVAIL) && target.Addr().Is4() {
 		return unix.Bind(int(s), &unix.SockaddrInet4{Port: int(target.Port())})
 	}
 	return err
 }
 
 func (s socket) connect(to netip.AddrPort) error {
-	return unix.Connect(int(s), &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())})
+	return unix.Connect(int(s), sockaddr(to))
+}
+
+func sockaddr(endpoint netip.AddrPort) unix.Sockaddr {
+	if endpoint.Addr().Is6() {
+		return &unix.SockaddrInet6{Addr: endpoint.Addr().As16(), Port: int(endpoint.Port())}
+	}
+	return &unix.SockaddrInet4{Addr: endpoint.Addr().As4(), Port: int(endpoint.Port())}
 }
 
 func (s socket) read(buffer []byte) (int, error)  { return s.transfer(unix.SYS_READ, buffer) }

@@ -47,7 +47,7 @@ func (g *Generator) openStream(ctx context.Context) error {
 }
 
 func (g *Generator) listen() (err error) {
-	if g.listener, err = newSocket(unix.SOCK_STREAM); err != nil {
+	if g.listener, err = newSocket(unix.SOCK_STREAM, g.path.Target); err != nil {
 		return err
 	}
 	if err := g.listener.bind(g.path.Target); err != nil {
@@ -57,7 +57,7 @@ func (g *Generator) listen() (err error) {
 }
 
 func (g *Generator) connect(ctx context.Context) (err error) {
-	if g.client, err = newSocket(unix.SOCK_STREAM); err != nil {
+	if g.client, err = newSocket(unix.SOCK_STREAM, g.path.Target); err != nil {
 		return err
 	}
 	if err := g.client.connect(g.path.Target); err != nil && !errors.Is(err, unix.EINPROGRESS) {

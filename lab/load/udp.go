@@ -21,14 +21,14 @@ const (
 // connection, which costs OVS more than a flow does.
 func (g *Generator) openDatagrams(ctx context.Context) (err error) {
 	if err := g.path.Server.Do(func() (err error) {
-		if g.server, err = newSocket(unix.SOCK_DGRAM); err != nil {
+		if g.server, err = newSocket(unix.SOCK_DGRAM, g.path.Target); err != nil {
 			return err
 		}
 		return g.server.bind(g.path.Target)
 	}); err != nil {
 		return err
 	}
-	if g.client, err = newSocket(unix.SOCK_DGRAM); err != nil {
+	if g.client, err = newSocket(unix.SOCK_DGRAM, g.path.Target); err != nil {
 		return err
 	}
 	if err := g.client.connect(g.path.Target); err != nil {

@@ -142,6 +142,10 @@ func (c cloud) mirrored() {
 			c.VM("near").Device, c.VM("bare").Device, lab.IntegrationBridge)),
 		[]string{"clear", "Bridge", lab.IntegrationBridge, "mirrors"},
 		func() {
+			// The datapath's flows learn of a mirror only when OVS revalidates them, and one round may be under way.
+			for range 2 {
+				c.command(c.Member("node1").Namespace, "ovs-appctl", "revalidator/wait")
+			}
 			frame := c.udpFrame(identity4(c.VM("client")), identity4(c.VM("near")), c.port(), c.port())
 			mirror := c.wire("client", "bare")
 			for range 5 {

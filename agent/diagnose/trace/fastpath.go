@@ -11,7 +11,6 @@ import (
 
 // missCauses says in words what the counters' names stand for.
 var missCauses = map[string]string{
-	"not_ipv4":            "only IPv4 is accelerated",
 	"protocol":            "only TCP and UDP are accelerated",
 	"service_port":        "DHCP, FTP and TFTP are not accelerated",
 	"conntrack_settings":  "conntrack could not be made to tolerate accelerated TCP",
