@@ -45,7 +45,7 @@ func TestMistakeGetsItsLineAndReason(t *testing.T) {
 		{"vni: 100", "vni: 1.5", `f:6: networks[0].vni: "1.5" is not a decimal number`},
 		{"vni: 100", "vni: 100, vlan: 5", "f:6: networks[0].vlan: does not apply to a vxlan network"},
 		{"vni: 100", "vni: 100, mtu: 1000", "f:6: networks[0].mtu: must be from 1280"},
-		{"type: vxlan", "type: gre", "f:6: networks[0].type: must be vxlan"},
+		{"type: vxlan", "type: stt", "f:6: networks[0].type: must be vxlan"},
 		{"type: vlan, physical_network: physnet1, vlan: 010", "type: vxlan, vni: 100", "f:7: networks[1].vni: 100 is already used on line 6"},
 		{"10.0.0.0/24", "10.0.0.1/24", "f:6: networks[0].subnets[0]: 10.0.0.1/24 has host bits set"},
 		{"10.0.0.0/24", "10.0.0.0/24, 10.0.0.0/8", "f:6: networks[0].subnets[1]: 10.0.0.0/8 overlaps"},
