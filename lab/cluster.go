@@ -203,7 +203,7 @@ func (c *Cluster) plugMissing(ctx context.Context) error {
 	plugged := make([]*VM, len(c.Topology.Ports))
 	err := c.each(func(m *Member) (err error) {
 		for i, port := range c.Topology.Ports {
-			if port.Node == m.Name && c.vms[port.Name] == nil {
+			if port.Node == m.Name && c.vms[port.Name] == nil && !isSubport(c.Topology, port.Name) {
 				if plugged[i], err = m.Plug(ctx, c.vmSpec(port)); err != nil {
 					return err
 				}
@@ -223,6 +223,9 @@ func (c *Cluster) vmSpec(port topology.Port) VMSpec {
 	network := c.Topology.Network(port.Network)
 	spec := VMSpec{Port: model.PortID(port.Name), MAC: port.MAC, MTU: network.EffectiveMTU(), NIC: c.options.NIC}
 	spec.Hybrid = c.options.Firewall == model.HybridFirewall
+	if len(port.Subports) > 0 {
+		spec.Bridge = TrunkBridge(model.TrunkID(port.Name))
+	}
 	if nic, ok := c.options.NICs[port.Name]; ok {
 		spec.NIC = nic
 	}

@@ -88,7 +88,7 @@ func (m *Member) Sync(ctx context.Context) error {
 		return nil
 	}
 	// An agent that has yet to hear of a port from OVSDB is in sync as far as it knows.
-	devices, err := m.Run(ctx, "ovs-vsctl", "--bare", "--columns=name", "find", "Interface", `external_ids:iface-id!=""`)
+	devices, err := m.Run(ctx, "ovs-vsctl", "--bare", "--columns=name", "find", "Interface", `external_ids:iface-id!=""`, "type!=patch")
 	if err != nil {
 		return err
 	}
@@ -102,7 +102,7 @@ func (m *Member) Sync(ctx context.Context) error {
 			states[port.Device] = port.State
 		}
 		for device := range strings.FieldsSeq(devices) {
-			if state, known := states[device]; !known || state == admin.PortWaiting {
+			if state, known := states[device]; !known && !m.wiredAsTrunk(ctx, device, status.Ports) || state == admin.PortWaiting {
 				return fmt.Errorf("%s is not wired yet (%+v)", device, status.Sync)
 			}
 		}

@@ -43,6 +43,8 @@ type VMSpec struct {
 	Device string
 	// Hybrid puts a Linux bridge and a veth between Device and the integration bridge, for the iptables firewall.
 	Hybrid bool
+	// Bridge is by default the integration bridge. A trunk's parent is plugged into its TrunkBridge.
+	Bridge string
 }
 
 // VM is a network namespace in the role of a virtual machine. Its device is GuestNIC.
@@ -58,6 +60,7 @@ type VM struct {
 func (n *Node) Plug(ctx context.Context, spec VMSpec) (*VM, error) {
 	spec.MTU = cmp.Or(spec.MTU, tenantMTU)
 	spec.Device = cmp.Or(spec.Device, spec.deviceName("tap"))
+	spec.Bridge = cmp.Or(spec.Bridge, IntegrationBridge)
 	ns, err := n.NewNamespace("VM " + string(spec.Port))
 	if err != nil {
 		return nil, err
@@ -75,9 +78,13 @@ func (n *Node) Plug(ctx context.Context, spec VMSpec) (*VM, error) {
 		}
 	}
 	id := strconv.Quote(string(spec.Port))
-	_, err = n.Run(ctx, "ovs-vsctl", "--may-exist", "add-br", IntegrationBridge,
-		"--", "set", "Bridge", IntegrationBridge, "datapath_type="+string(n.Datapath), "fail_mode=secure",
-		"--", "add-port", IntegrationBridge, vm.SwitchPort(),
+	failMode := "secure"
+	if spec.Bridge != IntegrationBridge {
+		failMode = "[]" // No agent gives it flows.
+	}
+	_, err = n.Run(ctx, "ovs-vsctl", "--may-exist", "add-br", spec.Bridge,
+		"--", "set", "Bridge", spec.Bridge, "datapath_type="+string(n.Datapath), "fail_mode="+failMode,
+		"--", "add-port", spec.Bridge, vm.SwitchPort(),
 		"--", "set", "Interface", vm.SwitchPort(), "external_ids:iface-id="+id, "external_ids:vm-uuid="+id,
 		"external_ids:iface-status=active", "external_ids:attached-mac="+strconv.Quote(spec.MAC.String()))
 	if err != nil {
