@@ -21,6 +21,10 @@ const (
 	groupQuery
 	membersQuery
 	addressGroupQuery
+	policyQuery
+	subnetQuery
+	// trunkQuery has the id of the parent port.
+	trunkQuery
 	queryKinds
 )
 
@@ -35,28 +39,36 @@ var queryPlans = [queryKinds]struct {
 	// A group can have thousands of members, and must hold up no other.
 	membersQuery:      {portResource, "security_group_ids", 1, 4},
 	addressGroupQuery: {addressGroupResource, "id", 50, 2},
+	policyQuery:       {qosPolicyResource, "id", 50, 2},
+	subnetQuery:       {subnetResource, "id", 50, 2},
+	trunkQuery:        {trunkResource, "port_id", 50, 2},
 }
 
 // retention is how long an object that the node does not need is kept, and a deletion remembered. Until then a late
 // push, or the reply to a slow pull, could bring back an older state.
 const retention = 30 * time.Minute
 
-// cache mirrors the server's ports, security groups and address groups.
+// cache mirrors the server's ports and what they refer to.
 type cache struct {
-	host string
-	log  *slog.Logger
-	now  moment
+	host     string
+	firewall model.Firewall
+	log      *slog.Logger
+	now      moment
 
 	ports         *table[port]
 	groups        *table[group]
 	rules         *table[rule]
 	addressGroups *table[addressGroup]
+	// These change rarely, and are only pulled. A push says when.
+	policies *table[model.QoS]
+	subnets  *table[subnet]
+	trunks   *table[trunk]
 	// touched collects the queries whose answer may have changed.
 	touched map[query]bool
 }
 
-func newCache(host string, log *slog.Logger) *cache {
-	c := &cache{host: host, log: log, touched: map[query]bool{}}
+func newCache(node model.SwitchSettings, log *slog.Logger) *cache {
+	c := &cache{host: node.Host, firewall: node.Firewall, log: log, touched: map[query]bool{}}
 	c.ports = newTable(func(p *port) []string { return asStrings(p.Groups) }, func(id string, p *port) {
 		c.touched[query{portQuery, id}] = true
 		for _, g := range p.Groups {
@@ -68,6 +80,11 @@ func newCache(host string, log *slog.Logger) *cache {
 		c.touched[query{groupQuery, r.group}] = true
 	})
 	c.addressGroups = newTable(nil, func(id string, _ *addressGroup) { c.touched[query{addressGroupQuery, id}] = true })
+	c.policies = newTable(nil, func(id string, _ *model.QoS) { c.touched[query{policyQuery, id}] = true })
+	c.subnets = newTable(nil, func(id string, _ *subnet) { c.touched[query{subnetQuery, id}] = true })
+	c.trunks = newTable(func(t *trunk) []string { return []string{t.parent} }, func(_ string, t *trunk) {
+		c.touched[query{trunkQuery, t.parent}] = true
+	})
 	return c
 }
 
@@ -116,12 +133,24 @@ func (c *cache) store(resource resourceType, o object, asOf moment) {
 		}
 	case ruleResource:
 		var r *rule
-		r, err = decodeRule(o)
+		r, err = decodeRule(o, c.firewall)
 		c.rules.put(o, r, asOf)
 	case addressGroupResource:
 		var g *addressGroup
 		g, err = decodeAddressGroup(o)
 		c.addressGroups.put(o, g, asOf)
+	case qosPolicyResource:
+		var qos *model.QoS
+		qos, err = decodePolicy(o)
+		c.policies.put(o, qos, asOf)
+	case subnetResource:
+		var s *subnet
+		s, err = decodeSubnet(o)
+		c.subnets.put(o, s, asOf)
+	case trunkResource:
+		var t *trunk
+		t, err = decodeTrunk(o)
+		c.trunks.put(o, t, asOf)
 	}
 	if err != nil {
 		c.log.Warn("cannot use all of an object; what is left out allows nothing",
@@ -144,6 +173,8 @@ func (c *cache) pulled(kind queryKind, ids []string, objects []object, asOf mome
 		switch {
 		case kind == membersQuery:
 			c.pruneMembers(id, returned, asOf)
+		case kind == trunkQuery:
+			c.trunks.prune(id, returned, asOf)
 		case returned[id]:
 		case kind == portQuery:
 			c.ports.correct(id, nil, asOf)
@@ -151,6 +182,10 @@ func (c *cache) pulled(kind queryKind, ids []string, objects []object, asOf mome
 			c.groups.correct(id, nil, asOf)
 		case kind == addressGroupQuery:
 			c.addressGroups.correct(id, nil, asOf)
+		case kind == policyQuery:
+			c.policies.correct(id, nil, asOf)
+		case kind == subnetQuery:
+			c.subnets.correct(id, nil, asOf)
 		}
 	}
 }
@@ -164,11 +199,7 @@ func (c *cache) pruneRules(pulled object, asOf moment) {
 	for _, r := range rules {
 		returned[r.id] = true
 	}
-	for id := range c.rules.byGroup[pulled.id] {
-		if !returned[id] {
-			c.rules.correct(id, nil, asOf)
-		}
-	}
+	c.rules.prune(pulled.id, returned, asOf)
 }
 
 // pruneMembers cannot tell a deleted port from one that has left the group, so it leaves the port's other groups be.
@@ -191,6 +222,9 @@ func (c *cache) sweep(cutoff time.Time, needed func(query) bool) {
 	c.groups.sweep(cutoff, func(id string, _ *group) bool { return needed(query{groupQuery, id}) })
 	c.rules.sweep(cutoff, func(_ string, r *rule) bool { return needed(query{groupQuery, r.group}) })
 	c.addressGroups.sweep(cutoff, func(id string, _ *addressGroup) bool { return needed(query{addressGroupQuery, id}) })
+	c.policies.sweep(cutoff, func(id string, _ *model.QoS) bool { return needed(query{policyQuery, id}) })
+	c.subnets.sweep(cutoff, func(id string, _ *subnet) bool { return needed(query{subnetQuery, id}) })
+	c.trunks.sweep(cutoff, func(_ string, t *trunk) bool { return needed(query{trunkQuery, t.parent}) })
 }
 
 func asStrings[T ~string](ids []T) []string {

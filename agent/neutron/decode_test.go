@@ -134,7 +134,7 @@ func TestRules(t *testing.T) {
 		`"protocol": "icmp", "port_range_min": 256`:                             nil,
 		`"remote_ip_prefix": "10.0.0.0/8", "remote_group_id": "` + remote + `"`: nil,
 	} {
-		r, err := decodeRule(object{fields: []byte(`{"direction": "ingress", "ethertype": "IPv4", ` + fields + `}`)})
+		r, err := decodeRule(object{fields: []byte(`{"direction": "ingress", "ethertype": "IPv4", ` + fields + `}`)}, model.OVSFirewall)
 		if (err != nil) != (want == nil) {
 			t.Errorf("%s: got %+v, %v", fields, r, err)
 		} else if want != nil {
@@ -145,7 +145,7 @@ func TestRules(t *testing.T) {
 }
 
 func TestCapturedGroups(t *testing.T) {
-	c := newCache("node1", quiet)
+	c := newCache(model.SwitchSettings{Host: "node1"}, quiet)
 	security, addresses := captured[object](t, "security_group"), captured[object](t, "address_group")
 	c.store(groupResource, security, c.tick())
 	c.store(addressGroupResource, addresses, c.tick())

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"shunt/agent/oslo"
@@ -24,9 +25,21 @@ type agentState struct {
 	UUID string `json:"uuid"`
 }
 
+// keep holds the link up until ctx ends, or until the server turns out to be too old. It calls resync as beat does,
+// and refresh whenever the server has to be polled.
+func (l *link) keep(ctx context.Context, state func() agentState, resync, refresh func()) error {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	tasks.Go(func() { l.conn.Run(ctx) })
+	tasks.Go(func() { l.pollUnknownServer(ctx, refresh) })
+	return l.beat(ctx, state, resync)
+}
+
 // beat sends heartbeats until ctx ends. It calls resync after the first one that is answered on each connection,
 // and whenever the server had taken the agent for dead: either way, messages may have been missed.
-func (l *link) beat(ctx context.Context, state func() agentState, resync func()) {
+func (l *link) beat(ctx context.Context, state func() agentState, resync func()) error {
 	var (
 		started, missed bool
 		answered        time.Time
@@ -36,16 +49,28 @@ func (l *link) beat(ctx context.Context, state func() agentState, resync func())
 	for {
 		select {
 		case <-ctx.Done():
-			return
+			return nil
 		case <-l.conn.Connected():
 			missed = true
 		case <-due:
 		}
-		heartbeat := state()
-		heartbeat.StartFlag = !started
-		verdict, err := l.reportState(ctx, heartbeat)
+		var (
+			verdict string
+			err     error
+		)
+		if !started {
+			err = l.admitServer(ctx)
+		}
+		if err == nil {
+			heartbeat := state()
+			heartbeat.StartFlag = !started
+			verdict, err = l.reportState(ctx, heartbeat)
+		}
 		if ctx.Err() != nil {
-			return
+			return nil
+		}
+		if errors.Is(err, errOldServer) {
+			return err
 		}
 		l.noteHeartbeat(err)
 		due = nil

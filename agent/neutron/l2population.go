@@ -18,8 +18,12 @@ type fdbPeers map[string][]fdbEntry
 
 // fdb is what l2population has said about one network. Everything in it carries the moment when it was last said.
 type fdb struct {
+	kind    model.NetworkType
 	flood   map[netip.Addr]moment
 	remotes map[model.MAC]*remote
+	// distributed has the MACs of the distributed routers on this node. The server names a peer for such a MAC when
+	// the port's addresses change, but it is never remote.
+	distributed map[model.MAC]bool
 	// sent is what the agent has. dirty says that it may be out of date.
 	sent  *model.Forwarding
 	dirty bool
@@ -115,6 +119,11 @@ func (f *fdb) dropPeer(peer netip.Addr) {
 	maps.DeleteFunc(f.remotes, func(_ model.MAC, r *remote) bool { return r.peer == peer })
 }
 
+func (f *fdb) setDistributed(macs map[model.MAC]bool) {
+	f.dirty = f.dirty || !maps.Equal(macs, f.distributed)
+	f.distributed = macs
+}
+
 // changed returns the table if the agent's copy is out of date, and otherwise nil.
 func (f *fdb) changed() *model.Forwarding {
 	if !f.dirty {
@@ -123,6 +132,9 @@ func (f *fdb) changed() *model.Forwarding {
 	f.dirty = false
 	next := &model.Forwarding{Flood: slices.SortedFunc(maps.Keys(f.flood), netip.Addr.Compare)}
 	for _, mac := range slices.SortedFunc(maps.Keys(f.remotes), model.MAC.Compare) {
+		if f.distributed[mac] {
+			continue
+		}
 		r := f.remotes[mac]
 		ips := slices.SortedFunc(maps.Keys(r.ips), netip.Addr.Compare)
 		next.Remotes = append(next.Remotes, model.RemotePort{MAC: mac, IPs: ips, Peer: r.peer})

@@ -24,6 +24,8 @@ type Settings struct {
 	LogHeartbeats  bool
 	// AvailabilityZone and VhostUserSocketDir are only passed on, in the L3 and the L2 agent's heartbeat.
 	AvailabilityZone, VhostUserSocketDir string
+	// ResourceProviders is passed on in the L2 agent's heartbeat.
+	ResourceProviders model.ResourceProviders
 }
 
 // The server's topics.
@@ -43,6 +45,8 @@ type link struct {
 	timeouts map[string]time.Duration
 	// silence says why the last heartbeat was not answered.
 	silence error
+	// unknownVersions has the types that the server has sent in a version whose pushes are not listened for.
+	unknownVersions map[resourceType]bool
 }
 
 func newLink(settings Settings, log *slog.Logger, endpoints []oslo.Endpoint) (*link, error) {

@@ -21,36 +21,23 @@ const (
 	addressGroupResource   resourceType = "AddressGroup"
 	portForwardingResource resourceType = "PortForwarding"
 	qosPolicyResource      resourceType = "QosPolicy"
+	subnetResource         resourceType = "Subnet"
+	trunkResource          resourceType = "Trunk"
+	subportResource        resourceType = "SubPort"
+	ndpProxyResource       resourceType = "NDPProxy"
 )
-
-// resourceVersions are Zed's. Later servers convert their objects down to them.
-var resourceVersions = map[resourceType]string{
-	portResource:           "1.7",
-	groupResource:          "1.5",
-	ruleResource:           "1.2",
-	addressGroupResource:   "1.2",
-	portForwardingResource: "1.3",
-	qosPolicyResource:      "1.10",
-	"Agent":                "1.1",
-	"ConntrackHelper":      "1.0",
-	"LocalIPAssociation":   "1.0",
-	"Log":                  "1.0",
-	"NDPProxy":             "1.0",
-	"Network":              "1.1",
-	"SubPort":              "1.0",
-	"Subnet":               "1.1",
-	"Trunk":                "1.1",
-}
 
 // versioned is an oslo.versionedobjects object whose fields are T. A field that is null may be left out.
 type versioned[T any] struct {
-	Name string `json:"versioned_object.name"`
-	Data T      `json:"versioned_object.data"`
+	Name    string `json:"versioned_object.name"`
+	Version string `json:"versioned_object.version"`
+	Data    T      `json:"versioned_object.data"`
 }
 
 // object is a resource of which only the identity has been decoded, so that a fault in the rest spoils no other.
 type object struct {
 	id       string
+	version  string
 	revision int64
 	fields   json.RawMessage
 }
@@ -67,21 +54,29 @@ func (o *object) UnmarshalJSON(text []byte) error {
 	if err := json.Unmarshal(whole.Data, &identity); err != nil {
 		return err
 	}
-	*o = object{identity.ID, identity.Revision, whole.Data}
+	*o = object{identity.ID, whole.Version, identity.Revision, whole.Data}
 	return checkIDs(o.id)
 }
 
-// pull fetches the objects whose field has one of the values.
+// pull fetches the objects whose field has one of the values. They come in the server's own version, which shows
+// whether its pushes are heard.
 func (l *link) pull(ctx context.Context, resource resourceType, field string, values []string) ([]object, error) {
 	if len(values) == 0 {
 		// To the server, an empty filter can mean every object.
 		return nil, nil
 	}
-	return callForList[object](ctx, l, oslo.Request{Topic: pluginTopic, Method: "bulk_pull", Version: "1.1", Args: map[string]any{
+	objects, err := callForList[object](ctx, l, oslo.Request{Topic: pluginTopic, Method: "bulk_pull", Version: "1.1", Args: map[string]any{
 		"resource_type": resource,
-		"version":       resourceVersions[resource],
+		"version":       nil,
 		"filter_kwargs": map[string][]string{field: values},
 	}})
+	if len(objects) > 0 {
+		err = l.checkVersion(resource, objects[0].version)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return objects, nil
 }
 
 // push is the server's word that objects have changed.
@@ -91,15 +86,6 @@ type push struct {
 }
 
 func (p push) deleted() bool { return p.Event == "deleted" }
-
-func pushEndpoint(resource resourceType, host string, receive func(context.Context, push) error) oslo.Endpoint {
-	return oslo.Endpoint{
-		Topic:   "neutron-vo-" + string(resource) + "-" + resourceVersions[resource],
-		Server:  host,
-		Version: "1.1",
-		Methods: map[string]oslo.Method{"push": oslo.Handle(receive)},
-	}
-}
 
 // networkEndpoint hands receive the id of each network that is updated.
 func networkEndpoint(host string, receive func(ctx context.Context, id string) error) oslo.Endpoint {

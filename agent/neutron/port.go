@@ -18,7 +18,8 @@ type wirePort struct {
 	Status   string   `json:"status"`
 	Groups   []string `json:"security_group_ids"`
 	FixedIPs []versioned[struct {
-		IP string `json:"ip_address"`
+		IP     string `json:"ip_address"`
+		Subnet string `json:"subnet_id"`
 	}] `json:"fixed_ips"`
 	Pairs []versioned[struct {
 		MAC string `json:"mac_address"`
@@ -27,25 +28,11 @@ type wirePort struct {
 	Security *versioned[struct {
 		Enabled *bool `json:"port_security_enabled"`
 	}] `json:"security"`
-	Bindings []versioned[wireBinding]      `json:"bindings"`
-	Levels   []versioned[wireBindingLevel] `json:"binding_levels"`
-}
-
-type wireBinding struct {
-	Host   string `json:"host"`
-	Status string `json:"status"`
-	// Profile is JSON inside a string.
-	Profile string `json:"profile"`
-}
-
-type wireBindingLevel struct {
-	Host    string `json:"host"`
-	Level   int    `json:"level"`
-	Segment *versioned[struct {
-		Type            model.NetworkType `json:"network_type"`
-		PhysicalNetwork string            `json:"physical_network"`
-		ID              model.SegmentID   `json:"segmentation_id"`
-	}] `json:"segment"`
+	Policy              string                        `json:"qos_policy_id"`
+	NetworkPolicy       string                        `json:"qos_network_policy_id"`
+	Bindings            []versioned[wireBinding]      `json:"bindings"`
+	DistributedBindings []versioned[wireBinding]      `json:"distributed_bindings"`
+	Levels              []versioned[wireBindingLevel] `json:"binding_levels"`
 }
 
 // port is a port anywhere in the cloud, as this node sees it.
@@ -53,10 +40,18 @@ type port struct {
 	model.Port
 	// local says that the port is to be wired if it is plugged here. Only then is Segment set.
 	local bool
+	// rebinding says that the port would be local, but has no segment while the server binds it anew. That happens to
+	// a port in use whenever its profile or its host is changed, as in a migration or a router's failover.
+	rebinding bool
 	// host is that of the active binding.
 	host string
 	// active says that the server's status is ACTIVE.
 	active bool
+	// policy is the QoS policy that applies. subnets is sorted, and set only for a distributed router's interface.
+	policy  string
+	subnets []string
+	// parent says that the port has a trunk, and bindsSubports that the subports are to be bound to this node.
+	parent, bindsSubports bool
 }
 
 // decodePort may return both a port and an error, if all that it had to leave out only would have allowed more.
@@ -72,7 +67,7 @@ func decodePort(o object, host string) (*port, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &port{active: w.Status == "ACTIVE", Port: model.Port{
+	p := &port{active: w.Status == "ACTIVE", policy: w.policy(), Port: model.Port{
 		ID:           model.PortID(o.id),
 		Network:      model.NetworkID(w.Network),
 		MAC:          mac,
@@ -89,7 +84,11 @@ func decodePort(o object, host string) (*port, error) {
 			return nil, err
 		}
 		p.IPs = append(p.IPs, ip)
+		if p.Distributed() && !slices.Contains(p.subnets, fixed.Data.Subnet) {
+			p.subnets = append(p.subnets, fixed.Data.Subnet)
+		}
 	}
+	slices.Sort(p.subnets)
 	slices.SortFunc(p.IPs, netip.Addr.Compare)
 	if err := w.bind(p, host); err != nil {
 		return nil, err
@@ -115,58 +114,4 @@ func (w *wirePort) addressPairs() (pairs []model.AddressPair, skipped error) {
 		return a.MAC.Compare(b.MAC)
 	})
 	return pairs, skipped
-}
-
-// bind decides whether p belongs on host. Two kinds of port do although they are bound elsewhere: one whose VM is
-// migrating here, which must be wired before the VM resumes, and Neutron's own, of which HA routers have a copy on
-// every one of their nodes.
-func (w *wirePort) bind(p *port, host string) error {
-	i := slices.IndexFunc(w.Bindings, func(b versioned[wireBinding]) bool { return b.Data.Status == "ACTIVE" })
-	if i < 0 {
-		return nil
-	}
-	binding := w.Bindings[i].Data
-	p.host = binding.Host
-	if p.host != host && binding.migratingTo() != host && !p.NetworkOwned() {
-		return nil
-	}
-	level := w.bottomLevel(host)
-	if level == nil {
-		level = w.bottomLevel(p.host)
-	}
-	if level == nil || level.Segment == nil {
-		return nil
-	}
-	p.Segment, p.local = model.Segment(level.Segment.Data), true
-	return checkSegment(p.Segment)
-}
-
-func (b wireBinding) migratingTo() string {
-	var profile struct {
-		Host string `json:"migrating_to"`
-	}
-	if json.Unmarshal([]byte(b.Profile), &profile) != nil {
-		return ""
-	}
-	return profile.Host
-}
-
-// bottomLevel is the level nearest to the host. With hierarchical binding, the others are the fabric's business.
-func (w *wirePort) bottomLevel(host string) *wireBindingLevel {
-	var bottom *wireBindingLevel
-	for _, level := range w.Levels {
-		if level.Data.Host == host && (bottom == nil || level.Data.Level > bottom.Level) {
-			bottom = &level.Data
-		}
-	}
-	return bottom
-}
-
-// checkSegment lets unknown types pass, so that the agent can say why it does not wire the port.
-func checkSegment(s model.Segment) error {
-	const maxVLAN, maxVNI = 4094, 1<<24 - 1
-	if s.Type == model.NetworkVLAN && (s.ID < 1 || s.ID > maxVLAN) || s.Type == model.NetworkVXLAN && s.ID > maxVNI {
-		return fmt.Errorf("%s segment id %d is out of range", s.Type, s.ID)
-	}
-	return nil
 }

@@ -27,7 +27,8 @@ func NewReader(settings Settings, host string, log *slog.Logger) (*Reader, error
 // TryLogins connects once to each broker.
 func (r *Reader) TryLogins(ctx context.Context) []oslo.Login { return r.link.conn.TryLogins(ctx) }
 
-// Open connects, and makes sure that the server answers. After that the Reader may be used until stop is called.
+// Open connects, and makes sure that the server answers and is not too old.
+// After that the Reader may be used until stop is called.
 func (r *Reader) Open(ctx context.Context) (stop func(), err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
@@ -41,7 +42,7 @@ func (r *Reader) Open(ctx context.Context) (stop func(), err error) {
 	}
 	select {
 	case <-r.link.conn.Connected():
-		_, err = r.link.pull(ctx, portResource, "id", []string{oslo.NewUUID()})
+		err = r.link.admitServer(ctx)
 	case <-time.After(r.link.settings.ResponseTimeout):
 		err = fmt.Errorf("connect in time: %w", errors.Join(context.DeadlineExceeded, r.link.conn.Err()))
 	case <-ctx.Done():
@@ -57,8 +58,8 @@ func (r *Reader) Open(ctx context.Context) (stop func(), err error) {
 // Ports answers for plugged ports. The update lacks tunnel peers and forwarding entries: the server gives those only
 // to an agent that registers its tunnel address and reports its ports up.
 func (r *Reader) Ports(ctx context.Context, node model.SwitchSettings, ids []model.PortID) (model.SwitchUpdate, error) {
-	cache := newCache(node.Host, r.link.log)
-	view := newView(cache, node.Firewall != model.NoFirewall)
+	cache := newCache(node, r.link.log)
+	view := newView(cache, node)
 	for _, id := range ids {
 		view.plug(id)
 	}

@@ -51,12 +51,16 @@ func NewRouterSource(settings Settings, node model.RouterSettings, log *slog.Log
 	return s, nil
 }
 
-// Run sends notices until ctx ends. An outage is never an error.
+// Run sends notices until ctx ends. An outage is never an error, but a server that is too old is.
 func (s *RouterSource) Run(ctx context.Context, notices chan<- model.RouterNotice) error {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
-	tasks.Go(func() { s.conn.Run(ctx) })
-	tasks.Go(func() { s.beat(ctx, s.heartbeat, func() { s.resync(ctx) }) })
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	ended := make(chan error, 1)
+	tasks.Go(func() {
+		ended <- s.keep(ctx, s.heartbeat, func() { s.resync(ctx) }, func() { s.notify(ctx, model.RouterNotice{FullSync: true}) })
+	})
 	tasks.Go(func() { s.reportHAStates(ctx) })
 	for revision := uint64(1); ; revision++ {
 		select {
@@ -66,8 +70,8 @@ func (s *RouterSource) Run(ctx context.Context, notices chan<- model.RouterNotic
 			case notices <- notice:
 			case <-ctx.Done():
 			}
-		case <-ctx.Done():
-			return nil
+		case err := <-ended:
+			return err
 		}
 	}
 }
@@ -135,10 +139,10 @@ func (s *RouterSource) endpoints() []oslo.Endpoint {
 		}),
 	}
 	if s.node.Extensions.PortForwarding {
-		endpoints = append(endpoints, pushEndpoint(portForwardingResource, host, s.portForwardingsPushed))
+		endpoints = append(endpoints, pushEndpoints(portForwardingResource, host, s.portForwardingsPushed)...)
 	}
 	if s.node.Extensions.FloatingIPQoS || s.node.Extensions.GatewayQoS {
-		endpoints = append(endpoints, pushEndpoint(qosPolicyResource, host, s.policiesPushed))
+		endpoints = append(endpoints, pushEndpoints(qosPolicyResource, host, s.policiesPushed)...)
 	}
 	return endpoints
 }

@@ -69,7 +69,7 @@ type rule struct {
 }
 
 // decodeRule refuses a rule of which it would have to ignore a part, because the rest would allow too much.
-func decodeRule(o object) (*rule, error) {
+func decodeRule(o object, firewall model.Firewall) (*rule, error) {
 	var w wireRule
 	if err := json.Unmarshal(o.fields, &w); err != nil {
 		return nil, err
@@ -93,6 +93,9 @@ func decodeRule(o object) (*rule, error) {
 	if err := errors.Join(w.decodeRange(r), w.decodeRemote(r)); err != nil {
 		return nil, err
 	}
+	if r.Ports != nil && (r.Protocol == model.DCCP || r.Protocol == udpLite) && firewall != model.HybridFirewall {
+		return nil, fmt.Errorf("OpenFlow cannot match the ports of protocol %d", r.Protocol)
+	}
 	return r, nil
 }
 
@@ -101,7 +104,7 @@ func (w *wireRule) decodeRange(r *rule) error {
 		return nil
 	}
 	switch r.Protocol {
-	case model.TCP, model.UDP, model.SCTP:
+	case model.TCP, model.UDP, model.SCTP, model.DCCP, udpLite:
 		if w.Min == nil || w.Max == nil || *w.Min > *w.Max {
 			return errors.New("incomplete or reversed port range")
 		}
@@ -148,6 +151,8 @@ func (w *wireRule) decodeRemote(r *rule) error {
 	return nil
 }
 
+const udpLite model.Protocol = 136
+
 // protocolNumbers has IANA's number for each name that Neutron's API accepts. It lacks "hopopt", whose number
 // stands for every protocol in a rule.
 var protocolNumbers = map[string]model.Protocol{
@@ -155,7 +160,7 @@ var protocolNumbers = map[string]model.Protocol{
 	"icmp": model.ICMP, "igmp": 2, "ipip": 4, "tcp": model.TCP, "egp": 8, "udp": model.UDP, "dccp": model.DCCP,
 	"ipv6-encap": 41, "ipv6-route": 43, "ipv6-frag": 44, "rsvp": 46, "gre": 47, "esp": 50, "ah": 51,
 	"ipv6-icmp": model.ICMPv6, "icmpv6": model.ICMPv6, "ipv6-nonxt": 59, "ipv6-opts": 60,
-	"ospf": 89, "vrrp": 112, "pgm": 113, "sctp": model.SCTP, "udplite": 136,
+	"ospf": 89, "vrrp": 112, "pgm": 113, "sctp": model.SCTP, "udplite": udpLite,
 }
 
 func parseProtocol(text string, family model.Family) (model.Protocol, error) {

@@ -60,8 +60,7 @@ func (s *SwitchSource) startTunnelSync(ctx context.Context) {
 				return
 			}
 			s.tunnelSyncs.succeeded(kind)
-			s.tunnels.setPeers(peers, asOf)
-			s.peersKnown = true
+			s.tunnels.setPeers(kind, peers, asOf)
 		})
 	}
 }
@@ -97,11 +96,28 @@ func (s *SwitchSource) tunnelSync(ctx context.Context, kind model.NetworkType) (
 type portReports struct {
 	states  map[model.PortID]model.PortState
 	backlog *backlog[model.PortID]
-	busy    bool
+	// withdrawn has the plugged ports that were reported down when they ceased to belong here.
+	withdrawn map[model.PortID]bool
+	busy      bool
+}
+
+// withdraw reports a port down as soon as it has left for another node, which makes the peers forget this one. When it
+// is unplugged later that must not be repeated: stock peers would then drop their entry for the new node.
+func (r *portReports) withdraw(id model.PortID) {
+	if r.states[id] == model.PortUp {
+		r.note(id, model.PortDown)
+		put(&r.withdrawn, id, true)
+	}
 }
 
 func (r *portReports) note(id model.PortID, state model.PortState) {
 	if checkIDs(string(id)) != nil {
+		return
+	}
+	told := r.withdrawn[id] && !r.backlog.due[id] && !r.busy
+	delete(r.withdrawn, id)
+	if told && state == model.PortUnplugged {
+		delete(r.states, id)
 		return
 	}
 	r.states[id] = state

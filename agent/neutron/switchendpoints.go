@@ -2,7 +2,6 @@ package neutron
 
 import (
 	"context"
-	"net/netip"
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
@@ -18,11 +17,11 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 	host := s.node.Host
 	// The tunnel topics are served even without tunnels, because health probes call them.
 	endpoints := []oslo.Endpoint{
-		s.tunnelEndpoint("update", func(peer netip.Addr) { s.tunnels.addPeer(peer, s.cache.tick()) }),
-		s.tunnelEndpoint("delete", s.tunnels.removePeer),
-		// No port is pushed when the VLAN of its provider network changes.
+		s.tunnelEndpoint("update", func(tunnel model.Tunnel) { s.tunnels.add(tunnel, s.cache.tick()) }),
+		s.tunnelEndpoint("delete", s.tunnels.remove),
+		// No port is pushed when its network's VLAN or QoS policy changes.
 		networkEndpoint(host, func(ctx context.Context, id string) error {
-			s.post(ctx, func() { s.view.refetch(model.NetworkID(id), requestID(ctx)) })
+			s.post(ctx, func() { s.view.networkChanged(model.NetworkID(id), requestID(ctx)) })
 			return nil
 		}),
 	}
@@ -31,10 +30,17 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 		resources = append(resources, groupResource, ruleResource, addressGroupResource)
 	}
 	for _, resource := range resources {
-		endpoints = append(endpoints, pushEndpoint(resource, host, func(ctx context.Context, p push) error {
+		endpoints = append(endpoints, pushEndpoints(resource, host, func(ctx context.Context, p push) error {
 			s.post(ctx, func() { s.view.pushed(resource, p, requestID(ctx)) })
 			return nil
-		}))
+		})...)
+	}
+	endpoints = append(endpoints, s.subportEndpoints()...)
+	if s.node.QoS {
+		endpoints = append(endpoints, s.refetchEndpoints(policyQuery)...)
+	}
+	if s.node.DistributedRouting {
+		endpoints = append(append(endpoints, s.dvrEndpoint()), s.refetchEndpoints(subnetQuery)...)
 	}
 	if s.node.Tunnels.L2Population {
 		endpoints = append(endpoints, s.l2populationEndpoint())
@@ -42,7 +48,19 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 	return endpoints
 }
 
-func (s *SwitchSource) tunnelEndpoint(verb string, apply func(peer netip.Addr)) oslo.Endpoint {
+// refetchEndpoints takes a push only for a sign that the object has to be pulled again.
+func (s *SwitchSource) refetchEndpoints(kind queryKind) []oslo.Endpoint {
+	return pushEndpoints(queryPlans[kind].resource, s.node.Host, func(ctx context.Context, p push) error {
+		s.post(ctx, func() {
+			for _, o := range p.Objects {
+				s.view.refetch(query{kind, o.id}, requestID(ctx))
+			}
+		})
+		return nil
+	})
+}
+
+func (s *SwitchSource) tunnelEndpoint(verb string, apply func(model.Tunnel)) oslo.Endpoint {
 	type args struct {
 		IP   string            `json:"tunnel_ip"`
 		Type model.NetworkType `json:"tunnel_type"`
@@ -55,7 +73,7 @@ func (s *SwitchSource) tunnelEndpoint(verb string, apply func(peer netip.Addr)) 
 			}
 			peer, err := parsePeer(a.IP, s.node.Tunnels.LocalIP)
 			if peer.IsValid() {
-				s.postTunnelChange(ctx, func() { apply(peer) })
+				s.postTunnelChange(ctx, func() { apply(model.Tunnel{Type: a.Type, Peer: peer}) })
 			}
 			return err
 		})},

@@ -1,15 +1,14 @@
 package neutron
 
-// defaultInventory holds the parameters of a Placement inventory that are not configured.
-var defaultInventory = map[string]float64{"allocation_ratio": 1, "min_unit": 1, "step_size": 1, "reserved": 0}
+import "shunt/agent/model"
 
 func (s *SwitchSource) heartbeat() agentState {
 	s.eventsMu.Lock()
 	defer s.eventsMu.Unlock()
-	node, none := s.node, struct{}{}
-	mappings, hypervisors := map[string]string{}, map[string]string{}
-	for physicalNetwork, bridge := range node.BridgeMappings {
-		mappings[physicalNetwork], hypervisors[bridge] = bridge, node.Host
+	node, providers := s.node, s.settings.ResourceProviders
+	extensions := []string{}
+	if node.QoS {
+		extensions = append(extensions, "qos")
 	}
 	var tunnelIP any
 	if node.Tunnels.LocalIP.IsValid() {
@@ -17,9 +16,9 @@ func (s *SwitchSource) heartbeat() agentState {
 	}
 	return agentState{
 		Binary: "neutron-openvswitch-agent", Type: "Open vSwitch agent", Host: node.Host, Topic: "N/A",
-		ResourceVersions: resourceVersions,
+		ResourceVersions: zedVersions,
 		Configurations: map[string]any{
-			"bridge_mappings":       mappings,
+			"bridge_mappings":       mapValues(node.BridgeMappings, same),
 			"integration_bridge":    node.OVS.IntegrationBridge,
 			"datapath_type":         node.OVS.Datapath,
 			"tunnel_types":          asStrings(node.Tunnels.Types),
@@ -33,18 +32,35 @@ func (s *SwitchSource) heartbeat() agentState {
 			"devices":                    s.devices,
 			"log_agent_heartbeats":       s.settings.LogHeartbeats,
 			"vhostuser_socket_dir":       s.settings.VhostUserSocketDir,
-			"extensions":                 []string{},
-			"enable_distributed_routing": false,
-			"in_distributed_mode":        false,
-			"ovs_hybrid_plug":            false,
+			"extensions":                 extensions,
+			"enable_distributed_routing": node.DistributedRouting,
+			"in_distributed_mode":        node.DistributedRouting,
+			"ovs_hybrid_plug":            node.Firewall == model.HybridFirewall,
 			"baremetal_smartnic":         false,
 
-			"resource_provider_hypervisors":                          hypervisors,
-			"resource_provider_bandwidths":                           none,
-			"resource_provider_inventory_defaults":                   defaultInventory,
-			"resource_provider_packet_processing_with_direction":     none,
-			"resource_provider_packet_processing_without_direction":  none,
-			"resource_provider_packet_processing_inventory_defaults": defaultInventory,
+			"resource_provider_hypervisors":                          mapValues(providers.Hypervisors, same),
+			"resource_provider_bandwidths":                           mapValues(providers.Bandwidths, directed),
+			"resource_provider_inventory_defaults":                   mapValues(providers.BandwidthInventory, same),
+			"resource_provider_packet_processing_with_direction":     mapValues(providers.PacketRates, directed),
+			"resource_provider_packet_processing_without_direction":  mapValues(providers.UndirectedPacketRates, undirected),
+			"resource_provider_packet_processing_inventory_defaults": mapValues(providers.PacketRateInventory, same),
 		},
 	}
 }
+
+// mapValues never returns nil, which would be sent as null: the server iterates over these maps.
+func mapValues[From, To any](m map[string]From, convert func(From) To) map[string]To {
+	converted := make(map[string]To, len(m))
+	for key, value := range m {
+		converted[key] = convert(value)
+	}
+	return converted
+}
+
+func same[T any](value T) T { return value }
+
+func directed(c model.DirectedCapacity) map[string]*int {
+	return map[string]*int{"egress": c.Egress, "ingress": c.Ingress}
+}
+
+func undirected(capacity *int) map[string]*int { return map[string]*int{"any": capacity} }

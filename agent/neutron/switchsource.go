@@ -35,9 +35,10 @@ type SwitchSource struct {
 	registered bool
 	pulling    [queryKinds]int
 	reports    portReports
-	// tunnelSyncs has the tunnel types that are yet to be announced, and peersKnown says that one has been.
-	tunnelSyncs *backlog[model.NetworkType]
-	peersKnown  bool
+	// tunnelSyncs has the tunnel types that are yet to be announced.
+	tunnelSyncs    *backlog[model.NetworkType]
+	dvr            dvrMACs
+	reportingTrunk bool
 	// initial has the ports of the first event that are yet to be answered. It is nil before that event.
 	initial map[model.PortID]bool
 	// syncedAt is when the last of them was answered.
@@ -52,12 +53,13 @@ func NewSwitchSource(settings Settings, node model.SwitchSettings, log *slog.Log
 		node:        node,
 		inbox:       make(chan func(), 256),
 		notified:    make(chan struct{}, 1),
-		cache:       newCache(node.Host, log),
+		cache:       newCache(node, log),
 		tunnels:     newTunnels(node.Tunnels),
 		reports:     portReports{states: map[model.PortID]model.PortState{}, backlog: newBacklog[model.PortID]()},
 		tunnelSyncs: newBacklog[model.NetworkType](),
+		dvr:         dvrMACs{fetches: newBacklog[string]()},
 	}
-	s.view = newView(s.cache, node.Firewall != model.NoFirewall)
+	s.view = newView(s.cache, node)
 	settings.Broker.Name = "shunt l2-agent on " + node.Host
 	var err error
 	if s.link, err = newLink(settings, log, s.endpoints()); err != nil {
@@ -81,6 +83,7 @@ func (s *SwitchSource) Notify(event model.SwitchEvent) {
 }
 
 // Run sends updates until ctx ends. An outage is never an error: the agent just hears nothing.
+// A server that is too old is one.
 func (s *SwitchSource) Run(ctx context.Context, updates chan<- model.SwitchUpdate) error {
 	// The first event shows that the bridges are there. A heartbeat before it would invite ports too early.
 	select {
@@ -89,8 +92,12 @@ func (s *SwitchSource) Run(ctx context.Context, updates chan<- model.SwitchUpdat
 		return nil
 	}
 	defer s.tasks.Wait()
-	s.tasks.Go(func() { s.conn.Run(ctx) })
-	s.tasks.Go(func() { s.beat(ctx, s.heartbeat, func() { s.post(ctx, s.resync) }) })
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	ended := make(chan error, 1)
+	s.tasks.Go(func() {
+		ended <- s.keep(ctx, s.heartbeat, func() { s.post(ctx, s.resync) }, func() { s.post(ctx, s.view.refresh) })
+	})
 
 	retries, sweeps := time.NewTicker(500*time.Millisecond), time.NewTicker(retention/10)
 	defer retries.Stop()
@@ -107,11 +114,13 @@ func (s *SwitchSource) Run(ctx context.Context, updates chan<- model.SwitchUpdat
 		if s.registered && s.conn.Err() == nil {
 			s.startPulls(ctx)
 			s.startTunnelSync(ctx)
+			s.startDVRFetch(ctx)
 			s.startReport(ctx)
+			s.startTrunkReport(ctx)
 		}
 		select {
-		case <-ctx.Done():
-			return nil
+		case err := <-ended:
+			return err
 		case do := <-s.inbox:
 			do()
 			// A burst makes one update.
@@ -145,6 +154,10 @@ func (s *SwitchSource) resync() {
 	for _, f := range s.tunnels.networks {
 		f.stale = true
 	}
+	if s.node.DistributedRouting {
+		s.dvr.fetches.forgive()
+		s.dvr.fetches.add(s.node.Host)
+	}
 }
 
 func (s *SwitchSource) takeEvents() {
@@ -165,6 +178,13 @@ func (s *SwitchSource) takeEvents() {
 				s.view.unplug(id)
 			}
 			s.reports.note(id, state)
+			// The agent may have said so before it heard that the port has left.
+			if p := s.view.plugged[id]; p != nil && p.answered && p.sent == nil {
+				s.reports.withdraw(id)
+			}
+		}
+		for id, state := range event.Trunks {
+			s.view.noteTrunk(id, state)
 		}
 	}
 	s.events, s.devices = nil, len(s.view.plugged)
@@ -174,19 +194,26 @@ func (s *SwitchSource) nextUpdate() (u model.SwitchUpdate, changed bool) {
 	if s.view.update(&u) {
 		s.tunnels.follow(s.view.plugged, &u)
 	}
+	for id, p := range u.Ports {
+		if p == nil {
+			s.reports.withdraw(id)
+		}
+	}
 	s.tunnels.update(&u)
-	if len(u.Forwarding)+len(u.Peers) > 0 {
+	u.DVRMACs = s.dvr.changed()
+	if len(u.Forwarding)+len(u.Tunnels) > 0 {
 		u.Requests.Add(s.tunnelRequests...)
 	}
 	s.tunnelRequests = nil
-	changed = len(u.Ports)+len(u.Groups)+len(u.AddressSets)+len(u.Forwarding)+len(u.Peers)+len(u.Requests) > 0
+	changed = len(u.Ports)+len(u.Groups)+len(u.AddressSets)+len(u.Forwarding)+len(u.Tunnels)+len(u.Requests) > 0 ||
+		u.DVRMACs != nil
 
 	for id := range s.initial {
 		if p := s.view.plugged[id]; p == nil || p.answered {
 			delete(s.initial, id)
 		}
 	}
-	if s.syncedAt.IsZero() && s.registered && len(s.initial) == 0 {
+	if s.syncedAt.IsZero() && s.registered && len(s.initial) == 0 && (s.dvr.known != nil || !s.node.DistributedRouting) {
 		s.syncedAt, changed = time.Now(), true
 	}
 	u.Synced = !s.syncedAt.IsZero()
@@ -208,7 +235,7 @@ const wiringPatience = time.Minute
 // tunnelsComplete reports whether every entry that the server is going to send for the first ports is in.
 func (s *SwitchSource) tunnelsComplete() bool {
 	if !s.node.Tunnels.L2Population {
-		return s.peersKnown || len(s.node.Tunnels.Types) == 0
+		return s.tunnels.allListed()
 	}
 	patient := time.Since(s.syncedAt) < wiringPatience
 	for id, p := range s.view.plugged {

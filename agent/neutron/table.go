@@ -8,7 +8,7 @@ type moment uint64
 // table holds the newest known state of the objects of one type, however pushes and pulls are ordered.
 type table[T any] struct {
 	entries map[string]*entry[T]
-	// groupsOf names the security groups under which a value is indexed. It may be nil.
+	// groupsOf names what a value is indexed under: its security groups, or its parent port. It may be nil.
 	groupsOf func(*T) []string
 	byGroup  map[string]map[string]*T
 	// changed is told of each value that comes or goes.
@@ -58,6 +58,15 @@ func (t *table[T]) delete(id string) { t.set(id, nil).deleted = true }
 func (t *table[T]) correct(id string, value *T, asOf moment) {
 	if e := t.entries[id]; e != nil && e.asOf < asOf {
 		t.set(id, value)
+	}
+}
+
+// prune corrects away the values under group that a pull of the whole group did not return.
+func (t *table[T]) prune(group string, returned map[string]bool, asOf moment) {
+	for id := range t.byGroup[group] {
+		if !returned[id] {
+			t.correct(id, nil, asOf)
+		}
 	}
 }
 

@@ -14,49 +14,58 @@ type tunnels struct {
 	// networks are the tunnel networks that have a port here. It stays empty without l2population.
 	networks map[model.NetworkID]*fdb
 	// peers has the moment when each was last heard of. It stays empty with l2population.
-	peers map[netip.Addr]moment
+	peers map[model.Tunnel]moment
 	// peerChanges is what the agent is yet to be told.
-	peerChanges map[netip.Addr]bool
+	peerChanges map[model.Tunnel]bool
+	// listed has the types whose whole list of peers has been taken.
+	listed map[model.NetworkType]bool
 }
 
 func newTunnels(settings model.TunnelSettings) *tunnels {
-	return &tunnels{settings: settings, networks: map[model.NetworkID]*fdb{}, peers: map[netip.Addr]moment{}}
+	return &tunnels{settings: settings, networks: map[model.NetworkID]*fdb{}, peers: map[model.Tunnel]moment{}}
 }
 
 func (t *tunnels) carries(kind model.NetworkType) bool {
 	return slices.Contains(t.settings.Types, kind)
 }
 
-func (t *tunnels) addPeer(peer netip.Addr, now moment) {
-	if t.settings.L2Population || !peer.IsValid() {
+func (t *tunnels) add(tunnel model.Tunnel, now moment) {
+	if t.settings.L2Population {
 		return
 	}
-	if _, known := t.peers[peer]; !known {
-		put(&t.peerChanges, peer, true)
+	if _, known := t.peers[tunnel]; !known {
+		put(&t.peerChanges, tunnel, true)
 	}
-	t.peers[peer] = max(t.peers[peer], now)
+	t.peers[tunnel] = max(t.peers[tunnel], now)
 }
 
-func (t *tunnels) removePeer(peer netip.Addr) {
-	if _, known := t.peers[peer]; known {
-		delete(t.peers, peer)
-		put(&t.peerChanges, peer, false)
+func (t *tunnels) remove(tunnel model.Tunnel) {
+	if _, known := t.peers[tunnel]; known {
+		delete(t.peers, tunnel)
+		put(&t.peerChanges, tunnel, false)
 	}
 	for _, f := range t.networks {
-		f.dropPeer(peer)
+		if f.kind == tunnel.Type {
+			f.dropPeer(tunnel.Peer)
+		}
 	}
 }
 
-// setPeers takes the server's whole list, as it was at asOf.
-func (t *tunnels) setPeers(peers []netip.Addr, asOf moment) {
+// setPeers takes the server's whole list for one type, as it was at asOf.
+func (t *tunnels) setPeers(kind model.NetworkType, peers []netip.Addr, asOf moment) {
 	for _, peer := range peers {
-		t.addPeer(peer, asOf)
+		t.add(model.Tunnel{Type: kind, Peer: peer}, asOf)
 	}
-	for peer, heard := range t.peers {
-		if heard < asOf {
-			t.removePeer(peer)
+	for tunnel, heard := range t.peers {
+		if tunnel.Type == kind && heard < asOf {
+			t.remove(tunnel)
 		}
 	}
+	put(&t.listed, kind, true)
+}
+
+func (t *tunnels) allListed() bool {
+	return !slices.ContainsFunc(t.settings.Types, func(kind model.NetworkType) bool { return !t.listed[kind] })
 }
 
 // change applies l2population's word on a network, if the node is on it.
@@ -81,15 +90,25 @@ func (t *tunnels) follow(plugged map[model.PortID]*pluggedPort, u *model.SwitchU
 		return
 	}
 	used := map[model.NetworkID]bool{}
-	for _, p := range plugged {
-		if p.sent != nil && t.carries(p.sent.Segment.Type) {
-			used[p.sent.Network] = true
-			if t.networks[p.sent.Network] == nil {
-				t.networks[p.sent.Network] = newFDB()
-			}
+	routers := map[model.NetworkID]map[model.MAC]bool{}
+	for _, port := range plugged {
+		p := port.sent
+		if p == nil || !t.carries(p.Segment.Type) {
+			continue
+		}
+		used[p.Network] = true
+		if t.networks[p.Network] == nil {
+			t.networks[p.Network] = newFDB()
+		}
+		t.networks[p.Network].kind = p.Segment.Type
+		if p.Distributed() {
+			macs := routers[p.Network]
+			put(&macs, p.MAC, true)
+			routers[p.Network] = macs
 		}
 	}
 	for id, f := range t.networks {
+		f.setDistributed(routers[id])
 		if !used[id] {
 			delete(t.networks, id)
 			if f.sent != nil {
@@ -101,7 +120,7 @@ func (t *tunnels) follow(plugged map[model.PortID]*pluggedPort, u *model.SwitchU
 
 // update adds to u what has changed since the last call.
 func (t *tunnels) update(u *model.SwitchUpdate) {
-	u.Peers, t.peerChanges = t.peerChanges, nil
+	u.Tunnels, t.peerChanges = t.peerChanges, nil
 	for id, f := range t.networks {
 		if forwarding := f.changed(); forwarding != nil {
 			put(&u.Forwarding, id, forwarding)

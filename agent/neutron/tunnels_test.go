@@ -45,12 +45,16 @@ func TestForwardingEntries(t *testing.T) {
 }
 
 func TestPeerListKeepsWhatCameWhileItWasFetched(t *testing.T) {
-	gone, listed, late := addr("10.91.0.2"), addr("10.91.0.3"), addr("10.91.0.4")
-	tunnels := newTunnels(model.TunnelSettings{})
-	tunnels.addPeer(gone, 1)
-	tunnels.addPeer(late, 3)
-	tunnels.setPeers([]netip.Addr{listed}, 2)
+	vxlan := func(peer string) model.Tunnel { return model.Tunnel{Type: model.NetworkVXLAN, Peer: addr(peer)} }
+	gone, listed, late := vxlan("10.91.0.2"), vxlan("10.91.0.3"), vxlan("10.91.0.4")
+	ofAnotherType := model.Tunnel{Type: model.NetworkGRE, Peer: gone.Peer}
+	tunnels := newTunnels(model.TunnelSettings{Types: []model.NetworkType{model.NetworkVXLAN, model.NetworkGRE}})
+	tunnels.add(gone, 1)
+	tunnels.add(ofAnotherType, 1)
+	tunnels.add(late, 3)
+	tunnels.setPeers(model.NetworkVXLAN, []netip.Addr{listed.Peer}, 2)
 	var u model.SwitchUpdate
 	tunnels.update(&u)
-	expect(t, "peers", u.Peers, map[netip.Addr]bool{gone: false, listed: true, late: true})
+	expect(t, "tunnels", u.Tunnels, map[model.Tunnel]bool{gone: false, ofAnotherType: true, listed: true, late: true})
+	expect(t, "complete without GRE's list", tunnels.allListed(), false)
 }

@@ -13,13 +13,15 @@ import (
 // view works out which part of the cache the plugged ports need, what of that is yet to be pulled, and what the agent
 // is yet to be told. It does no I/O.
 type view struct {
-	cache    *cache
-	firewall bool
+	cache         *cache
+	firewall, qos bool
 
 	plugged map[model.PortID]*pluggedPort
 	// answered has every query that is needed, and says whether the server has answered it.
 	answered map[query]bool
 	pulls    [queryKinds]*backlog[string]
+	// trunkReports has the parent ports of the trunks that the server is yet to hear about.
+	trunkReports *backlog[model.PortID]
 	// replugged says that plugged has changed since the last update.
 	replugged bool
 	// requests has those whose changes to a query the agent is yet to get.
@@ -35,11 +37,18 @@ type view struct {
 type pluggedPort struct {
 	// sent is what the agent has: nil before the first answer, and for a port that does not belong here.
 	sent *model.Port
-	// source is what sent was made from.
+	// source and parts are what sent was made from.
 	source   *port
+	parts    []query
 	revision int64
 	// asked makes for an answer even if nothing has changed, and so for a new report of the port's state.
 	asked, answered bool
+	// doubted makes the next pull of the port set asked.
+	doubted bool
+
+	// For a trunk's parent: the subports that are not bound here, and the agent's last word on the trunk.
+	unboundSubports []wireSubport
+	trunkState      model.TrunkState
 }
 
 type sentGroup struct {
@@ -47,14 +56,15 @@ type sentGroup struct {
 	remotes []query
 }
 
-func newView(c *cache, firewall bool) *view {
+func newView(c *cache, node model.SwitchSettings) *view {
 	v := &view{
-		cache: c, firewall: firewall,
-		plugged:  map[model.PortID]*pluggedPort{},
-		answered: map[query]bool{},
-		requests: map[query]model.Requests{},
-		groups:   map[model.GroupID]*sentGroup{},
-		sets:     map[query][]netip.Prefix{},
+		cache: c, firewall: node.Firewall != model.NoFirewall, qos: node.QoS,
+		trunkReports: newBacklog[model.PortID](),
+		plugged:      map[model.PortID]*pluggedPort{},
+		answered:     map[query]bool{},
+		requests:     map[query]model.Requests{},
+		groups:       map[model.GroupID]*sentGroup{},
+		sets:         map[query][]netip.Prefix{},
 	}
 	for kind := range v.pulls {
 		v.pulls[kind] = newBacklog[string]()
@@ -79,24 +89,50 @@ func (v *view) needs(q query) bool {
 	return needed
 }
 
-// resync pulls everything again. Until the answers come, the agent keeps what it has.
-func (v *view) resync() {
+// refresh pulls everything again. Until the answers come, the agent keeps what it has.
+func (v *view) refresh() {
 	for q := range v.answered {
 		v.pulls[q.kind].add(q.id)
 	}
+}
+
+// resync is a refresh after which every port is reported again.
+func (v *view) resync() {
+	v.refresh()
 	for _, pulls := range v.pulls {
 		pulls.forgive()
 	}
+	v.trunkReports.forgive()
+	for _, p := range v.plugged {
+		p.doubted = true
+	}
 }
 
-// refetch pulls the plugged ports of a network again.
-func (v *view) refetch(network model.NetworkID, request model.RequestID) {
-	for id, p := range v.plugged {
-		if p.sent != nil && p.sent.Network == network {
-			v.pulls[portQuery].add(string(id))
-			v.noteRequest(query{portQuery, string(id)}, request)
+// refetch pulls a query again, if it is needed.
+func (v *view) refetch(q query, request model.RequestID) {
+	if v.needs(q) {
+		v.pulls[q.kind].add(q.id)
+		v.noteRequest(q, request)
+	}
+}
+
+// refetchUnanswered is for a change that may concern the answers which are under way, and be newer than they are.
+func (v *view) refetchUnanswered(kind queryKind) {
+	for q, answered := range v.answered {
+		if q.kind == kind && !answered {
+			v.pulls[kind].add(q.id)
 		}
 	}
+}
+
+// networkChanged pulls the plugged ports of a network again.
+func (v *view) networkChanged(network model.NetworkID, request model.RequestID) {
+	for id := range v.plugged {
+		if p := v.cache.ports.get(string(id)); p != nil && p.Network == network {
+			v.refetch(query{portQuery, string(id)}, request)
+		}
+	}
+	v.refetchUnanswered(portQuery)
 }
 
 func (v *view) pulled(kind queryKind, ids []string, objects []object, asOf moment) {
@@ -106,8 +142,8 @@ func (v *view) pulled(kind queryKind, ids []string, objects []object, asOf momen
 		if q := (query{kind, id}); v.needs(q) {
 			v.answered[q] = true
 		}
-		if p := v.plugged[model.PortID(id)]; p != nil && kind == portQuery {
-			p.asked = true
+		if p := v.plugged[model.PortID(id)]; p != nil && kind == portQuery && p.doubted {
+			p.asked, p.doubted = true, false
 		}
 	}
 }
@@ -169,35 +205,55 @@ func (w *walk) port(id model.PortID, p *pluggedPort) {
 	if p.sent != nil {
 		w.allGroups(p.sent.Groups)
 	}
+	for _, q := range p.parts {
+		w.need(q)
+	}
 }
 
 func (w *walk) answer(id model.PortID, p *pluggedPort) {
-	source := w.cache.ports.get(string(id))
-	if source == p.source && !p.asked {
+	own := query{portQuery, string(id)}
+	source := w.cache.ports.get(own.id)
+	if source == p.source && !p.asked && !slices.ContainsFunc(p.parts, func(q query) bool { return w.cache.touched[q] }) {
 		return
 	}
-	var answer *model.Port
-	if source != nil && source.local {
-		answer = new(source.Port)
-		if !w.firewall {
-			answer.Groups = nil
-		}
-		if !w.allGroups(answer.Groups) {
+	var (
+		answer *model.Port
+		parts  []query
+	)
+	if c := w.compose(source, p.sent); c != nil {
+		if !w.allGroups(c.port.Groups) || c.incomplete && p.sent == nil {
 			return
 		}
-		// A status that merely follows the agent's last report is no news. One that contradicts it in a new revision
-		// means that the server has reset the port, and waits for another report.
-		revision := w.cache.ports.entries[string(id)].revision
-		reset := revision != p.revision && source.active != source.AdminUp
-		p.asked = p.asked || reset || p.source == nil || p.source.host != source.host
-		p.revision = revision
+		answer, parts = new(c.port), c.parts
+		p.noteBinding(source, w.cache.ports.entries[own.id].revision)
+		if !slices.Equal(c.unbound, p.unboundSubports) {
+			p.unboundSubports = c.unbound
+			w.trunkReports.add(id)
+		}
 	}
 	changed := !reflect.DeepEqual(answer, p.sent)
-	w.settle(query{portQuery, string(id)}, changed)
+	w.settle(own, changed)
+	for _, q := range parts {
+		// A subport that is plugged settles its own requests.
+		if w.cache.touched[q] && q.kind != portQuery {
+			w.settle(q, changed)
+		}
+	}
 	if p.asked || changed {
 		put(&w.update.Ports, id, answer)
 	}
-	p.sent, p.source, p.asked, p.answered = answer, source, false, true
+	p.sent, p.source, p.parts, p.asked, p.answered = answer, source, parts, false, true
+}
+
+// noteBinding sets asked if the server waits for a report on the port. A status that merely follows the agent's last
+// report is no news. One that contradicts it in a new revision means that the server has reset the port.
+func (p *pluggedPort) noteBinding(source *port, revision int64) {
+	if source.rebinding {
+		return
+	}
+	reset := revision != p.revision && source.active != source.AdminUp
+	p.asked = p.asked || reset || p.source == nil || p.source.rebinding || p.source.host != source.host
+	p.revision = revision
 }
 
 func (w *walk) allGroups(ids []model.GroupID) bool {

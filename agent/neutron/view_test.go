@@ -46,7 +46,7 @@ func portObject(id, revision int, host, status string, groups ...int) object {
 		ids = append(ids, uuid(g))
 	}
 	return newObject(id, revision, fields{
-		"network_id": uuid(99), "mac_address": model.MAC{2, 5: byte(id)}, "admin_state_up": true, "status": status,
+		"network_id": uuid(99), "mac_address": model.MAC{2, 5: byte(id)}, "device_owner": "compute:nova", "admin_state_up": true, "status": status,
 		"security_group_ids": ids,
 		"fixed_ips":          []fields{wrap(fields{"ip_address": fmt.Sprint("10.0.0.", id)})},
 		"bindings":           []fields{wrap(fields{"host": host, "status": "ACTIVE"})},
@@ -70,6 +70,8 @@ func webObject(revision int, rules ...int) object {
 	return newObject(web, revision, fields{"rules": list})
 }
 
+var here = model.SwitchSettings{Host: "here", Firewall: model.OVSFirewall, QoS: true}
+
 // node plays the agent and the network between it and the server, around a view.
 type node struct {
 	*view
@@ -83,7 +85,7 @@ type node struct {
 
 func newNode(t rapid.TB) *node {
 	n := &node{
-		view: newView(newCache("here", quiet), true), t: t,
+		view: newView(newCache(here, quiet), here), t: t,
 		ports:  map[model.PortID]*model.Port{},
 		groups: map[model.GroupID]*model.SecurityGroup{},
 		sets:   map[model.AddressSetID][]netip.Prefix{},

@@ -131,7 +131,8 @@ func (s site) createPort(n *node, network *network, options ports.CreateOpts) *p
 	return must(ports.Create(s.Context(), s.api, portsbinding.CreateOptsExt{HostID: n.Name, CreateOptsBuilder: options}).Extract())(s)
 }
 
-// plug starts a VM that answers probes on a port. The VM has its IPv4 address unless the network has DHCP.
+// plug starts a VM that answers probes on a port, in the way that the port's binding asks for. The VM has its IPv4
+// address unless the network has DHCP.
 func (s site) plug(n *node, network *network, port *ports.Port, changes ...func(*lab.VMSpec)) *vm {
 	s.Helper()
 	v := &vm{id: port.ID}
@@ -143,6 +144,15 @@ func (s site) plug(n *node, network *network, port *ports.Port, changes ...func(
 		}
 	}
 	spec := lab.VMSpec{Port: model.PortID(port.ID), MAC: must(model.ParseMAC(port.MACAddress))(s)}
+	var binding struct {
+		Port struct {
+			Details struct {
+				Hybrid bool `json:"ovs_hybrid_plug"`
+			} `json:"binding:vif_details"`
+		}
+	}
+	s.request(http.MethodGet, "ports/"+port.ID, nil, &binding)
+	spec.Hybrid = binding.Port.Details.Hybrid
 	if !network.dhcp {
 		spec.Addresses = []netip.Prefix{netip.PrefixFrom(v.ip, network.prefix.Bits())}
 		spec.Gateways = []netip.Addr{network.prefix.Addr().Next()}
