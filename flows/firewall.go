@@ -51,7 +51,7 @@ func firewallBase(permitted []model.EtherType) []Flow {
 		flow(tableEgress, 0, match{}, refuse),
 		flow(tableIngress, 100, match{ether: arp}, outputToPort()),
 		flow(tableIngress, 0, match{}, refuse),
-		flow(tableDeliver, 0, match{}, outputToPort()),
+		flow(tableDeliver, priorityOnward, match{}, outputToPort()),
 		flow(tableDropped, 0, match{}),
 	}
 	for _, table := range []TableID{tableEgressRules, tableIngressRules} {

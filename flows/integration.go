@@ -40,6 +40,10 @@ const (
 	priorityRemote  = 1
 )
 
+// priorityOnward is that of a table's default, where it passes packets on. A stock agent that starts puts drops at
+// priority 0 into the firewall's tables, long before it has written its ports' flows.
+const priorityOnward = 1
+
 // filters reports whether the bridge's flows enforce a port's security groups.
 func (b Integration) filters(p Port) bool { return b.Firewall == model.OVSFirewall && p.Filtered() }
 
@@ -65,7 +69,7 @@ func (b Integration) Base() []Flow {
 	}
 	if b.direct() {
 		flows = append(flows,
-			flow(tableEgressPassed, 0, match{}, resubmit(tableForward)),
+			flow(tableEgressPassed, priorityOnward, match{}, resubmit(tableForward)),
 			flow(tableForward, 10, match{dstMAC: unicast}, resubmit(tableLocate), resubmit(tableOutput)),
 			flow(tableForward, 1, match{}, normal),
 			flow(tableOutput, 0, match{}, normal),
