@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -32,6 +33,8 @@ type Options struct {
 	TunnelTypes []model.NetworkType
 	// Underlay places the tunnel address on every node. The topology's addresses choose between IPv4 and IPv6.
 	Underlay Underlay
+	// Underlays overrides Underlay, by the name of a node.
+	Underlays map[string]Underlay
 	// Lease is the fast path's lease; zero leaves the default.
 	Lease time.Duration
 	// Config is INI text that is read after the lab's own, and so overrides it.
@@ -70,12 +73,11 @@ func (l *Lab) Deploy(ctx context.Context, file *topology.File, options Options) 
 	if err != nil {
 		return nil, err
 	}
-	l.Underlay = options.Underlay
 	c := &Cluster{Lab: l, Topology: file, Members: make([]*Member, len(file.Nodes)), options: options, vms: map[string]*VM{}}
 	var group errgroup.Group
 	for i, spec := range file.Nodes {
 		group.Go(func() error {
-			node, err := l.AddNode(ctx, spec.Name, spec.TunnelAddress)
+			node, err := l.addNode(ctx, spec.Name, spec.TunnelAddress, cmp.Or(options.Underlays[spec.Name], options.Underlay))
 			if err != nil {
 				return err
 			}

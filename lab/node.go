@@ -40,6 +40,10 @@ type Node struct {
 // AddNode adds a host with Open vSwitch, a tunnel address and an external bridge. All tunnel addresses must be in one
 // /24, or /64 for IPv6. Given the zero address, the host at 10.90.0.N gets 10.91.0.N.
 func (l *Lab) AddNode(ctx context.Context, name string, localIP netip.Addr) (*Node, error) {
+	return l.addNode(ctx, name, localIP, l.Underlay)
+}
+
+func (l *Lab) addNode(ctx context.Context, name string, localIP netip.Addr, underlay Underlay) (*Node, error) {
 	host, err := l.AddHost(name)
 	if err != nil {
 		return nil, err
@@ -63,7 +67,7 @@ func (l *Lab) AddNode(ctx context.Context, name string, localIP netip.Addr) (*No
 	if err := n.addBridge(ctx, ExternalBridge, ExternalNIC); err != nil {
 		return nil, err
 	}
-	return n, n.addUnderlay(ctx, l.Underlay)
+	return n, n.addUnderlay(ctx, underlay)
 }
 
 func (n *Node) addBridge(ctx context.Context, bridge, uplink string) error {

@@ -3,22 +3,16 @@ package bench
 
 import (
 	"context"
-	_ "embed"
 	"errors"
 	"fmt"
 	"io"
-	"strings"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
-	"shunt/agent/model"
-	"shunt/agent/topology"
 	"shunt/lab"
 	"shunt/lab/load"
 )
-
-//go:embed topology.yaml
-var topologyText []byte
 
 const logLines = 10
 
@@ -33,7 +27,7 @@ type Options struct {
 	Progress io.Writer
 }
 
-// Run builds a cluster, measures the workloads on it and removes it.
+// Run builds clusters, measures the workloads on them and removes them.
 func Run(ctx context.Context, options Options) (*Report, error) {
 	chosen, err := choose(options.Only)
 	if err != nil {
@@ -43,45 +37,35 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 	if err := unix.Uname(&system); err != nil {
 		return nil, err
 	}
+	report := &Report{Kernel: unix.ByteSliceToString(system.Release[:]), Unit: options.Unit}
+	for _, s := range sites {
+		if here := slices.DeleteFunc(slices.Clone(chosen), func(w workload) bool { return w.site != s }); len(here) > 0 {
+			if err := report.add(ctx, s, here, options); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return report, nil
+}
+
+// add measures the workloads of one site.
+func (r *Report) add(ctx context.Context, s *site, chosen []workload, options Options) error {
 	l, err := lab.New()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer l.Close()
 	fmt.Fprintf(options.Progress, "building two nodes for %d measurements\n", 3*len(chosen))
-	cluster, err := deploy(ctx, l, options.Binary)
-	if err != nil {
-		return nil, err
+	var results []Result
+	cluster, err := s.deploy(ctx, l, options.Binary)
+	if err == nil {
+		results, err = (&meter{cluster: cluster, unit: options.Unit, progress: options.Progress}).measureAll(ctx, chosen)
 	}
-	results, err := (&meter{cluster: cluster, unit: options.Unit, progress: options.Progress}).measureAll(ctx, chosen)
-	if err != nil {
-		if ctx.Err() == nil {
-			l.WriteLogs(options.Progress, logLines)
-		}
-		return nil, err
+	if err != nil && ctx.Err() == nil {
+		l.WriteLogs(options.Progress, logLines)
 	}
-	return &Report{unix.ByteSliceToString(system.Release[:]), l.Datapath, options.Unit, results}, nil
-}
-
-func deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
-	file, err := topology.Parse("the benchmark's topology", topologyText)
-	if err != nil {
-		return nil, err
-	}
-	options := lab.Options{Binary: binary, Accelerate: true, L2Population: true, NICs: map[string]lab.NIC{}}
-	for _, port := range file.Ports {
-		// The userspace datapath cannot carry TSO, which is what the taps are for.
-		if strings.HasPrefix(port.Name, "tcp-") && l.Datapath == model.KernelDatapath {
-			options.NICs[port.Name] = lab.PolledTap
-		}
-	}
-	ctx, cancel := context.WithTimeout(ctx, setUpTimeout)
-	defer cancel()
-	cluster, err := l.Deploy(ctx, file, options)
-	if err != nil {
-		return nil, err
-	}
-	return cluster, cluster.AwaitFastPath(ctx, true)
+	r.Datapath, r.Results = l.Datapath, append(r.Results, results...)
+	return err
 }
 
 // measureAll takes the three paths in turn, so that the programs are detached only once.

@@ -29,8 +29,8 @@ func (w *wire) lay(r route) error {
 			return err
 		}
 	} else if err := errors.Join(
-		w.join(r.client.node, r.client.device, lab.UnderlayNIC),
-		w.join(r.server.node, r.server.device, lab.UnderlayNIC),
+		w.join(r.client.node, r.client.device, r.nic),
+		w.join(r.server.node, r.server.device, r.nic),
 	); err != nil {
 		return err
 	}

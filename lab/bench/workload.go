@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"shunt/agent/model"
 	"shunt/lab"
 	"shunt/lab/load"
 )
@@ -15,21 +16,27 @@ const outside = ""
 
 type workload struct {
 	name    string
+	site    *site
 	pattern load.Pattern
 	// client and server name ports of the topology. From outside, the server is reached by its floating IP.
 	client, server string
 }
 
 var workloads = []workload{
-	{name: "vxlan-udp", pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
-	{name: "vxlan-rr", pattern: load.Requests, client: "tcp-local", server: "tcp-remote"},
-	{name: "vxlan-bulk", pattern: load.Bulk, client: "tcp-local", server: "tcp-remote"},
-	{name: "vxlan-crr", pattern: load.Connections, client: "tcp-local", server: "tcp-remote"},
-	{name: "local-udp", pattern: load.Datagrams, client: "udp-client", server: "udp-local"},
-	{name: "fip-udp", pattern: load.Datagrams, client: outside, server: "udp-local"},
-	{name: "fip-rr", pattern: load.Requests, client: outside, server: "tcp-local"},
-	{name: "fip-vxlan-udp", pattern: load.Datagrams, client: outside, server: "udp-remote"},
-	{name: "routed-udp", pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
+	{"vxlan-udp", basic, load.Datagrams, "udp-client", "udp-remote"},
+	{"vxlan-rr", basic, load.Requests, "tcp-local", "tcp-remote"},
+	{"vxlan-bulk", basic, load.Bulk, "tcp-local", "tcp-remote"},
+	{"vxlan-crr", basic, load.Connections, "tcp-local", "tcp-remote"},
+	{"local-udp", basic, load.Datagrams, "udp-client", "udp-local"},
+	{"fip-udp", basic, load.Datagrams, outside, "udp-local"},
+	{"fip-rr", basic, load.Requests, outside, "tcp-local"},
+	{"fip-vxlan-udp", basic, load.Datagrams, outside, "udp-remote"},
+	{"routed-udp", basic, load.Datagrams, "udp-client", "udp-routed"},
+	{"vlan-udp", basic, load.Datagrams, "udp-vlan1", "udp-vlan2"},
+	{"vxlan6-udp", ipv6, load.Datagrams, "udp-client", "udp-remote"},
+	{"dvr-udp", distributed, load.Datagrams, "udp-client", "udp-routed"},
+	{"dvr-fip-udp", distributed, load.Datagrams, outside, "udp-routed"},
+	{"hybrid-udp", hybrid, load.Datagrams, "udp-client", "udp-remote"},
 }
 
 // Names returns the names of all workloads, in the order in which they run.
@@ -65,27 +72,37 @@ type end struct {
 type route struct {
 	client, server end
 	target         netip.Addr
-	polled         []*lab.VM
+	// nic joins the two ends' nodes, if they differ.
+	nic    string
+	polled []*lab.VM
 }
 
 func (w workload) route(c *lab.Cluster) route {
-	var r route
-	router := c.Topology.Routers[0]
+	r := route{nic: lab.UnderlayNIC}
 	locate := func(port string) end {
-		if port == outside {
-			return end{c.Outside, lab.OutsideAddress.Addr(), c.Member(router.Node).Node, lab.ExternalNIC}
-		}
 		vm := c.VM(port)
 		if vm.NIC == lab.PolledTap {
 			r.polled = append(r.polled, vm)
 		}
-		return end{vm.Namespace, vm.IPv4(), vm.Node, vm.Device}
+		return end{vm.Namespace, vm.Addresses[0].Addr(), vm.Node, vm.Device}
 	}
-	r.client = locate(w.client)
 	r.server = locate(w.server)
 	r.target = r.server.address
+	if c.Topology.Network(c.Topology.Port(w.server).Network).Type == model.NetworkVLAN {
+		r.nic = lab.ExternalNIC
+	}
+	if w.client != outside {
+		r.client = locate(w.client)
+		return r
+	}
+
+	router := c.Topology.Routers[0]
+	r.client = end{c.Outside, lab.OutsideAddress.Addr(), c.Member(router.Node).Node, lab.ExternalNIC}
+	if router.Distributed {
+		r.client.node = r.server.node
+	}
 	for _, floating := range router.FloatingIPs {
-		if w.client == outside && floating.FixedIP == r.server.address {
+		if floating.FixedIP == r.server.address {
 			r.target = floating.Address
 		}
 	}

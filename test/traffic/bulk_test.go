@@ -32,7 +32,7 @@ func TestBulkTransfer(t *testing.T) {
 	c := newCloud(t, "", lab.Options{})
 	c.ignoreStalls(c.VM("client"))
 	for _, server := range servers {
-		c.step(server, func(c cloud) { c.bulkTransfer(server) })
+		c.step(server, func(c cloud) { c.bulkTransfer(c.open("tcp", server), server) })
 	}
 }
 
@@ -40,11 +40,14 @@ func TestBulkTransfer(t *testing.T) {
 // overtaken.
 func (c cloud) ignoreStalls(vm *lab.VM) {
 	c.must(vm.Sysctl("net/ipv4/tcp_early_retrans", "0"))
-	c.command(vm.Namespace, "ip", "route", "replace", vm.Addresses[0].Masked().String(), "dev", lab.GuestNIC, "rto_min", "5s")
+	for _, address := range vm.Addresses {
+		// The metric is that of the route which came with the address.
+		metric := map[model.Family]string{model.IPv4: "0", model.IPv6: "256"}[model.FamilyOf(address.Addr())]
+		c.command(vm.Namespace, "ip", "route", "replace", address.Masked().String(), "dev", lab.GuestNIC, "metric", metric, "rto_min", "5s")
+	}
 }
 
-func (c cloud) bulkTransfer(server string) {
-	f := c.open("tcp", server)
+func (c cloud) bulkTransfer(f *flow, server string) {
 	hitsBefore, missesBefore, err := c.Counters(c.deadline())
 	c.must(err)
 	size, err := transfer(f)

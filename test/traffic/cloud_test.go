@@ -99,8 +99,14 @@ type cloud struct {
 // newCloud deploys cloudTopology and further ports, on taps and with the fast path on.
 func newCloud(t *testing.T, morePorts string, options lab.Options) cloud {
 	t.Helper()
+	return deployCloud(t, cloudTopology+morePorts, options)
+}
+
+// deployCloud is newCloud for a variant of cloudTopology.
+func deployCloud(t *testing.T, text string, options lab.Options) cloud {
+	t.Helper()
 	options.Accelerate, options.NIC = true, lab.Tap
-	c := cloud{labtest.Deploy(t, cloudTopology+morePorts, options), t, new(uint16(5000))}
+	c := cloud{labtest.Deploy(t, text, options), t, new(uint16(5000))}
 	c.must(c.AwaitFastPath(c.deadline(), true))
 	c.openTunnel("client", "far")
 	c.openTunnel("far", "client")

@@ -56,6 +56,22 @@ func (c cloud) openAll() (flows []*flow) {
 	return flows
 }
 
+// open6 is open over IPv6.
+func (c cloud) open6(network, server string) *flow {
+	c.Helper()
+	at := func(vm string) endpoint { return endpoint{c.VM(vm), netip.AddrPortFrom(c.VM(vm).IPv6(), c.port())} }
+	return c.connect(network, at("client"), at(server))
+}
+
+// openAll6 is openAll over IPv6.
+func (c cloud) openAll6() (flows []*flow) {
+	c.Helper()
+	for _, server := range servers {
+		flows = append(flows, c.open6("tcp", server), c.open6("udp", server))
+	}
+	return flows
+}
+
 func (c cloud) connect(network string, client, server endpoint) *flow {
 	c.Helper()
 	f := &flow{name: fmt.Sprintf("%s from %s to %s", network, client.vm.Port, server.vm.Port), nodes: 1}

@@ -3,7 +3,6 @@
 package traffic_test
 
 import (
-	"net/netip"
 	"slices"
 	"testing"
 
@@ -17,21 +16,12 @@ func TestForwardingWithMACLearning(t *testing.T)  { testForwarding(t, lab.Option
 func testForwarding(t *testing.T, options lab.Options) {
 	c := newCloud(t, redPorts, options)
 	c.step("connections take the fast path", func(c cloud) { c.wantFast(c.openAll()...) })
-	c.step("IPv6 connections work", cloud.ipv6Connections)
+	c.step("IPv6 connections do", func(c cloud) { c.wantFast(c.openAll6()...) })
 	c.step("connections opened with the fast path off", cloud.openedWhileOff)
 	c.step("toggled in mid-connection", cloud.toggled)
 	c.step("networks with equal addresses stay apart", cloud.twinNetworks)
 	c.step("kill -9 and restart lose no packet", cloud.agentsKilled)
 	c.step("toggled while the agents are dead", cloud.toggledWithoutAgents)
-}
-
-func (c cloud) ipv6Connections() {
-	at := func(vm string) endpoint { return endpoint{c.VM(vm), netip.AddrPortFrom(c.VM(vm).IPv6(), c.port())} }
-	for _, server := range servers {
-		for _, network := range []string{"tcp", "udp"} {
-			c.must(c.connect(network, at("client"), at(server)).exchange(5))
-		}
-	}
 }
 
 func (c cloud) openedWhileOff() {

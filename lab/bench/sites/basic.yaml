@@ -6,6 +6,7 @@ nodes:
 networks:
   - {name: blue, type: vxlan, vni: 101, subnets: [10.1.0.0/24]}
   - {name: green, type: vxlan, vni: 102, subnets: [10.2.0.0/24]}
+  - {name: provider, type: vlan, physical_network: external, vlan: 103, subnets: [10.3.0.0/24]}
   - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24]}
 
 security_groups:
@@ -20,6 +21,8 @@ ports:
   - {name: udp-local, node: node1, network: blue, mac: "fa:16:3e:00:01:12", addresses: [10.1.0.12], security_groups: [bench]}
   - {name: udp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [bench]}
   - {name: udp-routed, node: node1, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
+  - {name: udp-vlan1, node: node1, network: provider, mac: "fa:16:3e:00:03:11", addresses: [10.3.0.11], security_groups: [bench]}
+  - {name: udp-vlan2, node: node2, network: provider, mac: "fa:16:3e:00:03:12", addresses: [10.3.0.12], security_groups: [bench]}
   - {name: tcp-local, node: node1, network: blue, mac: "fa:16:3e:00:01:21", addresses: [10.1.0.21], security_groups: [bench]}
   - {name: tcp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:22", addresses: [10.1.0.22], security_groups: [bench]}
 

@@ -1,0 +1,25 @@
+//go:build e2e && guest
+
+package traffic_test
+
+import (
+	"testing"
+
+	"shunt/lab"
+)
+
+// One node has its tunnel address on a VLAN device on a bond, and the other on an OVS internal port with that tag.
+func TestTaggedAndBondedUnderlay(t *testing.T) {
+	c := newCloud(t, "", lab.Options{Underlays: map[string]lab.Underlay{
+		"node1": {Bond: true, VLAN: 91}, "node2": {InternalPort: true, VLAN: 91},
+	}})
+	c.ignoreStalls(c.VM("client"))
+	c.step("both versions of IP take the fast path", cloud.acrossTheTunnel)
+	c.step("in bulk", func(c cloud) { c.bulkTransfer(c.open("tcp", "far"), "far") })
+	c.step("a connection outlives the bond's active leg", func(c cloud) {
+		f := c.open("tcp", "far")
+		c.wantFast(f)
+		c.during([]*flow{f}, func() { c.must(c.Member("node1").CutOff(lab.UnderlayNIC)) })
+		c.wantFast(f)
+	})
+}
