@@ -129,6 +129,11 @@ func filteredPort(p Port, permitted []model.EtherType) []Flow {
 			flows = append(flows, flow(tableEgress, 95, m, pass))
 		}
 	}
+	// As with the stock firewall, a router solicitation needs no ingress rule if its sender is on the same node.
+	solicitation := icmp6(routerSolicitation)
+	solicitation.inPort = p.OFPort
+	flows = append(flows, flow(tableIngress, 100, solicitation, outputToPort()))
+
 	// No rule may let a port advertise an address that is not its own.
 	forged := icmp6(neighborAdvertisement)
 	forged.port = p.OFPort

@@ -57,9 +57,6 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 		a.dirty.networks.addAll(a.networksByID[id])
 	}
 	a.acceptTunnels(update.Tunnels)
-	for peer, present := range update.Peers {
-		a.acceptTunnels(map[model.Tunnel]bool{{Type: model.NetworkVXLAN, Peer: peer}: present})
-	}
 	a.acceptDVRMACs(update.DVRMACs)
 	a.requests.unwritten.Add(update.Requests...)
 	a.desired.revision = max(a.desired.revision, update.Revision)

@@ -92,6 +92,8 @@ func TestPortNamesAreThoseOfTheStockAgent(t *testing.T) {
 	for got, want := range map[string]string{
 		tunnelName(model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("10.91.0.12")}):  "vxlan-0a5b000c",
 		tunnelName(model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("2001:db8::2")}): "vxlan-pehtjzksi",
+		tunnelName(model.Tunnel{Type: model.NetworkGRE, Peer: netip.MustParseAddr("2001:db8::2")}):   "gre-pehtjzksiqr",
+		tunnelName(model.Tunnel{Type: model.NetworkGeneve, Peer: netip.MustParseAddr("10.91.0.12")}): "geneve-0a5b000c",
 		patchName(innerPatchPrefix, "br-ex"):           "int-br-ex",
 		patchName(outerPatchPrefix, "br-provider-net"): "phy-br-prcfc9c5",
 	} {

@@ -17,8 +17,6 @@ type SwitchUpdate struct {
 	AddressSets map[AddressSetID][]netip.Prefix
 	// Forwarding is used with l2population. It never names this node as a peer.
 	Forwarding map[NetworkID]*Forwarding
-	// Peers is used without l2population: true adds another node's tunnel address and false removes it.
-	Peers map[netip.Addr]bool
 	// Tunnels is used without l2population: true adds a tunnel to another node and false removes it.
 	Tunnels map[Tunnel]bool
 	// DVRMACs replaces the last one unless it is nil. With distributed routing the first comes no later than Synced.
