@@ -8,13 +8,15 @@ import (
 )
 
 // Changes describes the effect of Diff's script. Of a chain that is rewritten, it names only the rules that differ.
-func Changes(have, want Ruleset) []model.Change {
+func Changes(have, want Ruleset) []model.Change { return l3Agent.changes(have, want) }
+
+func (o owner) changes(have, want Ruleset) []model.Change {
 	var changes []model.Change
 	for _, table := range tableOrder {
 		note := func(action model.Action, kind, text string) {
 			changes = append(changes, model.Change{Action: action, Kind: kind, Text: "-t " + table + " " + text})
 		}
-		for _, line := range diffTable(have[table], want[table]) {
+		for _, line := range o.diffTable(have[table], want[table]) {
 			command, rest, _ := strings.Cut(line, " ")
 			switch command {
 			case "-A": // It refills a chain that was declared.
@@ -26,18 +28,18 @@ func Changes(have, want Ruleset) []model.Change {
 				note(model.Remove, "chain", rest)
 			default:
 				chain := strings.TrimPrefix(command, ":")
-				describeChain(chain, have[table], want[table], note)
+				o.describeChain(chain, have[table], want[table], note)
 			}
 		}
 	}
 	return changes
 }
 
-func describeChain(chain string, have, want Table, note func(action model.Action, kind, text string)) {
+func (o owner) describeChain(chain string, have, want Table, note func(action model.Action, kind, text string)) {
 	if have[chain] == nil {
 		note(model.Add, "chain", chain)
 	}
-	if !isOwn(chain) {
+	if !o.owns(chain) {
 		return
 	}
 	removed, added := without(have.rules(chain), want.rules(chain)), without(want.rules(chain), have.rules(chain))

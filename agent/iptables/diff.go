@@ -11,27 +11,29 @@ var tableOrder = []string{"raw", "mangle", "filter", "nat"}
 
 // Diff returns the input with which "iptables-restore --noflush" turns have into want, or "" if they agree.
 // It rewrites those of the agent's own chains that differ, and touches no rule of another owner.
-func Diff(have, want Ruleset) string {
+func Diff(have, want Ruleset) string { return l3Agent.diff(have, want) }
+
+func (o owner) diff(have, want Ruleset) string {
 	var script strings.Builder
 	for _, name := range tableOrder {
-		if lines := diffTable(have[name], want[name]); len(lines) > 0 {
+		if lines := o.diffTable(have[name], want[name]); len(lines) > 0 {
 			fmt.Fprintf(&script, "*%s\n%s\nCOMMIT\n", name, strings.Join(lines, "\n"))
 		}
 	}
 	return script.String()
 }
 
-func diffTable(have, want Table) []string {
+func (o owner) diffTable(have, want Table) []string {
 	// Declaring a chain creates it or empties it.
 	var declarations, edits, deletions []string
 	declare := func(chain string) { declarations = append(declarations, ":"+chain+" - [0:0]") }
 	for _, chain := range sortedKeys(want) {
 		switch {
-		case !isOwn(chain):
+		case !o.owns(chain):
 			if have[chain] == nil && !isBuiltIn(chain) {
 				declare(chain)
 			}
-			edits = append(edits, rehook(chain, have.rules(chain), want.rules(chain))...)
+			edits = append(edits, o.rehook(chain, have.rules(chain), want.rules(chain))...)
 		case have[chain] == nil || !slices.Equal(have.rules(chain), want.rules(chain)):
 			declare(chain)
 			for _, rule := range want.rules(chain) {
@@ -40,11 +42,11 @@ func diffTable(have, want Table) []string {
 		}
 	}
 	for _, chain := range sortedKeys(have) {
-		if !isOwn(chain) || want[chain] != nil {
+		if !o.owns(chain) || want[chain] != nil {
 			continue
 		}
 		// The kernel refuses to delete a chain that a rule still jumps to.
-		kept := usedByOthers(have, chain)
+		kept := o.usedByOthers(have, chain)
 		if !kept || len(have.rules(chain)) > 0 {
 			declare(chain)
 		}
@@ -56,8 +58,8 @@ func diffTable(have, want Table) []string {
 }
 
 // rehook puts the agent's jumps at the top of a shared chain, unless they are already in it and in order.
-func rehook(chain string, have, want []string) []string {
-	have = hooks(have)
+func (o owner) rehook(chain string, have, want []string) []string {
+	have = o.hooks(have)
 	if slices.EqualFunc(have, want, func(a, b string) bool { return uncommented(a) == uncommented(b) }) {
 		return nil
 	}
@@ -71,9 +73,9 @@ func rehook(chain string, have, want []string) []string {
 	return edits
 }
 
-func usedByOthers(table Table, target string) bool {
+func (o owner) usedByOthers(table Table, target string) bool {
 	for name, chain := range table {
-		if !isOwn(name) && slices.ContainsFunc(chain.Rules, func(rule string) bool { return strings.HasSuffix(rule, " "+target) }) {
+		if !o.owns(name) && slices.ContainsFunc(chain.Rules, func(rule string) bool { return strings.HasSuffix(rule, " "+target) }) {
 			return true
 		}
 	}

@@ -1,5 +1,5 @@
-// Package iptables compiles a router into iptables rules, and the difference between two rule sets into input for
-// iptables-restore.
+// Package iptables compiles routers and the hybrid firewall into iptables rules, and the difference between two rule
+// sets into input for iptables-restore.
 package iptables
 
 import (
@@ -12,6 +12,11 @@ import (
 
 // own is the prefix of the chains that belong to the L3 agent, stock or Shunt.
 const own = "neutron-l3-agent-"
+
+// owner is the prefix of one agent's chains.
+type owner string
+
+const l3Agent owner = own
 
 // Every Neutron agent in a namespace hooks its own chains into these two and into the built-in ones.
 const (
@@ -66,10 +71,10 @@ func (r Ruleset) Foreign() string {
 	for _, name := range sortedKeys(r) {
 		for _, chainName := range sortedKeys(r[name]) {
 			chain := r[name][chainName]
-			if isOwn(chainName) {
+			if l3Agent.owns(chainName) {
 				continue
 			}
-			if (chain.Policy != "" && chain.Policy != "ACCEPT") || len(hooks(chain.Rules)) != len(chain.Rules) {
+			if (chain.Policy != "" && chain.Policy != "ACCEPT") || len(l3Agent.hooks(chain.Rules)) != len(chain.Rules) {
 				return name + " " + chainName
 			}
 		}
@@ -84,17 +89,17 @@ func (t Table) rules(chain string) []string {
 	return t[chain].Rules
 }
 
-func isOwn(chain string) bool { return strings.HasPrefix(chain, own) }
+func (o owner) owns(chain string) bool { return strings.HasPrefix(chain, string(o)) }
 
 func isBuiltIn(chain string) bool {
 	return slices.Contains([]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}, chain)
 }
 
-// hooks returns those rules of a shared chain that the L3 agent puts there.
-func hooks(rules []string) []string {
+// hooks returns those rules of a shared chain that the agent puts there.
+func (o owner) hooks(rules []string) []string {
 	return slices.DeleteFunc(slices.Clone(rules), func(rule string) bool {
 		chain, unconditional := strings.CutPrefix(uncommented(rule), "-j ")
-		return !unconditional || (!isOwn(chain) && chain != filterTop && chain != postroutingBottom)
+		return !unconditional || (!o.owns(chain) && chain != filterTop && chain != postroutingBottom)
 	})
 }
 
