@@ -99,32 +99,45 @@ func (s *SwitchSource) startDVRFetch(ctx context.Context) {
 	})
 }
 
-type wireDVRMAC struct {
-	Host string `json:"host"`
-	MAC  string `json:"mac_address"`
-}
-
 // fetchDVRMACs has the server allocate this node's MAC, if it has none yet.
 func (s *SwitchSource) fetchDVRMACs(ctx context.Context) (*model.DVRMACs, error) {
+	macs, err := s.listDVRMACs(ctx, s.node.Host)
+	if err != nil || macs.Local != (model.MAC{}) {
+		return macs, err
+	}
 	var own wireDVRMAC
 	if err := s.call(ctx, oslo.Request{
 		Topic: pluginTopic, Method: "get_dvr_mac_address_by_host", Version: "1.0", Args: map[string]string{"host": s.node.Host},
 	}, &own); err != nil {
 		return nil, err
 	}
-	local, err := model.ParseMAC(own.MAC)
-	if err != nil {
+	if macs.Local, err = model.ParseMAC(own.MAC); err != nil {
 		return nil, fmt.Errorf("read this node's DVR MAC: %w", err)
 	}
-	all, err := callForList[wireDVRMAC](ctx, s.link, oslo.Request{Topic: pluginTopic, Method: "get_dvr_mac_address_list", Version: "1.0"})
+	// The database ignores the case of host names, so the list may have had it after all.
+	macs.Remote = slices.DeleteFunc(macs.Remote, func(mac model.MAC) bool { return mac == macs.Local })
+	return macs, nil
+}
+
+type wireDVRMAC struct {
+	Host string `json:"host"`
+	MAC  string `json:"mac_address"`
+}
+
+// listDVRMACs leaves Local zero if host has no MAC yet.
+func (l *link) listDVRMACs(ctx context.Context, host string) (*model.DVRMACs, error) {
+	all, err := callForList[wireDVRMAC](ctx, l, oslo.Request{Topic: pluginTopic, Method: "get_dvr_mac_address_list", Version: "1.0"})
 	if err != nil {
 		return nil, err
 	}
-	macs := &model.DVRMACs{Local: local}
+	macs := new(model.DVRMACs)
 	for _, entry := range all {
-		if mac, err := model.ParseMAC(entry.MAC); err != nil {
-			s.log.Warn("ignoring a DVR MAC", "host", entry.Host, "error", err)
-		} else if mac != local {
+		switch mac, err := model.ParseMAC(entry.MAC); {
+		case err != nil:
+			l.log.Warn("ignoring a DVR MAC", "host", entry.Host, "error", err)
+		case entry.Host == host:
+			macs.Local = mac
+		default:
 			macs.Remote = append(macs.Remote, mac)
 		}
 	}

@@ -64,6 +64,15 @@ func (r *Reader) Ports(ctx context.Context, node model.SwitchSettings, ids []mod
 		view.plug(id)
 	}
 	update := model.SwitchUpdate{Synced: true}
+	if node.DistributedRouting {
+		macs, err := r.link.listDVRMACs(ctx, node.Host)
+		if err != nil {
+			return update, err
+		}
+		if macs.Local != (model.MAC{}) {
+			update.DVRMACs = macs
+		}
+	}
 	for pulled := true; pulled; {
 		view.update(&update)
 		pulled = false
