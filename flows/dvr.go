@@ -41,8 +41,11 @@ func distributedPort(p Port) []Flow {
 	restore := []action{setSourceMAC(p.MAC), resubmit(tablePacketRate)}
 	deliver := []action{setDestinationMAC(p.MAC), popVLAN, output(p.OFPort)}
 	network := match{vlan: tagged(p.VLAN)}
+	local := match{network: p.VLAN, dstMAC: mac(p.MAC)}
 	flows := []Flow{
-		flow(tableEgressPassed, 100, match{network: p.VLAN, dstMAC: mac(p.MAC)}, output(p.OFPort)),
+		// The first packet of a filtered port's connection must be committed before, and so comes by tableForward.
+		flow(tableEgressPassed, 85, local, output(p.OFPort)),
+		flow(tableForward, 20, local, output(p.OFPort)),
 		flow(tableToRouter, 6, match{vlan: tagged(p.VLAN), ether: arp, arpTarget: mac(p.MAC)}, deliver...),
 		flow(tableToRouter, 5, network, deliver...),
 	}

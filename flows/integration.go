@@ -170,7 +170,7 @@ func (b Integration) switchedPort(p Port) []Flow {
 		flows = append(flows, routedDelivery(p)...)
 	}
 	if !b.EgressDirect {
-		flows = append(flows, flow(tableEgressPassed, 95, match{port: p.OFPort}, normal))
+		flows = append(flows, flow(tableEgressPassed, 80, match{port: p.OFPort}, normal))
 	}
 	// The MAC of a standby router's port, or of a VM that is still migrating, is in use on another node, so only
 	// traffic can locate it.
