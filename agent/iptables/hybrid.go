@@ -1,0 +1,118 @@
+package iptables
+
+import (
+	"fmt"
+	"slices"
+
+	"shunt/agent/model"
+)
+
+// hybridOwn is the prefix of the chains that belong to the L2 agent, stock or Shunt.
+const hybridOwn = "neutron-openvswi-"
+
+const l2Agent owner = hybridOwn
+
+// The chains that all ports share.
+const (
+	zonesChain    = hybridOwn + "PREROUTING"
+	inputChain    = hybridOwn + "INPUT"
+	forwardChain  = hybridOwn + "FORWARD"
+	dispatchChain = hybridOwn + "sg-chain"
+	fallbackChain = hybridOwn + "sg-fallback"
+)
+
+// PortRules is one port's part of the hybrid firewall, for one IP version.
+type PortRules struct {
+	// judged and accepted go into forwardChain, where every port's judged come before any port's accepted.
+	zones, input, judged, accepted, dispatch []string
+	chains                                   Table
+}
+
+// Compile returns the port's rules. Its ID must be Nameable.
+func (p *HybridPort) Compile(family model.Family) PortRules {
+	tap := p.ID.TapDevice()
+	arriving := "-m physdev --physdev-out " + tap + " --physdev-is-bridged -j "
+	leaving := "-m physdev --physdev-in " + tap + " --physdev-is-bridged -j "
+	switch {
+	case p.Port == nil:
+		return PortRules{judged: []string{arriving + drop, leaving + drop}}
+	case p.Port.NetworkOwned():
+		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}}
+	case !p.Filtered():
+		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}, input: []string{leaving + "ACCEPT"}}
+	}
+	tracking := " -j CT --notrack"
+	if p.Tracked() {
+		tracking = fmt.Sprintf(" -j CT --zone %d", p.Zone)
+	}
+	veth := p.ID.BridgeVeth()
+	rules := PortRules{
+		zones:    []string{"-m physdev --physdev-in " + veth + tracking, "-i " + veth + tracking, "-m physdev --physdev-in " + tap + tracking},
+		input:    []string{leaving + p.chainName(egressChain)},
+		judged:   []string{arriving + dispatchChain, leaving + dispatchChain},
+		dispatch: []string{arriving + p.chainName(ingressChain), leaving + p.chainName(egressChain)},
+		chains:   Table{},
+	}
+	for name, chain := range p.chains(family) {
+		// Groups may repeat each other's rules.
+		spelt, seen := &Chain{}, map[string]bool{}
+		for _, rule := range chain {
+			if text := rule.spell(family); !seen[text] {
+				spelt.Rules, seen[text] = append(spelt.Rules, text), true
+			}
+		}
+		rules.chains[name] = spelt
+	}
+	return rules
+}
+
+// Assemble returns the whole hybrid firewall for one IP version.
+func Assemble(ports []PortRules) Ruleset {
+	var all PortRules
+	raw, filter := Table{}, Table{}
+	for _, port := range ports {
+		all.zones = append(all.zones, port.zones...)
+		all.input = append(all.input, port.input...)
+		all.judged = append(all.judged, port.judged...)
+		all.accepted = append(all.accepted, port.accepted...)
+		all.dispatch = append(all.dispatch, port.dispatch...)
+		for name, chain := range port.chains {
+			filter[name] = chain
+		}
+	}
+	raw[zonesChain] = &Chain{Rules: all.zones}
+	filter[inputChain] = &Chain{Rules: all.input}
+	filter[forwardChain] = &Chain{Rules: append(all.judged, all.accepted...)}
+	filter[dispatchChain] = &Chain{Rules: append(all.dispatch, "-j ACCEPT")}
+	filter[fallbackChain] = &Chain{Rules: []string{"-j " + drop}}
+
+	hook := func(table Table, chain string, targets ...string) {
+		table[chain] = &Chain{}
+		for _, target := range targets {
+			table[chain].Rules = append(table[chain].Rules, "-j "+target)
+			if table[target] == nil {
+				table[target] = &Chain{}
+			}
+		}
+	}
+	hook(raw, "PREROUTING", zonesChain)
+	hook(raw, "OUTPUT", hybridOwn+"OUTPUT")
+	hook(filter, filterTop, hybridOwn+"local")
+	hook(filter, "INPUT", inputChain)
+	hook(filter, "FORWARD", filterTop, forwardChain)
+	hook(filter, "OUTPUT", filterTop, hybridOwn+"OUTPUT")
+	return Ruleset{"raw": raw, "filter": filter}
+}
+
+// Narrows reports whether the rules may refuse something that old let through, apart from what ipsets decide.
+func (r PortRules) Narrows(old PortRules) bool {
+	if !slices.Equal(r.judged, old.judged) || !slices.Equal(r.zones, old.zones) {
+		return true
+	}
+	for name, chain := range r.chains {
+		if old.chains[name] == nil || len(missing(old.chains[name].Rules, chain.Rules)) > 0 {
+			return true
+		}
+	}
+	return false
+}

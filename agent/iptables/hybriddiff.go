@@ -1,0 +1,142 @@
+package iptables
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"shunt/agent/model"
+)
+
+// DiffHybrid is Diff for the hybrid firewall. The chains that grow with the number of ports are edited in place, so
+// that a port which comes or goes costs only its own rules.
+func DiffHybrid(have, want Ruleset) string {
+	var script strings.Builder
+	for _, name := range tableOrder {
+		edited := maps.Clone(have[name])
+		var edits []string
+		for _, chain := range []string{zonesChain, inputChain, forwardChain, dispatchChain} {
+			if edited[chain] == nil || want[name][chain] == nil {
+				continue
+			}
+			if lines, ok := editInPlace(chain, edited.rules(chain), want[name].rules(chain)); ok {
+				edits, edited[chain] = append(edits, lines...), want[name][chain]
+			}
+		}
+		// The edits need the chains that are made, and release those that are deleted.
+		lines := l2Agent.diffTable(edited, want[name])
+		deletions := slices.IndexFunc(lines, func(line string) bool { return strings.HasPrefix(line, "-X ") })
+		if deletions < 0 {
+			deletions = len(lines)
+		}
+		if lines = slices.Insert(lines, deletions, edits...); len(lines) > 0 {
+			fmt.Fprintf(&script, "*%s\n%s\nCOMMIT\n", name, strings.Join(lines, "\n"))
+		}
+	}
+	return script.String()
+}
+
+// editInPlace fails if the rules that stay would have to move, or if most would go.
+func editInPlace(chain string, have, want []string) (edits []string, ok bool) {
+	if slices.Equal(have, want) {
+		return nil, true
+	}
+	gone := missing(have, want)
+	kept := missing(have, gone)
+	for _, rule := range gone {
+		edits = append(edits, "-D "+chain+" "+rule)
+	}
+	for i, rule := range want {
+		if len(kept) > 0 && kept[0] == rule {
+			kept = kept[1:]
+		} else {
+			edits = append(edits, fmt.Sprintf("-I %s %d %s", chain, i+1, rule))
+		}
+	}
+	return edits, len(kept) == 0 && len(edits) <= len(want)
+}
+
+// missing returns the items that others lacks, in time proportional to the two lengths.
+func missing[T comparable](items, others []T) []T {
+	present := make(map[T]bool, len(others))
+	for _, other := range others {
+		present[other] = true
+	}
+	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return present[item] })
+}
+
+var commentPattern = regexp.MustCompile(`-m comment --comment ("(?:[^"\\]|\\.)*"|\S+) `)
+
+// HybridChanges is Changes for the hybrid firewall. It disregards the stock agent's comments.
+func HybridChanges(have, want Ruleset) []model.Change {
+	return l2Agent.changes(have.rewrite(func(rule string) string { return commentPattern.ReplaceAllString(rule, "") }), want)
+}
+
+// spellingPattern finds what one version of iptables-save, or of the C library, prints differently from another.
+var spellingPattern = regexp.MustCompile(`(^| )(-[sdp] |--mac-source ?)(\S+)`)
+
+// Respell returns rules in which the hybrid firewall's are spelt as Compile spells them. protocols has the names that
+// the node gives to IP protocols.
+func (r Ruleset) Respell(protocols map[string]model.Protocol) Ruleset {
+	builtIn := map[string]model.Protocol{"udplite": udpLite, "icmpv6": model.ICMPv6, "ipcomp": 108, "esp": 50, "ah": 51, "ipv6-mh": 135, "mh": 135}
+	maps.Copy(builtIn, protocols)
+	return r.rewrite(func(rule string) string {
+		return spellingPattern.ReplaceAllStringFunc(rule, func(found string) string {
+			parts := spellingPattern.FindStringSubmatch(found)
+			option, value := strings.TrimSpace(parts[2]), parts[3]
+			switch option {
+			case "-p":
+				if number, err := strconv.ParseUint(value, 10, 8); err == nil {
+					value = spellProtocol(model.Protocol(number))
+				} else if protocol, named := builtIn[value]; named {
+					value = spellProtocol(protocol)
+				}
+			case "--mac-source":
+				value = strings.ToLower(value)
+			default:
+				if prefix, err := netip.ParsePrefix(value); err == nil {
+					value = prefix.String()
+				}
+			}
+			return parts[1] + option + " " + value
+		})
+	})
+}
+
+// rewrite returns a copy in which change has been applied to each rule in the L2 agent's chains.
+func (r Ruleset) rewrite(change func(string) string) Ruleset {
+	rewritten := Ruleset{}
+	for name, table := range r {
+		rewritten[name] = maps.Clone(table)
+		for chainName, chain := range table {
+			if !l2Agent.owns(chainName) {
+				continue
+			}
+			changed := &Chain{}
+			for _, rule := range chain.Rules {
+				changed.Rules = append(changed.Rules, change(rule))
+			}
+			rewritten[name][chainName] = changed
+		}
+	}
+	return rewritten
+}
+
+var zonePattern = regexp.MustCompile(`--physdev-in (tap\S+) .*-j CT --zone (\d+)$`)
+
+// Zones returns the conntrack zones that the hybrid firewall's rules give to taps, by device name.
+func (r Ruleset) Zones() map[string]model.Zone {
+	zones := map[string]model.Zone{}
+	for _, rule := range r["raw"].rules(zonesChain) {
+		if found := zonePattern.FindStringSubmatch(rule); found != nil {
+			if zone, err := strconv.ParseUint(found[2], 10, 16); err == nil {
+				zones[found[1]] = model.Zone(zone)
+			}
+		}
+	}
+	return zones
+}
