@@ -15,8 +15,7 @@ type RouterState string
 const (
 	// RouterWaiting has not been built yet.
 	RouterWaiting RouterState = "waiting"
-	// RouterRefused is of a kind that the agent does not build, or is invalid. Whatever the node had of it is
-	// untouched, and Router.Error says why.
+	// RouterRefused is invalid. Whatever the node had of it is untouched, and Router.Error says why.
 	RouterRefused RouterState = "refused"
 	// RouterFailed is being retried; Router.Error says why.
 	RouterFailed RouterState = "failed"
@@ -32,6 +31,11 @@ type Router struct {
 	Interfaces  int            `json:"interfaces"`
 	Gateway     bool           `json:"gateway"`
 	FloatingIPs int            `json:"floating_ips"`
+	Distributed bool           `json:"distributed,omitempty"`
+	// Central says that a distributed router has its SNAT namespace on this node.
+	Central bool `json:"central,omitempty"`
+	// HAState is empty unless the node has a part in the router's election.
+	HAState model.HAState `json:"ha_state,omitempty"`
 	// Warnings name the parts of the router that were left out, each with its reason.
 	Warnings []string `json:"warnings,omitempty"`
 	Acceleration

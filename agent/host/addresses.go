@@ -10,6 +10,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+	"shunt/agent/router"
 )
 
 func toAddr(ip net.IP) netip.Addr {
@@ -26,8 +29,8 @@ func toIPNet(p netip.Prefix) *net.IPNet {
 	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
 }
 
-// addresses returns what was configured on link, without what the kernel gave it: IPv6 link-local and SLAAC addresses.
-func (ns *namespace) addresses(link netlink.Link) ([]netip.Prefix, error) {
+// addresses returns what was configured on link, without SLAAC addresses and, unless asked, IPv6 link-local ones.
+func (ns *namespace) addresses(link netlink.Link, linkLocal bool) ([]netip.Prefix, error) {
 	all, err := consistent(func() ([]netlink.Addr, error) { return ns.netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
@@ -35,54 +38,55 @@ func (ns *namespace) addresses(link netlink.Link) ([]netip.Prefix, error) {
 	var configured []netip.Prefix
 	for _, address := range all {
 		prefix := toPrefix(address.IPNet)
-		if prefix.Addr().Is4() || (address.Flags&unix.IFA_F_PERMANENT != 0 && !prefix.Addr().IsLinkLocalUnicast()) {
+		if prefix.Addr().Is4() || (address.Flags&unix.IFA_F_PERMANENT != 0 && (linkLocal || !prefix.Addr().IsLinkLocalUnicast())) {
 			configured = append(configured, prefix)
 		}
 	}
 	return configured, nil
 }
 
-// retiredAddresses returns the external addresses that the namespace has and the plan has not.
-func (p *pass) retiredAddresses(stale []netlink.Link) ([]netip.Addr, error) {
+// noteHeldAddresses notes the external addresses that the namespace has.
+func (p *pass) noteHeldAddresses(stale []netlink.Link) error {
 	external := slices.DeleteFunc(slices.Clone(stale), func(link netlink.Link) bool { return !isGatewayDevice(link.Attrs().Name) })
-	if gateway := p.plan.Router.Gateway; gateway != nil && p.links[gateway.Device()] != nil {
+	if gateway := p.plan.View.Gateway; gateway != nil && p.plan.Part != model.PartLocal && p.links[gateway.Device()] != nil {
 		external = append(external, p.links[gateway.Device()])
 	}
-	wanted := map[netip.Addr]bool{}
-	for _, device := range p.plan.Devices {
-		for _, address := range device.Addresses {
-			wanted[address.Addr()] = true
-		}
-	}
-	var retired []netip.Addr
 	for _, link := range external {
-		have, err := p.ns.addresses(link)
+		have, err := p.ns.addresses(link, false)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		for _, address := range have {
-			if !wanted[address.Addr()] {
-				retired = append(retired, address.Addr())
-			}
+			p.revocation().held[address.Addr()] = true
 		}
 	}
-	return retired, nil
+	return nil
 }
 
-func (p *pass) applyAddresses(ctx context.Context, link netlink.Link, want []netip.Prefix) error {
-	have, err := p.ns.addresses(link)
+// compareAddresses returns the addresses that link is to lose and to gain.
+func (p *pass) compareAddresses(link netlink.Link, device *router.Device) (stale, missing []netip.Prefix, err error) {
+	// While keepalived does not run, a virtual address is a leftover that would make this node a second primary.
+	have, err := p.ns.addresses(link, p.plan.Election != nil)
+	if !p.keepalivedRuns() {
+		stale = missingFrom(device.Addresses, have)
+	}
+	return stale, missingFrom(have, device.Addresses), err
+}
+
+func (p *pass) applyAddresses(ctx context.Context, link netlink.Link, device *router.Device) error {
+	stale, missing, err := p.compareAddresses(link, device)
 	if err != nil {
 		return err
 	}
 	var errs []error
-	for _, address := range missingFrom(want, have) {
+	for _, address := range stale {
 		p.Changed = true
 		if err := p.ns.netlink.AddrDel(link, &netlink.Addr{IPNet: toIPNet(address)}); err != nil {
 			errs = append(errs, fmt.Errorf("remove address %s: %w", address, err))
 		}
 	}
 	var added []netip.Addr
-	for _, address := range missingFrom(have, want) {
+	for _, address := range missing {
 		p.Changed = true
 		addr := &netlink.Addr{IPNet: toIPNet(address)}
 		if address.Addr().Is6() {
@@ -96,9 +100,9 @@ func (p *pass) applyAddresses(ctx context.Context, link netlink.Link, want []net
 		}
 		added = append(added, address.Addr())
 	}
-	if len(added) > 0 {
-		p.Added = append(p.Added, added...)
-		p.node.announce(ctx, p.id, link.Attrs().Name, added)
+	p.Added = append(p.Added, added...)
+	if device.Port != "" {
+		p.node.announce(ctx, p.plan.Name, device.Name, added)
 	}
 	return errors.Join(errs...)
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/mdlayher/arp"
@@ -24,27 +25,30 @@ var announcementPauses = []time.Duration{0, 2 * time.Second, 2 * time.Second, 4 
 var broadcast = net.HardwareAddr{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
 
 // announce tells the device's neighbours, in the background, that addrs are now here.
-func (n *Node) announce(ctx context.Context, id model.RouterID, device string, addrs []netip.Addr) {
-	n.announcements.Go(func() {
+func (n *Node) announce(ctx context.Context, namespace, device string, addrs []netip.Addr) {
+	if len(addrs) == 0 {
+		return
+	}
+	n.background.Go(func() {
 		for _, pause := range announcementPauses {
 			select {
 			case <-ctx.Done():
 				return
 			case <-time.After(pause):
 			}
-			err := announceOnce(id, device, addrs)
+			err := announceOnce(namespace, device, addrs)
 			if errors.Is(err, fs.ErrNotExist) || errors.As(err, new(netlink.LinkNotFoundError)) {
 				return
 			}
 			if err != nil {
-				n.log.Warn("cannot announce new addresses", "router", id, "device", device, "error", err)
+				n.log.Warn("cannot announce new addresses", "namespace", namespace, "device", device, "error", err)
 			}
 		}
 	})
 }
 
-func announceOnce(id model.RouterID, device string, addrs []netip.Addr) error {
-	ns, err := openNamespace(id.Namespace())
+func announceOnce(namespace, device string, addrs []netip.Addr) error {
+	ns, err := openNamespace(namespace)
 	if err != nil {
 		return err
 	}
@@ -53,7 +57,7 @@ func announceOnce(id model.RouterID, device string, addrs []netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	have, err := ns.addresses(link)
+	have, err := ns.answersFor(link)
 	if err != nil {
 		return err
 	}
@@ -73,6 +77,21 @@ func announceOnce(id model.RouterID, device string, addrs []netip.Addr) error {
 		}
 		return errors.Join(errs...)
 	})
+}
+
+// answersFor returns the link's own addresses and, for an agent gateway, what it leads to routers.
+func (ns *namespace) answersFor(link netlink.Link) ([]netip.Prefix, error) {
+	addresses, err := ns.addresses(link, false)
+	if err != nil || !strings.HasPrefix(link.Attrs().Name, model.AgentGatewayPrefix) {
+		return addresses, err
+	}
+	routes, err := consistent(func() ([]netlink.Route, error) { return ns.netlink.RouteList(nil, netlink.FAMILY_V4) })
+	for _, route := range routes {
+		if route.Dst != nil && route.Gw != nil && route.LinkIndex != link.Attrs().Index {
+			addresses = append(addresses, toPrefix(route.Dst))
+		}
+	}
+	return addresses, err
 }
 
 // sendGratuitousARPs sends a request and a reply for each address, since some equipment heeds only one of the two.

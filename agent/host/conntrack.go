@@ -2,7 +2,9 @@ package host
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -11,9 +13,34 @@ import (
 	"shunt/agent/router"
 )
 
+// revocation is what is known of a namespace's conntrack entries.
+type revocation struct {
+	// checked is true while conntrack is known to hold nothing that the rules have revoked.
+	checked bool
+	// held has the external addresses that the namespace was seen to have or to translate since the last check.
+	held map[netip.Addr]bool
+}
+
+func (p *pass) revocation() *revocation {
+	if p.revocations[p.plan.Name] == nil {
+		p.revocations[p.plan.Name] = &revocation{held: map[netip.Addr]bool{}}
+	}
+	return p.revocations[p.plan.Name]
+}
+
 // revokeConnections deletes the conntrack entries that would carry on a translation whose rule is gone.
-func (p *pass) revokeConnections(retired []netip.Addr) error {
-	if p.connectionsChecked && len(retired) == 0 {
+func (p *pass) revokeConnections() error {
+	state := p.revocation()
+	for _, device := range p.plan.Devices {
+		for _, address := range slices.Concat(device.Addresses, device.Virtual) {
+			delete(state.held, address.Addr())
+		}
+	}
+	for _, floating := range p.plan.View.FloatingIPs {
+		delete(state.held, floating.Address)
+	}
+	retired := slices.Collect(maps.Keys(state.held))
+	if p.plan.Part == model.PartFloating || (state.checked && len(retired) == 0) {
 		return nil
 	}
 	// Only IPv4 is translated.
@@ -23,9 +50,11 @@ func (p *pass) revokeConnections(retired []netip.Addr) error {
 		})
 		return err
 	})
-	if p.connectionsChecked = err == nil; err != nil {
+	if state.checked = err == nil; err != nil {
 		return fmt.Errorf("delete revoked connections: %w", err)
 	}
+	clear(state.held)
+	p.Retired = append(p.Retired, retired...)
 	return nil
 }
 

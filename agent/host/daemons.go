@@ -27,16 +27,25 @@ const (
 // DeadDaemons returns the daemons that should run by plan, and do not.
 func DeadDaemons(plan *router.Plan) []router.Service {
 	var dead []router.Service
-	for _, daemon := range plan.Daemons {
-		if daemon.Config != "" && runningPID(daemon) == 0 {
-			dead = append(dead, daemon.Service)
+	for _, ns := range plan.Namespaces() {
+		for _, daemon := range allDaemons(ns) {
+			if daemon.Config != "" && runningPID(daemon) == 0 {
+				dead = append(dead, daemon.Service)
+			}
 		}
 	}
 	return dead
 }
 
+func allDaemons(ns *router.Namespace) []router.Daemon {
+	if e := ns.Election; e != nil {
+		return append([]router.Daemon{e.Keepalived, e.Conntrackd, e.Monitor}, ns.Daemons...)
+	}
+	return ns.Daemons
+}
+
 // runningPID returns the daemon's process, or zero. A pidfile outlives its process and even a reboot, so the
-// process must also name the daemon's configuration file.
+// process must also have the daemon's marker.
 func runningPID(daemon router.Daemon) int {
 	text, err := os.ReadFile(daemon.PIDFile)
 	if err != nil {
@@ -47,7 +56,7 @@ func runningPID(daemon router.Daemon) int {
 		return 0
 	}
 	commandLine, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	if err != nil || !strings.Contains(string(commandLine), "/"+filepath.Base(daemon.ConfigFile)) {
+	if err != nil || !strings.Contains(string(commandLine), daemon.Marker) {
 		return 0
 	}
 	return pid
@@ -62,7 +71,7 @@ func (p *pass) applyDaemon(ctx context.Context, daemon router.Daemon) error {
 		return nil
 	}
 	p.Changed = true
-	if pid != 0 && daemon.Service == router.Radvd {
+	if pid != 0 && daemon.Service != router.HAProxy {
 		if err := writeConfig(daemon); err != nil {
 			return err
 		}
@@ -90,29 +99,36 @@ func (p *pass) applyDaemon(ctx context.Context, daemon router.Daemon) error {
 func configIsCurrent(daemon router.Daemon) bool {
 	// A file that cannot be read differs, and is written anew.
 	config, _ := os.ReadFile(daemon.ConfigFile)
+	if daemon.Service == router.Keepalived {
+		// The stock agent lists routes in no fixed order.
+		return slices.Equal(sortedLines(string(config)), sortedLines(daemon.Config))
+	}
 	return slices.Equal(strings.Fields(string(config)), strings.Fields(daemon.Config))
 }
 
-// writeConfig replaces the file in one step. It is read-only because radvd refuses a file that it could write.
+func sortedLines(text string) []string {
+	var lines []string
+	for line := range strings.Lines(text) {
+		if line = strings.TrimSpace(line); line != "" {
+			lines = append(lines, line)
+		}
+	}
+	slices.Sort(lines)
+	return lines
+}
+
+// writeConfig makes the file read-only, because radvd refuses one that it could write.
 func writeConfig(daemon router.Daemon) error {
-	temporary := daemon.ConfigFile + ".new"
-	err := errors.Join(os.MkdirAll(filepath.Dir(temporary), 0o755), removeFile(temporary))
-	if err == nil {
-		err = os.WriteFile(temporary, []byte(daemon.Config), 0o444)
-	}
-	if err == nil {
-		err = os.Rename(temporary, daemon.ConfigFile)
-	}
-	if err != nil {
+	if err := replaceFile(daemon.ConfigFile, daemon.Config, 0o444); err != nil {
 		return fmt.Errorf("write the configuration of %s: %w", daemon.Service, err)
 	}
 	return nil
 }
 
-func (r *Router) stopDaemons(ctx context.Context) error {
+func (n *Node) stopDaemons(ctx context.Context, daemons ...router.Daemon) error {
 	var errs []error
-	for _, daemon := range router.StoppedDaemons(r.id, r.node.settings) {
-		errs = append(errs, r.node.stopDaemon(ctx, daemon))
+	for _, daemon := range daemons {
+		errs = append(errs, n.stopDaemon(ctx, daemon))
 	}
 	return errors.Join(errs...)
 }
@@ -120,8 +136,9 @@ func (r *Router) stopDaemons(ctx context.Context) error {
 // stopDaemon ends the daemon if it runs, and removes its files.
 func (n *Node) stopDaemon(ctx context.Context, daemon router.Daemon) error {
 	signals := []unix.Signal{unix.SIGTERM, unix.SIGKILL}
-	if daemon.Service == router.Radvd {
-		// Given the chance, radvd tells guests to forget the router, which may only be moving to another node.
+	if daemon.Service == router.Radvd || daemon.Service == router.StockMonitor {
+		// Given the chance, radvd tells guests to forget the router, which may only be moving to another node. The
+		// monitor takes seconds to end, and has nothing to save.
 		signals = signals[1:]
 	}
 	for _, signal := range signals {

@@ -25,7 +25,7 @@ const (
 )
 
 func (p *pass) applyLimits(link netlink.Link, device *router.Device) error {
-	if !isGatewayDevice(device.Name) {
+	if !device.External {
 		return nil
 	}
 	qdiscs, err := consistent(func() ([]netlink.Qdisc, error) { return p.ns.netlink.QdiscList(link) })

@@ -23,9 +23,14 @@ const (
 	vethPeerPrefix = "tap"
 )
 
+// portPrefixes begin the names of the devices that are plugged into the integration bridge.
+var portPrefixes = []string{model.InterfacePrefix, model.GatewayPrefix, model.HAPrefix, model.SNATPortPrefix, model.AgentGatewayPrefix}
+
 func isRouterDevice(name string) bool {
-	return strings.HasPrefix(name, model.InterfacePrefix) || isGatewayDevice(name)
+	return slices.ContainsFunc(portPrefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
+
+func leadsToFloating(name string) bool { return strings.HasPrefix(name, model.ToFloatingPrefix) }
 
 func isGatewayDevice(name string) bool { return strings.HasPrefix(name, model.GatewayPrefix) }
 
@@ -36,6 +41,14 @@ func vethPeer(device string) string {
 }
 
 func isVeth(link netlink.Link) bool { return link.Type() == "veth" }
+
+// bridgePort returns the name by which the bridge knows a router's device.
+func bridgePort(link netlink.Link) string {
+	if isVeth(link) {
+		return vethPeer(link.Attrs().Name)
+	}
+	return link.Attrs().Name
+}
 
 // existsOutside reports whether the agent's own namespace has a device of that name.
 func existsOutside(name string) bool {
@@ -55,10 +68,18 @@ func (p *pass) readLinks() error {
 	return nil
 }
 
+// planned returns the plan's device of that name, or nil.
+func (p *pass) planned(name string) *router.Device {
+	if i := slices.IndexFunc(p.plan.Devices, func(d router.Device) bool { return d.Name == name }); i >= 0 {
+		return &p.plan.Devices[i]
+	}
+	return nil
+}
+
 func (p *pass) staleLinks() []netlink.Link {
 	var stale []netlink.Link
 	for name, link := range p.links {
-		if isRouterDevice(name) && !slices.ContainsFunc(p.plan.Devices, func(d router.Device) bool { return d.Name == name }) {
+		if (isRouterDevice(name) || leadsToFloating(name)) && p.planned(name) == nil {
 			stale = append(stale, link)
 		}
 	}
@@ -87,6 +108,9 @@ func (p *pass) setDown(links []netlink.Link) error {
 
 // ensurePlugged leaves a device that is plugged as it should be, and replaces any other.
 func (p *pass) ensurePlugged(ctx context.Context, device *router.Device) error {
+	if device.Port == "" {
+		return nil
+	}
 	if err := p.node.db.Connect(ctx); err != nil {
 		return err
 	}
@@ -110,7 +134,7 @@ func (p *pass) ensurePlugged(ctx context.Context, device *router.Device) error {
 			return err
 		}
 	}
-	p.Changed = true
+	p.Changed, p.plugged = true, append(p.plugged, device.Name)
 	plug := p.plugInternal
 	if veth {
 		plug = p.plugVeth
@@ -207,7 +231,7 @@ func (p *pass) configure(link netlink.Link, device *router.Device) error {
 			return fmt.Errorf("set the MTU to %d: %w", device.MTU, err)
 		}
 	}
-	if isVeth(link) {
+	if isVeth(link) && device.Port != "" {
 		if err := configureVethPeer(device); err != nil {
 			return fmt.Errorf("configure %s: %w", vethPeer(device.Name), err)
 		}
@@ -232,11 +256,9 @@ func configureVethPeer(device *router.Device) error {
 func (p *pass) unplug(ctx context.Context, link netlink.Link) error {
 	p.Changed = true
 	name := link.Attrs().Name
-	port := name
-	if isVeth(link) {
-		port = vethPeer(name)
-	}
-	if err := p.node.db.DeletePort(ctx, port); err != nil {
+	if leadsToFloating(name) {
+		p.unlinked = true
+	} else if err := p.node.db.DeletePort(ctx, bridgePort(link)); err != nil {
 		return err
 	}
 	delete(p.links, name)

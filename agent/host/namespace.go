@@ -108,7 +108,25 @@ func removeFile(path string) error {
 	return nil
 }
 
+// replaceFile writes a file in one step, and makes its folder if need be.
+func replaceFile(path, text string, mode fs.FileMode) error {
+	temporary := path + ".new"
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), removeFile(temporary)); err != nil {
+		return err
+	}
+	if err := os.WriteFile(temporary, []byte(text), mode); err != nil {
+		return err
+	}
+	return os.Rename(temporary, path)
+}
+
 func (ns *namespace) fd() int { return int(ns.file.Fd()) }
+
+func (ns *namespace) is(other *namespace) bool {
+	a, errA := ns.file.Stat()
+	b, errB := other.file.Stat()
+	return errA == nil && errB == nil && os.SameFile(a, b)
+}
 
 func (ns *namespace) close() {
 	ns.netlink.Close()

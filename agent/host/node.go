@@ -1,4 +1,4 @@
-// Package host makes the kernel hold what a router's plan says: its namespace, devices, addresses, routes, iptables
+// Package host makes the kernel hold what a router's plan says: its namespaces, devices, addresses, routes, iptables
 // rules, rate limits and daemons.
 //
 // It reads what is there and writes the difference, so building a router, changing it, adopting it after a restart
@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 
@@ -28,8 +29,14 @@ type Node struct {
 	ipv6        bool
 
 	// plugging is held for reading while a new internal port is outside its namespace.
-	plugging      sync.RWMutex
-	announcements sync.WaitGroup
+	plugging sync.RWMutex
+	// background counts announcements and watches.
+	background sync.WaitGroup
+	onHAState  func(model.RouterID, model.HAState)
+	allotments *allotments
+	// floating has a lock for each floating namespace, and floatingMu guards the map.
+	floating   map[string]*sync.Mutex
+	floatingMu sync.Mutex
 }
 
 // NewNode checks that the programs which every router needs are installed. It changes nothing.
@@ -39,8 +46,15 @@ func NewNode(settings *model.RouterSettings, accelerated bool, log *slog.Logger)
 			return nil, fmt.Errorf("routers need iptables; install it: %w", err)
 		}
 	}
-	return &Node{settings: settings, db: ovs.NewDB(settings.OVS), log: log, accelerated: accelerated, ipv6: hasIPv6()}, nil
+	return &Node{
+		settings: settings, db: ovs.NewDB(settings.OVS), log: log, accelerated: accelerated, ipv6: hasIPv6(),
+		allotments: newAllotments(settings.StateDir), floating: map[string]*sync.Mutex{},
+	}, nil
 }
+
+// OnHAState must be called before an HA router is applied. hear is then told of each such router's state, and of each
+// change, on a goroutine of that router's. The last that it hears is HANone.
+func (n *Node) OnHAState(hear func(model.RouterID, model.HAState)) { n.onHAState = hear }
 
 // RulePrograms names the programs by which the routers' rules are read and written.
 func RulePrograms() []string {
@@ -56,14 +70,11 @@ func hasIPv6() bool {
 	return err == nil && disabled == "0"
 }
 
-// Close waits for address announcements, which end with the context that Apply was given.
+// Close waits for address announcements and watches, which end with the context that Apply was given.
 func (n *Node) Close() {
-	n.announcements.Wait()
+	n.background.Wait()
 	n.db.Close()
 }
-
-// IPv6 reports whether the node has IPv6.
-func (n *Node) IPv6() bool { return n.ipv6 }
 
 func (n *Node) families() []model.Family { return families(n.ipv6) }
 
@@ -82,26 +93,31 @@ func (n *Node) Routers() ([]model.RouterID, error) {
 	}
 	var ids []model.RouterID
 	for _, name := range names {
-		if id, ok := strings.CutPrefix(name, model.NamespacePrefix); ok && router.CheckID(model.RouterID(id)) == nil {
-			ids = append(ids, model.RouterID(id))
+		for _, prefix := range []string{model.NamespacePrefix, model.SNATNamespacePrefix} {
+			if id, ok := strings.CutPrefix(name, prefix); ok && router.CheckID(model.RouterID(id)) == nil {
+				ids = append(ids, model.RouterID(id))
+			}
 		}
 	}
-	return ids, nil
+	slices.Sort(ids)
+	return slices.Compact(ids), nil
 }
 
-// PortsChanged receives a value when LostDevices may have something to say.
+// PortsChanged receives a value when ChangedDevices may have something to say.
 func (n *Node) PortsChanged() <-chan struct{} { return n.db.Changed() }
 
-// LostDevices names the router devices whose ports have been deleted or made anew since it was last called, by the
-// agent or by anyone else.
-func (n *Node) LostDevices() map[string]bool {
-	lost := map[string]bool{}
+// ChangedDevices names the router devices whose ports have changed since it was last called. One is true if its port
+// has been deleted or made anew, by the agent or by anyone else.
+func (n *Node) ChangedDevices() (lost map[string]bool) {
+	lost = map[string]bool{}
 	for name := range n.db.TakeChanges().Interfaces {
 		_, present := n.db.Interface(name)
-		if id, isPeer := strings.CutPrefix(name, vethPeerPrefix); isPeer && !present {
-			lost[model.InterfacePrefix+id], lost[model.GatewayPrefix+id] = true, true
-		} else if isRouterDevice(name) && (!present || existsOutside(name)) {
-			lost[name] = true
+		if id, isPeer := strings.CutPrefix(name, vethPeerPrefix); isPeer {
+			for _, prefix := range portPrefixes {
+				lost[prefix+id] = lost[prefix+id] || !present
+			}
+		} else if isRouterDevice(name) {
+			lost[name] = lost[name] || !present || existsOutside(name)
 		}
 	}
 	return lost

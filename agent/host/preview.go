@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
-	"slices"
 
 	"shunt/agent/iptables"
 	"shunt/agent/model"
@@ -21,30 +20,54 @@ type preview struct {
 
 // Preview returns the devices, addresses, routes, rules and daemons that Apply would change, and Result.Foreign.
 func (r *Router) Preview(ctx context.Context, plan *router.Plan) (changes []model.Change, foreign string, err error) {
-	p := &preview{pass: pass{Router: r, plan: plan}}
+	var result Result
+	for _, ns := range plan.Namespaces() {
+		p := &preview{pass: pass{Router: r, Result: &result, plan: ns}}
+		if err := p.compare(ctx); err != nil {
+			return nil, "", err
+		}
+		changes = append(changes, p.changes...)
+	}
+	if plan.Central == nil {
+		err = r.visit(r.id.SNATNamespace(), func(p *pass) error {
+			changes = append(changes, model.Change{Place: p.plan.Name, Action: model.Remove, Kind: "namespace", Text: p.plan.Name})
+			return nil
+		})
+	}
+	return changes, result.Foreign, err
+}
+
+func (p *preview) compare(ctx context.Context) (err error) {
 	rules := map[model.Family]iptables.Ruleset{}
-	routes := map[netip.Prefix][]router.NextHop{}
-	switch p.ns, err = openNamespace(r.id.Namespace()); {
+	var routes routing
+	switch p.ns, err = openNamespace(p.plan.Name); {
 	case errors.Is(err, fs.ErrNotExist):
-		p.note(model.Add, "namespace", r.id.Namespace())
+		p.note(model.Add, "namespace", p.plan.Name)
 	case err != nil:
-		return nil, "", err
+		return err
 	default:
 		defer p.ns.close()
 		if err := p.readLinks(); err != nil {
-			return nil, "", err
+			return err
 		}
-		if routes, err = p.readRoutes(); err != nil {
-			return nil, "", err
+		if routes, err = p.readRouting(); err != nil {
+			return err
 		}
 		if rules, err = p.readRules(ctx); err != nil {
-			return nil, "", err
+			return err
 		}
 	}
-	if err := p.compareDevices(); err != nil {
-		return nil, "", err
+	for _, link := range p.staleLinks() {
+		p.note(model.Remove, "device", link.Attrs().Name)
 	}
-	p.compareRoutes(routes)
+	for i := range p.plan.Devices {
+		if err := p.compareDevice(&p.plan.Devices[i]); err != nil {
+			return err
+		}
+	}
+	if !p.keepalivedRuns() {
+		p.compareRoutes(routes)
+	}
 	for _, family := range p.node.families() {
 		have := rules[family]
 		for _, change := range iptables.Changes(have, p.compileRules(family, have)) {
@@ -52,70 +75,87 @@ func (r *Router) Preview(ctx context.Context, plan *router.Plan) (changes []mode
 		}
 	}
 	p.compareDaemons()
-	return p.changes, p.Foreign, nil
+	return nil
 }
 
 func (p *preview) note(action model.Action, kind, text string) {
-	p.changes = append(p.changes, model.Change{Place: p.id.Namespace(), Action: action, Kind: kind, Text: text})
+	p.changes = append(p.changes, model.Change{Place: p.plan.Name, Action: action, Kind: kind, Text: text})
 }
 
-func (p *preview) compareDevices() (err error) {
-	for _, link := range p.staleLinks() {
-		p.note(model.Remove, "device", link.Attrs().Name)
+func (p *preview) compareDevice(device *router.Device) (err error) {
+	var stale []netip.Prefix
+	var neighbours []model.Neighbour
+	missing := device.Addresses
+	text := fmt.Sprintf("%s address %s mtu %d", device.Name, device.MAC, device.MTU)
+	if link := p.links[device.Name]; link == nil {
+		p.note(model.Add, "device", text)
+	} else {
+		if device.Port != "" && !p.fits(link, device) || device.MTU != 0 && link.Attrs().MTU != device.MTU {
+			p.note(model.Alter, "device", text)
+		}
+		if stale, missing, err = p.compareAddresses(link, device); err != nil {
+			return err
+		}
+		if neighbours, err = p.ns.neighbours(link); err != nil {
+			return err
+		}
 	}
-	for _, device := range p.plan.Devices {
-		var have []netip.Prefix
-		text := fmt.Sprintf("%s address %s mtu %d", device.Name, device.MAC, device.MTU)
-		if link := p.links[device.Name]; link == nil {
-			p.note(model.Add, "device", text)
-		} else {
-			if !p.fits(link, &device) || device.MTU != 0 && link.Attrs().MTU != device.MTU {
-				p.note(model.Alter, "device", text)
-			}
-			if have, err = p.ns.addresses(link); err != nil {
-				return err
-			}
-		}
-		for _, address := range missingFrom(device.Addresses, have) {
-			p.note(model.Remove, "address", fmt.Sprintf("%s dev %s", address, device.Name))
-		}
-		for _, address := range missingFrom(have, device.Addresses) {
-			p.note(model.Add, "address", fmt.Sprintf("%s dev %s", address, device.Name))
-		}
+	for _, address := range stale {
+		p.note(model.Remove, "address", fmt.Sprintf("%s dev %s", address, device.Name))
+	}
+	for _, address := range missing {
+		p.note(model.Add, "address", fmt.Sprintf("%s dev %s", address, device.Name))
+	}
+	for _, n := range missingFrom(device.Neighbours, neighbours) {
+		p.note(model.Remove, "neighbour", fmt.Sprintf("%s dev %s lladdr %s", n.Address, device.Name, n.MAC))
+	}
+	for _, n := range missingFrom(neighbours, device.Neighbours) {
+		p.note(model.Add, "neighbour", fmt.Sprintf("%s dev %s lladdr %s", n.Address, device.Name, n.MAC))
 	}
 	return nil
 }
 
-func (p *preview) compareRoutes(have map[netip.Prefix][]router.NextHop) {
-	var added []router.Route
+func (p *preview) compareRoutes(have routing) {
+	replaced := map[routeKey][]router.NextHop{}
 	for _, route := range p.plan.Routes {
-		if slices.Equal(have[route.Destination], route.NextHops) {
-			delete(have, route.Destination)
-		} else {
-			added = append(added, route)
+		key := routeKey{route.Table, route.Destination}
+		replaced[key] = have.routes[key]
+	}
+	routes, rules, stale := p.compareRouting(have)
+	for key, hops := range stale.routes {
+		p.note(model.Remove, "route", describeRoute(key, hops))
+	}
+	for _, route := range routes {
+		key := routeKey{route.Table, route.Destination}
+		if hops := replaced[key]; hops != nil {
+			p.note(model.Remove, "route", describeRoute(key, hops))
 		}
+		p.note(model.Add, "route", describeRoute(key, route.NextHops))
 	}
-	for destination, hops := range have {
-		p.note(model.Remove, "route", describeRoute(destination, hops))
+	for _, rule := range stale.rules {
+		p.note(model.Remove, "routing rule", describeRule(rule))
 	}
-	for _, route := range added {
-		p.note(model.Add, "route", describeRoute(route.Destination, route.NextHops))
+	for _, rule := range rules {
+		p.note(model.Add, "routing rule", describeRule(rule))
 	}
 }
 
-func describeRoute(destination netip.Prefix, hops []router.NextHop) string {
-	text := destination.String()
+func describeRoute(key routeKey, hops []router.NextHop) string {
+	text := key.destination.String()
 	for _, hop := range hops {
 		if hop.Via.IsValid() {
 			text += " via " + hop.Via.String()
 		}
 		text += " dev " + hop.Device
 	}
+	if key.table != 0 {
+		text += fmt.Sprint(" table ", key.table)
+	}
 	return text
 }
 
 func (p *preview) compareDaemons() {
-	for _, daemon := range p.plan.Daemons {
+	for _, daemon := range allDaemons(p.plan) {
 		switch running, wanted := runningPID(daemon) != 0, daemon.Config != ""; {
 		case wanted && !running:
 			p.note(model.Add, "daemon", string(daemon.Service))

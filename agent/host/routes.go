@@ -16,45 +16,103 @@ import (
 // defaultIPv6Metric is what the kernel gives an IPv6 route that names none.
 const defaultIPv6Metric = 1024
 
-// applyRoutes treats the main table's static routes with the default metric as the agent's, and leaves all others.
-func (p *pass) applyRoutes() error {
-	have, err := p.readRoutes()
+type routeKey struct {
+	table       router.Table
+	destination netip.Prefix
+}
+
+// routing is a set of routes and of the rules that choose among their tables.
+type routing struct {
+	routes map[routeKey][]router.NextHop
+	rules  []router.Rule
+}
+
+func (p *pass) applyRouting() error {
+	if p.keepalivedRuns() {
+		return nil
+	}
+	have, err := p.readRouting()
 	if err != nil {
 		return err
 	}
+	routes, rules, stale := p.compareRouting(have)
 	var errs []error
-	for _, route := range p.plan.Routes {
-		if !slices.Equal(have[route.Destination], route.NextHops) {
-			if err := p.replaceRoute(route); err != nil {
-				errs = append(errs, fmt.Errorf("add the route to %s: %w", route.Destination, err))
-			}
+	for _, route := range routes {
+		if err := p.replaceRoute(route); err != nil {
+			errs = append(errs, fmt.Errorf("add the route to %s: %w", route.Destination, err))
 		}
-		delete(have, route.Destination)
 	}
-	for destination := range have {
+	for _, rule := range rules {
 		p.Changed = true
-		err := p.ns.netlink.RouteDel(&netlink.Route{Dst: toIPNet(destination), Protocol: unix.RTPROT_STATIC, Scope: netlink.SCOPE_NOWHERE})
-		if err != nil && !errors.Is(err, unix.ESRCH) {
-			errs = append(errs, fmt.Errorf("remove the route to %s: %w", destination, err))
+		if err := p.ns.netlink.RuleAdd(toNetlinkRule(rule)); err != nil {
+			errs = append(errs, fmt.Errorf("add the routing rule %s: %w", describeRule(rule), err))
+		}
+	}
+	return errors.Join(append(errs, p.removeRouting(stale))...)
+}
+
+// compareRouting returns what is to be written, and what of have is to go. It uses have up.
+func (p *pass) compareRouting(have routing) (routes []router.Route, rules []router.Rule, stale routing) {
+	for _, route := range p.plan.Routes {
+		key := routeKey{route.Table, route.Destination}
+		if !slices.Equal(have.routes[key], route.NextHops) {
+			routes = append(routes, route)
+		}
+		delete(have.routes, key)
+	}
+	return routes, missingFrom(have.rules, p.plan.Rules), routing{have.routes, missingFrom(p.plan.Rules, have.rules)}
+}
+
+// removeRouting leaves the rules if a route stays, since only they say whose its table is.
+func (p *pass) removeRouting(stale routing) error {
+	var errs []error
+	for key := range stale.routes {
+		p.Changed = true
+		route := &netlink.Route{Dst: toIPNet(key.destination), Table: int(key.table), Scope: netlink.SCOPE_NOWHERE}
+		if key.table == 0 {
+			route.Protocol = unix.RTPROT_STATIC
+		}
+		if err := p.ns.netlink.RouteDel(route); err != nil && !errors.Is(err, unix.ESRCH) {
+			errs = append(errs, fmt.Errorf("remove the route to %s: %w", key.destination, err))
+		}
+	}
+	if len(errs) > 0 {
+		return errors.Join(errs...)
+	}
+	for _, rule := range stale.rules {
+		p.Changed = true
+		if err := p.ns.netlink.RuleDel(toNetlinkRule(rule)); err != nil && !errors.Is(err, unix.ENOENT) {
+			errs = append(errs, fmt.Errorf("remove the routing rule %s: %w", describeRule(rule), err))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (p *pass) readRoutes() (map[netip.Prefix][]router.NextHop, error) {
+// readRouting returns what is the agent's: the rules for tables that are numbered its way, those tables, and the main
+// table's static routes with the default metric. In a floating namespace it leaves out what is another router's.
+func (p *pass) readRouting() (routing, error) {
+	have := routing{routes: map[routeKey][]router.NextHop{}}
+	tables, err := p.readRoutingRules(&have)
+	if err != nil {
+		return have, err
+	}
 	routes, err := consistent(func() ([]netlink.Route, error) {
-		return p.ns.netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: unix.RTPROT_STATIC}, netlink.RT_FILTER_PROTOCOL)
+		return p.ns.netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {
-		return nil, fmt.Errorf("list routes: %w", err)
+		return have, fmt.Errorf("list routes: %w", err)
 	}
 	names := map[int]string{}
 	for name, link := range p.links {
 		names[link.Attrs().Index] = name
 	}
-	have := map[netip.Prefix][]router.NextHop{}
 	for _, route := range routes {
-		if route.Dst == nil || (route.Priority != 0 && (route.Family != netlink.FAMILY_V6 || route.Priority != defaultIPv6Metric)) {
+		table := router.Table(route.Table)
+		if table == unix.RT_TABLE_MAIN && route.Protocol == unix.RTPROT_STATIC {
+			table = 0
+		}
+		if !tables[table] || route.Dst == nil || p.leadsToAnother(names[route.LinkIndex]) ||
+			(route.Priority != 0 && (route.Family != netlink.FAMILY_V6 || route.Priority != defaultIPv6Metric)) {
 			continue
 		}
 		hops := []router.NextHop{{Device: names[route.LinkIndex], Via: toAddr(route.Gw)}}
@@ -65,13 +123,63 @@ func (p *pass) readRoutes() (map[netip.Prefix][]router.NextHop, error) {
 			hops = append(hops, router.NextHop{Device: names[hop.LinkIndex], Via: toAddr(hop.Gw)})
 		}
 		slices.SortFunc(hops, router.NextHop.Compare)
-		have[toPrefix(route.Dst)] = hops
+		have.routes[routeKey{table, toPrefix(route.Dst)}] = hops
 	}
 	return have, nil
 }
 
+// readRoutingRules returns the tables that are the agent's.
+func (p *pass) readRoutingRules(have *routing) (map[router.Table]bool, error) {
+	rules, err := consistent(func() ([]netlink.Rule, error) { return p.ns.netlink.RuleList(netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list routing rules: %w", err)
+	}
+	tables := map[router.Table]bool{0: true, router.FloatingTable: true}
+	for _, route := range p.plan.Routes {
+		tables[route.Table] = true
+	}
+	var others []router.Table
+	for _, listed := range rules {
+		rule := router.Rule{Priority: listed.Priority, Device: listed.IifName, Table: router.Table(listed.Table)}
+		if listed.Src != nil {
+			rule.From = toPrefix(listed.Src)
+		}
+		switch {
+		case rule.Priority < router.FirstFloatingPriority || (rule.Table != router.FloatingTable && int(rule.Table) != rule.Priority):
+		case p.leadsToAnother(rule.Device):
+			others = append(others, rule.Table)
+		default:
+			have.rules, tables[rule.Table] = append(have.rules, rule), true
+		}
+	}
+	for _, table := range others {
+		delete(tables, table)
+	}
+	return tables, nil
+}
+
+func toNetlinkRule(rule router.Rule) *netlink.Rule {
+	r := netlink.NewRule()
+	r.Priority, r.IifName, r.Table = rule.Priority, rule.Device, int(rule.Table)
+	if rule.From.IsValid() {
+		r.Src = toIPNet(rule.From)
+	}
+	return r
+}
+
+func describeRule(rule router.Rule) string {
+	text := fmt.Sprint("priority ", rule.Priority)
+	if rule.From.IsValid() {
+		text += " from " + rule.From.String()
+	}
+	if rule.Device != "" {
+		text += " iif " + rule.Device
+	}
+	return fmt.Sprint(text, " lookup ", rule.Table)
+}
+
 func (p *pass) replaceRoute(want router.Route) error {
-	route := &netlink.Route{Dst: toIPNet(want.Destination), Protocol: unix.RTPROT_STATIC}
+	route := &netlink.Route{Dst: toIPNet(want.Destination), Table: int(want.Table), Protocol: unix.RTPROT_STATIC}
 	for _, hop := range want.NextHops {
 		link := p.links[hop.Device]
 		if link == nil {

@@ -22,12 +22,16 @@ func (p *pass) applyRules(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// Neither a local part nor a backup has its floating IPs on a device.
+	for _, address := range rules[model.IPv4].FloatingIPs() {
+		p.revocation().held[address] = true
+	}
 	for _, family := range p.node.families() {
 		script := iptables.Diff(rules[family], p.compileRules(family, rules[family]))
 		if script == "" {
 			continue
 		}
-		p.Changed, p.connectionsChecked = true, false
+		p.Changed, p.revocation().checked = true, false
 		if _, _, err := p.ns.run(ctx, script, iptablesPrograms[family]+"-restore", "--noflush", "--wait"); err != nil {
 			return err
 		}
@@ -36,13 +40,14 @@ func (p *pass) applyRules(ctx context.Context) error {
 }
 
 func (p *pass) compileRules(family model.Family, have iptables.Ruleset) iptables.Ruleset {
-	options := iptables.Options{Settings: p.node.settings, KeepFloatingPorts: p.node.accelerated}
-	return iptables.Compile(p.plan.Router, family, options, have)
+	options := iptables.Options{Settings: p.node.settings, Part: p.plan.Part, KeepFloatingPorts: p.bypassed()}
+	return iptables.Compile(p.plan.View, family, options, have)
 }
 
 // readRules also sets p.Foreign.
 func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset, error) {
 	rules := map[model.Family]iptables.Ruleset{}
+	foreign := ""
 	for _, family := range p.node.families() {
 		program := iptablesPrograms[family]
 		saved, warnings, err := p.ns.run(ctx, "", program+"-save")
@@ -53,13 +58,16 @@ func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset
 			return nil, fmt.Errorf("read the output of %s-save: %w", program, err)
 		}
 		if chain := rules[family].Foreign(); chain != "" {
-			p.Foreign = cmp.Or(p.Foreign, program+" chain "+chain)
+			foreign = cmp.Or(foreign, program+" chain "+chain)
 		}
 		if hidesRules(saved, warnings) {
-			p.Foreign = cmp.Or(p.Foreign, "tables that "+program+"-save cannot read")
+			foreign = cmp.Or(foreign, "tables that "+program+"-save cannot read")
 		}
 	}
-	if p.Foreign != "" {
+	if p.Foreign != "" || p.plan.Part == model.PartCentral {
+		return rules, nil
+	}
+	if p.Foreign = foreign; foreign != "" {
 		return rules, nil
 	}
 	return rules, p.ns.do(func() (err error) {

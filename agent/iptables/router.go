@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"shunt/agent/model"
 )
@@ -13,6 +14,8 @@ const snatComment = `-m comment --comment "Perform source NAT on outgoing traffi
 // Options are what shapes a router's rules besides the router.
 type Options struct {
 	Settings *model.RouterSettings
+	// Part says which of the router's namespaces the rules are for.
+	Part model.RouterPart
 	// KeepFloatingPorts has floating IPs keep a connection's source port, so that the fast path can predict it.
 	KeepFloatingPorts bool
 }
@@ -26,17 +29,25 @@ type compiler struct {
 	rules   Ruleset
 }
 
-// Compile returns the rules of one IP version for r, which must come from a router.Plan: its values are written
-// unchecked. have is what the namespace holds now. Only the numbering of address scopes is taken from it.
+// Compile returns the rules of one IP version for r, which must be the View of a router.Namespace: its values are
+// written unchecked. have is what the namespace holds now. Only the numbering of address scopes is taken from it.
 func Compile(r *model.Router, family model.Family, options Options, have Ruleset) Ruleset {
-	devices := scopedDevices(r, family)
+	devices := scopedDevices(r, options.Part, family)
 	c := compiler{options, r, family, devices, inheritMarks(devices, have), Ruleset{}}
 	c.skeleton()
+	if c.Part == model.PartFloating {
+		if family == model.IPv4 {
+			c.add("raw", "PREROUTING", "-j CT --notrack")
+		}
+		return c.rules
+	}
 	c.scopes()
 	if family == model.IPv4 {
 		c.floatingScopes()
 	}
-	c.metadata()
+	if c.Part != model.PartCentral {
+		c.metadata()
+	}
 	if family == model.IPv4 {
 		c.portForwardings()
 		c.floatingIPs()
@@ -94,7 +105,9 @@ func (c *compiler) skeleton() {
 	if c.family == model.IPv4 {
 		c.hook("nat", "POSTROUTING", "-j "+postroutingBottom)
 		c.hook("nat", postroutingBottom, snatComment+"-j "+c.chain("nat", "snat"))
-		c.add("nat", "snat", "-j %s", c.chain("nat", "float-snat"))
+		if floatSNAT := c.chain("nat", "float-snat"); c.Part != model.PartLocal || len(c.router.FloatingIPs) > 0 {
+			c.add("nat", "snat", "-j %s", floatSNAT)
+		}
 		c.add("mangle", "PREROUTING", "-j %s", c.chain("mangle", "mark"))
 	}
 }
@@ -123,11 +136,33 @@ func (c *compiler) floatingIPs() {
 		if !floating.FixedIP.IsValid() {
 			continue
 		}
-		for _, chain := range []string{"PREROUTING", "OUTPUT"} {
-			c.add("nat", chain, "-d %s/32 -j DNAT --to-destination %s", floating.Address, floating.FixedIP)
+		c.add("nat", "PREROUTING", "%s -j DNAT --to-destination %s", c.toFloatingIP(floating), floating.FixedIP)
+		if c.Part != model.PartLocal {
+			c.add("nat", "OUTPUT", "%s -j DNAT --to-destination %s", c.toFloatingIP(floating), floating.FixedIP)
 		}
 		c.add("nat", "float-snat", "-s %s/32 -j SNAT --to-source %s%s", floating.FixedIP, floating.Address, random)
 	}
+}
+
+// toFloatingIP matches the packets to translate. In a local part, those of guests first go out and come back.
+func (c *compiler) toFloatingIP(floating model.FloatingIP) string {
+	if c.Part == model.PartLocal {
+		return fmt.Sprintf("-d %s/32 -i %s", floating.Address, c.router.ID.ToFloatingDevice())
+	}
+	return fmt.Sprintf("-d %s/32", floating.Address)
+}
+
+// FloatingIPs returns the addresses that a router's rules lead to a fixed IP as a whole.
+func (r Ruleset) FloatingIPs() []netip.Addr {
+	var addresses []netip.Addr
+	for _, rule := range r["nat"].rules(own + "PREROUTING") {
+		if words := strings.Fields(rule); slices.Contains(words, "DNAT") && words[0] == "-d" {
+			if prefix, err := netip.ParsePrefix(words[1]); err == nil {
+				addresses = append(addresses, prefix.Addr())
+			}
+		}
+	}
+	return addresses
 }
 
 var protocolNames = map[model.Protocol]string{model.TCP: "tcp", model.UDP: "udp", model.SCTP: "sctp", model.DCCP: "dccp"}
@@ -169,6 +204,13 @@ func (c *compiler) gateway() {
 	if gateway == nil {
 		return
 	}
+	const untranslatedWithin = "! -o %s -m conntrack ! --ctstate DNAT -j ACCEPT"
+	if c.Part == model.PartLocal {
+		if len(c.router.FloatingIPs) > 0 {
+			c.add("nat", "POSTROUTING", untranslatedWithin, c.router.ID.ToFloatingDevice())
+		}
+		return
+	}
 	device, address, mark := gateway.Device(), gateway.SNATAddress(), c.Settings.ExternalMark
 	if gateway.SNAT {
 		c.add("mangle", "POSTROUTING", "-o %s %s", device, saveScope)
@@ -183,7 +225,7 @@ func (c *compiler) gateway() {
 	if gateway.SNAT {
 		c.add("nat", "snat", "-o %s -j SNAT --to-source %s%s", device, address, c.randomFully())
 	}
-	c.add("nat", "POSTROUTING", "! -o %s -m conntrack ! --ctstate DNAT -j ACCEPT", device)
+	c.add("nat", "POSTROUTING", untranslatedWithin, device)
 	// Hairpin: the reply to a guest that called a floating IP must come back through the router.
 	c.add("mangle", "mark", "-i %s -j MARK --set-xmark %#x/0xffff", device, mark)
 	c.add("nat", "snat", "-m mark ! --mark %#x/0xffff -m conntrack --ctstate DNAT -j SNAT --to-source %s%s", mark, address, c.randomFully())

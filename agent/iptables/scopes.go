@@ -27,7 +27,7 @@ type scopedDevice struct {
 	external bool
 }
 
-func scopedDevices(r *model.Router, family model.Family) []scopedDevice {
+func scopedDevices(r *model.Router, part model.RouterPart, family model.Family) []scopedDevice {
 	var devices []scopedDevice
 	add := func(port *model.RouterPort, name string, external bool) {
 		if slices.ContainsFunc(port.Addresses, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family }) {
@@ -37,7 +37,14 @@ func scopedDevices(r *model.Router, family model.Family) []scopedDevice {
 	for _, port := range r.Interfaces {
 		add(&port, port.InterfaceDevice(), false)
 	}
-	if r.Gateway != nil {
+	for _, port := range r.SNATPorts {
+		add(&port, port.SNATDevice(), false)
+	}
+	switch {
+	case r.Gateway == nil:
+	case part == model.PartLocal:
+		add(&r.Gateway.RouterPort, r.ID.ToFloatingDevice(), true)
+	default:
 		add(&r.Gateway.RouterPort, r.Gateway.Device(), true)
 	}
 	return devices
@@ -89,7 +96,7 @@ func (c *compiler) scopes() {
 		mark := c.marks.of(device.scope)
 		c.add("mangle", "scope", scopeRule, device.name, mark)
 		// SNAT is the way out of a scope.
-		if !device.external || c.family != model.IPv4 || !c.router.Gateway.SNAT {
+		if !device.external || c.family != model.IPv4 || !c.router.Gateway.SNAT || c.Part == model.PartLocal {
 			c.add("filter", "scope", "-o %s -m mark ! --mark %s -j DROP", device.name, mark)
 		}
 	}
@@ -106,7 +113,7 @@ func (c *compiler) floatingScopes() {
 	for _, floating := range c.router.FloatingIPs {
 		if floating.FixedIP.IsValid() && floating.FixedScope != external {
 			crossed = true
-			c.add("mangle", "floatingip", "-d %s/32 -j MARK --set-xmark %s", floating.Address, c.marks.of(floating.FixedScope))
+			c.add("mangle", "floatingip", "%s -j MARK --set-xmark %s", c.toFloatingIP(floating), c.marks.of(floating.FixedScope))
 			c.add("mangle", "FORWARD", "-s %s/32 -j %sfloat-snat", floating.FixedIP, own)
 		}
 	}

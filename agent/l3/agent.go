@@ -27,6 +27,8 @@ type Source interface {
 	RouterIDs(ctx context.Context) ([]model.RouterID, error)
 	Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error)
 	ReportFloatingIPs(ctx context.Context, router model.RouterID, statuses map[model.FloatingIPID]model.FloatingIPStatus) error
+	SetHAState(model.RouterID, model.HAState)
+	ResetHAPorts(ctx context.Context) error
 	SetCounts(model.RouterCounts)
 	Status() model.SourceStatus
 }
@@ -52,7 +54,8 @@ type Agent struct {
 	pulse   *admin.Pulse
 	metrics *admin.RoutingMetrics
 	// caughtUp says that each router of the first sync has been built, or has failed to be.
-	caughtUp atomic.Bool
+	caughtUp  atomic.Bool
+	primaries primaries
 
 	// calls carries functions that are to run on the loop.
 	calls   chan func()
@@ -66,6 +69,8 @@ type Agent struct {
 	listing, sweeping chore
 	// listedAt is when the last full sync began.
 	listedAt tick
+	// bare says that the node had no router when the agent started, and that the source is yet to be told.
+	bare bool
 	// fetches and workers count the running tasks of those kinds, and syncFetches the fetches for a full sync.
 	fetches, syncFetches, workers int
 	counts                        model.RouterCounts
@@ -81,11 +86,16 @@ func New(config Config, source Source) (*Agent, error) {
 	if err != nil {
 		return nil, err
 	}
+	present, err := node.Routers()
+	if err != nil {
+		return nil, err
+	}
 	a := &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: newAccelerator(config.FastPath, node, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}), pulse: admin.NewPulse(config.StallTimeout),
-		queue: newQueue(), listing: chore{due: true},
+		queue: newQueue(), listing: chore{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
 	}
+	node.OnHAState(a.hearHAState)
 	a.metrics = admin.NewRoutingMetrics(a.Status)
 	return a, nil
 }
@@ -139,7 +149,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 			}
 			a.queue.recheckAll()
 		case <-a.node.PortsChanged():
-			a.queue.recheckDevices(a.node.LostDevices())
+			a.queue.recheckDevices(a.node.ChangedDevices())
 		case <-daemonChecks:
 			a.checkDaemons()
 		case <-retry:
@@ -164,6 +174,7 @@ func (a *Agent) dispatch(ctx context.Context, now time.Time) {
 	a.startSweep(ctx, now)
 	a.startWorkers(ctx, now)
 	a.startReports(ctx, now)
+	a.reportHAStates(now)
 	a.queue.prune(a.listing.running || a.sweeping.due || a.sweeping.running)
 	a.recordProgress()
 	if a.inSync() {
@@ -208,7 +219,7 @@ func (a *Agent) Status() admin.RoutingStatus {
 
 func (a *Agent) checkDaemons() {
 	for _, e := range a.queue.entries {
-		if e.working || e.work.err != nil || !e.checkable() {
+		if e.working || e.dirty || !e.checkable() {
 			continue
 		}
 		for _, service := range host.DeadDaemons(e.built.plan) {

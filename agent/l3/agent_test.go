@@ -80,6 +80,8 @@ func (s *memorySource) Routers(_ context.Context, ids []model.RouterID) (found [
 }
 
 func (*memorySource) ReportFloatingIPs(context.Context, model.RouterID, statuses) error { return nil }
+func (*memorySource) SetHAState(model.RouterID, model.HAState)                          {}
+func (*memorySource) ResetHAPorts(context.Context) error                                { return nil }
 func (*memorySource) SetCounts(model.RouterCounts)                                      {}
 func (*memorySource) Status() model.SourceStatus                                        { return model.SourceStatus{} }
 
@@ -105,7 +107,7 @@ func startAgent(t *testing.T, source Source) *Agent {
 		InternalOnlyRouters: true, SyncInterval: 200 * time.Millisecond,
 		OVS:      model.OVSSettings{Connection: "unix:" + dir + "/absent"},
 		Metadata: model.MetadataSettings{Mark: 1, ConfigDir: dir}, Advertisements: model.AdvertisementSettings{ConfigDir: dir},
-		Daemons: model.DaemonSettings{PIDDir: dir},
+		Daemons: model.DaemonSettings{PIDDir: dir}, HA: model.HASettings{ConfigDir: dir}, StateDir: dir,
 	}
 	agent, err := New(Config{Settings: settings, Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))}, source)
 	if err != nil {
@@ -174,15 +176,15 @@ func TestNothingIsSweptUntilTheSourceHasAnsweredForEveryRouter(t *testing.T) {
 	eventually(t, "good=up unheard=up", states(agent))
 }
 
-func TestHAAndDistributedRoutersAreRefusedAndLeftUntouched(t *testing.T) {
+func TestInvalidRoutersAreRefusedAndLeftUntouched(t *testing.T) {
 	shell(t, "ip netns add qrouter-ha; ip netns add qrouter-stale")
 	source := newMemorySource(
-		&model.Router{ID: "ha", AdminUp: true, HA: true}, &model.Router{ID: "dvr", AdminUp: true, Distributed: true},
+		&model.Router{ID: "ha", AdminUp: true, HA: true},
 		&model.Router{ID: "../escape", AdminUp: true}, &model.Router{ID: "plain", AdminUp: true})
 	agent := startAgent(t, source)
 	eventually(t, "qrouter-ha qrouter-plain", namespaces(t))
-	eventually(t, "../escape=refused dvr=refused ha=refused plain=up", states(agent))
-	if i := slices.IndexFunc(agent.Status().Routers, func(r admin.Router) bool { return strings.Contains(r.Error, "HA router") }); i != 2 {
+	eventually(t, "../escape=refused ha=refused plain=up", states(agent))
+	if i := slices.IndexFunc(agent.Status().Routers, func(r admin.Router) bool { return strings.Contains(r.Error, "HA router") }); i != 1 {
 		t.Errorf("status does not say why: %+v", agent.Status().Routers)
 	}
 	if rules := shell(t, "ip netns exec qrouter-ha iptables-save"); strings.Contains(rules, "neutron") {
@@ -192,7 +194,7 @@ func TestHAAndDistributedRoutersAreRefusedAndLeftUntouched(t *testing.T) {
 	source.change(model.RouterNotice{Changed: ids{"plain"}, Removed: ids{"ha", "../escape"}}, func() {
 		source.routers["plain"] = &model.Router{ID: "plain", AdminUp: true, HA: true}
 	})
-	eventually(t, "dvr=refused plain=refused", states(agent))
+	eventually(t, "plain=refused", states(agent))
 	eventually(t, "qrouter-plain", namespaces(t))
 }
 

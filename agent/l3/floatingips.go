@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"shunt/agent/model"
+	"shunt/agent/router"
 )
 
 type statuses = map[model.FloatingIPID]model.FloatingIPStatus
@@ -29,6 +30,17 @@ func (r *reports) add(id model.FloatingIPID, status model.FloatingIPStatus) {
 	r.pending[id], r.due = status, true
 }
 
+// lose notes that a floating IP has left the router. Where other nodes have the router too, one of them may serve it
+// now. A report without it then lets the source mark it as down only if it is no longer in use.
+func (r *reports) lose(id model.FloatingIPID, plan *router.Plan) {
+	if plan != nil && (plan.Router.HA || plan.Router.Distributed) {
+		delete(r.pending, id)
+		r.due = true
+		return
+	}
+	r.add(id, model.FloatingIPDown)
+}
+
 // noteFloatingIPs queues the statuses that are news after the outcome of a job for want. e.built is still the
 // outcome before it.
 func (e *entry) noteFloatingIPs(want *model.Router, outcome outcome) {
@@ -41,7 +53,7 @@ func (e *entry) noteFloatingIPs(want *model.Router, outcome outcome) {
 		// A router that a full sync finds gone has long been elsewhere, and its new node has said what is true.
 		for id := range before {
 			if e.notified {
-				e.reports.add(id, model.FloatingIPDown)
+				e.reports.lose(id, e.built.plan)
 			}
 		}
 		return
@@ -56,7 +68,7 @@ func (e *entry) noteFloatingIPs(want *model.Router, outcome outcome) {
 		switch {
 		case now[id] != "":
 		case outcome.Translating:
-			e.reports.add(id, model.FloatingIPDown)
+			e.reports.lose(id, outcome.plan)
 		default:
 			now[id] = before[id] // Its connections may still be there.
 		}

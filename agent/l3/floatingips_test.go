@@ -26,7 +26,7 @@ func finishJob(t *testing.T, e *entry, want *model.Router, result host.Result) {
 	done := outcome{Result: result}
 	if want != nil {
 		var err error
-		if done.plan, err = router.Compile(want, &model.RouterSettings{}, false); err != nil {
+		if done.plan, err = router.Compile(want, &model.RouterSettings{}, router.Facts{}); err != nil {
 			t.Fatal(err)
 		}
 	}

@@ -31,8 +31,10 @@ func Preview(ctx context.Context, config Config, read func(context.Context, []mo
 	}
 	slices.SortFunc(routers, func(a, b *model.Router) int { return cmp.Compare(a.ID, b.ID) })
 	for _, want := range routers {
-		plan, refusal := a.compile(want)
+		plan, refusal, err := a.compile(ctx, node.Router(want.ID), want)
 		switch {
+		case err != nil:
+			preview.Routers = append(preview.Routers, admin.Router{ID: want.ID, State: admin.RouterFailed, Error: err.Error()})
 		case refusal != nil:
 			preview.Routers = append(preview.Routers, admin.Router{ID: want.ID, State: admin.RouterRefused, Error: refusal.Error()})
 		case plan == nil:
@@ -51,14 +53,13 @@ func Preview(ctx context.Context, config Config, read func(context.Context, []mo
 
 func (a *Agent) previewRouter(ctx context.Context, plan *router.Plan) (admin.Router, []model.Change) {
 	r := plan.Router
-	status := admin.Router{
-		ID: r.ID, State: admin.RouterUp, Warnings: plan.Warnings,
-		Interfaces: len(r.Interfaces), Gateway: r.Gateway != nil, FloatingIPs: len(r.FloatingIPs),
-	}
+	status := admin.Router{ID: r.ID, State: admin.RouterUp}
+	describe(&status, plan)
+	status.FloatingIPs = len(r.FloatingIPs)
 	changes, foreign, err := a.node.Router(r.ID).Preview(ctx, plan)
 	if err != nil {
 		status.State, status.Error = admin.RouterFailed, err.Error()
 	}
-	status.Acceleration = accelerationOf(outcome{plan: plan, Result: host.Result{Foreign: foreign}, err: err})
+	status.Acceleration = accelerationOf(outcome{plan: plan, backup: status.HAState == model.HABackup, Result: host.Result{Foreign: foreign}, err: err})
 	return status, changes
 }

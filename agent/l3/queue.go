@@ -45,7 +45,8 @@ type entry struct {
 	namespace *host.Router
 	built     outcome
 
-	reports reports
+	reports  reports
+	standing standing
 	// requests has those that the log is yet to name as applied.
 	requests []heardRequest
 }
@@ -197,6 +198,13 @@ func (q *queue) nextWork(now time.Time) *entry {
 	return next
 }
 
+// putOff has the worker's job repeated at due, if that is set.
+func (e *entry) putOff(due time.Time) {
+	if !due.IsZero() && !e.dirty {
+		e.dirty, e.work.at = true, due
+	}
+}
+
 // worked notes that the worker is done with e.
 func (e *entry) worked(err error, now time.Time) {
 	superseded := e.dirty
@@ -214,13 +222,26 @@ func (q *queue) recheckAll() {
 	}
 }
 
-// recheckDevices has the routers checked that own one of the named devices.
-func (q *queue) recheckDevices(names map[string]bool) {
+// recheckDevices has the routers checked that have lost one of the named devices, or wait for it to be wired.
+func (q *queue) recheckDevices(lost map[string]bool) {
+	isLost := func(ns *router.Namespace) bool {
+		return slices.ContainsFunc(ns.Devices, func(d router.Device) bool { return lost[d.Name] })
+	}
 	for _, e := range q.entries {
-		if e.checkable() && slices.ContainsFunc(e.built.plan.Devices, func(d router.Device) bool { return names[d.Name] }) {
+		if e.checkable() && slices.ContainsFunc(e.built.plan.Namespaces(), isLost) {
 			e.recheck = true
 		}
+		// A worker may have looked at the port just before it changed.
+		if e.want != nil && e.want.VRRP != nil && (e.working || e.waitsForHAPort()) {
+			if _, changed := lost[e.want.VRRP.Device()]; changed {
+				e.hasten()
+			}
+		}
 	}
+}
+
+func (e *entry) waitsForHAPort() bool {
+	return e.checkable() && e.built.plan.HA() != nil && e.built.plan.HA().Waiting()
 }
 
 // checkable reports whether the router has been built, and is the agent's to repair.
@@ -248,7 +269,7 @@ func (q *queue) prune(syncing bool) {
 func (q *queue) nextRetry(now time.Time) time.Time {
 	var next time.Time
 	for _, e := range q.entries {
-		next = earliestAfter(now, next, e.fetch.at, e.work.at, e.reports.at)
+		next = earliestAfter(now, next, e.fetch.at, e.work.at, e.reports.at, e.standing.reportAt)
 	}
 	return next
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"shunt/agent/admin"
+	"shunt/agent/router"
 )
 
 // inSync leaves out reports: they change nothing on the node.
@@ -52,9 +53,20 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 		return status, false
 	}
 	if plan := e.built.plan; plan != nil {
-		status.Interfaces, status.Gateway = len(plan.Router.Interfaces), plan.Router.Gateway != nil
-		status.FloatingIPs, status.Warnings = len(plan.FloatingIPs), plan.Warnings
+		describe(&status, plan)
 	}
 	status.Acceleration = a.fast.status(e.id)
 	return status, true
+}
+
+func describe(status *admin.Router, plan *router.Plan) {
+	r := plan.Router
+	status.Interfaces, status.Gateway, status.FloatingIPs = len(r.Interfaces), r.Gateway != nil, len(plan.FloatingIPs)
+	status.Distributed, status.Central, status.Warnings = r.Distributed, plan.Central != nil, plan.Warnings
+	if e := plan.HA(); e != nil {
+		status.HAState = e.State
+		if e.Waiting() {
+			status.Warnings = append(slices.Clone(plan.Warnings), "keepalived is not started until the L2 agent has wired the HA port")
+		}
+	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"shunt/agent/model"
 )
 
 // A full sync never takes every fetch, so that a notice does not wait for it.
@@ -18,10 +20,18 @@ func (a *Agent) startListing(ctx context.Context, now time.Time) {
 	if !a.listing.start(now) {
 		return
 	}
-	asOf := a.queue.now()
+	asOf, bare := a.queue.now(), a.bare
 	a.spawn(ctx, func() func() {
-		ids, err := a.source.RouterIDs(ctx)
+		var ids []model.RouterID
+		var err error
+		if bare {
+			err = a.source.ResetHAPorts(ctx)
+		}
+		if bare = err != nil; !bare {
+			ids, err = a.source.RouterIDs(ctx)
+		}
 		return func() {
+			a.bare = bare
 			if err != nil {
 				a.log.Warn("cannot list this node's routers; they stay as they are", "error", err)
 				a.listing.finish(fmt.Errorf("list routers: %w", err))
@@ -77,7 +87,7 @@ func (a *Agent) startSweep(ctx context.Context, now time.Time) {
 		}
 	}
 	a.spawn(ctx, func() func() {
-		err := errors.Join(listErr, a.node.RemoveStrayPorts(ctx))
+		err := errors.Join(listErr, a.node.TidyFloatingNamespaces(ctx), a.node.RemoveStrayPorts(ctx))
 		return func() {
 			if err != nil {
 				err = fmt.Errorf("remove what belongs to no router: %w", err)

@@ -27,6 +27,8 @@ type outcome struct {
 	// plan is nil if the router was removed, or has never been built.
 	plan *router.Plan
 	host.Result
+	// backup says that another node is the HA router's primary, or may be. It is set only for the fast path.
+	backup bool
 	// refusal says why the router was left as it is. Trying again would not help.
 	refusal error
 	// err says what failed, and is tried again.
@@ -58,6 +60,7 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 				e.noteFloatingIPs(job.want, outcome)
 				e.built = outcome
 				e.worked(outcome.err, time.Now())
+				e.putOff(outcome.Due)
 			}
 		})
 	}
@@ -65,19 +68,27 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 
 // work runs on a worker's goroutine. Floating IP statuses are reported only after it has returned.
 func (a *Agent) work(ctx context.Context, job job) outcome {
-	plan, refusal := a.compile(job.want)
-	if refusal != nil {
-		return outcome{plan: job.previous, refusal: refusal}
+	plan, refusal, err := a.compile(ctx, job.namespace, job.want)
+	if refusal != nil || err != nil {
+		return outcome{plan: job.previous, refusal: refusal, err: err}
 	}
 	return a.enforce(ctx, job, plan)
 }
 
 // compile returns a nil plan for a router that is not to be on the node.
-func (a *Agent) compile(want *model.Router) (plan *router.Plan, refusal error) {
-	if want == nil || want.Invalid == nil && !a.belongsHere(want) {
-		return nil, nil
+func (a *Agent) compile(ctx context.Context, namespace *host.Router, want *model.Router) (plan *router.Plan, refusal, err error) {
+	switch {
+	case want != nil && want.Invalid != nil:
+		return nil, want.Invalid, nil
+	case want == nil || !a.belongsHere(want):
+		return nil, nil, nil
 	}
-	return router.Compile(want, &a.config.Settings, a.node.IPv6())
+	facts, err := namespace.Facts(ctx, want)
+	if err != nil {
+		return nil, nil, err
+	}
+	plan, refusal = router.Compile(want, &a.config.Settings, facts)
+	return plan, refusal, nil
 }
 
 func (a *Agent) belongsHere(r *model.Router) bool {
@@ -96,7 +107,7 @@ func (a *Agent) enforce(ctx context.Context, job job, plan *router.Plan) outcome
 	}
 	result, err := job.namespace.Apply(ctx, plan)
 	done := outcome{plan: plan, Result: result, err: errors.Join(suspendErr, err)}
-	done.err = errors.Join(done.err, a.fast.resume(done))
+	done.err = errors.Join(done.err, a.resume(done))
 	return done
 }
 

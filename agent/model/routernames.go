@@ -18,6 +18,21 @@ const (
 	ToRouterPrefix          = "fpr-"
 )
 
+// RouterPart says what one of a router's namespaces is for.
+type RouterPart uint8
+
+// The parts.
+const (
+	// PartWhole is all of a router that is not distributed.
+	PartWhole RouterPart = iota
+	// PartLocal routes for the node's own ports, and translates their floating IPs.
+	PartLocal
+	// PartCentral holds a distributed router's gateway.
+	PartCentral
+	// PartFloating joins the node's local parts to an external network.
+	PartFloating
+)
+
 // deviceNameLength is where Neutron cuts the name of a device.
 const deviceNameLength = 14
 

@@ -16,7 +16,7 @@ package model
 //	Routers(ctx context.Context, ids []RouterID) ([]*Router, error)
 //
 //	// ReportFloatingIPs is called once the statuses are in force, and again if it fails. The map is empty if all that
-//	// the agent did was to remove an address whose floating IP it never knew.
+//	// the agent did was to remove an address whose floating IP it never knew, or that another node may serve now.
 //	ReportFloatingIPs(ctx context.Context, router RouterID, statuses map[FloatingIPID]FloatingIPStatus) error
 //
 //	// SetHAState tells of this node's state in an HA router: once it is first known, and at each change. It does not

@@ -17,16 +17,16 @@ type Connection struct {
 // would outlive its rule for as long as packets keep coming. retired are the addresses that the router gives up.
 //
 // Connections that touch no address of the gateway are never revoked: another owner's rules may have made them.
-func (p *Plan) Revoked(retired []netip.Addr) func(Connection) bool {
+func (ns *Namespace) Revoked(retired []netip.Addr) func(Connection) bool {
 	gone := map[netip.Addr]bool{}
 	for _, addr := range retired {
 		gone[addr] = true
 	}
 	floating := map[netip.Addr]*model.FloatingIP{}
-	for i, f := range p.Router.FloatingIPs {
-		floating[f.Address] = &p.Router.FloatingIPs[i]
+	for i, f := range ns.View.FloatingIPs {
+		floating[f.Address] = &ns.View.FloatingIPs[i]
 	}
-	gateway := p.Router.Gateway
+	gateway := ns.View.Gateway
 	return func(c Connection) bool {
 		source, newSource := c.Source.Addr(), c.NewSource.Addr()
 		if gone[c.Destination.Addr()] || gone[newSource] {

@@ -14,20 +14,26 @@ type Service string
 
 // The daemons of a router.
 const (
-	HAProxy Service = "haproxy"
-	Radvd   Service = "radvd"
+	HAProxy    Service = "haproxy"
+	Radvd      Service = "radvd"
+	Keepalived Service = "keepalived"
+	Conntrackd Service = "conntrackd"
+	// StockMonitor is the process with which the stock agent watches an HA router. It is only ever stopped.
+	StockMonitor Service = "neutron-keepalived-state-change-monitor"
 )
 
-// Daemon is a program that may run in the router's namespace. It detaches itself and writes PIDFile.
+// Daemon is a program that may run in one of the router's namespaces. It detaches itself.
 type Daemon struct {
 	Service             Service
 	ConfigFile, PIDFile string
+	// Marker is in the command line of this daemon, and of no other router's.
+	Marker string
 	// Config is empty if the daemon is not to run.
 	Config string
 	Args   []string
 }
 
-// StoppedDaemons returns the daemons of a router that is gone: each with its files, and none to run.
+// StoppedDaemons returns the daemons that serve guests, each with its files, and none to run.
 func StoppedDaemons(id model.RouterID, settings *model.RouterSettings) []Daemon {
 	return []Daemon{haproxyFiles(id, settings), radvdFiles(id, settings)}
 }
@@ -37,6 +43,7 @@ func haproxyFiles(id model.RouterID, settings *model.RouterSettings) Daemon {
 		Service:    HAProxy,
 		ConfigFile: filepath.Join(settings.Metadata.ConfigDir, string(id)+".conf"),
 		PIDFile:    filepath.Join(settings.Daemons.PIDDir, string(id)+".pid.haproxy"),
+		Marker:     "/" + string(id) + ".conf",
 	}
 }
 
@@ -45,6 +52,7 @@ func radvdFiles(id model.RouterID, settings *model.RouterSettings) Daemon {
 		Service:    Radvd,
 		ConfigFile: filepath.Join(settings.Advertisements.ConfigDir, string(id)+".radvd.conf"),
 		PIDFile:    filepath.Join(settings.Daemons.PIDDir, string(id)+".pid.radvd"),
+		Marker:     "/" + string(id) + ".radvd.conf",
 	}
 }
 

@@ -82,7 +82,7 @@ func example() *model.Router {
 
 func compile(t *testing.T, r *model.Router) *Plan {
 	t.Helper()
-	plan, err := Compile(r, settings(), true)
+	plan, err := Compile(r, settings(), Facts{IPv6: true})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -109,7 +109,7 @@ func describe(plan *Plan) string {
 
 func TestGolden(t *testing.T) {
 	for name, ipv6 := range map[string]bool{"testdata/example.golden": true, "testdata/example-without-ipv6.golden": false} {
-		plan, err := Compile(example(), settings(), ipv6)
+		plan, err := Compile(example(), settings(), Facts{IPv6: ipv6})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -151,7 +151,6 @@ func TestAStockProxyCanBeAdopted(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	for want, spoil := range map[string]func(*model.Router){
 		"HA router":              func(r *model.Router) { r.HA = true },
-		"distributed router":     func(r *model.Router) { r.Distributed = true },
 		"unreadable":             func(r *model.Router) { *r = model.Router{ID: r.ID, Invalid: errors.New("unreadable")} },
 		`router ID "../r1"`:      func(r *model.Router) { r.ID = "../r1" },
 		`router ID "r1\n  bind"`: func(r *model.Router) { r.ID = "r1\n  bind" },
@@ -164,7 +163,7 @@ func TestRefusals(t *testing.T) {
 	} {
 		r := example()
 		spoil(r)
-		if _, err := Compile(r, settings(), true); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Compile(r, settings(), Facts{IPv6: true}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
 	}
@@ -218,7 +217,7 @@ func TestTheConfiguredIPv6GatewayIsAFallback(t *testing.T) {
 	for own, want := range map[netip.Addr]netip.Addr{{}: s.IPv6Gateway, ip("2001:db8::1"): ip("2001:db8::1")} {
 		r := example()
 		r.Gateway.Subnets[1].Gateway = own
-		plan, err := Compile(r, s, true)
+		plan, err := Compile(r, s, Facts{IPv6: true})
 		if err != nil {
 			t.Fatal(err)
 		}

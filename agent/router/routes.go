@@ -9,12 +9,16 @@ import (
 	"shunt/agent/model"
 )
 
-// Route is a route in the namespace's main table. The kernel's own routes to connected subnets are not listed.
+// Route is a static route. The kernel's own routes to connected subnets are not listed.
 type Route struct {
 	Destination netip.Prefix
 	// NextHops are sorted. Several share the traffic.
 	NextHops []NextHop
+	Table    Table
 }
+
+// Table numbers a routing table. Zero is the main one.
+type Table uint32
 
 // NextHop is a way out of the router. Without Via, the destination is on the device's link.
 type NextHop struct {
@@ -27,16 +31,16 @@ func (h NextHop) Compare(other NextHop) int {
 	return cmp.Or(h.Via.Compare(other.Via), cmp.Compare(h.Device, other.Device))
 }
 
-// upstreamRouters returns the next hops of the default routes. Of several in one family the last one counts.
-func upstreamRouters(gateway *model.Gateway, ipv6Gateway netip.Addr, ipv6 bool) []netip.Addr {
+// upstream returns the next hops of the default routes. Of several in one family the last one counts.
+func (c *compiler) upstream(gateway *model.Gateway) []netip.Addr {
 	var upstream []netip.Addr
 	for _, subnet := range gateway.Subnets {
 		if isUnicast(subnet.Gateway) {
 			upstream = append(upstream, subnet.Gateway)
 		}
 	}
-	if ipv6 && ipv6Gateway.IsValid() && !slices.ContainsFunc(upstream, netip.Addr.Is6) {
-		upstream = append(upstream, ipv6Gateway)
+	if fallback := c.settings.IPv6Gateway; c.hasIPv6(gateway.MTU) && fallback.IsValid() && !slices.ContainsFunc(upstream, netip.Addr.Is6) {
+		upstream = append(upstream, fallback)
 	}
 	return upstream
 }
@@ -54,49 +58,67 @@ func (l links) device(addr netip.Addr) string {
 	return ""
 }
 
-func (p *Plan) addRoutes(upstream []netip.Addr, v *vetter) {
+// wayOut is a namespace's leg in an external network.
+type wayOut struct {
+	*model.Gateway
+	device   string
+	upstream []netip.Addr
+}
+
+// A warner is told of the routes that are left out.
+type warner func(format string, args ...any)
+
+func quietly(string, ...any) {}
+
+// routes returns the main table of a namespace with those devices. way may be nil.
+func (c *compiler) routes(devices []Device, way *wayOut, warn warner) []Route {
 	onLink := links{}
-	for _, device := range p.Devices {
+	for _, device := range devices {
 		for _, address := range device.Addresses {
 			onLink[address.Masked()] = device.Name
 		}
 	}
+	var ordered []Route
 	routes := map[netip.Prefix][]NextHop{}
-	if gateway := p.Router.Gateway; gateway != nil {
+	if way != nil {
 		addOnLink := func(prefix netip.Prefix) {
 			if onLink[prefix] == "" {
-				onLink[prefix] = gateway.Device()
-				p.Routes = append(p.Routes, Route{prefix, []NextHop{{Device: gateway.Device()}}})
+				onLink[prefix] = way.device
+				ordered = append(ordered, Route{Destination: prefix, NextHops: []NextHop{{Device: way.device}}})
 			}
 		}
-		for _, subnet := range slices.SortedFunc(slices.Values(gateway.ExtraSubnets), netip.Prefix.Compare) {
-			if subnet.IsValid() && v.unusable(subnet, gateway.MTU) == "" {
+		for _, subnet := range slices.SortedFunc(slices.Values(way.ExtraSubnets), netip.Prefix.Compare) {
+			if subnet.IsValid() && c.unusable(subnet, way.MTU) == "" {
 				addOnLink(subnet.Masked())
 			}
 		}
-		for _, via := range upstream {
-			if v.taken[via] {
-				p.warn("the default route via %s is left out: that is the router's own address", via)
+		for _, via := range way.upstream {
+			if c.taken[via] {
+				warn("the default route via %s is left out: that is the router's own address", via)
 				continue
 			}
-			if onLink.device(via) != gateway.Device() && (via.Is4() || !via.IsLinkLocalUnicast()) {
+			if onLink.device(via) != way.device && (via.Is4() || !via.IsLinkLocalUnicast()) {
 				addOnLink(hostPrefix(via))
 			}
-			routes[netip.PrefixFrom(via, 0).Masked()] = []NextHop{{gateway.Device(), via}}
+			routes[everywhere(via)] = []NextHop{{way.device, via}}
 		}
 	}
 	// An extra route to everywhere takes the place of the gateway's.
-	maps.Copy(routes, p.extraRoutes(onLink, v.taken))
+	maps.Copy(routes, c.extraRoutes(onLink, warn))
 	for _, destination := range slices.SortedFunc(maps.Keys(routes), netip.Prefix.Compare) {
 		hops := routes[destination]
 		slices.SortFunc(hops, NextHop.Compare)
-		p.Routes = append(p.Routes, Route{destination, slices.Compact(hops)})
+		ordered = append(ordered, Route{Destination: destination, NextHops: slices.Compact(hops)})
 	}
+	return ordered
 }
 
-func (p *Plan) extraRoutes(onLink links, own map[netip.Addr]bool) map[netip.Prefix][]NextHop {
+// everywhere returns the destination of a default route through via.
+func everywhere(via netip.Addr) netip.Prefix { return netip.PrefixFrom(via, 0).Masked() }
+
+func (c *compiler) extraRoutes(onLink links, warn warner) map[netip.Prefix][]NextHop {
 	routes := map[netip.Prefix][]NextHop{}
-	for _, route := range p.Router.Routes {
+	for _, route := range c.router.Routes {
 		destination, via := route.Destination.Masked(), route.NextHop
 		var reason string
 		switch {
@@ -104,7 +126,7 @@ func (p *Plan) extraRoutes(onLink links, own map[netip.Addr]bool) map[netip.Pref
 			reason = "it needs a prefix and a unicast next hop of one IP version"
 		case onLink[destination] != "":
 			reason = "the router is connected to that subnet"
-		case own[via]:
+		case c.taken[via]:
 			reason = "that is the router's own address"
 		case onLink.device(via) == "":
 			reason = "no port that is up leads to the next hop"
@@ -112,7 +134,7 @@ func (p *Plan) extraRoutes(onLink links, own map[netip.Addr]bool) map[netip.Pref
 			routes[destination] = append(routes[destination], NextHop{onLink.device(via), via})
 			continue
 		}
-		p.warn("the route to %s via %q is left out: %s", route.Destination, via, reason)
+		warn("the route to %s via %q is left out: %s", route.Destination, via, reason)
 	}
 	return routes
 }

@@ -48,15 +48,13 @@ func (v *vetter) vet(r *model.Router) (*model.Router, error) {
 	switch {
 	case r.Invalid != nil:
 		return nil, r.Invalid
-	case r.HA:
-		return nil, errors.New("it is an HA router, which Shunt does not build; schedule it to a stock L3 agent")
-	case r.Distributed:
-		return nil, errors.New("it is a distributed router, which Shunt does not build; schedule it to a stock L3 agent")
+	case r.HA && !r.Distributed && r.VRRP == nil:
+		return nil, errors.New("it is an HA router, but has no HA port on this node")
 	}
 	if err := CheckID(r.ID); err != nil {
 		return nil, err
 	}
-	vetted := &model.Router{ID: r.ID, AdminUp: r.AdminUp, Routes: r.Routes}
+	vetted := &model.Router{ID: r.ID, AdminUp: r.AdminUp, HA: r.HA, Distributed: r.Distributed, Routes: r.Routes}
 	for _, port := range sortedBy(r.Interfaces, func(p model.RouterPort) model.PortID { return p.ID }) {
 		if !port.AdminUp {
 			continue
@@ -74,8 +72,11 @@ func (v *vetter) vet(r *model.Router) (*model.Router, error) {
 		}
 		vetted.Gateway = &gateway
 	}
+	if err := errors.Join(v.vrrp(r, vetted), v.distributed(r, vetted)); err != nil {
+		return nil, err
+	}
 	for _, floating := range sortedBy(r.FloatingIPs, func(f model.FloatingIP) model.FloatingIPID { return f.ID }) {
-		if err := v.floatingIP(&floating, vetted.Gateway); err != nil {
+		if err := v.floatingIP(&floating, vetted); err != nil {
 			v.plan.FloatingIPs[floating.ID] = model.FloatingIPError
 			v.plan.warn("floating IP %s is left out: %v", floating.Address, err)
 			continue
@@ -83,6 +84,51 @@ func (v *vetter) vet(r *model.Router) (*model.Router, error) {
 		vetted.FloatingIPs = append(vetted.FloatingIPs, floating)
 	}
 	return vetted, nil
+}
+
+func (v *vetter) vrrp(r, vetted *model.Router) error {
+	if r.VRRP == nil {
+		return nil
+	}
+	vrrp := *r.VRRP
+	vetted.VRRP = &vrrp
+	if err := v.port(&vrrp.Port, vrrp.Device()); err != nil {
+		return err
+	}
+	switch {
+	case vrrp.ID == 0:
+		return errors.New("it is an HA router, but has no virtual router ID")
+	case !firstIPv4(vrrp.Port.Addresses).IsValid():
+		return fmt.Errorf("HA port %s has no IPv4 address", vrrp.Port.ID)
+	case !VirtualAddress(&vrrp).IsValid():
+		return fmt.Errorf("the subnets of HA port %s leave no room in %s for the primary's address", vrrp.Port.ID, linkLocalRange)
+	}
+	return nil
+}
+
+func (v *vetter) distributed(r, vetted *model.Router) error {
+	if !r.Distributed {
+		return nil
+	}
+	vetted.HostsSNAT = r.HostsSNAT || r.VRRP != nil
+	if vetted.Gateway == nil {
+		return nil
+	}
+	for _, port := range sortedBy(r.SNATPorts, func(p model.RouterPort) model.PortID { return p.ID }) {
+		if !slices.ContainsFunc(vetted.Interfaces, func(p model.RouterPort) bool { return p.Network == port.Network }) {
+			continue
+		}
+		if err := v.port(&port, port.SNATDevice()); err != nil {
+			return err
+		}
+		vetted.SNATPorts = append(vetted.SNATPorts, port)
+	}
+	if r.AgentGateway == nil {
+		return nil
+	}
+	gateway := *r.AgentGateway
+	vetted.AgentGateway = &gateway
+	return errors.Join(checkID("network", string(gateway.Network)), v.port(&gateway.RouterPort, gateway.AgentDevice()))
 }
 
 func (v *vetter) port(port *model.RouterPort, device string) error {
@@ -93,7 +139,7 @@ func (v *vetter) port(port *model.RouterPort, device string) error {
 		return fmt.Errorf("ports %s and %s would share the device %s", other, port.ID, device)
 	}
 	v.devices[device] = port.ID
-	if port.MAC == (model.MAC{}) || port.MAC.IsMulticast() {
+	if !isUnicastMAC(port.MAC) {
 		return fmt.Errorf("port %s has the MAC address %s, which no device can have", port.ID, port.MAC)
 	}
 	if port.MTU != 0 && (port.MTU < minMTU || port.MTU > maxMTU) {
@@ -133,10 +179,16 @@ func (v *vetter) unusable(prefix netip.Prefix, mtu int) string {
 	return ""
 }
 
-func (v *vetter) floatingIP(floating *model.FloatingIP, gateway *model.Gateway) error {
-	switch {
-	case gateway == nil:
+func (v *vetter) floatingIP(floating *model.FloatingIP, r *model.Router) error {
+	switch central := floating.Placement == model.PlacedCentrally; {
+	case r.Gateway == nil:
 		return errors.New("the router has no gateway")
+	case r.Distributed && central && !r.HostsSNAT:
+		return errors.New("it belongs to the router's central part, which is not on this node")
+	case r.Distributed && !central && r.AgentGateway == nil:
+		return errors.New("this node has no port on the external network")
+	case r.Distributed && !central && !floating.FixedIP.IsValid():
+		return errors.New("it has no fixed IP")
 	case !isUnicastIPv4(floating.Address):
 		return errors.New("it is not an IPv4 unicast address")
 	case v.taken[floating.Address]:
@@ -180,6 +232,18 @@ func isUnicast(addr netip.Addr) bool {
 }
 
 func isUnicastIPv4(addr netip.Addr) bool { return addr.Is4() && isUnicast(addr) }
+
+func isUnicastMAC(mac model.MAC) bool { return mac != model.MAC{} && !mac.IsMulticast() }
+
+// firstIPv4 returns the zero Addr if there is none.
+func firstIPv4(addresses []netip.Prefix) netip.Addr {
+	for _, address := range addresses {
+		if address.Addr().Is4() {
+			return address.Addr()
+		}
+	}
+	return netip.Addr{}
+}
 
 func sortedBy[T any, K cmp.Ordered](items []T, key func(T) K) []T {
 	return slices.SortedStableFunc(slices.Values(items), func(a, b T) int { return cmp.Compare(key(a), key(b)) })

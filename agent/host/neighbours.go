@@ -1,0 +1,49 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/model"
+)
+
+// neighbours returns the link's permanent entries.
+func (ns *namespace) neighbours(link netlink.Link) ([]model.Neighbour, error) {
+	all, err := consistent(func() ([]netlink.Neigh, error) { return ns.netlink.NeighList(link.Attrs().Index, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list neighbours: %w", err)
+	}
+	var permanent []model.Neighbour
+	for _, n := range all {
+		if n.State == netlink.NUD_PERMANENT && n.IP != nil && len(n.HardwareAddr) == len(model.MAC{}) {
+			permanent = append(permanent, model.Neighbour{Address: toAddr(n.IP), MAC: model.MAC(n.HardwareAddr)})
+		}
+	}
+	return permanent, nil
+}
+
+func (p *pass) applyNeighbours(link netlink.Link, want []model.Neighbour) error {
+	have, err := p.ns.neighbours(link)
+	if err != nil {
+		return err
+	}
+	entry := func(n model.Neighbour) *netlink.Neigh {
+		p.Changed = true
+		return &netlink.Neigh{LinkIndex: link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: n.Address.AsSlice(), HardwareAddr: n.MAC[:]}
+	}
+	var errs []error
+	for _, n := range missingFrom(want, have) {
+		if err := p.ns.netlink.NeighDel(entry(n)); err != nil && !errors.Is(err, unix.ENOENT) {
+			errs = append(errs, fmt.Errorf("remove neighbour %s: %w", n.Address, err))
+		}
+	}
+	for _, n := range missingFrom(have, want) {
+		if err := p.ns.netlink.NeighSet(entry(n)); err != nil {
+			errs = append(errs, fmt.Errorf("add neighbour %s: %w", n.Address, err))
+		}
+	}
+	return errors.Join(errs...)
+}
