@@ -18,6 +18,8 @@ type PortPreview struct {
 	Port
 	// Segment is zero unless the port would be wired.
 	Segment model.Segment
+	// Filtered says that security groups apply to the port.
+	Filtered bool
 }
 
 // RoutingPreview is what the L3 agent would make of the node if it started now.

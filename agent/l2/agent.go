@@ -102,6 +102,7 @@ type Agent struct {
 	qos    qosExtension
 	trunks trunks
 
+	hybrid      hybridFirewall
 	revocations revocations
 	fast        *accelerator
 	// flushBefore and flushAfter are the connections to forget before and after the next write of flows.
@@ -210,6 +211,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.finishRevocation(err)
 		case <-drift.C:
 			a.checkDrift(ctx)
+			a.hybrid.surveyDue = true
 			a.qos.checkDrift()
 			a.fast.checkDrift()
 		case <-a.fast.ticks:

@@ -54,16 +54,14 @@ func (a *Agent) placePorts() {
 	dirty := slices.SortedFunc(maps.Keys(a.dirty.ports), func(p, q *port) int { return cmp.Compare(p.id, q.id) })
 	a.retagNetworks(dirty)
 	for _, p := range dirty {
-		if p.network != nil && (!p.wantsWiring() || p.wantedNetwork() != p.network.key() || a.lacksDVRMAC(p)) {
+		if p.network != nil && (!p.wantsWiring() || p.wantedNetwork() != p.network.key() || a.obstacle(p) != nil) {
 			a.leaveNetwork(p.network)
 			p.network = nil
 		}
 	}
 	for _, p := range dirty {
-		var err error
-		if a.lacksDVRMAC(p) {
-			err = errNoDVRMAC
-		} else if p.network == nil && p.wantsWiring() {
+		err := a.obstacle(p)
+		if err == nil && p.network == nil && p.wantsWiring() {
 			if p.network, err = a.joinNetwork(p.wantedNetwork()); err != nil {
 				err = fmt.Errorf("network %s: %w", p.answer.Network, err)
 			}
@@ -76,6 +74,17 @@ func (a *Agent) placePorts() {
 		a.rewire(p)
 	}
 	a.vlans.endRecovery()
+}
+
+// obstacle says why a port must not be wired although it is wanted.
+func (a *Agent) obstacle(p *port) error {
+	switch {
+	case a.lacksDVRMAC(p):
+		return errNoDVRMAC
+	case p.wantsWiring():
+		return a.admitHybrid(p)
+	}
+	return nil
 }
 
 // rewire gathers what a port's flows depend on, and notes the dependencies.

@@ -47,7 +47,7 @@ func Preview(ctx context.Context, options Options, read func(context.Context, []
 	if err := a.connectPatches(ctx); err != nil {
 		return preview, err
 	}
-	preview.Changes = append(a.db.Rehearsed(), flowChanges...)
+	preview.Changes = slices.Concat(a.db.Rehearsed(), flowChanges, a.previewHybrid())
 	preview.ForwardingKnown = a.tunnel == nil || a.desired.tunnelsSynced
 
 	a.fast.compiled = &fastState{survey: a.fast.takeSurvey()}
@@ -89,6 +89,7 @@ func (a *Agent) previewPort(p *port) admin.PortPreview {
 	a.reportPort(p)
 	preview := admin.PortPreview{Port: a.board.ports[p.id]}
 	if p.network != nil {
+		preview.Filtered = p.wired.Filtered()
 		preview.Segment, preview.Reason = p.network.Segment, a.fast.portObstacle(p)
 		preview.Accelerated = preview.Reason == ""
 	}

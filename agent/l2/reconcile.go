@@ -59,7 +59,11 @@ func (a *Agent) observe(ctx context.Context) error {
 // plan compiles what is dirty into the bridges' tables. All it changes in OVS is tunnel ports, whose numbers the
 // flows need.
 func (a *Agent) plan(ctx context.Context) error {
+	if err := a.surveyHybrid(ctx); err != nil {
+		return err
+	}
 	a.placePorts()
+	a.compileHybrid()
 	a.qos.plan()
 	a.compilePorts()
 	if err := a.syncTunnels(ctx); err != nil {
@@ -73,7 +77,7 @@ func (a *Agent) plan(ctx context.Context) error {
 }
 
 // write brings OVS into line with the plan, in an order in which no step lets a packet into the wrong network: a port
-// gets its tag before the flows that admit it, and loses those flows before its tag.
+// gets its rules and its tag before the flows that admit it, and loses those flows before its tag.
 func (a *Agent) write(ctx context.Context) (written bool, err error) {
 	if err := a.flush(ctx, a.flushBefore); err != nil {
 		return false, err
@@ -81,6 +85,9 @@ func (a *Agent) write(ctx context.Context) (written bool, err error) {
 	var outerErr error
 	for _, b := range a.outer {
 		outerErr = errors.Join(outerErr, a.writeBridge(ctx, b))
+	}
+	if err := a.writeHybrid(ctx); err != nil {
+		return false, err
 	}
 	a.qos.write(ctx)
 	if err := a.tagWiredPorts(ctx); err != nil {

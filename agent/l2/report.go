@@ -46,6 +46,7 @@ func (a *Agent) forget(p *port) {
 		a.log.Info("a port is unplugged", "port", p.id)
 	}
 	delete(a.ports, p.id)
+	a.hybrid.remove(p.id)
 	for _, ports := range []set[*port]{a.dirty.ports, a.dirty.unreported, a.failed, a.awaited} {
 		delete(ports, p)
 	}

@@ -24,7 +24,8 @@ func (a *Agent) Wiring(ctx context.Context) (admin.Wiring, error) {
 func (a *Agent) wiring() admin.Wiring {
 	wiring := admin.Wiring{
 		Settings: a.settings, PinPath: a.options.FastPath.PinPath,
-		Groups: maps.Clone(a.desired.groups), Conjunctions: map[model.AddressSetID]uint32{},
+		Groups: maps.Clone(a.desired.groups), AddressSets: maps.Clone(a.desired.addressSets),
+		Conjunctions: map[model.AddressSetID]uint32{},
 	}
 	for set, id := range a.conjunctions {
 		wiring.Conjunctions[set] = uint32(id)

@@ -49,6 +49,8 @@ type SwitchSettings struct {
 	Tunnels          TunnelSettings
 	Firewall         Firewall
 	DropFlowsOnStart bool
+	// NoIPSets is enable_ipset = false: the hybrid firewall gives each member of a remote group a rule of its own.
+	NoIPSets bool
 	// PermittedEtherTypes pass the openvswitch firewall without a rule. ARP, IPv4 and IPv6 are ignored here.
 	PermittedEtherTypes []EtherType
 	// EgressDirect is explicitly_egress_direct: what a port sends to an unknown MAC goes only towards the other
