@@ -36,7 +36,12 @@ type OVSSettings struct {
 	RunDir            string
 	IntegrationBridge string
 	Datapath          Datapath
+	// TLS is set only for a Connection that starts with "ssl:".
+	TLS TLSFiles
 }
+
+// TLSFiles are the paths of a client's PEM files.
+type TLSFiles struct{ CA, Certificate, Key string }
 
 // SwitchSettings is the part of the configuration that shapes the L2 agent's bridges.
 type SwitchSettings struct {

@@ -119,8 +119,11 @@ func (db *DB) connect(ctx context.Context) (*rpcConn, error) {
 
 func (db *DB) dial(ctx context.Context) (net.Conn, error) {
 	network, address, _ := strings.Cut(db.settings.Connection, ":")
+	if network == "ssl" {
+		return dialTLS(ctx, address, db.settings.TLS)
+	}
 	if network != "tcp" && network != "unix" {
-		return nil, errors.New("ovsdb_connection must be tcp:HOST:PORT or unix:PATH")
+		return nil, errors.New("ovsdb_connection must be tcp:HOST:PORT, ssl:HOST:PORT or unix:PATH")
 	}
 	var dialer net.Dialer
 	socket, err := dialer.DialContext(ctx, network, address)
