@@ -213,6 +213,10 @@ func (c cloud) spoofing() {
 			{Address: remotePrefix("fd00::99/128")},
 		}
 	})
+	if w.from.Hybrid {
+		// As under the stock agent, this firewall checks the MAC and the address of ARP each by itself.
+		delete(always, "ARP from a false MAC")
+	}
 	w.wantPassed(byAddress)
 	w.wantDropped(always)
 }
