@@ -80,15 +80,16 @@ type ShuntFlow struct {
 			Slot       uint32
 			Generation uint32
 		}
-		Ifindex   uint32
-		Mtu       uint32
-		VlanTag   uint16
-		Rewrites  bool
-		Tunnelled bool
-		Hops      uint8
-		Dscp      uint8
-		Zero      uint16
-		Rewrite   struct {
+		Ifindex    uint32
+		Mtu        uint32
+		VlanTag    uint16
+		Rewrites   bool
+		Tunnelled  bool
+		Hops       uint8
+		Dscp       uint8
+		ByLearning bool
+		Moves      uint8
+		Rewrite    struct {
 			_      structs.HostLayout
 			Router struct {
 				_          structs.HostLayout
@@ -420,6 +421,7 @@ const (
 	ShuntMapKillSwitch        = "kill_switch"
 	ShuntMapLearned           = "learned"
 	ShuntMapMacs              = "macs"
+	ShuntMapMoves             = "moves"
 	ShuntMapNode              = "node"
 	ShuntMapNotes             = "notes"
 	ShuntMapPeers             = "peers"
@@ -508,6 +510,7 @@ type ShuntMapSpecs struct {
 	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
+	Moves             *ebpf.MapSpec `ebpf:"moves"`
 	Node              *ebpf.MapSpec `ebpf:"node"`
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
@@ -562,6 +565,7 @@ type ShuntMaps struct {
 	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
 	Macs              *ebpf.Map `ebpf:"macs"`
+	Moves             *ebpf.Map `ebpf:"moves"`
 	Node              *ebpf.Map `ebpf:"node"`
 	Notes             *ebpf.Map `ebpf:"notes"`
 	Peers             *ebpf.Map `ebpf:"peers"`
@@ -588,6 +592,7 @@ func (m *ShuntMaps) Close() error {
 		m.KillSwitch,
 		m.Learned,
 		m.Macs,
+		m.Moves,
 		m.Node,
 		m.Notes,
 		m.Peers,

@@ -263,6 +263,13 @@ func TestRemoteMACsAreLearnedWithoutL2Population(t *testing.T) {
 	r.sent(r.uplink, remoteUDP.through(tunnel{from: here, to: farPeer, vni: redVNI}))
 	r.establish(r.red1, remoteUDP, r.uplink, remoteUDP.through(toPeer))
 
+	// The MAC moves, as that of an HA router does, and says so.
+	announcement := packet{from: remote, to: endpoint{model.MAC{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}, remote.ip}}
+	r.misses(r.uplink, announcement.through(fromPeer), "multicast")
+	r.hits(r.red1, remoteUDP, r.uplink, remoteUDP.through(toPeer))
+	r.misses(r.uplink, announcement.through(tunnel{from: farPeer, to: here, vni: redVNI}), "multicast")
+	r.establish(r.red1, remoteUDP, r.uplink, remoteUDP.through(tunnel{from: here, to: farPeer, vni: redVNI}))
+
 	// The MAC turns up behind a local port.
 	r.misses(r.redOpen, remoteUDP.reply(), "unconfirmed")
 	r.misses(r.red2, packet{from: vm2, to: remote}, "unknown_destination")

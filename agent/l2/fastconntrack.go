@@ -61,7 +61,7 @@ func (f *accelerator) zonesOf(passage maps.Passage, n *fastNetwork) (zones set[m
 	}
 	for entry := range n.ports {
 		if p := f.agent.ports[entry.ID]; p != nil && p.network != nil && entry.Filtered && slices.ContainsFunc(entry.sources, atAnEnd) {
-			if zone := model.Zone(p.network.VLAN); zone != 0 {
+			if zone := f.agent.conntrackZone(p); zone != 0 {
 				zones.add(zone)
 			}
 		}

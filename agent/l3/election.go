@@ -74,8 +74,5 @@ func (a *Agent) resume(done outcome) error {
 	if e := done.plan.HA(); e != nil {
 		done.backup = e.State != model.HAPrimary || !a.primaries.of[done.plan.Router.ID]
 	}
-	if r := done.plan.Router; r.HA || r.Distributed {
-		return a.fast.remove(r.ID)
-	}
 	return a.fast.resume(done)
 }

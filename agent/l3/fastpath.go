@@ -145,6 +145,9 @@ func accelerationOf(done outcome) admin.Acceleration {
 	switch {
 	case done.err != nil:
 		return admin.Acceleration{Reason: "the router has failed"}
+	// A distributed router's local part routes whichever node is primary, and the fast path stands in for no other.
+	case done.backup && !done.plan.Router.Distributed:
+		return admin.Acceleration{Reason: "this node is not its primary"}
 	case done.Foreign != "":
 		return admin.Acceleration{Reason: "its namespace has rules of another owner: " + done.Foreign}
 	}
@@ -155,6 +158,8 @@ func accelerationOf(done outcome) admin.Acceleration {
 	for _, floating := range done.plan.Router.FloatingIPs {
 		if maps.RateLimited(floating) {
 			limits = append(limits, fmt.Sprintf("floating IP %s stays slow: it has a rate limit", floating.Address))
+		} else if floating.Placement == model.PlacedCentrally {
+			limits = append(limits, fmt.Sprintf("floating IP %s stays slow: it is in the router's central part", floating.Address))
 		}
 	}
 	return admin.Acceleration{Accelerated: true, Reason: strings.Join(limits, "; ")}

@@ -29,7 +29,9 @@ struct plan {
 	/* The number of namespaces that route the flow. */
 	__u8 hops;
 	__u8 dscp;
-	__u16 zero;
+	/* The destination's place was learned, when the output's count of moves ended in this byte. */
+	bool by_learning;
+	__u8 moves;
 	struct rewrite rewrite;
 	struct tunnel tunnel;
 };
@@ -129,6 +131,8 @@ INLINE bool flow_leased(const struct flow *flow, __u64 hash, const struct flow_k
 	if (copy_plan(hash, key, plan, &flow->plan) != READ_ONCE(flow->seal) || now >= plan->expires)
 		return false;
 	if (!ticket_valid(&generations, &plan->input) || !ticket_valid(&generations, &plan->output))
+		return false;
+	if (plan->by_learning && (__u8)generation_in(&moves, plan->output.slot) != plan->moves)
 		return false;
 	return !plan->hops || (ticket_valid(&router_generations, &plan->rewrite.router) &&
 			       generation_in(&generations, SLOT_TRANSIT) == plan->rewrite.transit_generation);

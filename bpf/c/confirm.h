@@ -56,7 +56,8 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 
 	/* A flooded copy leaves where its destination is not. */
 	destination = mac_on(seen.network, sent->destination_mac);
-	if (!mac_lives_at(&destination, &sent->input))
+	plan->moves = generation_in(&moves, plan->output.slot);
+	if (!mac_lives_at(&destination, &sent->input, &plan->by_learning))
 		return;
 	plan->output.generation = generation_in(&generations, plan->output.slot);
 	if (!plan->output.generation || plan->output.generation > prediction.newest_generation)

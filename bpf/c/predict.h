@@ -30,9 +30,9 @@ INLINE bool device_owns_source(const struct device *device, const struct flow_ke
  * Says whether an input that may use any address may use this MAC. Like a switch, it can also learn where the MAC
  * is, from any kind of frame.
  */
-INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool from_port, bool learn)
+INLINE bool claim_source_mac(const struct flow_key *key, const struct attachment *input, bool from_port, bool learn)
 {
-	struct mac_key source = mac_on(network, key->source_mac);
+	struct mac_key source = mac_on(input->network, key->source_mac);
 	const struct owner *owner = bpf_map_lookup_elem(&macs, &source);
 	const struct place *seen;
 
@@ -48,7 +48,11 @@ INLINE bool claim_source_mac(const struct flow_key *key, __u64 network, bool fro
 		if (seen)
 			bpf_map_delete_elem(&learned, &source);
 	} else if (!learned_is_at(seen, &key->input)) {
+		__u32 *moved = bpf_map_lookup_elem(&moves, &input->slot);
+
 		bpf_map_update_elem(&learned, &source, &key->input, BPF_ANY);
+		if (seen && moved)
+			++*moved;
 	}
 	return true;
 }
@@ -182,7 +186,7 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	if (!device && is_from_dvr(node, key))
 		from_dvr = true;
 	else if (!device || device->any_source)
-		owned = claim_source_mac(key, network, device, errand != ERRAND_EXPLAIN);
+		owned = claim_source_mac(key, input, device, errand != ERRAND_EXPLAIN);
 	else if (errand != ERRAND_LEARN)
 		owned = device_owns_source(device, key);
 	if (errand == ERRAND_LEARN)

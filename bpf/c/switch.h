@@ -183,6 +183,14 @@ struct {
 	__type(value, struct place);
 } learned SEC(".maps");
 
+/* By a segment's slot: how often one of its learned MACs has moved. That ends the leases which rest on any of them. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, SLOTS);
+	__type(key, __u32);
+	__type(value, __u32);
+} moves SEC(".maps");
+
 struct dvr_mac_key {
 	__u8 mac[6];
 };
@@ -237,10 +245,11 @@ INLINE bool learned_is_at(const struct place *seen, const struct place *place)
 	return seen && seen->ifindex == place->ifindex && address_equal(seen->peer, place->peer);
 }
 
-INLINE bool mac_lives_at(const struct mac_key *key, const struct place *place)
+INLINE bool mac_lives_at(const struct mac_key *key, const struct place *place, bool *by_learning)
 {
 	const struct owner *owner = bpf_map_lookup_elem(&macs, key);
 
+	*by_learning = !owner;
 	if (owner)
 		return owner_is_at(owner, place);
 	return learned_is_at(bpf_map_lookup_elem(&learned, key), place);
