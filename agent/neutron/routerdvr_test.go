@@ -121,7 +121,6 @@ func TestNeighboursFollowTheServer(t *testing.T) {
 
 func TestHAStatesReachTheServer(t *testing.T) {
 	type batch = map[model.RouterID]string
-	const settle = time.Minute
 	var states haStates
 	now := time.Now().Add(time.Hour)
 	take := func(what string, at time.Time, want batch) batch {
@@ -130,24 +129,23 @@ func TestHAStatesReachTheServer(t *testing.T) {
 		expect(t, what, got, want)
 		return got
 	}
-	states.set("a", model.HAPrimary, now, settle)
-	states.set("b", model.HABackup, now, settle)
+	states.set("a", model.HAPrimary)
+	states.set("b", model.HABackup)
 	first := take("the first states", now, batch{"a": "active", "b": "standby"})
-	states.set("a", model.HABackup, now, settle)
+	states.set("a", model.HABackup)
 	states.failed(first, now.Add(time.Second))
 	take("a change during a failed call", now, batch{"a": "standby"})
 	take("the retry", now.Add(time.Second), batch{"b": "standby"})
 
-	states.set("a", model.HAPrimary, now, settle)
-	states.set("b", model.HAPrimary, now, settle)
-	take("promotions at once", now, nil)
-	states.set("a", model.HABackup, now, settle)
-	take("promotions once settled", now.Add(settle), batch{"a": "standby", "b": "active"})
+	states.set("a", model.HAPrimary)
+	states.set("b", model.HAPrimary)
+	states.set("a", model.HABackup)
+	take("only the last of several changes", now, batch{"a": "standby", "b": "active"})
 
 	states.compare("a", "standby")
 	states.compare("b", "standby")
 	take("what the server has wrong", now, batch{"b": "active"})
-	states.set("a", model.HANone, now, settle)
+	states.set("a", model.HANone)
 	states.repeat()
 	take("after an outage", now, batch{"b": "active"})
 	take("in the end", now, nil)

@@ -41,9 +41,7 @@ func (s *RouterSource) ResetHAPorts(ctx context.Context) error {
 }
 
 // SetHAState has the state reported. It does not block.
-func (s *RouterSource) SetHAState(id model.RouterID, state model.HAState) {
-	s.haStates.set(id, state, time.Now(), s.node.HA.AdvertInterval)
-}
+func (s *RouterSource) SetHAState(id model.RouterID, state model.HAState) { s.haStates.set(id, state) }
 
 // reportHAStates runs until ctx ends. One call at a time keeps the states in order, and unlike a cast it shows a loss.
 func (s *RouterSource) reportHAStates(ctx context.Context) {
@@ -95,21 +93,16 @@ type haReport struct {
 	due time.Time
 }
 
-// set holds a promotion back for settle. When a primary fails, several backups may claim its place for a moment, and
-// the server would bind the router's ports to whichever reported last.
-func (h *haStates) set(id model.RouterID, state model.HAState, now time.Time, settle time.Duration) {
+func (h *haStates) set(id model.RouterID, state model.HAState) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.reports == nil {
 		h.reports = map[model.RouterID]haReport{}
 	}
-	switch old := h.reports[id].state; {
-	case state == model.HANone:
+	if state == model.HANone {
 		delete(h.reports, id)
-	case old == model.HABackup && state == model.HAPrimary:
-		h.schedule(id, state, now.Add(settle))
-	case old != state:
-		h.schedule(id, state, now)
+	} else {
+		h.schedule(id, state, time.Now())
 	}
 }
 
