@@ -48,12 +48,12 @@ var processOptions = []group{
 	{"ovs", bothAgents, []definition{
 		{"integration_bridge", text, "br-int", supported, ""},
 		{"datapath_type", text, "system", supported, ""},
-		{"ovsdb_connection", text, "tcp:127.0.0.1:6640", supported, "`tcp:` or `unix:`"},
+		{"ovsdb_connection", text, "tcp:127.0.0.1:6640", supported, "`tcp:`, `unix:` or `ssl:`. Open vSwitch is told to listen only for `tcp:`"},
 		{"ovsdb_timeout", integer, "10", supported, ""},
 		{"ovsdb_debug", boolean, "false", noEffect, ""},
-		{"ssl_ca_cert_file", text, none, noEffect, ""},
-		{"ssl_cert_file", text, none, noEffect, ""},
-		{"ssl_key_file", text, none, noEffect, ""},
+		{"ssl_ca_cert_file", text, none, supported, "For an `ssl:` connection"},
+		{"ssl_cert_file", text, none, supported, "Likewise"},
+		{"ssl_key_file", text, none, supported, "Likewise"},
 	}},
 }
 
@@ -154,7 +154,7 @@ var switchOptions = []group{
 		{"firewall_driver", text, none, supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused"},
 		{"enable_security_group", boolean, "true", supported, ""},
 		{"permitted_ethertypes", list, "", supported, "Only with `openvswitch`, as in the stock agent"},
-		{"enable_ipset", boolean, "true", noEffect, "`iptables_hybrid` always uses ipsets"},
+		{"enable_ipset", boolean, "true", supported, ""},
 	}},
 }
 

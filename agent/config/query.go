@@ -2,6 +2,7 @@ package config
 
 import (
 	"net/url"
+	"slices"
 	"strings"
 )
 
@@ -36,10 +37,8 @@ func (r *reader) queryOptions() layer {
 func rabbitOption(written string) (key, bool) {
 	k := key{rabbit, written}
 	for current, names := range deprecatedNames {
-		for _, name := range names {
-			if name == k {
-				return current, true
-			}
+		if slices.Contains(names, k) {
+			return current, true
 		}
 	}
 	_, known := definitions[k]

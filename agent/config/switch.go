@@ -51,6 +51,7 @@ func (c *Config) Switch() (model.SwitchSettings, error) {
 		Tunnels:             r.tunnels(),
 		Firewall:            r.firewall(),
 		PermittedEtherTypes: r.option("securitygroup", "permitted_ethertypes").etherTypes(),
+		NoIPSets:            !r.option("securitygroup", "enable_ipset").boolean(),
 		DropFlowsOnStart:    r.option("agent", "drop_flows_on_start").boolean(),
 		EgressDirect:        r.option("agent", "explicitly_egress_direct").boolean(),
 		DistributedRouting:  distributed.boolean(),
@@ -76,12 +77,19 @@ func (c *Config) OVS() (model.OVSSettings, error) {
 
 func (r *reader) ovs() model.OVSSettings {
 	connection := r.option("ovs", "ovsdb_connection")
-	if text := connection.line(); !strings.HasPrefix(text, "tcp:") && !strings.HasPrefix(text, "unix:") {
-		connection.reject(text, "tcp:HOST:PORT or unix:PATH")
+	var files model.TLSFiles
+	switch method, _, _ := strings.Cut(connection.line(), ":"); method {
+	case "tcp", "unix":
+	case "ssl":
+		files.CA, files.Certificate = r.option("ovs", "ssl_ca_cert_file").path(), r.option("ovs", "ssl_cert_file").path()
+		files.Key = r.option("ovs", "ssl_key_file").path()
+	default:
+		connection.reject(connection.text, "tcp:HOST:PORT, ssl:HOST:PORT or unix:PATH")
 	}
 	datapath := r.option("ovs", "datapath_type")
 	return model.OVSSettings{
 		Connection:        connection.text,
+		TLS:               files,
 		Timeout:           r.option("ovs", "ovsdb_timeout").seconds(time.Second, forever),
 		RunDir:            r.option("shunt", "ovs_run_dir").path(),
 		IntegrationBridge: r.option("ovs", "integration_bridge").device(),

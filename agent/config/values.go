@@ -44,14 +44,19 @@ func (c *Config) Values() ([]Value, error) {
 
 const mask = "****"
 
+const hostAndPort = `(?:\[[^\]]*\]|[\w.-]*)(?::\d*)?`
+
 var (
 	// urlPassword reaches to the last @ of a host, since a password may hold one.
 	urlPassword = regexp.MustCompile(`(^|,)([^:,@]*):[^,]*@`)
-	// plainURL has nothing but hosts where a password could have been cut short by a character that needed escaping.
-	plainURL = regexp.MustCompile(`^([a-z+]+://)((?:[^:,@/?#]*:[^,/?#]*@[^,@/?#]*,?)+|[^@/?#]*)([/?][^@#]*)?$`)
+	// plainURL has credentials for every host or for none. In any other, there is no telling where a password ends.
+	plainURL = regexp.MustCompile(`^([a-z+]+://)(` + commaSeparated(`[^:,@/?#]*:[^,/?#]*@`+hostAndPort) + `|` +
+		commaSeparated(hostAndPort) + `)([/?][^@#]*)?$`)
 	// strayOption is a line that was indented by mistake, and so became part of the value before it.
 	strayOption = regexp.MustCompile(`\n.*(=|@|password|secret)`)
 )
+
+func commaSeparated(item string) string { return item + `(?:,` + item + `)*,?` }
 
 // shown converts the option to its type, and masks what could be a secret.
 func (o option) shown(d definition) any {

@@ -2,11 +2,13 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/admin"
+	"shunt/agent/model"
 )
 
 // A capability is a privilege that an agent needs. Without it the kernel would only say "operation not permitted",
@@ -27,10 +29,14 @@ var (
 			{"CAP_SYS_ADMIN", "to create and enter namespaces", 1 << unix.CAP_SYS_ADMIN},
 			{"CAP_NET_ADMIN", "to set up devices, routes and iptables", 1 << unix.CAP_NET_ADMIN},
 			{"CAP_NET_RAW", "to announce addresses", 1 << unix.CAP_NET_RAW},
-			{"CAP_SETUID", "to start haproxy and radvd", 1 << unix.CAP_SETUID},
-			{"CAP_SETGID", "to start haproxy and radvd", 1 << unix.CAP_SETGID},
-			{"CAP_KILL", "to stop haproxy and radvd", 1 << unix.CAP_KILL},
+			{"CAP_SETUID", "to start routers' daemons", 1 << unix.CAP_SETUID},
+			{"CAP_SETGID", "to start routers' daemons", 1 << unix.CAP_SETGID},
+			{"CAP_KILL", "to stop routers' daemons", 1 << unix.CAP_KILL},
 		},
+	}
+	hybridCapabilities = []capability{
+		{"CAP_NET_ADMIN", "to write iptables rules and ipsets", 1 << unix.CAP_NET_ADMIN},
+		{"CAP_NET_RAW", "to run iptables", 1 << unix.CAP_NET_RAW},
 	}
 	// fastPathCapabilities are what the L2 agent needs in addition. Without them it carries on with OVS alone.
 	fastPathCapabilities = []capability{
@@ -40,14 +46,17 @@ var (
 	}
 )
 
-// checkCapabilities fails if the agent cannot work, and notes a warning if only the fast path cannot.
-func (p *process) checkCapabilities(agent admin.Agent) error {
-	if agent == admin.L2 && p.fastPath.Enabled {
-		if err := requireCapabilities("the fast path", fastPathCapabilities); err != nil {
-			p.warnings = append(p.warnings, err.Error())
-		}
+// requireSwitchCapabilities fails if an L2 agent with these settings cannot work.
+func requireSwitchCapabilities(settings model.SwitchSettings) error {
+	needed := agentCapabilities[admin.L2]
+	if settings.Firewall == model.HybridFirewall {
+		needed = slices.Concat(needed, hybridCapabilities)
 	}
-	return requireCapabilities(string(agent), agentCapabilities[agent])
+	return requireCapabilities(string(admin.L2), needed)
+}
+
+func requireRouterCapabilities() error {
+	return requireCapabilities(string(admin.L3), agentCapabilities[admin.L3])
 }
 
 // requireCapabilities names all of the needed capabilities that the process lacks.

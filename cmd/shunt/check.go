@@ -143,7 +143,7 @@ func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
 	}) {
 		return p
 	}
-	checker.Privileges(requireCapabilities(string(admin.L2), agentCapabilities[admin.L2]),
+	checker.Privileges(requireSwitchCapabilities(settings),
 		requireCapabilities("the fast path", fastPathCapabilities), p.fastPath)
 	read := func(ctx context.Context, ids []model.PortID) (model.SwitchUpdate, error) {
 		if p.file != nil {
@@ -172,7 +172,7 @@ func checkL3(c *cli.Context, checker diagnose.Checker) {
 	}) {
 		return
 	}
-	checker.Privileges(requireCapabilities(string(admin.L3), agentCapabilities[admin.L3]), nil, p.fastPath)
+	checker.Privileges(requireRouterCapabilities(), nil, p.fastPath)
 	read := func(ctx context.Context, present []model.RouterID) ([]*model.Router, error) {
 		if p.file != nil {
 			return p.file.RoutersOn(p.host), nil

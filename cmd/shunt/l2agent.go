@@ -27,8 +27,11 @@ func runL2Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	if err := p.checkCapabilities(admin.L2); err != nil {
+	if err := requireSwitchCapabilities(settings); err != nil {
 		return err
+	}
+	if err := requireCapabilities("the fast path", fastPathCapabilities); err != nil && p.fastPath.Enabled {
+		p.warnings = append(p.warnings, err.Error())
 	}
 	monitoring, err := p.config.SwitchMonitoring()
 	if err != nil {
@@ -62,6 +65,9 @@ func switchSource(p *process, settings model.SwitchSettings) (l2.Source, error) 
 	}
 	server, err := p.serverSettings()
 	if err != nil {
+		return nil, err
+	}
+	if server.ResourceProviders, err = p.config.ResourceProviders(settings); err != nil {
 		return nil, err
 	}
 	return neutron.NewSwitchSource(server, settings, p.log)

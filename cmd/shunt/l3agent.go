@@ -27,7 +27,7 @@ func runL3Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	if err := p.checkCapabilities(admin.L3); err != nil {
+	if err := requireRouterCapabilities(); err != nil {
 		return err
 	}
 	monitoring, err := p.config.RouterMonitoring()
