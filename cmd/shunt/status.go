@@ -15,6 +15,7 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"shunt/agent/admin"
+	"shunt/agent/model"
 )
 
 // nodeStatus is the output of "shunt status --json". An agent that is not running is left out.
@@ -224,15 +225,30 @@ func printRouters(w io.Writer, routers []admin.Router) {
 			printField(w, "Warning", fmt.Sprintf("router %s: %s", router.ID, warning))
 		}
 	}
-	fmt.Fprintln(w, "\nROUTER\tSTATE\tINTERFACES\tGATEWAY\tFLOATING IPS\tHIT RATE\tPATH")
+	fmt.Fprintln(w, "\nROUTER\tSTATE\tKIND\tINTERFACES\tGATEWAY\tFLOATING IPS\tHIT RATE\tPATH")
 	for _, router := range routers {
 		gateway := "no"
 		if router.Gateway {
 			gateway = "yes"
 		}
-		printRow(w, string(router.ID), string(router.State), strconv.Itoa(router.Interfaces), gateway,
+		printRow(w, string(router.ID), string(router.State), describeKind(router), strconv.Itoa(router.Interfaces), gateway,
 			strconv.Itoa(router.FloatingIPs), hitRate(router.Acceleration), cmp.Or(router.Error, describePath(router.Acceleration)))
 	}
+}
+
+// describeKind is one word, so that the table can be cut into columns.
+func describeKind(router admin.Router) string {
+	var parts []string
+	switch {
+	case router.Central:
+		parts = append(parts, "dvr_snat")
+	case router.Distributed:
+		parts = append(parts, "dvr")
+	}
+	if router.HAState != model.HANone {
+		parts = append(parts, "ha:"+string(router.HAState))
+	}
+	return cmp.Or(strings.Join(parts, ","), "legacy")
 }
 
 func hitRate(acceleration admin.Acceleration) string {

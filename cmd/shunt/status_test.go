@@ -63,7 +63,7 @@ func TestStatusTable(t *testing.T) {
 	serve(t, runDir, admin.L2, status)
 	serve(t, runDir, admin.L3, admin.RoutingStatus{Status: healthySwitch().Status, Routers: []admin.Router{{
 		ID: "edge", State: admin.RouterUp, Interfaces: 2, Acceleration: admin.Acceleration{Accelerated: true, Reason: "TCP stays slow", Hits: 1},
-	}}})
+	}, {ID: "pair", State: admin.RouterUp, Distributed: true, Central: true, HAState: model.HABackup}}})
 	got, err := runShunt(t, "status", "--run-dir", runDir)
 	want := `L2 agent      node1
 Source        topology t.yaml
@@ -85,8 +85,9 @@ L3 agent  node1
 Source    topology t.yaml
 Sync      in sync, revision 3
 
-ROUTER  STATE  INTERFACES  GATEWAY  FLOATING IPS  HIT RATE  PATH
-edge    up     2           no       0             100.0%    fast, but TCP stays slow
+ROUTER  STATE  KIND                INTERFACES  GATEWAY  FLOATING IPS  HIT RATE  PATH
+edge    up     legacy              2           no       0             100.0%    fast, but TCP stays slow
+pair    up     dvr_snat,ha:backup  0           no       0             -         slow
 `
 	if diff := cmp.Diff(want, got); diff != "" || err == nil {
 		t.Error(diff, err)
