@@ -11,6 +11,3 @@ neutron_openvswitch_agent_extra_volumes:
 neutron_l3_agent_extra_volumes:
   - /sys/fs/bpf:/sys/fs/bpf
   - /run/shunt:/run/shunt
-
-enable_neutron_dvr: false
-enable_neutron_agent_ha: false

@@ -37,15 +37,5 @@ network:
 
 conf:
   neutron:
-    DEFAULT:
-      # The chart makes HA routers by default, and Shunt refuses them.
-      l3_ha: false
-    oslo_messaging_rabbit:
-      # Shunt refuses this. On a running cloud, changing it is a migration of Neutron's queues: see docs/migration.md.
-      rabbit_transient_quorum_queue: false
     fastpath:
       enabled: true
-  plugins:
-    openvswitch_agent:
-      securitygroup:
-        firewall_driver: openvswitch

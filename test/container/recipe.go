@@ -70,7 +70,7 @@ func Kolla(t testing.TB) (l2, l3 Spec) {
 	readYAML(t, "kolla-ansible/globals.yml", &globals)
 	spec := func(program, stockMount string, volumes []string, config string) Spec {
 		s := Spec{Program: program, Mounts: []string{stockMount}, User: instruction(t, "USER")}
-		s.Config = read(t, "kolla-ansible/config/neutron.conf") + read(t, "kolla-ansible/config/neutron/"+config)
+		s.Config = read(t, "kolla-ansible/config/neutron/"+config)
 		for _, volume := range volumes {
 			source, target, _ := strings.Cut(volume, ":")
 			if source != target {
@@ -116,14 +116,11 @@ func Helm(t testing.TB) (l2, l3 Spec) {
 				}
 			}
 		}
-		Conf struct {
-			Neutron sections
-			Plugins map[string]sections
-		}
+		Conf struct{ Neutron sections }
 	}
 	readYAML(t, "openstack-helm/values.yaml", &values)
-	spec := func(program, pod, stockMount, config string) Spec {
-		s := Spec{Program: program, Mounts: []string{stockMount}, Config: values.Conf.Neutron.String() + config, ReadOnly: true, User: "neutron"}
+	spec := func(program, pod, stockMount string) Spec {
+		s := Spec{Program: program, Mounts: []string{stockMount}, Config: values.Conf.Neutron.String(), ReadOnly: true, User: "neutron"}
 		if values.Pod.Security[pod].Container[pod].User == "0" {
 			s.User = "root"
 		}
@@ -136,6 +133,5 @@ func Helm(t testing.TB) (l2, l3 Spec) {
 		}
 		return s
 	}
-	return spec(L2, "neutron_ovs_agent", "/run", values.Conf.Plugins["openvswitch_agent"].String()),
-		spec(L3, "neutron_l3_agent", "/run/netns", "")
+	return spec(L2, "neutron_ovs_agent", "/run"), spec(L3, "neutron_l3_agent", "/run/netns")
 }

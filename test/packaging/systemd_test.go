@@ -184,6 +184,9 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 		expectFailure(t, l3.start(t, node, capability, follow...).Process, "l3-agent lacks "+capability+` \([^)]+\);`)
 	}
 	for _, capability := range l2.capabilities() {
+		if capability == "CAP_NET_RAW" {
+			continue // Only iptables_hybrid needs it.
+		}
 		agent := l2.start(t, node, capability, follow...)
 		if capability == "CAP_DAC_OVERRIDE" {
 			expectFailure(t, agent.Process, "l2-agent lacks "+capability)
