@@ -45,7 +45,9 @@ func distributedPort(p Port) []Flow {
 	flows := []Flow{
 		// The first packet of a filtered port's connection must be committed before, and so comes by tableForward.
 		flow(tableEgressPassed, 85, local, output(p.OFPort)),
-		flow(tableForward, 20, local, output(p.OFPort)),
+		flow(tableForward, 20, local, untag, output(p.OFPort)),
+		// Replies come back on another network, so a remote port may stay unknown for good. It must not be flooded to.
+		flow(tableOutput, 3, match{port: p.OFPort}, resubmit(tableExit)),
 		flow(tableToRouter, 6, match{vlan: tagged(p.VLAN), ether: arp, arpTarget: mac(p.MAC)}, deliver...),
 		flow(tableToRouter, 5, network, deliver...),
 	}

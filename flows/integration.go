@@ -164,7 +164,6 @@ func (b Integration) switchedPort(p Port) []Flow {
 	}
 	switch {
 	case b.Distributed && p.Distributed():
-		// Replies come back on another network, so NORMAL would never learn where a router's packets should go.
 		return append(flows, distributedPort(p)...)
 	case b.Distributed:
 		flows = append(flows, routedDelivery(p)...)
@@ -172,14 +171,16 @@ func (b Integration) switchedPort(p Port) []Flow {
 	if !b.EgressDirect {
 		flows = append(flows, flow(tableEgressPassed, 80, match{port: p.OFPort}, normal))
 	}
-	// The MAC of a standby router's port, or of a VM that is still migrating, is in use on another node, so only
-	// traffic can locate it.
-	toPort := match{network: p.VLAN, dstMAC: mac(p.MAC)}
-	switch {
-	case !p.NetworkOwned() && !p.Incoming:
-		flows = append(flows, flow(tableLocate, priorityLocal, toPort, setLocation(p.OFPort)))
-	case b.EgressDirect:
-		flows = append(flows, flow(tableOutput, 5, toPort, untag, output(p.OFPort), resubmit(tableExit)))
+	// The MAC of a standby router's port, of a VM that is still migrating or of an address pair may be in use on
+	// another node, so only traffic can locate it. Until then it is tried in both places.
+	for _, address := range p.macs() {
+		toPort := match{network: p.VLAN, dstMAC: mac(address)}
+		switch {
+		case address == p.MAC && !p.NetworkOwned() && !p.Incoming:
+			flows = append(flows, flow(tableLocate, priorityLocal, toPort, setLocation(p.OFPort)))
+		case b.EgressDirect || b.Distributed:
+			flows = append(flows, flow(tableOutput, 5-p.borrows(address), toPort, untag, output(p.OFPort), resubmit(tableExit)))
+		}
 	}
 	return flows
 }

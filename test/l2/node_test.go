@@ -127,17 +127,21 @@ func (s source) Notify(event model.SwitchEvent) {
 func (source) Status() model.SourceStatus { return model.SourceStatus{Kind: "test", Connected: true} }
 
 // startAgent returns when the agent has started its source.
-func (n *node) startAgent() *agent {
+func (n *node) startAgent(adjustments ...func(*model.SwitchSettings)) *agent {
 	n.t.Helper()
 	a := &agent{node: n, running: make(chan struct{}), events: map[model.PortID][]model.PortState{}}
-	a.l2 = l2.New(l2.Options{Log: slog.New(slog.NewTextHandler(n.t.Output(), nil)), Switch: model.SwitchSettings{
+	settings := model.SwitchSettings{
 		OVS: n.ovsSettings(), Controller: "tcp:127.0.0.1:6633", Firewall: model.OVSFirewall,
 		BridgeMappings: map[string]string{"external": lab.ExternalBridge},
 		Tunnels: model.TunnelSettings{
 			Types: []model.NetworkType{model.NetworkVXLAN}, Bridge: "br-tun", IntegrationPatch: "patch-tun", TunnelPatch: "patch-int",
 			LocalIP: n.LocalIP, L2Population: true,
 		},
-	}}, source{a})
+	}
+	for _, adjust := range adjustments {
+		adjust(&settings)
+	}
+	a.l2 = l2.New(l2.Options{Log: slog.New(slog.NewTextHandler(n.t.Output(), nil)), Switch: settings}, source{a})
 	ctx, cancel := context.WithCancel(n.ctx)
 	ended := make(chan error, 1)
 	go func() { ended <- a.l2.Run(ctx) }()
