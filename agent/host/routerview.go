@@ -19,8 +19,10 @@ import (
 
 // RouterView reads a router's namespace, whichever agent has built it.
 type RouterView struct {
-	ID   model.RouterID
-	Legs []Leg
+	// ID is empty for a floating namespace, which routers share.
+	ID        model.RouterID
+	Namespace string
+	Legs      []Leg
 }
 
 // Leg is one of a router's devices.
@@ -36,7 +38,7 @@ type Leg struct {
 	index int
 }
 
-// ViewRouters reads the devices of every router on the node.
+// ViewRouters reads the devices of every router on the node, in all of its namespaces.
 func ViewRouters() ([]*RouterView, error) {
 	entries, err := os.ReadDir(NamespaceDir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -44,11 +46,14 @@ func ViewRouters() ([]*RouterView, error) {
 	}
 	var views []*RouterView
 	for _, entry := range entries {
-		id, isRouter := strings.CutPrefix(entry.Name(), model.NamespacePrefix)
-		if !isRouter {
+		view := &RouterView{Namespace: entry.Name()}
+		switch kind, id, _ := strings.Cut(view.Namespace, "-"); kind + "-" {
+		case model.NamespacePrefix, model.SNATNamespacePrefix:
+			view.ID = model.RouterID(id)
+		case model.FloatingNamespacePrefix:
+		default:
 			continue
 		}
-		view := &RouterView{ID: model.RouterID(id)}
 		if err := view.in(view.readLegs); err == nil {
 			views = append(views, view)
 		} else if !errors.Is(err, fs.ErrNotExist) {
@@ -59,13 +64,13 @@ func ViewRouters() ([]*RouterView, error) {
 }
 
 func (v *RouterView) in(read func(*namespace) error) error {
-	ns, err := openNamespace(v.ID.Namespace())
+	ns, err := openNamespace(v.Namespace)
 	if err == nil {
 		defer ns.close()
 		err = read(ns)
 	}
 	if err != nil {
-		return fmt.Errorf("read router %s: %w", v.ID, err)
+		return fmt.Errorf("read namespace %s: %w", v.Namespace, err)
 	}
 	return nil
 }

@@ -23,6 +23,7 @@ type Packet struct {
 
 	connectionMark uint32
 	translated     bool
+	untracked      bool
 }
 
 // Decision is the rule that ended a walk. It is zero if the chain's policy accepted the packet.
@@ -79,6 +80,9 @@ func (d Decision) Purpose() Purpose {
 // Walk takes a packet through a built-in chain of one table. It knows what the L3 agents write, and little more. At a
 // rule that it cannot judge it returns an error, and does not guess.
 func (r Ruleset) Walk(table, chain string, p *Packet) (Decision, error) {
+	if table == "nat" && p.untracked {
+		return Decision{}, nil
+	}
 	decision, err := r[table].walk(chain, p)
 	if builtIn := r[table][chain]; err == nil && decision.Target == "" && builtIn != nil && builtIn.Policy == "DROP" {
 		decision = Decision{Target: builtIn.Policy, Chain: chain}
@@ -105,6 +109,9 @@ func (t Table) walk(chain string, p *Packet) (Decision, error) {
 			if decision, err := t.walk(target, p); err != nil || decision.Target != "" {
 				return decision, err
 			}
+		case target == "CT":
+			_, untracked := arguments["--notrack"]
+			p.untracked = p.untracked || untracked
 		case target == "MARK", target == "CONNMARK":
 			err = p.setMark(target, arguments)
 		case target == "DNAT", target == "SNAT", target == "REDIRECT":
@@ -195,6 +202,9 @@ func (p *Packet) holds(o option) (bool, error) {
 		return map[string]uint32{"mark": p.Mark, "connmark": p.connectionMark}[o.module]&mask == value, err
 	case "--ctstate", "--state":
 		states := strings.Split(o.value, ",")
+		if p.untracked {
+			return slices.Contains(states, "UNTRACKED"), nil
+		}
 		return slices.Contains(states, "NEW") || p.translated && slices.Contains(states, "DNAT"), nil
 	}
 	return false, fmt.Errorf("unknown condition %s %s", o.name, o.value)

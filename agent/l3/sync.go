@@ -45,6 +45,9 @@ func (a *Agent) startListing(ctx context.Context, now time.Time) {
 }
 
 func (a *Agent) startFetches(ctx context.Context, now time.Time) {
+	if a.bare {
+		return // The source would call an HA port wired that was so before the reboot.
+	}
 	for started := true; started && a.fetches < maxFetches; {
 		started = a.startFetch(ctx, now, true) || (a.syncFetches < maxSyncFetches && a.startFetch(ctx, now, false))
 	}
