@@ -1,0 +1,55 @@
+package l2
+
+import (
+	"errors"
+	"math"
+	"strings"
+	"testing"
+
+	"shunt/agent/model"
+)
+
+func TestZonesAreInheritedAndRestUntilTheyAreEmpty(t *testing.T) {
+	var pool zonePool
+	pool.inherit(map[string]model.Zone{"tapkept": 5000, "tapgone": 5001})
+	if zone := pool.claim("kept"); zone != 5000 {
+		t.Errorf("the port has zone %d instead of its old one", zone)
+	}
+	pool.releaseUnclaimed()
+	given := set[model.Zone]{5000: {}, 5001: {}}
+	for range math.MaxUint16 - int(firstZone) - 1 {
+		zone, err := pool.allocate()
+		if err != nil || zone < firstZone || given.has(zone) {
+			t.Fatalf("got zone %d, %v", zone, err)
+		}
+		given.add(zone)
+	}
+	if _, err := pool.allocate(); !errors.Is(err, errNoZone) {
+		t.Errorf("a full pool gives %v", err)
+	}
+	pool.recycle()
+	if zone, err := pool.allocate(); zone != 5001 || err != nil {
+		t.Errorf("got zone %d, %v instead of the released one", zone, err)
+	}
+}
+
+func TestHybridFirewallRefusesPortsThatItCannotName(t *testing.T) {
+	a := &Agent{settings: model.SwitchSettings{Firewall: model.HybridFirewall}}
+	a.hybrid.ports, a.hybrid.chains = map[model.PortID]*hybridPort{}, map[string]model.PortID{}
+	admit := func(id model.PortID) error {
+		return a.admitHybrid(&port{id: id, answer: &model.Port{ID: id, PortSecurity: true}})
+	}
+	if err := errors.Join(admit("web-server-1"), admit("web-server-1")); err != nil {
+		t.Fatal(err)
+	}
+	if err := admit("web-server-2"); err == nil || !strings.Contains(err.Error(), "web-server-1") {
+		t.Errorf("a port with the same chain names gives %v", err)
+	}
+	if admit("a -j DROP") == nil {
+		t.Error("a port with spaces in its ID is admitted")
+	}
+	a.hybrid.remove("web-server-1")
+	if err := admit("web-server-2"); err != nil {
+		t.Errorf("after the first port has gone: %v", err)
+	}
+}
