@@ -38,7 +38,7 @@ type hybridPort struct {
 	// rules are compiled from spec. reviewed is the spec that the port's connections were last known to match.
 	spec, reviewed *iptables.HybridPort
 	rules          map[model.Family]iptables.PortRules
-	// hasRevoked says that some of the port's connections may be marked as revoked.
+	// hasRevoked says that some of the port's connections may be marked as revoked, or should be.
 	hasRevoked bool
 }
 
@@ -60,6 +60,12 @@ func (a *Agent) surveyHybrid(ctx context.Context) error {
 		return nil
 	}
 	found, err := host.ReadFirewall(ctx, !a.settings.NoIPSets, f.surveyed)
+	if err != nil && f.have != nil {
+		// What was written is still the best guess, and OVS must not wait.
+		a.log.Warn("cannot check the firewall for drift", "error", err)
+		f.surveyDue = false
+		return nil
+	}
 	if err != nil {
 		return fmt.Errorf("read the firewall: %w", err)
 	}
@@ -104,8 +110,8 @@ func (a *Agent) admitHybrid(p *port) (err error) {
 
 func (f *hybridFirewall) port(id model.PortID) *hybridPort {
 	if f.ports[id] == nil {
-		f.ports[id] = &hybridPort{zone: f.zones.claim(id)}
-		f.ports[id].hasRevoked = f.ports[id].zone != 0
+		// At start-up, any zone may hold an earlier agent's connections.
+		f.ports[id] = &hybridPort{zone: f.zones.claim(id), hasRevoked: f.want == nil}
 	}
 	return f.ports[id]
 }
@@ -144,9 +150,12 @@ func (a *Agent) compileHybrid() {
 	f.want, f.stale = want, false
 }
 
+// mayBeBridged is true of a trunk's ports too: the parent's veth is in the trunk's bridge.
+func (p *port) mayBeBridged() bool { return p.hybridPlugged() || isTrunkPatch(p.device) }
+
 // hybridSpec returns nil for a port that gets no rules.
 func (a *Agent) hybridSpec(p *port, h *hybridPort) *iptables.HybridPort {
-	if !iptables.Nameable(p.id) || p.network == nil && (!p.answered || p.device.Name != p.id.SwitchVeth()) {
+	if !iptables.Nameable(p.id) || p.network == nil && (!p.answered || !p.mayBeBridged()) {
 		return nil
 	}
 	spec := &iptables.HybridPort{ID: p.id, Port: p.wired.Port, Zone: h.zone, NoIPSets: a.settings.NoIPSets}
@@ -173,7 +182,7 @@ func (a *Agent) compileHybridPort(p *port) {
 	if h.spec == nil {
 		return
 	}
-	if !wasWired && h.spec.Filtered() && p.device.Name != p.id.SwitchVeth() {
+	if !wasWired && h.spec.Filtered() && !p.mayBeBridged() {
 		a.log.Warn("a port is not plugged through a Linux bridge, so the iptables_hybrid firewall does not see its packets",
 			"port", p.id, "device", p.device.Name)
 	}
