@@ -103,6 +103,10 @@ func (b *bundle) collectMaps(ctx context.Context) {
 func (b *bundle) collectNamespaces(ctx context.Context) {
 	text, err := host.DescribeNode()
 	b.add("network.txt", []byte(text), err)
+	// Elsewhere the node's own rules are none of Neutron's business, and iptables need not be installed.
+	if strings.Contains(text, " qbr") {
+		b.collect(ctx, "firewall.txt", host.DescribeFirewall)
+	}
 	names, err := host.Namespaces()
 	if err != nil {
 		b.add("namespaces/", nil, err)

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"shunt/agent/admin"
 	"shunt/agent/host"
@@ -43,6 +44,7 @@ func (c Checker) Router(ctx context.Context, settings model.RouterSettings, fast
 		c.fail("routers", "cannot work out what the agent would do: "+err.Error(), "remove this cause, and check again")
 		return
 	}
+	c.haPrograms(settings.HA, outcome.Routers)
 	c.routers(outcome.Routers, fastPath)
 	c.addChanges(outcome.Changes)
 }
@@ -76,6 +78,19 @@ func (c Checker) routerPrograms(settings model.RouterSettings) bool {
 	return ready
 }
 
+// haPrograms takes a missing program for an error only if an HA router is known to need it.
+func (c Checker) haPrograms(settings model.HASettings, routers []admin.Router) {
+	severity := SeverityWarning
+	if slices.ContainsFunc(routers, func(r admin.Router) bool { return r.HAState != "" }) {
+		severity = SeverityError
+		c.writable("[DEFAULT] ha_confs_path", settings.ConfigDir)
+	}
+	c.program(severity, string(router.Keepalived), "is needed by HA routers")
+	if settings.Conntrackd.Enabled {
+		c.program(severity, string(router.Conntrackd), "is needed by HA routers, with ha_conntrackd_enabled")
+	}
+}
+
 func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings) {
 	const subject = "routers"
 	var refused, failed, partial, slow grouped
@@ -100,7 +115,7 @@ func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings
 	}
 	c.pass(subject, fmt.Sprintf("%d of %d routers would be built", built, len(routers)))
 	for _, line := range refused.lines() {
-		c.fail(subject, line, "move the router to a node with the stock agent, or keep the stock agent here")
+		c.fail(subject, line, "correct the router; until then the agent leaves what the node has of it alone")
 	}
 	for _, line := range failed.lines() {
 		c.fail(subject, line, "run with the L3 agent's privileges and mounts")

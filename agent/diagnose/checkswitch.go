@@ -23,6 +23,7 @@ func (c Checker) Switch(ctx context.Context, settings model.SwitchSettings, fast
 	c.pinPath(fastPath)
 	c.writable("[shunt] run_dir", runDir)
 	ready := c.program(SeverityError, "ovs-ofctl", "writes the flows")
+	ready = c.firewallPrograms(settings.Firewall) && ready
 	db := ovs.NewRehearsal(settings.OVS)
 	defer db.Close()
 	if !c.database(ctx, db, settings.OVS) {
@@ -42,6 +43,7 @@ func (c Checker) Switch(ctx context.Context, settings model.SwitchSettings, fast
 		return
 	}
 	c.ports(outcome, fastPath)
+	c.hybridPlugs(db, settings.Firewall, outcome.Ports)
 	c.mtus(db, settings, underlay, outcome.Ports)
 	c.addChanges(outcome.Changes)
 	if c.checkup.Changes != nil && !outcome.ForwardingKnown {
@@ -155,9 +157,29 @@ func (c Checker) underlay(db *ovs.DB, tunnels model.TunnelSettings) bottleneck {
 	if iface, _ := db.Interface(way.device); iface.Type == "internal" {
 		way = way.narrowedBy(db, iface.Bridge)
 	}
-	c.pass("underlay", fmt.Sprintf("%s leaves by %s with MTU %d, which fits VXLAN networks up to %d",
-		tunnels.LocalIP, way.device, way.mtu, way.mtu-model.VXLANOverhead))
+	var fits []string
+	for _, kind := range tunnels.Types {
+		fits = append(fits, fmt.Sprintf("%s networks up to %d", tunnelNames[kind], way.mtu-tunnelOverhead(kind, tunnels)))
+	}
+	c.pass("underlay", fmt.Sprintf("%s leaves by %s with MTU %d, which fits %s", tunnels.LocalIP, way.device, way.mtu, strings.Join(fits, ", ")))
 	return way
+}
+
+var tunnelNames = map[model.NetworkType]string{model.NetworkVXLAN: "VXLAN", model.NetworkGRE: "GRE", model.NetworkGeneve: "Geneve"}
+
+// tunnelOverhead returns what a tunnel adds to a guest's IP packet, in bytes. Geneve without options is VXLAN's size.
+func tunnelOverhead(kind model.NetworkType, tunnels model.TunnelSettings) int {
+	const udpHeader, greChecksum, ipv6Excess = 8, 4, 20
+	overhead := model.VXLANOverhead
+	if kind == model.NetworkGRE {
+		if overhead -= udpHeader; tunnels.Checksum {
+			overhead += greChecksum
+		}
+	}
+	if tunnels.LocalIP.Is6() {
+		overhead += ipv6Excess
+	}
+	return overhead
 }
 
 // mtus goes by the ports' devices, which Nova gives their network's MTU. Internal ports are left out: OVS does not
@@ -170,8 +192,8 @@ func (c Checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottle
 	var oversize grouped
 	for _, port := range ports {
 		way, overhead := ways[port.Segment.PhysicalNetwork], 0
-		if port.Segment.Type == model.NetworkVXLAN {
-			way, overhead = underlay, model.VXLANOverhead
+		if port.Segment.Type.Tunnelled() {
+			way, overhead = underlay, tunnelOverhead(port.Segment.Type, settings.Tunnels)
 		}
 		if iface, _ := db.Interface(port.Device); iface.Type != "internal" && way.mtu != 0 && iface.MTU+overhead > way.mtu {
 			oversize.add(fmt.Sprintf("MTU %d on %s network %s needs %d on %s, which has %d; large packets are lost",
@@ -210,7 +232,7 @@ func (c Checker) ports(preview admin.SwitchPreview, fastPath model.FastPathSetti
 		c.warn(subject, line, "plug the port again, or remove a leftover with ovs-vsctl del-port")
 	}
 	for _, line := range failed.lines() {
-		c.fail(subject, line, "add the network to [ovs] bridge_mappings or [agent] tunnel_types, or move the port to another node")
+		c.fail(subject, line, "remove that cause, such as by adding the network to [ovs] bridge_mappings or [agent] tunnel_types, or move the port to another node")
 	}
 	c.acceleration(fastPath, fast, wired, "wired ports", append(preview.Limits, slow.lines()...))
 }

@@ -45,7 +45,7 @@ var allowed = []journey{
 	{"port range", "client", "near", "--from tapclient --to 10.1.0.12 --proto udp --port 4050", udpOut + udpIn, "port near", true},
 	{"remote group", "client", "near", "--from cli --to 10.1.0.12 --port 3306", tcpOut + groupIn, "port near", true},
 	{"ping", "client", "near", "--from 10.1.0.11 --to 10.1.0.12 --proto icmp", icmpOut + "ingress:servers:servers-4 destination", "port near", false},
-	{"IPv6", "client", "near", "--from client --to fd00:1::12 --port 443", ipv6Out + "ingress:servers:servers-5 destination", "port near", false},
+	{"IPv6", "client", "near", "--from client --to fd00:1::12 --port 443", ipv6Out + "ingress:servers:servers-5 destination", "port near", true},
 	{"IPv6 ping", "client", "near", "--from client --to fd00:1::12 --proto icmp", ipv6Out + "ingress:servers:servers-6:clients destination", "port near", false},
 	{"stateless", "client", "plain", "--from client --to 10.1.0.16 --proto udp --port 4000", udpOut + "ingress:stateless:stateless-0 destination", "port plain", true},
 	{"no port security", "open", "near", "--from open --source 10.1.0.99 --to 10.1.0.12 --port 5000", "egress ingress:servers:servers-7 destination", "port near", true},
@@ -53,7 +53,7 @@ var allowed = []journey{
 	{"VXLAN remote group", "client", "far", "--from client --to 10.1.0.13 --port 3306", tcpOut + "tunnel|" + groupIn, "port far", true},
 	{"from another node", "far", "near", "--from 10.1.0.13 --to 10.1.0.12 --proto udp --port 4002", udpIn, "port near", true},
 	{"routed", "client", "routed", "--from client --to 10.2.0.11 --proto udp --port 4003", udpOut + "router router " + udpIn, "port routed", true},
-	{"routed IPv6", "client", "routed", "--from client --to fd00:2::11 --port 443", ipv6Out + "router router ingress:servers:servers-5 destination", "port routed", false},
+	{"routed IPv6", "client", "routed", "--from client --to fd00:2::11 --port 443", ipv6Out + "router router ingress:servers:servers-5 destination", "port routed", true},
 	{"routed from another node", "far", "routed", "--from 10.1.0.13 --to 10.2.0.11 --proto udp --port 4004", "router router " + udpIn, "port routed", true},
 	{"routed to another node", "routed", "far", "--from routed --to 10.1.0.13 --proto udp --port 4005", anyOut + "router router tunnel|" + udpIn, "port far", true},
 	{"to the router", "client", "edge", "--from client --to 10.1.0.1 --proto icmp", icmpOut + "router destination", "router edge itself", false},
@@ -249,34 +249,19 @@ func (c *cloud) testBadRequests(t *testing.T) {
 
 // These are faults that the agents know nothing of, or that no topology describes.
 func (c *cloud) testFaults(t *testing.T) {
-	expect := func(verdict, says, args string) {
-		t.Helper()
-		await(t, func() error {
-			r := traceOn(t, c.node, strings.Fields(args)...)
-			if r.Verdict != verdict || !strings.Contains(r.Steps[len(r.Steps)-1].Detail, says) {
-				return fmt.Errorf("want %s and %q; got %+v", verdict, says, r)
-			}
-			return nil
-		})
-	}
-	run := func(ns *lab.Namespace, command string) {
-		t.Helper()
-		_, err := ns.Run(t.Context(), strings.Fields(command)...)
-		must(t, err)
-	}
-	run(c.node.Namespace, "ovs-ofctl -O OpenFlow14 add-flow br-int table=82,priority=200,udp,tp_dst=4090,actions=drop")
-	expect("dropped", "none of its rules yields: table=82,priority=200", "--from client --to 10.1.0.12 --proto udp --port 4090")
-	run(c.hosts["edge"], "iptables -I FORWARD -p udp --dport 4091 -j DROP")
-	expect("dropped", "-A FORWARD -p udp -m udp --dport 4091 -j DROP", "--from client --to 10.2.0.11 --proto udp --port 4091")
-	run(c.hosts["edge"], "iptables -I FORWARD -p udp -m multiport --dports 4092,4093 -j DROP")
-	expect("unknown", "multiport", "--from client --to 10.2.0.11 --proto udp --port 4092")
-	run(c.hosts["plain"], "ip link set eth0 down")
-	expect("dropped", "tapplain of port plain is down", "--from client --to 10.1.0.16 --proto udp --port 4000")
+	run(t, c.node.Namespace, "ovs-ofctl -O OpenFlow14 add-flow br-int table=82,priority=200,udp,tp_dst=4090,actions=drop")
+	c.expect(t, "dropped", "none of its rules yields: table=82,priority=200", "--from client --to 10.1.0.12 --proto udp --port 4090")
+	run(t, c.hosts["edge"], "iptables -I FORWARD -p udp --dport 4091 -j DROP")
+	c.expect(t, "dropped", "-A FORWARD -p udp -m udp --dport 4091 -j DROP", "--from client --to 10.2.0.11 --proto udp --port 4091")
+	run(t, c.hosts["edge"], "iptables -I FORWARD -p udp -m multiport --dports 4092,4093 -j DROP")
+	c.expect(t, "unknown", "multiport", "--from client --to 10.2.0.11 --proto udp --port 4092")
+	run(t, c.hosts["plain"], "ip link set eth0 down")
+	c.expect(t, "dropped", "tapplain of port plain is down", "--from client --to 10.1.0.16 --proto udp --port 4000")
 
 	_, err := c.node.Plug(t.Context(), lab.VMSpec{Port: "stray", MAC: model.MAC{2, 5: 1}})
 	must(t, err)
 	must(t, c.Sync(t.Context()))
-	expect("dropped", "port stray is unbound", "--from tapstray --to 10.1.0.12 --port 443")
+	c.expect(t, "dropped", "port stray is unbound", "--from tapstray --to 10.1.0.12 --port 443")
 	if r := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.77", "--port", "443"); !strings.Contains(fmt.Sprint(r.Warnings), "stray") {
 		t.Errorf("no warning names the unbound port: %+v", r)
 	}
@@ -285,4 +270,22 @@ func (c *cloud) testFaults(t *testing.T) {
 	if fast := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.12", "--port", "443").FastPath; fast.Accelerated || !strings.Contains(fast.Reason, "off") {
 		t.Errorf("with the fast path off: %+v", fast)
 	}
+}
+
+// expect waits until a trace on node1 has a verdict, and a last step that says something.
+func (c *cloud) expect(t *testing.T, verdict, says, args string) {
+	t.Helper()
+	await(t, func() error {
+		r := traceOn(t, c.node, strings.Fields(args)...)
+		if r.Verdict != verdict || !strings.Contains(r.Steps[len(r.Steps)-1].Detail, says) {
+			return fmt.Errorf("want %s and %q; got %+v", verdict, says, r)
+		}
+		return nil
+	})
+}
+
+func run(t *testing.T, ns *lab.Namespace, command string) {
+	t.Helper()
+	_, err := ns.Run(t.Context(), strings.Fields(command)...)
+	must(t, err)
 }

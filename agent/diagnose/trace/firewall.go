@@ -14,9 +14,6 @@ var echoRequest = map[model.Family]uint8{model.IPv4: 8, model.IPv6: 128}
 
 // judge tells what the firewall's flows did to a frame.
 func (t *tracer) judge(f frame, hits []flows.Hit) {
-	if f.sender != nil {
-		t.noteUnfiltered(StageEgress, *f.sender)
-	}
 	judged := f.sender
 	for _, hit := range hits {
 		switch {
@@ -39,12 +36,21 @@ func (t *tracer) judgeSource(hit flows.Hit, p admin.WiredPort, mac model.MAC) {
 	switch step := (Step{Stage: StageAntiSpoofing, Port: p.ID}); {
 	case !hit.Refuses():
 	case hit.Default():
-		t.end(Dropped, step, "spoofed source: %s with MAC %s is neither a fixed IP nor an allowed address pair of port %s", t.packet.Source, mac, p.ID)
+		t.endSpoofed(p, mac)
 	case hit.StopsDHCPServer():
-		t.end(Dropped, step, "port %s may not act as a DHCP server", p.ID)
+		t.endRogueDHCP(p)
 	default:
 		t.end(Dropped, step, "dropped by the flow %s", hit)
 	}
+}
+
+func (t *tracer) endSpoofed(p admin.WiredPort, mac model.MAC) {
+	t.end(Dropped, Step{Stage: StageAntiSpoofing, Port: p.ID},
+		"spoofed source: %s with MAC %s is neither a fixed IP nor an allowed address pair of port %s", t.packet.Source, mac, p.ID)
+}
+
+func (t *tracer) endRogueDHCP(p admin.WiredPort) {
+	t.end(Dropped, Step{Stage: StageAntiSpoofing, Port: p.ID}, "port %s may not act as a DHCP server", p.ID)
 }
 
 func (t *tracer) judgeRule(hit flows.Hit, p admin.WiredPort) {
@@ -55,25 +61,35 @@ func (t *tracer) judgeRule(hit flows.Hit, p admin.WiredPort) {
 	group, rule, found := flows.RuleBehind(hit, opening, port, ids)
 	switch {
 	case found:
-		step.Group, step.Rule, step.RemoteGroup = group.ID, rule.ID, rule.RemoteSet
-		var note string
-		if group.Stateless {
-			note = "; the group is stateless, so replies need a rule of their own"
-		}
-		t.step(step, "port %s: allowed by rule %s of security group %s (%s)%s", p.ID, rule.ID, group.ID, describeRule(rule), note)
+		t.noteRule(step, group, rule)
 	case !hit.Refuses():
 		t.step(step, "port %s: allowed by a flow that none of its rules yields: %s", p.ID, hit)
 	case !hit.Default():
 		t.end(Dropped, step, "port %s: dropped by a flow that none of its rules yields: %s", p.ID, hit)
-	case len(p.Groups) == 0:
-		t.end(Dropped, step, "port %s has no security group, so no %s rule allows %s", p.ID, step.Stage, t.packet)
 	default:
-		groups := make([]string, len(p.Groups))
-		for i, id := range p.Groups {
-			groups[i] = string(id)
-		}
-		t.end(Dropped, step, "port %s: no %s rule of its security groups (%s) allows %s", p.ID, step.Stage, strings.Join(groups, ", "), t.packet)
+		t.endWithoutRule(step, p)
 	}
+}
+
+func (t *tracer) noteRule(step Step, group *model.SecurityGroup, rule model.Rule) {
+	step.Group, step.Rule, step.RemoteGroup = group.ID, rule.ID, rule.RemoteSet
+	var note string
+	if group.Stateless {
+		note = "; the group is stateless, so replies need a rule of their own"
+	}
+	t.step(step, "port %s: allowed by rule %s of security group %s (%s)%s", step.Port, rule.ID, group.ID, describeRule(rule), note)
+}
+
+func (t *tracer) endWithoutRule(step Step, p admin.WiredPort) {
+	if len(p.Groups) == 0 {
+		t.end(Dropped, step, "port %s has no security group, so no %s rule allows %s", p.ID, step.Stage, t.packet)
+		return
+	}
+	groups := make([]string, len(p.Groups))
+	for i, id := range p.Groups {
+		groups[i] = string(id)
+	}
+	t.end(Dropped, step, "port %s: no %s rule of its security groups (%s) allows %s", p.ID, step.Stage, strings.Join(groups, ", "), t.packet)
 }
 
 func describeRule(r model.Rule) string {

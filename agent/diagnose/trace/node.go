@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"shunt/agent/admin"
 	"shunt/agent/host"
@@ -21,7 +22,13 @@ type node struct {
 	wiring      admin.Wiring
 	switchd     *ovs.Switchd
 	attachments []ovs.Attachment
-	legs        []*leg
+	routers     []*host.RouterView
+	// legs has the routers' devices that are plugged into OVS, except those of the ports in standby.
+	legs []*leg
+	// standby has the ports of HA routers whose primary, with the same MACs and addresses, is on another node.
+	standby []model.PortID
+	// firewall is nil unless the node has the hybrid one.
+	firewall *host.Firewall
 	// inspector is nil if the fast path is off. inspectErr does not end a trace: the rest is worth having.
 	inspector  *loader.Inspector
 	inspectErr error
@@ -47,16 +54,16 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 	if n.attachments, err = n.switchd.Attachments(ctx, n.status.Datapath); err != nil {
 		return nil, err
 	}
-	routers, err := host.ViewRouters()
-	if err != nil {
+	if settings := n.wiring.Settings; settings.Firewall == model.HybridFirewall {
+		if n.firewall, err = host.ReadFirewall(ctx, !settings.NoIPSets, nil); err != nil {
+			return nil, err
+		}
+	}
+	if n.routers, err = host.ViewRouters(); err != nil {
 		return nil, err
 	}
-	for _, router := range routers {
-		for i := range router.Legs {
-			if port, plugged := n.portOn(router.Legs[i].Name); plugged {
-				n.legs = append(n.legs, &leg{&router.Legs[i], router, port})
-			}
-		}
+	for _, router := range n.routers {
+		n.addLegs(router)
 	}
 	if n.status.FastPath.Enabled {
 		if n.inspector, n.inspectErr = loader.Inspect(n.wiring.PinPath); n.inspectErr == nil {
@@ -64,6 +71,33 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 		}
 	}
 	return n, nil
+}
+
+func (n *node) addLegs(router *host.RouterView) {
+	ha := slices.ContainsFunc(router.Legs, func(l host.Leg) bool { return strings.HasPrefix(l.Name, model.HAPrefix) })
+	for i := range router.Legs {
+		port, plugged := n.portOn(router.Legs[i].Name)
+		switch l := (&leg{&router.Legs[i], router, port}); {
+		case !plugged:
+		case ha && !slices.ContainsFunc(port.Addresses, l.owns):
+			n.standby = append(n.standby, port.ID)
+		default:
+			n.legs = append(n.legs, l)
+		}
+	}
+}
+
+// otherEnd returns the peer of a veth between a distributed router and a floating namespace, or nil.
+func (n *node) otherEnd(device string) *leg {
+	for near, far := range map[string]string{model.ToFloatingPrefix: model.ToRouterPrefix, model.ToRouterPrefix: model.ToFloatingPrefix} {
+		id, found := strings.CutPrefix(device, near)
+		for _, router := range n.routers {
+			if i := slices.IndexFunc(router.Legs, func(l host.Leg) bool { return found && l.Name == far+id }); i >= 0 {
+				return &leg{Leg: &router.Legs[i], router: router}
+			}
+		}
+	}
+	return nil
 }
 
 func (n *node) close() {

@@ -25,17 +25,20 @@ type passage struct {
 func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
 	router := entrance.router
 	step := Step{Stage: StageRouter, Router: router.ID, Port: entrance.port.ID, Network: entrance.port.Network}
-	if t.crossed = append(t.crossed, router.ID); len(t.crossed) > maxRouters {
-		t.end(Dropped, step, "routing loop: it has crossed %d routers", maxRouters)
+	if t.hops++; t.hops > maxHops {
+		t.end(Dropped, step, "routing loop: it has been routed %d times", maxHops)
 		return frame{}, nil
 	}
-	t.step(step, "enters router %s by %s", router.ID, entrance.Name)
+	if router.ID != "" && !slices.Contains(t.crossed, router.ID) {
+		t.crossed = append(t.crossed, router.ID)
+	}
+	t.step(step, "enters %s by %s", describeRouter(router), entrance.Name)
 	rules, hidden, err := router.Rules(ctx, t.packet.family())
 	if err != nil {
 		return frame{}, err
 	}
 	if hidden != "" {
-		t.Warnings = append(t.Warnings, fmt.Sprintf("router %s has rules that were not consulted: %s", router.ID, hidden))
+		t.Warnings = append(t.Warnings, fmt.Sprintf("%s has rules that were not consulted: %s", describeRouter(router), hidden))
 	}
 	p := passage{tracer: t, router: router, rules: rules, state: iptables.Packet{In: entrance.Name, Protocol: t.packet.protocol()}}
 	p.state.Source, p.state.Destination = t.packet.ends()
@@ -49,35 +52,43 @@ func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
 	case p.redirected || way.Local:
 		if p.passes("INPUT", "mangle", "filter") {
 			t.slow = "it ends at a router"
-			t.end(Delivered, Step{Stage: StageDestination, Router: router.ID}, "delivered to router %s itself", router.ID)
+			t.end(Delivered, Step{Stage: StageDestination, Router: router.ID}, "delivered to %s itself", describeRouter(router))
 		}
 	case way.Refusal != "":
-		t.end(Dropped, step, "router %s does not route %s: %s", router.ID, t.packet, way.Refusal)
+		t.end(Dropped, step, "%s does not route %s: %s", describeRouter(router), t.packet, way.Refusal)
 	default:
-		return p.forward(way), nil
+		return p.forward(ctx, way)
 	}
 	return frame{}, nil
 }
 
-func (p *passage) forward(way host.Way) frame {
+func (p *passage) forward(ctx context.Context, way host.Way) (frame, error) {
 	port, plugged := p.portOn(way.Leg.Name)
 	step := Step{Stage: StageRouter, Router: p.router.ID, Port: port.ID, Network: port.Network}
-	if !plugged {
+	next := p.otherEnd(way.Leg.Name)
+	if !plugged && next == nil {
 		p.end(Unknown, step, "routed out of %s, which is no port of the integration bridge", way.Leg.Name)
-		return frame{}
+		return frame{}, nil
 	}
-	p.step(step, "routed to %s by %s, network %s", way.NextHop, way.Leg.Name, port.Network)
+	if plugged {
+		p.step(step, "routed to %s by %s, network %s", way.NextHop, way.Leg.Name, port.Network)
+	} else {
+		p.step(step, "routed to %s by %s", way.NextHop, way.Leg.Name)
+	}
 	p.state.Out = way.Leg.Name
 	if !p.passes("FORWARD", "mangle", "filter") {
-		return frame{}
+		return frame{}, nil
 	}
 	p.state.In = ""
 	if !p.passes("POSTROUTING", "mangle", "nat") {
-		return frame{}
+		return frame{}, nil
+	}
+	if next != nil {
+		return p.route(ctx, next)
 	}
 	f := p.sendFrom(port, StageRouter)
 	if p.Verdict != "" {
-		return f
+		return f, nil
 	}
 	if mac, resolved := way.Leg.Neighbours[way.NextHop]; resolved {
 		f.to = p.locate(f.network, mac)
@@ -85,11 +96,18 @@ func (p *passage) forward(way host.Way) frame {
 		f.to = p.resolve(f.network, way.NextHop)
 	}
 	if slices.Contains(way.Leg.Silent, way.NextHop) {
-		p.Warnings = append(p.Warnings, fmt.Sprintf("%s did not answer when router %s last asked for its MAC", way.NextHop, p.router.ID))
+		p.Warnings = append(p.Warnings, fmt.Sprintf("%s did not answer when %s last asked for its MAC", way.NextHop, describeRouter(p.router)))
 	} else if !f.to.known() {
 		p.step(Step{Stage: StageNextHop, Network: port.Network}, "the router has yet to ask for the MAC of %s; traced as unknown unicast", way.NextHop)
 	}
-	return f
+	return f, nil
+}
+
+func describeRouter(router *host.RouterView) string {
+	if router.Namespace == router.ID.Namespace() {
+		return "router " + string(router.ID)
+	}
+	return "namespace " + router.Namespace
 }
 
 // passes walks one chain of each table, and sets the verdict if the packet gets no further.
@@ -98,11 +116,11 @@ func (p *passage) passes(chain string, tables ...string) bool {
 		decision, err := p.rules.Walk(table, chain, &p.state)
 		switch step := (Step{Stage: StageRouter, Router: p.router.ID}); {
 		case err != nil:
-			p.end(Unknown, step, "router %s: %v", p.router.ID, err)
+			p.end(Unknown, step, "%s: %v", describeRouter(p.router), err)
 		case decision.Drops() && decision.Purpose() == iptables.ForAddressScope:
-			p.end(Dropped, step, "router %s does not forward between networks of different address scopes", p.router.ID)
+			p.end(Dropped, step, "%s does not forward between networks of different address scopes", describeRouter(p.router))
 		case decision.Drops():
-			p.end(Dropped, step, "router %s drops it by the iptables rule %s", p.router.ID, decision)
+			p.end(Dropped, step, "%s drops it by the iptables rule %s", describeRouter(p.router), decision)
 		case decision.Target != "" && decision.Target != "ACCEPT":
 			p.translated(decision)
 		}

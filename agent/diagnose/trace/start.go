@@ -65,9 +65,9 @@ func (t *tracer) startAtPort(port admin.Port, via string) (f frame, err error) {
 		f.sourceMAC = source.MAC
 	}
 	t.step(Step{Stage: StageSource, Port: port.ID, Network: port.Network}, "port %s on %s, network %s", port.ID, port.Device, port.Network)
-	t.ends, t.probe.Input = append(t.ends, port.ID), devicePlace(port.Device)
+	t.ends, t.probe.Input = append(t.ends, port.ID), devicePlace(guestDevice(port))
 
-	if f.to, err = t.nextHop(f.network, via); err == nil && !f.to.known() && via == "" {
+	if f.to, err = t.nextHop(f.network, via, false); err == nil && !f.to.known() && via == "" {
 		// A cached flow shows whom the guest really addresses.
 		for _, flow := range t.cached {
 			if flow.Input == t.probe.Input && flow.Destination.Addr() == t.packet.Destination {
@@ -116,7 +116,7 @@ func (t *tracer) startElsewhere(request Request) (f frame, err error) {
 	if f.network, err = t.arrivalNetwork(request); err != nil {
 		return f, err
 	}
-	if f.to, err = t.nextHop(f.network, request.Via); err != nil {
+	if f.to, err = t.nextHop(f.network, request.Via, true); err != nil {
 		return f, err
 	}
 	if !f.to.local() {
@@ -136,17 +136,17 @@ func (t *tracer) startElsewhere(request Request) (f frame, err error) {
 	step := Step{Stage: StageSource, Network: f.network.ID, PhysicalNetwork: segment.PhysicalNetwork}
 	arrives := fmt.Sprintf("%s is no port of this node; it arrives on network %s", t.packet.Source, f.network.ID)
 	uplinks := t.uplinks(segment)
-	tunnel, tunnelled := find(t.attachments, func(a ovs.Attachment) bool {
-		return a.Peer.IsValid() && (a.Peer == sender.peer || !sender.peer.IsValid() && slices.Contains(f.network.Peers, a.Peer))
+	tunnel, tunnelled := find(t.tunnels(segment), func(a ovs.Attachment) bool {
+		return a.Peer == sender.peer || !sender.peer.IsValid() && slices.Contains(f.network.Peers, a.Peer)
 	})
 	switch {
-	case segment.Type == model.NetworkVXLAN && tunnelled:
-		f.in, t.probe.Input = tunnel, maps.Place{Segment: segment.ID, Peer: tunnel.Peer}
+	case tunnelled:
+		f.in, t.probe.Input = tunnel, t.tunnelPlace(segment, tunnel.Peer)
 		from := "a tunnel peer, such as "
 		if sender.peer.IsValid() {
 			from, step.Peers = "", []netip.Addr{sender.peer}
 		}
-		t.step(step, "%s, by VXLAN %d from %s%s", arrives, segment.ID, from, tunnel.Peer)
+		t.step(step, "%s, by %s %d from %s%s", arrives, tunnelIDNames[segment.Type], segment.ID, from, tunnel.Peer)
 	case len(uplinks) > 0:
 		f.in, t.probe.Input = uplinks[0], devicePlace(uplinks[0].Name)
 		t.probe.Input.Segment = segment.ID
@@ -168,7 +168,7 @@ func (t *tracer) arrivalNetwork(request Request) (admin.WiredNetwork, error) {
 	}
 	var likely, possible []admin.WiredNetwork
 	for _, network := range t.wiring.Networks {
-		hop, err := t.nextHop(network, request.Via)
+		hop, err := t.nextHop(network, request.Via, true)
 		if err != nil {
 			return network, err
 		}
@@ -196,6 +196,14 @@ func (t *tracer) arrivalNetwork(request Request) (admin.WiredNetwork, error) {
 	}
 	return admin.WiredNetwork{}, fmt.Errorf("a packet from %s could arrive on several networks; choose one with --network: %s",
 		request.From, strings.Join(names, ", "))
+}
+
+// tunnelPlace also notes a tunnel that the fast path does not speak. Its id may equal a VXLAN network's.
+func (t *tracer) tunnelPlace(segment model.Segment, peer netip.Addr) maps.Place {
+	if segment.Type != model.NetworkVXLAN {
+		t.slow = string(segment.Type) + " tunnels are not accelerated"
+	}
+	return maps.Place{Segment: segment.ID, Peer: peer}
 }
 
 // devicePlace has no index for a device that the kernel does not have here. The fast path knows no such place.

@@ -13,11 +13,16 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/flows"
-	"shunt/maps"
 )
 
 // switchFrame takes a frame through OVS. It returns the router's leg that receives it, or else sets the verdict.
 func (t *tracer) switchFrame(ctx context.Context, f frame) (*leg, error) {
+	if f.sender != nil {
+		t.noteUnfiltered(StageEgress, *f.sender)
+		if t.crossBridge(*f.sender, model.Egress, f.sourceMAC); t.Verdict != "" {
+			return nil, nil
+		}
+	}
 	trace, err := t.switchd.Trace(ctx, f.in, t.flowOf(f))
 	if err != nil {
 		return nil, err
@@ -78,7 +83,7 @@ func (t *tracer) deliver(f frame, trace *ovs.Trace) *leg {
 		t.endUnwired(StageDestination, port)
 	case out == f.in:
 		t.end(Dropped, step, "the next hop is port %s itself, to which OVS sends nothing back", port.ID)
-	case !trace.Reaches(out):
+	case !slices.ContainsFunc(t.outlets(port.Device), trace.Reaches):
 		t.strand(f, trace)
 	case routed && !entrance.Up, absent == nil && device.Flags&net.FlagRunning == 0:
 		t.end(Dropped, step, "the device %s of port %s is down", port.Device, port.ID)
@@ -88,8 +93,10 @@ func (t *tracer) deliver(f frame, trace *ovs.Trace) *leg {
 		t.end(Unknown, step, "port %s is a router's, but no namespace that is visible from here has its device %s", port.ID, port.Device)
 	default:
 		t.noteUnfiltered(StageIngress, receiver)
-		t.end(Delivered, step, "delivered to port %s on %s", port.ID, port.Device)
-		t.ends, t.probe.Output = append(t.ends, port.ID), devicePlace(port.Device)
+		if t.crossBridge(receiver, model.Ingress, f.sourceMAC); t.Verdict == "" {
+			t.end(Delivered, step, "delivered to port %s on %s", port.ID, port.Device)
+			t.ends, t.probe.Output = append(t.ends, port.ID), devicePlace(guestDevice(port))
+		}
 	}
 	return nil
 }
@@ -99,15 +106,15 @@ func (t *tracer) leave(f frame, trace *ovs.Trace) {
 	segment := f.network.Segment
 	var peers []netip.Addr
 	var names []string
-	for _, a := range t.attachments {
-		if a.Peer.IsValid() && a.Bridge == t.wiring.Settings.Tunnels.Bridge && slices.Contains(trace.Tunnels, a.OFPort) {
+	for _, a := range t.tunnels(segment) {
+		if slices.Contains(trace.Tunnels, a.OFPort) {
 			peers, names = append(peers, a.Peer), append(names, a.Peer.String())
 		}
 	}
 	if len(peers) > 0 {
 		t.end(Forwarded, Step{Stage: StageTunnel, Network: f.network.ID, Peers: peers},
-			"leaves by VXLAN %d to %s; trace it there for the rest", segment.ID, strings.Join(names, ", "))
-		t.probe.Output = maps.Place{Segment: segment.ID, Peer: peers[0]}
+			"leaves by %s %d to %s; trace it there for the rest", tunnelIDNames[segment.Type], segment.ID, strings.Join(names, ", "))
+		t.probe.Output = t.tunnelPlace(segment, peers[0])
 		return
 	}
 	for _, uplink := range t.uplinks(segment) {
@@ -145,7 +152,7 @@ func (t *tracer) strand(f frame, trace *ovs.Trace) {
 		t.end(Dropped, step, "Open vSwitch does not send it to port %s; check the VLAN tag of %s", f.to.port.ID, f.to.port.Device)
 	case segment.Type == model.NetworkLocal:
 		t.end(Dropped, step, "%s does not leave the node", nowhere)
-	case segment.Type == model.NetworkVXLAN:
+	case segment.Type.Tunnelled():
 		t.end(Dropped, step, "%s has no tunnel to another node", nowhere)
 	default:
 		t.end(Dropped, step, "%s has no uplink on bridge %s", nowhere, t.wiring.Settings.BridgeMappings[segment.PhysicalNetwork])
@@ -160,5 +167,7 @@ func (t *tracer) noteUnfiltered(stage Stage, p admin.WiredPort) {
 		t.step(step, "not filtered: port %s has port security off", p.ID)
 	case t.wiring.Settings.Firewall == model.NoFirewall:
 		t.step(step, "not filtered: firewall_driver is noop")
+	case t.wiring.Settings.Firewall == model.HybridFirewall && !t.bridged(p.ID):
+		t.step(step, "not filtered: port %s is not plugged through a Linux bridge, as iptables_hybrid needs", p.ID)
 	}
 }

@@ -35,8 +35,8 @@ type Request struct {
 
 const (
 	defaultSourcePort = 49152
-	// maxRouters is far more than a packet crosses on one node, unless it goes in circles.
-	maxRouters = 8
+	// maxHops is far more namespaces than a packet crosses on one node, unless it goes in circles.
+	maxHops = 16
 )
 
 var protocols = map[string]model.Protocol{"tcp": model.TCP, "udp": model.UDP, "icmp": model.ICMP}
@@ -67,6 +67,8 @@ type tracer struct {
 	// ends are the local ports that send and receive the packet, and crossed the routers between them.
 	ends    []model.PortID
 	crossed []model.RouterID
+	// hops counts the namespaces that it has entered.
+	hops int
 }
 
 // Run traces a packet on the node whose agents have their sockets in runDir. It sends nothing and changes nothing.

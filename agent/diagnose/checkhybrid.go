@@ -1,0 +1,38 @@
+package diagnose
+
+import (
+	"shunt/agent/admin"
+	"shunt/agent/host"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+)
+
+// firewallPrograms reports whether the programs that the firewall needs are there.
+func (c Checker) firewallPrograms(firewall model.Firewall) bool {
+	ready := true
+	if firewall == model.HybridFirewall {
+		for _, name := range host.FirewallPrograms() {
+			ready = c.program(SeverityError, name, "handles the firewall's rules") && ready
+		}
+	}
+	return ready
+}
+
+// hybridPlugs finds the ports that are plugged for another firewall than the node's.
+func (c Checker) hybridPlugs(db *ovs.DB, firewall model.Firewall, ports []admin.PortPreview) {
+	var unprotected, leftBehind grouped
+	for _, port := range ports {
+		switch _, bridged := db.Interface(port.ID.SwitchVeth()); {
+		case firewall == model.HybridFirewall && port.Filtered && !bridged:
+			unprotected.add("not plugged through a Linux bridge, so iptables_hybrid does not enforce its security groups", string(port.ID))
+		case firewall != model.HybridFirewall && bridged:
+			leftBehind.add("plugged through a Linux bridge, where any rules that iptables_hybrid has left still apply", string(port.ID))
+		}
+	}
+	for _, line := range unprotected.lines() {
+		c.warn("firewall", line, "migrate the VM so that Nova plugs it anew, or set [securitygroup] firewall_driver = openvswitch")
+	}
+	for _, line := range leftBehind.lines() {
+		c.warn("firewall", line, "migrate the VM so that Nova plugs it anew, or delete the neutron-openvswi chains")
+	}
+}

@@ -1,0 +1,87 @@
+//go:build e2e
+
+package trace
+
+import (
+	_ "embed"
+	"fmt"
+	"strings"
+	"testing"
+
+	"shunt/agent/model"
+	"shunt/lab"
+	"shunt/lab/labtest"
+)
+
+//go:embed testdata/distributed.yaml
+var distributedTopology string
+
+const routedOnce = "router router "
+
+var distributedJourneys = []journey{
+	{"remote group", "client", "near", "--from client --to 10.1.0.12 --port 3306", tcpOut + groupIn, "port near", true},
+	{"port range", "client", "near", "--from client --to 10.1.0.12 --proto udp --port 4050", udpOut + udpIn, "port near", true},
+	{"to a trunk", "client", "parent", "--from client --to 10.1.0.13 --proto udp --port 4000", udpOut + "ingress destination", "port parent", false},
+	{"from a trunk", "parent", "near", "--from parent --to 10.1.0.12 --proto udp --port 4001", "egress " + udpIn, "port near", false},
+	{"east-west", "client", "routed", "--from client --to 10.2.0.11 --proto udp --port 4002", udpOut + routedOnce + udpIn, "port routed", true},
+	{"east-west across nodes", "client", "far", "--from client --to 10.2.0.12 --proto udp --port 4003", udpOut + routedOnce + "tunnel|" + udpIn, "port far", true},
+	{"to a floating IP", "outside", "near", "--from 203.0.113.1 --to 203.0.113.12 --proto udp --port 4004", routedOnce + "router nat router " + udpIn, "port near", true},
+	{"from a floating IP", "near", "outside", "--from near --to 203.0.113.1 --proto udp --port 53", anyOut + routedOnce + "nat " + routedOnce + "physical", "physical network external", true},
+	{"central SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + routedOnce + "tunnel|" + routedOnce + "nat physical", "physical network external", true},
+}
+
+func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
+	cluster := labtest.Deploy(t, distributedTopology, lab.Options{
+		Accelerate: true, L2Population: true, Firewall: model.HybridFirewall,
+		Config: "[DEFAULT]\nagent_mode = dvr_snat\nha_vrrp_advert_int = 1\n[agent]\nenable_distributed_routing = true",
+	})
+	c := &cloud{cluster, cluster.Member("node1"), map[string]*lab.Namespace{"outside": cluster.Outside}, map[string]*inbox{}}
+	for _, port := range c.Topology.Ports {
+		if vm := c.VM(port.Name); vm != nil {
+			c.hosts[port.Name] = vm.Namespace
+		}
+	}
+	for name, ns := range c.hosts {
+		c.inboxes[name] = newInbox(t, ns)
+	}
+	await(t, func() error { return c.AwaitFastPath(t.Context(), true) })
+	for _, j := range distributedJourneys {
+		t.Run(j.name, func(t *testing.T) { c.testAllowed(t, j) })
+	}
+	t.Run("subport", func(t *testing.T) { c.expect(t, "delivered", "port child", "--from routed --to 10.2.0.13 --port 443") })
+	t.Run("HA router", c.testStandby)
+	t.Run("hybrid firewall", c.testHybridRefusals)
+}
+
+// Whichever node has won the election, a trace from the other one must lead there.
+func (c *cloud) testStandby(t *testing.T) {
+	await(t, func() error {
+		router, err := c.node.OpenNamespace("qrouter-pair")
+		must(t, err)
+		defer router.Close()
+		addresses, err := router.Run(t.Context(), "ip", "address")
+		must(t, err)
+		want := "forwarded"
+		if strings.Contains(addresses, "10.3.0.1/") {
+			want = "delivered"
+		}
+		if r := traceOn(t, c.node, "--from", "guarded", "--to", "10.3.0.1", "--proto", "icmp"); r.Verdict != want {
+			return fmt.Errorf("want %s; got %+v", want, r)
+		}
+		return nil
+	})
+}
+
+func (c *cloud) testHybridRefusals(t *testing.T) {
+	c.expect(t, "dropped", "no egress rule of its security groups (clients)", "--from client --to 10.1.0.12 --port 5000")
+	c.expect(t, "dropped", "no ingress rule of its security groups (servers)", "--from routed --to 10.1.0.12 --port 3306")
+	c.expect(t, "dropped", "spoofed source: 10.1.0.98", "--from client --source 10.1.0.98 --to 10.1.0.12 --port 443")
+	c.expect(t, "dropped", "DHCP server", "--from client --to 10.1.0.12 --proto udp --source-port 67 --port 68")
+
+	run(t, c.node.Namespace, "iptables -I FORWARD -p udp -m physdev --physdev-out tapnear --physdev-is-bridged -m udp --dport 4090 -j DROP")
+	c.expect(t, "dropped", "its groups allow it, but iptables drops it by -A FORWARD -p udp -m physdev", "--from client --to 10.1.0.12 --proto udp --port 4090")
+	run(t, c.node.Namespace, "iptables -I FORWARD -p udp -m length --length 100 -j DROP")
+	c.expect(t, "unknown", "length", "--from client --to 10.1.0.12 --proto udp --port 4091")
+	run(t, c.hosts["near"], "ip link set eth0 down")
+	c.expect(t, "dropped", "tapnear of port near is missing or down", "--from client --to 10.1.0.12 --port 443")
+}
