@@ -135,6 +135,8 @@ func (f *accelerator) portObstacle(p *port) string {
 		return "its network reaches this node by several segments"
 	case p.answer.QoS.Limited():
 		return "its QoS policy has a rate limit or a minimum bandwidth"
+	case p.answer.QoS.MarkDSCP && p.answer.BelongsToRouter():
+		return "its QoS policy marks what the router sends"
 	case p.answer.Incoming:
 		return "its VM is migrating to this node"
 	case isTrunkPatch(p.device):
