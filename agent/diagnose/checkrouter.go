@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"shunt/agent/admin"
 	"shunt/agent/host"
 	"shunt/agent/model"
+	"shunt/agent/neutron"
 	"shunt/agent/ovs"
 	"shunt/agent/router"
 )
@@ -93,12 +95,16 @@ func (c Checker) haPrograms(settings model.HASettings, routers []admin.Router) {
 
 func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings) {
 	const subject = "routers"
-	var refused, failed, partial, slow grouped
+	var unread, refused, failed, partial, slow grouped
 	built, fast := 0, 0
 	for _, r := range routers {
 		switch id := string(r.ID); r.State {
 		case admin.RouterRefused:
-			refused.add(r.Error, id)
+			if strings.Contains(r.Error, neutron.ErrBoundElsewhere.Error()) {
+				unread.add("not checked: "+r.Error, id)
+			} else {
+				refused.add(r.Error, id)
+			}
 		case admin.RouterFailed:
 			failed.add(r.Error, id)
 		default:
@@ -114,6 +120,9 @@ func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings
 		}
 	}
 	c.pass(subject, fmt.Sprintf("%d of %d routers would be built", built, len(routers)))
+	for _, line := range unread.lines() {
+		c.warn(subject, line, "look at shunt status once the agent runs")
+	}
 	for _, line := range refused.lines() {
 		c.fail(subject, line, "correct the router; until then the agent leaves what the node has of it alone")
 	}

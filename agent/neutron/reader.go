@@ -92,7 +92,8 @@ func (r *Reader) Ports(ctx context.Context, node model.SwitchSettings, ids []mod
 	return update, nil
 }
 
-var errBoundElsewhere = errors.New("not all of its ports are bound to this node, as with an HA, distributed or moved router, " +
+// ErrBoundElsewhere is why Routers leaves a router unread. It says nothing against the router.
+var ErrBoundElsewhere = errors.New("not all of its ports are bound to this node, as with an HA, distributed or moved router, " +
 	"and asking the server for it would bind them")
 
 // Routers returns those of the given routers that are scheduled to the node. It cannot list the node's routers,
@@ -110,7 +111,7 @@ func (r *Reader) Routers(ctx context.Context, node model.RouterSettings, ids []m
 		var settled []model.RouterID
 		for _, id := range chunk {
 			if unsettled[id] {
-				routers = append(routers, &model.Router{ID: id, Invalid: errBoundElsewhere})
+				routers = append(routers, &model.Router{ID: id, Invalid: ErrBoundElsewhere})
 			} else {
 				settled = append(settled, id)
 			}
