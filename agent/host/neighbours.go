@@ -3,6 +3,7 @@ package host
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -35,14 +36,19 @@ func (p *pass) applyNeighbours(link netlink.Link, want []model.Neighbour) error 
 		return &netlink.Neigh{LinkIndex: link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: n.Address.AsSlice(), HardwareAddr: n.MAC[:]}
 	}
 	var errs []error
-	for _, n := range missingFrom(want, have) {
-		if err := p.ns.netlink.NeighDel(entry(n)); err != nil && !errors.Is(err, unix.ENOENT) {
-			errs = append(errs, fmt.Errorf("remove neighbour %s: %w", n.Address, err))
-		}
-	}
+	set := map[netip.Addr]bool{}
 	for _, n := range missingFrom(have, want) {
+		set[n.Address] = true
 		if err := p.ns.netlink.NeighSet(entry(n)); err != nil {
 			errs = append(errs, fmt.Errorf("add neighbour %s: %w", n.Address, err))
+		}
+	}
+	for _, n := range missingFrom(want, have) {
+		if set[n.Address] {
+			continue // It has been replaced, with no moment without an entry.
+		}
+		if err := p.ns.netlink.NeighDel(entry(n)); err != nil && !errors.Is(err, unix.ENOENT) {
+			errs = append(errs, fmt.Errorf("remove neighbour %s: %w", n.Address, err))
 		}
 	}
 	return errors.Join(errs...)
