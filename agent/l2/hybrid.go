@@ -272,10 +272,10 @@ func (a *Agent) compileIPSets(old iptables.Sets) iptables.Sets {
 	return sets
 }
 
-// writeHybrid brings rules, ipsets and connections into line with the plan.
+// writeHybrid brings rules and ipsets into line with the plan.
 func (a *Agent) writeHybrid(ctx context.Context) error {
 	f := &a.hybrid
-	if f.want == nil || f.have == f.want && len(f.unreviewed)+len(f.zones.released) == 0 {
+	if f.want == nil || f.have == f.want {
 		return nil
 	}
 	if err := host.WriteFirewall(ctx, f.have, f.want); err != nil {
@@ -283,7 +283,12 @@ func (a *Agent) writeHybrid(ctx context.Context) error {
 		return fmt.Errorf("write the firewall: %w", err)
 	}
 	f.have = f.want
+	return nil
+}
 
+// reviewHybrid brings connections into line with the rules that have been written.
+func (a *Agent) reviewHybrid() error {
+	f := &a.hybrid
 	reviews := map[model.Zone]host.Review{}
 	for h := range f.unreviewed {
 		if h.spec != nil && h.spec.Tracked() {

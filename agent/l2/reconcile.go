@@ -106,6 +106,9 @@ func (a *Agent) write(ctx context.Context) (written bool, err error) {
 	if err := a.flush(ctx, a.flushAfter); err != nil {
 		return false, err
 	}
+	if err := a.reviewHybrid(); err != nil {
+		return false, err
+	}
 	a.revocations.written()
 	if outerErr == nil {
 		a.vlans.recycle()
