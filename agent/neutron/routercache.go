@@ -21,7 +21,7 @@ type distributedRouter struct {
 	current *model.Router
 	// latest is the one fetch whose answer may be kept, if any.
 	latest *routerFetch
-	// hosted says that the last answer had the router.
+	// hosted says that the agent has been given the router.
 	hosted bool
 	tables map[tableKey]*neighbourTable
 }
@@ -93,7 +93,10 @@ func (d *distributedRouters) finish(fetches map[model.RouterID]*routerFetch, ans
 	}
 	for id, fetch := range fetches {
 		switch r, router := d.routers[id], found[id]; {
-		case r == nil || r.latest != fetch:
+		case r == nil:
+		case r.latest != fetch:
+			// Otherwise two related routers could go on outdating each other's fetches.
+			r.hosted = r.hosted || router != nil
 		case router == nil || !router.Distributed && router.Invalid == nil:
 			delete(d.routers, id)
 		case router.Invalid != nil:

@@ -24,6 +24,7 @@ func (w *wireRouter) agentGateway() *wireRouterPort {
 }
 
 // addAgentGateway has the server create the node's port on the router's external network, if it lacks one.
+// A failure fails the fetch: the node may still be using a port that the server has lost.
 func (s *RouterSource) addAgentGateway(ctx context.Context, w *wireRouter) error {
 	if !w.Distributed || w.Gateway == nil || !reachesExternalNetworks(s.mode()) || w.agentGateway() != nil {
 		return nil
