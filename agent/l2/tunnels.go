@@ -67,7 +67,8 @@ func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
 	if tunnel.Type == model.NetworkGRE && tunnel.Peer.Is6() {
 		spec.Type, spec.Options["packet_type"] = "ip6gre", "legacy_l2"
 	}
-	if t.Checksum {
+	// The GRE device that OVS makes in the kernel drops every packet that has a checksum.
+	if t.Checksum && (tunnel.Type != model.NetworkGRE || a.settings.OVS.Datapath != model.KernelDatapath) {
 		spec.Options["csum"] = "true"
 	}
 	if t.TOS != "" {

@@ -71,7 +71,7 @@ igmp_snooping_enable = true
 		s.outerHeaders(map[model.NetworkType]outerHeader{
 			model.NetworkVXLAN:  {protocol: layers.IPProtocolUDP, port: 8472, checksum: true, dscp: 10},
 			model.NetworkGeneve: {protocol: layers.IPProtocolUDP, port: 6081, checksum: true, dscp: 10},
-			model.NetworkGRE:    {protocol: layers.IPProtocolGRE, checksum: true, dscp: 10},
+			model.NetworkGRE:    {protocol: layers.IPProtocolGRE, checksum: s.Datapath == model.UserspaceDatapath, dscp: 10},
 		})
 	})
 	s.step("IGMP snooping", (*switchLab).igmpSnooping)
