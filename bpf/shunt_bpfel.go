@@ -80,16 +80,18 @@ type ShuntFlow struct {
 			Slot       uint32
 			Generation uint32
 		}
-		Ifindex    uint32
-		Mtu        uint32
-		VlanTag    uint16
-		Rewrites   bool
-		Tunnelled  bool
-		Hops       uint8
-		Dscp       uint8
-		ByLearning bool
-		Moves      uint8
-		Rewrite    struct {
+		Ifindex        uint32
+		Mtu            uint16
+		VlanTag        uint16
+		Rewrites       bool
+		Tunnelled      bool
+		TunnelChecksum bool
+		Zero           uint8
+		Hops           uint8
+		Dscp           uint8
+		ByLearning     bool
+		Moves          uint8
+		Rewrite        struct {
 			_      structs.HostLayout
 			Router struct {
 				_          structs.HostLayout
@@ -218,9 +220,10 @@ type ShuntNode struct {
 	DvrMac          [6]uint8
 	Distributed     bool
 	UnderlayIpv6    bool
+	SumsTunnels     bool
 	UplinkShared    bool
 	TcpAllowed      bool
-	_               [2]byte
+	_               [1]byte
 	ChangesFollowed uint32
 }
 

@@ -5,8 +5,6 @@ import (
 	"testing"
 
 	"github.com/gopacket/gopacket/layers"
-
-	"shunt/agent/model"
 )
 
 func TestTheSlowPathKeepsOfIPv6(t *testing.T) {
@@ -50,16 +48,11 @@ func TestEncapsulationOfEitherVersionInEither(t *testing.T) {
 		r := newRig(t, hook)
 		for _, ends := range [][3]endpoint{{here, peer, farPeer}, {here.v6(), peer.v6(), farPeer.v6()}} {
 			here, peer, farPeer := ends[0], ends[1], ends[2]
-			must(t, r.sw.SetUplink(Uplink{Ifindex: r.uplink, IP: here.ip, MAC: here.mac, Port: 4789}))
-			must(t, r.sw.SetPeer(peer.ip, true))
+			r.useUnderlay(here, peer)
 			must(t, r.sw.SetPeer(farPeer.ip, true))
-			must(t, r.sw.Renew(r.red.Exit.Slot))
-			r.red.Remotes = []model.RemotePort{{MAC: remote.mac, Peer: peer.ip}}
-			r.write(r.red)
 			for _, p := range []packet{remoteUDP, remoteUDP.v6()} {
 				r.misses(r.red1, p, "unconfirmed")
 				r.sent(r.uplink, p.through(tunnel{from: here, to: farPeer, vni: redVNI}))
-				r.sent(r.uplink, p.through(tunnel{from: here, to: peer, vni: redVNI, checksum: true}))
 				r.establish(r.red1, p, r.uplink, p.through(tunnel{from: here, to: peer, vni: redVNI, tos: 0x28}))
 
 				r.leaseInbound(p.reply().through(tunnel{from: peer, to: here, vni: redVNI}), r.red1, p.reply())
@@ -67,7 +60,6 @@ func TestEncapsulationOfEitherVersionInEither(t *testing.T) {
 					{from: farPeer, to: here, vni: redVNI},
 					{from: peer, to: endpoint{here.mac, farPeer.ip}, vni: redVNI},
 					{from: peer, to: here, vni: redVNI, tos: 3},
-					{from: peer, to: here, vni: redVNI, checksum: true},
 				} {
 					if r.receive(r.uplink, p.reply().through(other).bytes()) != nil {
 						t.Errorf("forwarded through %+v", other)

@@ -120,7 +120,7 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 	if err != nil {
 		return err
 	}
-	f.node.LeaseJiffies = uint32(settings.Lease / tick)
+	f.node.LeaseJiffies, f.node.SumsTunnels = uint32(settings.Lease/tick), f.hook == XDP
 	if err := errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}

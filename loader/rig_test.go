@@ -85,6 +85,15 @@ func newRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) *r
 	return r
 }
 
+// useUnderlay moves the node, and the peer that has red's remote port, to other addresses.
+func (r *rig) useUnderlay(here, peer endpoint) {
+	must(r.t, r.sw.SetUplink(Uplink{Ifindex: r.uplink, IP: here.ip, MAC: here.mac, Port: 4789}))
+	must(r.t, r.sw.SetPeer(peer.ip, true))
+	must(r.t, r.sw.Renew(r.red.Exit.Slot))
+	r.red.Remotes = []model.RemotePort{{MAC: remote.mac, Peer: peer.ip}}
+	r.write(r.red)
+}
+
 func (r *rig) attachment(device maps.Ifindex, mtu int) *maps.Attachment {
 	slot, err := r.sw.Allocate()
 	must(r.t, err)

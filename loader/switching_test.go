@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"bytes"
 	"net/netip"
 	"testing"
 
@@ -161,7 +162,6 @@ func TestEncapsulation(t *testing.T) {
 		r.misses(r.red1, remoteUDP, "unconfirmed")
 		r.sent(r.uplink, remoteUDP.through(tunnel{from: here, to: farPeer, vni: redVNI}))
 		r.sent(r.uplink, remoteUDP.through(tunnel{from: here, to: peer, vni: blueVNI}))
-		r.sent(r.uplink, remoteUDP.through(tunnel{from: here, to: peer, vni: redVNI, checksum: true}))
 
 		marked := tunnel{from: here, to: peer, vni: redVNI, tos: 0x28}
 		r.establish(r.red1, remoteUDP, r.uplink, remoteUDP.through(marked))
@@ -205,7 +205,7 @@ func TestDecapsulation(t *testing.T) {
 		"another address":    via(func(o *tunnel) { o.to.ip = farPeer.ip }),
 		"another MAC":        via(func(o *tunnel) { o.to.mac = farPeer.mac }),
 		"congestion":         via(func(o *tunnel) { o.tos = 3 }),
-		"a checksum":         via(func(o *tunnel) { o.checksum = true }),
+		"a bad UDP checksum": flip(41),
 		"a bad IP checksum":  flip(24),
 		"another UDP port":   flip(37),
 		"a bad UDP length":   flip(39),
@@ -221,6 +221,39 @@ func TestDecapsulation(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestOnlyXDPHandlesATunnelsChecksum(t *testing.T) {
+	for _, ends := range [][2]endpoint{{here, peer}, {here.v6(), peer.v6()}} {
+		out, in := tunnel{from: ends[0], to: ends[1], vni: redVNI, checksum: true}, tunnel{from: ends[1], to: ends[0], vni: redVNI, checksum: true}
+		r := newRig(t, XDP)
+		r.useUnderlay(ends[0], ends[1])
+		r.establish(r.red1, remoteUDP, r.uplink, remoteUDP.through(out))
+		r.establish(r.uplink, remoteUDP.reply().through(in), r.red1, remoteUDP.reply())
+		// Some are padded, some odd, and some end with a chunk of the sum.
+		for size := 1; size <= tenantMTU-28; size += 1 + size/16 {
+			p := remoteUDP.with(func(p *packet) { p.size = size })
+			if got := r.receive(r.red1, p.bytes()); !bytes.Equal(got, p.through(out).bytes()) {
+				t.Fatalf("%d bytes went out as\n%x", size, got)
+			}
+			frame := p.reply().through(in).bytes()
+			if got := r.receive(r.uplink, frame); !bytes.Equal(got, p.reply().bytes()) {
+				t.Fatalf("%d bytes came in as\n%x", size, got)
+			}
+			frame[len(frame)-1]++
+			r.frameMisses(r.uplink, frame, "malformed")
+		}
+
+		r = newRig(t, TC)
+		r.useUnderlay(ends[0], ends[1])
+		r.misses(r.red1, remoteUDP, "unconfirmed")
+		r.sent(r.uplink, remoteUDP.through(out))
+		r.misses(r.red1, remoteUDP, "unconfirmed")
+		r.leaseInbound(remoteUDP.reply().through(tunnel{from: in.from, to: in.to, vni: redVNI}), r.red1, remoteUDP.reply())
+		if r.receive(r.uplink, remoteUDP.reply().through(in).bytes()) != nil {
+			t.Error("TC forwarded a packet whose checksum it cannot verify")
+		}
 	}
 }
 

@@ -219,10 +219,8 @@ func (f *accelerator) surveyUplink(s *survey, interfaces []ovs.Interface) error 
 	switch {
 	case s.copying[a.tunnel.name] != "":
 		return errors.New(s.copying[a.tunnel.name])
-	case tunnels.Checksum:
+	case tunnels.Checksum && a.settings.OVS.Datapath == model.KernelDatapath:
 		return errors.New("tunnel_csum is set")
-	case tunnels.LocalIP.Is6() && a.settings.OVS.Datapath == model.UserspaceDatapath:
-		return errors.New("the userspace datapath gives every tunnel over IPv6 a checksum")
 	case host.UnderIPsec(tunnels.LocalIP):
 		return errors.New("the underlay is under IPsec")
 	}

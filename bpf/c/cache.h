@@ -22,10 +22,12 @@ struct plan {
 	struct ticket input;
 	struct ticket output;
 	__u32 ifindex;
-	__u32 mtu;
+	__u16 mtu;
 	__u16 vlan_tag;
 	bool rewrites;
 	bool tunnelled;
+	bool tunnel_checksum;
+	__u8 zero;
 	/* The number of namespaces that route the flow. */
 	__u8 hops;
 	__u8 dscp;

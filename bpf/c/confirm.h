@@ -3,6 +3,7 @@
 #pragma once
 
 #include "note.h"
+#include "tunnelsum.h"
 
 /* Says whether the sent packet has the MACs that were predicted. A router chooses the destination itself. */
 INLINE bool macs_as_predicted(const struct node *node, const struct prediction *prediction,
@@ -45,7 +46,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 		return;
 	expect(&seen, output->network, packet);
 	plan->output.slot = output->slot;
-	plan->mtu = output->mtu;
+	plan->mtu = MIN(output->mtu, plan->tunnel_checksum ? MAX_SUMMED_MTU : 0xffff);
 
 	note = note_read(node, &seen, now, &prediction);
 	if (!note || !macs_as_predicted(node, &prediction, sent, device))

@@ -15,7 +15,7 @@
 	X(protocol)	       /* neither TCP nor UDP */                                           \
 	X(service_port)	       /* DHCP, or a protocol that conntrack has to read */                \
 	X(tcp_control)	       /* SYN, FIN, RST, or no ACK */                                      \
-	X(tunnel_header)       /* an outer checksum, congestion mark or unknown flag */            \
+	X(tunnel_header)       /* an outer congestion mark or an unknown flag */                   \
 	X(oversize)                                                                                \
 	X(ttl)                                                                                     \
 	X(no_headroom)	       /* the kernel would not resize the packet */                        \

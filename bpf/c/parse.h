@@ -55,6 +55,7 @@ struct packet {
 	__u8 ttl;
 	__u8 ecn;
 	__u8 outer_ecn;
+	bool outer_checksum;
 	__u8 tcp_flags;
 };
 

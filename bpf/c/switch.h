@@ -19,6 +19,8 @@ struct node {
 	__u8 dvr_mac[6];
 	bool distributed;
 	bool underlay_ipv6;
+	/* The input hook can give a tunnel's packets a checksum. */
+	bool sums_tunnels;
 	/* The uplink carries flat or VLAN networks as well. */
 	bool uplink_shared;
 	bool tcp_allowed;

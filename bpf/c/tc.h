@@ -150,14 +150,15 @@ int shunt_port(struct __sk_buff *skb)
 
 /*
  * On the uplink, a short cut for VXLAN packets that have a lease. All others go up the IP stack to shunt_tunnel,
- * which counts and predicts them. So do GSO packets: TCP loses segments if bpf_skb_adjust_room strips their header.
+ * which counts and predicts them. So do those with a checksum to verify, and GSO packets: TCP loses segments if
+ * bpf_skb_adjust_room strips their header.
  */
 INLINE int input_vxlan(struct __sk_buff *skb, const struct node *node, struct packet *packet)
 {
 	struct flow *flow;
 	struct plan plan;
 
-	if (!switched_on() || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet))
+	if (!switched_on() || packet->outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet))
 		return TC_PASS;
 	if (!look_up(node, packet, &flow, &plan) && !skb->gso_size && !flow->in_stack && ecn_survives(packet) &&
 	    resize_skb(skb, &plan, packet)) {
@@ -247,6 +248,9 @@ INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, s
 		outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, packet, &plan->tunnel);
 		if (outcome != NOT_VXLAN) {
 			plan->tunnelled = true;
+			plan->tunnel_checksum = packet->outer_checksum;
+			if (plan->tunnel_checksum && !node->sums_tunnels)
+				return MISS_tunnel_header;
 			return outcome ?: parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet);
 		}
 		if (!node->uplink_shared)

@@ -42,11 +42,12 @@ INLINE enum outcome parse_vxlan_header(const struct vxlan_header *header, __u32 
 {
 	__u32 vni = bpf_ntohl(header->vni);
 
-	if (header->udp.check || header->flags != bpf_htonl(VXLAN_FLAGS_VNI) || vni & 0xff)
+	if (header->flags != bpf_htonl(VXLAN_FLAGS_VNI) || vni & 0xff)
 		return MISS_tunnel_header;
 	if (!sent && bpf_ntohs(header->udp.len) != length)
 		return MISS_malformed;
 	packet->key.input.segment = vni >> 8;
+	packet->outer_checksum = header->udp.check;
 	if (sent) {
 		sent->vni = vni >> 8;
 		sent->source_port = bpf_ntohs(header->udp.source);

@@ -7,6 +7,7 @@
 
 #include "input.h"
 #include "rewrite.h"
+#include "tunnelsum.h"
 
 INLINE struct frame frame_of_xdp(const struct xdp_md *xdp)
 {
@@ -51,6 +52,8 @@ INLINE int forward_xdp(struct xdp_md *xdp, const struct plan *plan, struct packe
 		if (difference && !update_transport_checksum(&frame, ip, difference))
 			return XDP_ABORTED;
 	}
+	if (plan->tunnel_checksum)
+		write_tunnel_sum(xdp, &frame, plan->tunnel.ipv6);
 	return bpf_redirect(plan->ifindex, 0);
 }
 
@@ -82,6 +85,8 @@ int shunt_xdp(struct xdp_md *xdp)
 	} else if (outcome == NOT_VXLAN) {
 		packet.key.input.ifindex = xdp->ingress_ifindex;
 		outcome = parse_frame(&frame, 0, &packet);
+	} else if (!outcome && packet.outer_checksum && tunnel_sum(xdp, node->underlay_ipv6) != 0xffff) {
+		outcome = MISS_malformed;
 	} else if (!outcome) {
 		outcome = parse_tunnelled(&frame, node, &packet);
 	}

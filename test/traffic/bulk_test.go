@@ -47,7 +47,8 @@ func (c cloud) ignoreStalls(vm *lab.VM) {
 	}
 }
 
-func (c cloud) bulkTransfer(f *flow, server string) {
+// bulkTransfer is given a VM at which the data must pass in packets larger than its MTU.
+func (c cloud) bulkTransfer(f *flow, unsegmentedAt string) {
 	hitsBefore, missesBefore, err := c.Counters(c.deadline())
 	c.must(err)
 	size, err := transfer(f)
@@ -66,10 +67,11 @@ func (c cloud) bulkTransfer(f *flow, server string) {
 		if repeated != 0 {
 			c.Errorf("%d segments were sent again", repeated)
 		}
-		link, err := c.VM(server).Link(lab.GuestNIC)
+		link, err := c.VM(unsegmentedAt).Link(lab.GuestNIC)
 		c.must(err)
-		if stats := link.Attrs().Statistics; stats.RxBytes/stats.RxPackets <= uint64(link.Attrs().MTU) {
-			c.Errorf("%d bytes arrived in %d packets, so segmentation offload was not in use", stats.RxBytes, stats.RxPackets)
+		stats := link.Attrs().Statistics
+		if max(stats.RxBytes/stats.RxPackets, stats.TxBytes/stats.TxPackets) <= uint64(link.Attrs().MTU) {
+			c.Errorf("%s has the counters %+v, so segmentation offload was not in use", unsegmentedAt, stats)
 		}
 	}
 }

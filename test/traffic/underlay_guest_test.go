@@ -15,7 +15,8 @@ func TestTaggedAndBondedUnderlay(t *testing.T) {
 	}})
 	c.ignoreStalls(c.VM("client"))
 	c.step("both versions of IP take the fast path", cloud.acrossTheTunnel)
-	c.step("in bulk", func(c cloud) { c.bulkTransfer(c.open("tcp", "far"), "far") })
+	// A bond of Linux 6.1 segments tagged tunnel packets itself.
+	c.step("in bulk", func(c cloud) { c.bulkTransfer(c.open("tcp", "far"), "client") })
 	c.step("a connection outlives the bond's active leg", func(c cloud) {
 		f := c.open("tcp", "far")
 		c.wantFast(f)

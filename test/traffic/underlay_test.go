@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"shunt/agent/model"
 	"shunt/agent/topology"
 	"shunt/lab"
 )
@@ -17,24 +16,11 @@ func TestIPv6Underlay(t *testing.T) {
 		"type: vxlan, vni: 200", "type: vlan, physical_network: external, vlan: 200").Replace(cloudTopology + redPorts)
 	c := deployCloud(t, text, lab.Options{Underlays: map[string]lab.Underlay{"node2": {InternalPort: true}}})
 	c.ignoreStalls(c.VM("client"))
-	server := "far"
-	if c.Datapath == model.KernelDatapath {
-		c.step("both versions of IP take the fast path", cloud.acrossTheTunnel)
-		c.step("IPv4 in bulk", func(c cloud) { c.bulkTransfer(c.open("tcp", "far"), "far") })
-		c.step("IPv6 in bulk", func(c cloud) { c.bulkTransfer(c.open6("tcp", "far"), "far") })
-	} else {
-		server = "near"
-		c.step("the tunnel's checksum keeps it on OVS", cloud.checksummedTunnel)
-	}
+	c.step("both versions of IP take the fast path", cloud.acrossTheTunnel)
+	c.step("IPv4 in bulk", func(c cloud) { c.bulkTransfer(c.open("tcp", "far"), "far") })
+	c.step("IPv6 in bulk", func(c cloud) { c.bulkTransfer(c.open6("tcp", "far"), "far") })
 	c.step("a VLAN network beside it takes the fast path", cloud.acrossTheVLAN)
-	c.step("a deleted rule stops IPv6", func(c cloud) { c.ipv6Revoked(server) })
-}
-
-func (c cloud) checksummedTunnel() {
-	c.wantSlow(c.open("tcp", "far"), c.open6("udp", "far"))
-	if limits := c.status(c.Member("node1")).FastPath.Limits; !strings.Contains(strings.Join(limits, "; "), "checksum") {
-		c.Errorf("status has the limits %q", limits)
-	}
+	c.step("a deleted rule stops IPv6", cloud.ipv6Revoked)
 }
 
 func (c cloud) acrossTheTunnel() {
@@ -47,13 +33,13 @@ func (c cloud) acrossTheVLAN() {
 	}
 }
 
-func (c cloud) ipv6Revoked(server string) {
-	f := c.open6("udp", server)
+func (c cloud) ipv6Revoked() {
+	f := c.open6("udp", "far")
 	c.wantFast(f)
 	c.edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
 	_, err := f.send(f.client)
 	c.must(err)
-	c.barrier(c.VM("client"), c.VM(server))
+	c.barrier(c.VM("client"), c.VM("far"))
 	if got := c.pending(f.server); got != nil {
 		c.Errorf("%s got %q", f.name, got)
 	}
