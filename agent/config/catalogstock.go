@@ -82,7 +82,7 @@ var brokerOptions = []group{
 		{"ssl_version", text, "", noEffect, "TLS 1.2 or later is negotiated"},
 		{"ssl_enforce_fips_mode", boolean, "false", noEffect, "Set `GODEBUG=fips140=on` in the environment"},
 		{"rabbit_ha_queues", boolean, "false", noEffect, "RabbitMQ mirrors queues by policy"},
-		{"kombu_compression", text, none, noEffect, "Shunt reads `gzip` and `bz2`, and sends plain text"},
+		{"kombu_compression", text, none, noEffect, "Shunt reads `gzip` and `bzip2`, and sends plain text"},
 		{"enable_cancel_on_failover", boolean, "false", noEffect, ""},
 		{"direct_mandatory_flag", boolean, "true", noEffect, ""},
 		{"kombu_missing_consumer_retry_timeout", integer, "60", noEffect, ""},

@@ -27,14 +27,16 @@ func (c *Config) Values() ([]Value, error) {
 	r := c.reader()
 	r.query = r.queryOptions()
 	var values []Value
-	for k, d := range definitions {
-		from := r
-		if d.support == noEffect {
-			// What does not stop an agent does not stop this.
-			from = &reader{config: c, query: r.query}
+	for _, group := range catalog {
+		for _, d := range group.options {
+			from := r
+			if d.support == noEffect {
+				// What does not stop an agent does not stop this.
+				from = &reader{config: c, query: r.query}
+			}
+			o := from.option(group.section, d.name)
+			values = append(values, Value{strings.ToLower(group.section), d.name, o.shown(d), o.origin, d.support == noEffect})
 		}
-		o := from.option(k.section, k.name)
-		values = append(values, Value{strings.ToLower(k.section), k.name, o.shown(d), o.origin, d.support == noEffect})
 	}
 	slices.SortFunc(values, func(a, b Value) int {
 		return cmp.Or(cmp.Compare(a.Section, b.Section), cmp.Compare(a.Name, b.Name))

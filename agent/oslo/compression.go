@@ -21,7 +21,7 @@ func inflate(delivery amqp.Delivery, limit int) (body []byte, err error) {
 	case "application/x-bz2":
 		reader = bzip2.NewReader(reader)
 	default:
-		return nil, fmt.Errorf("compression %.64q is not supported; set the sender's kombu_compression to gzip or bz2", method)
+		return nil, fmt.Errorf("compression %.64q is not supported; set the sender's kombu_compression to gzip or bzip2", method)
 	}
 	if err == nil {
 		body, err = io.ReadAll(io.LimitReader(reader, int64(limit)+1))

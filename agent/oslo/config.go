@@ -19,6 +19,8 @@ type Config struct {
 	TransportURL string
 	// Exchange is control_exchange.
 	Exchange string
+	// ServerTopic, if set, is one that the server listens on. Fanout exchanges are durable only if that topic's is.
+	ServerTopic string
 	// Name tells this client from others in the broker's list of connections.
 	Name string
 	// HeartbeatTimeout is how long a silent broker is waited for.

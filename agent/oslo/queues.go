@@ -49,18 +49,27 @@ const (
 	matchFanouts = "rabbit_transient_quorum_queue and rabbit_transient_queues_ttl must equal the other agents'"
 )
 
+// try gives requests a channel of their own, since a refusal closes it.
+func (s *session) try(requests func(*amqp.Channel) error) error {
+	channel, err := s.amqp.Channel()
+	if err != nil {
+		return err
+	}
+	defer channel.Close()
+	return requests(channel)
+}
+
+func refused(err error, code int) bool {
+	refusal, ok := errors.AsType[*amqp.Error](err)
+	return ok && refusal.Code == code
+}
+
 // declareExchange reports whether the exchange is durable. Like oslo.messaging after Zed, it makes do with one that
 // should be but is not: that is what a cloud has between turning durability on and emptying the broker.
 func (s *session) declareExchange(name, kind string, durable, autoDelete bool) (bool, error) {
 	if durable {
-		// A refusal closes the channel that it comes on.
-		trial, err := s.amqp.Channel()
-		if err != nil {
-			return false, err
-		}
-		defer trial.Close()
-		err = trial.ExchangeDeclare(name, kind, true, autoDelete, false, false, nil)
-		if refusal, ok := errors.AsType[*amqp.Error](err); !ok || refusal.Code != amqp.PreconditionFailed {
+		err := s.try(func(c *amqp.Channel) error { return c.ExchangeDeclare(name, kind, true, autoDelete, false, false, nil) })
+		if !refused(err, amqp.PreconditionFailed) {
 			return true, err
 		}
 	}
@@ -74,8 +83,31 @@ func (s *session) declareTopicExchange() (durable bool, err error) {
 
 func (s *session) declareFanout(topic string) (string, error) {
 	name := topic + "_fanout"
-	_, err := s.declareExchange(name, amqp.ExchangeFanout, s.config.Queues.TransientQuorum, true)
+	_, err := s.declareExchange(name, amqp.ExchangeFanout, s.durableFanouts, true)
 	return name, err
+}
+
+// chooseFanoutDurability follows the server's own fanout, if it has one yet. A server that is too old to know the
+// option could not send to a durable exchange, and no agent would hear from it any more.
+func (s *session) chooseFanoutDurability() error {
+	if s.durableFanouts = s.config.Queues.TransientQuorum; !s.durableFanouts || s.config.ServerTopic == "" {
+		return nil
+	}
+	name := s.config.ServerTopic + "_fanout"
+	err := s.try(func(c *amqp.Channel) error {
+		if err := c.ExchangeDeclarePassive(name, amqp.ExchangeFanout, true, true, false, false, nil); err != nil {
+			return err
+		}
+		return c.ExchangeDeclare(name, amqp.ExchangeFanout, true, true, false, false, nil)
+	})
+	switch {
+	case refused(err, amqp.PreconditionFailed):
+		s.log.Warn("the server does not use rabbit_transient_quorum_queue; turn it off for this agent too")
+		s.durableFanouts = false
+	case err != nil && !refused(err, amqp.NotFound):
+		return fmt.Errorf("look at exchange %s: %w", name, err)
+	}
+	return nil
 }
 
 // declareQueues declares every queue and starts to read it.
@@ -83,6 +115,9 @@ func (s *session) declareQueues() error {
 	durable, err := s.declareTopicExchange()
 	if err != nil {
 		return fmt.Errorf("declare exchange %s (%s): %w", s.config.Exchange, matchTopics, err)
+	}
+	if err := s.chooseFanoutDurability(); err != nil {
+		return err
 	}
 	if s.replyQueue, err = s.declareOwn("reply"); err == nil {
 		err = s.consume(s.replyQueue, nil, s.receiveReply)

@@ -19,14 +19,15 @@ const (
 // session is one TCP connection to one broker. Any error on it ends it, so there is one way to recover.
 type session struct {
 	*Conn
-	ctx        context.Context
-	end        context.CancelCauseFunc
-	socket     net.Conn
-	amqp       *amqp.Connection
-	channel    *amqp.Channel
-	replyQueue string
-	readers    sync.WaitGroup
-	calls      sync.Map // message id to chan outcome
+	ctx            context.Context
+	end            context.CancelCauseFunc
+	socket         net.Conn
+	amqp           *amqp.Connection
+	channel        *amqp.Channel
+	replyQueue     string
+	durableFanouts bool
+	readers        sync.WaitGroup
+	calls          sync.Map // message id to chan outcome
 }
 
 func (c *Conn) dial(ctx context.Context, b broker) (*session, error) {

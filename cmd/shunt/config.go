@@ -55,6 +55,9 @@ func runConfig(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
+	for _, warning := range p.config.Warnings() {
+		fmt.Fprintln(c.App.ErrWriter, "Warning:", warning)
+	}
 	if c.Bool("json") {
 		sections := map[string]map[string]any{}
 		for _, v := range values {
@@ -68,10 +71,10 @@ func runConfig(c *cli.Context) error {
 	if !c.Bool("all") {
 		values = slices.DeleteFunc(values, func(v config.Value) bool { return v.Origin == "" })
 	}
-	return printValues(c.App.Writer, values, p.config.Warnings())
+	return printValues(c.App.Writer, values)
 }
 
-func printValues(out io.Writer, values []config.Value, warnings []string) error {
+func printValues(out io.Writer, values []config.Value) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	if len(values) == 0 {
 		fmt.Fprintln(w, "No option is set; --all lists the defaults.")
@@ -91,9 +94,6 @@ func printValues(out io.Writer, values []config.Value, warnings []string) error 
 			origin += " (without effect here)"
 		}
 		fmt.Fprintf(w, "  %s\t%s\t%s\n", v.Name, bytes.TrimSpace(text.Bytes()), origin)
-	}
-	for _, warning := range warnings {
-		fmt.Fprintln(w, "Warning:", warning)
 	}
 	return w.Flush()
 }

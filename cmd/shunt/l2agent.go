@@ -54,8 +54,8 @@ func runL2Agent(c *cli.Context, p *process) error {
 	group, ctx := errgroup.WithContext(c.Context)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
 	go p.serveMetrics(ctx, port, admin.L2, agent, agent.Metrics())
-	group.Go(func() error { return agent.Run(ctx) })
 	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
+	group.Go(func() error { return agent.Run(ctx) })
 	return group.Wait()
 }
 

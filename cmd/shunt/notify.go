@@ -3,7 +3,9 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
+	"net"
 	"os"
 	"strings"
 	"time"
@@ -23,12 +25,23 @@ const (
 )
 
 // notifySystemd has group keep systemd informed until ctx ends. Outside a unit it does nothing.
+//
+// It must come before the agent starts any daemon: keepalived and haproxy would speak in the agent's name if they
+// inherited systemd's variables.
 func notifySystemd(ctx context.Context, group *errgroup.Group, log *slog.Logger, status func() admin.Status, alive func() error) {
-	if os.Getenv("NOTIFY_SOCKET") == "" {
+	socket := os.Getenv("NOTIFY_SOCKET")
+	if socket == "" {
 		return
 	}
+	_ = os.Unsetenv("NOTIFY_SOCKET") // That fails only on Windows.
+	limit, limitErr := daemon.SdWatchdogEnabled(true)
 	notify := func(state string) {
-		if _, err := daemon.SdNotify(false, state); err != nil {
+		conn, err := net.Dial("unixgram", socket)
+		if err == nil {
+			defer conn.Close()
+			_, err = io.WriteString(conn, state)
+		}
+		if err != nil {
 			log.Warn("cannot notify systemd", "error", err)
 		}
 	}
@@ -37,9 +50,8 @@ func notifySystemd(ctx context.Context, group *errgroup.Group, log *slog.Logger,
 		return nil
 	})
 	group.Go(func() error {
-		limit, err := daemon.SdWatchdogEnabled(false)
-		if err != nil {
-			return fmt.Errorf("read systemd's watchdog settings: %w", err)
+		if limitErr != nil {
+			return fmt.Errorf("read systemd's watchdog settings: %w", limitErr)
 		}
 		feedWatchdog(ctx, notify, limit, alive, log)
 		return nil

@@ -12,6 +12,7 @@ func (p *process) serverSettings() (neutron.Settings, error) {
 		Broker: oslo.Config{
 			TransportURL:     string(rpc.TransportURL),
 			Exchange:         rpc.Exchange,
+			ServerTopic:      "q-plugin",
 			HeartbeatTimeout: rpc.HeartbeatTimeout,
 			Prefetch:         rpc.Prefetch,
 			CertificateLogin: rpc.CertificateLogin,

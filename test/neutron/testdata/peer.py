@@ -2,6 +2,7 @@
 
 peer.py CONFIG serve TOPIC SERVER         serves until it is killed
 peer.py CONFIG call TOPIC SERVER METHOD   prints the result, or the exception's class and text
+peer.py CONFIG fanout TOPIC "" TEXT       has every server of the topic echo the text
 """
 import os
 import sys
@@ -29,6 +30,9 @@ if verb == "serve":
     oslo_messaging.get_rpc_server(transport, target, [Endpoint()], executor="threading").start()
     print("serving", flush=True)
     threading.Event().wait()
+if verb == "fanout":
+    oslo_messaging.RPCClient(transport, target, retry=0).prepare(fanout=True).cast({}, "echo", text=method[0])
+    os._exit(0)
 try:
     print(oslo_messaging.RPCClient(transport, target).call({}, method[0]))
 except Exception as error:
