@@ -23,17 +23,20 @@ var distributedJourneys = []journey{
 	{"port range", "client", "near", "--from client --to 10.1.0.12 --proto udp --port 4050", udpOut + udpIn, "port near", true},
 	{"to a trunk", "client", "parent", "--from client --to 10.1.0.13 --proto udp --port 4000", udpOut + "ingress destination", "port parent", false},
 	{"from a trunk", "parent", "near", "--from parent --to 10.1.0.12 --proto udp --port 4001", "egress " + udpIn, "port near", false},
+	{"GRE", "gre1", "gre2", "--from gre1 --to 10.4.0.12 --proto udp --port 4000", anyOut + "tunnel|" + udpIn, "port gre2", false},
+	{"Geneve", "geneve1", "geneve2", "--from geneve1 --to 10.5.0.12 --proto udp --port 4000", anyOut + "tunnel|" + udpIn, "port geneve2", false},
 	{"east-west", "client", "routed", "--from client --to 10.2.0.11 --proto udp --port 4002", udpOut + routedOnce + udpIn, "port routed", true},
 	{"east-west across nodes", "client", "far", "--from client --to 10.2.0.12 --proto udp --port 4003", udpOut + routedOnce + "tunnel|" + udpIn, "port far", true},
 	{"to a floating IP", "outside", "near", "--from 203.0.113.1 --to 203.0.113.12 --proto udp --port 4004", routedOnce + "router nat router " + udpIn, "port near", true},
 	{"from a floating IP", "near", "outside", "--from near --to 203.0.113.1 --proto udp --port 53", anyOut + routedOnce + "nat " + routedOnce + "physical", "physical network external", true},
-	{"central SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + routedOnce + "tunnel|" + routedOnce + "nat physical", "physical network external", true},
+	{"central SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + routedOnce + "tunnel|" + routedOnce + "nat physical", "physical network external", false},
 }
 
 func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 	cluster := labtest.Deploy(t, distributedTopology, lab.Options{
 		Accelerate: true, L2Population: true, Firewall: model.HybridFirewall,
-		Config: "[DEFAULT]\nagent_mode = dvr_snat\nha_vrrp_advert_int = 1\n[agent]\nenable_distributed_routing = true",
+		TunnelTypes: []model.NetworkType{model.NetworkVXLAN, model.NetworkGRE, model.NetworkGeneve},
+		Config:      "[DEFAULT]\nagent_mode = dvr_snat\nha_vrrp_advert_int = 1\n[agent]\nenable_distributed_routing = true",
 	})
 	c := &cloud{cluster, cluster.Member("node1"), map[string]*lab.Namespace{"outside": cluster.Outside}, map[string]*inbox{}}
 	for _, port := range c.Topology.Ports {
@@ -46,6 +49,8 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 	}
 	await(t, func() error { return c.AwaitFastPath(t.Context(), true) })
 	for _, j := range distributedJourneys {
+		// The userspace datapath gives tunnels over IPv6 a checksum, which keeps them slow.
+		j.fast = j.fast && (c.Datapath == model.KernelDatapath || !strings.Contains(j.path, "tunnel"))
 		t.Run(j.name, func(t *testing.T) { c.testAllowed(t, j) })
 	}
 	t.Run("subport", func(t *testing.T) { c.expect(t, "delivered", "port child", "--from routed --to 10.2.0.13 --port 443") })

@@ -75,6 +75,10 @@ func (p *passage) forward(ctx context.Context, way host.Way) (frame, error) {
 	} else {
 		p.step(step, "routed to %s by %s", way.NextHop, way.Leg.Name)
 	}
+	// A distributed router sends what needs SNAT back into the sender's network, by a rule that the prediction lacks.
+	if out, _ := p.wired(port.ID); out.Port != nil && out.Distributed() && way.Leg.Name == p.state.In && way.NextHop != p.packet.Destination {
+		p.slow = "it is passed on to the router's central part"
+	}
 	p.state.Out = way.Leg.Name
 	if !p.passes("FORWARD", "mangle", "filter") {
 		return frame{}, nil
