@@ -21,6 +21,7 @@ const (
 	addressGroupResource   resourceType = "AddressGroup"
 	portForwardingResource resourceType = "PortForwarding"
 	qosPolicyResource      resourceType = "QosPolicy"
+	networkResource        resourceType = "Network"
 	subnetResource         resourceType = "Subnet"
 	trunkResource          resourceType = "Trunk"
 	subportResource        resourceType = "SubPort"

@@ -19,12 +19,16 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 	endpoints := []oslo.Endpoint{
 		s.tunnelEndpoint("update", func(tunnel model.Tunnel) { s.tunnels.add(tunnel, s.cache.tick()) }),
 		s.tunnelEndpoint("delete", s.tunnels.remove),
-		// No port is pushed when its network's VLAN or QoS policy changes.
-		networkEndpoint(host, func(ctx context.Context, id string) error {
-			s.post(ctx, func() { s.view.networkChanged(model.NetworkID(id), requestID(ctx)) })
-			return nil
-		}),
 	}
+	// No port is pushed when its network's VLAN or QoS policy changes.
+	endpoints = append(endpoints, pushEndpoints(networkResource, host, func(ctx context.Context, p push) error {
+		s.post(ctx, func() {
+			for _, o := range p.Objects {
+				s.view.networkChanged(model.NetworkID(o.id), requestID(ctx))
+			}
+		})
+		return nil
+	})...)
 	resources := []resourceType{portResource}
 	if s.view.firewall {
 		resources = append(resources, groupResource, ruleResource, addressGroupResource)

@@ -19,6 +19,7 @@ var zedVersions = map[resourceType]string{
 	addressGroupResource:   "1.2",
 	portForwardingResource: "1.3",
 	qosPolicyResource:      "1.10",
+	networkResource:        "1.1",
 	subnetResource:         "1.1",
 	trunkResource:          "1.1",
 	subportResource:        "1.0",
@@ -27,16 +28,16 @@ var zedVersions = map[resourceType]string{
 	"ConntrackHelper":      "1.0",
 	"LocalIPAssociation":   "1.0",
 	"Log":                  "1.0",
-	"Network":              "1.1",
 }
 
 // laterVersions came after Zed, and only add fields that the agents have no use for. A server takes up to a minute to
 // heed a heartbeat, and never heeds that of a disabled agent. Its own version is then all that it pushes.
 var laterVersions = map[resourceType][]string{
-	portResource:   {"1.8", "1.9", "1.10", "1.11"},
-	groupResource:  {"1.6"},
-	ruleResource:   {"1.3"},
-	subnetResource: {"1.2"},
+	portResource:    {"1.8", "1.9", "1.10", "1.11"},
+	groupResource:   {"1.6"},
+	ruleResource:    {"1.3"},
+	networkResource: {"1.2", "1.3"},
+	subnetResource:  {"1.2"},
 }
 
 // pushEndpoints listens for every known version of a resource, so one change may be received more than once.
