@@ -4,6 +4,7 @@ package check
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"shunt/agent/model"
@@ -20,7 +21,7 @@ type fault struct {
 	// stage undoes its work in a cleanup.
 	stage func(node)
 	cause []string
-	// harmless says that the fault costs only speed, so that the command still exits with 0.
+	// harmless says that the fault is only a warning, so that the command still exits with 0.
 	harmless bool
 }
 
@@ -77,8 +78,13 @@ func testFaults(n node) {
 			cause: []string{`physical network "external" is not in bridge_mappings`},
 		},
 		{
-			name: "refused option", command: checkL2, stage: option("[securitygroup]\nfirewall_driver = iptables_hybrid"),
-			cause: []string{"extra.conf:2", "does not implement iptables_hybrid"},
+			name: "refused option", command: checkL2, stage: option("[securitygroup]\nfirewall_driver = vendor.Firewall"),
+			cause: []string{"extra.conf:2", "a firewall driver that Shunt implements"},
+		},
+		{
+			name: "ports plugged for another firewall", command: slices.Concat(checkL2, []string{"--diff"}), harmless: true,
+			stage: option("[securitygroup]\nfirewall_driver = iptables_hybrid"),
+			cause: []string{"client, web: not plugged through a Linux bridge", "+ chain -t filter neutron-openvswi-iweb", "+ ipset member NIPv4web 10.1.0.13/32"},
 		},
 		{
 			name: "lost tunnel address", command: checkL2,

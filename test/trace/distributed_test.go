@@ -49,12 +49,19 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 	}
 	await(t, func() error { return c.AwaitFastPath(t.Context(), true) })
 	for _, j := range distributedJourneys {
-		// The userspace datapath gives tunnels over IPv6 a checksum, which keeps them slow.
-		j.fast = j.fast && (c.Datapath == model.KernelDatapath || !strings.Contains(j.path, "tunnel"))
 		t.Run(j.name, func(t *testing.T) { c.testAllowed(t, j) })
 	}
 	t.Run("subport", func(t *testing.T) { c.expect(t, "delivered", "port child", "--from routed --to 10.2.0.13 --port 443") })
 	t.Run("HA router", c.testStandby)
+	t.Run("a bundle has what the trace reads", func(t *testing.T) {
+		const archive = lab.StateDir + "/bundle.tar.gz"
+		_, err := c.node.Shunt(t.Context(), "bundle", "--config-file", lab.ConfigPath, "--output", archive)
+		must(t, err)
+		text, err := c.node.Run(t.Context(), "tar", "-xzOf", archive, "shunt-bundle/firewall.txt")
+		if err != nil || !strings.Contains(text, "-A neutron-openvswi-inear") || !strings.Contains(text, "ipset NIPv4clients [10.1.0.11/32]") {
+			t.Errorf("got %v:\n%s", err, text)
+		}
+	})
 	t.Run("hybrid firewall", c.testHybridRefusals)
 }
 
