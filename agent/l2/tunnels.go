@@ -1,6 +1,7 @@
 package l2
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha1"
 	"encoding/base32"
@@ -19,8 +20,9 @@ const defaultVXLANPort = 4789
 
 // tunnelState is what the agent knows about tunnel ports.
 type tunnelState struct {
-	// devices has the tunnel ports in OVSDB, by their names.
+	// devices has the tunnel ports in OVSDB, by their names, and names is its inverse.
 	devices map[string]model.Tunnel
+	names   map[model.Tunnel]string
 	// byType has the port numbers that the flows were compiled with. ports is its VXLAN part, which the fast path serves.
 	byType map[model.NetworkType]flows.Tunnels
 	ports  flows.Tunnels
@@ -32,7 +34,9 @@ type tunnelState struct {
 
 func newTunnelState() tunnelState {
 	byType := map[model.NetworkType]flows.Tunnels{model.NetworkVXLAN: {}, model.NetworkGRE: {}, model.NetworkGeneve: {}}
-	return tunnelState{devices: map[string]model.Tunnel{}, byType: byType, ports: byType[model.NetworkVXLAN]}
+	return tunnelState{
+		devices: map[string]model.Tunnel{}, names: map[model.Tunnel]string{}, byType: byType, ports: byType[model.NetworkVXLAN],
+	}
 }
 
 func (a *Agent) tunnelCompiler() flows.Tunnel {
@@ -51,9 +55,15 @@ func tunnelName(t model.Tunnel) string {
 	return (string(t.Type) + "-" + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])))[:maxDeviceName]
 }
 
+// portName returns the name that a tunnel's port has, or would get. The stock agent hashes an IPv6 address as the
+// peer's configuration spells it, and OVS would refuse a second port to the same peer.
+func (s *tunnelState) portName(tunnel model.Tunnel) string {
+	return cmp.Or(s.names[tunnel], tunnelName(tunnel))
+}
+
 func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
 	t := a.settings.Tunnels
-	spec := ovs.PortSpec{Bridge: a.tunnel.name, Name: tunnelName(tunnel), Type: string(tunnel.Type), Options: map[string]string{
+	spec := ovs.PortSpec{Bridge: a.tunnel.name, Name: a.tunnels.portName(tunnel), Type: string(tunnel.Type), Options: map[string]string{
 		"local_ip": t.LocalIP.String(), "remote_ip": tunnel.Peer.String(),
 		"in_key": "flow", "out_key": "flow", "df_default": strconv.FormatBool(t.DontFragment),
 	}}
@@ -81,13 +91,17 @@ func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
 func (a *Agent) absorbTunnel(name string, iface ovs.Interface) {
 	if tunnel, known := a.tunnels.devices[name]; known {
 		delete(a.tunnels.devices, name)
+		delete(a.tunnels.names, tunnel)
 		a.dirty.tunnels.add(tunnel)
 	}
 	kind, _, _ := strings.Cut(name, "-")
 	peer, err := netip.ParseAddr(iface.Options["remote_ip"])
 	tunnel := model.Tunnel{Type: model.NetworkType(kind), Peer: peer}
-	if err == nil && a.tunnel != nil && iface.Bridge == a.tunnel.name && tunnel.Type.Tunnelled() && name == tunnelName(tunnel) {
-		a.tunnels.devices[name] = tunnel
+	if err != nil || a.tunnel == nil || iface.Bridge != a.tunnel.name || !tunnel.Type.Tunnelled() {
+		return
+	}
+	if name == tunnelName(tunnel) || peer.Is6() && len(name) == maxDeviceName {
+		a.tunnels.devices[name], a.tunnels.names[tunnel] = tunnel, name
 		a.dirty.tunnels.add(tunnel)
 	}
 }
@@ -180,7 +194,7 @@ func (a *Agent) syncTunnels(ctx context.Context) error {
 	var txn ovs.Txn
 	var existed set[model.Tunnel]
 	for tunnel := range a.dirty.tunnels {
-		iface, exists := a.db.Interface(tunnelName(tunnel))
+		iface, exists := a.db.Interface(a.tunnels.portName(tunnel))
 		existed.put(tunnel, exists)
 		switch {
 		case a.desired.tunnels.has(tunnel) || len(a.tunnels.users[tunnel]) > 0:
@@ -201,8 +215,8 @@ func (a *Agent) syncTunnels(ctx context.Context) error {
 
 // compileTunnel follows a change of a tunnel port's number.
 func (a *Agent) compileTunnel(tunnel model.Tunnel, existed bool) {
-	name, ports := tunnelName(tunnel), a.tunnels.byType[tunnel.Type]
-	iface, _ := a.db.Interface(name)
+	ports := a.tunnels.byType[tunnel.Type]
+	iface, _ := a.db.Interface(a.tunnels.portName(tunnel))
 	if iface.Error != "" {
 		a.log.Error("a tunnel port does not work", "type", tunnel.Type, "peer", tunnel.Peer, "error", iface.Error)
 	}
@@ -225,7 +239,7 @@ func (a *Agent) compileTunnel(tunnel model.Tunnel, existed bool) {
 			a.tunnel.purge = append(a.tunnel.purge, compiler.LearnedBehind(now))
 		}
 	}
-	a.tunnel.table.Set(flows.Unit("tunnel "+name), compiled)
+	a.tunnel.table.Set(flows.Unit("tunnel "+tunnelName(tunnel)), compiled)
 	if a.settings.Tunnels.L2Population {
 		a.dirty.networks.addAll(a.tunnels.users[tunnel])
 	} else {

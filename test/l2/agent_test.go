@@ -90,6 +90,23 @@ func TestNothingIsSweptBeforeTheSourceHasCaughtUp(t *testing.T) {
 	}
 }
 
+func TestTunnelToAPeerThatIsSpeltDifferentlyIsKept(t *testing.T) {
+	const inherited = "vxlan-abcdefghi"
+	n := newNode(t)
+	port := n.plug(1, 100)
+	n.run("ovs-vsctl", "add-br", "br-tun", "--", "set", "Bridge", "br-tun", "datapath_type="+string(n.Datapath),
+		"--", "add-port", "br-tun", inherited, "--", "set", "Interface", inherited, "type=vxlan", `options:remote_ip="2001:0DB8::2"`,
+		`options:local_ip="2001:db8::1"`, "options:in_key=flow", "options:out_key=flow")
+	a := n.startAgent(func(s *model.SwitchSettings) { s.Tunnels.LocalIP = netip.MustParseAddr("2001:db8::1") })
+	remote := model.RemotePort{MAC: remote2.MAC, Peer: netip.MustParseAddr("2001:db8::2")}
+	a.send(model.SwitchUpdate{Ports: answers(port), Forwarding: forwarding(port.Network, remote), Synced: true, TunnelsSynced: true})
+	a.awaitSync(inSync)
+	ports, flood := n.run("ovs-vsctl", "list-ports", "br-tun"), n.flows("br-tun", "table=22")
+	if ports != "patch-int\n"+inherited || !strings.Contains(flood, "output:"+n.run("ovs-vsctl", "get", "Interface", inherited, "ofport")) {
+		t.Errorf("the bridge has the ports %q, and floods by\n%s", ports, flood)
+	}
+}
+
 func TestFailingPortDelaysNoOther(t *testing.T) {
 	n := newNode(t)
 	good, unmapped, rival := n.plug(1, 100), n.plug(2, 200), n.plug(3, 100)
