@@ -1,0 +1,171 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/model"
+)
+
+// A topic is a kind of conversation.
+type topic struct {
+	name   string
+	weight int
+	// tracked says that conntrack may take one of its frames for a reply, or for invalid.
+	tracked bool
+	script  func(*conversation)
+}
+
+const advertisement = "advertisement"
+
+var topics = []topic{
+	{"UDP stream", 4, false, (*conversation).udpStream},
+	{"UDP exchange", 6, true, (*conversation).udpExchange},
+	{"UDP refusal", 1, true, (*conversation).udpRefusal},
+	{"UDP broadcast", 1, false, (*conversation).udpBroadcast},
+	{"TCP SYN", 3, false, (*conversation).tcpSYN},
+	{"TCP connection", 6, true, (*conversation).tcpConnection},
+	{"stray TCP segment", 1, true, (*conversation).tcpStray},
+	{"SCTP INIT", 2, false, (*conversation).sctpInit},
+	{"echo request", 1, false, (*conversation).echoRequest},
+	{"echo", 1, true, (*conversation).echo},
+	{"ICMP", 2, true, (*conversation).icmp},
+	{"other protocol", 1, false, (*conversation).otherProtocol},
+	{"other protocol's exchange", 1, true, (*conversation).otherProtocolExchange},
+	{"DHCP discovery", 1, false, (*conversation).dhcpDiscovery},
+	{"DHCP request", 1, false, (*conversation).dhcpRequest},
+	{"DHCP offer", 1, false, (*conversation).dhcpOffer},
+	{advertisement, 2, false, (*conversation).advertisement},
+	{"link control", 2, true, (*conversation).linkControl},
+}
+
+// A probe is a conversation between two guests of one tenant.
+type probe struct {
+	*conversation
+	topic    string
+	from, to *guest
+	// spoofed says that the client's identity is not one of its port's.
+	spoofed bool
+}
+
+func (p probe) String() string {
+	return fmt.Sprintf("%s %s from %s as %s to %s as %s", p.topic, p.detail, p.from, p.client, p.to, p.server)
+}
+
+func (g *guest) own(family model.Family) identity {
+	return identity{g.mac, g.tenant.block(family, g.host, 0).Addr()}
+}
+
+// rightful returns an identity that the guest's port has.
+func (g *guest) rightful(d dice, family model.Family) identity {
+	pair, ok := g.pairs[family]
+	switch {
+	case ok && d.oneIn(4):
+		if !pair.Prefix.IsSingleIP() && d.oneIn(2) {
+			return identity{pair.MAC, pair.Prefix.Addr().Next()}
+		}
+		return identity{pair.MAC, pair.Prefix.Addr()}
+	case family == model.IPv6 && d.oneIn(10):
+		return identity{g.mac, g.mac.LinkLocal()}
+	}
+	return g.own(family)
+}
+
+// forged returns an identity that the guest's port does not have.
+func (g *guest) forged(d dice, family model.Family, victim *guest) identity {
+	own, other := g.own(family), victim.own(family)
+	strangeMAC := g.mac
+	strangeMAC[3] = 2
+	choices := []identity{{own.mac, other.ip}, {own.mac, g.tenant.block(family, unusedHost, 0).Addr()}, {strangeMAC, own.ip}}
+	// A port without security could take a neighbour's MAC for good, and so decide the fate of later probes.
+	if g.filtering != noPortSecurity {
+		choices = append(choices, other)
+	}
+	if pair, ok := g.pairs[family]; ok && pair.MAC != g.mac {
+		choices = append(choices, identity{own.mac, pair.Prefix.Addr()}, identity{pair.MAC, own.ip})
+	}
+	return pick(d, choices...)
+}
+
+// connectionKey is all that conntrack knows of a conversation that has no port of its own.
+type connectionKey struct {
+	tenant    *tenant
+	low, high netip.Addr
+	protocol  uint8
+}
+
+func (p probe) connection() connectionKey {
+	ends := []netip.Addr{p.client.ip, p.server.ip}
+	slices.SortFunc(ends, netip.Addr.Compare)
+	return connectionKey{p.from.tenant, ends[0], ends[1], p.sharedConnection}
+}
+
+// comparable leaves out what Shunt does differently on purpose, which docs/switch.md lists.
+func (c *parityCloud) comparable(p probe, t topic) bool {
+	if c.firewall != model.OVSFirewall {
+		return true
+	}
+	// Zed's Open vSwitch firewall tracks the connections of stateless groups too.
+	if t.tracked && (p.from.filtering == statelessGroups || p.to.filtering == statelessGroups) {
+		return false
+	}
+	// It also lets a neighbour advertisement come from any MAC.
+	ownMAC := p.client.mac == p.from.mac || p.client.mac == p.from.pairs[model.IPv6].MAC
+	return t.name != advertisement || p.family() == model.IPv4 || ownMAC
+}
+
+// generateProbes returns probes between all the neighbours. No two share a connection, so none can affect another.
+func (c *parityCloud) generateProbes(family model.Family) (probes []probe) {
+	const perPair = 20
+	var weighted []topic
+	for _, t := range topics {
+		weighted = append(weighted, slices.Repeat([]topic{t}, t.weight)...)
+	}
+	taken := map[connectionKey]bool{}
+	for from, to := range c.neighbours {
+		for goal := len(probes) + perPair; len(probes) < goal; {
+			t := pick(c.dice, weighted...)
+			p := c.someProbe(family, t, from, to)
+			if !c.comparable(p, t) || p.sharedConnection != 0 && taken[p.connection()] {
+				continue
+			}
+			taken[p.connection()], probes = true, append(probes, p)
+		}
+	}
+	return probes
+}
+
+func (c *parityCloud) someProbe(family model.Family, t topic, from, to *guest) probe {
+	p := probe{topic: t.name, from: from, to: to, spoofed: c.oneIn(6)}
+	client := from.rightful(c.dice, family)
+	if p.spoofed {
+		others := slices.DeleteFunc(slices.Clone(from.tenant.guests), func(g *guest) bool { return g == from || g == to })
+		client = from.forged(c.dice, family, pick(c.dice, others...))
+	}
+	p.conversation = c.converse(client, to.rightful(c.dice, family))
+	t.script(p.conversation)
+	// Replies would go to the owner of the address.
+	if p.spoofed {
+		p.turns = slices.DeleteFunc(p.turns, func(t turn) bool { return t.reply })
+	}
+	return p
+}
+
+func (c *parityCloud) converse(client, server identity) *conversation {
+	c.conversations++
+	return &conversation{site: c.site, dice: c.dice, number: c.conversations, client: client, server: server}
+}
+
+// neighbours yields every ordered pair of guests that share a network.
+func (c *parityCloud) neighbours(yield func(from, to *guest) bool) {
+	for _, from := range c.guests() {
+		for _, to := range from.tenant.guests {
+			if from != to && !yield(from, to) {
+				return
+			}
+		}
+	}
+}

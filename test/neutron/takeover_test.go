@@ -1,0 +1,283 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
+
+	"shunt/agent/model"
+	"shunt/lab"
+	"shunt/loader"
+)
+
+// firewalls are the options that choose each firewall driver.
+var firewalls = map[model.Firewall]string{model.OVSFirewall: "", model.HybridFirewall: withHybrid}
+
+// pinger sends ICMP echo requests, one at a time.
+type pinger struct {
+	conn     *net.IPConn
+	sequence uint16
+}
+
+func (s site) addPinger(from *lab.Namespace, to netip.Addr) *pinger {
+	s.Helper()
+	p := &pinger{conn: must(from.Dial(s.Context(), "ip4:icmp", to.String()))(s).(*net.IPConn)}
+	s.Cleanup(func() { p.conn.Close() })
+	s.await(fmt.Sprintf("%s answers a ping from %s", to, from.Name), func() error { return p.ping(silence) })
+	return p
+}
+
+func (p *pinger) ping(limit time.Duration) error {
+	p.sequence++
+	request := gopacket.NewSerializeBuffer()
+	if err := errors.Join(p.conn.SetDeadline(time.Now().Add(limit)), gopacket.SerializeLayers(request,
+		gopacket.SerializeOptions{ComputeChecksums: true},
+		&layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(layers.ICMPv4TypeEchoRequest, 0), Id: 1, Seq: p.sequence},
+	)); err != nil {
+		return err
+	}
+	if _, err := p.conn.Write(request.Bytes()); err != nil {
+		return err
+	}
+	for packet := make([]byte, 128); ; {
+		size, _, err := p.conn.ReadFrom(packet)
+		if err != nil {
+			return fmt.Errorf("ping %d to %s: %w", p.sequence, p.conn.RemoteAddr(), err)
+		}
+		var reply layers.ICMPv4
+		if reply.DecodeFromBytes(packet[:size], gopacket.NilDecodeFeedback) == nil &&
+			reply.TypeCode.Type() == layers.ICMPv4TypeEchoReply && reply.Seq == p.sequence {
+			return nil
+		}
+	}
+}
+
+// traffic is a set of exchanges that are each repeated every 10 ms.
+type traffic struct {
+	site
+	done   atomic.Int64
+	stops  []func()
+	broken atomic.Pointer[error]
+}
+
+func (t *traffic) repeat(exchange func() error) {
+	t.stops = append(t.stops, t.background(func(ctx context.Context) {
+		pace := time.NewTicker(10 * time.Millisecond)
+		defer pace.Stop()
+		for ; ctx.Err() == nil; <-pace.C {
+			if err := exchange(); err != nil {
+				err = fmt.Errorf("at %s: %w", time.Now().Format(time.TimeOnly), err)
+				t.broken.CompareAndSwap(nil, &err)
+				return
+			}
+			t.done.Add(1)
+		}
+	}))
+}
+
+// end waits for the exchanges that are under way, and fails the test if any has failed.
+func (t *traffic) end(what string) {
+	t.Helper()
+	for _, stop := range t.stops {
+		stop()
+	}
+	if err := t.broken.Load(); err != nil {
+		t.Fatalf("%s: %v", what, *err)
+	}
+	t.Logf("%s: %d in all", what, t.done.Load())
+}
+
+// leases reads the pinned maps, because no agent may be there to ask.
+func (s site) leases(n *node) int {
+	s.Helper()
+	inspector := must(loader.Inspect(n.Path(model.DefaultPinPath)))(s)
+	defer inspector.Close()
+	return len(must(inspector.Flows())(s))
+}
+
+// A takeover is two nodes that start under the stock agents. The router and one VM are on the gateway, and a VM with
+// a floating IP is on the other node.
+type takeover struct {
+	site
+	gateway, compute *node
+	router           string
+	near, far        *vm
+	floating         netip.Addr
+	// revoke takes away the near VM's permission to receive UDP.
+	revoke func()
+}
+
+func newTakeover(t *testing.T, options string) takeover {
+	t.Helper()
+	o := takeover{site: newSite(t)}
+	o.gateway, o.compute = o.addNodeWith(options), o.addNodeWith(options)
+	o.launchAgents(stockL2, stockL3)
+	network, group := o.addNetwork(false, "10.1.0.0/24"), o.addGroup()
+	o.allow(group, rules.CreateOpts{Protocol: rules.ProtocolTCP, PortRangeMin: probePort, PortRangeMax: probePort})
+	o.allow(group, rules.CreateOpts{Protocol: rules.ProtocolICMP})
+	udp := o.addGroup()
+	o.revoke = o.allow(udp, rules.CreateOpts{Protocol: rules.ProtocolUDP, RemoteGroupID: group})
+	o.awaitAlive(o.gateway, stockL2)
+	o.awaitAlive(o.gateway, stockL3)
+	o.awaitAlive(o.compute, stockL2)
+	o.router = o.addRouter(network).ID
+	o.near, o.far = o.boot(o.gateway, network, group, udp), o.boot(o.compute, network, group)
+	f := o.addFloatingIP(o.far.id)
+	o.awaitFloatingIPStatus(f, "ACTIVE")
+	o.floating = f.ip
+	o.serve(o.Outside, outsideName)
+	return o
+}
+
+// connect opens a connection across VXLAN, and one each way through the floating IP.
+func (o takeover) connect(connections *traffic) {
+	o.Helper()
+	connections.repeat(o.talk(o.near, o.far).exchange)
+	connections.repeat(o.reach(o.Outside, probeAddress(o.floating), o.far.id, lab.OutsideAddress.Addr()).exchange)
+	connections.repeat(o.reach(o.far.Namespace, outsideProbe, outsideName, o.floating).exchange)
+}
+
+func (o takeover) stopAgents(l2, l3 program) {
+	o.Helper()
+	agents := []*lab.Process{o.gateway.running[l2], o.gateway.running[l3], o.compute.running[l2]}
+	// A stock agent takes seconds to end, so they all get the signal first.
+	for _, agent := range agents {
+		o.check(agent.Signal(syscall.SIGTERM))
+	}
+	for _, agent := range agents {
+		o.await(agent.String()+" has ended", func() error { return equal(agent.Exited() != nil, true) })
+	}
+}
+
+func (o takeover) launchAgents(l2, l3 program) {
+	o.Helper()
+	o.start(o.gateway, l2)
+	o.start(o.gateway, l3)
+	o.start(o.compute, l2)
+}
+
+func (o takeover) startAgents(l2, l3 program) {
+	o.Helper()
+	o.launchAgents(l2, l3)
+	o.awaitSync(o.gateway, l2)
+	o.awaitSync(o.gateway, l3)
+	o.awaitSync(o.compute, l2)
+}
+
+// awaitAcceleration waits until both VMs and the router have hits.
+func (o takeover) awaitAcceleration() {
+	o.Helper()
+	const enough = 100
+	o.await("the connections are accelerated", func() error {
+		hits := map[string]uint64{}
+		for _, n := range []*node{o.gateway, o.compute} {
+			for _, port := range must(n.SwitchStatus(o.Context()))(o).Ports {
+				hits[string(port.ID)] = port.Hits
+			}
+		}
+		for _, router := range must(o.gateway.RoutingStatus(o.Context()))(o).Routers {
+			hits[string(router.ID)] = router.Hits
+		}
+		if near, far, router := hits[o.near.id], hits[o.far.id], hits[o.router]; min(near, far, router) < enough {
+			return fmt.Errorf("the VMs have %d and %d hits, and the router %d", near, far, router)
+		}
+		return nil
+	})
+}
+
+func TestTakeoverAndRollback(t *testing.T) {
+	for firewall, options := range firewalls {
+		t.Run(string(firewall), func(t *testing.T) {
+			// Falling idle takes a minute, and does not depend on the firewall.
+			newTakeover(t, withL2Population+options).test(firewall == model.OVSFirewall)
+		})
+	}
+}
+
+func (o takeover) test(untilIdle bool) {
+	connections, pings := &traffic{site: o.site}, &traffic{site: o.site}
+	o.connect(connections)
+	pingers := []*pinger{o.addPinger(o.near.Namespace, o.far.ip), o.addPinger(o.Outside, o.floating)}
+	for _, p := range pingers {
+		pings.repeat(func() error { return p.ping(patience / 4) })
+	}
+
+	o.Log("Shunt takes over")
+	o.stopAgents(stockL2, stockL3)
+	o.startAgents(shuntL2.unaccelerated(), shuntL3.unaccelerated())
+	o.connect(connections)
+
+	o.Log("Shunt accelerates")
+	o.stopAgents(shuntL2.unaccelerated(), shuntL3.unaccelerated())
+	o.startAgents(shuntL2, shuntL3)
+	o.awaitAcceleration()
+	o.connect(connections)
+	o.addSink(o.near.Namespace)
+	datagrams := o.openFlow(o.far.Namespace, o.near.ip)
+	o.awaitHits(o.gateway, datagrams.exchange)
+
+	o.Log("Shunt stops, and leaves its programs attached")
+	o.stopAgents(shuntL2, shuntL3)
+	o.await("the programs still grant leases", func() error { return equal(min(o.leases(o.gateway), o.leases(o.compute)) > 0, true) })
+	pings.end("pings before the stock agents start")
+
+	o.Log("the stock agents return")
+	// A starting stock agent may drop packets by itself, so these are only logged.
+	pings = &traffic{site: o.site}
+	for _, p := range pingers {
+		pings.repeat(func() error {
+			err := p.ping(silence)
+			if errors.Is(err, os.ErrDeadlineExceeded) {
+				o.Logf("at %s: %v", time.Now().Format(time.TimeOnly), err)
+				return nil
+			}
+			return err
+		})
+	}
+	o.startAgents(stockL2, stockL3)
+	o.await("the stock agent has been through the router", func() error {
+		return equal(contains(o.gateway.running[stockL3].Log(), "Finished a router update for "+o.router) == nil, true)
+	})
+	o.connect(connections)
+
+	o.Log("what the stock agent revokes, the programs let go")
+	o.expectRevocation(datagrams)
+
+	if untilIdle {
+		o.await("the programs are idle", func() error { return equal(o.leases(o.gateway)+o.leases(o.compute), 0) })
+		o.connect(connections)
+	}
+	pings.end("pings after the stock agents start")
+	for _, p := range pingers {
+		o.check(p.ping(patience / 4))
+	}
+	connections.end("exchanges over TCP")
+}
+
+// expectRevocation revokes a flow, and keeps it busy until it is no longer answered.
+func (o takeover) expectRevocation(f flow) {
+	o.Helper()
+	o.await("the flow is answered", func() error { return f.send(early, silence) })
+	o.revoke()
+	o.await("the flow is cut", func() error {
+		for range 20 {
+			if f.send(early, silence) != nil {
+				return nil
+			}
+		}
+		return errors.New("it is still answered")
+	})
+}
