@@ -100,7 +100,7 @@ func configIsCurrent(daemon router.Daemon) bool {
 	// A file that cannot be read differs, and is written anew.
 	config, _ := os.ReadFile(daemon.ConfigFile)
 	if daemon.Service == router.Keepalived {
-		// The stock agent lists routes in no fixed order.
+		// The stock agent lists addresses in another order, and routes in no fixed one.
 		return slices.Equal(sortedLines(string(config)), sortedLines(daemon.Config))
 	}
 	return slices.Equal(strings.Fields(string(config)), strings.Fields(daemon.Config))

@@ -81,13 +81,17 @@ func (p *pass) applyElection(ctx context.Context) error {
 func (p *pass) applyState(ctx context.Context, e *router.Election) error {
 	recorded, _ := os.ReadFile(e.StateFile) // A file that cannot be read differs, and is written anew.
 	turned := string(recorded) != string(e.State)
-	if err := p.applyConntrackd(ctx, e, turned); err != nil || !turned {
-		return err
+	err := p.applyConntrackd(ctx, e, turned)
+	if err != nil {
+		// It may not have followed the turn. The one that the next pass starts will.
+		err = errors.Join(err, p.node.stopDaemon(ctx, e.Conntrackd))
 	}
-	if err := replaceFile(e.StateFile, string(e.State), 0o644); err != nil {
-		return fmt.Errorf("record the HA state: %w", err)
+	if turned {
+		if writeErr := replaceFile(e.StateFile, string(e.State), 0o644); writeErr != nil {
+			err = errors.Join(err, fmt.Errorf("record the HA state: %w", writeErr))
+		}
 	}
-	return nil
+	return err
 }
 
 func (p *pass) applyKeepalived(ctx context.Context, e *router.Election) error {

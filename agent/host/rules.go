@@ -40,7 +40,9 @@ func (p *pass) applyRules(ctx context.Context) error {
 }
 
 func (p *pass) compileRules(family model.Family, have iptables.Ruleset) iptables.Ruleset {
-	options := iptables.Options{Settings: p.node.settings, Part: p.plan.Part, KeepFloatingPorts: p.bypassed()}
+	options := iptables.Options{
+		Settings: p.node.settings, Part: p.plan.Part, Elected: p.plan.Election != nil, KeepFloatingPorts: p.bypassed(),
+	}
 	return iptables.Compile(p.plan.View, family, options, have)
 }
 

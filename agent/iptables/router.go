@@ -16,6 +16,8 @@ type Options struct {
 	Settings *model.RouterSettings
 	// Part says which of the router's namespaces the rules are for.
 	Part model.RouterPart
+	// Elected says that keepalived holds the addresses of the namespace.
+	Elected bool
 	// KeepFloatingPorts has floating IPs keep a connection's source port, so that the fast path can predict it.
 	KeepFloatingPorts bool
 }
@@ -40,6 +42,11 @@ func Compile(r *model.Router, family model.Family, options Options, have Ruleset
 			c.add("raw", "PREROUTING", "-j CT --notrack")
 		}
 		return c.rules
+	}
+	if c.Elected && family == model.IPv6 {
+		// A node that loses its addresses reports that to IPv6 multicast routers, from no address and with the
+		// primary's MAC. Every switch would learn the router at the backup.
+		c.add("filter", "OUTPUT", "-s ::/128 -j DROP")
 	}
 	c.scopes()
 	if family == model.IPv4 {

@@ -61,19 +61,21 @@ func (c *compiler) noTrack() string {
 	return ""
 }
 
+// virtualAddresses puts the link-local ones first. keepalived removes them in this order, and what a device says about
+// losing the others then has no source address, by which iptables knows to drop it.
 func (c *compiler) virtualAddresses(devices []Device) []string {
-	var lines []string
+	var linkLocal, others []string
 	for _, device := range devices {
 		for _, address := range device.Virtual {
 			line := fmt.Sprintf("%s dev %s", address, device.Name)
 			if address.Addr().Is6() && address.Addr().IsLinkLocalUnicast() {
-				line += " scope link"
+				linkLocal = append(linkLocal, line+" scope link"+c.noTrack())
+			} else {
+				others = append(others, line+c.noTrack())
 			}
-			lines = append(lines, line+c.noTrack())
 		}
 	}
-	slices.Sort(lines)
-	return lines
+	return append(linkLocal, others...)
 }
 
 func (c *compiler) virtualRoutes(routes []Route) []string {

@@ -153,7 +153,8 @@ func TestAStockKeepalivedCanBeAdopted(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(string(stock), plan.HA().Keepalived.Config); diff != "" {
+	lines := func(text string) []string { return slices.Sorted(strings.Lines(text)) }
+	if diff := cmp.Diff(lines(string(stock)), lines(plan.HA().Keepalived.Config)); diff != "" {
 		t.Errorf("-stock +ours:\n%s", diff)
 	}
 }

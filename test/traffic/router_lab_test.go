@@ -66,14 +66,31 @@ const routerProbePort = 7000
 type routerLab struct {
 	cloud
 	node1 *lab.Member
+	// original is the topology that each step starts from.
+	original []byte
 }
 
 func newRouterLab(t *testing.T, options lab.Options) *routerLab {
 	t.Helper()
+	return newRouterLabWith(t, options, func(*topology.File) {})
+}
+
+// newRouterLabWith is newRouterLab for a variant of routerTopology.
+func newRouterLabWith(t *testing.T, options lab.Options, vary func(*topology.File)) *routerLab {
+	t.Helper()
+	file, err := topology.Parse("routerTopology", []byte(routerTopology))
+	if err != nil {
+		t.Fatal(err)
+	}
+	vary(file)
+	text, err := file.Marshal()
+	if err != nil {
+		t.Fatal(err)
+	}
 	// Under emulation, ovs-vswitchd can take longer than the default to make a port.
 	options.Config += "\n[ovs]\novsdb_timeout = 60"
-	cluster := labtest.Deploy(t, routerTopology, options)
-	r := &routerLab{cloud{cluster, t, new(uint16(5000))}, cluster.Member("node1")}
+	cluster := labtest.Deploy(t, string(text), options)
+	r := &routerLab{cloud{cluster, t, new(uint16(5000))}, cluster.Member("node1"), text}
 	r.must(r.Outside.AddAddress(lab.GuestNIC, netip.MustParsePrefix("2001:db8::1/64"), netip.MustParsePrefix("198.51.100.1/24")))
 	r.must(r.Outside.AddAddress("lo", netip.MustParsePrefix("198.18.0.1/32"), netip.MustParsePrefix("2001:db8:ffff::1/128")))
 	r.must(r.Outside.AddRoute(netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddr("203.0.113.2")))
@@ -88,16 +105,21 @@ func newRouterLab(t *testing.T, options lab.Options) *routerLab {
 // step runs a part of a test, and then puts the topology back. The parts share the cluster, so a failure ends them all.
 func (r *routerLab) step(name string, run func(*routerLab)) {
 	r.Helper()
-	if !r.Run(name, func(t *testing.T) { run(&routerLab{cloud{r.Cluster, t, r.lastPort}, r.node1}) }) {
+	if !r.Run(name, func(t *testing.T) { run(&routerLab{cloud{r.Cluster, t, r.lastPort}, r.node1, r.original}) }) {
 		r.FailNow()
 	}
-	original, err := topology.Parse("original", []byte(routerTopology))
-	r.must(err)
-	want, err := original.Marshal()
-	r.must(err)
-	if have, _ := r.Topology.Marshal(); string(have) != string(want) {
+	if have, _ := r.Topology.Marshal(); string(have) != string(r.original) {
+		original, err := topology.Parse("original", r.original)
+		r.must(err)
 		r.must(r.Apply(r.deadline(), original))
 	}
+}
+
+// on returns the lab with another node in the place of node1.
+func (r *routerLab) on(node string) *routerLab {
+	other := *r
+	other.node1 = r.Member(node)
+	return &other
 }
 
 func (r *routerLab) apply() {
@@ -119,7 +141,12 @@ func (r *routerLab) run(argv ...string) string {
 // inside runs a command in the router's namespace, the way that an operator would.
 func (r *routerLab) inside(argv ...string) string {
 	r.Helper()
-	return r.run(slices.Concat([]string{"ip", "netns", "exec", "qrouter-r1"}, argv)...)
+	return r.in("qrouter-r1", argv...)
+}
+
+func (r *routerLab) in(namespace string, argv ...string) string {
+	r.Helper()
+	return r.run(slices.Concat([]string{"ip", "netns", "exec", namespace}, argv)...)
 }
 
 func (r *routerLab) namespace() *lab.Namespace {
