@@ -68,7 +68,9 @@ type site struct {
 	flows uint16
 }
 
-func newSite(t *testing.T) *site {
+func newSite(t *testing.T) *site { return newSiteFor(t, model.OVSFirewall) }
+
+func newSiteFor(t *testing.T, firewall model.Firewall) *site {
 	s := &site{T: t, Lab: labtest.New(t)}
 	for i := range byte(2) {
 		node, err := s.AddNode(t.Context(), fmt.Sprint("node", i+1), netip.Addr{})
@@ -80,6 +82,7 @@ func newSite(t *testing.T) *site {
 		vm, err := node.Plug(t.Context(), lab.VMSpec{
 			Port: model.PortID(node.Name), MAC: model.MAC{0xfa, 0x16, 0x3e, 0, 0, i + 1},
 			Addresses: []netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 1, 0, 11 + i}), 24)},
+			Hybrid:    firewall == model.HybridFirewall,
 			Gateways:  []netip.Addr{netip.MustParseAddr("10.1.0.1")},
 		})
 		check(t, err)

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"shunt/agent/admin"
+	"shunt/agent/model"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )
@@ -199,6 +200,56 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 		s.expectTraffic(s.vms[1].Namespace, s.vms[0].IPv4(), false)
 		stop()
 	}
+}
+
+func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
+	t.Parallel()
+	s := newSiteFor(t, model.HybridFirewall)
+	node, l2, l3 := s.nodes[0], readUnit(t, admin.L2), readUnit(t, admin.L3)
+	prepareForUnits(t, node)
+	check(t, node.WriteFile(lab.TopologyPath, strings.NewReplacer(
+		"10.91.0.1}", "10.91.0.1, floating_gateways: [{network: public, addresses: [203.0.113.3]}]}",
+		"networks:\n", "networks:\n  - {name: vrrp, type: vxlan, vni: 2}\n",
+		"{direction: ingress}", "{direction: ingress, remote_group: open}, {direction: ingress, protocol: tcp}",
+		"    node: node1\n", "    distributed: true\n    ha: {nodes: [node1], network: vrrp}\n",
+	).Replace(topology)))
+	const options = lab.StateDir + "/features.ini"
+	check(t, node.WriteFile(options, "[DEFAULT]\nha_conntrackd_enabled = true\nha_vrrp_advert_int = 1\n"+
+		"[securitygroup]\nfirewall_driver = iptables_hybrid\n"))
+	follow := []string{"--topology", lab.TopologyPath, "--config-file", options}
+
+	expectFailure(t, l2.start(t, node, "CAP_NET_RAW", follow...).Process, "l2-agent lacks CAP_NET_RAW")
+	l2.start(t, node, "", follow...).run(t, "^STATUS=in sync$")
+	router := l3.start(t, node, "", follow...)
+	stopL3 := router.run(t)
+	becomesPrimary := func() error {
+		status, err := node.RoutingStatus(t.Context())
+		if err == nil && (!status.Sync.InSync || len(status.Routers) != 1 || status.Routers[0].HAState != model.HAPrimary) {
+			return fmt.Errorf("%+v", status)
+		}
+		return err
+	}
+	await(t, "the router is the primary", becomesPrimary)
+	s.expectTraffic(s.Outside, floatingIP, false)
+	check(t, matches(shell(t, node.Host, "iptables-save"), "--match-set"))
+
+	daemons := func() string { return shell(t, node.Host, "pgrep -l 'keepalived|conntrackd' || true") }
+	await(t, "conntrackd runs", func() error { return matches(daemons(), "^(\\d+ keepalived\n)*\\d+ conntrackd\n(\\d+ keepalived\n)*$") })
+	before := daemons()
+	stopL3()
+	router = l3.start(t, node, "", follow...)
+	router.run(t)
+	await(t, "the router is still the primary", becomesPrimary)
+	if after := daemons(); after != before {
+		t.Errorf("the daemons were %q, and are %q after a restart", before, after)
+	}
+
+	withoutRouter, _, _ := strings.Cut(topology, "routers:")
+	check(t, node.WriteFile(lab.TopologyPath, withoutRouter))
+	check(t, router.Signal(syscall.SIGHUP))
+	await(t, "the router and its daemons have gone", func() error {
+		return matches(shell(t, node.Host, "ls /run/netns")+daemons(), "^$")
+	})
 }
 
 func TestManualListsTheCapabilitiesOfTheUnits(t *testing.T) {
