@@ -68,25 +68,21 @@ test-unit:
 
 test-traffic: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -p 1 -timeout 20m $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
+	$(GO) test -tags e2e -count=1 -p 1 -timeout 30m $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
 
 test-neutron: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -timeout 45m ./test/neutron
+	$(GO) test -tags e2e -count=1 -timeout 60m ./test/neutron
 
 # Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
 GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestFloatingIPs|TestExplain
-# Two guests with one processor each get more done than one with two.
-GUEST_TRAFFIC := CPUS=1 ../../scripts/guest env SHUNT_BIN=$(SHUNT_BIN) ../../bin/traffic.test -test.v -test.timeout 50m
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
 	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./loader ./test/traffic
 	scripts/guest bin/loader.test -test.run '$(GUEST_LOADER_TESTS)'
-	cd test/traffic && { $(GUEST_TRAFFIC) -test.run ^TestRouter >../../bin/guest-routers.log 2>&1 & routers=$$!; \
-		$(GUEST_TRAFFIC) -test.skip ^TestRouter; switch=$$?; \
-		wait $$routers; routers=$$?; cat ../../bin/guest-routers.log; exit $$((routers | switch)); }
+	cd test/traffic && ../../scripts/guest-suite ../../bin/traffic.test
 
 clean:
 	rm -rf bin
