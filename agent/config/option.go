@@ -29,6 +29,7 @@ type option struct {
 	reader *reader
 	key    key
 	value
+	// borrowsSecret keeps the text out of errors and listings.
 	borrowsSecret bool
 }
 

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"os"
 	"strings"
 
@@ -28,9 +27,7 @@ func benchCommand() *cli.Command {
 				return err
 			}
 			if c.Bool("json") {
-				encoder := json.NewEncoder(c.App.Writer)
-				encoder.SetIndent("", "  ")
-				err = encoder.Encode(report)
+				err = printJSON(c.App.Writer, report)
 			} else {
 				err = report.WriteTable(c.App.Writer)
 			}

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"runtime"
 	"text/tabwriter"
@@ -37,9 +36,7 @@ func versionCommand() *cli.Command {
 		Action: func(c *cli.Context) error {
 			b := thisBuild()
 			if c.Bool("json") {
-				encoder := json.NewEncoder(c.App.Writer)
-				encoder.SetIndent("", "  ")
-				return encoder.Encode(b)
+				return printJSON(c.App.Writer, b)
 			}
 			table := tabwriter.NewWriter(c.App.Writer, 0, 0, 2, ' ', 0)
 			fmt.Fprintf(table, "Version\t%s\n", b.Version)
