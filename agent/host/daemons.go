@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -99,22 +98,7 @@ func (p *pass) applyDaemon(ctx context.Context, daemon router.Daemon) error {
 func configIsCurrent(daemon router.Daemon) bool {
 	// A file that cannot be read differs, and is written anew.
 	config, _ := os.ReadFile(daemon.ConfigFile)
-	if daemon.Service == router.Keepalived {
-		// The stock agent lists addresses in another order, and routes in no fixed one.
-		return slices.Equal(sortedLines(string(config)), sortedLines(daemon.Config))
-	}
-	return slices.Equal(strings.Fields(string(config)), strings.Fields(daemon.Config))
-}
-
-func sortedLines(text string) []string {
-	var lines []string
-	for line := range strings.Lines(text) {
-		if line = strings.TrimSpace(line); line != "" {
-			lines = append(lines, line)
-		}
-	}
-	slices.Sort(lines)
-	return lines
+	return daemon.Matches(string(config))
 }
 
 // writeConfig makes the file read-only, because radvd refuses one that it could write.

@@ -33,6 +33,15 @@ type Daemon struct {
 	Args   []string
 }
 
+// Matches reports whether a daemon that runs with config, which either agent may have written, can be left alone.
+func (d Daemon) Matches(config string) bool {
+	words := strings.Fields
+	if d.Service == Keepalived {
+		words = keepalivedDirectives
+	}
+	return slices.Equal(words(config), words(d.Config))
+}
+
 // StoppedDaemons returns the daemons that serve guests, each with its files, and none to run.
 func StoppedDaemons(id model.RouterID, settings *model.RouterSettings) []Daemon {
 	return []Daemon{haproxyFiles(id, settings), radvdFiles(id, settings)}

@@ -11,6 +11,23 @@ import (
 
 const defaultVRRPPriority = 50
 
+// partingAdvert has the loser of two primaries advertise once more, upon which the winner announces its addresses.
+// Otherwise the switches on the loser's side of a healed partition go on sending it the router's traffic. The stock
+// agent does without, and it is not worth a reload.
+const partingAdvert = "higher_prio_send_advert"
+
+// keepalivedDirectives ignores the order of lines: the stock agent has another, and for routes no fixed one.
+func keepalivedDirectives(config string) []string {
+	var lines []string
+	for line := range strings.Lines(config) {
+		if line = strings.TrimSpace(line); line != "" && line != partingAdvert {
+			lines = append(lines, line)
+		}
+	}
+	slices.Sort(lines)
+	return lines
+}
+
 // keepalived configures the daemon with the stock agent's directives, so that a running one is adopted as it is.
 func (c *compiler) keepalived(e *Election, ns *Namespace) {
 	vrrp, settings := c.router.VRRP, &c.settings.HA
@@ -36,7 +53,8 @@ func (c *compiler) keepalived(e *Election, ns *Namespace) {
     garp_master_delay 60
     nopreempt
     advert_int %.0[4]f
-`, vrrp.ID, vrrp.Device(), cmp.Or(vrrp.Priority, defaultVRRPPriority), settings.AdvertInterval.Seconds())
+    %[5]s
+`, vrrp.ID, vrrp.Device(), cmp.Or(vrrp.Priority, defaultVRRPPriority), settings.AdvertInterval.Seconds(), partingAdvert)
 	if settings.AuthPassword != "" {
 		block("authentication", "auth_type "+settings.AuthType, "auth_pass "+settings.AuthPassword)
 	}

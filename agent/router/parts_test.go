@@ -153,9 +153,12 @@ func TestAStockKeepalivedCanBeAdopted(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	lines := func(text string) []string { return slices.Sorted(strings.Lines(text)) }
-	if diff := cmp.Diff(lines(string(stock)), lines(plan.HA().Keepalived.Config)); diff != "" {
-		t.Errorf("-stock +ours:\n%s", diff)
+	daemon := plan.HA().Keepalived
+	if !daemon.Matches(string(stock)) {
+		t.Errorf("-stock +ours:\n%s", cmp.Diff(string(stock), daemon.Config))
+	}
+	if daemon.Matches(strings.Replace(string(stock), "203.0.113.251", "203.0.113.252", 1)) {
+		t.Error("a configuration with another address is taken for the same")
 	}
 }
 
