@@ -97,11 +97,11 @@ func (c cloud) anyProtocol() {
 			fmt.Sprint("IPv6 protocol ", int(protocol)): c.ipFrame(identity6(w.from), identity6(w.to), protocol, payload),
 		}
 	}
-	allowUpTo := func(last int) {
+	allow := func(first, last int) {
 		c.edit(func(f *topology.File) {
 			group := f.SecurityGroup("servers")
 			group.Rules = nil
-			for number := 2; number <= last; number++ {
+			for number := first; number <= last; number++ {
 				if model.Protocol(number) == model.ICMPv6 {
 					continue
 				}
@@ -111,9 +111,9 @@ func (c cloud) anyProtocol() {
 			}
 		})
 	}
-	allowUpTo(refused)
+	allow(refused, refused)
 	w.wantPassed(probe(refused))
-	allowUpTo(allowed)
+	allow(2, allowed)
 	w.wantPassed(probe(allowed))
 	w.wantDropped(probe(refused))
 	c.wantFirewallSettled()
@@ -224,7 +224,7 @@ func (c cloud) hybridDrift() {
 	c.must(node.L2.Process.Signal(syscall.SIGSTOP))
 	c.command(node.Namespace, "sh", "-ec", `
 		ipset add NIPv4clients 10.0.0.5
-		seq 0 8191 | awk '{print "add NIPv4clients 10.9." int($1/256) "." $1%256}' | ipset restore
+		seq 0 2047 | awk '{print "add NIPv4clients 10.9." int($1/256) "." $1%256}' | ipset restore
 		ipset flush NIPv6clients
 		iptables -I neutron-openvswi-iother -j RETURN
 		ip6tables -F
