@@ -214,7 +214,8 @@ func (c *parityCloud) awaitStockAtRest() {
 
 // wipeFirewall leaves nothing of the stock agent's work that could give a verdict in Shunt's name.
 const wipeFirewall = `ovs-ofctl del-flows ` + lab.IntegrationBridge + `
-for tool in iptables ip6tables; do for table in filter raw; do $tool -t $table -F; $tool -t $table -X; done; done`
+for tool in iptables ip6tables; do for table in filter raw; do $tool -t $table -F; $tool -t $table -X; done; done
+ipset flush`
 
 func (c *parityCloud) replaceAgents(from, to program) {
 	c.Helper()
