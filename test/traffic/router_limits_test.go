@@ -13,7 +13,7 @@ import (
 
 // TestRouterRateLimits needs act_police, which the guest's kernel has and a build machine's may lack.
 func TestRouterRateLimits(t *testing.T) {
-	r := newRouterLab(t, lab.Options{Accelerate: true})
+	r := newRouterLabWith(t, lab.Options{Accelerate: true, Config: distributedRouting}, addFloatingGateways)
 	type flow struct{ from, to, address string }
 	var (
 		toFloating   = flow{"outside", "near", "203.0.113.10"}
@@ -46,6 +46,15 @@ func TestRouterRateLimits(t *testing.T) {
 	r.apply()
 	expect(toFloating, 500)
 	expect(fromFloating, routerOfferedKbps)
+
+	r.router().Distributed = true
+	r.router().FloatingIPs[0].RateLimits.Egress = limit(400)
+	r.apply()
+	r.everyPathWorks()
+	r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1")
+	expect(toFloating, 500)
+	expect(fromFloating, 400)
+	expect(fromGateway, 300)
 }
 
 // routerOfferedKbps is low enough for an emulated machine to forward.
