@@ -87,6 +87,9 @@ tunnel_id_ranges = 1:20
 vni_ranges = 1:20
 `
 
+// serverLauncher runs neutron-server with fewer garbage collections. The suite mostly waits for the server's processor.
+const serverLauncher = "import gc, runpy; gc.set_threshold(100000); runpy.run_path('/usr/bin/neutron-server', run_name='__main__')"
+
 const brokerConfig = `listeners.tcp.1 = ` + brokerAddress + `
 listeners.ssl.1 = ` + brokerTLSAddress + `
 ssl_options.certfile = ` + lab.StateDir + `/broker.crt
@@ -162,7 +165,7 @@ func (c *cloud) start(ctx context.Context) (err error) {
 		return err
 	}
 	c.server, err = c.controller.Start("neutron-server",
-		"neutron-server", "--config-file", commonConfigPath, "--config-file", serverConfigPath)
+		"/usr/bin/python3", "-c", serverLauncher, "--config-file", commonConfigPath, "--config-file", serverConfigPath)
 	if err != nil {
 		return err
 	}
