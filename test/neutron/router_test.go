@@ -5,7 +5,6 @@ package neutron
 import (
 	"errors"
 	"net/netip"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -186,10 +185,7 @@ func TestRestartsLoseNoPacketOfAFloatingIP(t *testing.T) {
 	r.awaitHits(r.gateway, flows[0].exchange)
 }
 
-func (n *node) hasRouter(id string) bool {
-	_, err := os.Stat(n.Path("/run/netns/" + model.RouterID(id).Namespace()))
-	return err == nil
-}
+func (n *node) hasRouter(id string) bool { return n.hasNamespace(model.RouterID(id).Namespace()) }
 
 func TestRoutersFollowTheSchedulerWhileTheAgentIsAway(t *testing.T) {
 	r := newRouted(t, shuntL2, shuntL3)
