@@ -65,7 +65,8 @@ service_plugins = router,qos,port_forwarding,trunk,segments
 router_auto_schedule = false
 network_auto_schedule = false
 notify_nova_on_port_status_changes = false
-notify_nova_on_port_data_changes = false
+# Without either kind of notice, Zed fails to make a migrating port ACTIVE. None is sent: no device_id is a UUID.
+notify_nova_on_port_data_changes = true
 [database]
 connection = mysql+pymysql://root@localhost/neutron?unix_socket=` + databaseSocket + `
 [quotas]

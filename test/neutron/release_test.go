@@ -51,7 +51,9 @@ func (s site) addDisguise(portVersion string) *disguise {
 		Topic: "neutron-vo-Port-1.7", Version: "1.1", Methods: map[string]oslo.Method{"push": d.passPush},
 	})
 	conn := must(amqp.DialConfig("amqp://"+credentials+brokerAddress+"/"+host, amqp.Config{
-		Dial: func(network, address string) (net.Conn, error) { return s.controller.Dial(s.Context(), network, address) },
+		Dial: func(network, address string) (net.Conn, error) {
+			return s.controller.Dial(s.Context(), network, address)
+		},
 	}))(s)
 	s.Cleanup(func() { conn.Close() })
 	d.channel = must(conn.Channel())(s)
