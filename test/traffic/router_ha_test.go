@@ -413,10 +413,38 @@ func (r *routerLab) lostHADevice() {
 	r.elected()
 }
 
+// awaitPings waits until the router has had three more answers, on whichever node. Two failures end a primary's turn.
+func (r *routerLab) awaitPings() {
+	r.Helper()
+	answers := func() (sum int) {
+		for _, name := range []string{"node1", "node2"} {
+			var count int
+			_, err := fmt.Sscanf(r.on(name).inside("grep", "Icmp6InEchoReplies", "/proc/net/snmp6"), "Icmp6InEchoReplies %d", &count)
+			r.must(err)
+			sum += count
+		}
+		return sum
+	}
+	want := answers() + 3
+	r.await(func() error {
+		if got := answers(); got < want {
+			return fmt.Errorf("the health check has had %d answers, want %d; is ping installed?", got, want)
+		}
+		return nil
+	})
+}
+
 func (r *routerLab) healthCheck() {
+	for _, name := range []string{"node1", "node2"} {
+		node := r.on(name)
+		node.configure("[DEFAULT]\nha_vrrp_health_check_interval = 1")
+		node.restart(func() {})
+	}
+	// The IPv6 next hop is pinged last, so each of its answers ends a check that has passed.
+	r.awaitPings()
+	r.withoutFailover(r.awaitPings)
+
 	primary, backup := r.elected()
-	primary.configure("[DEFAULT]\nha_vrrp_health_check_interval = 1")
-	primary.restart(func() {})
 	r.must(primary.node1.CutOff(lab.ExternalNIC))
 	r.await(func() error { return errors.Join(primary.is(model.HABackup), backup.is(model.HAPrimary)) })
 	r.reaches("remote", "tcp", "198.18.0.1", "outside", "203.0.113.2")
