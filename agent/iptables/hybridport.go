@@ -203,7 +203,8 @@ func (p *HybridPort) groupRules(direction model.Direction, family model.Family) 
 				continue
 			}
 			for _, member := range p.Sets[r.RemoteSet] {
-				if inFamily(member, family) && !(member.IsSingleIP() && slices.Contains(p.Port.IPs, member.Addr())) {
+				itself := member.IsSingleIP() && slices.Contains(p.Port.IPs, member.Addr())
+				if inFamily(member, family) && !itself {
 					*prefix = member
 					rules = append(rules, rule)
 				}
