@@ -46,7 +46,8 @@ func (w *LinkWatch) Close() {
 		return
 	}
 	close(w.done)
-	for range w.updates { //nolint:revive // The subscription ends only when it can send.
+	for range w.updates {
+		// The subscription ends only when it can send.
 	}
 	*w = LinkWatch{}
 }

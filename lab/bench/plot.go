@@ -72,6 +72,11 @@ var captions = map[string]string{
 	"fip-rr":        "TCP round trip, floating IP",
 	"fip-vxlan-udp": "UDP, floating IP and VXLAN",
 	"routed-udp":    "Small UDP packet, routed",
+	"vlan-udp":      "Small UDP packet, VLAN",
+	"vxlan6-udp":    "UDP, IPv6 in VXLAN over IPv6",
+	"dvr-udp":       "UDP, distributed router",
+	"dvr-fip-udp":   "UDP, distributed floating IP",
+	"hybrid-udp":    "UDP, VXLAN, hybrid firewall",
 }
 
 type chart struct {
