@@ -67,15 +67,15 @@ func (c trio) testHeartbeat() {
 
 func (c trio) testNetworkTypes() {
 	for _, kind := range []string{"gre", "geneve"} {
-		network := c.addProviderNetwork("10.1.0.0/24", provider.Segment{NetworkType: kind})
+		network := c.addProviderNetwork(provider.Segment{NetworkType: kind})
 		c.talk(c.boot(c.first, network, c.group), c.boot(c.stock, network, c.group))
 	}
-	local := c.addProviderNetwork("10.1.0.0/24", provider.Segment{NetworkType: "local"})
+	local := c.addProviderNetwork(provider.Segment{NetworkType: "local"})
 	c.talk(c.boot(c.first, local, c.group), c.boot(c.first, local, c.group))
 }
 
 func (c trio) testChangedSegmentationID() {
-	network := c.addProviderNetwork("10.1.0.0/24", provider.Segment{NetworkType: "vlan", PhysicalNetwork: "external", SegmentationID: 190})
+	network := c.addProviderNetwork(provider.Segment{NetworkType: "vlan", PhysicalNetwork: "external", SegmentationID: 190})
 	connection := c.talk(c.boot(c.first, network, c.group), c.boot(c.second, network, c.group))
 	// The stock agent takes no notice of a network's admin state, so neither may Shunt.
 	c.request(http.MethodPut, "networks/"+network.id, fields{"network": fields{"provider:segmentation_id": 191, "admin_state_up": false}}, nil)
@@ -90,7 +90,7 @@ func (c trio) testChangedSegmentationID() {
 
 // testSeveralSegments has a first segment that no node is on.
 func (c trio) testSeveralSegments() {
-	network := c.addProviderNetwork("10.1.0.0/24",
+	network := c.addProviderNetwork(
 		provider.Segment{NetworkType: "vlan", PhysicalNetwork: "elsewhere", SegmentationID: 105},
 		provider.Segment{NetworkType: "vlan", PhysicalNetwork: "external", SegmentationID: 192},
 		provider.Segment{NetworkType: "vxlan"})
@@ -109,7 +109,7 @@ func TestTunnelsOfEachTypeWithoutL2Population(t *testing.T) {
 	first, second := s.addNodeWith(withEveryTunnelType, shuntL2), s.addNodeWith("[agent]\ntunnel_types = gre,geneve\n", shuntL2)
 	group := s.addOpenGroup()
 	for _, kind := range []string{"gre", "geneve"} {
-		network := s.addProviderNetwork("10.1.0.0/24", provider.Segment{NetworkType: kind})
+		network := s.addProviderNetwork(provider.Segment{NetworkType: kind})
 		s.talk(s.boot(first, network, group), s.boot(second, network, group))
 	}
 	types := must(first.Run(t.Context(), "ovs-vsctl", "--bare", "--columns=type", "find", "Interface",

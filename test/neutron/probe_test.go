@@ -153,23 +153,23 @@ func (s site) openFlow(from *lab.Namespace, to netip.Addr) flow {
 	s.Helper()
 	f := flow{must(from.Dial(s.Context(), "udp4", probeAddress(to).String()))(s)}
 	s.Cleanup(func() { f.Close() })
-	s.await("the flow is answered", func() error { return f.send(early, silence) })
+	s.await("the flow is answered", func() error { return f.send(silence) })
 	return f
 }
 
 // send waits for the answer.
-func (f flow) send(mark string, limit time.Duration) error {
+func (f flow) send(limit time.Duration) error {
 	if err := f.SetDeadline(time.Now().Add(limit)); err != nil {
 		return err
 	}
-	if _, err := f.Write([]byte(mark)); err != nil {
+	if _, err := f.Write([]byte(early)); err != nil {
 		return err
 	}
 	_, err := f.Read(make([]byte, 1))
 	return err
 }
 
-func (f flow) exchange() error { return f.send(early, patience/4) }
+func (f flow) exchange() error { return f.send(patience / 4) }
 
 // withoutLoss keeps a datagram of each flow under way while disturb runs, and fails if one is not answered.
 func (s site) withoutLoss(disturb func(), flows ...flow) {

@@ -31,9 +31,11 @@ type fields = map[string]any
 // request makes an API call that gophercloud has no function for. Body and reply may be nil.
 func (s site) request(method, path string, body, reply any) {
 	s.Helper()
-	must(s.api.Request(s.Context(), method, s.api.ServiceURL(path), &gophercloud.RequestOpts{
+	response, err := s.api.Request(s.Context(), method, s.api.ServiceURL(path), &gophercloud.RequestOpts{
 		JSONBody: body, JSONResponse: reply, OkCodes: []int{http.StatusOK, http.StatusCreated, http.StatusNoContent},
-	}))(s)
+	})
+	s.check(err)
+	s.check(response.Body.Close())
 }
 
 type network struct {
@@ -51,9 +53,9 @@ func (s site) addNetwork(dhcp bool, prefixes ...string) *network {
 }
 
 // addProviderNetwork makes a network of the given segments, without DHCP.
-func (s site) addProviderNetwork(prefix string, segments ...provider.Segment) *network {
+func (s site) addProviderNetwork(segments ...provider.Segment) *network {
 	s.Helper()
-	return s.createNetwork(provider.CreateOptsExt{CreateOptsBuilder: networks.CreateOpts{}, Segments: segments}, false, prefix)
+	return s.createNetwork(provider.CreateOptsExt{CreateOptsBuilder: networks.CreateOpts{}, Segments: segments}, false, "10.1.0.0/24")
 }
 
 // externalNetwork is the flat network that Lab.Outside is on. There can be only one, so tests share it.

@@ -270,11 +270,11 @@ func (o takeover) test(untilIdle bool) {
 // expectRevocation revokes a flow, and keeps it busy until it is no longer answered.
 func (o takeover) expectRevocation(f flow) {
 	o.Helper()
-	o.await("the flow is answered", func() error { return f.send(early, silence) })
+	o.await("the flow is answered", func() error { return f.send(silence) })
 	o.revoke()
 	o.await("the flow is cut", func() error {
 		for range 20 {
-			if f.send(early, silence) != nil {
+			if f.send(silence) != nil {
 				return nil
 			}
 		}
