@@ -262,9 +262,11 @@ func (c *parityCloud) addGuest(tenant int, f filtering) {
 	c.Helper()
 	t := c.tenants[tenant]
 	i := len(t.guests)
+	// The lab's external switch remembers the MACs of earlier clouds, so each cloud needs its own.
+	cloud := c.nodes[0].ManagementIP.As4()[3]
 	g := &guest{
 		tenant: t, node: c.nodes[i%len(c.nodes)], filtering: f, host: firstHost + i,
-		mac: model.MAC{0xfa, 0x16, 0x3e, 0, byte(tenant), byte(i)}, pairs: map[model.Family]model.AddressPair{},
+		mac: model.MAC{0xfa, 0x16, cloud, 0, byte(tenant), byte(i)}, pairs: map[model.Family]model.AddressPair{},
 	}
 	groups := []string{}
 	if choices := c.groups[f]; len(choices) > 0 {
