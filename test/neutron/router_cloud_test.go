@@ -3,6 +3,7 @@
 package neutron
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -59,6 +60,7 @@ func newRoutedCloud(t *testing.T) *routedCloud {
 	c.central = c.addNodeWith(withDVR("dvr_snat")+quickElections, shuntL2)
 	c.compute = c.addNodeWith(withDVR("dvr"), shuntL2)
 	c.peer = c.addNodeWith(withDVR("dvr_snat")+quickElections, stockL2)
+	c.showRoutersOnFailure()
 	c.serve(c.Outside, outsideName)
 	c.group = c.addOpenGroup()
 	// The projects' addresses are the same, so that a packet which strays reaches the wrong VM and is noticed.
@@ -67,6 +69,7 @@ func newRoutedCloud(t *testing.T) *routedCloud {
 		router := c.addRouterOfKind(kind, pr.first, pr.second)
 		pr.id, pr.snat = model.RouterID(router.ID), netip.MustParseAddr(router.GatewayInfo.ExternalFixedIPs[0].IPAddress)
 		pr.onCompute, pr.onPeer = c.addGuests(c.compute, pr.first, pr.second), c.addGuests(c.peer, pr.second, pr.first)
+		pr.onCompute.floating, pr.onPeer.floating = c.addFloatingIP(pr.onCompute.exposed.id), c.addFloatingIP("")
 		c.projects = append(c.projects, pr)
 	}
 	// The L3 agents start last, because the server takes long to answer each of them for each step above.
@@ -79,14 +82,41 @@ func newRoutedCloud(t *testing.T) *routedCloud {
 	c.start(c.peer, stockL3)
 	c.awaitAlive(c.peer, stockL3)
 	c.awaitAlive(c.compute, shuntL3)
+	for _, pr := range c.projects {
+		c.exposePeer(c.site, pr)
+	}
 	return c
 }
 
 func (c *routedCloud) addGuests(n *node, exposed, hidden *network) guests {
 	c.Helper()
-	g := guests{exposed: c.addVM(c.site, n, exposed), hidden: c.addVM(c.site, n, hidden)}
-	g.floating = c.addFloatingIP(g.exposed.id)
-	return g
+	return guests{exposed: c.addVM(c.site, n, exposed), hidden: c.addVM(c.site, n, hidden)}
+}
+
+// exposePeer associates the floating IP of the stock node's VM. Zed's agent fails on a distributed router that comes to
+// it with a floating IP already, and does not always recover.
+func (c *routedCloud) exposePeer(s site, pr *project) {
+	s.Helper()
+	if pr.distributed {
+		s.await("the stock agent has the router", func() error { return equal(c.peer.hasRouter(string(pr.id)), true) })
+	}
+	s.associate(pr.onPeer.floating, pr.onPeer.exposed.id)
+}
+
+// showRoutersOnFailure logs each router namespace of the nodes, while they are still there.
+func (c *routedCloud) showRoutersOnFailure() {
+	const script = `for ns in $(ls /run/netns | grep -E '^(qrouter|snat|fip)-'); do
+		echo "# $ns"
+		ip netns exec $ns sh -c 'ip -4 -brief address; ip rule; ip -4 route show table all type unicast; ip -4 neighbour; iptables -t nat -S | grep "NAT --to"'
+	done; true`
+	c.Cleanup(func() {
+		for _, n := range []*node{c.central, c.peer, c.compute} {
+			if c.Failed() {
+				text, err := n.Run(context.WithoutCancel(c.Context()), "sh", "-c", script)
+				c.Logf("--- the routers of %s (error: %v)\n%s", n.Name, err, text)
+			}
+		}
+	})
 }
 
 // addVM does not wait for the port. The VM answers for as long as the test of s lasts.

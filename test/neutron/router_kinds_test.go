@@ -43,6 +43,9 @@ func (c *routedCloud) testEveryRoute(s site) {
 				c.expectRouting(s, state == "on")
 			}
 		})
+		if s.Failed() {
+			return
+		}
 	}
 }
 
@@ -243,8 +246,9 @@ func (c *routedCloud) testConversionToHA(s site) {
 	}
 	c.disableRouters(s)
 	// The stock agent cannot convert a router that it still has.
-	dvr := c.project(routerKind{distributed: true})
+	legacy, dvr := c.project(routerKind{}), c.project(routerKind{distributed: true})
 	s.await("the stock agent has removed its router", func() error { return equal(c.peer.hasRouter(string(dvr.id)), false) })
+	s.associate(legacy.onPeer.floating, "")
 	enablePeer(false)
 	c.convert(s)
 	c.expectPrimary(s, c.central)
@@ -252,6 +256,7 @@ func (c *routedCloud) testConversionToHA(s site) {
 	for _, pr := range c.projects {
 		s.schedule(pr, c.peer)
 	}
+	c.exposePeer(s, legacy)
 	c.expectPrimary(s, c.central, c.peer)
 	c.expectPlacement(s, c.central, c.compute)
 }
