@@ -470,18 +470,17 @@ func (r *routerLab) agentMemory() (kib int) {
 	return 0
 }
 
-// haMemory leaves its routers in the topology.
-func (r *routerLab) haMemory() {
-	const routers = 12
-	node := r.on("node3")
-	before := node.agentMemory()
-	for i := range uint8(routers) {
-		ha := &topology.HA{Nodes: []string{"node3"}, Network: "election", VRID: 10 + i}
-		r.Topology.Routers = append(r.Topology.Routers, topology.Router{Name: fmt.Sprint("extra", i), HA: ha})
+// addPrimaries gives the node more HA routers, which it shares with no other, and waits until it has elected itself.
+func (r *routerLab) addPrimaries(count int) {
+	r.Helper()
+	for range count {
+		number := len(r.Topology.Routers)
+		ha := &topology.HA{Nodes: []string{r.node1.Name}, Network: "election", VRID: uint8(10 + number)}
+		r.Topology.Routers = append(r.Topology.Routers, topology.Router{Name: fmt.Sprint("extra", number), HA: ha})
 	}
 	r.apply()
 	r.await(func() error {
-		status, err := node.node1.RoutingStatus(r.deadline())
+		status, err := r.node1.RoutingStatus(r.deadline())
 		for _, router := range status.Routers {
 			if router.HAState != model.HAPrimary {
 				err = fmt.Errorf("not primary: %+v", router)
@@ -489,7 +488,18 @@ func (r *routerLab) haMemory() {
 		}
 		return err
 	})
-	each := (node.agentMemory() - before) / routers
+	r.must(r.Sync(r.deadline()))
+}
+
+// haMemory leaves its routers in the topology.
+func (r *routerLab) haMemory() {
+	// The first routers also pay for what the agent needs once: its code, its threads and a working heap.
+	const first, measured = 6, 24
+	node := r.on("node3")
+	node.addPrimaries(first)
+	before := node.agentMemory()
+	node.addPrimaries(measured)
+	each := (node.agentMemory() - before) / measured
 	r.Logf("an HA router adds %d KiB", each)
 	if each >= 1024 {
 		r.Errorf("an HA router adds %d KiB to the agent", each)
