@@ -92,7 +92,8 @@ func (c cloud) servicePorts() {
 	c.wantFast(to("udp", 70))
 }
 
-// staysSlow checks that a feature of OVS takes the port "near" off the fast path for as long as it is set.
+// staysSlow checks that a feature of OVS takes the port "near" off the fast path for as long as it is set. whileSet
+// returns once OVS has put the feature into effect.
 func (c cloud) staysSlow(reason string, set, unset []string, whileSet func()) {
 	node := c.Member("node1")
 	affected := c.open("udp", "near")
@@ -108,10 +109,11 @@ func (c cloud) staysSlow(reason string, set, unset []string, whileSet func()) {
 		}
 		return fmt.Errorf("status does not blame a %s: %+v", reason, c.status(node).Ports)
 	})
-	c.wantSlow(affected)
 	whileSet()
+	c.wantSlow(affected)
 	undo()
-	c.wantFast(affected)
+	// The kernel drops what a device sends while it gains or loses a qdisc. TCP finds out when that is over.
+	c.wantFast(c.open("tcp", "near"), affected)
 }
 
 func (c cloud) rateLimited() {
