@@ -128,7 +128,8 @@ func TestQoS(t *testing.T) {
 	}
 	c.step("back on the fast path without limits", func(c cloud) {
 		c.setQoS(nil)
-		c.wantFast(f)
+		// TCP comes first, since a device may lose packets while it gets the hooks' qdisc back.
+		c.wantFast(c.connect("tcp", c.endpoint("vm", c.port()), c.endpoint("peer", c.port())), f)
 	})
 }
 
