@@ -69,7 +69,7 @@ func newRoutedCloud(t *testing.T) *routedCloud {
 		router := c.addRouterOfKind(kind, pr.first, pr.second)
 		pr.id, pr.snat = model.RouterID(router.ID), netip.MustParseAddr(router.GatewayInfo.ExternalFixedIPs[0].IPAddress)
 		pr.onCompute, pr.onPeer = c.addGuests(c.compute, pr.first, pr.second), c.addGuests(c.peer, pr.second, pr.first)
-		pr.onCompute.floating, pr.onPeer.floating = c.addFloatingIP(pr.onCompute.exposed.id), c.addFloatingIP("")
+		c.ignoreRedirects(pr.onPeer)
 		c.projects = append(c.projects, pr)
 	}
 	// The L3 agents start last, because the server takes long to answer each of them for each step above.
@@ -82,25 +82,25 @@ func newRoutedCloud(t *testing.T) *routedCloud {
 	c.start(c.peer, stockL3)
 	c.awaitAlive(c.peer, stockL3)
 	c.awaitAlive(c.compute, shuntL3)
-	for _, pr := range c.projects {
-		c.exposePeer(c.site, pr)
-	}
 	return c
 }
 
 func (c *routedCloud) addGuests(n *node, exposed, hidden *network) guests {
 	c.Helper()
-	return guests{exposed: c.addVM(c.site, n, exposed), hidden: c.addVM(c.site, n, hidden)}
+	g := guests{exposed: c.addVM(c.site, n, exposed), hidden: c.addVM(c.site, n, hidden)}
+	g.floating = c.addFloatingIP(g.exposed.id)
+	return g
 }
 
-// exposePeer associates the floating IP of the stock node's VM. Zed's agent fails on a distributed router that comes to
-// it with a floating IP already, and does not always recover.
-func (c *routedCloud) exposePeer(s site, pr *project) {
+// ignoreRedirects is for the stock node's VMs. While the stock agent builds a distributed router, that redirects guests
+// to its SNAT port, and one that obeys goes around its floating IP for minutes.
+func (s site) ignoreRedirects(g guests) {
 	s.Helper()
-	if pr.distributed {
-		s.await("the stock agent has the router", func() error { return equal(c.peer.hasRouter(string(pr.id)), true) })
+	for _, v := range []*vm{g.exposed, g.hidden} {
+		for _, device := range []string{"all", lab.GuestNIC} {
+			s.check(v.Sysctl("net/ipv4/conf/"+device+"/accept_redirects", "0"))
+		}
 	}
-	s.associate(pr.onPeer.floating, pr.onPeer.exposed.id)
 }
 
 // showRoutersOnFailure logs each router namespace of the nodes, while they are still there.

@@ -246,9 +246,8 @@ func (c *routedCloud) testConversionToHA(s site) {
 	}
 	c.disableRouters(s)
 	// The stock agent cannot convert a router that it still has.
-	legacy, dvr := c.project(routerKind{}), c.project(routerKind{distributed: true})
+	dvr := c.project(routerKind{distributed: true})
 	s.await("the stock agent has removed its router", func() error { return equal(c.peer.hasRouter(string(dvr.id)), false) })
-	s.associate(legacy.onPeer.floating, "")
 	enablePeer(false)
 	c.convert(s)
 	c.expectPrimary(s, c.central)
@@ -256,7 +255,6 @@ func (c *routedCloud) testConversionToHA(s site) {
 	for _, pr := range c.projects {
 		s.schedule(pr, c.peer)
 	}
-	c.exposePeer(s, legacy)
 	c.expectPrimary(s, c.central, c.peer)
 	c.expectPlacement(s, c.central, c.compute)
 }
