@@ -13,7 +13,7 @@ import (
 
 // TestRouterRateLimits needs act_police, which the guest's kernel has and a build machine's may lack.
 func TestRouterRateLimits(t *testing.T) {
-	r := newRouterLabWith(t, lab.Options{Accelerate: true, Config: distributedRouting}, addFloatingGateways)
+	r := newRouterLabWith(t, lab.Options{Accelerate: true, L2Population: true, Config: distributedRouting}, addFloatingGateways)
 	type flow struct{ from, to, address string }
 	var (
 		toFloating   = flow{"outside", "near", "203.0.113.10"}
