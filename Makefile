@@ -18,7 +18,7 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 
 # The suites compete for processors, and each is laid out to have them to itself.
 .NOTPARALLEL:
-.PHONY: build install deb demo bench generate lint test test-unit test-traffic test-neutron test-guest clean
+.PHONY: build install deb demo bench generate lint test test-unit test-traffic test-neutron test-guest test-stock clean
 
 build:
 	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
@@ -70,12 +70,19 @@ test-traffic: build
 	scripts/install-packages lab test
 	$(GO) test -tags e2e -count=1 -p 1 -timeout 30m $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
 
+# These take as long as the rest of their package, and the stock agents' own races can fail them.
+STOCK_TESTS := ^(TestSameVerdictsAsStock|TestTakeoverAndRollback|TestRoutersOfEveryKind)$$
+
 test-neutron: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -timeout 60m ./test/neutron
+	$(GO) test -tags e2e -count=1 -timeout 45m -skip '$(STOCK_TESTS)' ./test/neutron
+
+test-stock: build
+	scripts/install-packages lab test
+	$(GO) test -tags e2e -count=1 -timeout 45m -run '$(STOCK_TESTS)' ./test/neutron
 
 # Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
-GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestFloatingIPs|TestExplain
+GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestOnlyXDP|TestFloatingIPs|TestExplain
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
