@@ -144,10 +144,8 @@ func (c cloud) mirrored() {
 			c.VM("near").Device, c.VM("bare").Device, lab.IntegrationBridge)),
 		[]string{"clear", "Bridge", lab.IntegrationBridge, "mirrors"},
 		func() {
-			// The datapath's flows learn of a mirror only when OVS revalidates them, and one round may be under way.
-			for range 2 {
-				c.command(c.Member("node1").Namespace, "ovs-appctl", "revalidator/wait")
-			}
+			// OVS 3.1 does not give a new mirror to the flows that its datapath has already.
+			c.command(c.Member("node1").Namespace, "ovs-appctl", "revalidator/purge")
 			frame := c.udpFrame(identity4(c.VM("client")), identity4(c.VM("near")), c.port(), c.port())
 			mirror := c.wire("client", "bare")
 			for range 5 {
