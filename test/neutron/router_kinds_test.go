@@ -180,8 +180,15 @@ func (c *routedCloud) testTakeover(s site) {
 	c.expectTraffic(s)
 
 	s.Log("the server takes the primary's agent for dead")
-	must(s.sql(s.Context(), `update ha_router_agent_port_bindings set state = 'standby';
-		update agents set heartbeat_timestamp = '2000-01-01' where host = '`+c.peer.Name+`' and topic = 'l3_agent'`))(s)
+	must(s.sql(s.Context(), "update ha_router_agent_port_bindings set state = 'standby'"))(s)
+	// A heartbeat that is under way overwrites the time, without the server having read it.
+	s.await("the agent hears that it is revived", func() error {
+		notYet := contains(c.peer.running[shuntL3].Log(), "agent_status=revived")
+		if notYet != nil {
+			must(s.sql(s.Context(), "update agents set heartbeat_timestamp = '2000-01-01' where host = '"+c.peer.Name+"' and topic = 'l3_agent'"))(s)
+		}
+		return notYet
+	})
 	c.expectPrimary(s, c.peer, c.central)
 }
 
