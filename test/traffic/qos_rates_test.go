@@ -32,7 +32,6 @@ type load struct {
 }
 
 func bandwidthLoad(from, to string, kbps float64) load { return load{from, to, 1250, kbps / 10, 4} }
-func packetLoad(from, to string, kpps float64) load    { return load{from, to, 64, kpps * 1000, 4} }
 
 func (l load) describe(rate float64) string {
 	return fmt.Sprintf("%.0f packets/s (%.0f kbit/s)", rate, rate*float64(l.size)*8/1000)

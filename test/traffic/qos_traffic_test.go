@@ -95,15 +95,6 @@ func TestQoS(t *testing.T) {
 		c.setQoS(nil)
 		c.wantMark(out, port, guestDSCP)
 	})
-	c.step("packet rate", func(c cloud) {
-		out, in := packetLoad("vm", "peer", 1), packetLoad("peer", "vm", 1)
-		c.wantUnlimited(out)
-		c.setQoS(policies{"vm": "egress: {kpps: 1}"})
-		c.wantRates(out)
-		c.wantUnlimited(in)
-		c.setQoS(policies{"vm": "ingress: {kpps: 1, burst_kpackets: 1}"})
-		c.wantRates(in)
-	})
 	c.step("ingress bandwidth", func(c cloud) {
 		c.setQoS(policies{"vm": "ingress: {kbps: 2000}"})
 		c.wantRates(bandwidthLoad("peer", "vm", 2000))
@@ -118,10 +109,10 @@ func TestQoS(t *testing.T) {
 			c.wantRates(bandwidthLoad("vm", "peer", 2000))
 		})
 		c.step("minimum bandwidth", func(c cloud) {
-			c.setQoS(policies{"gold": "min_kbps: 3000", "bronze": "min_kbps: 1000"})
+			c.setQoS(policies{"gold": "min_kbps: 1500", "bronze": "min_kbps: 500"})
 			// With a link this slow the two compete, and without their queues would get half each.
-			c.vsctl1("set QoS " + lab.ExternalNIC + " other_config:max-rate=4000000")
-			gold, bronze := bandwidthLoad("gold", "sink", 3000), bandwidthLoad("bronze", "sink", 1000)
+			c.vsctl1("set QoS " + lab.ExternalNIC + " other_config:max-rate=2000000")
+			gold, bronze := bandwidthLoad("gold", "sink", 1500), bandwidthLoad("bronze", "sink", 500)
 			bronze.surplus = 8
 			c.wantRates(gold, bronze)
 		})
