@@ -3,6 +3,7 @@
 package traffic_test
 
 import (
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -23,9 +24,19 @@ func TestRouterRateLimits(t *testing.T) {
 	)
 	expect := func(f flow, kbps uint32) {
 		t.Helper()
-		got := r.deliveredKbps(f.from, f.to, netip.MustParseAddr(f.address))
-		if want := float64(kbps); got < 0.75*want || got > 1.15*want {
-			t.Errorf("%s to %s: %.0f kbit/s of %d offered, want about %d", f.from, f.to, got, routerOfferedKbps, kbps)
+		got, want := 0.0, float64(kbps)
+		wrong := func() error {
+			return fmt.Errorf("%s to %s: %.0f kbit/s of %d offered, want about %d", f.from, f.to, got, routerOfferedKbps, kbps)
+		}
+		// A machine that stalls delivers too little, and gets another try. It never delivers too much.
+		r.await(func() error {
+			if got = r.deliveredKbps(f.from, f.to, netip.MustParseAddr(f.address)); got < 0.75*want {
+				return wrong()
+			}
+			return nil
+		})
+		if got > 1.15*want {
+			t.Error(wrong())
 		}
 		t.Logf("%s to %s: %.0f kbit/s, expected %d", f.from, f.to, got, kbps)
 	}
