@@ -61,6 +61,8 @@ func TestRouterRateLimits(t *testing.T) {
 	r.router().Distributed = true
 	r.router().FloatingIPs[0].RateLimits.Egress = limit(400)
 	r.apply()
+	// Under emulation the floating IP may have been announced before its new port was wired.
+	r.command(r.Outside, "ip", "neighbour", "flush", "all")
 	r.everyPathWorks()
 	r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1")
 	expect(toFloating, 500)
