@@ -261,6 +261,8 @@ func compareWithStock(p *prober) {
 	for _, family := range ipFamilies {
 		probes[family] = p.generateProbes(family)
 	}
+	// The stock firewall's flows depend on the order in which ports came. Like Shunt, it starts with all of them there.
+	p.replaceAgents(stockL2, stockL2)
 	p.awaitPaths()
 	p.awaitStockAtRest()
 	p.reset()
