@@ -159,28 +159,13 @@ func (c Checker) underlay(db *ovs.DB, tunnels model.TunnelSettings) bottleneck {
 	}
 	var fits []string
 	for _, kind := range tunnels.Types {
-		fits = append(fits, fmt.Sprintf("%s networks up to %d", tunnelNames[kind], way.mtu-tunnelOverhead(kind, tunnels)))
+		fits = append(fits, fmt.Sprintf("%s networks up to %d", tunnelNames[kind], way.mtu-tunnels.Overhead(kind)))
 	}
 	c.pass("underlay", fmt.Sprintf("%s leaves by %s with MTU %d, which fits %s", tunnels.LocalIP, way.device, way.mtu, strings.Join(fits, ", ")))
 	return way
 }
 
 var tunnelNames = map[model.NetworkType]string{model.NetworkVXLAN: "VXLAN", model.NetworkGRE: "GRE", model.NetworkGeneve: "Geneve"}
-
-// tunnelOverhead returns what a tunnel adds to a guest's IP packet, in bytes. Geneve without options is VXLAN's size.
-func tunnelOverhead(kind model.NetworkType, tunnels model.TunnelSettings) int {
-	const udpHeader, greChecksum, ipv6Excess = 8, 4, 20
-	overhead := model.VXLANOverhead
-	if kind == model.NetworkGRE {
-		if overhead -= udpHeader; tunnels.Checksum {
-			overhead += greChecksum
-		}
-	}
-	if tunnels.LocalIP.Is6() {
-		overhead += ipv6Excess
-	}
-	return overhead
-}
 
 // mtus goes by the ports' devices, which Nova gives their network's MTU. Internal ports are left out: OVS does not
 // follow their MTU into a namespace.
@@ -193,7 +178,7 @@ func (c Checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottle
 	for _, port := range ports {
 		way, overhead := ways[port.Segment.PhysicalNetwork], 0
 		if port.Segment.Type.Tunnelled() {
-			way, overhead = underlay, tunnelOverhead(port.Segment.Type, settings.Tunnels)
+			way, overhead = underlay, settings.Tunnels.Overhead(port.Segment.Type)
 		}
 		if iface, _ := db.Interface(port.Device); iface.Type != "internal" && way.mtu != 0 && iface.MTU+overhead > way.mtu {
 			oversize.add(fmt.Sprintf("MTU %d on %s network %s needs %d on %s, which has %d; large packets are lost",

@@ -241,14 +241,10 @@ func (f *accelerator) surveyUplink(s *survey, interfaces []ovs.Interface) error 
 		// Otherwise the hooks go on the port itself, and its bridge goes on doing whatever it does.
 	}
 
-	wider := 0
-	if tunnels.LocalIP.Is6() {
-		wider = 20
-	}
 	port := cmp.Or(tunnels.VXLANPort, defaultVXLANPort)
 	_, shared := s.devices[ifindex]
 	s.uplink = loader.Uplink{Ifindex: ifindex, IP: tunnels.LocalIP, MAC: holder.MAC, Port: port, Shared: shared}
-	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - model.VXLANOverhead - wider}, ifindex}, loader.UplinkRole
+	s.exits[a.tunnel], s.devices[ifindex] = exit{maps.Attachment{MTU: mtu - tunnels.Overhead(model.NetworkVXLAN)}, ifindex}, loader.UplinkRole
 	// OVS makes this device with the first tunnel port, and only on the kernel datapath.
 	if device, err := host.DeviceNamed(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && a.settings.OVS.Datapath == model.KernelDatapath {
 		s.devices[maps.Ifindex(device.Index)] = loader.TunnelRole

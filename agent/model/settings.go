@@ -96,6 +96,21 @@ type TunnelSettings struct {
 	ARPResponder bool
 }
 
+// Overhead returns what a tunnel adds to a guest's IP packet, in bytes. Geneve without options is VXLAN's size.
+func (t TunnelSettings) Overhead(kind NetworkType) int {
+	const udpHeader, greChecksum, ipv6Excess = 8, 4, 20
+	overhead := VXLANOverhead
+	if kind == NetworkGRE {
+		if overhead -= udpHeader; t.Checksum {
+			overhead += greChecksum
+		}
+	}
+	if t.LocalIP.Is6() {
+		overhead += ipv6Excess
+	}
+	return overhead
+}
+
 // FastPathSettings is the [fastpath] section.
 type FastPathSettings struct {
 	Enabled bool
