@@ -23,13 +23,12 @@ func TestARequestIsLoggedOnlyOnceItsRevocationIsComplete(t *testing.T) {
 		a.accept(model.SwitchUpdate{Requests: model.Requests{request}})
 		a.revoke(&port{id: "p"})
 	}
-	startBarrier := func() { r.running, r.queued = r.queued, nil }
 
 	revoke("req-1")
 	a.logApplied(false)
 	expect("after a pass that failed", "")
 	r.written()
-	startBarrier()
+	r.begin()
 	a.logApplied(true)
 	expect("during its barrier", "")
 
@@ -37,7 +36,7 @@ func TestARequestIsLoggedOnlyOnceItsRevocationIsComplete(t *testing.T) {
 	r.written()
 	a.logApplied(true)
 	a.finishRevocation(nil)
-	startBarrier()
+	r.begin()
 	a.logApplied(true)
 	expect("after the first barrier", "req-1")
 	a.finishRevocation(nil)
@@ -45,4 +44,13 @@ func TestARequestIsLoggedOnlyOnceItsRevocationIsComplete(t *testing.T) {
 	expect("after the second barrier", "req-2")
 	a.logApplied(true)
 	expect("after an idle pass", "")
+
+	a.accept(model.SwitchUpdate{Requests: model.Requests{"req-3"}})
+	r.flowsChanged()
+	r.begin()
+	a.logApplied(true)
+	expect("while cached flows may drop what it allows", "")
+	a.finishRevocation(nil)
+	a.logApplied(true)
+	expect("after they have gone", "req-3")
 }

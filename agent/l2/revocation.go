@@ -17,7 +17,10 @@ import (
 // covers it is awaited. One barrier runs at a time, off the main loop, for all that was queued when it began.
 type revocations struct {
 	staged, queued, running set[model.PortID]
-	done                    chan error
+	// A write that only allows more holds up no port. It gets a barrier too, because cached flows go on dropping what
+	// it allows, and the agent is not in sync until they have stopped.
+	due, busy bool
+	done      chan error
 	// finished counts the barriers that have succeeded.
 	finished uint64
 }
@@ -31,7 +34,7 @@ func (r *revocations) has(id model.PortID) bool {
 	return r.staged.has(id) || r.queued.has(id) || r.running.has(id)
 }
 
-func (r *revocations) idle() bool { return len(r.staged)+len(r.queued)+len(r.running) == 0 }
+func (r *revocations) idle() bool { return len(r.staged) == 0 && !r.due && !r.busy }
 
 func (r *revocations) all() (ids set[model.PortID]) {
 	ids.addAll(r.staged)
@@ -42,19 +45,38 @@ func (r *revocations) all() (ids set[model.PortID]) {
 
 // horizon returns what finished will be once all that has been written is covered.
 func (r *revocations) horizon() uint64 {
-	return r.finished + uint64(min(1, len(r.running))+min(1, len(r.queued)))
+	horizon := r.finished
+	if r.busy {
+		horizon++
+	}
+	if r.due {
+		horizon++
+	}
+	return horizon
 }
+
+// flowsChanged is called after every write to a bridge.
+func (r *revocations) flowsChanged() { r.due = true }
 
 func (r *revocations) written() {
 	r.queued.addAll(r.staged)
-	r.staged = nil
+	r.staged, r.due = nil, r.due || len(r.queued) > 0
+}
+
+// begin reports whether a barrier is to start now.
+func (r *revocations) begin() bool {
+	if r.busy || !r.due {
+		return false
+	}
+	r.running, r.queued = r.queued, nil
+	r.busy, r.due = true, false
+	return true
 }
 
 func (r *revocations) start(ctx context.Context, group *errgroup.Group, switchd *ovs.Switchd) {
-	if len(r.running) > 0 || len(r.queued) == 0 {
+	if !r.begin() {
 		return
 	}
-	r.running, r.queued = r.queued, nil
 	group.Go(func() error {
 		err := switchd.AwaitRevalidation(ctx)
 		if err != nil {
@@ -78,10 +100,11 @@ func (a *Agent) revoke(p *port) {
 func (a *Agent) finishRevocation(err error) {
 	r := &a.revocations
 	covered := r.running
-	r.running = nil
+	r.running, r.busy = nil, false
 	if err != nil {
 		a.log.Warn("cannot wait for revalidation; trying again", "error", err)
 		r.queued.addAll(covered)
+		r.due = true
 		return
 	}
 	r.finished++
