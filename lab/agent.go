@@ -14,12 +14,12 @@ import (
 type Agent struct {
 	// Process is nil before Start, and after Stop or Kill.
 	Process *Process
-	// Accelerate is read by Start.
+	// Binary and Accelerate are read by Start.
+	Binary     string
 	Accelerate bool
 
-	kind   admin.Agent
-	host   *Host
-	binary string
+	kind admin.Agent
+	host *Host
 	// revision is the least that the agent reports once it has read the last topology written.
 	revision uint64
 }
@@ -29,7 +29,7 @@ func (a *Agent) Start(ctx context.Context) (err error) {
 	if a.Process != nil {
 		return fmt.Errorf("%s has been started already", a.Process)
 	}
-	argv := []string{a.binary, string(a.kind), "--config-file", ConfigPath, "--topology", TopologyPath}
+	argv := []string{a.Binary, string(a.kind), "--config-file", ConfigPath, "--topology", TopologyPath}
 	if a.Accelerate {
 		argv = append(argv, "--accelerate")
 	}

@@ -20,7 +20,7 @@ type Member struct {
 
 func newMember(node *Node, options Options) *Member {
 	agent := func(kind admin.Agent) *Agent {
-		return &Agent{Accelerate: options.Accelerate, kind: kind, host: node.Host, binary: options.Binary}
+		return &Agent{Binary: options.Binary, Accelerate: options.Accelerate, kind: kind, host: node.Host}
 	}
 	return &Member{Node: node, L2: agent(admin.L2), L3: agent(admin.L3), binary: options.Binary}
 }

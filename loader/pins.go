@@ -86,6 +86,16 @@ func checkBuild(pinPath string) (ebpf.MapID, error) {
 	return id, nil
 }
 
+// checkEveryPin fails if a map has lost its pin, without which the L3 agent and the commands cannot reach it.
+func (f *FastPath) checkEveryPin() error {
+	for name := range f.collection.Maps {
+		if _, err := os.Stat(filepath.Join(f.pinPath, name)); isPinned(name) && err != nil {
+			return fmt.Errorf("the map %s has lost its pin: %w", name, err)
+		}
+	}
+	return nil
+}
+
 // pinsFit reports whether every map of spec is pinned already, in a shape that its programs can use.
 func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
 	if _, err := checkBuild(pinPath); err != nil {

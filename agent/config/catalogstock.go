@@ -167,7 +167,7 @@ var routerOptions = []group{
 		{"ipv6_gateway", text, "", supported, ""},
 		{"external_ingress_mark", text, "0x2", supported, ""},
 		{"cleanup_on_shutdown", boolean, "false", supported, ""},
-		{"periodic_interval", integer, "40", supported, "The time between repairs of each router; 0 turns them off"},
+		{"periodic_interval", integer, "40", supported, "The time between repairs of each router, but at most 20 s; 0 turns them off"},
 		{"state_path", text, "/var/lib/neutron", supported, ""},
 		{"external_pids", text, "$state_path/external/pids", supported, ""},
 		{"enable_metadata_proxy", boolean, "true", supported, ""},

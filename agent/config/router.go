@@ -33,7 +33,7 @@ func (c *Config) Router() (model.RouterSettings, error) {
 		ExternalMark:        externalMark.mark(),
 		RandomFully:         r.option("agent", "use_random_fully").boolean(),
 		CleanupOnShutdown:   r.option(defaultSection, "cleanup_on_shutdown").boolean(),
-		SyncInterval:        r.option(defaultSection, "periodic_interval").seconds(0, forever),
+		SyncInterval:        min(r.option(defaultSection, "periodic_interval").seconds(0, forever), model.MaxRepairInterval),
 		Metadata:            r.metadata(stateDir),
 		Advertisements:      r.advertisements(),
 		Daemons:             r.daemons(),

@@ -65,7 +65,7 @@ check_child_processes_action = exit
 			},
 		},
 		Extensions:  model.RouterExtensions{PortForwarding: true, FloatingIPQoS: true},
-		IPv6Gateway: netip.MustParseAddr("fe80::1"), ExternalMark: 0x20, RandomFully: true, SyncInterval: 40 * time.Second,
+		IPv6Gateway: netip.MustParseAddr("fe80::1"), ExternalMark: 0x20, RandomFully: true, SyncInterval: 20 * time.Second,
 		Metadata: model.MetadataSettings{
 			Enabled: true, Port: 9697, Mark: 1, Socket: "/srv/neutron/metadata_proxy", User: "root", Group: "neutron",
 			ConfigDir: "/srv/neutron/ns-metadata-proxy",
@@ -101,6 +101,20 @@ func TestRouterSettingsThatAreRefused(t *testing.T) {
 	} {
 		if _, _, err := routerSettings(t, "[DEFAULT]\n"+line+"\n"); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want an error with %q", line, err, want)
+		}
+	}
+}
+
+func TestRoutersAreRepairedWithinTheBound(t *testing.T) {
+	for written, want := range map[string]time.Duration{
+		"":                         model.MaxRepairInterval,
+		"periodic_interval = 3600": model.MaxRepairInterval,
+		"periodic_interval = 5":    5 * time.Second,
+		"periodic_interval = 0":    0,
+	} {
+		got, _, err := routerSettings(t, "[DEFAULT]\n"+written+"\n")
+		if err != nil || got.SyncInterval != want || got.SyncInterval >= model.RepairBound {
+			t.Errorf("with %q routers are checked every %s (%v), want %s", written, got.SyncInterval, err, want)
 		}
 	}
 }
