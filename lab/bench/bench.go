@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/model"
 	"shunt/lab"
 	"shunt/lab/load"
 )
@@ -70,6 +71,9 @@ func (r *Report) add(ctx context.Context, s *site, chosen []workload, options Op
 
 // measureAll takes the three paths in turn, so that the programs are detached only once.
 func (m *meter) measureAll(ctx context.Context, chosen []workload) ([]Result, error) {
+	if err := m.checkConntrackRoom(chosen); err != nil {
+		return nil, err
+	}
 	var shunt, ovs, bare []measurement
 	each := func(path string, into *[]measurement, measure func(context.Context, workload) (measurement, error)) error {
 		for _, w := range chosen {
@@ -107,10 +111,20 @@ func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, erro
 	if err != nil {
 		return got, err
 	}
+	var complaint string
+	switch {
+	case got.hits+got.misses < got.operations:
+		complaint = "the fast path did not see every packet"
+	case w.unconfirmed && got.hits > 0:
+		complaint = "the fast path was hit"
+	case w.unconfirmed || w.flows >= model.DefaultMaxFlows:
+		// These show what misses cost.
 	// Most of a short connection is its handshakes, which always take OVS.
-	if got.hits == 0 || w.pattern != load.Connections && got.hits < got.operations*9/10 {
-		return got, fmt.Errorf("the fast path was not hit: %d hits and %d misses in %d operations",
-			got.hits, got.misses, got.operations)
+	case got.hits == 0 || w.pattern != load.Connections && got.hits < got.operations*9/10:
+		complaint = "the fast path was not hit"
+	}
+	if complaint != "" {
+		return got, fmt.Errorf("%s: %d hits and %d misses in %d operations", complaint, got.hits, got.misses, got.operations)
 	}
 	return got, nil
 }

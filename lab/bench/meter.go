@@ -2,11 +2,14 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"os"
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"shunt/agent/model"
@@ -25,6 +28,11 @@ const (
 	samples = 20
 	// firstPort starts the range that the topology's security group allows.
 	firstPort = 5000
+	// crowdPort starts the part of it that is left to the crowds.
+	crowdPort = 5500
+	// crowdSpread is the time between two renewals of a lease. A crowd whose flows begin evenly over it has as many
+	// renewals in one slice as in the next, so the median includes them.
+	crowdSpread = model.DefaultLease * 3 / 4
 )
 
 // meter measures workloads on a cluster, whichever path carries them.
@@ -64,13 +72,29 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 		}
 	}
 	m.flows++
-	generator, err := load.Open(ctx, w.pattern, w.route(m.cluster).path(firstPort+m.flows))
+	path := w.route(m.cluster).path(firstPort + m.flows)
+	if w.pattern == load.Crowd {
+		path = w.route(m.cluster).path(crowdPort)
+		path.Flows, path.Spread = w.flows, crowdSpread
+	}
+	if w.unconfirmed {
+		defer func() { err = errors.Join(err, m.removeSurprise(ctx)) }()
+		if err := m.addSurprise(ctx, path.Target.Port()); err != nil {
+			return got, err
+		}
+	}
+	generator, err := load.Open(ctx, w.pattern, path)
 	if err != nil {
 		return got, err
 	}
 	defer generator.Close()
-	if _, err := generator.Run(ctx, warmUp); err != nil {
-		return got, err
+	// Every flow of a crowd gets a turn.
+	for sent := 0; sent <= w.flows; {
+		sample, err := generator.Run(ctx, warmUp)
+		if err != nil {
+			return got, err
+		}
+		sent += sample.Operations
 	}
 	before, err := m.count(ctx, w)
 	if err != nil {
@@ -90,6 +114,26 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 	after, err := m.count(ctx, w)
 	got.counters = after.since(before)
 	return got, err
+}
+
+// checkConntrackRoom fails if the kernel would evict a crowd's connections. The limit is the whole machine's, so a lab
+// leaves it alone.
+func (m *meter) checkConntrackRoom(chosen []workload) error {
+	largest := slices.MaxFunc(chosen, func(a, b workload) int { return a.flows - b.flows })
+	if m.cluster.Datapath != model.KernelDatapath || largest.flows == 0 {
+		return nil
+	}
+	text, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_max")
+	if err != nil {
+		return err
+	}
+	// The tunnel's own packets may be tracked too.
+	needed := 2 * largest.flows
+	limit, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err == nil && limit != 0 && limit < needed {
+		return fmt.Errorf("%s needs net.netfilter.nf_conntrack_max to be at least %d, not %d", largest.name, needed, limit)
+	}
+	return err
 }
 
 var missedLookups = regexp.MustCompile(`lookups: hit:\d+ missed:(\d+)`)

@@ -77,6 +77,11 @@ var captions = map[string]string{
 	"dvr-udp":       "UDP, distributed router",
 	"dvr-fip-udp":   "UDP, distributed floating IP",
 	"hybrid-udp":    "UDP, VXLAN, hybrid firewall",
+	"hybrid-rr":     "TCP round trip, hybrid firewall",
+	"snat-udp":      "Small UDP packet, default SNAT",
+	"miss-udp":      "UDP that never hits, VXLAN",
+	"vxlan-udp-4k":  "UDP in 4,096 flows, VXLAN",
+	"vxlan-udp-64k": "UDP in 65,536 flows, VXLAN",
 }
 
 type chart struct {

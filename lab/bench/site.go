@@ -28,10 +28,12 @@ var (
 		NodeConfig: map[string]string{"node1": "[DEFAULT]\nagent_mode = dvr_snat", "node2": "[DEFAULT]\nagent_mode = dvr"},
 	}}
 	hybrid = &site{"hybrid", lab.Options{Firewall: model.HybridFirewall}}
+	// More ports on the hybrid site would lengthen the iptables chains that its own workload passes.
+	hybridTaps = &site{"hybrid-taps", hybrid.options}
 )
 
-// The hybrid site comes last: it loads br_netfilter, which would weigh on the others' cabling.
-var sites = []*site{basic, ipv6, distributed, hybrid}
+// The hybrid sites come last: they load br_netfilter, which would weigh on the others' cabling.
+var sites = []*site{basic, ipv6, distributed, hybrid, hybridTaps}
 
 func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
 	text, err := topologies.ReadFile("sites/" + s.name + ".yaml")

@@ -132,6 +132,13 @@ func (w *wire) introduce(from end, address netip.Addr, to end) error {
 		return err
 	}
 	routes, err := from.Netlink.RouteGet(address.AsSlice())
+	if errors.Is(err, unix.ENETUNREACH) {
+		// The outside has no route to an address that it knows only as the router's.
+		routes = []netlink.Route{{LinkIndex: own.Attrs().Index, Dst: netlink.NewIPNet(address.AsSlice()), Scope: netlink.SCOPE_LINK}}
+		if err = from.Netlink.RouteAdd(&routes[0]); err == nil {
+			w.undo = append(w.undo, func() error { return from.Netlink.RouteDel(&routes[0]) })
+		}
+	}
 	if err != nil {
 		return fmt.Errorf("find the route from %s to %s: %w", from.Name, address, err)
 	}

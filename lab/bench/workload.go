@@ -20,23 +20,33 @@ type workload struct {
 	pattern load.Pattern
 	// client and server name ports of the topology. From outside, the server is reached by its floating IP.
 	client, server string
+	// flows is the size of a crowd.
+	flows int
+	// unconfirmed has OVS do something to the packets that the fast path does not predict.
+	unconfirmed bool
 }
 
 var workloads = []workload{
-	{"vxlan-udp", basic, load.Datagrams, "udp-client", "udp-remote"},
-	{"vxlan-rr", basic, load.Requests, "tcp-local", "tcp-remote"},
-	{"vxlan-bulk", basic, load.Bulk, "tcp-local", "tcp-remote"},
-	{"vxlan-crr", basic, load.Connections, "tcp-local", "tcp-remote"},
-	{"local-udp", basic, load.Datagrams, "udp-client", "udp-local"},
-	{"fip-udp", basic, load.Datagrams, outside, "udp-local"},
-	{"fip-rr", basic, load.Requests, outside, "tcp-local"},
-	{"fip-vxlan-udp", basic, load.Datagrams, outside, "udp-remote"},
-	{"routed-udp", basic, load.Datagrams, "udp-client", "udp-routed"},
-	{"vlan-udp", basic, load.Datagrams, "udp-vlan1", "udp-vlan2"},
-	{"vxlan6-udp", ipv6, load.Datagrams, "udp-client", "udp-remote"},
-	{"dvr-udp", distributed, load.Datagrams, "udp-client", "udp-routed"},
-	{"dvr-fip-udp", distributed, load.Datagrams, outside, "udp-routed"},
-	{"hybrid-udp", hybrid, load.Datagrams, "udp-client", "udp-remote"},
+	{name: "vxlan-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
+	{name: "vxlan-rr", site: basic, pattern: load.Requests, client: "tcp-local", server: "tcp-remote"},
+	{name: "vxlan-bulk", site: basic, pattern: load.Bulk, client: "tcp-local", server: "tcp-remote"},
+	{name: "vxlan-crr", site: basic, pattern: load.Connections, client: "tcp-local", server: "tcp-remote"},
+	{name: "local-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-local"},
+	{name: "fip-udp", site: basic, pattern: load.Datagrams, client: outside, server: "udp-local"},
+	{name: "fip-rr", site: basic, pattern: load.Requests, client: outside, server: "tcp-local"},
+	{name: "fip-vxlan-udp", site: basic, pattern: load.Datagrams, client: outside, server: "udp-remote"},
+	{name: "routed-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
+	{name: "vlan-udp", site: basic, pattern: load.Datagrams, client: "udp-vlan1", server: "udp-vlan2"},
+	{name: "snat-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: outside},
+	{name: "miss-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-remote", unconfirmed: true},
+	// The crowds come last, because their leases outlast them and would leave the others no room.
+	{name: "vxlan-udp-4k", site: basic, pattern: load.Crowd, client: "udp-client", server: "udp-remote", flows: 1 << 12},
+	{name: "vxlan-udp-64k", site: basic, pattern: load.Crowd, client: "udp-client", server: "udp-remote", flows: 1 << 16},
+	{name: "vxlan6-udp", site: ipv6, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
+	{name: "dvr-udp", site: distributed, pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
+	{name: "dvr-fip-udp", site: distributed, pattern: load.Datagrams, client: outside, server: "udp-routed"},
+	{name: "hybrid-udp", site: hybrid, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
+	{name: "hybrid-rr", site: hybridTaps, pattern: load.Requests, client: "tcp-local", server: "tcp-remote"},
 }
 
 // Names returns the names of all workloads, in the order in which they run.
@@ -86,6 +96,14 @@ func (w workload) route(c *lab.Cluster) route {
 		}
 		return end{vm.Namespace, vm.Addresses[0].Addr(), vm.Node, vm.Device}
 	}
+	locateOutside := func() end {
+		return end{c.Outside, lab.OutsideAddress.Addr(), c.Member(c.Topology.Routers[0].Node).Node, lab.ExternalNIC}
+	}
+	if w.server == outside {
+		r.client, r.server = locate(w.client), locateOutside()
+		r.target = r.server.address
+		return r
+	}
 	r.server = locate(w.server)
 	r.target = r.server.address
 	if c.Topology.Network(c.Topology.Port(w.server).Network).Type == model.NetworkVLAN {
@@ -97,7 +115,7 @@ func (w workload) route(c *lab.Cluster) route {
 	}
 
 	router := c.Topology.Routers[0]
-	r.client = end{c.Outside, lab.OutsideAddress.Addr(), c.Member(router.Node).Node, lab.ExternalNIC}
+	r.client = locateOutside()
 	if router.Distributed {
 		r.client.node = r.server.node
 	}

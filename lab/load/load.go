@@ -30,6 +30,8 @@ const (
 	Bulk
 	// Connections opens a TCP connection for each operation, makes one request on it, and closes it.
 	Connections
+	// Crowd is Datagrams in Path.Flows flows that take turns. They use the target's port and one more for each 512.
+	Crowd
 )
 
 // BulkBytes is the size of one operation of Bulk.
@@ -51,6 +53,9 @@ type Path struct {
 	Target netip.AddrPort
 	// Polled are the VMs on the path whose taps must be relayed.
 	Polled []*lab.VM
+	// Flows is the size of a Crowd, and Spread the least time over which its flows begin.
+	Flows  int
+	Spread time.Duration
 }
 
 // Sample is what one stretch of traffic achieved.
@@ -72,6 +77,7 @@ type Generator struct {
 	step func(context.Context) (int, error)
 	// listener, client and server are sockets, or closed.
 	listener, client, server socket
+	crowd                    crowd
 	buffer                   []byte
 }
 
@@ -88,6 +94,8 @@ func Open(ctx context.Context, pattern Pattern, path Path) (*Generator, error) {
 		g.step = g.sendBulk
 	case Connections:
 		g.step = g.reconnect
+	case Crowd:
+		open, g.step = g.openCrowd, g.sendCrowd
 	}
 	if err := path.Client.Do(func() error { return open(ctx) }); err != nil {
 		g.Close()
@@ -125,6 +133,7 @@ func (g *Generator) Close() {
 	g.client.close()
 	g.server.close()
 	g.listener.close()
+	g.crowd.close()
 	for g.relay() {
 		yield()
 	}

@@ -1,6 +1,7 @@
 package load
 
 import (
+	"encoding/binary"
 	"errors"
 	"net/netip"
 	"unsafe"
@@ -53,6 +54,26 @@ func (s socket) transfer(call uintptr, buffer []byte) (int, error) {
 		return 0, errno
 	}
 	return int(size), nil
+}
+
+// writeTo is write for an IPv4 socket that is not connected.
+func (s socket) writeTo(buffer []byte, to netip.AddrPort) error {
+	address := unix.RawSockaddrInet4{Family: unix.AF_INET, Addr: to.Addr().As4()}
+	binary.BigEndian.PutUint16((*[2]byte)(unsafe.Pointer(&address.Port))[:], to.Port())
+	if _, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s), uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)),
+		0, uintptr(unsafe.Pointer(&address)), unix.SizeofSockaddrInet4); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
+// answer sends the next datagram back.
+func (s socket) answer(buffer []byte) error {
+	size, from, err := unix.Recvfrom(int(s), buffer, 0)
+	if err != nil {
+		return err
+	}
+	return unix.Sendto(int(s), buffer[:size], 0, from)
 }
 
 func (s *socket) close() {

@@ -46,27 +46,25 @@ func (g *Generator) echo(ctx context.Context) error {
 	if _, err := g.client.write(g.buffer[:datagramBytes]); err != nil {
 		return err
 	}
-	if err := g.poll(ctx, lossTimeout, func() error {
-		size, from, err := unix.Recvfrom(int(g.server), g.buffer, 0)
-		if err != nil {
-			return err
-		}
-		return unix.Sendto(int(g.server), g.buffer[:size], 0, from)
-	}); err != nil {
+	if err := g.poll(ctx, lossTimeout, func() error { return g.server.answer(g.buffer) }); err != nil {
 		return err
 	}
 	_, err := g.receive(ctx, g.client, lossTimeout)
 	return err
 }
 
-func (g *Generator) sendDatagrams(ctx context.Context) (delivered int, err error) {
+func (g *Generator) sendDatagrams(ctx context.Context) (int, error) {
 	for range datagramBurst {
 		if _, err := g.client.write(g.buffer[:datagramBytes]); err != nil && !errors.Is(err, unix.EAGAIN) {
 			return 0, err
 		}
 	}
+	return g.receiveBurst(ctx, g.server)
+}
+
+func (g *Generator) receiveBurst(ctx context.Context, server socket) (delivered int, err error) {
 	for ; delivered < datagramBurst; delivered++ {
-		if _, err := g.receive(ctx, g.server, lossTimeout); errors.Is(err, errTimeout) {
+		if _, err := g.receive(ctx, server, lossTimeout); errors.Is(err, errTimeout) {
 			break
 		} else if err != nil {
 			return 0, err
