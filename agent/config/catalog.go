@@ -106,6 +106,7 @@ var ownOptions = []group{
 		{"lease", number, strconv.FormatFloat(model.DefaultLease.Seconds(), 'f', -1, 64), supported, ""},
 		{"max_flows", integer, strconv.Itoa(model.DefaultMaxFlows), supported, ""},
 	}},
+	{"shunt", l2Only, []definition{{"max_network_connections", integer, "0", supported, ""}}},
 	{"shunt", bothAgents, []definition{
 		{"run_dir", text, model.DefaultRunDir, supported, ""},
 		{"ovs_run_dir", text, "/var/run/openvswitch", supported, ""},

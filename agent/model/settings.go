@@ -67,7 +67,9 @@ type SwitchSettings struct {
 	QoS bool
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int
-	IGMP         IGMPSettings
+	// MaxConnections limits each network's conntrack entries under the openvswitch firewall. Zero is no limit.
+	MaxConnections int
+	IGMP           IGMPSettings
 }
 
 // IGMPSettings says how the integration bridge forwards multicast.
