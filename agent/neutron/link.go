@@ -39,6 +39,8 @@ const (
 type link struct {
 	settings Settings
 	conn     *oslo.Conn
+	// exchange makes one call. It is conn's, but for tests that choose the replies.
+	exchange func(ctx context.Context, r oslo.Request, result any) error
 	log      *slog.Logger
 
 	mu       sync.Mutex
@@ -60,6 +62,7 @@ func newLink(settings Settings, log *slog.Logger, endpoints []oslo.Endpoint) (*l
 	return &link{
 		settings: settings,
 		conn:     conn,
+		exchange: conn.Call,
 		log:      log,
 		timeouts: map[string]time.Duration{},
 		silence:  errors.New("neutron-server has not answered a heartbeat yet"),
@@ -75,7 +78,7 @@ func (l *link) call(ctx context.Context, r oslo.Request, result any) error {
 
 	callCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	err := l.conn.Call(callCtx, r, result)
+	err := l.exchange(callCtx, r, result)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		l.mu.Lock()
 		l.timeouts[r.Method] = min(2*timeout, l.settings.MaxResponseTimeout)
