@@ -37,14 +37,16 @@ func (l *link) keep(ctx context.Context, state func() agentState, resync, refres
 	return l.beat(ctx, state, resync)
 }
 
-// beat sends heartbeats until ctx ends. It calls resync after the first one that is answered on each connection,
-// and whenever the server had taken the agent for dead: either way, messages may have been missed.
+// beat sends heartbeats until ctx ends. It calls resync as soon as the first is answered. It does so again, after a
+// random delay, on each new connection and whenever the server had taken the agent for dead: either way, messages may
+// have been missed. Heartbeats do not wait, because the server moves the routers of an agent that stays silent.
 func (l *link) beat(ctx context.Context, state func() agentState, resync func()) error {
 	var (
 		started, missed bool
 		answered        time.Time
-		due             <-chan time.Time
+		due, resyncDue  <-chan time.Time
 		backoff         = oslo.Backoff{Min: time.Second, Max: 5 * time.Second}
+		resyncs         = newResyncPace(l.settings.ReportInterval)
 	)
 	for {
 		select {
@@ -53,6 +55,12 @@ func (l *link) beat(ctx context.Context, state func() agentState, resync func())
 		case <-l.conn.Connected():
 			missed = true
 		case <-due:
+		case <-resyncDue:
+			// Begun in a new outage, the fleet's resyncs would all wait for its end. So they are scheduled anew then.
+			if resyncDue, missed = nil, !l.Status().Connected; !missed {
+				resync()
+			}
+			continue
 		}
 		var (
 			verdict string
@@ -85,9 +93,14 @@ func (l *link) beat(ctx context.Context, state func() agentState, resync func())
 			continue
 		}
 		backoff.Reset()
-		if missed || verdict != "alive" {
+		switch {
+		case !started:
 			l.log.Info("synchronising with neutron-server", "agent_status", verdict)
 			resync()
+		case (missed || verdict != "alive") && resyncDue == nil:
+			delay := resyncs.next(time.Now())
+			l.log.Info("synchronising with neutron-server", "agent_status", verdict, "delay", delay)
+			resyncDue = time.After(delay)
 		}
 		started, missed, answered = true, false, time.Now()
 		if l.settings.ReportInterval > 0 {

@@ -22,9 +22,11 @@ func (b *Backoff) Next() time.Duration {
 func (b *Backoff) Reset() { b.ceiling = 0 }
 
 // Wait sleeps for the next delay, and reports false if ctx ended first.
-func (b *Backoff) Wait(ctx context.Context) bool {
+func (b *Backoff) Wait(ctx context.Context) bool { return sleep(ctx, b.Next()) }
+
+func sleep(ctx context.Context, delay time.Duration) bool {
 	select {
-	case <-time.After(b.Next()):
+	case <-time.After(delay):
 		return true
 	case <-ctx.Done():
 		return false

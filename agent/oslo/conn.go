@@ -92,6 +92,10 @@ func (c *Conn) setSession(s *session, failure error) {
 	}
 }
 
+// reconnectWindow is the time over which the clients of a failed broker come back, to it or to the next one. They have
+// all lost it in the same instant, and each declares dozens of queues.
+const reconnectWindow = 4 * time.Second
+
 // Run keeps the connection up until ctx ends, and then removes this client's own queues.
 func (c *Conn) Run(ctx context.Context) {
 	backoff := Backoff{Min: time.Second, Max: 15 * time.Second}
@@ -109,6 +113,9 @@ func (c *Conn) Run(ctx context.Context) {
 			c.log.Warn("no connection to the broker; retrying", "broker", b.address(), "error", err)
 			if uptime > backoff.Max {
 				backoff.Reset()
+			}
+			if uptime > 0 && !sleep(ctx, rand.N(reconnectWindow)) {
+				return
 			}
 		}
 		if !backoff.Wait(ctx) {
