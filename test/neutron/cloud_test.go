@@ -165,16 +165,20 @@ func (c *cloud) start(ctx context.Context) (err error) {
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	c.server, err = c.controller.Start("neutron-server",
-		"/usr/bin/python3", "-c", serverLauncher, "--config-file", commonConfigPath, "--config-file", serverConfigPath)
-	if err != nil {
-		return err
-	}
 	c.api = &gophercloud.ServiceClient{
 		ProviderClient: &gophercloud.ProviderClient{
 			HTTPClient: http.Client{Transport: &http.Transport{DialContext: c.controller.Dial}, Timeout: patience},
 		},
 		Endpoint: apiURL + "/", ResourceBase: apiURL + "/v2.0/",
+	}
+	return c.startServer(ctx)
+}
+
+func (c *cloud) startServer(ctx context.Context) (err error) {
+	c.server, err = c.controller.Start("neutron-server",
+		"/usr/bin/python3", "-c", serverLauncher, "--config-file", commonConfigPath, "--config-file", serverConfigPath)
+	if err != nil {
+		return err
 	}
 	return awaitProcess(ctx, c.server, func() error {
 		_, err := networks.List(c.api, nil).AllPages(ctx)
