@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 20m
-  build-tags: [e2e, guest]
+  build-tags: [e2e, guest, soak]
 linters:
   default: standard
   enable:

@@ -84,6 +84,9 @@ func (a *Agent) writeBridge(ctx context.Context, b *bridge) error {
 		b.stale = true // The bundle may have been committed all the same.
 		return err
 	}
+	if len(bundle.Purge)+len(bundle.Delete)+len(bundle.Add) > 0 {
+		a.revocations.flowsChanged()
+	}
 	if b.stale {
 		a.log.Info("replaced a bridge's flows", "bridge", b.name, "flows", b.table.Len())
 	}

@@ -55,7 +55,7 @@ func (r *revocations) horizon() uint64 {
 	return horizon
 }
 
-// flowsChanged is called after every write to a bridge.
+// flowsChanged is called after a write that changed a bridge.
 func (r *revocations) flowsChanged() { r.due = true }
 
 func (r *revocations) written() {
