@@ -149,10 +149,13 @@ func (f *FastPath) KillSwitch() (KillSwitch, error) {
 // CheckPins fails if the pins have been removed or replaced, so that the kill switch no longer reaches the programs.
 func (f *FastPath) CheckPins() error {
 	build, err := checkBuild(f.pinPath)
-	if err == nil && build != f.build {
+	if err != nil {
+		return err
+	}
+	if build != f.build {
 		return errors.New("the pinned maps have been replaced")
 	}
-	return err
+	return f.checkEveryPin()
 }
 
 // Tally returns what has come from the port or segment in a slot.
