@@ -18,7 +18,7 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 
 # The suites compete for processors, and each is laid out to have them to itself.
 .NOTPARALLEL:
-.PHONY: build install deb demo bench generate lint test test-unit test-traffic test-neutron test-guest test-stock clean
+.PHONY: build install deb demo bench bench-control generate lint test test-unit test-traffic test-neutron test-guest test-stock clean
 
 build:
 	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
@@ -42,6 +42,12 @@ bench: build
 	ICOUNT=1 OUT=bin/guest scripts/guest sh -c 'bin/shunt bench --json $(if $(ONLY),--only $(ONLY)) >bin/guest/bench.json'
 	mv bin/guest/bench.json bin/bench.json
 	@cat bin/bench.json
+
+bench-control: build
+	scripts/install-packages lab test
+	$(GO) test -tags e2e -run '^$$' -bench AgainstStock -benchtime 1x ./test/neutron -results $(CURDIR)/bin/bench-control.json
+	$(GO) test -tags e2e -run '^$$' -bench Scale -benchtime 1x ./test/scale -results $(CURDIR)/bin/bench-scale.json
+	@cat bin/bench-control.json bin/bench-scale.json
 
 generate:
 	scripts/install-packages bpf

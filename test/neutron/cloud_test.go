@@ -89,7 +89,7 @@ vni_ranges = 1:20
 `
 
 // serverLauncher runs neutron-server with fewer garbage collections. The suite mostly waits for the server's processor.
-const serverLauncher = "import gc, runpy; gc.set_threshold(100000); runpy.run_path('/usr/bin/neutron-server', run_name='__main__')"
+var serverLauncher = "import gc, runpy; gc.set_threshold(100000); runpy.run_path('/usr/bin/neutron-server', run_name='__main__')"
 
 const brokerConfig = `listeners.tcp.1 = ` + brokerAddress + `
 listeners.ssl.1 = ` + brokerTLSAddress + `

@@ -1,0 +1,223 @@
+//go:build e2e
+
+package neutron
+
+import (
+	"cmp"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"math"
+	"net/http"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"shunt/agent/model"
+	"shunt/lab"
+)
+
+var resultsPath = flag.String("results", os.DevNull, "the file to which BenchmarkAgainstStock writes JSON")
+
+const (
+	// The ports that are plugged one by one and all at once. With the first of all, they make 58.
+	singlePorts, burstPorts = 7, 50
+	restartedRouters        = 20
+	// stockPolling is the stock L2 agent's polling_interval.
+	stockPolling = 2 * time.Second
+	// settling is how long an agent is left alone before its memory is read.
+	settling = 5 * time.Second
+)
+
+// comparison is one result. Only times have the figures for server and CPU.
+type comparison struct {
+	Name        string  `json:"name"`
+	Stock       float64 `json:"stock"`
+	Shunt       float64 `json:"shunt"`
+	Unit        string  `json:"unit"`
+	StockServer float64 `json:"stock_server_share,omitzero"`
+	ShuntServer float64 `json:"shunt_server_share,omitzero"`
+	StockCPU    float64 `json:"stock_cpu,omitzero"`
+	ShuntCPU    float64 `json:"shunt_cpu,omitzero"`
+}
+
+func rounded(value float64) float64 { return math.Round(value*1000) / 1000 }
+
+func compareTimes(name string, stock, shunt lap) comparison {
+	return comparison{
+		Name: name, Stock: rounded(stock.wall), Shunt: rounded(shunt.wall), Unit: "s",
+		StockServer: rounded(stock.server / stock.wall), ShuntServer: rounded(shunt.server / shunt.wall),
+		StockCPU: rounded(stock.cpu), ShuntCPU: rounded(shunt.cpu),
+	}
+}
+
+// BenchmarkAgainstStock times the stock agents and Shunt's, one after the other, against one server.
+func BenchmarkAgainstStock(b *testing.B) {
+	serverLauncher = timedCallsScript + serverLauncher
+	s := newSite(b)
+	must(s.sql(s.Context(), recordActivations))(s)
+	// Both kinds of agent send heartbeats at the default interval.
+	l2, l3 := shuntL2, shuntL3
+	l2.options, l3.options = stockL2.options, stockL3.options
+
+	s.warmServer(l2)
+	stockSwitch, shuntSwitch := s.measureSwitch(stockL2), s.measureSwitch(l2)
+	routing := s.addRoutingNode(l2, l3)
+	shuntRestart, shuntMiB := routing.measure(l3)
+	stockRestart, stockMiB := routing.measure(stockL3)
+
+	text := must(json.MarshalIndent(map[string][]comparison{"results": {
+		compareTimes("l2-start", stockSwitch.start, shuntSwitch.start),
+		compareTimes("plug-one", stockSwitch.single, shuntSwitch.single),
+		compareTimes("plug-fifty", stockSwitch.burst, shuntSwitch.burst),
+		compareTimes("l3-restart", stockRestart, shuntRestart),
+		{Name: "l2-memory", Stock: rounded(stockSwitch.mib), Shunt: rounded(shuntSwitch.mib), Unit: "MiB"},
+		{Name: "l3-memory", Stock: rounded(stockMiB), Shunt: rounded(shuntMiB), Unit: "MiB"},
+	}}, "", "  "))(s)
+	s.check(os.WriteFile(*resultsPath, append(text, '\n'), 0o644))
+}
+
+// warmServer has the server compile its queries, for which the first agent to be timed would otherwise pay.
+func (s site) warmServer(l2 program) {
+	n := s.addNode(true, l2)
+	s.boot(n, s.addNetwork(false, "10.1.0.0/24"), s.addGroup())
+	s.stop(n, l2)
+}
+
+type switchFigures struct {
+	start, single, burst lap
+	mib                  float64
+}
+
+// measureSwitch gives an L2 agent a node, a network and a security group of its own.
+func (s site) measureSwitch(agent program) (figures switchFigures) {
+	// The server binds ports only to a node whose agent it has heard from.
+	n := s.addNode(true, agent)
+	s.awaitSync(n, agent)
+	network, group := s.addNetwork(false, "10.1.0.0/24"), s.addGroup()
+	s.allow(group, rules.CreateOpts{RemoteGroupID: group})
+	s.allow(group, rules.CreateOpts{Protocol: rules.ProtocolTCP, PortRangeMin: 22, PortRangeMax: 22})
+	guests := must(n.NewIdleGuests())(s)
+	// prepare makes ports and their devices, and returns their ids and the command that plugs them.
+	prepare := func(count int) (ids, plug []string) {
+		var specs []lab.VMSpec
+		for _, port := range s.createPorts(n, network, group, count) {
+			ids = append(ids, port.ID)
+			specs = append(specs, lab.VMSpec{Port: model.PortID(port.ID), MAC: must(model.ParseMAC(port.MACAddress))(s)})
+		}
+		return ids, must(guests.Prepare(specs...))(s)
+	}
+	watch := stopwatch{site: s, node: n}
+
+	first, plug := prepare(1)
+	s.stopWithHelpers(watch, agent)
+	must(n.Run(s.Context(), plug...))(s)
+	figures.start = watch.time(func() time.Time {
+		s.start(n, agent)
+		return s.activation(first...)
+	})
+
+	timePlug := func(count int, pause time.Duration) lap {
+		ids, plug := prepare(count)
+		time.Sleep(pause)
+		return watch.time(func() time.Time {
+			must(n.Run(s.Context(), plug...))(s)
+			return s.activation(ids...)
+		})
+	}
+	var singles []lap
+	for i := range time.Duration(singlePorts) {
+		// The pauses spread the plugs over the stock agent's round.
+		singles = append(singles, timePlug(1, i*stockPolling/singlePorts))
+	}
+	s.Logf("%s plugs one port in %+v", n.running[agent], singles)
+	slices.SortFunc(singles, func(a, b lap) int { return cmp.Compare(a.wall, b.wall) })
+	figures.single, figures.burst = singles[singlePorts/2], timePlug(burstPorts, 0)
+
+	time.Sleep(settling)
+	figures.mib = watch.usage().MiB
+	s.stopWithHelpers(watch, agent)
+	return figures
+}
+
+func (s site) createPorts(n *node, network *network, group string, count int) []ports.Port {
+	s.Helper()
+	var reply struct{ Ports []ports.Port }
+	s.request(http.MethodPost, "ports", fields{"ports": slices.Repeat([]fields{{
+		"network_id": network.id, "device_owner": "compute:nova", "device_id": "vm", "binding:host_id": n.Name,
+		"security_groups": []string{group},
+	}}, count)}, &reply)
+	return reply.Ports
+}
+
+func (s site) stopWithHelpers(watch stopwatch, agent program) {
+	s.Helper()
+	s.stop(watch.node, agent)
+	s.await("the helpers of "+agent.binary+" have ended", func() error { return equal(watch.usage().MiB, 0) })
+}
+
+// routingNode has routers with a gateway and an interface each. Shunt's L2 agent serves both kinds of L3 agent.
+type routingNode struct{ stopwatch }
+
+func (s site) addRoutingNode(l2, l3 program) routingNode {
+	n := s.addNode(true, l2, l3)
+	// Without an agent to answer, the server makes the routers sooner.
+	s.stop(n, l3)
+	for i := range byte(restartedRouters) {
+		subnet := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 2, i, 0}), 24)
+		s.schedule(&project{id: model.RouterID(s.addRouter(s.addNetwork(false, subnet.String())).ID)}, n)
+	}
+	return routingNode{stopwatch{s, n, []*lab.Process{n.running[l2]}}}
+}
+
+// measure has the agent make the routers its own, and then restarts it.
+func (r routingNode) measure(agent program) (restart lap, mib float64) {
+	run := func() time.Time {
+		r.start(r.node, agent)
+		if agent.shunt == "" {
+			return r.stockInSync(r.node.running[agent])
+		}
+		return r.shuntInSync(r.node.running[agent])
+	}
+	run()
+	r.await("the routers' ports are ACTIVE", func() error {
+		count := must(r.sql(r.Context(), "select count(*) from ports where device_owner like 'network:router%' and status = 'ACTIVE'"))(r)
+		return equal(count, fmt.Sprintln(2*restartedRouters))
+	})
+	r.stopWithHelpers(r.stopwatch, agent)
+	restart = r.time(run)
+	time.Sleep(settling)
+	mib = r.usage().MiB
+	r.stopWithHelpers(r.stopwatch, agent)
+	return restart, mib
+}
+
+var stockRouterDone = regexp.MustCompile(`(\d{4}-\d\d-\d\d [\d:.]+) .*Finished a router update for ([\da-f-]{36}),`)
+
+// stockInSync returns when the agent logged that it had been through the last of the routers.
+func (r routingNode) stockInSync(agent *lab.Process) (at time.Time) {
+	r.check(lab.Poll(r.Context(), time.Second, 5*patience, func() error {
+		done := map[string]bool{}
+		for _, match := range stockRouterDone.FindAllStringSubmatch(agent.Log(), -1) {
+			if !done[match[2]] {
+				done[match[2]], at = true, must(time.ParseInLocation(time.DateTime, match[1], time.Local))(r)
+			}
+		}
+		return cmp.Or(agent.Exited(), equal(len(done), restartedRouters))
+	}))
+	return at
+}
+
+func (r routingNode) shuntInSync(agent *lab.Process) time.Time {
+	r.check(lab.Poll(r.Context(), 20*time.Millisecond, patience, func() error {
+		status, err := r.node.RoutingStatus(r.Context())
+		return cmp.Or(agent.Exited(), err, equal(status.Sync.InSync, true), equal(len(status.Routers), restartedRouters))
+	}))
+	return time.Now()
+}
