@@ -69,7 +69,7 @@ type fleet struct {
 
 // Each assertion is that agents were not early, so a slow machine can only help it. That the delays also fill their
 // window is held by a test of agent/neutron.
-func TestFleetReturnsSpreadOut(t *testing.T) {
+func TestSoakFleetReturnsSpreadOut(t *testing.T) {
 	f := &fleet{site: newBareSite(t)}
 	f.check(f.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fleetBrokerConfig))
 	start := time.Now()
