@@ -57,6 +57,7 @@ func (c *Config) Switch() (model.SwitchSettings, error) {
 		DistributedRouting:  distributed.boolean(),
 		QoS:                 r.switchExtensions(),
 		MACTableSize:        r.option("ovs", "bridge_mac_table_size").integer(1, math.MaxInt32),
+		MaxConnections:      r.option("shunt", "max_network_connections").integer(0, math.MaxInt32),
 		IGMP:                r.igmp(),
 	}
 	settings.BridgeMappings = r.bridgeMappings(settings)

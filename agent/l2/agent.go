@@ -104,7 +104,10 @@ type Agent struct {
 
 	hybrid      hybridFirewall
 	revocations revocations
+	arrivals    arrivals
 	fast        *accelerator
+	// limitedIn is the switchdGone of the ovs-vswitchd that has been given the connection limits.
+	limitedIn <-chan struct{}
 	// flushBefore and flushAfter are the connections to forget before and after the next write of flows.
 	flushBefore, flushAfter set[connections]
 }
@@ -128,6 +131,7 @@ func New(options Options, source Source) *Agent {
 		segmentOwner: map[model.Segment]*network{},
 		tunnels:      newTunnelState(),
 		revocations:  newRevocations(),
+		arrivals:     arrivals{},
 	}
 	a.qos.agent, a.trunks.agent = a, a
 	a.declareBridges()
@@ -177,6 +181,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			group.Go(func() error { return a.runSource(ctx, updates) })
 		}
 		if written {
+			a.limitConnections(ctx)
 			a.revocations.start(ctx, group, a.switchd)
 			a.fast.reconcile(ctx)
 		}
@@ -209,6 +214,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.invalidateBridges()
 		case err := <-a.revocations.done:
 			a.finishRevocation(err)
+			a.settleArrivals()
 		case <-drift.C:
 			a.checkDrift(ctx)
 			a.hybrid.surveyDue = true

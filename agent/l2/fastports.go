@@ -97,7 +97,10 @@ func (f *accelerator) updatePort(id model.PortID) (err error) {
 	status.Accelerated = s.ports[id] != nil && status.Reason == ""
 	f.board.setPort(id, fastVerdict{status, entry.Device})
 
-	entry.live = entry.Device != nil && !revoking
+	if entry.Device != nil && entry.Device != old.Device {
+		f.agent.arrive(id)
+	}
+	entry.live = entry.Device != nil && !revoking && !f.agent.arriving(id)
 	if entry.live && (!old.live || entry.Device != old.Device || entry.network != old.network) {
 		return s.maps.Renew(entry.Device.Slot)
 	}
