@@ -117,9 +117,12 @@ type cable [2]struct {
 	device string
 }
 
-func (c cable) addVeth(mtu int, datapath model.Datapath) error {
+func (c cable) addVeth(mtu int, datapath model.Datapath) error { return c.addVethAt(0, mtu, datapath) }
+
+// addVethAt gives the first end an ifindex. Zero leaves the choice to the kernel.
+func (c cable) addVethAt(ifindex, mtu int, datapath model.Datapath) error {
 	veth := netlink.NewVeth(linkAttrs(c[0].device, mtu))
-	veth.PeerName, veth.PeerNamespace = c[1].device, netlink.NsFd(c[1].ns.handle)
+	veth.Index, veth.PeerName, veth.PeerNamespace = ifindex, c[1].device, netlink.NsFd(c[1].ns.handle)
 	if err := c[0].ns.Netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("add veth %s in %s: %w", c[0].device, c[0].ns.Name, err)
 	}

@@ -45,6 +45,10 @@ type VMSpec struct {
 	Hybrid bool
 	// Bridge is by default the integration bridge. A trunk's parent is plugged into its TrunkBridge.
 	Bridge string
+
+	// ifindex, for a Veth, and ofport are chosen by the kernel and by OVS if they are empty.
+	ifindex int
+	ofport  string
 }
 
 // VM is a network namespace in the role of a virtual machine. Its device is GuestNIC.
@@ -86,7 +90,8 @@ func (n *Node) Plug(ctx context.Context, spec VMSpec) (*VM, error) {
 		"--", "set", "Bridge", spec.Bridge, "datapath_type="+string(n.Datapath), "fail_mode="+failMode,
 		"--", "add-port", spec.Bridge, vm.SwitchPort(),
 		"--", "set", "Interface", vm.SwitchPort(), "external_ids:iface-id="+id, "external_ids:vm-uuid="+id,
-		"external_ids:iface-status=active", "external_ids:attached-mac="+strconv.Quote(spec.MAC.String()))
+		"external_ids:iface-status=active", "external_ids:attached-mac="+strconv.Quote(spec.MAC.String()),
+		"ofport_request="+cmp.Or(spec.ofport, "[]"))
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +101,7 @@ func (n *Node) Plug(ctx context.Context, spec VMSpec) (*VM, error) {
 func (vm *VM) connect() (err error) {
 	ends := cable{{vm.Node.Namespace, vm.Device}, {vm.Namespace, GuestNIC}}
 	if vm.NIC == Veth {
-		err = ends.addVeth(vm.MTU, vm.Node.Datapath)
+		err = ends.addVethAt(vm.ifindex, vm.MTU, vm.Node.Datapath)
 	} else if vm.relay, err = ends.addTaps(vm.MTU, vm.Node.Datapath); err == nil {
 		vm.Node.onClose(vm.relay.close)
 	}
