@@ -104,14 +104,24 @@ func (f *accelerator) suspend(id model.RouterID) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if !f.inCharge {
-		if f.inCharge = true; f.settings.Enabled {
-			f.refresh()
-		} else if err := loader.UnloadRouters(f.settings.PinPath); err != nil {
-			f.log.Warn("cannot remove an earlier agent's routers from the fast path; they fall idle within a minute", "error", err)
-		}
+		f.takeCharge()
 	}
 	delete(f.routers, id)
 	return f.maps.Suspend(id)
+}
+
+// takeCharge ends whatever an earlier agent has left running. It needs the lock.
+func (f *accelerator) takeCharge() {
+	f.inCharge = true
+	err := loader.SuspendOtherBuild(f.settings.PinPath)
+	if f.settings.Enabled {
+		f.refresh()
+	} else {
+		err = errors.Join(err, loader.UnloadRouters(f.settings.PinPath))
+	}
+	if err != nil {
+		f.log.Warn("cannot remove an earlier agent's routers from the fast path; they fall idle within a minute", "error", err)
+	}
 }
 
 // remove comes before a router is taken off the node.
