@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -86,8 +87,12 @@ func checkBuild(pinPath string) (ebpf.MapID, error) {
 	return id, nil
 }
 
-// checkEveryPin fails if a map has lost its pin, without which the L3 agent and the commands cannot reach it.
+// checkEveryPin fails if a map has lost its pin, without which the L3 agent and the commands cannot reach it, or if
+// there is nowhere left to pin a link.
 func (f *FastPath) checkEveryPin() error {
+	if _, err := os.Stat(filepath.Join(f.pinPath, linksFolder)); err != nil {
+		return fmt.Errorf("the links have lost their folder: %w", err)
+	}
 	for name := range f.collection.Maps {
 		if _, err := os.Stat(filepath.Join(f.pinPath, name)); isPinned(name) && err != nil {
 			return fmt.Errorf("the map %s has lost its pin: %w", name, err)
@@ -121,16 +126,10 @@ func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
 // Unload detaches the programs and removes the pins. It keeps the kill switch if that was ever worked, so that an
 // operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
 func Unload(pinPath string) error {
-	// The kill switch marks the folder as ours: pin_path may name one that is not.
-	killSwitch, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
-	if errors.Is(err, ErrNotLoaded) {
+	if outsideBPFFileSystem(pinPath) || !slices.ContainsFunc(marks, func(name string) bool { return hasPin(pinPath, name) }) {
 		return nil
 	}
-	if err != nil {
-		return err
-	}
-	defer killSwitch.Close()
-	state, err := readKillSwitch(killSwitch)
+	worked, err := killSwitchWorked(pinPath)
 	if err != nil {
 		return err
 	}
@@ -141,15 +140,42 @@ func Unload(pinPath string) error {
 	if err != nil {
 		return err
 	}
-	// The L3 agent trusts the other maps while "build" is there, so that goes first.
-	errs := []error{removePin(pinPath, bpf.ShuntMapBuild)}
+	// The L3 agent trusts the other maps while "build" is there, so that goes first. The marks go last, so that an
+	// agent that is killed meanwhile leaves a folder that the next one recognises.
+	names := []string{bpf.ShuntMapBuild}
 	for name := range spec.Maps {
-		operators := name == bpf.ShuntMapKillSwitch || name == bpf.ShuntMapPortSwitches
-		if isPinned(name) && (!operators || state.Changes == 0) {
+		if isPinned(name) && !slices.Contains(marks, name) {
+			names = append(names, name)
+		}
+	}
+	var errs []error
+	for _, name := range append(names, marks...) {
+		if operators := name == bpf.ShuntMapKillSwitch || name == bpf.ShuntMapPortSwitches; !operators || !worked {
 			errs = append(errs, removePin(pinPath, name))
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// marks are maps that every build has. Either shows that a folder is ours: pin_path may name one that is not.
+var marks = []string{bpf.ShuntMapRouterGenerations, bpf.ShuntMapKillSwitch}
+
+func hasPin(pinPath, name string) bool {
+	_, err := os.Stat(filepath.Join(pinPath, name))
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+func killSwitchWorked(pinPath string) (bool, error) {
+	m, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
+	if errors.Is(err, ErrNotLoaded) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	defer m.Close()
+	state, err := readKillSwitch(m)
+	return state.Changes > 0, err
 }
 
 // isPinned tells maps from the programs' constants, which live in sections such as .rodata.

@@ -1,0 +1,52 @@
+package loader
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/cilium/ebpf"
+
+	"shunt/bpf"
+)
+
+func TestTheLossOfAnyPinIsNoticed(t *testing.T) {
+	settings := newSettings(t)
+	f := load(t, settings, XDP)
+	pins, err := os.ReadDir(settings.PinPath)
+	must(t, err)
+	if len(pins) == 0 {
+		t.Fatal("nothing is pinned")
+	}
+	for _, pin := range pins {
+		must(t, f.CheckPins())
+		path := filepath.Join(settings.PinPath, pin.Name())
+		must(t, os.Rename(path, path+"_aside"))
+		if f.CheckPins() == nil {
+			t.Errorf("the loss of %s is not noticed", pin.Name())
+		}
+		must(t, os.Rename(path+"_aside", path))
+	}
+}
+
+func TestMapsAreReplacedAlthoughTheKillSwitchIsGone(t *testing.T) {
+	settings, device := newSettings(t), newDevice(t)
+	must(t, load(t, settings, XDP).Attach(device, PortRole))
+	must(t, os.Remove(filepath.Join(settings.PinPath, bpf.ShuntMapKillSwitch)))
+	settings.MaxFlows *= 2
+	must(t, load(t, settings, XDP).CheckPins())
+	wantBare(t, device)
+}
+
+func TestUnloadLeavesAnotherProgramsFolderAlone(t *testing.T) {
+	pinPath := newSettings(t).PinPath
+	must(t, os.Mkdir(pinPath, 0o700))
+	foreign, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 4, MaxEntries: 1})
+	must(t, err)
+	defer foreign.Close()
+	must(t, foreign.Pin(filepath.Join(pinPath, bpf.ShuntMapCounters)))
+	must(t, Unload(pinPath))
+	if !hasPin(pinPath, bpf.ShuntMapCounters) {
+		t.Fatal("a map that only shares a name with ours has been unpinned")
+	}
+}
