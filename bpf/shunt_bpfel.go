@@ -57,6 +57,14 @@ type ShuntDvrMacKey struct {
 	Mac [6]uint8
 }
 
+type ShuntEnds struct {
+	_               structs.HostLayout
+	Source          [4]uint8
+	Destination     [4]uint8
+	DestinationPort uint16
+	SourcePort      uint16
+}
+
 type ShuntEntrance struct {
 	_          structs.HostLayout
 	Port       ShuntMacKey
@@ -98,34 +106,35 @@ type ShuntFlow struct {
 				Slot       uint32
 				Generation uint32
 			}
-			TransitGeneration uint32
 			DestinationMac    [6]uint8
 			SourceMac         [6]uint8
-			Source            [4]uint8
-			Destination       [4]uint8
+			TransitGeneration uint32
+			Ends              ShuntEnds
+			Zero              uint32
 		}
 		Tunnel struct {
 			_               structs.HostLayout
 			DestinationMac  [6]uint8
 			SourceMac       [6]uint8
-			Vni             uint32
-			SourcePort      uint16
-			DestinationPort uint16
-			Dscp            uint8
+			Tos             uint8
 			Ttl             uint8
 			DontFragment    bool
 			Ipv6            bool
+			DestinationPort uint16
+			SourcePort      uint16
+			Vni             uint32
 			Source          [16]uint8
 			Destination     [16]uint8
 		}
 	}
-	Seal        uint64
-	RenewAt     uint64
-	Packets     uint64
-	Bytes       uint64
-	ConfirmedAt uint64
-	InStack     bool
-	_           [7]byte
+	Seal          uint64
+	RenewalMargin uint32
+	Sender        uint16
+	InStack       bool
+	_             [1]byte
+	Packets       uint64
+	Bytes         uint64
+	ConfirmedAt   uint64
 }
 
 type ShuntFlowKey struct {
@@ -135,6 +144,13 @@ type ShuntFlowKey struct {
 	SourceMac      [6]uint8
 	Zero           uint32
 	Tuple          ShuntTuple
+}
+
+type ShuntInquiry struct {
+	_          structs.HostLayout
+	AskAt      uint64
+	Tag        uint32
+	TimesAsked uint32
 }
 
 type ShuntKillSwitch struct {
@@ -151,6 +167,14 @@ type ShuntMacKey struct {
 	Mac     [6]uint8
 	Zero    uint16
 }
+
+type ShuntMasquerade uint32
+
+const (
+	ShuntMasqueradeMASQUERADE_NEVER   ShuntMasquerade = 0
+	ShuntMasqueradeMASQUERADE_TRACKED ShuntMasquerade = 1
+	ShuntMasqueradeMASQUERADE_SLOW    ShuntMasquerade = 2
+)
 
 type ShuntMisses struct {
 	_                  structs.HostLayout
@@ -179,6 +203,8 @@ type ShuntMisses struct {
 	Contested          uint64
 	Unconfirmed        uint64
 	Renewal            uint64
+	Deferred           uint64
+	Untranslated       uint64
 }
 
 type ShuntMode uint32
@@ -237,9 +263,9 @@ type ShuntNote struct {
 		Id      uint16
 		Ttl     uint16
 	}
+	Key        ShuntFlowKey
 	Prediction struct {
 		_       structs.HostLayout
-		Key     ShuntFlowKey
 		Written uint64
 		Input   struct {
 			_          structs.HostLayout
@@ -291,7 +317,9 @@ const (
 	ShuntOutcomeMISS_contested          ShuntOutcome = 23
 	ShuntOutcomeMISS_unconfirmed        ShuntOutcome = 24
 	ShuntOutcomeMISS_renewal            ShuntOutcome = 25
-	ShuntOutcomeOUTCOMES                ShuntOutcome = 26
+	ShuntOutcomeMISS_deferred           ShuntOutcome = 26
+	ShuntOutcomeMISS_untranslated       ShuntOutcome = 27
+	ShuntOutcomeOUTCOMES                ShuntOutcome = 28
 )
 
 type ShuntOwner struct {
@@ -336,6 +364,17 @@ type ShuntProbe struct {
 	Output ShuntPlace
 }
 
+type ShuntQuestion struct {
+	_      structs.HostLayout
+	Router struct {
+		_          structs.HostLayout
+		Slot       uint32
+		Generation uint32
+	}
+	Ends     ShuntEnds
+	Protocol uint32
+}
+
 type ShuntReset struct {
 	_             structs.HostLayout
 	Time          uint64
@@ -353,7 +392,8 @@ type ShuntRoute struct {
 	Gateway     bool
 	Distributed bool
 	Relayed     bool
-	_           [3]byte
+	Tracked     bool
+	_           [2]byte
 }
 
 type ShuntRouteKey struct {
@@ -367,6 +407,7 @@ type ShuntRouteKey struct {
 type ShuntRouterPort struct {
 	_          structs.HostLayout
 	Slot       uint32
+	Masquerade ShuntMasquerade
 	Mtu        uint16
 	TcpAllowed bool
 	_          [1]byte
@@ -381,6 +422,18 @@ type ShuntSegmentKey struct {
 	_       structs.HostLayout
 	Ifindex uint32
 	Id      uint32
+}
+
+type ShuntShare struct {
+	_      structs.HostLayout
+	Period uint32
+	Notes  uint32
+	Leases uint32
+}
+
+type ShuntSightings struct {
+	_    structs.HostLayout
+	Time [32]uint16
 }
 
 type ShuntSlot uint32
@@ -398,12 +451,20 @@ type ShuntTally struct {
 	Misses uint64
 }
 
+type ShuntTranslation struct {
+	_          structs.HostLayout
+	ValidUntil uint64
+	AskAgainAt uint64
+	Ends       ShuntEnds
+	_          [4]byte
+}
+
 type ShuntTuple struct {
 	_               structs.HostLayout
 	Source          [16]uint8
 	Destination     [16]uint8
-	SourcePort      uint16
 	DestinationPort uint16
+	SourcePort      uint16
 	Protocol        uint8
 	Dscp            uint8
 	Ipv6            bool
@@ -421,6 +482,7 @@ const (
 	ShuntMapFloatingIps       = "floating_ips"
 	ShuntMapFlows             = "flows"
 	ShuntMapGenerations       = "generations"
+	ShuntMapInquiries         = "inquiries"
 	ShuntMapKillSwitch        = "kill_switch"
 	ShuntMapLearned           = "learned"
 	ShuntMapMacs              = "macs"
@@ -429,6 +491,8 @@ const (
 	ShuntMapNotes             = "notes"
 	ShuntMapPeers             = "peers"
 	ShuntMapPortSwitches      = "port_switches"
+	ShuntMapQuestions         = "questions"
+	ShuntMapResetHints        = "reset_hints"
 	ShuntMapResets            = "resets"
 	ShuntMapRouterGenerations = "router_generations"
 	ShuntMapRouterPorts       = "router_ports"
@@ -436,7 +500,10 @@ const (
 	ShuntMapRoutes            = "routes"
 	ShuntMapRouting           = "routing"
 	ShuntMapSegments          = "segments"
+	ShuntMapShares            = "shares"
+	ShuntMapSightings         = "sightings"
 	ShuntMapTallies           = "tallies"
+	ShuntMapTranslations      = "translations"
 	ShuntProgShuntConfirm     = "shunt_confirm"
 	ShuntProgShuntExplain     = "shunt_explain"
 	ShuntProgShuntPort        = "shunt_port"
@@ -447,6 +514,8 @@ const (
 	ShuntVarExportedProbe     = "exported_probe"
 	ShuntVarExportedSlots     = "exported_slots"
 	ShuntVarFlowMask          = "flow_mask"
+	ShuntVarKillSwitchValue   = "kill_switch_value"
+	ShuntVarNodeValue         = "node_value"
 )
 
 // LoadShunt returns the embedded CollectionSpec for Shunt.
@@ -510,6 +579,7 @@ type ShuntMapSpecs struct {
 	FloatingIps       *ebpf.MapSpec `ebpf:"floating_ips"`
 	Flows             *ebpf.MapSpec `ebpf:"flows"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
+	Inquiries         *ebpf.MapSpec `ebpf:"inquiries"`
 	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
@@ -518,6 +588,8 @@ type ShuntMapSpecs struct {
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
+	Questions         *ebpf.MapSpec `ebpf:"questions"`
+	ResetHints        *ebpf.MapSpec `ebpf:"reset_hints"`
 	Resets            *ebpf.MapSpec `ebpf:"resets"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
@@ -525,7 +597,10 @@ type ShuntMapSpecs struct {
 	Routes            *ebpf.MapSpec `ebpf:"routes"`
 	Routing           *ebpf.MapSpec `ebpf:"routing"`
 	Segments          *ebpf.MapSpec `ebpf:"segments"`
+	Shares            *ebpf.MapSpec `ebpf:"shares"`
+	Sightings         *ebpf.MapSpec `ebpf:"sightings"`
 	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
+	Translations      *ebpf.MapSpec `ebpf:"translations"`
 }
 
 // ShuntVariableSpecs contains global variables before they are loaded into the kernel.
@@ -536,6 +611,8 @@ type ShuntVariableSpecs struct {
 	ExportedProbe    *ebpf.VariableSpec `ebpf:"exported_probe"`
 	ExportedSlots    *ebpf.VariableSpec `ebpf:"exported_slots"`
 	FlowMask         *ebpf.VariableSpec `ebpf:"flow_mask"`
+	KillSwitchValue  *ebpf.VariableSpec `ebpf:"kill_switch_value"`
+	NodeValue        *ebpf.VariableSpec `ebpf:"node_value"`
 }
 
 // ShuntObjects contains all objects after they have been loaded into the kernel.
@@ -565,6 +642,7 @@ type ShuntMaps struct {
 	FloatingIps       *ebpf.Map `ebpf:"floating_ips"`
 	Flows             *ebpf.Map `ebpf:"flows"`
 	Generations       *ebpf.Map `ebpf:"generations"`
+	Inquiries         *ebpf.Map `ebpf:"inquiries"`
 	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
 	Macs              *ebpf.Map `ebpf:"macs"`
@@ -573,6 +651,8 @@ type ShuntMaps struct {
 	Notes             *ebpf.Map `ebpf:"notes"`
 	Peers             *ebpf.Map `ebpf:"peers"`
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
+	Questions         *ebpf.Map `ebpf:"questions"`
+	ResetHints        *ebpf.Map `ebpf:"reset_hints"`
 	Resets            *ebpf.Map `ebpf:"resets"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
@@ -580,7 +660,10 @@ type ShuntMaps struct {
 	Routes            *ebpf.Map `ebpf:"routes"`
 	Routing           *ebpf.Map `ebpf:"routing"`
 	Segments          *ebpf.Map `ebpf:"segments"`
+	Shares            *ebpf.Map `ebpf:"shares"`
+	Sightings         *ebpf.Map `ebpf:"sightings"`
 	Tallies           *ebpf.Map `ebpf:"tallies"`
+	Translations      *ebpf.Map `ebpf:"translations"`
 }
 
 func (m *ShuntMaps) Close() error {
@@ -592,6 +675,7 @@ func (m *ShuntMaps) Close() error {
 		m.FloatingIps,
 		m.Flows,
 		m.Generations,
+		m.Inquiries,
 		m.KillSwitch,
 		m.Learned,
 		m.Macs,
@@ -600,6 +684,8 @@ func (m *ShuntMaps) Close() error {
 		m.Notes,
 		m.Peers,
 		m.PortSwitches,
+		m.Questions,
+		m.ResetHints,
 		m.Resets,
 		m.RouterGenerations,
 		m.RouterPorts,
@@ -607,7 +693,10 @@ func (m *ShuntMaps) Close() error {
 		m.Routes,
 		m.Routing,
 		m.Segments,
+		m.Shares,
+		m.Sightings,
 		m.Tallies,
+		m.Translations,
 	)
 }
 
@@ -619,6 +708,8 @@ type ShuntVariables struct {
 	ExportedProbe    *ebpf.Variable `ebpf:"exported_probe"`
 	ExportedSlots    *ebpf.Variable `ebpf:"exported_slots"`
 	FlowMask         *ebpf.Variable `ebpf:"flow_mask"`
+	KillSwitchValue  *ebpf.Variable `ebpf:"kill_switch_value"`
+	NodeValue        *ebpf.Variable `ebpf:"node_value"`
 }
 
 // ShuntPrograms contains all programs after they have been loaded into the kernel.

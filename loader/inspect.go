@@ -106,7 +106,7 @@ func (i *Inspector) Fill() ([]Fill, error) {
 				return nil, err
 			}
 			fill.Entries = len(flows)
-		case m.Type() == ebpf.Array || m.Type() == ebpf.PerCPUArray:
+		case m.Type() == ebpf.Array || m.Type() == ebpf.PerCPUArray || m.Type() == ebpf.RingBuf:
 			continue
 		default:
 			keys, err := keysOf(m)
@@ -140,7 +140,7 @@ func (i *Inspector) loadExplain() error {
 	if i.explain != nil {
 		return nil
 	}
-	if err := sizeFlows(i.spec, i.kernel[bpf.ShuntMapFlows].MaxEntries()); err != nil {
+	if err := complete(i.spec, i.kernel[bpf.ShuntMapFlows].MaxEntries()); err != nil {
 		return err
 	}
 	var loaded struct {

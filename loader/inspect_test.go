@@ -41,7 +41,8 @@ func TestFlowsAndTalliesCountHits(t *testing.T) {
 		{Probe: probeOf(maps.Place{Ifindex: r.red2}, packet{from: vm2, to: remote}, maps.Place{Segment: redVNI, Peer: peer.ip}), Packets: 1, Bytes: size},
 		{
 			Probe:  probeOf(maps.Place{Ifindex: r.red1}, eastWest, maps.Place{Ifindex: r.blue2}),
-			Routed: true, NewSource: vm1.ip, NewDestination: blueVM.ip, Packets: 2, Bytes: 2 * size,
+			Routed: true, NewSource: netip.AddrPortFrom(vm1.ip, 40000), NewDestination: netip.AddrPortFrom(blueVM.ip, 5001),
+			Packets: 2, Bytes: 2 * size,
 		},
 	}
 	inspector := r.inspect()

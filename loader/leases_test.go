@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"math"
 	"net/netip"
 	"testing"
 	"time"
@@ -26,7 +27,7 @@ func TestOnePacketRenewsALease(t *testing.T) {
 	forEachHook(t, func(t *testing.T, hook Hook) {
 		r := newRig(t, hook)
 		r.establish(r.red1, localUDP, r.red2, localUDP)
-		r.eachFlow(func(flow *bpf.ShuntFlow) { flow.RenewAt = 0 })
+		r.eachFlow(func(flow *bpf.ShuntFlow) { flow.RenewalMargin = math.MaxUint32 })
 		r.misses(r.red1, localUDP, "renewal")
 		r.hits(r.red1, localUDP.next(), r.red2, localUDP.next())
 		r.sent(r.red2, localUDP)

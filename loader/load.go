@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/rlimit"
@@ -99,12 +100,27 @@ func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, 
 			m.Pinning = ebpf.PinByName
 		}
 	}
-	return spec, sizeFlows(spec, settings.MaxFlows)
+	return spec, complete(spec, settings.MaxFlows)
 }
 
-func sizeFlows(spec *ebpf.CollectionSpec, entries uint32) error {
-	spec.Maps[bpf.ShuntMapFlows].MaxEntries = entries
-	return spec.Variables[bpf.ShuntVarFlowMask].Set(entries - 1)
+// complete does to the programs what C cannot say: it sizes the flow cache, and binds each ONLY_VALUE to its map.
+func complete(spec *ebpf.CollectionSpec, flows uint32) error {
+	const onlyValue = ".data."
+	for _, program := range spec.Programs {
+		for i, instruction := range program.Instructions {
+			if name, found := strings.CutPrefix(instruction.Reference(), onlyValue); found {
+				program.Instructions[i] = instruction.WithReference(name)
+			}
+		}
+	}
+	for name, variable := range spec.Variables {
+		if strings.HasPrefix(variable.SectionName, onlyValue) {
+			delete(spec.Maps, variable.SectionName)
+			delete(spec.Variables, name)
+		}
+	}
+	spec.Maps[bpf.ShuntMapFlows].MaxEntries = flows
+	return spec.Variables[bpf.ShuntVarFlowMask].Set(flows - 1)
 }
 
 func (f *FastPath) initialise(settings model.FastPathSettings) error {

@@ -32,6 +32,7 @@ type packet struct {
 	// tcp holds the flags, as in "SA". A packet without it is UDP.
 	tcp          string
 	port         uint16
+	fromPort     uint16
 	id           uint16
 	ttl, tos     uint8
 	size         int
@@ -123,13 +124,13 @@ func (p packet) bytes() []byte {
 }
 
 func (p packet) transport(ip networkLayer) gopacket.SerializableLayer {
-	port := cmp.Or(p.port, 5001)
+	fromPort, port := cmp.Or(p.fromPort, 40000), cmp.Or(p.port, 5001)
 	if p.tcp == "" {
-		udp := &layers.UDP{SrcPort: 40000, DstPort: layers.UDPPort(port)}
+		udp := &layers.UDP{SrcPort: layers.UDPPort(fromPort), DstPort: layers.UDPPort(port)}
 		_ = udp.SetNetworkLayerForChecksum(ip)
 		return udp
 	}
-	tcp := &layers.TCP{SrcPort: 40000, DstPort: layers.TCPPort(port), Seq: 1000 * uint32(p.id), Window: 512}
+	tcp := &layers.TCP{SrcPort: layers.TCPPort(fromPort), DstPort: layers.TCPPort(port), Seq: 1000 * uint32(p.id), Window: 512}
 	for _, flag := range p.tcp {
 		*map[rune]*bool{'S': &tcp.SYN, 'A': &tcp.ACK, 'F': &tcp.FIN, 'R': &tcp.RST, 'P': &tcp.PSH}[flag] = true
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
 
 	"shunt/agent/model"
 	"shunt/bpf"
@@ -21,6 +22,7 @@ type routerMaps struct {
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
 	resets      resetReader
+	questions   *ringbuf.Reader
 }
 
 // openRouterMaps opens the maps and empties them.
@@ -28,7 +30,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	m := &routerMaps{build: build, kernel: map[string]*ebpf.Map{}, slots: map[model.RouterID]maps.Slot{}}
 	for _, name := range []string{
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapResets, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
-		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps,
+		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapQuestions, bpf.ShuntMapTranslations,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {
@@ -38,11 +40,12 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		m.kernel[name] = kernel
 	}
 	m.resets.kernel = m.kernel[bpf.ShuntMapResets]
-	var errs [4]error
+	var errs [5]error
 	m.generations, errs[0] = m.suspendAll()
 	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel[bpf.ShuntMapRouterPorts])
 	m.routes, errs[2] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel[bpf.ShuntMapRoutes])
 	m.floatingIPs, errs[3] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel[bpf.ShuntMapFloatingIps])
+	m.questions, errs[4] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
@@ -55,6 +58,9 @@ func (m *routerMaps) suspendAll() (*Generations, error) {
 }
 
 func (m *routerMaps) close() {
+	if m.questions != nil {
+		m.questions.Close()
+	}
 	for _, kernel := range m.kernel {
 		kernel.Close()
 	}

@@ -120,14 +120,18 @@ func TestWhatTheRouterDoesOtherwiseIsNeverConfirmed(t *testing.T) {
 	r.misses(r.red2, snat, "unconfirmed")
 	r.sent(r.nic, hop(snat, external, far))
 
-	r.router.FloatingIPs[0].Limits.Egress.Kbps = 1000
-	must(t, r.routers.Add(r.router, true))
-	limited := packet{from: vm1, to: endpoint{redGateway.mac, internet}}
-	r.misses(r.red1, limited, "unconfirmed")
-	r.sent(r.nic, hop(limited, endpoint{external.mac, floating1}, far))
 	if r.counters().Leases != 0 {
 		t.Fatal("a flow got a lease")
 	}
+}
+
+func TestAFloatingIPWithARateLimitStaysSlow(t *testing.T) {
+	r := newRouterRig(t, TC)
+	r.router.FloatingIPs[0].Limits.Egress.Kbps = 1000
+	must(t, r.routers.Add(r.router, true))
+	r.misses(r.red1, packet{from: vm1, to: endpoint{redGateway.mac, internet}}, "slow_destination")
+	r.misses(r.nic, packet{from: endpoint{upstream.mac, internet}, to: endpoint{external.mac, floating1}}, "slow_destination")
+	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
 }
 
 func TestEitherAgentRevokesRoutedFlows(t *testing.T) {

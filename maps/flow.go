@@ -74,7 +74,7 @@ type Flow struct {
 	DSCP uint8
 	// Routed says that the flow crosses a router, which gives it NewSource and NewDestination.
 	Routed                    bool
-	NewSource, NewDestination netip.Addr
+	NewSource, NewDestination netip.AddrPort
 	// Packets and Bytes count the hits since the flow entered the cache.
 	Packets, Bytes uint64
 }
@@ -98,9 +98,9 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 		flow.Output = Place{Segment: model.SegmentID(plan.Tunnel.Vni), Peer: decodePeer(plan.Tunnel.Destination)}
 	}
 	if flow.Routed && key.Tuple.Ipv6 {
-		flow.NewSource, flow.NewDestination = flow.Source.Addr(), flow.Destination.Addr()
+		flow.NewSource, flow.NewDestination = flow.Source, flow.Destination
 	} else if flow.Routed {
-		flow.NewSource, flow.NewDestination = netip.AddrFrom4(plan.Rewrite.Source), netip.AddrFrom4(plan.Rewrite.Destination)
+		flow.NewSource, flow.NewDestination = decodeEnds(plan.Rewrite.Ends)
 	}
 	return flow
 }

@@ -20,7 +20,7 @@ type RouterEntries struct {
 }
 
 // CompileRouter returns a router's entries. They need only be right for the flows that are to be accelerated: where
-// the namespace does something else, such as SNAT or port forwarding, it never confirms the prediction.
+// the namespace does something else, it never confirms the prediction.
 //
 // Without tcp, TCP stays on the slow path.
 func CompileRouter(router *model.Router, slot Slot, tcp bool) RouterEntries {
@@ -58,6 +58,8 @@ type routerCompiler struct {
 	slot   uint32
 	tcp    bool
 	onLink map[netip.Prefix]bpf.ShuntRoute
+	// masquerade is for the ports that are added from now on.
+	masquerade bpf.ShuntMasquerade
 }
 
 func (c *routerCompiler) addGateway(router *model.Router) {
@@ -67,6 +69,51 @@ func (c *routerCompiler) addGateway(router *model.Router) {
 		for _, floating := range router.FloatingIPs {
 			c.addFloatingIP(floating)
 		}
+		c.addTracked(router)
+	}
+}
+
+// addTracked covers SNAT and port forwarding, for which the programs ask the agent about each connection.
+func (c *routerCompiler) addTracked(router *model.Router) {
+	addresses, limited := trackedAddresses(router)
+	route := routeOut(&router.Gateway.RouterPort)
+	route.Tracked = true
+	for _, address := range addresses {
+		if limited {
+			c.masquerade = bpf.ShuntMasqueradeMASQUERADE_SLOW
+			c.addNAT(bpf.ShuntNatKindNAT_DESTINATION, address, slowAddress)
+		} else {
+			c.masquerade = bpf.ShuntMasqueradeMASQUERADE_TRACKED
+			c.onLink[netip.PrefixFrom(address, address.BitLen())] = route
+		}
+	}
+}
+
+// trackedAddresses returns the addresses that serve SNAT or port forwarding, and says whether one has a rate limit.
+func trackedAddresses(router *model.Router) (addresses []netip.Addr, limited bool) {
+	if router.Gateway == nil {
+		return nil, false
+	}
+	if address := router.Gateway.SNATAddress(); router.Gateway.SNAT && address.IsValid() {
+		addresses, limited = append(addresses, address), RateLimited(router.Gateway.Limits)
+	}
+	for _, floating := range router.FloatingIPs {
+		if floating.Address.Is4() && len(floating.Forwardings) > 0 {
+			addresses, limited = append(addresses, floating.Address), limited || RateLimited(floating.Limits)
+		}
+	}
+	return addresses, limited
+}
+
+// SlowSNAT says why a router's SNAT and port forwarding stay on the slow path, if it has any and they do.
+func SlowSNAT(router *model.Router) (reason string) {
+	switch addresses, limited := trackedAddresses(router); {
+	case len(addresses) > 0 && router.Distributed && router.HostsSNAT:
+		return "they are in the router's central part"
+	case limited && !router.Distributed:
+		return "one of their addresses has a rate limit"
+	default:
+		return ""
 	}
 }
 
@@ -91,7 +138,7 @@ func (c *routerCompiler) addEntrance(port *model.RouterPort, floating netip.Addr
 	route := routeOut(port)
 	entrance := bpf.ShuntEntrance{Port: route.Port}
 	copy(entrance.FloatingIp[:], floating.AsSlice())
-	c.Ports[entrance] = bpf.ShuntRouterPort{Slot: c.slot, Mtu: route.Mtu, TcpAllowed: c.tcp}
+	c.Ports[entrance] = bpf.ShuntRouterPort{Slot: c.slot, Mtu: route.Mtu, TcpAllowed: c.tcp, Masquerade: c.masquerade}
 }
 
 func (c *routerCompiler) addWayOut(gateway *model.Gateway, relayed bool) {
@@ -131,18 +178,27 @@ func (c *routerCompiler) routeToNeighbour(neighbour netip.Addr) (bpf.ShuntRoute,
 	return bpf.ShuntRoute{}, false
 }
 
-// addFloatingIP leaves out an address with a rate limit, which only the namespace enforces.
-func (c *routerCompiler) addFloatingIP(floating model.FloatingIP) (added bool) {
-	if !floating.Address.Is4() || !floating.FixedIP.Is4() || RateLimited(floating) {
+// slowAddress is what an address with a rate limit is translated to. Only the namespace enforces the limit.
+var slowAddress = netip.IPv4Unspecified()
+
+func (c *routerCompiler) addFloatingIP(floating model.FloatingIP) (fast bool) {
+	if !floating.Address.Is4() || !floating.FixedIP.Is4() {
 		return false
 	}
-	external, fixed := floating.Address.As4(), floating.FixedIP.As4()
-	c.FloatingIPs[bpf.ShuntNatKey{Slot: c.slot, Kind: bpf.ShuntNatKindNAT_DESTINATION, From: external}] = bpf.ShuntNat{To: fixed}
-	c.FloatingIPs[bpf.ShuntNatKey{Slot: c.slot, Kind: bpf.ShuntNatKindNAT_SOURCE, From: fixed}] = bpf.ShuntNat{To: external}
-	return true
+	inward, outward := floating.FixedIP, floating.Address
+	if fast = !RateLimited(floating.Limits); !fast {
+		inward, outward = slowAddress, slowAddress
+	}
+	c.addNAT(bpf.ShuntNatKindNAT_DESTINATION, floating.Address, inward)
+	c.addNAT(bpf.ShuntNatKindNAT_SOURCE, floating.FixedIP, outward)
+	return fast
 }
 
-// RateLimited reports whether a floating IP stays on the slow path because of a rate limit.
-func RateLimited(floating model.FloatingIP) bool {
-	return floating.Limits.Ingress.Kbps != 0 || floating.Limits.Egress.Kbps != 0
+func (c *routerCompiler) addNAT(kind bpf.ShuntNatKind, from, to netip.Addr) {
+	c.FloatingIPs[bpf.ShuntNatKey{Slot: c.slot, Kind: kind, From: from.As4()}] = bpf.ShuntNat{To: to.As4()}
+}
+
+// RateLimited reports whether an address with these limits stays on the slow path.
+func RateLimited(limits model.RateLimits) bool {
+	return limits.Ingress.Kbps != 0 || limits.Egress.Kbps != 0
 }

@@ -22,9 +22,11 @@ type Talker struct {
 	Source      netip.AddrPort `json:"source"`
 	Destination netip.AddrPort `json:"destination"`
 	Routed      bool           `json:"routed"`
-	// NewSource and NewDestination are set where a floating IP changes the address.
-	NewSource      netip.Addr `json:"new_source,omitzero"`
-	NewDestination netip.Addr `json:"new_destination,omitzero"`
+	// These are set where a router changes the address or the port.
+	NewSource          netip.Addr `json:"new_source,omitzero"`
+	NewSourcePort      uint16     `json:"new_source_port,omitzero"`
+	NewDestination     netip.Addr `json:"new_destination,omitzero"`
+	NewDestinationPort uint16     `json:"new_destination_port,omitzero"`
 
 	Packets          uint64  `json:"packets"`
 	Bytes            uint64  `json:"bytes"`
@@ -96,11 +98,9 @@ func Talkers(before, now FlowSample, ports []admin.Port) []Talker {
 		if flow.Protocol == model.TCP {
 			talker.Protocol = "tcp"
 		}
-		if flow.NewSource != flow.Source.Addr() {
-			talker.NewSource = flow.NewSource
-		}
-		if flow.NewDestination != flow.Destination.Addr() {
-			talker.NewDestination = flow.NewDestination
+		if flow.Routed {
+			talker.NewSource, talker.NewSourcePort = changed(flow.Source, flow.NewSource)
+			talker.NewDestination, talker.NewDestinationPort = changed(flow.Destination, flow.NewDestination)
 		}
 		talkers = append(talkers, talker)
 	}
@@ -109,6 +109,17 @@ func Talkers(before, now FlowSample, ports []admin.Port) []Talker {
 			a.Source.Compare(b.Source), a.Destination.Compare(b.Destination))
 	})
 	return talkers
+}
+
+// changed returns the parts of after that differ from before, and zero for the others.
+func changed(before, after netip.AddrPort) (address netip.Addr, port uint16) {
+	if after.Addr() != before.Addr() {
+		address = after.Addr()
+	}
+	if after.Port() != before.Port() {
+		port = after.Port()
+	}
+	return address, port
 }
 
 // flowEnds returns a function that names places.

@@ -58,16 +58,13 @@ func ExpireConnections(connections []TCPConnection) error {
 	if len(connections) == 0 {
 		return nil
 	}
-	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
+	socket, err := openConntrack()
 	if err != nil {
-		return fmt.Errorf("open a conntrack socket: %w", err)
+		return err
 	}
 	defer socket.Close()
-	sockets := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
 	for _, connection := range connections {
-		request := connection.expiry()
-		request.Sockets = sockets
-		if _, err := request.Execute(unix.NETLINK_NETFILTER, 0); err != nil && !errors.Is(err, unix.ENOENT) {
+		if _, err := socket.execute(connection.expiry()); err != nil && !errors.Is(err, unix.ENOENT) {
 			return fmt.Errorf("expire the connection from %s to %s: %w", connection.Source, connection.Destination, err)
 		}
 	}
@@ -86,22 +83,7 @@ func (n *Node) ExpireConnections(id model.RouterID, connections []TCPConnection)
 
 // expiry is written by hand because netlink.ConntrackUpdate cannot name a zone, and overwrites the mark.
 func (c TCPConnection) expiry() *nl.NetlinkRequest {
-	family, source, destination := uint8(unix.AF_INET), nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
-	if c.Source.Addr().Is6() {
-		family, source, destination = unix.AF_INET6, nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
-	}
-	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
-	addresses := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
-	addresses.AddRtAttr(source, c.Source.Addr().AsSlice())
-	addresses.AddRtAttr(destination, c.Destination.Addr().AsSlice())
-	ports := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
-	ports.AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_TCP})
-	ports.AddRtAttr(nl.CTA_PROTO_SRC_PORT, nl.BEUint16Attr(c.Source.Port()))
-	ports.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(c.Destination.Port()))
-
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_ACK)
-	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
-	request.AddData(tuple)
+	request := tupleRequest(nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_ACK, model.Tuple{Protocol: model.TCP, Source: c.Source, Destination: c.Destination})
 	request.AddData(nl.NewRtAttr(nl.CTA_ZONE, nl.BEUint16Attr(uint16(c.Zone))))
 	request.AddData(nl.NewRtAttr(nl.CTA_TIMEOUT, nl.BEUint32Attr(resetTimeout)))
 	return request

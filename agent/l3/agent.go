@@ -109,6 +109,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	group.Go(func() error { return a.source.Run(groupCtx, notices) })
 	group.Go(func() error { return a.loop(groupCtx, notices) })
 	group.Go(func() error { return a.fast.run(groupCtx) })
+	group.Go(func() error { return a.fast.answer(groupCtx) })
 	err := group.Wait()
 	a.tasks.Wait()
 	if ctx.Err() == nil {

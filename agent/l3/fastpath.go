@@ -166,11 +166,14 @@ func accelerationOf(done outcome) admin.Acceleration {
 		limits = append(limits, fmt.Sprintf("TCP stays slow: %v", done.Untuned))
 	}
 	for _, floating := range done.plan.Router.FloatingIPs {
-		if maps.RateLimited(floating) {
+		if maps.RateLimited(floating.Limits) {
 			limits = append(limits, fmt.Sprintf("floating IP %s stays slow: it has a rate limit", floating.Address))
 		} else if floating.Placement == model.PlacedCentrally {
 			limits = append(limits, fmt.Sprintf("floating IP %s stays slow: it is in the router's central part", floating.Address))
 		}
+	}
+	if reason := maps.SlowSNAT(done.plan.Router); reason != "" {
+		limits = append(limits, "SNAT and port forwarding stay slow: "+reason)
 	}
 	return admin.Acceleration{Accelerated: true, Reason: strings.Join(limits, "; ")}
 }

@@ -21,7 +21,10 @@
 #define ALIGNED(n) __attribute__((aligned(n)))
 #define UNROLLED _Pragma("unroll")
 #define READ_ONCE(x) (*(const volatile typeof(x) *)&(x))
+#define LIKELY(x) __builtin_expect(!!(x), 1)
+#define UNLIKELY(x) __builtin_expect(!!(x), 0)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /*
  * Addresses are arrays of bytes so that bpftool prints them legibly. Every one is aligned for these accessors. Where
@@ -29,7 +32,15 @@
  */
 #define IP(bytes) (*(__be32 *)(bytes))
 #define WORD(bytes, i) (((__u64 *)(bytes))[i])
+/* The header is declared packed, so its own field would be read byte by byte. */
+#define ETHERTYPE(eth) (((__be16 *)(eth))[offsetof(struct ethhdr, h_proto) / sizeof(__be16)])
 #define WORDS(object) (sizeof(object) / sizeof(__u64))
+
+/*
+ * Names the one value of an array. The loader points the name at the map, which spares each packet a look-up. Both
+ * machines that Shunt is built for are little-endian and load unaligned words, and the programs rely on that too.
+ */
+#define ONLY_VALUE(map) struct map map##_value SEC(".data." #map)
 
 INLINE bool address_equal(const void *a, const void *b)
 {
@@ -59,9 +70,8 @@ INLINE void mac_copy(__u8 *to, const __u8 *from)
 /* Copies a destination MAC and the source MAC that follows it. */
 INLINE void macs_copy(void *to, const void *from)
 {
-	UNROLLED
-	for (int i = 0; i < 3; i++)
-		((__u32 *)to)[i] = ((const __u32 *)from)[i];
+	WORD(to, 0) = WORD(from, 0);
+	((__u32 *)to)[2] = ((const __u32 *)from)[2];
 }
 
 INLINE __be16 ethertype_of(bool ipv6)
@@ -72,7 +82,7 @@ INLINE __be16 ethertype_of(bool ipv6)
 INLINE void write_ethernet(struct ethhdr *eth, const void *macs, __be16 protocol)
 {
 	macs_copy(eth, macs);
-	eth->h_proto = protocol;
+	ETHERTYPE(eth) = protocol;
 }
 
 INLINE bool mac_is_zero(const __u8 *mac)

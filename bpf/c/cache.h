@@ -3,17 +3,18 @@
 #pragma once
 
 #include "router.h"
-#include "seal.h"
+#include "shares.h"
+#include "translations.h"
 #include "vxlan.h"
 
-/* What the slow path changed in the flow's packets. The tickets are for routed flows, the addresses for IPv4. */
+/* What the slow path changed in the flow's packets. The tickets are for routed flows, the ends for IPv4. */
 struct rewrite {
 	struct ticket router;
-	__u32 transit_generation;
 	__u8 destination_mac[6];
 	__u8 source_mac[6];
-	__u8 source[4];
-	__u8 destination[4];
+	__u32 transit_generation;
+	struct ends ends;
+	__u32 zero;
 };
 
 struct plan {
@@ -42,16 +43,19 @@ struct flow {
 	struct flow_key key;
 	struct plan plan;
 	__u64 seal;
-	/* Hints, outside the seal. From renew_at on, the next packet takes the slow path. */
-	__u64 renew_at;
+	/* Hints, outside the seal. In this many last jiffies of the lease, the next packet takes the slow path. */
+	__u32 renewal_margin;
+	__u16 sender;
+	/* A packet is on its way from the uplink to the tunnel device, and later ones must not overtake it. */
+	bool in_stack;
 	/* For people. The counts may miss packets that two cores forward at the same moment. */
 	__u64 packets;
 	__u64 bytes;
 	/* CLOCK_MONOTONIC in nanoseconds. */
 	__u64 confirmed_at;
-	/* A packet is on its way from the uplink to the tunnel device, and later ones must not overtake it. */
-	bool in_stack;
 };
+
+_Static_assert(sizeof(struct flow) == 256, "an entry is four cache lines");
 
 /* A flow may lie in either of two neighbouring entries. The loader sets the size and the mask. */
 #define WAYS 2
@@ -73,21 +77,39 @@ INLINE bool key_is_wide(const struct flow_key *key)
 /* The ports, the protocol and the IP version: the key's last word without its DSCP. */
 INLINE __u64 key_transport(const struct flow_key *key)
 {
-	return WORD(&key->tuple.source_port, 0) & ~(0xffULL << 40);
+	return PORTS(&key->tuple) | (__u64)key->tuple.protocol << 32 | (__u64)key->tuple.ipv6 << 40;
 }
 
-_Static_assert(offsetof(struct tuple, dscp) - offsetof(struct tuple, source_port) == 5, "key_transport hides the DSCP");
+INLINE __u32 key_mac_tail(const struct flow_key *key)
+{
+	return ((const __u32 *)key->destination_mac)[2];
+}
 
 /* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
 INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
 {
-	__u64 hash = mix_words(mix_words(node->seed, &key->input, 2), key->destination_mac, 2);
+	__u64 hash = mix(mix(node->seed, WORD(&key->input, 0)), WORD(key->destination_mac, 0));
 
-	hash = mix(mix(hash, WORD(key->tuple.source, 0)), WORD(key->tuple.destination, 0));
+	/* IPv4 addresses fill half a word, and share one. */
+	hash = mix(hash, key_mac_tail(key) | WORD(key->input.peer, 0) << 32);
+	hash = mix(hash, WORD(key->tuple.source, 0) ^ WORD(key->tuple.destination, 0) << 32);
 	if (key_is_wide(key))
-		hash = mix(mix(mix(hash, WORD(key->input.peer, 1)), WORD(key->tuple.source, 1)),
-			   WORD(key->tuple.destination, 1));
+		hash = mix_words(mix_words(hash, key->input.peer, 2), key->tuple.source + sizeof(__u64), 3);
 	return mix(hash, key_transport(key));
+}
+
+/* Compares everything but the DSCP. What a port's or an IPv4 packet's key leaves zero is zero in its equals. */
+INLINE bool same_connection(const struct flow_key *a, const struct flow_key *key)
+{
+	if (!same_word(&a->input, &key->input) || PORTS(&a->tuple) != PORTS(&key->tuple) ||
+	    !same_word(a->destination_mac, key->destination_mac) || key_mac_tail(a) != key_mac_tail(key) ||
+	    !same_word(a->tuple.source, key->tuple.source) || !same_word(a->tuple.destination, key->tuple.destination) ||
+	    a->tuple.protocol != key->tuple.protocol || a->tuple.ipv6 != key->tuple.ipv6)
+		return false;
+	if (!key->input.ifindex && !address_equal(a->input.peer, key->input.peer))
+		return false;
+	return !key->tuple.ipv6 || (WORD(a->tuple.source, 1) == WORD(key->tuple.source, 1) &&
+				    WORD(a->tuple.destination, 1) == WORD(key->tuple.destination, 1));
 }
 
 INLINE struct flow *flow_at(__u64 hash, __u32 way)
@@ -103,7 +125,7 @@ INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
 	for (__u32 way = 0; way < WAYS; way++) {
 		struct flow *flow = flow_at(hash, way);
 
-		if (flow && words_equal(&flow->key, key, WORDS(*key)))
+		if (flow && same_connection(&flow->key, key) && flow->key.tuple.dscp == key->tuple.dscp)
 			return flow;
 	}
 	return NULL;
@@ -115,9 +137,12 @@ INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, 
 	hash = copy_sealed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
 	if (READ_ONCE(to->rewrites))
 		hash = copy_sealed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
-	if (READ_ONCE(to->tunnelled))
-		hash = copy_sealed(hash, &to->tunnel, &from->tunnel, WORDS(to->tunnel));
-	return hash;
+	if (!READ_ONCE(to->tunnelled))
+		return hash;
+	hash = copy_sealed(hash, &to->tunnel, &from->tunnel, offsetof(struct tunnel, source) / sizeof(__u64) + 1);
+	if (READ_ONCE(to->tunnel.ipv6))
+		return copy_sealed(hash, &WORD(to->tunnel.source, 1), &WORD(from->tunnel.source, 1), 3);
+	return copy_sealed(hash, to->tunnel.destination, from->tunnel.destination, 1);
 }
 
 INLINE bool ticket_valid(void *map, const struct ticket *ticket)
@@ -140,26 +165,57 @@ INLINE bool flow_leased(const struct flow *flow, __u64 hash, const struct flow_k
 			       generation_in(&generations, SLOT_TRANSIT) == plan->rewrite.transit_generation);
 }
 
-/* Stores a lease. A running one is never evicted, so a guest that opens many flows displaces nobody. */
+INLINE __u32 renewal_margin(const struct node *node)
+{
+	return node->lease_jiffies / 4;
+}
+
+/* How many more leases than twice its own a sender has to see in another's hands before it takes one of them. */
+#define FAIR_LEEWAY 16
+
+/*
+ * Returns an entry that a new flow may take, or NULL. A running lease gives way only if its sender has far more of
+ * them, so a guest that opens many flows neither displaces the others nor locks them out.
+ */
+INLINE struct flow *flow_vacancy(const struct node *node, __u64 hash, __u32 own_leases, __u64 now)
+{
+	struct flow *first = flow_at(hash, 0), *second = flow_at(hash, 1), *oldest;
+	__u32 first_leases, second_leases;
+
+	if (!first || !second)
+		return NULL;
+	oldest = first->plan.expires <= second->plan.expires ? first : second;
+	if (now >= oldest->plan.expires)
+		return oldest;
+	first_leases = leases_of(node, first->sender, now);
+	second_leases = leases_of(node, second->sender, now);
+	if (MAX(first_leases, second_leases) <= 2 * own_leases + FAIR_LEEWAY)
+		return NULL;
+	return first_leases >= second_leases ? first : second;
+}
+
+/* Stores a lease, and says whether there was room. */
 INLINE bool flow_store(const struct node *node, const struct flow_key *key, const struct plan *plan, __u64 now)
 {
+	__u16 sender = sender_of(node, key);
+	struct share *share = share_of(node, sender, now);
 	__u64 hash = flow_hash(node, key);
 	struct flow *flow = flow_find(hash, key);
 
+	if (!share)
+		return false;
 	if (!flow) {
-		struct flow *first = flow_at(hash, 0), *second = flow_at(hash, 1);
-
-		if (!first || !second)
-			return false;
-		flow = first->plan.expires <= second->plan.expires ? first : second;
-		if (now < flow->plan.expires)
+		flow = flow_vacancy(node, hash, share->leases, now);
+		if (!flow)
 			return false;
 		flow->key = *key;
+		flow->sender = sender;
 		flow->in_stack = false;
 		flow->packets = flow->bytes = 0;
 	}
+	share->leases++;
 	flow->confirmed_at = bpf_ktime_get_coarse_ns();
-	flow->renew_at = plan->expires - node->lease_jiffies / 4;
+	flow->renewal_margin = renewal_margin(node);
 	flow->seal = copy_plan(hash, key, &flow->plan, plan);
 	return true;
 }
@@ -173,8 +229,7 @@ INLINE bool flow_end(__u64 hash, const struct flow_key *key)
 	for (__u32 way = 0; way < WAYS; way++) {
 		struct flow *flow = flow_at(hash, way);
 
-		if (flow && words_equal(&flow->key, key, WORDS(*key) - 1) &&
-		    key_transport(&flow->key) == key_transport(key)) {
+		if (flow && same_connection(&flow->key, key)) {
 			flow->plan.expires = 0;
 			remembered = true;
 		}

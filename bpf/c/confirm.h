@@ -7,9 +7,9 @@
 
 /* Says whether the sent packet has the MACs that were predicted. A router chooses the destination itself. */
 INLINE bool macs_as_predicted(const struct node *node, const struct prediction *prediction,
-			      const struct flow_key *sent, bool to_port)
+			      const struct flow_key *key, const struct flow_key *sent, bool to_port)
 {
-	if (!prediction->hops && !mac_equal(sent->destination_mac, prediction->key.destination_mac))
+	if (!prediction->hops && !mac_equal(sent->destination_mac, key->destination_mac))
 		return false;
 	return mac_equal(sent->source_mac, prediction->distributed && !to_port ? node->dvr_mac : prediction->source_mac);
 }
@@ -24,8 +24,7 @@ INLINE void copy_rewrite(struct plan *plan, const struct prediction *prediction,
 	plan->rewrite.router = prediction->router;
 	plan->rewrite.transit_generation = prediction->transit_generation;
 	macs_copy(plan->rewrite.destination_mac, sent->destination_mac);
-	IP(plan->rewrite.source) = IP(sent->tuple.source);
-	IP(plan->rewrite.destination) = IP(sent->tuple.destination);
+	ends_of(&plan->rewrite.ends, &sent->tuple);
 }
 
 /* The packet's key names the place where it leaves. The plan already says how it does: device, tag and tunnel. */
@@ -39,6 +38,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	struct mac_key destination;
 	struct counters *counted;
 	struct expected seen;
+	struct flow_key key;
 	struct note *note;
 
 	output = attachment_at(&sent->input, &device);
@@ -48,11 +48,10 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	plan->output.slot = output->slot;
 	plan->mtu = MIN(output->mtu, plan->tunnel_checksum ? MAX_SUMMED_MTU : 0xffff);
 
-	note = note_read(node, &seen, now, &prediction);
-	if (!note || !macs_as_predicted(node, &prediction, sent, device))
+	note = note_read(node, &seen, now, &key, &prediction);
+	if (!note || !macs_as_predicted(node, &prediction, &key, sent, device))
 		return;
-	if (prediction.hops || sent->tuple.dscp != prediction.key.tuple.dscp ||
-	    !mac_equal(sent->source_mac, prediction.key.source_mac))
+	if (prediction.hops || sent->tuple.dscp != key.tuple.dscp || !mac_equal(sent->source_mac, key.source_mac))
 		copy_rewrite(plan, &prediction, sent);
 
 	/* A flooded copy leaves where its destination is not. */
@@ -70,7 +69,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	counted = my_counters();
 	if (!counted)
 		return;
-	if (flow_store(node, &prediction.key, plan, now))
+	if (flow_store(node, &key, plan, now))
 		counted->leases++;
 	else
 		counted->cache_full++;

@@ -29,7 +29,9 @@
 	X(no_route)                                                                                \
 	X(contested)	       /* another input expects the same packet */                         \
 	X(unconfirmed)	       /* predicted, and now up to the slow path */                        \
-	X(renewal)
+	X(renewal)                                                                                 \
+	X(deferred)	       /* its sender misses so often that it was not predicted */          \
+	X(untranslated)	       /* the L3 agent has yet to say how conntrack translates it */
 
 /* The offset of a packet's counter, in words. HIT also stands for "no objection so far". */
 enum outcome {

@@ -26,7 +26,7 @@ int shunt_explain(struct __sk_buff *skb)
 	struct probe probe;
 	struct plan plan;
 
-	if (!node || bpf_skb_load_bytes(skb, 0, &probe, sizeof(probe)))
+	if (bpf_skb_load_bytes(skb, 0, &probe, sizeof(probe)))
 		return MISS_malformed;
 	if (!switched_on())
 		return MISS_switched_off;

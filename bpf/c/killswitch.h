@@ -21,6 +21,8 @@ struct {
 	__type(value, struct kill_switch);
 } kill_switch SEC(".maps");
 
+ONLY_VALUE(kill_switch);
+
 struct port_id {
 	__u8 text[128];
 };
@@ -36,7 +38,5 @@ struct {
 
 INLINE bool switched_on(void)
 {
-	const struct kill_switch *current = bpf_map_lookup_elem(&kill_switch, &(__u32){ 0 });
-
-	return current && current->mode == MODE_ON;
+	return READ_ONCE(kill_switch_value.mode) == MODE_ON;
 }

@@ -14,7 +14,6 @@ struct expected {
 };
 
 struct prediction {
-	struct flow_key key;
 	/* In jiffies. A lease runs from here. */
 	__u64 written;
 	struct ticket input;
@@ -31,10 +30,12 @@ struct prediction {
 	__u8 zero[6];
 };
 
-_Static_assert(WORDS(struct prediction) <= MAX_WORDS, "the seal must cover the largest object");
+_Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the seal must cover the largest object");
 
 struct note {
 	struct expected expected;
+	/* The packet as it came in. */
+	struct flow_key key;
 	struct prediction prediction;
 	__u64 seal;
 };
@@ -77,7 +78,7 @@ INLINE bool note_fresh(const struct node *node, __u64 written, __u64 now)
  * Files a prediction. If two inputs expect the same packet, nobody can tell whose came out. The note is then
  * spoilt, and stays so while either of them keeps trying.
  */
-INLINE enum outcome note_write(const struct node *node, const struct expected *expected,
+INLINE enum outcome note_write(const struct node *node, const struct expected *expected, const struct flow_key *key,
 			       const struct prediction *prediction)
 {
 	__u64 hash = note_hash(node, expected);
@@ -89,25 +90,27 @@ INLINE enum outcome note_write(const struct node *node, const struct expected *e
 	old = &note->prediction;
 	if (note_fresh(node, old->written, prediction->written) &&
 	    words_equal(&note->expected, expected, WORDS(*expected)) &&
-	    !words_equal(&old->key, &prediction->key, WORDS(old->key))) {
-		old->key.tuple.protocol = 0; /* Breaks the seal, and equals no input's key. */
+	    !words_equal(&note->key, key, WORDS(*key))) {
+		note->key.tuple.protocol = 0; /* Breaks the seal, and equals no input's key. */
 		old->written = prediction->written;
 		return MISS_contested;
 	}
 	note->expected = *expected;
+	hash = copy_sealed(hash, &note->key, key, WORDS(*key));
 	note->seal = copy_sealed(hash, old, prediction, WORDS(*old));
 	return HIT;
 }
 
-/* Copies the prediction of a packet that came out, and returns its note, or NULL. */
+/* Copies the key and the prediction of a packet that came out, and returns its note, or NULL. */
 INLINE struct note *note_read(const struct node *node, const struct expected *seen, __u64 now,
-			      struct prediction *prediction)
+			      struct flow_key *key, struct prediction *prediction)
 {
 	__u64 hash = note_hash(node, seen);
 	struct note *note = note_at(hash);
 
 	if (!note || !words_equal(&note->expected, seen, WORDS(*seen)))
 		return NULL;
+	hash = copy_sealed(hash, key, &note->key, WORDS(*key));
 	if (copy_sealed(hash, prediction, &note->prediction, WORDS(*prediction)) != READ_ONCE(note->seal))
 		return NULL;
 	return note_fresh(node, prediction->written, now) ? note : NULL;

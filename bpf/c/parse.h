@@ -23,13 +23,16 @@ enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10 };
 struct tuple {
 	__u8 source[16];
 	__u8 destination[16];
-	__u16 source_port;
+	/* In this order, one swap brings both ports from the wire. */
 	__u16 destination_port;
+	__u16 source_port;
 	__u8 protocol;
 	__u8 dscp;
 	bool ipv6;
 	__u8 zero;
 } ALIGNED(8);
+
+#define PORTS(tuple) (*(__u32 *)&(tuple)->destination_port)
 
 /* The input and both MACs are part of the key, so equal addresses on two networks are two flows. */
 struct flow_key {
@@ -56,6 +59,7 @@ struct packet {
 	__u8 ecn;
 	__u8 outer_ecn;
 	bool outer_checksum;
+	bool segmented;
 	__u8 tcp_flags;
 };
 
@@ -114,8 +118,8 @@ INLINE enum outcome parse_transport(const struct frame *frame, const void *ip, c
 	if (header_length > length)
 		return MISS_malformed;
 
-	packet->key.tuple.source_port = bpf_ntohs(udp->source);
-	packet->key.tuple.destination_port = bpf_ntohs(udp->dest);
+	PORTS(&packet->key.tuple) = bpf_ntohl(*(const __be32 *)udp);
+	packet->segmented = frame->gso_size;
 	packet->wire_size = frame->gso_size ? ip_size + header_length + frame->gso_size : packet->length;
 	return HIT;
 }
@@ -188,7 +192,7 @@ INLINE enum outcome parse_frame(const struct frame *frame, __u32 offset, struct 
 		return MISS_malformed;
 	macs_copy(packet->key.destination_mac, eth);
 
-	protocol = *(const __be16 *)((const void *)eth + offsetof(struct ethhdr, h_proto)); /* Not byte by byte. */
+	protocol = ETHERTYPE(eth);
 	if (protocol == bpf_htons(ETH_P_8021Q)) {
 		if (offset || !input->ifindex || input->segment || !(bpf_ntohs(tag->tci) & VLAN_ID_MASK))
 			return MISS_vlan_tag;

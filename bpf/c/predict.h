@@ -6,6 +6,18 @@
 
 enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_TFTP = 69, PORT_DHCP6_CLIENT = 546, PORT_DHCP6_SERVER = 547 };
 
+/* What is left to do for a packet that takes the slow path. */
+enum errand {
+	/* Only count it against its input. */
+	ERRAND_TALLY,
+	/* Also learn where its source MAC is. */
+	ERRAND_LEARN,
+	ERRAND_NOTE,
+	ERRAND_RECORD_RESET,
+	/* There is no packet: predict, but count and write nothing. */
+	ERRAND_EXPLAIN,
+};
+
 /* DHCP, and the two protocols whose payload OVS's own conntrack can read. */
 INLINE bool is_service_port(__u16 port)
 {
@@ -71,16 +83,45 @@ INLINE const struct router_port *enter_router(const struct mac_key *port, const 
 	return bpf_map_lookup_elem(&router_ports, &entrance);
 }
 
+/* Gives an IPv4 packet the addresses and ports that the router would, and finds its route. */
+INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port,
+				       const struct ticket *router, const struct tuple *in, struct tuple *tuple, enum errand errand,
+				       const struct route **route)
+{
+	__u32 slot = router->slot;
+	bool to_floating_ip = translate(slot, NAT_DESTINATION, tuple->destination), masquerades = false;
+
+	if (!IP(tuple->destination))
+		return MISS_slow_destination;
+	*route = route_to(slot, false, tuple->destination);
+	if (!*route)
+		return MISS_no_route;
+	if ((*route)->gateway || to_floating_ip)
+		masquerades = !translate(slot, NAT_SOURCE, tuple->source) && port->masquerade != MASQUERADE_NEVER;
+	if (!IP(tuple->source) || (masquerades && port->masquerade == MASQUERADE_SLOW))
+		return MISS_slow_destination;
+	if (!masquerades && !(*route)->tracked)
+		return HIT;
+
+	if (!translate_connection(node, router, in, tuple, errand == ERRAND_NOTE))
+		return errand == ERRAND_NOTE ? MISS_untranslated : HIT;
+	if (is_service_port(tuple->source_port) || is_service_port(tuple->destination_port))
+		return MISS_service_port;
+	if ((*route)->tracked)
+		*route = route_to(slot, false, tuple->destination);
+	return HIT;
+}
+
 /* Does to the expected packet what the router behind entrance would do. */
-INLINE enum outcome predict_routed(const struct mac_key *entrance, struct expected *expected,
-				   struct prediction *prediction)
+INLINE enum outcome predict_routed(const struct node *node, const struct mac_key *entrance, const struct tuple *in,
+				   struct expected *expected, struct prediction *prediction, enum errand errand)
 {
 	const struct router_port *port = enter_router(entrance, &expected->tuple, &prediction->hops);
 	const struct routing *state = bpf_map_lookup_elem(&routing, &(__u32){ 0 });
 	struct tuple *tuple = &expected->tuple;
-	const struct route *route;
+	const struct route *route = NULL;
+	enum outcome outcome = HIT;
 	const struct owner *exit;
-	bool to_floating_ip;
 	__u32 slot;
 
 	if (!state || !port)
@@ -96,12 +137,12 @@ INLINE enum outcome predict_routed(const struct mac_key *entrance, struct expect
 	if (!prediction->router.generation)
 		return MISS_suspended;
 
-	to_floating_ip = !tuple->ipv6 && translate(slot, NAT_DESTINATION, tuple->destination);
-	route = route_to(slot, tuple->ipv6, tuple->destination);
-	if (!route)
-		return MISS_no_route;
-	if (!tuple->ipv6 && (route->gateway || to_floating_ip))
-		translate(slot, NAT_SOURCE, tuple->source);
+	if (tuple->ipv6)
+		route = route_to(slot, true, tuple->destination);
+	else
+		outcome = predict_translated(node, port, &prediction->router, in, tuple, errand, &route);
+	if (outcome || !route)
+		return outcome ?: MISS_no_route;
 
 	prediction->hops += route->relayed;
 	if (expected->ttl <= prediction->hops)
@@ -121,15 +162,16 @@ INLINE bool is_from_dvr(const struct node *node, const struct flow_key *key)
 	return node->distributed && bpf_map_lookup_elem(&dvr_macs, key->source_mac);
 }
 
-INLINE enum outcome predict_destination(struct expected *expected, struct prediction *prediction, bool from_dvr)
+INLINE enum outcome predict_destination(const struct node *node, const struct flow_key *key, struct expected *expected,
+					struct prediction *prediction, bool from_dvr, enum errand errand)
 {
-	struct mac_key destination = mac_on(expected->network, prediction->key.destination_mac);
+	struct mac_key destination = mac_on(expected->network, key->destination_mac);
 	/* Read before the look-up: the agent changes the generation after it has taken a router's port away. */
 	__u32 transit_generation = generation_in(&generations, SLOT_TRANSIT);
 	const struct owner *owner = bpf_map_lookup_elem(&macs, &destination);
 	const __u8 *gateway;
 
-	mac_copy(prediction->source_mac, prediction->key.source_mac);
+	mac_copy(prediction->source_mac, key->source_mac);
 	if (from_dvr) {
 		if (!owner || owner->kind != OWNER_DEVICE)
 			return MISS_slow_destination;
@@ -142,44 +184,33 @@ INLINE enum outcome predict_destination(struct expected *expected, struct predic
 		return bpf_map_lookup_elem(&learned, &destination) ? HIT : MISS_unknown_destination;
 	if (owner->kind == OWNER_ROUTER) {
 		prediction->transit_generation = transit_generation;
-		return predict_routed(&destination, expected, prediction);
+		return predict_routed(node, &destination, &key->tuple, expected, prediction, errand);
 	}
 	return owner->kind == OWNER_SLOW ? MISS_slow_destination : HIT;
 }
 
-/* What is left to do for a packet that takes the slow path. */
-enum errand {
-	/* Only count it against its input. */
-	ERRAND_TALLY,
-	/* Also learn where its source MAC is. */
-	ERRAND_LEARN,
-	ERRAND_NOTE,
-	ERRAND_RECORD_RESET,
-	/* There is no packet: predict, but count and write nothing. */
-	ERRAND_EXPLAIN,
-};
-
 /* Runs the errand, and returns what stood in its way, if anything. */
-INLINE enum outcome predict(const struct node *node, const struct packet *packet, enum errand errand)
+INLINE enum outcome predict(const struct node *node, struct packet *packet, enum errand errand)
 {
-	const struct flow_key *key = &packet->key;
-	struct prediction prediction = {};
+	struct flow_key *key = &packet->key;
+	struct prediction prediction;
 	const struct attachment *input;
 	const struct device *device;
 	bool owned = true, from_dvr = false;
 	struct expected expected;
 	enum outcome outcome;
+	__u32 newest, slot;
 	__u64 network;
 
 	/* Read before any look-up, so that whatever the agent changes from here on makes the note too old. */
-	prediction.newest_generation = generation_in(&generations, SLOT_NEWEST);
+	newest = generation_in(&generations, SLOT_NEWEST);
 	input = attachment_at(&key->input, &device);
 	if (!input)
 		return key->input.ifindex && key->input.segment ? MISS_vlan_tag : MISS_unknown_input;
 	network = input->network;
-	prediction.input.slot = input->slot;
+	slot = input->slot;
 	if (errand != ERRAND_EXPLAIN)
-		tally(&tallies, &prediction.input.slot, false);
+		tally(&tallies, &slot, false);
 	if (errand == ERRAND_TALLY)
 		return HIT;
 
@@ -200,16 +231,18 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 		return MISS_conntrack_settings;
 	if (bpf_ktime_get_coarse_ns() > node->alive_until)
 		return MISS_agent_silent;
-	prediction.input.generation = generation_in(&generations, prediction.input.slot);
-	if (!prediction.input.generation || prediction.input.generation > prediction.newest_generation)
+	__builtin_memset(&prediction, 0, sizeof(prediction));
+	prediction.newest_generation = newest;
+	prediction.input.slot = slot;
+	prediction.input.generation = generation_in(&generations, slot);
+	if (!prediction.input.generation || prediction.input.generation > newest)
 		return MISS_suspended;
 
-	prediction.key = *key;
 	prediction.written = bpf_jiffies64();
 	expect(&expected, network, packet);
 	if (device && device->marks)
 		expected.tuple.dscp = device->dscp;
-	outcome = predict_destination(&expected, &prediction, from_dvr);
+	outcome = predict_destination(node, key, &expected, &prediction, from_dvr, errand);
 	if (errand == ERRAND_EXPLAIN)
 		return outcome;
 	if (prediction.router.slot)
@@ -217,7 +250,7 @@ INLINE enum outcome predict(const struct node *node, const struct packet *packet
 	if (outcome)
 		return outcome;
 	if (errand == ERRAND_NOTE)
-		return note_write(node, &expected, &prediction);
-	reset_record(&expected, &prediction, network);
+		return note_write(node, &expected, key, &prediction);
+	reset_record(key, &expected, prediction.router.slot, network);
 	return HIT;
 }

@@ -27,25 +27,54 @@ struct {
 	__type(value, struct reset);
 } resets SEC(".maps");
 
-INLINE void reset_record(const struct expected *expected, struct prediction *prediction, __u64 input_network)
+#define RESET_HINTS 4096
+/* Far longer than the agents leave a record unread. */
+#define RESET_HINT_NS 60000000000ULL
+
+/* Until when "resets" may hold a flow with this hash. That spares most TCP misses a look-up there. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, RESET_HINTS);
+	__type(key, __u32);
+	__type(value, __u64);
+} reset_hints SEC(".maps");
+
+INLINE __u64 *reset_hint(__u64 hash)
+{
+	return bpf_map_lookup_elem(&reset_hints, &(__u32){ hash % RESET_HINTS });
+}
+
+/* Comes before reset_record. */
+INLINE void reset_announce(__u64 hash)
+{
+	__u64 *until = reset_hint(hash);
+
+	if (until)
+		*until = bpf_ktime_get_coarse_ns() + RESET_HINT_NS;
+}
+
+INLINE void reset_record(struct flow_key *key, const struct expected *expected, __u32 router_slot, __u64 input_network)
 {
 	struct reset reset = {
 		.time = bpf_ktime_get_coarse_ns(),
 		.input_network = input_network,
 		.output_network = expected->network,
 		.output = expected->tuple,
-		.router_slot = prediction->router.slot,
+		.router_slot = router_slot,
 	};
 
-	prediction->key.tuple.dscp = 0;
-	bpf_map_update_elem(&resets, &prediction->key, &reset, BPF_ANY);
+	key->tuple.dscp = 0;
+	bpf_map_update_elem(&resets, key, &reset, BPF_ANY);
 }
 
 /* The sender of an RST has spoken again: the RST was a stray, or the 5-tuple has a new connection. */
-INLINE void reset_withdraw(struct flow_key *key)
+INLINE void reset_withdraw(__u64 hash, struct flow_key *key)
 {
+	const __u64 *until = reset_hint(hash);
 	__u8 dscp = key->tuple.dscp;
 
+	if (!until || bpf_ktime_get_coarse_ns() > *until)
+		return;
 	key->tuple.dscp = 0;
 	if (bpf_map_lookup_elem(&resets, key))
 		bpf_map_delete_elem(&resets, key);

@@ -43,7 +43,7 @@ INLINE void *write_front(const struct frame *frame, const struct plan *plan, str
 /* Marks and routes, and returns what new addresses add to the transport checksum. That is zero for the old ones. */
 INLINE __u16 rewrite_ipv4(struct iphdr *ip, const struct plan *plan)
 {
-	__be32 source = IP(plan->rewrite.source), destination = IP(plan->rewrite.destination);
+	__be32 source = IP(plan->rewrite.ends.source), destination = IP(plan->rewrite.ends.destination);
 	__u16 difference = 0;
 
 	if (source != ip->saddr || destination != ip->daddr)
@@ -54,6 +54,17 @@ INLINE __u16 rewrite_ipv4(struct iphdr *ip, const struct plan *plan)
 	ip->ttl -= plan->hops;
 	ip_set_checksum(ip);
 	return difference;
+}
+
+/* Translates the ports, and returns what that adds to the transport checksum. That is zero for the old ones. */
+INLINE __u16 rewrite_ports(__be32 *ports, const struct plan *plan)
+{
+	__be32 before = *ports, after = bpf_htonl(PORTS(&plan->rewrite.ends));
+
+	if (LIKELY(before == after))
+		return 0;
+	*ports = after;
+	return csum_fold((__u64)after + (__u32)~before);
 }
 
 /* Marks and routes, and returns what that adds to the sum of the header, which has no checksum to make up for it. */

@@ -40,8 +40,18 @@ struct entrance {
 	__u32 zero;
 };
 
+/* What becomes of a source without a floating IP, on its way to the gateway or to a floating IP. */
+enum masquerade {
+	MASQUERADE_NEVER,
+	/* Conntrack knows. */
+	MASQUERADE_TRACKED,
+	/* It may meet a rate limit. */
+	MASQUERADE_SLOW,
+};
+
 struct router_port {
 	__u32 slot;
+	enum masquerade masquerade;
 	__u16 mtu;
 	bool tcp_allowed;
 };
@@ -71,6 +81,8 @@ struct route {
 	bool distributed;
 	/* The port is that of a fip- namespace, which routes the packet once more. */
 	bool relayed;
+	/* The address is the router's own, for SNAT or port forwarding, and conntrack knows where it leads. */
+	bool tracked;
 };
 
 struct {
@@ -90,6 +102,7 @@ struct nat_key {
 };
 
 struct nat {
+	/* Zero for an address with a rate limit, which only the namespace enforces. */
 	__u8 to[4];
 } ALIGNED(4);
 

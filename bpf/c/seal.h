@@ -40,6 +40,11 @@ INLINE __u64 copy_sealed(__u64 hash, void *to, const void *from, const unsigned 
 	return hash;
 }
 
+INLINE bool same_word(const void *a, const void *b)
+{
+	return READ_ONCE(WORD(a, 0)) == WORD(b, 0);
+}
+
 INLINE bool words_equal(const void *a, const void *b, const unsigned int count)
 {
 	__u64 difference = 0;

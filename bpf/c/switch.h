@@ -35,6 +35,13 @@ struct {
 	__type(value, struct node);
 } node SEC(".maps");
 
+ONLY_VALUE(node);
+
+INLINE const struct node *this_node(void)
+{
+	return &node_value;
+}
+
 /*
  * Every port and segment has a slot that holds its generation, or zero while it is suspended. A lease names the
  * generations under which it was granted and dies with them. Generations only grow, across all slots.

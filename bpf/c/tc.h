@@ -9,8 +9,11 @@
 /* Lets the next filter, and then OVS, have the packet. */
 #define TC_PASS TC_ACT_UNSPEC
 
-/* A redirected packet meets the confirming hook too. It is marked in tc_index so that it cannot vouch for itself. */
-#define FORWARDED 0x5348
+/*
+ * The tc_index of a packet that has no note, and that the confirming hook need not look at. A redirected one meets
+ * that hook too, and must not vouch for itself.
+ */
+#define UNNOTED 0x5348
 
 /* The number of bytes of a frame that the parser may read. */
 INLINE __u32 headers_size(bool ipv6)
@@ -45,16 +48,29 @@ INLINE enum outcome parse_skb(struct __sk_buff *skb, __u32 offset, struct packet
 	return parse_frame(&frame, offset, packet);
 }
 
+INLINE enum outcome take_input(const struct __sk_buff *skb, struct place *input)
+{
+	input->ifindex = skb->ifindex;
+	if (LIKELY(!skb->vlan_present))
+		return HIT;
+	if (skb->vlan_proto != bpf_htons(ETH_P_8021Q) || !(skb->vlan_tci & VLAN_ID_MASK))
+		return MISS_vlan_tag;
+	input->segment = skb->vlan_tci;
+	return HIT;
+}
+
 /* Parses a frame on a port or on a physical network's NIC. */
 INLINE enum outcome parse_plain(struct __sk_buff *skb, struct packet *packet)
 {
-	packet->key.input.ifindex = skb->ifindex;
-	if (skb->vlan_present) {
-		if (skb->vlan_proto != bpf_htons(ETH_P_8021Q) || !(skb->vlan_tci & VLAN_ID_MASK))
-			return MISS_vlan_tag;
-		packet->key.input.segment = skb->vlan_tci;
-	}
-	return parse_skb(skb, 0, packet);
+	return take_input(skb, &packet->key.input) ?: parse_skb(skb, 0, packet);
+}
+
+INLINE bool is_ipv4(const struct frame *frame, const __u32 offset)
+{
+	const void *eth = frame->data + offset;
+
+	return eth + ETH_HLEN + sizeof(struct iphdr) + sizeof(struct udphdr) <= frame->end &&
+	       ETHERTYPE(eth) == bpf_htons(ETH_P_IP);
 }
 
 /* Resizing is the only step that can fail, so it comes first and a refused packet is left as it was. */
@@ -71,15 +87,30 @@ INLINE bool resize_skb(struct __sk_buff *skb, const struct plan *plan, const str
 	return !bpf_skb_adjust_room(skb, change, BPF_ADJ_ROOM_MAC, flags);
 }
 
+/* Only the helper knows whether the field holds a checksum or a seed for the NIC. */
+INLINE void update_skb_checksum(struct __sk_buff *skb, const struct plan *plan, const struct packet *packet,
+				__u16 difference, const __u64 flags)
+{
+	__u32 transport;
+
+	if (!difference)
+		return;
+	transport = front_of(plan, false) + sizeof(struct iphdr);
+	if (packet->key.tuple.protocol == IPPROTO_TCP)
+		bpf_l4_csum_replace(skb, transport + offsetof(struct tcphdr, check), 0, difference, flags);
+	else
+		bpf_l4_csum_replace(skb, transport + offsetof(struct udphdr, check), 0, difference,
+				    flags | BPF_F_MARK_MANGLED_0);
+}
+
 INLINE bool rewrite_skb(struct __sk_buff *skb, const struct plan *plan, struct packet *packet)
 {
 	struct frame frame = frame_of_skb(skb);
 	void *ip = write_front(&frame, plan, packet, false);
-	__u32 transport;
-	__u16 difference;
+	__u16 by_addresses, by_ports;
 
 	/* The parser has seen these bytes; the checks are for the verifier. */
-	if (!ip || ip + sizeof(struct iphdr) > frame.end)
+	if (!ip || ip + sizeof(struct iphdr) + sizeof(struct udphdr) > frame.end)
 		return false;
 	if (!plan->rewrites)
 		return true;
@@ -89,14 +120,10 @@ INLINE bool rewrite_skb(struct __sk_buff *skb, const struct plan *plan, struct p
 		return true;
 	}
 
-	difference = rewrite_ipv4(ip, plan);
-	transport = front_of(plan, false) + sizeof(struct iphdr);
-	/* Only the helper knows whether the field holds a checksum or a seed for the NIC. */
-	if (difference && packet->key.tuple.protocol == IPPROTO_TCP)
-		bpf_l4_csum_replace(skb, transport + offsetof(struct tcphdr, check), 0, difference, BPF_F_PSEUDO_HDR);
-	else if (difference)
-		bpf_l4_csum_replace(skb, transport + offsetof(struct udphdr, check), 0, difference,
-				    BPF_F_PSEUDO_HDR | BPF_F_MARK_MANGLED_0);
+	by_addresses = rewrite_ipv4(ip, plan);
+	by_ports = rewrite_ports(ip + sizeof(struct iphdr), plan);
+	update_skb_checksum(skb, plan, packet, by_addresses, BPF_F_PSEUDO_HDR);
+	update_skb_checksum(skb, plan, packet, by_ports, 0);
 	return true;
 }
 
@@ -105,47 +132,86 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 	if (skb->vlan_present)
 		bpf_skb_vlan_pop(skb);
 	if ((plan->rewrites || plan->tunnelled || packet->front != ETH_HLEN) && !rewrite_skb(skb, plan, packet))
-		return TC_ACT_SHOT;
+		return STEP_BROKEN;
 	if (plan->vlan_tag)
 		bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), plan->vlan_tag);
 
-	skb->tc_index = FORWARDED;
-	return bpf_redirect(plan->ifindex, 0);
+	skb->tc_index = UNNOTED;
+	bpf_redirect(plan->ifindex, 0);
+	return STEP_REDIRECTED;
 }
 
-/* Forwards a packet from a port, a physical network or the tunnel device, or leaves it to OVS. */
-INLINE int input_skb(struct __sk_buff *skb, const struct node *node, struct packet *packet, enum outcome outcome,
-		     const bool from_tunnel)
+/* Forwards a parsed packet if it has a lease. Sets flow to its entry, or NULL. */
+INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct flow **flow)
 {
-	if (!outcome) {
-		struct flow *flow;
-		struct plan plan;
+	struct plan plan;
+	enum outcome outcome = look_up(this_node(), packet, flow, &plan);
 
-		outcome = look_up(node, packet, &flow, &plan);
-		if (from_tunnel && flow && flow->in_stack)
-			flow->in_stack = false;
-		if (!outcome) {
-			if (resize_skb(skb, &plan, packet)) {
-				count_hit(flow, &plan, packet);
-				return forward_skb(skb, &plan, packet);
-			}
-			outcome = MISS_no_headroom;
-		}
-	}
-	miss(node, packet, outcome);
+	if (outcome)
+		return outcome;
+	if (!resize_skb(skb, &plan, packet))
+		return MISS_no_headroom;
+	count_hit(*flow, &plan, packet);
+	return forward_skb(skb, &plan, packet);
+}
+
+INLINE int leave_to_ovs(struct __sk_buff *skb, struct packet *packet, enum outcome outcome)
+{
+	skb->tc_index = miss(this_node(), packet, outcome) ? 0 : UNNOTED;
 	return TC_PASS;
+}
+
+/*
+ * A miss parses its packet anew. No helper is then ever given the address of a hit's packet, which can stay in
+ * registers and lose the fields that only a miss reads.
+ */
+__noinline int miss_plain(struct __sk_buff *skb, enum outcome outcome)
+{
+	struct packet packet = {};
+
+	if (outcome != MISS_switched_off)
+		outcome = parse_plain(skb, &packet) ?: outcome;
+	return leave_to_ovs(skb, &packet, outcome);
+}
+
+__noinline int forward_any(struct __sk_buff *skb)
+{
+	struct packet packet = {};
+	struct flow *flow;
+
+	if (!switched_on())
+		return MISS_switched_off;
+	return parse_plain(skb, &packet) ?: forward_leased(skb, &packet, &flow);
+}
+
+/* The same for the usual packet, which the compiler can then assume. */
+__noinline int forward_ipv4(struct __sk_buff *skb)
+{
+	struct frame frame = frame_of_skb(skb);
+	struct packet packet = {};
+	struct flow *flow;
+
+	if (!switched_on() || !is_ipv4(&frame, 0) || take_input(skb, &packet.key.input) || parse_frame(&frame, 0, &packet))
+		return STEP_UNUSUAL;
+	return forward_leased(skb, &packet, &flow);
+}
+
+INLINE int input_plain(struct __sk_buff *skb)
+{
+	int step = forward_ipv4(skb);
+
+	if (LIKELY(step == STEP_REDIRECTED))
+		return TC_ACT_REDIRECT;
+	if (step == STEP_UNUSUAL)
+		step = forward_any(skb);
+	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : miss_plain(skb, step);
 }
 
 /* On ports, and on the NICs of physical networks. */
 SEC("tc")
 int shunt_port(struct __sk_buff *skb)
 {
-	const struct node *node = this_node();
-	struct packet packet = {};
-
-	if (!node)
-		return TC_PASS;
-	return input_skb(skb, node, &packet, switched_on() ? parse_plain(skb, &packet) : MISS_switched_off, false);
+	return input_plain(skb);
 }
 
 /*
@@ -153,39 +219,60 @@ int shunt_port(struct __sk_buff *skb)
  * which counts and predicts them. So do those with a checksum to verify, and GSO packets: TCP loses segments if
  * bpf_skb_adjust_room strips their header.
  */
-INLINE int input_vxlan(struct __sk_buff *skb, const struct node *node, struct packet *packet)
+INLINE int forward_vxlan(struct __sk_buff *skb, struct packet *packet)
 {
 	struct flow *flow;
 	struct plan plan;
 
-	if (!switched_on() || packet->outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet))
-		return TC_PASS;
-	if (!look_up(node, packet, &flow, &plan) && !skb->gso_size && !flow->in_stack && ecn_survives(packet) &&
+	if (!look_up(this_node(), packet, &flow, &plan) && !packet->segmented && !flow->in_stack && ecn_survives(packet) &&
 	    resize_skb(skb, &plan, packet)) {
 		count_hit(flow, &plan, packet);
 		return forward_skb(skb, &plan, packet);
 	}
 	if (flow)
 		flow->in_stack = true;
-	return TC_PASS;
+	return STEP_PASSED;
+}
+
+__noinline int forward_vxlan_any(struct __sk_buff *skb)
+{
+	const struct node *node = this_node();
+	struct frame frame = frame_of_skb(skb);
+	struct packet packet = {};
+	enum outcome outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, &packet, NULL);
+
+	if (outcome)
+		return outcome == NOT_VXLAN ? STEP_NOT_VXLAN : STEP_PASSED;
+	if (!switched_on() || packet.outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), &packet))
+		return STEP_PASSED;
+	return forward_vxlan(skb, &packet);
+}
+
+__noinline int forward_vxlan_ipv4(struct __sk_buff *skb)
+{
+	const struct node *node = this_node();
+	struct frame frame = frame_of_skb(skb);
+	struct packet packet = {};
+
+	if (!switched_on() || skb->vlan_present || node->underlay_ipv6 || !is_ipv4(&frame, vxlan_overhead(false)) ||
+	    parse_vxlan4(&frame, node, &packet, NULL) || packet.outer_checksum ||
+	    parse_frame(&frame, vxlan_overhead(false), &packet))
+		return STEP_UNUSUAL;
+	return forward_vxlan(skb, &packet);
 }
 
 SEC("tc")
 int shunt_uplink(struct __sk_buff *skb)
 {
-	const struct node *node = this_node();
-	struct frame frame = frame_of_skb(skb);
-	struct packet packet = {};
-	enum outcome outcome;
+	int step = forward_vxlan_ipv4(skb);
 
-	if (!node)
-		return TC_PASS;
-	outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, &packet, NULL);
-	if (!outcome)
-		return input_vxlan(skb, node, &packet);
-	if (outcome != NOT_VXLAN || !node->uplink_shared)
-		return TC_PASS;
-	return input_skb(skb, node, &packet, switched_on() ? parse_plain(skb, &packet) : MISS_switched_off, false);
+	if (LIKELY(step == STEP_REDIRECTED))
+		return TC_ACT_REDIRECT;
+	if (step == STEP_UNUSUAL)
+		step = forward_vxlan_any(skb);
+	if (step == STEP_NOT_VXLAN && this_node()->uplink_shared)
+		return input_plain(skb);
+	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : TC_PASS;
 }
 
 INLINE enum outcome parse_tunnel_key(struct __sk_buff *skb, const struct node *node, struct place *input)
@@ -224,17 +311,36 @@ INLINE enum outcome parse_decapsulated(struct __sk_buff *skb, const struct node 
 	return parse_skb(skb, 0, packet);
 }
 
+__noinline int forward_decapsulated(struct __sk_buff *skb)
+{
+	struct flow *flow = NULL;
+	struct packet packet = {};
+	int step;
+
+	if (!switched_on())
+		return MISS_switched_off;
+	step = parse_decapsulated(skb, this_node(), &packet) ?: forward_leased(skb, &packet, &flow);
+	if (flow && flow->in_stack)
+		flow->in_stack = false;
+	return step;
+}
+
+__noinline int miss_decapsulated(struct __sk_buff *skb, enum outcome outcome)
+{
+	struct packet packet = {};
+
+	if (outcome != MISS_switched_off)
+		outcome = parse_decapsulated(skb, this_node(), &packet) ?: outcome;
+	return leave_to_ovs(skb, &packet, outcome);
+}
+
 /* On OVS's VXLAN device, where the kernel has checked and removed the outer headers. */
 SEC("tc")
 int shunt_tunnel(struct __sk_buff *skb)
 {
-	const struct node *node = this_node();
-	struct packet packet = {};
+	int step = forward_decapsulated(skb);
 
-	if (!node)
-		return TC_PASS;
-	return input_skb(skb, node, &packet,
-			 switched_on() ? parse_decapsulated(skb, node, &packet) : MISS_switched_off, true);
+	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : miss_decapsulated(skb, step);
 }
 
 INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, struct packet *packet,
@@ -261,20 +367,23 @@ INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, s
 	return outcome;
 }
 
-/* At the egress of every device that has an input hook, the tunnel device apart. */
-SEC("tc")
-int shunt_confirm(struct __sk_buff *skb)
+__noinline int confirm_sent(struct __sk_buff *skb)
 {
-	if (skb->tc_index == FORWARDED) {
-		skb->tc_index = 0;
-		return TC_PASS;
-	}
-
 	const struct node *node = this_node();
 	struct plan plan = { .ifindex = skb->ifindex };
 	struct packet packet = {};
 
-	if (node && switched_on() && !parse_sent(skb, node, &packet, &plan) && !is_tcp_control(&packet))
+	if (switched_on() && !parse_sent(skb, node, &packet, &plan) && !is_tcp_control(&packet))
 		confirm(node, &packet, &plan);
+	return TC_PASS;
+}
+
+/* At the egress of every device that has an input hook, the tunnel device apart. */
+SEC("tc")
+int shunt_confirm(struct __sk_buff *skb)
+{
+	if (skb->tc_index != UNNOTED)
+		return confirm_sent(skb);
+	skb->tc_index = 0;
 	return TC_PASS;
 }

@@ -17,13 +17,13 @@ struct vxlan_header {
 struct tunnel {
 	__u8 destination_mac[6];
 	__u8 source_mac[6];
-	__u32 vni;
-	__u16 source_port;
-	__u16 destination_port;
-	__u8 dscp;
+	__u8 tos;
 	__u8 ttl;
 	bool dont_fragment;
 	bool ipv6;
+	__u16 destination_port;
+	__u16 source_port;
+	__u32 vni;
 	__u8 source[16];
 	__u8 destination[16];
 } ALIGNED(8);
@@ -50,8 +50,7 @@ INLINE enum outcome parse_vxlan_header(const struct vxlan_header *header, __u32 
 	packet->outer_checksum = header->udp.check;
 	if (sent) {
 		sent->vni = vni >> 8;
-		sent->source_port = bpf_ntohs(header->udp.source);
-		sent->destination_port = bpf_ntohs(header->udp.dest);
+		PORTS(sent) = bpf_ntohl(*(const __be32 *)header);
 	}
 	return HIT;
 }
@@ -59,7 +58,7 @@ INLINE enum outcome parse_vxlan_header(const struct vxlan_header *header, __u32 
 INLINE bool is_vxlan_frame(const struct ethhdr *eth, const struct vxlan_header *header, const struct node *node,
 			   __u16 protocol, const bool outbound)
 {
-	return eth->h_proto == bpf_htons(protocol) && header->udp.dest == bpf_htons(node->vxlan_port) &&
+	return ETHERTYPE(eth) == bpf_htons(protocol) && bpf_ntohs(header->udp.dest) == node->vxlan_port &&
 	       mac_equal(outbound ? eth->h_source : eth->h_dest, node->local_mac);
 }
 
@@ -78,7 +77,7 @@ INLINE enum outcome parse_vxlan4(const struct frame *frame, const struct node *n
 		macs_copy(sent->destination_mac, frame->data);
 		IP(sent->source) = ip->saddr;
 		IP(sent->destination) = ip->daddr;
-		sent->dscp = ip->tos >> 2;
+		sent->tos = ip->tos & ~ECN_MASK;
 		sent->ttl = ip->ttl;
 		sent->dont_fragment = ip->frag_off;
 	} else if (bpf_ntohs(ip->tot_len) != length || !ip_intact(ip)) {
@@ -106,7 +105,7 @@ INLINE enum outcome parse_vxlan6(const struct frame *frame, const struct node *n
 		macs_copy(sent->destination_mac, frame->data);
 		address_copy(sent->source, &ip->saddr);
 		address_copy(sent->destination, &ip->daddr);
-		sent->dscp = ipv6_traffic_class(ip) >> 2;
+		sent->tos = ipv6_traffic_class(ip) & ~ECN_MASK;
 		sent->ttl = ip->hop_limit;
 		sent->ipv6 = true;
 	} else if (bpf_ntohs(ip->payload_len) != length) {
@@ -130,13 +129,30 @@ INLINE bool ecn_survives(const struct packet *packet)
 	return !packet->outer_ecn || (packet->outer_ecn != ECN_CE && packet->outer_ecn == packet->ecn);
 }
 
+/* Writes the header word by word, so that the checksum needs to load none of them again. */
+INLINE void write_outer_ipv4(__be32 *ip, const struct tunnel *tunnel, __u32 tos, __u32 payload)
+{
+	__be32 first = bpf_htonl(IP_PLAIN << 24 | tos << 16 | (sizeof(struct iphdr) + payload));
+	__be32 second = bpf_htonl(IP_DONT_FRAGMENT), third = tunnel->ttl | IPPROTO_UDP << 8;
+	__be32 source = IP(tunnel->source), destination = IP(tunnel->destination);
+
+	/* Only a packet that may be fragmented needs an id (RFC 6864). */
+	if (UNLIKELY(!tunnel->dont_fragment))
+		second = (__u16)bpf_get_prandom_u32();
+	ip[0] = first;
+	ip[1] = second;
+	ip[2] = third | (__u32)~csum_fold((__u64)first + second + third + source + destination) << 16;
+	ip[3] = source;
+	ip[4] = destination;
+}
+
 /* Writes the outer headers, and returns the inner Ethernet header, or NULL if the frame has no room for it. */
 INLINE struct ethhdr *write_tunnel(const struct frame *frame, const struct tunnel *tunnel, const struct packet *packet,
 				   const bool ipv6)
 {
 	struct vxlan_header *header = frame->data + ETH_HLEN + ip_header_size(ipv6);
-	__u8 tos = tunnel->dscp << 2 | (packet->ecn == ECN_CE ? ECN_ECT0 : packet->ecn);
-	__u16 length = sizeof(*header) + ETH_HLEN + packet->length;
+	__u32 tos = tunnel->tos | (packet->ecn == ECN_CE ? ECN_ECT0 : packet->ecn);
+	__u32 length = sizeof(*header) + ETH_HLEN + packet->length;
 	struct ethhdr *inner = (void *)(header + 1);
 
 	if ((void *)(inner + 1) > frame->end)
@@ -152,24 +168,11 @@ INLINE struct ethhdr *write_tunnel(const struct frame *frame, const struct tunne
 		address_copy(&ip->saddr, tunnel->source);
 		address_copy(&ip->daddr, tunnel->destination);
 	} else {
-		struct iphdr *ip = frame->data + ETH_HLEN;
-
-		*(__u8 *)ip = IP_PLAIN;
-		ip->tos = tos;
-		ip->tot_len = bpf_htons(sizeof(*ip) + length);
-		/* Only a packet that may be fragmented needs an id (RFC 6864). */
-		ip->id = tunnel->dont_fragment ? 0 : bpf_get_prandom_u32();
-		ip->frag_off = tunnel->dont_fragment ? bpf_htons(IP_DONT_FRAGMENT) : 0;
-		ip->ttl = tunnel->ttl;
-		ip->protocol = IPPROTO_UDP;
-		ip->saddr = IP(tunnel->source);
-		ip->daddr = IP(tunnel->destination);
-		ip_set_checksum(ip);
+		write_outer_ipv4(frame->data + ETH_HLEN, tunnel, tos, length);
 	}
-	header->udp.source = bpf_htons(tunnel->source_port);
-	header->udp.dest = bpf_htons(tunnel->destination_port);
-	header->udp.len = bpf_htons(length);
-	header->udp.check = 0;
+	*(__be32 *)header = bpf_htonl(PORTS(tunnel));
+	/* With a checksum of zero. */
+	*(__be32 *)&header->udp.len = bpf_htons(length);
 	header->flags = bpf_htonl(VXLAN_FLAGS_VNI);
 	header->vni = bpf_htonl(tunnel->vni << 8);
 	return inner;

@@ -36,76 +36,86 @@ INLINE bool update_transport_checksum(const struct frame *frame, struct iphdr *i
 	return true;
 }
 
-INLINE int forward_xdp(struct xdp_md *xdp, const struct plan *plan, struct packet *packet)
+INLINE int send_xdp(struct xdp_md *xdp, const struct plan *plan, struct packet *packet)
 {
 	struct frame frame = frame_of_xdp(xdp);
 	void *ip = write_front(&frame, plan, packet, true);
 
 	/* The parser has seen these bytes; the checks are for the verifier. */
-	if (!ip || ip + sizeof(struct iphdr) > frame.end)
-		return XDP_ABORTED;
+	if (!ip || ip + sizeof(struct iphdr) + sizeof(struct udphdr) > frame.end)
+		return STEP_BROKEN;
 	if (plan->rewrites && packet->key.tuple.ipv6) {
 		rewrite_ipv6(ip, plan);
 	} else if (plan->rewrites) {
-		__u16 difference = rewrite_ipv4(ip, plan);
+		__u16 difference = csum_fold(rewrite_ipv4(ip, plan) + rewrite_ports(ip + sizeof(struct iphdr), plan));
 
 		if (difference && !update_transport_checksum(&frame, ip, difference))
-			return XDP_ABORTED;
+			return STEP_BROKEN;
 	}
 	if (plan->tunnel_checksum)
 		write_tunnel_sum(xdp, &frame, plan->tunnel.ipv6);
-	return bpf_redirect(plan->ifindex, 0);
+	bpf_redirect(plan->ifindex, 0);
+	return STEP_REDIRECTED;
 }
 
-INLINE enum outcome parse_tunnelled(const struct frame *frame, const struct node *node, struct packet *packet)
+INLINE int parse_xdp(struct xdp_md *xdp, const struct node *node, struct packet *packet)
 {
-	enum outcome outcome = parse_frame(frame, vxlan_overhead(node->underlay_ipv6), packet);
+	struct frame frame = frame_of_xdp(xdp);
+	enum outcome outcome = NOT_VXLAN;
 
+	if (xdp->ingress_ifindex == node->uplink) {
+		outcome = parse_vxlan(&frame, node, packet, NULL);
+		if (outcome == NOT_VXLAN && !node->uplink_shared)
+			return STEP_PASSED;
+	}
+	if (!switched_on())
+		return MISS_switched_off;
+	if (outcome == NOT_VXLAN) {
+		packet->key.input.ifindex = xdp->ingress_ifindex;
+		return parse_frame(&frame, 0, packet);
+	}
+	if (outcome)
+		return outcome;
+	if (packet->outer_checksum && tunnel_sum(xdp, node->underlay_ipv6) != 0xffff)
+		return MISS_malformed;
+	outcome = parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), packet);
 	return outcome ?: ecn_survives(packet) ? HIT : MISS_tunnel_header;
+}
+
+__noinline int forward_xdp(struct xdp_md *xdp)
+{
+	const struct node *node = this_node();
+	struct packet packet = {};
+	struct flow *flow;
+	struct plan plan;
+	int step = parse_xdp(xdp, node, &packet) ?: look_up(node, &packet, &flow, &plan);
+	__s32 change;
+
+	if (step)
+		return step;
+	change = packet.front - front_of(&plan, true);
+	if (change && bpf_xdp_adjust_head(xdp, change))
+		return MISS_no_headroom;
+	count_hit(flow, &plan, &packet);
+	return send_xdp(xdp, &plan, &packet);
+}
+
+__noinline int miss_xdp(struct xdp_md *xdp, enum outcome outcome)
+{
+	struct packet packet = {};
+	int step = parse_xdp(xdp, this_node(), &packet) ?: outcome;
+
+	if (step != STEP_PASSED)
+		miss(this_node(), &packet, step);
+	return XDP_PASS;
 }
 
 SEC("xdp")
 int shunt_xdp(struct xdp_md *xdp)
 {
-	const struct node *node = this_node();
-	struct frame frame = frame_of_xdp(xdp);
-	enum outcome outcome = NOT_VXLAN;
-	struct packet packet = {};
+	int step = forward_xdp(xdp);
 
-	if (!node)
-		return XDP_PASS;
-	if (xdp->ingress_ifindex == node->uplink) {
-		outcome = parse_vxlan(&frame, node, &packet, NULL);
-		if (outcome == NOT_VXLAN && !node->uplink_shared)
-			return XDP_PASS;
-	}
-
-	if (!switched_on()) {
-		outcome = MISS_switched_off;
-	} else if (outcome == NOT_VXLAN) {
-		packet.key.input.ifindex = xdp->ingress_ifindex;
-		outcome = parse_frame(&frame, 0, &packet);
-	} else if (!outcome && packet.outer_checksum && tunnel_sum(xdp, node->underlay_ipv6) != 0xffff) {
-		outcome = MISS_malformed;
-	} else if (!outcome) {
-		outcome = parse_tunnelled(&frame, node, &packet);
-	}
-
-	if (!outcome) {
-		struct flow *flow;
-		struct plan plan;
-
-		outcome = look_up(node, &packet, &flow, &plan);
-		if (!outcome) {
-			__s32 change = packet.front - front_of(&plan, true);
-
-			if (!change || !bpf_xdp_adjust_head(xdp, change)) {
-				count_hit(flow, &plan, &packet);
-				return forward_xdp(xdp, &plan, &packet);
-			}
-			outcome = MISS_no_headroom;
-		}
-	}
-	miss(node, &packet, outcome);
-	return XDP_PASS;
+	if (step == STEP_REDIRECTED)
+		return XDP_REDIRECT;
+	return step == STEP_PASSED ? XDP_PASS : step == STEP_BROKEN ? XDP_ABORTED : miss_xdp(xdp, step);
 }

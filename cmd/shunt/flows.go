@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -99,7 +100,10 @@ func printTalkers(w io.Writer, talkers []diagnose.Talker) error {
 		_, err := fmt.Fprintln(w, "No flow has a lease.")
 		return err
 	}
-	translated := func(end netip.AddrPort, to netip.Addr) string {
+	translated := func(end netip.AddrPort, to netip.Addr, port uint16) string {
+		if port != 0 {
+			return fmt.Sprintf("%s as %s", end, netip.AddrPortFrom(cmp.Or(to, end.Addr()), port))
+		}
 		if to.IsValid() {
 			return fmt.Sprintf("%s as %s", end, to)
 		}
@@ -109,7 +113,7 @@ func printTalkers(w io.Writer, talkers []diagnose.Talker) error {
 	fmt.Fprintln(table, "FROM\tTO\tPROTO\tSOURCE\tDESTINATION\tPACKETS\tBYTES\tPACKETS/S\tBIT/S")
 	for _, t := range talkers {
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", t.From, t.To, t.Protocol,
-			translated(t.Source, t.NewSource), translated(t.Destination, t.NewDestination),
+			translated(t.Source, t.NewSource, t.NewSourcePort), translated(t.Destination, t.NewDestination, t.NewDestinationPort),
 			scaled(float64(t.Packets)), scaled(float64(t.Bytes)), scaled(t.PacketsPerSecond), scaled(t.BitsPerSecond))
 	}
 	return table.Flush()

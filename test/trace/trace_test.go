@@ -59,9 +59,9 @@ var allowed = []journey{
 	{"to the router", "client", "edge", "--from client --to 10.1.0.1 --proto icmp", icmpOut + "router destination", "router edge itself", false},
 	{"to a floating IP", "outside", "near", "--from 203.0.113.1 --to 203.0.113.12 --proto udp --port 4006", "router nat router " + udpIn, "port near", true},
 	{"from a floating IP", "near", "outside", "--from near --to 203.0.113.1 --proto udp --port 53", anyOut + "router router nat physical", "physical network external", true},
-	{"gateway SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + "router router nat physical", "physical network external", false},
-	{"hairpin", "client", "near", "--from client --to 203.0.113.12 --proto udp --port 4007", udpOut + "router nat router nat " + udpIn, "port near", false},
-	{"port forwarding", "outside", "routed", "--from 203.0.113.1 --to 203.0.113.20 --port 8443", "router nat router " + httpsIn, "port routed", false},
+	{"gateway SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + "router router nat physical", "physical network external", true},
+	{"hairpin", "client", "near", "--from client --to 203.0.113.12 --proto udp --port 4007", udpOut + "router nat router nat " + udpIn, "port near", true},
+	{"port forwarding", "outside", "routed", "--from 203.0.113.1 --to 203.0.113.20 --port 8443", "router nat router " + httpsIn, "port routed", true},
 	{"within a scope", "apart", "edge", "--from apart --to 10.3.0.1 --proto udp --port 4008", anyOut + "router destination", "router edge itself", false},
 }
 

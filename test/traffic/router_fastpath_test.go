@@ -23,9 +23,10 @@ func TestRouterFastPath(t *testing.T) {
 	r := newRouterLab(t, lab.Options{Accelerate: true, L2Population: true, NIC: lab.Tap, Lease: 8 * time.Second})
 	r.must(r.AwaitFastPath(r.deadline(), true))
 	r.step("the namespace is prepared", (*routerLab).preparedNamespace)
-	r.step("floating-IP and routed flows go around the namespace", (*routerLab).flowsGoAround)
+	r.step("routed and translated flows go around the namespace", (*routerLab).flowsGoAround)
 	r.step("frames come out as the namespace writes them", (*routerLab).equalFrames)
 	r.step("ICMP errors, traceroute and path MTU discovery", (*routerLab).icmpErrors)
+	r.step("a removed port forwarding cuts its flows off", (*routerLab).unforwardedWhileFast)
 	r.step("a moved floating IP cuts its flows off from the old VM", (*routerLab).movedWhileFast)
 	r.step("a new address scope cuts routed flows off", (*routerLab).scopedWhileFast)
 	r.step("a VLAN external network", (*routerLab).fastVLAN)
@@ -101,20 +102,26 @@ func (r *routerLab) flowsGoAround() {
 		r.accelerated(r.reaches(path[0], "udp", path[1], path[2], path[3]))
 		r.must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).echo(256 << 10))
 	}
-	// These need not be fast, but must not be taken for flows that are.
+	// The last six are translated as the router's conntrack chooses.
 	r.forwardPorts()
 	r.apply()
-	for _, conn := range []*routedConn{
-		r.reaches("green1", "tcp", "198.18.0.1", "outside", "203.0.113.2"),
-		r.reaches("outside", "udp", "203.0.113.20:1005", "spare", "203.0.113.1"),
-		r.reaches("near", "udp", "203.0.113.11", "far", "203.0.113.10"),
-		r.reaches("near", "tcp", "203.0.113.10", "near", "203.0.113.10"),
+	for _, path := range [][5]string{
+		{"near", "udp", "203.0.113.11", "far", "203.0.113.10"},
+		{"near", "tcp", "203.0.113.10", "near", "203.0.113.10"},
+		{"green1", "tcp", "198.18.0.1", "outside", "203.0.113.2"},
+		{"green1", "udp", "203.0.113.1", "outside", "203.0.113.2"},
+		{"green2", "udp", "203.0.113.1", "outside", "203.0.113.2"},
+		{"green1", "udp", "203.0.113.10", "near", "203.0.113.2"},
+		{"outside", "udp", "203.0.113.20:1005", "spare", "203.0.113.1"},
+		{"outside", "tcp", "203.0.113.20:22", "green1", "203.0.113.1"},
 	} {
+		conn := r.reaches(path[0], path[1], path[2], path[3], path[4])
 		source := conn.source
-		for range routedBatch {
-			if r.alive(conn); conn.source != source {
-				r.Fatalf("%s saw the source change from %s to %s", conn.server, source, conn.source)
-			}
+		if r.accelerated(conn); conn.source != source {
+			r.Fatalf("%s saw the source change from %s to %s", conn.server, source, conn.source)
+		}
+		if path[1] == "tcp" {
+			r.must(conn.echo(256 << 10))
 		}
 	}
 }
@@ -201,6 +208,14 @@ func (r *routerLab) movedWhileFast() {
 		r.broken(stream)
 		r.accelerated(inbound)
 	}
+}
+
+func (r *routerLab) unforwardedWhileFast() {
+	conn := r.accelerated(r.reaches("outside", "udp", "203.0.113.20:1005", "spare", "203.0.113.1"))
+	floating := &r.router().FloatingIPs[len(r.router().FloatingIPs)-1]
+	floating.PortForwardings = floating.PortForwardings[:1]
+	r.apply()
+	r.broken(conn)
 }
 
 func (r *routerLab) scopedWhileFast() {

@@ -137,8 +137,8 @@ func (p *passage) passes(chain string, tables ...string) bool {
 
 func (p *passage) translated(decision iptables.Decision) {
 	cause := cmp.Or(string(decision.Purpose()), "the iptables rule "+decision.String())
-	if decision.Purpose() != iptables.ForFloatingIP {
-		p.slow = cause + " needs the router's conntrack"
+	if decision.Purpose() == "" || decision.Target == "REDIRECT" {
+		p.slow = cause + " is not accelerated"
 	}
 	step := Step{Stage: StageNAT, Router: p.router.ID}
 	if decision.Target == "REDIRECT" {

@@ -1,0 +1,58 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * Which misses are worth predicting. Noting and confirming cost more than a hit does, and are wasted on a flow that
+ * the slow path treats in some other way, or that sends too seldom to use its lease.
+ */
+#pragma once
+
+#include "cache.h"
+
+/* A sender may have this many notes in each lease's time, and no questions are asked. */
+#define FREE_NOTES 1024
+#define SIGHTINGS (1 << 18)
+
+/* When a packet last missed, in jiffies, by its flow's hash. Flows that collide only look busier than they are. */
+struct sightings {
+	__u16 time[32];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, SIGHTINGS / 32);
+	__type(key, __u32);
+	__type(value, struct sightings);
+} sightings SEC(".maps");
+
+INLINE __u16 *sighting_of(__u64 hash)
+{
+	struct sightings *some = bpf_map_lookup_elem(&sightings, &(__u32){ hash % SIGHTINGS / 32 });
+
+	return some ? &some->time[hash % 32] : NULL;
+}
+
+/* A SYN announces more packets, so the next one is noted however soon it comes. */
+INLINE void expect_more(__u64 hash, __u64 now)
+{
+	__u16 *last = sighting_of(hash);
+
+	if (last)
+		*last = now - 1;
+}
+
+/* Beyond its free notes, a sender gets one in each jiffy for each flow that would have hit had it had a lease. */
+INLINE bool worth_noting(const struct node *node, const struct flow_key *key, __u64 hash, __u64 now)
+{
+	struct share *share = share_of(node, sender_of(node, key), now);
+	__u16 *last = sighting_of(hash), pause;
+
+	if (!share || !last)
+		return true;
+	pause = now - *last;
+	if (pause)
+		*last = now;
+	if (share->notes < FREE_NOTES) {
+		share->notes++;
+		return true;
+	}
+	return pause && pause < node->lease_jiffies - renewal_margin(node);
+}

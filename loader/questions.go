@@ -1,0 +1,89 @@
+package loader
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/cilium/ebpf/ringbuf"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// Translator reads a router's conntrack. It leaves out the tuples that are to stay on the slow path.
+type Translator func(model.RouterID, []model.Tuple) (map[model.Tuple]model.Translation, error)
+
+// Answer waits, until the deadline at most, for the programs to ask how connections are translated, and answers up to
+// limit questions. It returns ErrNotLoaded if there are no maps. Only one goroutine may call it.
+func (r *Routers) Answer(deadline time.Time, limit int, translate Translator) error {
+	r.mutex.Lock()
+	open := r.open
+	r.mutex.Unlock()
+	if open == nil {
+		return ErrNotLoaded
+	}
+	questions, err := readQuestions(open.questions, deadline, limit)
+	if len(questions) == 0 {
+		return err
+	}
+	bySlot := map[maps.Slot][]model.Tuple{}
+	for _, question := range questions {
+		slot, tuple := maps.DecodeQuestion(question)
+		bySlot[slot] = append(bySlot[slot], tuple)
+	}
+
+	// A question names its router's generation. If the router changes meanwhile, the answer is never looked up.
+	asked, found := monotonic(), map[maps.Slot]map[model.Tuple]model.Translation{}
+	for slot, id := range r.routersIn(open, bySlot) {
+		translations, translateErr := translate(id, bySlot[slot])
+		found[slot], err = translations, errors.Join(err, translateErr)
+	}
+
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	for _, question := range questions {
+		slot, tuple := maps.DecodeQuestion(question)
+		if translation, known := found[slot][tuple]; known && r.open == open {
+			if err := open.kernel[bpf.ShuntMapTranslations].Put(question, maps.CompileTranslation(translation, asked)); err != nil {
+				return fmt.Errorf("write the map %s: %w", bpf.ShuntMapTranslations, err)
+			}
+		}
+	}
+	return err
+}
+
+func (r *Routers) routersIn(open *routerMaps, slots map[maps.Slot][]model.Tuple) map[maps.Slot]model.RouterID {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	routers := map[maps.Slot]model.RouterID{}
+	for id, slot := range open.slots {
+		if slots[slot] != nil {
+			routers[slot] = id
+		}
+	}
+	return routers
+}
+
+// readQuestions waits for one question, and takes those that are there already as well.
+func readQuestions(ring *ringbuf.Reader, deadline time.Time, limit int) (questions []bpf.ShuntQuestion, err error) {
+	ring.SetDeadline(deadline)
+	var record ringbuf.Record
+	for more := true; more && len(questions) < limit; more = record.Remaining > 0 {
+		var question bpf.ShuntQuestion
+		if err = ring.ReadInto(&record); err == nil {
+			_, err = binary.Decode(record.RawSample, binary.NativeEndian, &question)
+		}
+		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, ringbuf.ErrClosed) {
+			break
+		}
+		if err != nil {
+			return questions, fmt.Errorf("read the map %s: %w", bpf.ShuntMapQuestions, err)
+		}
+		questions = append(questions, question)
+	}
+	return questions, nil
+}
