@@ -211,6 +211,8 @@ func (r *routerLab) movedWhileFast() {
 }
 
 func (r *routerLab) unforwardedWhileFast() {
+	r.forwardPorts()
+	r.apply()
 	conn := r.accelerated(r.reaches("outside", "udp", "203.0.113.20:1005", "spare", "203.0.113.1"))
 	floating := &r.router().FloatingIPs[len(r.router().FloatingIPs)-1]
 	floating.PortForwardings = floating.PortForwardings[:1]
