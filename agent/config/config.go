@@ -5,6 +5,7 @@ package config
 
 import (
 	"fmt"
+	"io"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -49,7 +50,7 @@ func Load(sources []Source) (*Config, error) {
 			return nil, fmt.Errorf("read --config-dir: %w", err)
 		}
 		for _, path := range paths {
-			text, err := os.ReadFile(path)
+			text, err := readStart(path, maxFileSize+1)
 			if err != nil {
 				return nil, fmt.Errorf("read the configuration: %w", err)
 			}
@@ -61,6 +62,15 @@ func Load(sources []Source) (*Config, error) {
 		}
 	}
 	return c, nil
+}
+
+func readStart(path string, size int64) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(io.LimitReader(file, size))
 }
 
 func (s Source) files() ([]string, error) {

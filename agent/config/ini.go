@@ -30,17 +30,24 @@ type value struct {
 // A layer holds the last value of each option in one file.
 type layer map[key]value
 
+// maxFileSize is ten times that of a neutron.conf with every option and its help.
+const maxFileSize = 1 << 20
+
 var newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
 // parseINI reads oslo.config's dialect, which no INI library for Go does: comments only at the start of a line, and
 // indented lines as continuations. Its errors never quote a line, since any line may hold a password.
 func parseINI(name, text string) (layer, error) {
+	if len(text) > maxFileSize {
+		return nil, fmt.Errorf("%s: the file is over %d MiB, so it is not taken for a configuration", name, maxFileSize>>20)
+	}
 	if strings.Contains(text, "\x00") {
 		return nil, fmt.Errorf("%s: the file holds NUL bytes; save it as UTF-8", name)
 	}
 	options := layer{}
 	var section string
 	var open *key // The option that an indented line would continue.
+	var continued strings.Builder
 	for i, line := range strings.Split(newlines.Replace(strings.TrimPrefix(text, "\ufeff")), "\n") {
 		origin := fmt.Sprintf("%s:%d", name, i+1)
 		trimmed := strings.TrimSpace(line)
@@ -51,7 +58,8 @@ func parseINI(name, text string) (layer, error) {
 			if open == nil {
 				return nil, fmt.Errorf("%s: an indented line continues a value, but none comes before it; remove the indent", origin)
 			}
-			options[*open] = value{options[*open].text + "\n" + trimmed, options[*open].origin}
+			continued.WriteString("\n" + trimmed)
+			options[*open] = value{continued.String(), options[*open].origin}
 		case line[0] == '[':
 			inner, closed := strings.CutSuffix(trimmed[1:], "]")
 			if !closed || inner == "" {
@@ -68,6 +76,8 @@ func parseINI(name, text string) (layer, error) {
 			}
 			open = &key{section, strings.TrimSpace(trimmed[:split])}
 			options[*open] = value{unquote(strings.TrimSpace(trimmed[split+1:])), origin}
+			continued.Reset()
+			continued.WriteString(options[*open].text)
 		}
 	}
 	return options, nil

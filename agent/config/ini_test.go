@@ -2,6 +2,7 @@ package config
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -214,6 +215,8 @@ func FuzzSettings(f *testing.F) {
 		f.Add(strings.ReplaceAll(c.files[0], "probe", "bridge_mappings"))
 	}
 	f.Add(fullSwitchFile)
+	f.Add("[DEFAULT]\nagent_mode = dvr_snat\ntransport_url = rabbit://u:p@h:1,[::1]/v?ssl=1\nsyslog_log_facility = LOG_USER\n" +
+		"external_ingress_mark = 0x2\n[agent]\nextensions = fip_qos\n[shunt]\nlease = 3\n")
 	f.Fuzz(func(t *testing.T, text string) {
 		options, err := parseINI("f", text)
 		if err != nil {
@@ -223,6 +226,14 @@ func FuzzSettings(f *testing.F) {
 			return
 		}
 		config := &Config{files: []layer{options}, defaults: map[key]string{{defaultSection, "host"}: "h"}}
+		_, errRouter := config.Router()
+		_, errRPC := config.RPC()
+		_, errLogging := config.Logging("shunt")
+		_, errMonitoring := config.SwitchMonitoring()
+		if err := errors.Join(errRouter, errRPC, errLogging, errMonitoring); err != nil && !strings.Contains(err.Error(), "] ") {
+			t.Errorf("the error names no option: %v", err)
+		}
+		config.Redacted()
 		if fast, err := config.FastPath(); err == nil && (fast.Lease < minLease || fast.Lease > maxLease) {
 			t.Errorf("accepted a lease of %v", fast.Lease)
 		}

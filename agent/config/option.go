@@ -88,7 +88,13 @@ func (o option) describe(format string, args ...any) string {
 	return text
 }
 
+// maxErrors keeps a long list of bad entries from costing a line each.
+const maxErrors = 1000
+
 func (o option) fail(format string, args ...any) {
+	if len(o.reader.errs) == maxErrors {
+		return
+	}
 	text := o.describe(format, args...)
 	if !slices.ContainsFunc(o.reader.errs, func(err error) bool { return err.Error() == text }) {
 		o.reader.errs = append(o.reader.errs, errors.New(text))
