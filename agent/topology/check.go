@@ -16,6 +16,8 @@ const (
 	minMTU     = 68
 	minIPv6MTU = 1280
 	maxMTU     = 65535
+	// maxSubnets is for one network, whose subnets are compared pair by pair.
+	maxSubnets = 256
 )
 
 // A checker holds what the entries checked so far have claimed.
@@ -134,6 +136,10 @@ func (c *checker) network(network *Network, at path) {
 	c.declare("network", network.Name, at)
 	c.networks[network.Name] = network
 	c.segment(network, at)
+	if len(network.Subnets) > maxSubnets {
+		c.add(at.key("subnets"), "has more than %d entries", maxSubnets)
+		network.Subnets = nil
+	}
 	lowestMTU := minMTU
 	for i, subnet := range network.Subnets {
 		if j := slices.IndexFunc(network.Subnets[:i], subnet.Overlaps); j >= 0 {

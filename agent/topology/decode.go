@@ -14,8 +14,12 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// maxValues bounds what aliases can multiply a small file into.
-const maxValues = 1 << 20
+// These bound what aliases can multiply a small file into.
+const (
+	maxValues     = 1 << 20
+	maxScalarSize = 256
+	maxMergeDepth = 32
+)
 
 // A decoder fills the file's types from YAML nodes, guided by their yaml tags.
 //
@@ -47,6 +51,8 @@ func (d *decoder) decode(node *yaml.Node, into reflect.Value, at path) {
 		d.decodeMapping(node, into, at, map[string]bool{}, nil)
 	case node.Kind != yaml.ScalarNode:
 		d.report.add(at, "must be a single value")
+	case len(node.Value) > maxScalarSize:
+		d.report.add(at, "is over %d bytes long", maxScalarSize)
 	default:
 		if err := decodeScalar(node.Value, into); err != nil {
 			d.report.add(at, "%v", err)
@@ -58,8 +64,10 @@ func (d *decoder) exhausted(at path) bool {
 	if d.values++; d.values == maxValues {
 		d.report.add(at, "the file expands to more than %d values", maxValues)
 	}
-	return d.values >= maxValues
+	return d.stopped()
 }
+
+func (d *decoder) stopped() bool { return d.values >= maxValues || d.report.full() }
 
 func (d *decoder) decodeList(node *yaml.Node, into reflect.Value, at path) {
 	if isNull(node) {
@@ -71,7 +79,7 @@ func (d *decoder) decodeList(node *yaml.Node, into reflect.Value, at path) {
 	}
 	into.Grow(len(node.Content))
 	for i, item := range node.Content {
-		if d.values >= maxValues {
+		if d.stopped() {
 			return
 		}
 		into.Set(reflect.Append(into, reflect.Zero(into.Type().Elem())))
@@ -91,21 +99,27 @@ func (d *decoder) decodeMapping(node *yaml.Node, into reflect.Value, at path, do
 	case slices.Contains(merging, node):
 		d.report.add(at, "is merged into itself")
 		return
+	case len(merging) > maxMergeDepth:
+		d.report.add(at, "has merges more than %d deep", maxMergeDepth)
+		return
 	}
 	var merged []*yaml.Node
 	written := map[string]int{}
 	for pair := range slices.Chunk(node.Content, 2) {
+		if d.stopped() {
+			return
+		}
 		key, value := pair[0], pair[1]
 		field := slices.Index(keys, key.Value)
 		switch first, repeated := written[key.Value]; {
 		case repeated:
-			d.report.addOnLine(key.Line, at, "key %q is already given on line %d", key.Value, first)
+			d.report.addOnLine(key.Line, at, "key %.64q is already given on line %d", key.Value, first)
 		case key.Tag == "!!merge" && resolve(value).Kind == yaml.SequenceNode:
 			merged = resolve(value).Content
 		case key.Tag == "!!merge":
 			merged = []*yaml.Node{value}
 		case field < 0:
-			d.report.addOnLine(key.Line, at, "unknown key %q; the keys here are: %s", key.Value, strings.Join(keys, ", "))
+			d.report.addOnLine(key.Line, at, "unknown key %.64q; the keys here are: %s", key.Value, strings.Join(keys, ", "))
 		case !done[key.Value]:
 			done[key.Value] = true
 			d.decode(value, into.Field(field), at.key(key.Value))

@@ -14,12 +14,22 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// maxProblems keeps the error of a thoroughly wrong file readable in a log line.
-const maxProblems = 10
+const (
+	// maxFileSize has room for some 40,000 ports.
+	maxFileSize = 8 << 20
+	// shownProblems keeps the error of a thoroughly wrong file readable in a log line. After maxProblems, no more are
+	// looked for.
+	shownProblems, maxProblems = 10, 1000
+)
 
 // Load reads and checks the topology at path.
 func Load(path string) (*File, error) {
-	text, err := os.ReadFile(path)
+	var text []byte
+	file, err := os.Open(path)
+	if err == nil {
+		defer file.Close()
+		text, err = io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	}
 	if err != nil {
 		return nil, fmt.Errorf("read the topology: %w", err)
 	}
@@ -28,6 +38,9 @@ func Load(path string) (*File, error) {
 
 // Parse reads and checks a topology. Each line of its error has the form "name:line: key: reason".
 func Parse(name string, text []byte) (*File, error) {
+	if len(text) > maxFileSize {
+		return nil, fmt.Errorf("%s: the file is over %d MiB", name, maxFileSize>>20)
+	}
 	root, err := parseYAML(name, text)
 	if err != nil {
 		return nil, err
@@ -112,6 +125,9 @@ func (r *report) add(at path, format string, args ...any) {
 }
 
 func (r *report) addOnLine(line int, at path, format string, args ...any) {
+	if r.full() {
+		return
+	}
 	text := fmt.Sprintf(format, args...)
 	if at != "" {
 		text = string(at) + ": " + text
@@ -119,13 +135,17 @@ func (r *report) addOnLine(line int, at path, format string, args ...any) {
 	r.problems = append(r.problems, problem{line, text})
 }
 
+func (r *report) full() bool { return len(r.problems) == maxProblems }
+
 func (r *report) err(name string) error {
 	slices.SortStableFunc(r.problems, func(a, b problem) int { return a.line - b.line })
 	var errs []error
-	for _, p := range r.problems[:min(len(r.problems), maxProblems)] {
+	for _, p := range r.problems[:min(len(r.problems), shownProblems)] {
 		errs = append(errs, fmt.Errorf("%s:%d: %s", name, p.line, p.text))
 	}
-	if more := len(r.problems) - maxProblems; more > 0 {
+	if more := len(r.problems) - shownProblems; r.full() {
+		errs = append(errs, fmt.Errorf("%s: and at least %d more", name, more))
+	} else if more > 0 {
 		errs = append(errs, fmt.Errorf("%s: and %d more", name, more))
 	}
 	return errors.Join(errs...)

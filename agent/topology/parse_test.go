@@ -138,6 +138,8 @@ func TestManualsExamplesAreValid(t *testing.T) {
 
 func FuzzParse(f *testing.F) {
 	f.Add(sample(f))
+	f.Add(variedCluster)
+	f.Add(routedTopology)
 	f.Add("nodes: [{name: no}, {name: 'null'}, {name: 0x10}]")
 	f.Add("&a {<<: [*a, *a], nodes: *a}")
 	f.Add(`{"nodes": [{"name": "n"}], "ports": [null, [], 1]}`)
@@ -149,7 +151,10 @@ func FuzzParse(f *testing.F) {
 			}
 			return
 		}
-		file.switchState(model.SwitchSettings{Host: file.Nodes[0].Name, DistributedRouting: true})
+		for _, node := range file.Nodes {
+			file.switchState(model.SwitchSettings{Host: node.Name, DistributedRouting: true})
+			file.RoutersOn(node.Name)
+		}
 		written, err := file.Marshal()
 		if err != nil {
 			t.Fatal(err)
