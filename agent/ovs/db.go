@@ -98,6 +98,11 @@ func (db *DB) connect(ctx context.Context) (*rpcConn, error) {
 	if db.conn != nil && db.conn.alive() {
 		return db.conn, nil
 	}
+	// One caller gets to hear of this, so that it is logged and counted. The next connects.
+	if last := db.conn; last != nil && errors.Is(last.err, errBadMessage) {
+		db.conn = nil
+		return nil, fmt.Errorf("ovsdb-server at %s: %w", db.settings.Connection, last.err)
+	}
 	ctx, cancel := context.WithTimeout(ctx, db.settings.Timeout)
 	defer cancel()
 	socket, err := db.dial(ctx)

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"strconv"
 	"strings"
@@ -14,6 +15,37 @@ import (
 
 // writeTimeout ends a connection whose peer has stopped reading.
 const writeTimeout = 30 * time.Second
+
+// maxMessageSize is some twenty times the whole database of a node with 10,000 ports.
+const maxMessageSize = 256 << 20
+
+// errBadMessage ends a connection: a stream of JSON cannot be picked up again, and an update that is left out would
+// leave the copy wrong.
+var errBadMessage = errors.New("bad message")
+
+// messageReader decodes a stream of messages, each of up to limit bytes.
+type messageReader struct {
+	stream  io.LimitedReader
+	decoder *json.Decoder
+	limit   int64
+}
+
+func newMessageReader(stream io.Reader, limit int64) *messageReader {
+	r := &messageReader{stream: io.LimitedReader{R: stream}, limit: limit}
+	r.decoder = json.NewDecoder(&r.stream)
+	return r
+}
+
+func (r *messageReader) next() (m message, err error) {
+	r.stream.N = r.limit
+	switch err = r.decoder.Decode(&m); {
+	case err != nil && r.stream.N == 0:
+		err = fmt.Errorf("%w: over %d bytes", errBadMessage, r.limit)
+	case errors.As(err, new(*json.SyntaxError)), errors.As(err, new(*json.UnmarshalTypeError)):
+		err = fmt.Errorf("%w: %w", errBadMessage, err)
+	}
+	return m, err
+}
 
 // message is a JSON-RPC 1.0 request, notification or reply. OVSDB and the daemons' control sockets both use it.
 type message struct {
@@ -31,8 +63,10 @@ func (r refusal) Error() string { return string(r) }
 
 func (r refusal) Is(target error) bool { return target == ErrRefused }
 
+func isNull(value json.RawMessage) bool { return len(value) == 0 || string(value) == "null" }
+
 func (m *message) refusal() error {
-	if len(m.Error) == 0 || string(m.Error) == "null" {
+	if isNull(m.Error) {
 		return nil
 	}
 	var text string
@@ -68,10 +102,9 @@ func newRPCConn(socket net.Conn, notify func(*message) error) *rpcConn {
 }
 
 func (c *rpcConn) read(notify func(*message) error) error {
-	decoder := json.NewDecoder(c.socket)
+	reader := newMessageReader(c.socket, maxMessageSize)
 	for {
-		var m message
-		err := decoder.Decode(&m)
+		m, err := reader.next()
 		switch {
 		case err != nil:
 		case m.Method == "echo":
@@ -80,8 +113,12 @@ func (c *rpcConn) read(notify func(*message) error) error {
 			if handle := c.take(string(m.ID)); handle != nil {
 				handle(&m)
 			}
+		case !isNull(m.ID):
+			err = c.write(map[string]any{"id": m.ID, "result": nil, "error": "unknown method"})
 		case notify != nil:
-			err = notify(&m)
+			if err = notify(&m); err != nil {
+				err = fmt.Errorf("%w: %w", errBadMessage, err)
+			}
 		}
 		if err != nil {
 			return err
