@@ -166,13 +166,14 @@ func (s *session) publish(ctx context.Context, exchange, key string, p amqp.Publ
 
 func (s *session) receiveReply(body []byte) error {
 	var r reply
-	if err := unseal(body, s.config.MaxMessageSize, &r); err != nil {
-		return err
+	err := unseal(body, s.config.MaxMessageSize, &r)
+	if err == nil && r.MessageID == "" {
+		return errors.New("the reply names no call")
 	}
-	if r.Ending || r.Failure != nil {
-		s.finishCall(r.MessageID, outcome{reply: r})
+	if err != nil || r.Ending || r.Failure != nil {
+		s.finishCall(r.MessageID, outcome{r, err})
 	}
-	return nil
+	return err
 }
 
 // finishCall ignores a second reply, and one whose caller has given up.

@@ -38,12 +38,15 @@ type Config struct {
 	Observer Observer
 }
 
-// Observer is told what a connection does. Either function may be nil. They must not block.
+// Observer is told what a connection does. Any function may be nil. They must not block.
 type Observer struct {
 	// Connected is called when a connection has been made, and when one has been lost or could not be made.
 	Connected func(bool)
 	// Called is called after each Call, possibly from several goroutines at once.
 	Called func(method string, took time.Duration, err error)
+	// Refused is called for each message that was received and could not be used in full. A request for a method or a
+	// version that is not served has a *RemoteError.
+	Refused func(err error)
 }
 
 // TLS holds the ssl options. As in oslo.messaging, the broker is verified only if CAFile is set.

@@ -4,7 +4,6 @@ import (
 	"crypto/rand"
 	"encoding/hex"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"strings"
 )
@@ -72,18 +71,11 @@ func (r *reply) decode(result any) error {
 	if result == nil {
 		return nil
 	}
+	if err := checkShape(r.Result); err != nil {
+		return err
+	}
 	if err := json.Unmarshal(r.Result, result); err != nil {
 		return fmt.Errorf("decode result: %w", err)
-	}
-	return nil
-}
-
-// ErrTooLarge is returned for a message over Config.MaxMessageSize.
-var ErrTooLarge = errors.New("message too large")
-
-func checkSize(body []byte, limit int) error {
-	if len(body) > limit {
-		return fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, len(body), limit)
 	}
 	return nil
 }
@@ -100,7 +92,8 @@ func seal(message any, limit int) ([]byte, error) {
 	return body, checkSize(body, limit)
 }
 
-// unseal never quotes the body in an error: a request's context may hold a user's token.
+// unseal never quotes the body in an error: a request's context may hold a user's token. A field of the wrong type is an
+// error, but the others are still decoded.
 func unseal(body []byte, limit int, message any) error {
 	if err := checkSize(body, limit); err != nil {
 		return err

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -73,36 +74,53 @@ func compatible(have, want string) bool {
 	return errHave == nil && errWant == nil && haveMajor == wantMajor && haveMinor >= wantMinor
 }
 
-// maxQueueName is AMQP's limit. A longer routing key would break the connection.
-const maxQueueName = 255
+// probePrefix begins the methods that OpenStack-Helm's health probes call. Their refusal is no sign of a fault.
+const probePrefix = "pod_health_"
 
 func (s *session) serve(e Endpoint, body []byte) error {
+	answer, queue, err := e.handle(s.ctx, body, s.config.MaxMessageSize, &s.seen)
+	if answer != nil {
+		if err := s.publish(s.ctx, "", queue, amqp.Publishing{}, answer); err != nil && s.ctx.Err() == nil {
+			s.log.Warn("cannot answer a call", "queue", queue, "error", err)
+		}
+	}
+	return err
+}
+
+// handle runs a request. A call gets an answer, also a malformed one that still says where to send it.
+func (e Endpoint) handle(ctx context.Context, body []byte, limit int, seen *recentIDs) (answer *reply, queue string, err error) {
 	var r request
-	if err := unseal(body, s.config.MaxMessageSize, &r); err != nil {
-		return err
+	err = unseal(body, limit, &r)
+	if max(len(r.ReplyQueue), len(r.MessageID), len(r.UniqueID)) > maxName {
+		return nil, "", fmt.Errorf("%w: an id or the reply queue's name is over %d bytes", ErrTooLarge, maxName)
 	}
-	if len(r.ReplyQueue) > maxQueueName {
-		return errors.New("the name of the reply queue is too long")
+	if err = cmp.Or(err, checkShape(r.Args)); err == nil {
+		if r.UniqueID != "" && !seen.add(r.UniqueID) {
+			return nil, "", nil
+		}
+		err = e.dispatch(ctx, &r)
 	}
-	if r.UniqueID != "" && !s.seen.add(r.UniqueID) {
+	if r.MessageID != "" && r.ReplyQueue != "" {
+		answer = &reply{Ending: true, MessageID: r.MessageID, UniqueID: newID(), Failure: failureOf(err)}
+	}
+	if err == nil || answer != nil && strings.HasPrefix(r.Method, probePrefix) {
+		return answer, r.ReplyQueue, nil
+	}
+	if r.Method != "" {
+		err = fmt.Errorf("%.64q of request %.64q: %w", r.Method, r.RequestID, err)
+	}
+	return answer, r.ReplyQueue, err
+}
+
+func failureOf(err error) *string {
+	if err == nil {
 		return nil
 	}
-	err := e.dispatch(s.ctx, &r)
-	if r.MessageID == "" || r.ReplyQueue == "" {
-		if err != nil {
-			return fmt.Errorf("%.64q of request %.64q: %w", r.Method, r.RequestID, err)
-		}
-		return nil
+	failure := RemoteError{"RuntimeError", "builtins", brief(err.Error())}
+	if remote, ok := errors.AsType[*RemoteError](err); ok {
+		failure = RemoteError{remote.Class, remote.Module, brief(remote.Message)}
 	}
-	answer := reply{Ending: true, MessageID: r.MessageID, UniqueID: newID()}
-	if err != nil {
-		remote, ok := errors.AsType[*RemoteError](err)
-		if !ok {
-			remote = &RemoteError{"RuntimeError", "builtins", err.Error()}
-		}
-		answer.Failure = new(remote.failure())
-	}
-	return s.publish(s.ctx, "", r.ReplyQueue, amqp.Publishing{}, answer)
+	return new(failure.failure())
 }
 
 // recentIDs remembers the latest requests. A sender whose connection broke before the broker's confirmation sends

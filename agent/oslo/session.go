@@ -130,7 +130,10 @@ func (s *session) consume(queue string, args amqp.Table, handle func(body []byte
 				err = handle(body)
 			}
 			if err != nil && s.ctx.Err() == nil {
-				s.log.Warn("message not handled", "queue", queue, "error", err)
+				s.log.Warn("message not handled", "queue", queue, "error", brief(err.Error()))
+				if refused := s.config.Observer.Refused; refused != nil {
+					refused(err)
+				}
 			}
 			if err := delivery.Ack(false); err != nil {
 				s.end(err)

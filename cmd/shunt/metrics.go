@@ -66,7 +66,18 @@ func (p *process) observeBroker() oslo.Observer {
 				metrics.Called(method, took, callFailure(err))
 			}
 		},
+		Refused: func(err error) { metrics.Refused(refusal(err)) },
 	}
+}
+
+func refusal(err error) admin.Refusal {
+	switch {
+	case errors.Is(err, oslo.ErrTooLarge):
+		return admin.MessageTooLarge
+	case errors.As(err, new(*oslo.RemoteError)):
+		return admin.MessageUnknown
+	}
+	return admin.MessageMalformed
 }
 
 func callFailure(err error) admin.CallFailure {
