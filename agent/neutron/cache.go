@@ -1,6 +1,8 @@
 package neutron
 
 import (
+	"cmp"
+	"fmt"
 	"log/slog"
 	"slices"
 	"time"
@@ -94,67 +96,79 @@ func (c *cache) tick() moment {
 	return c.now
 }
 
-func (c *cache) pushed(resource resourceType, p push) {
-	for _, o := range p.Objects {
-		if !p.deleted() {
-			c.store(resource, o, c.tick())
-			continue
-		}
-		switch resource {
-		case portResource:
-			c.ports.delete(o.id)
-		case groupResource:
-			c.groups.delete(o.id)
-		case ruleResource:
-			c.rules.delete(o.id)
-		case addressGroupResource:
-			c.addressGroups.delete(o.id)
-		}
+// A reading is an object that has been decoded, and is yet to be stored.
+type reading struct {
+	store func(asOf moment)
+	// usable is false for an object of which nothing can be used. It is stored as one that does not exist.
+	usable bool
+	// err says what had to be left out.
+	err error
+}
+
+func readInto[T any](t *table[T], o object, decode func(object) (*T, error)) reading {
+	value, err := decode(o)
+	return reading{func(asOf moment) { t.put(o, value, asOf) }, value != nil, err}
+}
+
+// read leaves the cache as it is, so it may be called from any goroutine.
+func (c *cache) read(resource resourceType, o object) (r reading) {
+	switch resource {
+	case portResource:
+		r = readInto(c.ports, o, func(o object) (*port, error) { return decodePort(o, c.host) })
+	case groupResource:
+		r = c.readGroup(o)
+	case ruleResource:
+		r = c.readRule(o)
+	case addressGroupResource:
+		r = readInto(c.addressGroups, o, decodeAddressGroup)
+	case qosPolicyResource:
+		r = readInto(c.policies, o, decodePolicy)
+	case subnetResource:
+		r = readInto(c.subnets, o, decodeSubnet)
+	case trunkResource:
+		r = readInto(c.trunks, o, decodeTrunk)
 	}
+	if r.err != nil {
+		r.err = fmt.Errorf("%s %s: %w", resource, o.id, r.err)
+	}
+	return r
+}
+
+func (c *cache) readGroup(o object) reading {
+	g, objects, err := decodeGroup(o)
+	rules := make([]reading, len(objects))
+	for i, r := range objects {
+		rules[i] = c.read(ruleResource, r)
+		err = cmp.Or(err, rules[i].err)
+	}
+	return reading{usable: g != nil, err: err, store: func(asOf moment) {
+		// A rule that the group lacks may be newer than this copy of the group, so none is removed here.
+		if c.groups.put(o, g, asOf) {
+			for _, r := range rules {
+				r.store(asOf)
+			}
+		}
+	}}
+}
+
+func (c *cache) readRule(o object) reading {
+	r, err := decodeRule(o, c.firewall)
+	return reading{usable: r != nil, err: err, store: func(asOf moment) {
+		// The deletion of its remote group may have overtaken the rule.
+		if r != nil && r.remote.kind == membersQuery && c.groups.deleted(r.remote.id) {
+			c.rules.delete(o.id)
+		} else {
+			c.rules.put(o, r, asOf)
+		}
+	}}
 }
 
 // store takes an object that it cannot read for one that does not exist, and so allows nothing.
 func (c *cache) store(resource resourceType, o object, asOf moment) {
-	var err error
-	switch resource {
-	case portResource:
-		var p *port
-		p, err = decodePort(o, c.host)
-		c.ports.put(o, p, asOf)
-	case groupResource:
-		var g *group
-		var rules []object
-		g, rules, err = decodeGroup(o)
-		// A rule that the group lacks may be newer than this copy of the group, so none is removed here.
-		if c.groups.put(o, g, asOf) {
-			for _, r := range rules {
-				c.store(ruleResource, r, asOf)
-			}
-		}
-	case ruleResource:
-		var r *rule
-		r, err = decodeRule(o, c.firewall)
-		c.rules.put(o, r, asOf)
-	case addressGroupResource:
-		var g *addressGroup
-		g, err = decodeAddressGroup(o)
-		c.addressGroups.put(o, g, asOf)
-	case qosPolicyResource:
-		var qos *model.QoS
-		qos, err = decodePolicy(o)
-		c.policies.put(o, qos, asOf)
-	case subnetResource:
-		var s *subnet
-		s, err = decodeSubnet(o)
-		c.subnets.put(o, s, asOf)
-	case trunkResource:
-		var t *trunk
-		t, err = decodeTrunk(o)
-		c.trunks.put(o, t, asOf)
-	}
-	if err != nil {
-		c.log.Warn("cannot use all of an object; what is left out allows nothing",
-			"type", resource, "id", o.id, "error", err)
+	r := c.read(resource, o)
+	r.store(asOf)
+	if r.err != nil {
+		c.log.Warn("cannot use all of an object; what is left out allows nothing", "error", fmt.Sprintf("%.1000s", r.err))
 	}
 }
 

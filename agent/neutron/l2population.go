@@ -52,25 +52,32 @@ func parsePeer(text string, local netip.Addr) (netip.Addr, error) {
 	return peer, nil
 }
 
-// eachEntry visits the entries that can be read, and says what was wrong with the others.
-func (peers fdbPeers) eachEntry(local netip.Addr, visit func(peer netip.Addr, mac model.MAC, ip netip.Addr)) (skipped error) {
-	for text, entries := range peers {
+// location is an fdbEntry that has been read.
+type location struct {
+	peer netip.Addr
+	mac  model.MAC
+	ip   netip.Addr
+}
+
+// decode returns the entries that can be read, and says what was wrong with the others.
+func (peers fdbPeers) decode(local netip.Addr) (locations []location, skipped error) {
+	for _, text := range slices.Sorted(maps.Keys(peers)) {
 		peer, err := parsePeer(text, local)
 		if err != nil {
 			skipped = err
 			continue
 		}
-		for _, e := range entries {
+		for _, e := range peers[text] {
 			mac, errMAC := model.ParseMAC(e[0])
 			ip, errIP := parseAddr(e[1])
 			if err := errors.Join(errMAC, errIP); err != nil {
 				skipped = err
 			} else if !mac.IsMulticast() {
-				visit(peer, mac, ip)
+				locations = append(locations, location{peer, mac, ip})
 			}
 		}
 	}
-	return skipped
+	return locations, skipped
 }
 
 // add takes a zero peer for this node: the port has moved here, so no other has it any more.

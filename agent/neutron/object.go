@@ -3,11 +3,13 @@ package neutron
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"regexp"
 	"strings"
 
+	"shunt/agent/model"
 	"shunt/agent/oslo"
 )
 
@@ -80,20 +82,15 @@ func (l *link) pull(ctx context.Context, resource resourceType, field string, va
 	return objects, nil
 }
 
-// push is the server's word that objects have changed.
-type push struct {
-	Objects []object `json:"resource_list"`
-	Event   string   `json:"event_type"`
-}
-
-func (p push) deleted() bool { return p.Event == "deleted" }
-
 // networkEndpoint hands receive the id of each network that is updated.
 func networkEndpoint(host string, receive func(ctx context.Context, id string) error) oslo.Endpoint {
 	type args struct{ Network struct{ ID string } }
 	return oslo.Endpoint{
 		Topic: "q-agent-notifier-network-update", Server: host, Version: "1.4",
 		Methods: map[string]oslo.Method{"network_update": oslo.Handle(func(ctx context.Context, a args) error {
+			if err := checkIDs(a.Network.ID); err != nil {
+				return err
+			}
 			return receive(ctx, a.Network.ID)
 		})},
 	}
@@ -109,6 +106,15 @@ func checkIDs(ids ...string) error {
 		}
 	}
 	return nil
+}
+
+// parseMAC refuses all zeros, which a rule takes for any MAC.
+func parseMAC(text string) (model.MAC, error) {
+	mac, err := model.ParseMAC(text)
+	if err == nil && mac == (model.MAC{}) {
+		return mac, errors.New("the MAC address is all zeros")
+	}
+	return mac, err
 }
 
 // parseAddr refuses an IPv6 zone, which netip lets hold any text.

@@ -13,7 +13,7 @@ import (
 type wirePort struct {
 	Network  string   `json:"network_id"`
 	MAC      string   `json:"mac_address"`
-	AdminUp  bool     `json:"admin_state_up"`
+	AdminUp  *bool    `json:"admin_state_up"`
 	Owner    string   `json:"device_owner"`
 	Status   string   `json:"status"`
 	Groups   []string `json:"security_group_ids"`
@@ -63,7 +63,10 @@ func decodePort(o object, host string) (*port, error) {
 	if err := errors.Join(checkIDs(w.Network), checkIDs(w.Groups...)); err != nil {
 		return nil, err
 	}
-	mac, err := model.ParseMAC(w.MAC)
+	if w.AdminUp == nil {
+		return nil, errors.New("admin_state_up is missing")
+	}
+	mac, err := parseMAC(w.MAC)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +75,7 @@ func decodePort(o object, host string) (*port, error) {
 		Network:      model.NetworkID(w.Network),
 		MAC:          mac,
 		Owner:        w.Owner,
-		AdminUp:      w.AdminUp,
+		AdminUp:      *w.AdminUp,
 		PortSecurity: w.Security == nil || w.Security.Data.Enabled == nil || *w.Security.Data.Enabled,
 	}}
 	for _, id := range slices.Sorted(slices.Values(w.Groups)) {
@@ -99,7 +102,7 @@ func decodePort(o object, host string) (*port, error) {
 
 func (w *wirePort) addressPairs() (pairs []model.AddressPair, skipped error) {
 	for _, pair := range w.Pairs {
-		mac, errMAC := model.ParseMAC(pair.Data.MAC)
+		mac, errMAC := parseMAC(pair.Data.MAC)
 		prefix, errIP := parsePrefix(pair.Data.IP)
 		if err := errors.Join(errMAC, errIP); err != nil {
 			skipped = fmt.Errorf("address pair: %w", err)

@@ -12,15 +12,18 @@ import (
 func requestID(ctx context.Context) model.RequestID { return model.RequestID(oslo.RequestID(ctx)) }
 
 // pushed gives a push to the cache, and remembers its request for each needed query that it touches.
-func (v *view) pushed(resource resourceType, p push, request model.RequestID) {
+func (v *view) pushed(n news, request model.RequestID) {
 	earlier := v.cache.touched
 	v.cache.touched = map[query]bool{}
-	v.cache.pushed(resource, p)
+	v.cache.pushed(n)
 	for q := range v.cache.touched {
 		v.noteRequest(q, request)
 	}
 	maps.Copy(earlier, v.cache.touched)
 	v.cache.touched = earlier
+	for _, id := range n.unreadable {
+		v.doubt(n.resource, id, request)
+	}
 }
 
 // noteRequest keeps a request until the walk has dealt with q, which may have to wait for a pull.

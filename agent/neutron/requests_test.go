@@ -19,7 +19,7 @@ func expectRequests(t *testing.T, n *node, when string, want ...model.RequestID)
 func TestUpdatesNameOnlyTheRequestsThatChangeTheNode(t *testing.T) {
 	n := wiredNode(t)
 	pushPort := func(request model.RequestID, o object) {
-		n.pushed(portResource, push{Objects: []object{o}}, request)
+		n.hear(portResource, "updated", o, request)
 	}
 
 	pushPort("req-elsewhere", portObject(stranger, 1, "there", "ACTIVE"))
@@ -27,7 +27,7 @@ func TestUpdatesNameOnlyTheRequestsThatChangeTheNode(t *testing.T) {
 	expectRequests(t, n, "after pushes that change nothing here")
 
 	pushPort("req-joins", portObject(stranger, 2, "there", "ACTIVE", clients))
-	n.pushed(ruleResource, push{Objects: []object{ruleObject(fromAll)}}, "req-rule")
+	n.hear(ruleResource, "updated", ruleObject(fromAll), "req-rule")
 	expectRequests(t, n, "after a new member and a new rule", "req-joins", "req-rule")
 
 	pushPort("req-regroup", portObject(vm, 2, "here", "ACTIVE", web, clients))

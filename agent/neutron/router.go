@@ -1,6 +1,7 @@
 package neutron
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -141,6 +142,9 @@ func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
 		}
 		r.Routes = append(r.Routes, model.Route{Destination: destination, NextHop: nextHop})
 	}
+	slices.SortFunc(r.Routes, func(a, b model.Route) int {
+		return cmp.Or(a.Destination.Compare(b.Destination), a.NextHop.Compare(b.NextHop))
+	})
 	return r, nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
@@ -92,6 +93,8 @@ func decodeNeighbours(ports []wireSubnetPort, subnet netip.Prefix) (entries map[
 		}
 	}
 	ports = slices.DeleteFunc(ports, func(p wireSubnetPort) bool { return slices.Contains(unlistedOwners, p.Owner) })
+	// Several ports may have one address pair, and the server lists them in any order.
+	slices.SortFunc(ports, func(a, b wireSubnetPort) int { return strings.Compare(a.MAC, b.MAC) })
 	for _, port := range ports {
 		for _, pair := range port.Pairs {
 			add(pair.IP, pair.MAC, port.MAC)
@@ -143,16 +146,18 @@ func (s *RouterSource) arpMethod(removed bool) oslo.Method {
 		Payload struct {
 			Router model.RouterID `json:"router_id"`
 			Entry  struct {
-				IP     string    `json:"ip_address"`
-				MAC    model.MAC `json:"mac_address"`
-				Subnet string    `json:"subnet_id"`
+				IP     string `json:"ip_address"`
+				MAC    string `json:"mac_address"`
+				Subnet string `json:"subnet_id"`
 			} `json:"arp_table"`
 		}
 	}
 	return oslo.Handle(func(ctx context.Context, a args) error {
 		router, entry := a.Payload.Router, a.Payload.Entry
-		address, err := parseAddr(entry.IP)
-		if err == nil && s.distributed.hear(router, entry.Subnet, arpChange{address, entry.MAC, removed}) {
+		address, errAddress := parseAddr(entry.IP)
+		mac, errMAC := parseMAC(entry.MAC)
+		err := errors.Join(errAddress, errMAC)
+		if err == nil && s.distributed.hear(router, entry.Subnet, arpChange{address, mac, removed}) {
 			s.send(ctx, model.RouterNotice{Changed: []model.RouterID{router}})
 		}
 		return err

@@ -181,6 +181,9 @@ func (s *RouterSource) methods() map[string]oslo.Method {
 		"fipnamespace_delete_on_ext_net": oslo.Handle(func(ctx context.Context, a struct {
 			Network model.NetworkID `json:"ext_net_id"`
 		}) error {
+			if err := checkIDs(string(a.Network)); err != nil {
+				return err
+			}
 			s.notify(ctx, model.RouterNotice{Networks: []model.NetworkID{a.Network}})
 			return nil
 		}),

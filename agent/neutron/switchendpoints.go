@@ -1,7 +1,9 @@
 package neutron
 
 import (
+	"cmp"
 	"context"
+	"errors"
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
@@ -27,7 +29,7 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 				s.view.networkChanged(model.NetworkID(o.id), requestID(ctx))
 			}
 		})
-		return nil
+		return p.check()
 	})...)
 	resources := []resourceType{portResource}
 	if s.view.firewall {
@@ -35,8 +37,7 @@ func (s *SwitchSource) endpoints() []oslo.Endpoint {
 	}
 	for _, resource := range resources {
 		endpoints = append(endpoints, pushEndpoints(resource, host, func(ctx context.Context, p push) error {
-			s.post(ctx, func() { s.view.pushed(resource, p, requestID(ctx)) })
-			return nil
+			return s.receivePush(ctx, resource, p)
 		})...)
 	}
 	endpoints = append(endpoints, s.subportEndpoints()...)
@@ -60,7 +61,7 @@ func (s *SwitchSource) refetchEndpoints(kind queryKind) []oslo.Endpoint {
 				s.view.refetch(query{kind, o.id}, requestID(ctx))
 			}
 		})
-		return nil
+		return p.check()
 	})
 }
 
@@ -72,6 +73,9 @@ func (s *SwitchSource) tunnelEndpoint(verb string, apply func(model.Tunnel)) osl
 	return oslo.Endpoint{
 		Topic: "q-agent-notifier-tunnel-" + verb, Server: s.node.Host, Version: "1.8",
 		Methods: map[string]oslo.Method{"tunnel_" + verb: oslo.Handle(func(ctx context.Context, a args) error {
+			if a.Type == "" {
+				return errors.New("tunnel_type is missing")
+			}
 			if !s.tunnels.carries(a.Type) {
 				return nil
 			}
@@ -93,33 +97,32 @@ func (s *SwitchSource) l2populationEndpoint() oslo.Endpoint {
 			Networks map[model.NetworkID]map[string]struct{ Before, After []fdbEntry } `json:"chg_ip"`
 		} `json:"fdb_entries"`
 	}
-	change := func(ctx context.Context, network model.NetworkID, added, removed fdbPeers) {
-		s.postTunnelChange(ctx, func() {
-			if err := s.tunnels.change(network, added, removed, s.cache.tick()); err != nil {
-				s.log.Warn("ignoring a forwarding entry", "network", network, "error", err)
-			}
-		})
+	change := func(ctx context.Context, network model.NetworkID, added, removed fdbPeers) error {
+		additions, errAdded := added.decode(s.node.Tunnels.LocalIP)
+		removals, errRemoved := removed.decode(s.node.Tunnels.LocalIP)
+		s.postTunnelChange(ctx, func() { s.tunnels.change(network, additions, removals, s.cache.tick()) })
+		return cmp.Or(errAdded, errRemoved)
 	}
 	return oslo.Endpoint{Topic: l2populationTopic, Server: s.node.Host, Version: "1.8", Methods: map[string]oslo.Method{
-		"add_fdb_entries": oslo.Handle(func(ctx context.Context, e entries) error {
+		"add_fdb_entries": oslo.Handle(func(ctx context.Context, e entries) (skipped error) {
 			for id, network := range e.Networks {
-				change(ctx, id, network.Ports, nil)
+				skipped = cmp.Or(change(ctx, id, network.Ports, nil), skipped)
 			}
-			return nil
+			return skipped
 		}),
-		"remove_fdb_entries": oslo.Handle(func(ctx context.Context, e entries) error {
+		"remove_fdb_entries": oslo.Handle(func(ctx context.Context, e entries) (skipped error) {
 			for id, network := range e.Networks {
-				change(ctx, id, nil, network.Ports)
+				skipped = cmp.Or(change(ctx, id, nil, network.Ports), skipped)
 			}
-			return nil
+			return skipped
 		}),
-		"update_fdb_entries": oslo.Handle(func(ctx context.Context, c changes) error {
+		"update_fdb_entries": oslo.Handle(func(ctx context.Context, c changes) (skipped error) {
 			for id, peers := range c.Entries.Networks {
 				for peer, ips := range peers {
-					change(ctx, id, fdbPeers{peer: ips.After}, fdbPeers{peer: ips.Before})
+					skipped = cmp.Or(change(ctx, id, fdbPeers{peer: ips.After}, fdbPeers{peer: ips.Before}), skipped)
 				}
 			}
-			return nil
+			return skipped
 		}),
 		flushMethod: ignore,
 	}}

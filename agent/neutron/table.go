@@ -54,6 +54,8 @@ func (t *table[T]) put(o object, value *T, asOf moment) bool {
 // delete is final: Neutron does not use an id again, so whatever else is heard of it is late.
 func (t *table[T]) delete(id string) { t.set(id, nil).deleted = true }
 
+func (t *table[T]) deleted(id string) bool { return t.entries[id] != nil && t.entries[id].deleted }
+
 // correct replaces the value of an object that a pull did not return, unless it has been heard of since.
 func (t *table[T]) correct(id string, value *T, asOf moment) {
 	if e := t.entries[id]; e != nil && e.asOf < asOf {

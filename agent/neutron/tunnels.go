@@ -69,19 +69,17 @@ func (t *tunnels) allListed() bool {
 }
 
 // change applies l2population's word on a network, if the node is on it.
-func (t *tunnels) change(network model.NetworkID, added, removed fdbPeers, now moment) error {
+func (t *tunnels) change(network model.NetworkID, added, removed []location, now moment) {
 	f := t.networks[network]
 	if f == nil {
-		return nil
+		return
 	}
-	errRemoved := removed.eachEntry(t.settings.LocalIP, f.remove)
-	errAdded := added.eachEntry(t.settings.LocalIP, func(peer netip.Addr, mac model.MAC, ip netip.Addr) {
-		f.add(peer, mac, ip, now)
-	})
-	if errAdded != nil {
-		return errAdded
+	for _, l := range removed {
+		f.remove(l.peer, l.mac, l.ip)
 	}
-	return errRemoved
+	for _, l := range added {
+		f.add(l.peer, l.mac, l.ip, now)
+	}
 }
 
 // follow starts and stops to keep networks, as their ports come and go.

@@ -1,6 +1,7 @@
 package neutron
 
 import (
+	"errors"
 	"net/netip"
 	"testing"
 
@@ -16,9 +17,12 @@ func TestForwardingEntries(t *testing.T) {
 	tunnels.networks["net"] = f
 	change := func(added, removed fdbPeers, now moment) {
 		t.Helper()
-		if err := tunnels.change("net", added, removed, now); err != nil {
+		additions, errAdded := added.decode(addr(here))
+		removals, errRemoved := removed.decode(addr(here))
+		if err := errors.Join(errAdded, errRemoved); err != nil {
 			t.Fatal(err)
 		}
+		tunnels.change("net", additions, removals, now)
 	}
 
 	change(fdbPeers{here: {flood}, old: {flood, first}}, nil, 1)
@@ -38,9 +42,11 @@ func TestForwardingEntries(t *testing.T) {
 	change(fdbPeers{here: {second}}, nil, 6)
 	expect(t, "after the port came here", f.changed(), &model.Forwarding{Flood: []netip.Addr{addr(current)}})
 
-	if tunnels.change("net", fdbPeers{"::1": {flood}, old: {{"x", "y"}, flood}}, nil, 7) == nil {
+	readable, err := fdbPeers{"::1": {flood}, old: {{"x", "y"}, flood}}.decode(addr(here))
+	if err == nil {
 		t.Error("bad entries were accepted")
 	}
+	tunnels.change("net", readable, nil, 7)
 	expect(t, "beside bad entries", f.changed(), &model.Forwarding{Flood: []netip.Addr{addr(old), addr(current)}})
 }
 

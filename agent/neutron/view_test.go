@@ -139,8 +139,14 @@ func (n *node) fail(kind queryKind) {
 }
 
 func (n *node) push(resource resourceType, event string, o object) {
-	n.cache.pushed(resource, push{[]object{o}, event})
+	n.hear(resource, event, o, "")
 	n.flush()
+}
+
+// hear is push without the update that follows.
+func (n *node) hear(resource resourceType, event string, o object, request model.RequestID) {
+	news, _ := n.cache.readPush(resource, push{[]object{o}, event})
+	n.pushed(news, request)
 }
 
 func (n *node) vm() *model.Port { return n.ports[model.PortID(uuid(vm))] }
