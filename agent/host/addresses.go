@@ -101,9 +101,16 @@ func (p *pass) applyAddresses(ctx context.Context, link netlink.Link, device *ro
 		added = append(added, address.Addr())
 	}
 	p.Added = append(p.Added, added...)
-	if device.Port != "" {
-		p.node.announce(ctx, p.plan.Name, device.Name, added)
+	if device.Port == "" {
+		return errors.Join(errs...)
 	}
+	if p.node.unwired(device.Name) {
+		// An earlier run of the agent may have added the others, and ended before it could announce them.
+		for _, address := range device.Addresses {
+			added = append(added, address.Addr())
+		}
+	}
+	p.node.announce(ctx, p.plan.Name, device.Name, added)
 	return errors.Join(errs...)
 }
 

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/mdlayher/arp"
@@ -16,25 +18,57 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs"
 )
 
-// announcementPauses come before each round. There are several because a new port passes nothing until the L2 agent
-// has wired it, and because Linux neighbours ignore an update within a second of the last.
+// announcementPauses come before each round. There are several because a port's flows follow its VLAN, and because
+// Linux neighbours ignore an update within a second of the last.
 var announcementPauses = []time.Duration{0, 2 * time.Second, 2 * time.Second, 4 * time.Second}
 
 var broadcast = net.HardwareAddr{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
 
-// announce tells the device's neighbours, in the background, that addrs are now here.
+// An announcer is a router's device that has addresses to announce.
+type announcer struct{ namespace, device string }
+
+// unannounced holds the addresses that wait for their devices' ports to be wired.
+type unannounced struct {
+	mu sync.Mutex
+	of map[announcer]map[netip.Addr]bool
+}
+
+// add reports whether these are the device's first addresses to wait.
+func (u *unannounced) add(a announcer, addrs []netip.Addr) (first bool) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if first = u.of[a] == nil; first {
+		u.of[a] = map[netip.Addr]bool{}
+	}
+	for _, addr := range addrs {
+		u.of[a][addr] = true
+	}
+	return first
+}
+
+func (u *unannounced) take(a announcer) []netip.Addr {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	defer delete(u.of, a)
+	return slices.Collect(maps.Keys(u.of[a]))
+}
+
+// announce tells the device's neighbours, in the background, that addrs are now here. It begins once the L2 agent has
+// wired the device's port, which passes nothing until then.
 func (n *Node) announce(ctx context.Context, namespace, device string, addrs []netip.Addr) {
-	if len(addrs) == 0 {
+	a := announcer{namespace, device}
+	if len(addrs) == 0 || !n.unannounced.add(a, addrs) {
 		return
 	}
 	n.background.Go(func() {
+		n.awaitWiring(ctx, device)
+		addrs := n.unannounced.take(a)
 		for _, pause := range announcementPauses {
-			select {
-			case <-ctx.Done():
+			if !sleep(ctx, pause) {
 				return
-			case <-time.After(pause):
 			}
 			err := announceOnce(namespace, device, addrs)
 			if errors.Is(err, fs.ErrNotExist) || errors.As(err, new(netlink.LinkNotFoundError)) {
@@ -45,6 +79,37 @@ func (n *Node) announce(ctx context.Context, namespace, device string, addrs []n
 			}
 		}
 	})
+}
+
+// awaitWiring returns when the device's port is wired or gone, or ctx has ended.
+func (n *Node) awaitWiring(ctx context.Context, device string) {
+	for pause := 25 * time.Millisecond; n.db.Connect(ctx) != nil || n.unwired(device); pause = min(2*pause, time.Second) {
+		if !sleep(ctx, pause) {
+			return
+		}
+	}
+}
+
+// unwired reports whether the device has a port that the L2 agent has not put on a network.
+func (n *Node) unwired(device string) bool {
+	if n.settings.UseVeth {
+		device = vethPeer(device)
+	}
+	iface, plugged := n.db.Interface(device)
+	return plugged && !onNetwork(iface)
+}
+
+func onNetwork(iface ovs.Interface) bool {
+	return iface.Port.Tag != 0 && iface.Port.Tag != model.DeadVLAN
+}
+
+// sleep reports false if ctx has ended.
+func sleep(ctx context.Context, pause time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(pause):
+	}
+	return ctx.Err() == nil
 }
 
 func announceOnce(namespace, device string, addrs []netip.Addr) error {

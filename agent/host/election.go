@@ -30,7 +30,7 @@ func (r *Router) electionFacts(ctx context.Context, want *model.Router, facts *r
 		// Without Open vSwitch the port counts as not wired, and the pass will say why.
 		if r.node.db.Connect(ctx) == nil {
 			iface, _ := r.node.db.Interface(bridgePort(link))
-			facts.Connected = iface.Port.Tag != 0 && iface.Port.Tag != model.DeadVLAN
+			facts.Connected = onNetwork(iface)
 		}
 		return nil
 	})

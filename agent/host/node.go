@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"os/exec"
 	"slices"
 	"strings"
@@ -31,9 +32,10 @@ type Node struct {
 	// plugging is held for reading while a new internal port is outside its namespace.
 	plugging sync.RWMutex
 	// background counts announcements and watches.
-	background sync.WaitGroup
-	onHAState  func(model.RouterID, model.HAState)
-	allotments *allotments
+	background  sync.WaitGroup
+	unannounced unannounced
+	onHAState   func(model.RouterID, model.HAState)
+	allotments  *allotments
 	// floating has a lock for each floating namespace, and floatingMu guards the map.
 	floating   map[string]*sync.Mutex
 	floatingMu sync.Mutex
@@ -49,6 +51,7 @@ func NewNode(settings *model.RouterSettings, accelerated bool, log *slog.Logger)
 	return &Node{
 		settings: settings, db: ovs.NewDB(settings.OVS), log: log, accelerated: accelerated, ipv6: hasIPv6(),
 		allotments: newAllotments(settings.StateDir), floating: map[string]*sync.Mutex{},
+		unannounced: unannounced{of: map[announcer]map[netip.Addr]bool{}},
 	}, nil
 }
 

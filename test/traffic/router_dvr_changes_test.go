@@ -17,6 +17,8 @@ import (
 
 func TestRouterDistributedChanges(t *testing.T) {
 	r := newDistributedLab(t)
+	r.step("addresses are announced once their port is wired", (*routerLab).lateFloatingGateway)
+	r.step("a removed floating IP takes its fast flows and connections along", (*routerLab).removedWhileFast)
 	r.step("the central part serves forwardings, and a node without a way out", (*routerLab).centralFloatingIPs)
 	r.step("address scopes", (*routerLab).distributedScopes)
 	r.step("extra routes and the MTU reach every namespace", (*routerLab).distributedRoutesAndMTU)
@@ -24,6 +26,17 @@ func TestRouterDistributedChanges(t *testing.T) {
 	r.step("restarts change nothing, whatever has been allotted", (*routerLab).distributedRestarts)
 	r.step("a lost floating namespace is rebuilt", (*routerLab).distributedRepair)
 	r.step("the central part moves, and then the router goes", (*routerLab).distributedEnd)
+}
+
+func (r *routerLab) removedWhileFast() {
+	inbound := r.accelerated(r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1"))
+	outbound := r.accelerated(r.reaches("near", "tcp", "203.0.113.1", "outside", "203.0.113.10"))
+	r.expectText("conntrack", r.inside("cat", "/proc/net/nf_conntrack"), true, "=203.0.113.10 ")
+	r.router().FloatingIPs = r.router().FloatingIPs[1:]
+	r.apply()
+	r.expectText("conntrack", r.inside("cat", "/proc/net/nf_conntrack"), false, "=203.0.113.10 ")
+	r.broken(inbound)
+	r.broken(outbound)
 }
 
 func (r *routerLab) centralFloatingIPs() {
