@@ -60,6 +60,7 @@ func TestRouterHA(t *testing.T) {
 	r := newHALab(t, true)
 	r.must(r.AwaitFastPath(r.deadline(), true))
 	r.step("the primary carries every path, and the backup is silent", (*routerLab).primaryAndBackup)
+	r.step("keepalived waits for its port to be wired", (*routerLab).unwiredHAPort)
 	r.step("restarts cause no failover", (*routerLab).haRestarts)
 	r.step("a storm of changes causes no failover", (*routerLab).haStorm)
 	r.step("the primary is cut off", (*routerLab).failover)
@@ -69,7 +70,6 @@ func TestRouterHA(t *testing.T) {
 
 func TestRouterHAFaults(t *testing.T) {
 	r := newHALab(t, false)
-	r.step("keepalived waits for its port to be wired", (*routerLab).unwiredHAPort)
 	r.step("a killed keepalived leaves no second primary", (*routerLab).killedKeepalived)
 	r.step("a primary without its next hop gives way", (*routerLab).healthCheck)
 	r.step("a lost port is plugged again, and gets its addresses", (*routerLab).lostHADevice)
