@@ -27,30 +27,41 @@ type Diff struct {
 // Table holds the flows that one bridge should have. Its contents depend only on the units that it has now, never on
 // the order in which they came. The zero value is empty and ready for use.
 type Table struct {
-	units map[Unit]map[Entry]struct{}
-	// claims counts, for each flow, the units that want each list of actions.
-	claims map[Selector]map[string]int
+	// units has each unit's entries, sorted.
+	units map[Unit][]Entry
+	// claims has what the units want of each flow, sorted by actions. Nearly every flow has one claim.
+	claims map[Selector][]claim
 	// before has the actions at the last TakeDiff of each flow that was touched since; empty if it did not exist.
 	before map[Selector]string
+}
+
+// claim counts the units that want a flow to have a list of actions.
+type claim struct {
+	actions string
+	units   int
 }
 
 // Set replaces a unit's flows, and reports whether the unit lost or changed any that it had.
 func (t *Table) Set(unit Unit, flows []Flow) (withdrew bool) {
 	if t.units == nil {
-		t.units, t.claims, t.before = map[Unit]map[Entry]struct{}{}, map[Selector]map[string]int{}, map[Selector]string{}
+		t.units, t.claims, t.before = map[Unit][]Entry{}, map[Selector][]claim{}, map[Selector]string{}
 	}
-	old, entries := t.units[unit], make(map[Entry]struct{}, len(flows))
-	for _, f := range flows {
-		entries[Entry{f.selector(), joinActions(f.actions)}] = struct{}{}
+	old, entries := t.units[unit], make([]Entry, len(flows))
+	for i, f := range flows {
+		entries[i] = Entry{f.selector(), joinActions(f.actions)}
 	}
-	for entry := range old {
-		if _, kept := entries[entry]; !kept {
+	slices.SortFunc(entries, compareEntries)
+	entries = slices.Compact(entries)
+	for _, entry := range old {
+		if _, kept := slices.BinarySearchFunc(entries, entry, compareEntries); !kept {
 			t.claim(entry, -1)
 			withdrew = true
 		}
 	}
-	for entry := range entries {
-		if _, had := old[entry]; !had {
+	for i, entry := range entries {
+		if at, had := slices.BinarySearchFunc(old, entry, compareEntries); had {
+			entries[i] = old[at] // Its strings are those that claims holds.
+		} else {
 			t.claim(entry, +1)
 		}
 	}
@@ -66,13 +77,14 @@ func (t *Table) claim(entry Entry, delta int) {
 		t.before[entry.Selector] = t.actions(entry.Selector)
 	}
 	claims := t.claims[entry.Selector]
-	if claims == nil {
-		claims = map[string]int{}
-		t.claims[entry.Selector] = claims
+	i, found := slices.BinarySearchFunc(claims, entry.Actions, func(c claim, actions string) int { return cmp.Compare(c.actions, actions) })
+	if !found {
+		claims = slices.Insert(claims, i, claim{actions: entry.Actions})
 	}
-	if claims[entry.Actions] += delta; claims[entry.Actions] == 0 {
-		delete(claims, entry.Actions)
+	if claims[i].units += delta; claims[i].units == 0 {
+		claims = slices.Delete(claims, i, i+1)
 	}
+	t.claims[entry.Selector] = claims
 	if len(claims) == 0 {
 		delete(t.claims, entry.Selector)
 	}
@@ -81,13 +93,16 @@ func (t *Table) claim(entry Entry, delta int) {
 // actions settles the claims on one flow. Conjunctions add up. Other claims conflict only when two ports share an
 // address, and then the first in sort order wins.
 func (t *Table) actions(selector Selector) string {
-	wanted := make([]string, 0, len(t.claims[selector]))
-	for actions := range t.claims[selector] {
-		wanted = append(wanted, actions)
+	claims := t.claims[selector]
+	switch {
+	case len(claims) == 0:
+		return ""
+	case len(claims) == 1 || !strings.HasPrefix(claims[0].actions, conjunctionPrefix):
+		return claims[0].actions
 	}
-	slices.Sort(wanted)
-	if len(wanted) > 1 && !strings.HasPrefix(wanted[0], conjunctionPrefix) {
-		return wanted[0]
+	wanted := make([]string, len(claims))
+	for i, c := range claims {
+		wanted[i] = c.actions
 	}
 	return strings.Join(wanted, ",")
 }
@@ -123,4 +138,9 @@ func (t *Table) TakeDiff() Diff {
 	return diff
 }
 
-func compareEntries(a, b Entry) int { return cmp.Compare(a.Selector, b.Selector) }
+func compareEntries(a, b Entry) int {
+	if order := strings.Compare(string(a.Selector), string(b.Selector)); order != 0 {
+		return order
+	}
+	return strings.Compare(a.Actions, b.Actions)
+}
