@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/netip"
 	"time"
-	"unsafe"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -160,29 +159,4 @@ func (n *Namespace) awaitCarrier(device string) error {
 		}
 		return err
 	})
-}
-
-// disableOffloads makes a device's frames complete and of wire size. The userspace datapath fills in no checksums
-// and splits no segments, and XDP cannot see a VLAN tag that travels beside the frame.
-func disableOffloads(device string) error {
-	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(socket)
-	// The flags of ETHTOOL_SFLAGS are LRO, hashing, filtering and VLAN offload.
-	for _, command := range []uint32{unix.ETHTOOL_STXCSUM, unix.ETHTOOL_SGRO, unix.ETHTOOL_SFLAGS} {
-		value := struct{ command, data uint32 }{command: command}
-		request := struct {
-			name  [unix.IFNAMSIZ]byte
-			value unsafe.Pointer
-			_     [16]byte
-		}{value: unsafe.Pointer(&value)}
-		copy(request.name[:], device)
-		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(socket), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request)))
-		if errno != 0 {
-			return errno
-		}
-	}
-	return nil
 }
