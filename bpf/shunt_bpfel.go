@@ -274,7 +274,7 @@ type ShuntNote struct {
 		}
 		NewestGeneration  uint32
 		SourceMac         [6]uint8
-		RouterMtu         uint16
+		Mtu               uint16
 		TransitGeneration uint32
 		Router            struct {
 			_          structs.HostLayout
@@ -503,9 +503,11 @@ const (
 	ShuntMapShares            = "shares"
 	ShuntMapSightings         = "sightings"
 	ShuntMapTallies           = "tallies"
+	ShuntMapTaps              = "taps"
 	ShuntMapTranslations      = "translations"
 	ShuntProgShuntConfirm     = "shunt_confirm"
 	ShuntProgShuntExplain     = "shunt_explain"
+	ShuntProgShuntNative      = "shunt_native"
 	ShuntProgShuntPort        = "shunt_port"
 	ShuntProgShuntTunnel      = "shunt_tunnel"
 	ShuntProgShuntUplink      = "shunt_uplink"
@@ -562,6 +564,7 @@ type ShuntSpecs struct {
 type ShuntProgramSpecs struct {
 	ShuntConfirm *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
 	ShuntExplain *ebpf.ProgramSpec `ebpf:"shunt_explain"`
+	ShuntNative  *ebpf.ProgramSpec `ebpf:"shunt_native"`
 	ShuntPort    *ebpf.ProgramSpec `ebpf:"shunt_port"`
 	ShuntTunnel  *ebpf.ProgramSpec `ebpf:"shunt_tunnel"`
 	ShuntUplink  *ebpf.ProgramSpec `ebpf:"shunt_uplink"`
@@ -600,6 +603,7 @@ type ShuntMapSpecs struct {
 	Shares            *ebpf.MapSpec `ebpf:"shares"`
 	Sightings         *ebpf.MapSpec `ebpf:"sightings"`
 	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
+	Taps              *ebpf.MapSpec `ebpf:"taps"`
 	Translations      *ebpf.MapSpec `ebpf:"translations"`
 }
 
@@ -663,6 +667,7 @@ type ShuntMaps struct {
 	Shares            *ebpf.Map `ebpf:"shares"`
 	Sightings         *ebpf.Map `ebpf:"sightings"`
 	Tallies           *ebpf.Map `ebpf:"tallies"`
+	Taps              *ebpf.Map `ebpf:"taps"`
 	Translations      *ebpf.Map `ebpf:"translations"`
 }
 
@@ -696,6 +701,7 @@ func (m *ShuntMaps) Close() error {
 		m.Shares,
 		m.Sightings,
 		m.Tallies,
+		m.Taps,
 		m.Translations,
 	)
 }
@@ -718,6 +724,7 @@ type ShuntVariables struct {
 type ShuntPrograms struct {
 	ShuntConfirm *ebpf.Program `ebpf:"shunt_confirm"`
 	ShuntExplain *ebpf.Program `ebpf:"shunt_explain"`
+	ShuntNative  *ebpf.Program `ebpf:"shunt_native"`
 	ShuntPort    *ebpf.Program `ebpf:"shunt_port"`
 	ShuntTunnel  *ebpf.Program `ebpf:"shunt_tunnel"`
 	ShuntUplink  *ebpf.Program `ebpf:"shunt_uplink"`
@@ -728,6 +735,7 @@ func (p *ShuntPrograms) Close() error {
 	return _ShuntClose(
 		p.ShuntConfirm,
 		p.ShuntExplain,
+		p.ShuntNative,
 		p.ShuntPort,
 		p.ShuntTunnel,
 		p.ShuntUplink,

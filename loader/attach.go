@@ -31,6 +31,8 @@ const (
 	tcIngress point = "ingress"
 	tcEgress  point = "egress"
 	xdpInput  point = "xdp"
+	// nativeInput is XDP in the driver.
+	nativeInput point = "native"
 )
 
 // Attach puts this process's programs on a device, replacing an earlier agent's without a gap. It changes nothing if
@@ -85,7 +87,7 @@ func (f *FastPath) attachXDP(ifindex maps.Ifindex, program *ebpf.Program) error 
 // Detach takes the programs off a device, which need not exist any more.
 func (f *FastPath) Detach(ifindex maps.Ifindex) error {
 	var errs []error
-	for _, at := range []point{xdpInput, tcIngress, tcEgress} {
+	for _, at := range []point{nativeInput, xdpInput, tcIngress, tcEgress} {
 		errs = append(errs, unpinLink(linkPath(f.pinPath, ifindex, at)))
 	}
 	return errors.Join(append(errs, detachFilters(ifindex))...)

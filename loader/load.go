@@ -43,6 +43,8 @@ type FastPath struct {
 	node       bpf.ShuntNode
 	// noTCX records that the kernel has refused a tcx link, as those before 6.6 do.
 	noTCX bool
+	// native says that the uplink has native XDP.
+	native bool
 }
 
 // Load loads the programs and pins their maps. Maps that this build pinned earlier are reused as they are, so
@@ -91,7 +93,8 @@ func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, 
 		return nil, err
 	}
 	for name := range spec.Programs {
-		if !slices.Contains(hook.programs(), name) {
+		native := name == bpf.ShuntProgShuntNative && hook == TC && settings.UplinkXDP
+		if !native && !slices.Contains(hook.programs(), name) {
 			delete(spec.Programs, name)
 		}
 	}
@@ -174,7 +177,7 @@ func (f *FastPath) CheckPins() error {
 	return f.checkEveryPin()
 }
 
-// Tally returns what has come from the port or segment in a slot.
+// Tally returns what has come from the port in a slot.
 func (f *FastPath) Tally(slot maps.Slot) maps.Tally {
 	return readTally(f.collection.Maps[bpf.ShuntMapTallies], slot)
 }

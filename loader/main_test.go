@@ -23,6 +23,9 @@ const sealedVariable = "SHUNT_LOADER_TEST_SEALED"
 // TestMain runs the tests again in network and mount namespaces of their own.
 func TestMain(m *testing.M) {
 	if os.Getenv(sealedVariable) != "" {
+		if err := useMutantIfGiven(); err != nil {
+			panic(err)
+		}
 		os.Exit(m.Run())
 	}
 	child := exec.Command("/proc/self/exe", os.Args[1:]...)
@@ -59,6 +62,7 @@ func load(t testing.TB, settings model.FastPathSettings, hook Hook) *FastPath {
 	fastPath, err := Load(settings, hook)
 	must(t, err)
 	t.Cleanup(fastPath.Close)
+	t.Cleanup(func() { reportGuards(t, fastPath) })
 	return fastPath
 }
 

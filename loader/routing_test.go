@@ -25,8 +25,8 @@ type routerRig struct {
 	router  *model.Router
 }
 
-func newRouterRig(t *testing.T, hook Hook) routerRig {
-	r := newRig(t, hook)
+func newRouterRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) routerRig {
+	r := newRig(t, hook, adjust...)
 	leg := func(network *maps.Network, own endpoint, mtu int) model.RouterPort {
 		network.Ports = append(network.Ports, maps.Port{Port: &model.Port{MAC: own.mac}, Transit: true})
 		r.write(*network)

@@ -337,3 +337,13 @@ func TestVLANNetwork(t *testing.T) {
 	r.misses(r.nic, remoteUDP.reply(), "unknown_input")
 	r.establish(r.red1, remoteUDP, r.nic, tagged(remoteUDP, 101))
 }
+
+func TestAPacketMustFitItsInputToo(t *testing.T) {
+	r := newRig(t, TC)
+	r.red.Ports[0].Device.MTU = 1000
+	r.write(r.red)
+	r.establish(r.red1, localUDP, r.red2, localUDP)
+	fitting := localUDP.with(func(p *packet) { p.size = 1000 - 28 })
+	r.hits(r.red1, fitting, r.red2, fitting)
+	r.misses(r.red1, fitting.with(func(p *packet) { p.size++ }), "oversize")
+}

@@ -107,10 +107,11 @@ func (c *Config) FastPath() (model.FastPathSettings, error) {
 	maxFlows := r.option("fastpath", "max_flows")
 	lease := r.option("fastpath", "lease")
 	settings := model.FastPathSettings{
-		Enabled:  r.option("fastpath", "enabled").boolean(),
-		PinPath:  r.option("fastpath", "pin_path").path(),
-		Lease:    lease.seconds(minLease, maxLease),
-		MaxFlows: uint32(maxFlows.integer(minMaxFlows, maxMaxFlows)),
+		Enabled:   r.option("fastpath", "enabled").boolean(),
+		PinPath:   r.option("fastpath", "pin_path").path(),
+		Lease:     lease.seconds(minLease, maxLease),
+		MaxFlows:  uint32(maxFlows.integer(minMaxFlows, maxMaxFlows)),
+		UplinkXDP: r.option("fastpath", "uplink_xdp").boolean(),
 	}
 	if bits.OnesCount32(settings.MaxFlows) != 1 {
 		maxFlows.reject(maxFlows.text, "a power of two")

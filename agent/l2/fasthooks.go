@@ -29,6 +29,8 @@ type hooks struct {
 	policed set[maps.Ifindex]
 	// refused says why a device could not be given its hooks.
 	refused map[maps.Ifindex]string
+	// nativeXDP is what the log last said about the uplink's.
+	nativeXDP string
 	// swept says that no other devices have hooks.
 	swept      bool
 	killSwitch loader.KillSwitch
@@ -129,6 +131,8 @@ func (f *accelerator) updateHook(ctx context.Context, device maps.Ifindex) {
 	if wanted {
 		if err := h.programs.Attach(device, role); err != nil {
 			refusal = err.Error()
+		} else {
+			f.adjustNativeXDP(device, role)
 		}
 	}
 	if !wanted || refusal != "" {
@@ -148,6 +152,26 @@ func (f *accelerator) updateHook(ctx context.Context, device maps.Ifindex) {
 	if _, other := h.others[device]; other {
 		f.markAll()
 		f.showLimits()
+	}
+}
+
+// adjustNativeXDP cannot fail a device: TC carries whatever XDP does not.
+func (f *accelerator) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
+	h, state := &f.compiled.hooks, "on"
+	err := h.programs.AdjustNativeXDP(device, role)
+	if role != loader.UplinkRole || !h.programs.HasNativeXDP() {
+		if err != nil {
+			f.agent.log.Warn("cannot adjust native XDP to a device", "ifindex", device, "error", err)
+		}
+		return
+	}
+	if err != nil {
+		state = "off: " + err.Error()
+	}
+	if state != h.nativeXDP {
+		h.nativeXDP = state
+		f.agent.log.Info("native XDP on the uplink", "ifindex", device, "state", state)
+		h.checkAll()
 	}
 }
 

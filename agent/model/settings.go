@@ -122,6 +122,8 @@ type FastPathSettings struct {
 	Lease time.Duration
 	// MaxFlows is the size of the flow cache, a power of two.
 	MaxFlows uint32
+	// UplinkXDP allows native XDP on the uplink, where the kernel datapath is in use.
+	UplinkXDP bool
 }
 
 // Defaults of Shunt's own options.

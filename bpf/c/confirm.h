@@ -19,8 +19,6 @@ INLINE void copy_rewrite(struct plan *plan, const struct prediction *prediction,
 	plan->rewrites = true;
 	plan->hops = prediction->hops;
 	plan->dscp = sent->tuple.dscp;
-	if (prediction->hops)
-		plan->mtu = MIN(plan->mtu, prediction->router_mtu);
 	plan->rewrite.router = prediction->router;
 	plan->rewrite.transit_generation = prediction->transit_generation;
 	macs_copy(plan->rewrite.destination_mac, sent->destination_mac);
@@ -51,6 +49,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	note = note_read(node, &seen, now, &key, &prediction);
 	if (!note || !macs_as_predicted(node, &prediction, &key, sent, device))
 		return;
+	plan->mtu = MIN(plan->mtu, prediction.mtu);
 	if (prediction.hops || sent->tuple.dscp != key.tuple.dscp || !mac_equal(sent->source_mac, key.source_mac))
 		copy_rewrite(plan, &prediction, sent);
 

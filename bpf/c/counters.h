@@ -78,7 +78,7 @@ INLINE void count(enum outcome outcome)
 		words[outcome]++;
 }
 
-/* The packets that came from one port or segment, or were sent to one router. */
+/* The packets that came from one port, or were sent to one router. */
 struct tally {
 	__u64 hits;
 	__u64 misses;

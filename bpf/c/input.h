@@ -47,7 +47,8 @@ INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct p
 		counted->hits++;
 		counted->bytes += bytes;
 	}
-	tally(&tallies, &plan->input.slot, true);
+	if (may_be_port(&packet->key.input))
+		tally(&tallies, &plan->input.slot, true);
 	if (plan->hops)
 		tally(&router_tallies, &plan->rewrite.router.slot, true);
 	flow->packets++;

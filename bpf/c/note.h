@@ -20,8 +20,9 @@ struct prediction {
 	/* The output's generation must not be newer than this, or the packet met its old policy. */
 	__u32 newest_generation;
 	__u8 source_mac[6];
+	/* The least of the input's and a router's. The userspace datapath takes in no more than a device's MTU. */
+	__u16 mtu;
 	/* The rest is zero unless the packet crosses a router. */
-	__u16 router_mtu;
 	__u32 transit_generation;
 	struct ticket router;
 	__u8 hops;

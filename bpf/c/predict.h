@@ -8,7 +8,7 @@ enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_TFTP = 69, PORT_DHCP6_CLIENT =
 
 /* What is left to do for a packet that takes the slow path. */
 enum errand {
-	/* Only count it against its input. */
+	/* Only count it against its port. */
 	ERRAND_TALLY,
 	/* Also learn where its source MAC is. */
 	ERRAND_LEARN,
@@ -85,8 +85,8 @@ INLINE const struct router_port *enter_router(const struct mac_key *port, const 
 
 /* Gives an IPv4 packet the addresses and ports that the router would, and finds its route. */
 INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port,
-				       const struct ticket *router, const struct tuple *in, struct tuple *tuple, enum errand errand,
-				       const struct route **route)
+				       const struct ticket *router, const struct tuple *in, struct tuple *tuple,
+				       enum errand errand, const struct route **route)
 {
 	__u32 slot = router->slot;
 	bool to_floating_ip = translate(slot, NAT_DESTINATION, tuple->destination), masquerades = false;
@@ -127,7 +127,7 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	if (!state || !port)
 		return MISS_slow_destination;
 	slot = prediction->router.slot = port->slot;
-	prediction->router_mtu = port->mtu;
+	prediction->mtu = MIN(prediction->mtu, port->mtu);
 	if (bpf_ktime_get_coarse_ns() > state->alive_until)
 		return MISS_agent_silent;
 	if (tuple->protocol == IPPROTO_TCP && !port->tcp_allowed)
@@ -151,7 +151,7 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	expected->network = route->port.network;
 	mac_copy(prediction->source_mac, route->port.mac);
 	prediction->distributed = route->distributed;
-	prediction->router_mtu = MIN(prediction->router_mtu, route->mtu);
+	prediction->mtu = MIN(prediction->mtu, route->mtu);
 	exit = bpf_map_lookup_elem(&macs, &route->port);
 	return exit && exit->kind == OWNER_ROUTER ? HIT : MISS_slow_destination;
 }
@@ -199,9 +199,11 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	bool owned = true, from_dvr = false;
 	struct expected expected;
 	enum outcome outcome;
-	__u32 newest, slot;
+	__u32 newest, slot, mtu;
 	__u64 network;
 
+	if (errand == ERRAND_TALLY && !may_be_port(&key->input))
+		return HIT;
 	/* Read before any look-up, so that whatever the agent changes from here on makes the note too old. */
 	newest = generation_in(&generations, SLOT_NEWEST);
 	input = attachment_at(&key->input, &device);
@@ -209,7 +211,8 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 		return key->input.ifindex && key->input.segment ? MISS_vlan_tag : MISS_unknown_input;
 	network = input->network;
 	slot = input->slot;
-	if (errand != ERRAND_EXPLAIN)
+	mtu = input->mtu;
+	if (may_be_port(&key->input) && errand != ERRAND_EXPLAIN)
 		tally(&tallies, &slot, false);
 	if (errand == ERRAND_TALLY)
 		return HIT;
@@ -233,6 +236,7 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 		return MISS_agent_silent;
 	__builtin_memset(&prediction, 0, sizeof(prediction));
 	prediction.newest_generation = newest;
+	prediction.mtu = MIN(mtu, 0xffff);
 	prediction.input.slot = slot;
 	prediction.input.generation = generation_in(&generations, slot);
 	if (!prediction.input.generation || prediction.input.generation > newest)

@@ -90,6 +90,12 @@ struct place {
 	__u8 peer[16];
 } ALIGNED(8);
 
+/* A flat network's NIC looks the same. */
+INLINE bool may_be_port(const struct place *place)
+{
+	return place->ifindex && !place->segment;
+}
+
 /* What a place leads to. A network is named by a hash of its id: unlike a local VLAN, that is never reused. */
 struct attachment {
 	__u64 network;

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /*
- * The input hook of the userspace datapath. OVS reads its ports through packet sockets, which get their copy of a
+ * Entry points for XDP. The userspace datapath reads its ports through packet sockets, which get their copy of a
  * frame before TC runs, so only XDP can take a frame away from it.
  */
 #pragma once
@@ -118,4 +118,54 @@ int shunt_xdp(struct xdp_md *xdp)
 	if (step == STEP_REDIRECTED)
 		return XDP_REDIRECT;
 	return step == STEP_PASSED ? XDP_PASS : step == STEP_BROKEN ? XDP_ABORTED : miss_xdp(xdp, step);
+}
+
+/* The devices that a driver can hand a frame to. A redirect to any other would lose it. */
+struct {
+	__uint(type, BPF_MAP_TYPE_DEVMAP_HASH);
+	__uint(max_entries, 4096);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(__u32));
+} taps SEC(".maps");
+
+/* A sender on a virtual link may leave its checksum to the receiver, and says so only beside the frame. */
+INLINE bool checksum_unfinished(const struct frame *frame, const struct packet *packet)
+{
+	const struct tuple *tuple = &packet->key.tuple;
+	const struct udphdr *udp = frame->data + packet->front + ip_header_size(tuple->ipv6);
+	__u64 sum = bpf_htons(IPPROTO_UDP);
+
+	UNROLLED
+	for (int i = 0; i < 4; i++)
+		sum += (__u64)((const __u32 *)tuple->source)[i] + ((const __u32 *)tuple->destination)[i];
+	return (void *)(udp + 1) > frame->end || udp->check == csum_fold(sum + udp->len);
+}
+
+/*
+ * In the uplink's driver on the kernel datapath, a short cut for leased UDP flows from VXLAN to a tap. All else goes
+ * on to shunt_uplink: TCP gains more from GRO.
+ */
+SEC("xdp")
+int shunt_native(struct xdp_md *xdp)
+{
+	const struct node *node = this_node();
+	struct frame frame = frame_of_xdp(xdp);
+	struct packet packet = {};
+	struct flow *flow;
+	struct plan plan;
+
+	if (!switched_on() || parse_vxlan(&frame, node, &packet, NULL) || packet.outer_checksum ||
+	    parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), &packet) || !ecn_survives(&packet) ||
+	    packet.key.tuple.protocol != IPPROTO_UDP || checksum_unfinished(&frame, &packet))
+		return XDP_PASS;
+	if (look_up(node, &packet, &flow, &plan)) {
+		if (flow)
+			flow->in_stack = true;
+		return XDP_PASS;
+	}
+	if (flow->in_stack || !bpf_map_lookup_elem(&taps, &plan.ifindex) ||
+	    bpf_xdp_adjust_head(xdp, packet.front - front_of(&plan, true)))
+		return XDP_PASS;
+	count_hit(flow, &plan, &packet);
+	return send_xdp(xdp, &plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
 }
