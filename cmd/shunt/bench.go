@@ -18,8 +18,9 @@ func benchCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 			&cli.StringSliceFlag{Name: "only", Usage: "run only the workloads `NAME,...`"},
+			&cli.IntFlag{Name: "half", DefaultText: "both", Usage: "run only half `N` of the workloads, 1 or 2"},
 			&cli.StringFlag{Name: "plot", TakesFile: true, Usage: "also draw the results as a chart in `FILE.svg`"},
-			&cli.StringFlag{Name: "from", TakesFile: true, Usage: "measure nothing, and show the report that --json saved in `FILE`"},
+			&cli.StringSliceFlag{Name: "from", TakesFile: true, Usage: "measure nothing, and show the reports that --json saved in `FILE,...` as one"},
 		},
 		Action: func(c *cli.Context) error {
 			report, err := benchReport(c)
@@ -42,13 +43,13 @@ func benchCommand() *cli.Command {
 
 func benchReport(c *cli.Context) (*bench.Report, error) {
 	if c.IsSet("from") {
-		return bench.ReadReport(c.String("from"), c.StringSlice("only"))
+		return bench.ReadReport(c.StringSlice("from"), c.StringSlice("only"))
 	}
 	binary, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	options := bench.Options{Binary: binary, Only: c.StringSlice("only"), Unit: bench.Nanoseconds, Progress: c.App.ErrWriter}
+	options := bench.Options{Binary: binary, Only: c.StringSlice("only"), Half: c.Int("half"), Unit: bench.Nanoseconds, Progress: c.App.ErrWriter}
 	// scripts/guest sets this where it makes the clock count instructions.
 	if os.Getenv("ICOUNT") != "" {
 		options.Unit = bench.Instructions

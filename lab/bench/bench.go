@@ -23,6 +23,8 @@ type Options struct {
 	Binary string
 	// Only names the workloads to run. If it is empty, all run.
 	Only []string
+	// Half, if it is 1 or 2, leaves out the other half of the workloads. The halves share no cluster.
+	Half int
 	Unit Unit
 	// Progress gets a line for each measurement, and the end of the daemons' logs if one fails.
 	Progress io.Writer
@@ -33,6 +35,13 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 	chosen, err := choose(options.Only)
 	if err != nil {
 		return nil, err
+	}
+	if options.Half < 0 || options.Half > 2 {
+		return nil, fmt.Errorf("there is no half %d; choose 1 or 2", options.Half)
+	}
+	chosen = slices.DeleteFunc(chosen, func(w workload) bool { return options.Half != 0 && w.site.half() != options.Half })
+	if len(chosen) == 0 {
+		return nil, fmt.Errorf("none of the chosen workloads is in half %d", options.Half)
 	}
 	var system unix.Utsname
 	if err := unix.Uname(&system); err != nil {
@@ -115,6 +124,8 @@ func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, erro
 	switch {
 	case got.hits+got.misses < got.operations:
 		complaint = "the fast path did not see every packet"
+	case w.site.direct && m.cluster.Datapath == model.KernelDatapath && w.native != (got.queued < got.operations/10):
+		complaint = fmt.Sprintf("%d packets came by TC", got.queued)
 	case w.unconfirmed && got.hits > 0:
 		complaint = "the fast path was hit"
 	case w.unconfirmed || w.flows >= model.DefaultMaxFlows:

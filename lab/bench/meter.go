@@ -58,10 +58,12 @@ type counters struct {
 	upcalls uint64
 	// strays are frames that were delivered to VMs outside the workload.
 	strays uint64
+	// queued are frames that passed the qdisc of the server's tap, which those from native XDP do not.
+	queued uint64
 }
 
 func (c counters) since(old counters) counters {
-	return counters{c.hits - old.hits, c.misses - old.misses, c.upcalls - old.upcalls, c.strays - old.strays}
+	return counters{c.hits - old.hits, c.misses - old.misses, c.upcalls - old.upcalls, c.strays - old.strays, c.queued - old.queued}
 }
 
 func (m *meter) measure(ctx context.Context, w workload) (got measurement, err error) {
@@ -156,6 +158,11 @@ func (m *meter) count(ctx context.Context, w workload) (c counters, err error) {
 			return c, err
 		}
 		c.upcalls += missed
+	}
+	if w.site.direct {
+		if c.queued, err = queuedAt(w.route(m.cluster).server); err != nil {
+			return c, err
+		}
 	}
 	for _, port := range m.cluster.Topology.Ports {
 		if port.Name == w.client || port.Name == w.server {

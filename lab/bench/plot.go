@@ -10,13 +10,41 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"text/template"
 
 	"shunt/lab"
 )
 
-// ReadReport reads a report that was saved as JSON. If only names workloads, it keeps just those.
-func ReadReport(path string, only []string) (*Report, error) {
+// ReadReport joins reports that were saved as JSON. If only names workloads, it keeps just those.
+func ReadReport(paths, only []string) (*Report, error) {
+	var report *Report
+	for _, path := range paths {
+		part, err := readPart(path)
+		switch {
+		case err != nil:
+			return nil, err
+		case report == nil:
+			report = part
+		case part.Kernel != report.Kernel || part.Datapath != report.Datapath || part.Unit != report.Unit:
+			return nil, fmt.Errorf("%s differs from %s in its kernel, datapath or unit", path, paths[0])
+		default:
+			report.Results = append(report.Results, part.Results...)
+		}
+	}
+	if report == nil {
+		return nil, errors.New("no report is named")
+	}
+	for _, name := range only {
+		if !slices.ContainsFunc(report.Results, func(r Result) bool { return r.Name == name }) {
+			return nil, fmt.Errorf("%s has no workload %q", strings.Join(paths, " with "), name)
+		}
+	}
+	report.Results = slices.DeleteFunc(report.Results, func(r Result) bool { return len(only) > 0 && !slices.Contains(only, r.Name) })
+	return report, nil
+}
+
+func readPart(path string) (*Report, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err
@@ -28,12 +56,6 @@ func ReadReport(path string, only []string) (*Report, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s is not a report of shunt bench --json: %w", path, err)
 	}
-	for _, name := range only {
-		if !slices.ContainsFunc(report.Results, func(r Result) bool { return r.Name == name }) {
-			return nil, fmt.Errorf("%s has no workload %q", path, name)
-		}
-	}
-	report.Results = slices.DeleteFunc(report.Results, func(r Result) bool { return len(only) > 0 && !slices.Contains(only, r.Name) })
 	return report, nil
 }
 
@@ -82,6 +104,8 @@ var captions = map[string]string{
 	"miss-udp":      "UDP that never hits, VXLAN",
 	"vxlan-udp-4k":  "UDP in 4,096 flows, VXLAN",
 	"vxlan-udp-64k": "UDP in 65,536 flows, VXLAN",
+	"xdp-udp":       "UDP into a tap, native XDP",
+	"tc-udp":        "UDP into a tap, TC",
 }
 
 type chart struct {

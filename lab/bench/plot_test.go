@@ -15,7 +15,7 @@ func readText(t *testing.T, text string, only ...string) (*Report, error) {
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	return ReadReport(path, only)
+	return ReadReport([]string{path}, only)
 }
 
 func TestPlotDrawsASavedReportToScale(t *testing.T) {
@@ -82,6 +82,23 @@ func TestReadReportKeepsTheChosenWorkloads(t *testing.T) {
 	}
 	if _, err := readText(t, text, "b", "c"); err == nil || !strings.Contains(err.Error(), `no workload "c"`) {
 		t.Errorf("got %v, want an error that names c", err)
+	}
+}
+
+func TestReadReportJoinsOnlyLikeReports(t *testing.T) {
+	save := func(unit, workload string) string {
+		path := filepath.Join(t.TempDir(), "half.json")
+		text := `{"unit": "` + unit + `", "results": [{"name": "` + workload + `", "wire": 1, "ovs": 3, "shunt": 2}]}`
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		return path
+	}
+	if report, err := ReadReport([]string{save("ns", "a"), save("ns", "b")}, nil); err != nil || len(report.Results) != 2 || report.Results[1].Name != "b" {
+		t.Errorf("got %+v, %v; want a and b", report, err)
+	}
+	if _, err := ReadReport([]string{save("ns", "a"), save("instructions", "b")}, nil); err == nil || !strings.Contains(err.Error(), "differs") {
+		t.Errorf("got %v, want a refusal to mix units", err)
 	}
 }
 

@@ -3,6 +3,7 @@ package bench
 import (
 	"context"
 	"embed"
+	"errors"
 	"strings"
 
 	"shunt/agent/model"
@@ -18,22 +19,34 @@ type site struct {
 	// name is that of its topology file.
 	name    string
 	options lab.Options
+	// direct has the uplinks receive frames as a NIC does, where the kernel datapath is in use.
+	direct bool
 }
 
 var (
 	basic       = &site{name: "basic"}
 	ipv6        = &site{name: "ipv6"}
-	distributed = &site{"distributed", lab.Options{
+	distributed = &site{name: "distributed", options: lab.Options{
 		Config:     "[agent]\nenable_distributed_routing = true",
 		NodeConfig: map[string]string{"node1": "[DEFAULT]\nagent_mode = dvr_snat", "node2": "[DEFAULT]\nagent_mode = dvr"},
 	}}
-	hybrid = &site{"hybrid", lab.Options{Firewall: model.HybridFirewall}}
+	// Only one node has native XDP, so the two directions compare it with TC.
+	direct = &site{name: "direct", direct: true, options: lab.Options{NodeConfig: map[string]string{"node1": "[fastpath]\nuplink_xdp = false"}}}
+	hybrid = &site{name: "hybrid", options: lab.Options{Firewall: model.HybridFirewall}}
 	// More ports on the hybrid site would lengthen the iptables chains that its own workload passes.
-	hybridTaps = &site{"hybrid-taps", hybrid.options}
+	hybridTaps = &site{name: "hybrid-taps", options: hybrid.options}
 )
 
 // The hybrid sites come last: they load br_netfilter, which would weigh on the others' cabling.
-var sites = []*site{basic, ipv6, distributed, hybrid, hybridTaps}
+var sites = []*site{basic, ipv6, distributed, direct, hybrid, hybridTaps}
+
+// half is 1 for the basic site, which takes about as long as all others together, and 2 for those.
+func (s *site) half() int {
+	if s == basic {
+		return 1
+	}
+	return 2
+}
 
 func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
 	text, err := topologies.ReadFile("sites/" + s.name + ".yaml")
@@ -48,7 +61,7 @@ func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Clus
 	options.Binary, options.Accelerate, options.L2Population, options.NICs = binary, true, true, map[string]lab.NIC{}
 	for _, port := range file.Ports {
 		// The userspace datapath cannot carry TSO, which is what the taps are for.
-		if strings.HasPrefix(port.Name, "tcp-") && l.Datapath == model.KernelDatapath {
+		if (s.direct || strings.HasPrefix(port.Name, "tcp-")) && l.Datapath == model.KernelDatapath {
 			options.NICs[port.Name] = lab.PolledTap
 		}
 	}
@@ -57,6 +70,11 @@ func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Clus
 	cluster, err := l.Deploy(ctx, file, options)
 	if err != nil {
 		return nil, err
+	}
+	if s.direct && l.Datapath == model.KernelDatapath {
+		if err := errors.Join(l.JoinUplinks(cluster.Members[0].Node, cluster.Members[1].Node), awaitNativeXDP(ctx, cluster.Members[1])); err != nil {
+			return nil, err
+		}
 	}
 	return cluster, cluster.AwaitFastPath(ctx, true)
 }

@@ -30,7 +30,8 @@ func (w *wire) lay(r route) error {
 		}
 	} else if err := errors.Join(
 		w.join(r.client.node, r.client.device, r.nic),
-		w.join(r.server.node, r.server.device, r.nic),
+		w.redirect(r.server.node, r.server.device, r.nic, false),
+		w.redirect(r.server.node, r.nic, r.server.device, r.native),
 	); err != nil {
 		return err
 	}
@@ -51,11 +52,11 @@ func (w *wire) remove() (err error) {
 }
 
 func (w *wire) join(node *lab.Node, a, b string) error {
-	return errors.Join(w.redirect(node, a, b), w.redirect(node, b, a))
+	return errors.Join(w.redirect(node, a, b, false), w.redirect(node, b, a, false))
 }
 
 // redirect uses the hook that the fast path uses on the node's datapath.
-func (w *wire) redirect(node *lab.Node, from, to string) error {
+func (w *wire) redirect(node *lab.Node, from, to string, native bool) error {
 	input, err := node.Link(from)
 	if err != nil {
 		return err
@@ -65,7 +66,7 @@ func (w *wire) redirect(node *lab.Node, from, to string) error {
 		return err
 	}
 	kind, attach := ebpf.SchedCLS, w.attachTC
-	if node.Datapath == model.UserspaceDatapath {
+	if node.Datapath == model.UserspaceDatapath || native {
 		kind, attach = ebpf.XDP, w.attachXDP
 	}
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "wire", Type: kind, Instructions: asm.Instructions{
@@ -99,8 +100,12 @@ func (w *wire) attachTC(node *lab.Node, ifindex int, program *ebpf.Program) erro
 }
 
 func (w *wire) attachXDP(node *lab.Node, ifindex int, program *ebpf.Program) error {
+	mode := link.XDPDriverMode
+	if node.Datapath == model.UserspaceDatapath {
+		mode = link.XDPGenericMode
+	}
 	return node.Do(func() error {
-		attached, err := link.AttachXDP(link.XDPOptions{Program: program, Interface: ifindex, Flags: link.XDPGenericMode})
+		attached, err := link.AttachXDP(link.XDPOptions{Program: program, Interface: ifindex, Flags: mode})
 		if err == nil {
 			w.undo = append(w.undo, attached.Close)
 		}

@@ -24,6 +24,8 @@ type workload struct {
 	flows int
 	// unconfirmed has OVS do something to the packets that the fast path does not predict.
 	unconfirmed bool
+	// native says that the server's node has native XDP on its uplink.
+	native bool
 }
 
 var workloads = []workload{
@@ -45,6 +47,8 @@ var workloads = []workload{
 	{name: "vxlan6-udp", site: ipv6, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
 	{name: "dvr-udp", site: distributed, pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
 	{name: "dvr-fip-udp", site: distributed, pattern: load.Datagrams, client: outside, server: "udp-routed"},
+	{name: "xdp-udp", site: direct, pattern: load.Datagrams, client: "behind-tc", server: "behind-xdp", native: true},
+	{name: "tc-udp", site: direct, pattern: load.Datagrams, client: "behind-xdp", server: "behind-tc"},
 	{name: "hybrid-udp", site: hybrid, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
 	{name: "hybrid-rr", site: hybridTaps, pattern: load.Requests, client: "tcp-local", server: "tcp-remote"},
 }
@@ -85,10 +89,11 @@ type route struct {
 	// nic joins the two ends' nodes, if they differ.
 	nic    string
 	polled []*lab.VM
+	native bool
 }
 
 func (w workload) route(c *lab.Cluster) route {
-	r := route{nic: lab.UnderlayNIC}
+	r := route{nic: lab.UnderlayNIC, native: w.native && c.Datapath == model.KernelDatapath}
 	locate := func(port string) end {
 		vm := c.VM(port)
 		if vm.NIC == lab.PolledTap {
