@@ -107,7 +107,7 @@ func (c outageCloud) fastFlow(from *lab.Namespace, to netip.Addr) flow {
 	return f
 }
 
-var flowCookie = regexp.MustCompile(`^ *(cookie=\w+, )?`)
+var leadingCookie = regexp.MustCompile(`^ *(cookie=\w+, )?`)
 
 // writtenFlows returns the flows of bridges without their cookies, leaving out the learned ones.
 func (s site) writtenFlows(n *node, bridges ...string) (all []string) {
@@ -115,7 +115,7 @@ func (s site) writtenFlows(n *node, bridges ...string) (all []string) {
 	for _, bridge := range bridges {
 		for line := range strings.Lines(must(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "dump-flows", bridge))(s)) {
 			if !strings.Contains(line, " hard_timeout=") {
-				all = append(all, bridge+" "+flowCookie.ReplaceAllString(line, ""))
+				all = append(all, bridge+" "+leadingCookie.ReplaceAllString(line, ""))
 			}
 		}
 	}
