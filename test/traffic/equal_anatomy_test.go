@@ -188,7 +188,7 @@ func (a anatomy) withoutFreedoms() anatomy {
 }
 
 // tunnelWithoutFreedoms is withoutFreedoms for a VXLAN packet. A wrong outer checksum or length stays wrong.
-func (a anatomy) tunnelWithoutFreedoms(datapath model.Datapath) anatomy {
+func (a anatomy) tunnelWithoutFreedoms(anyPort bool) anatomy {
 	headerRight, transportRight := a.keeps(anatomy.sumHeader), a.keeps(anatomy.sumTransport)
 	inner, _ := a.inner()
 	kept := inner.withoutFreedoms().frame
@@ -196,8 +196,8 @@ func (a anatomy) tunnelWithoutFreedoms(datapath model.Datapath) anatomy {
 	a.frame = append(bytes.Clone(a.frame[:len(a.frame)-len(inner.frame)]), kept...)
 	addToWord(a.lengthField(), -padding)
 	addToWord(a.transport()[4:], -padding)
-	if inner.ipv6 && datapath == model.KernelDatapath {
-		clear(a.transport()[:2]) // The kernel hashes the flow label, which here is new in every packet.
+	if anyPort {
+		clear(a.transport()[:2])
 	}
 	if !a.ipv6 && headerRight {
 		a.setNumber(0)

@@ -449,11 +449,24 @@ func (e echo) String() string {
 	return text.String()
 }
 
-func (d *duel) describe(seen sighting) string {
-	if seen.at == d.underlay {
-		return fmt.Sprintf("%s: %x", seen.at.name, seen.tunnelWithoutFreedoms(d.Datapath).frame)
+func (d *duel) describe(o oddity, seen sighting) string {
+	if seen.at != d.underlay {
+		return fmt.Sprintf("%s: %x", seen.at.name, seen.withoutFreedoms().frame)
 	}
-	return fmt.Sprintf("%s: %x", seen.at.name, seen.withoutFreedoms().frame)
+	// The kernel takes the outer port from a hash. That covers the flow label, which here is new in every packet,
+	// and an odd packet may bring it along from another node, since the lab's nodes share a kernel.
+	anyPort := d.Datapath == model.KernelDatapath && (seen.tenants().ipv6 || !o.fit)
+	return fmt.Sprintf("%s: %x", seen.at.name, seen.tunnelWithoutFreedoms(anyPort).frame)
+}
+
+// isTunnelsComplaint knows the ICMP errors that the kernel's VXLAN device returns, in the receiver's name, for some
+// of the packets that are too big for it.
+func isTunnelsComplaint(way *direction, seen sighting) bool {
+	if !seen.isICMP() {
+		return false
+	}
+	from, _ := seen.ends()
+	return seen.at == way.from && from.ip == way.destination.ip
 }
 
 // echoOf collects what has been seen of an oddity.
@@ -465,16 +478,16 @@ func (d *duel) echoOf(way *direction, o oddity) echo {
 	sound, bad := echo{}, map[string]string{}
 	for _, seen := range d.watch.take(o.number) {
 		switch {
-		case d.isFloodedCopy(way, seen):
+		case d.isFloodedCopy(way, seen), isTunnelsComplaint(way, seen):
 		case o.badChecksum && !seen.tenants().keeps(anatomy.sumTransport):
 			mended := sighting{seen.at, seen.clone()}
 			mended.tenants().sumTransport()
 			if seen.at == d.underlay && word(seen.checksumField()) != 0 && seen.keeps(anatomy.sumTransport) {
 				mended.sumTransport()
 			}
-			bad[d.describe(seen)] = d.describe(mended)
+			bad[d.describe(o, seen)] = d.describe(o, mended)
 		default:
-			sound[d.describe(seen)]++
+			sound[d.describe(o, seen)]++
 		}
 	}
 	for frame, mended := range bad {

@@ -1,4 +1,4 @@
-//go:build e2e && (!guest || soak)
+//go:build e2e
 
 package traffic_test
 

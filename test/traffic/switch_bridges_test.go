@@ -21,7 +21,7 @@ import (
 func TestSwitchBridges(t *testing.T) {
 	for _, l2Population := range []bool{false, true} {
 		t.Run(fmt.Sprint("l2population=", l2Population), func(t *testing.T) {
-			s := newSwitchLab(t, lab.Options{L2Population: l2Population})
+			s := newSwitchLab(t, lab.Options{Accelerate: true, L2Population: l2Population})
 			s.step("known unicast is not flooded", (*switchLab).knownUnicast)
 			if l2Population {
 				s.step("ARP responder", (*switchLab).arpResponder)

@@ -65,7 +65,11 @@ func newSwitchLab(t *testing.T, options lab.Options) *switchLab {
 	cluster := labtest.Deploy(t, switchTopology, options)
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
 	t.Cleanup(cancel)
-	return &switchLab{cluster, t, ctx, cluster.Member("node1")}
+	s := &switchLab{cluster, t, ctx, cluster.Member("node1")}
+	if options.Accelerate {
+		s.must(s.AwaitFastPath(ctx, true))
+	}
+	return s
 }
 
 // step runs a part of a test. The parts share the cluster, so a failure ends them all.

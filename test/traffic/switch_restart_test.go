@@ -19,7 +19,7 @@ import (
 )
 
 func TestSwitchRestarts(t *testing.T) {
-	s := newSwitchLab(t, lab.Options{L2Population: true})
+	s := newSwitchLab(t, lab.Options{Accelerate: true, L2Population: true})
 	s.step("the agent keeps its VLANs and loses no packet", (*switchLab).agentRestart)
 	s.step("ovs-vswitchd", (*switchLab).vswitchdRestart)
 	s.step("ovsdb-server", (*switchLab).ovsdbRestart)
