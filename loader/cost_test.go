@@ -56,7 +56,7 @@ func passages(t testing.TB, maxFlows uint32) (*rig, []passage) {
 			name: "native/vxlan", entry: r.door(bpf.ShuntProgShuntNative, r.uplink), idle: idleXDP, predictor: tunnel,
 			in: inbound.through(fromPeer), output: r.red1, out: inbound,
 		},
-		{name: "tunnel/vxlan", entry: tunnel, idle: r.behindTunnel(idleTC.program), in: inbound, output: r.red1, out: inbound},
+		{name: "tunnel/vxlan", entry: tunnel, idle: r.behindTunnel(idleTC.program, fromPeer), in: inbound, output: r.red1, out: inbound},
 		{name: "xdp/vxlan", entry: userspace, idle: idleXDP, in: remoteUDP, output: r.uplink, out: remoteUDP.through(toPeer)},
 		{name: "confirm/unnoted", entry: r.door(bpf.ShuntProgShuntConfirm, r.red2), idle: idleTC, in: packet{from: open, to: vm2}},
 	}

@@ -43,10 +43,12 @@ func TestWhatAnotherNodeRoutedGetsTheRoutersMACBack(t *testing.T) {
 	forEachHook(t, func(t *testing.T, hook Hook) {
 		r := newDistributedRig(t, hook)
 		r.leaseInbound(in.through(fromPeer), r.red1, out)
+		r.leaseInbound(in.through(tunnel{from: peer, to: here, vni: blueVNI}), r.blue1, in) // No router is distributed on blue.
 	})
 
 	// A guest that claims such a MAC cannot wait for that packet to confirm its own.
 	r := newDistributedRig(t, XDP)
+	r.misses(r.uplink, packet{from: in.from, to: remote}.through(fromPeer), "slow_destination")
 	r.misses(r.redOpen, in, "unconfirmed")
 	r.sent(r.red1, out)
 	if r.counters().Leases != 0 {
@@ -64,6 +66,8 @@ func TestDistributedFloatingIPsCrossTwoNamespaces(t *testing.T) {
 		r.establish(r.red1, out, r.nic, twoHops(out, endpoint{external.mac, floating1}, far))
 		r.misses(r.nic, in.with(func(p *packet) { p.ttl = 2 }), "ttl")
 		r.misses(r.nic, packet{from: far, to: endpoint{external.mac, floating2}}, "slow_destination")
+		// This address begins with the bytes of the floating IP.
+		r.misses(r.nic, packet{from: far.v6(), to: at(23, "cb00:7115::")}, "slow_destination")
 
 		must(t, r.routers.Suspend(r.router.ID))
 		r.misses(r.nic, in, "suspended")

@@ -3,6 +3,7 @@ package loader
 import (
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"slices"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"shunt/agent/model"
+	"shunt/bpf"
 	"shunt/maps"
 )
 
@@ -78,9 +80,12 @@ func TestExplainAgreesWithPacketsAndChangesNothing(t *testing.T) {
 	red1, red2 := maps.Place{Ifindex: r.red1}, maps.Place{Ifindex: r.red2}
 	check := func(probe maps.Probe, want maps.Explanation) {
 		t.Helper()
-		before := r.counters()
+		before, tally, entries := r.counters(), r.fastPath.Tally(r.slots[r.red1]), r.keyCount(bpf.ShuntMapResets)
 		got, err := inspector.Explain(probe)
 		must(t, err)
+		if tally != r.fastPath.Tally(r.slots[r.red1]) || entries != r.keyCount(bpf.ShuntMapResets) {
+			t.Fatal("the probe was tallied, or recorded as a reset")
+		}
 		if got != want || !cmp.Equal(before, r.counters()) {
 			t.Fatalf("got %+v, want %+v; counters went from %v to %v", got, want, before, r.counters())
 		}
@@ -94,12 +99,23 @@ func TestExplainAgreesWithPacketsAndChangesNothing(t *testing.T) {
 	check(probeOf(red1, packet{from: at(1, "fd00::1"), to: at(2, "fd00::2")}, red2), maps.Explanation{})
 	check(probeOf(red1, packet{from: at(1, "fd00::2"), to: at(2, "fd00::1")}, red2), maps.Explanation{Miss: "foreign_source"})
 
+	r.eachFlow(func(flow *bpf.ShuntFlow) { flow.RenewalMargin = math.MaxUint32 })
+	check(probeOf(red1, localUDP, red2), maps.Explanation{Leased: true})
+	for protocol, miss := range map[model.Protocol]string{model.TCP: "", model.ICMP: "protocol"} {
+		probe := probeOf(red1, localUDP, red2)
+		probe.Protocol = protocol
+		check(probe, maps.Explanation{Miss: miss})
+	}
+	check(probeOf(red1, localUDP.with(func(p *packet) { p.to.mac[0] |= 1 }), red2), maps.Explanation{Miss: "multicast"})
+
 	stranger := packet{from: at(99, "10.0.0.99"), to: vm1}
 	check(probeOf(maps.Place{Segment: redVNI, Peer: peer.ip}, stranger, red1), maps.Explanation{})
 	r.misses(r.red1, stranger.reply(), "unknown_destination")
 
 	must(t, r.sw.Suspend(r.slots[r.red2]))
 	check(probeOf(red1, localUDP, red2), maps.Explanation{Miss: "suspended"})
+	must(t, SetMode(r.settings.PinPath, Off))
+	check(probeOf(red1, localUDP, red2), maps.Explanation{Miss: "switched_off"})
 }
 
 func TestARollOutStaysOffUntilTheAgentHasFollowed(t *testing.T) {
@@ -127,4 +143,10 @@ func TestARollOutStaysOffUntilTheAgentHasFollowed(t *testing.T) {
 	if state.Mode != On || !state.OnlyChosen || !cmp.Equal(switches, map[model.PortID]bool{"vm1": true, "vm2": true}) {
 		t.Fatalf("got %+v and %v", state, switches)
 	}
+}
+
+func (r *rig) keyCount(name string) int {
+	keys, err := keysOf(r.fastPath.collection.Maps[name])
+	must(r.t, err)
+	return len(keys)
 }

@@ -98,6 +98,13 @@ func TestAPacketThatMetTheOldPolicyEarnsNothing(t *testing.T) {
 	r.establish(r.red1, localUDP, r.red2, localUDP)
 }
 
+// A program reads the newest generation first, and may then find that the agent has gone on meanwhile.
+func TestAGenerationThatIsNewerThanThePacketEarnsNothing(t *testing.T) {
+	r := newRig(t, TC)
+	must(t, r.fastPath.collection.Maps[bpf.ShuntMapGenerations].Put(bpf.ShuntSlotSLOT_NEWEST, uint32(0)))
+	r.misses(r.red1, localUDP, "suspended")
+}
+
 func TestATornEntryIsAMiss(t *testing.T) {
 	r := newRig(t, TC)
 	r.establish(r.red1, localUDP, r.red2, localUDP)
@@ -189,13 +196,16 @@ func TestTheKillSwitchActsAtOnce(t *testing.T) {
 		r.establish(r.red1, localUDP, r.red2, localUDP)
 		r.leaseInbound(inbound.through(fromPeer), r.red1, inbound)
 
+		r.misses(r.red1, localTCP, "unconfirmed")
 		must(t, SetMode(r.settings.PinPath, Off))
+		r.sent(r.red2, localTCP)
 		r.misses(r.red1, localUDP, "switched_off")
 		if r.receive(r.uplink, inbound.through(fromPeer).bytes()) != nil {
 			t.Fatal("the uplink still forwards")
 		}
 		must(t, SetMode(r.settings.PinPath, On))
 		r.hits(r.red1, localUDP, r.red2, localUDP)
+		r.misses(r.red1, localTCP, "unconfirmed")
 	})
 }
 

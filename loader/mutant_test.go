@@ -24,9 +24,9 @@ func useMutantIfGiven() (err error) {
 
 // reportGuards prints which guards have had an effect, if the programs were built to record that.
 func reportGuards(t testing.TB, fastPath *FastPath) {
-	if record := fastPath.collection.Maps["guards_met"]; record != nil {
-		met, err := record.LookupBytes(only)
-		must(t, err)
+	if record := fastPath.collection.Variables["guards_met"]; record != nil {
+		met := make([]byte, record.Size())
+		must(t, record.Get(met))
 		fmt.Printf("guards met: %s %x\n", t.Name(), met)
 	}
 }
@@ -34,6 +34,7 @@ func reportGuards(t testing.TB, fastPath *FastPath) {
 func TestTheVerifierAcceptsEveryProgram(t *testing.T) {
 	settings := newSettings(t)
 	must(t, Probe(settings, XDP))
+	withUplinkXDP(&settings)
 	load(t, settings, TC)
 	inspector, err := Inspect(settings.PinPath)
 	must(t, err)

@@ -68,6 +68,10 @@ func TestRoutingBetweenSubnets(t *testing.T) {
 		r.misses(r.red1, eastWest.with(func(p *packet) { p.ttl, p.port = 1, 5002 }), "ttl")
 		r.misses(r.red1, eastWest.with(func(p *packet) { p.size = 1400 - 28 + 1 }), "oversize")
 
+		// A port without security may have the MAC that the router sends from.
+		twin := eastWest.with(func(p *packet) { p.from.mac = blueGateway.mac })
+		r.establish(r.redOpen, twin.next().next(), r.blue2, eastWestOut.next().next())
+
 		in := packet{from: remote, to: endpoint{redGateway.mac, blueRemote.ip}}
 		out := hop(in, endpoint{blueGateway.mac, remote.ip}, blueRemote)
 		r.leaseInbound(in.through(fromPeer), r.uplink, out.through(tunnel{from: here, to: peer, vni: blueVNI}))

@@ -139,6 +139,7 @@ func TestTheSlowPathKeeps(t *testing.T) {
 		for _, c := range cases {
 			r.frameMisses(r.red1, c.frame, c.reason)
 		}
+		r.hits(r.red1, localTCP, r.red2, localTCP)      // A FIN ends no lease: the other side may still send.
 		for _, size := range []int{1, tenantMTU - 28} { // padded to Ethernet's minimum, and the largest
 			p := localUDP.with(func(p *packet) { p.size = size })
 			r.hits(r.red1, p, r.red2, p)
@@ -330,12 +331,12 @@ func TestVLANNetwork(t *testing.T) {
 	r := newRig(t, XDP)
 	r.red.Segment, r.red.Exit, r.red.Remotes = model.Segment{Type: model.NetworkVLAN, ID: 101}, r.attachment(r.nic, 1500), nil
 	r.write(r.red)
-	tagged := func(p packet, vlan uint16) packet { return p.with(func(p *packet) { p.vlan = vlan }) }
+	onVLAN := func(p packet, vlan uint16) packet { return p.with(func(p *packet) { p.vlan = vlan }) }
 
-	r.establish(r.nic, tagged(remoteUDP.reply(), 101), r.red1, remoteUDP.reply())
-	r.misses(r.nic, tagged(remoteUDP.reply(), 102), "vlan_tag")
+	r.establish(r.nic, onVLAN(remoteUDP.reply(), 101), r.red1, remoteUDP.reply())
+	r.misses(r.nic, onVLAN(remoteUDP.reply(), 102), "vlan_tag")
 	r.misses(r.nic, remoteUDP.reply(), "unknown_input")
-	r.establish(r.red1, remoteUDP, r.nic, tagged(remoteUDP, 101))
+	r.establish(r.red1, remoteUDP, r.nic, onVLAN(remoteUDP, 101))
 }
 
 func TestAPacketMustFitItsInputToo(t *testing.T) {

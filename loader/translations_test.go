@@ -153,6 +153,15 @@ func TestAPortThatIsForwardedToFTPStaysSlow(t *testing.T) {
 	r.misses(r.nic, in, "untranslated")
 	r.answer(in, packet{from: viaRed, fromPort: 50000, to: vm2, port: 21}, time.Minute)
 	r.misses(r.nic, in, "service_port")
+
+	r.ask()
+	r.answer(masqueraded, masqueradedOut.with(func(p *packet) { p.fromPort = 21 }), time.Minute)
+	r.misses(r.red2, masqueraded, "service_port")
+}
+
+func TestAHairpinWithoutAFloatingSourceIsMasqueraded(t *testing.T) {
+	r := newSNATRig(t, TC)
+	r.misses(r.red2, packet{from: vm2, to: endpoint{redGateway.mac, floating1}}, "untranslated")
 }
 
 func TestARateLimitKeepsSNATAndPortForwardingSlow(t *testing.T) {

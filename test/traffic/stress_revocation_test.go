@@ -5,6 +5,7 @@ package traffic_test
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 	"testing"
@@ -178,6 +179,16 @@ func (r *routerLab) floatingLanes() (lanes []*lane) {
 			server: r.cloud.dial("udp", inside, endpoint{addr: outside}),
 			nodes:  uint64(i + 1),
 		})...)
+	}
+	// Under emulation, a torrent would leave the router no time to find its neighbours.
+	for _, l := range lanes {
+		r.await(func() error {
+			offer(l.from, make([]byte, 8))
+			if l.drain(); l.arrived.Load() == 0 {
+				return fmt.Errorf("%s: nothing arrives", l.name)
+			}
+			return nil
+		})
 	}
 	return lanes
 }

@@ -3,6 +3,7 @@ package loader
 import (
 	"encoding/binary"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 	"unsafe"
@@ -69,33 +70,44 @@ func assemble(t testing.TB, kind ebpf.ProgramType, instructions ...asm.Instructi
 	return program
 }
 
-// behindTunnel returns a door that does the part of the VXLAN device: it says that a frame came from the peer on red,
-// and goes on to the program.
-func (r *rig) behindTunnel(program *ebpf.Program) door {
+// before returns a program that follows the instructions, with the packet in R6, and goes on to another.
+func (r *rig) before(program *ebpf.Program, instructions ...asm.Instruction) *ebpf.Program {
 	next, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.ProgramArray, KeySize: 4, ValueSize: 4, MaxEntries: 1})
 	must(r.t, err)
 	r.t.Cleanup(func() { must(r.t, next.Close()) })
 	must(r.t, next.Put(only, program))
+	return assemble(r.t, ebpf.SchedCLS, slices.Concat(asm.Instructions{asm.Mov.Reg(asm.R6, asm.R1)}, instructions, asm.Instructions{
+		asm.Mov.Reg(asm.R1, asm.R6), asm.LoadMapPtr(asm.R2, next.FD()), asm.Mov.Imm(asm.R3, 0), asm.FnTailCall.Call(),
+	})...)
+}
 
+// pushTag puts blueVLAN beside the frame. The tag's protocol is in network byte order.
+var pushTag = asm.Instructions{asm.Mov.Reg(asm.R1, asm.R6), asm.Mov.Imm(asm.R2, 0x0081), asm.Mov.Imm(asm.R3, blueVLAN), asm.FnSkbVlanPush.Call()}
+
+// behindTunnel returns a door that does the part of the VXLAN device: it says through which tunnel a frame came.
+func (r *rig) behindTunnel(program *ebpf.Program, through tunnel, more ...asm.Instruction) door {
 	// This is struct bpf_tunnel_key. Its addresses change places between setting and getting.
-	address := func(e endpoint) uint32 { return binary.BigEndian.Uint32(e.ip.AsSlice()) }
-	key := [11]uint32{0: redVNI, 1: address(here), 7: address(peer)}
+	key, flags := [11]uint32{0: through.vni, 5: uint32(through.tos)}, int32(0)
+	for at, end := range map[int]endpoint{1: through.to, 7: through.from} {
+		if key[at] = binary.BigEndian.Uint32(end.ip.AsSlice()); end.ip.Is6() {
+			_, err := binary.Decode(end.ip.AsSlice(), binary.NativeEndian, key[at:at+4])
+			must(r.t, err)
+			flags = unix.BPF_F_TUNINFO_IPV6
+		}
+	}
 	const size = 4 * len(key)
 	var instructions asm.Instructions
 	for i, word := range key {
 		instructions = append(instructions, asm.StoreImm(asm.RFP, int16(4*i-size), int64(int32(word)), asm.Word))
 	}
-	return door{device: r.nic, program: assemble(r.t, ebpf.SchedCLS, append(instructions,
-		asm.Mov.Reg(asm.R6, asm.R1),
-		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, int32(-size)), asm.Mov.Imm(asm.R3, int32(size)), asm.Mov.Imm(asm.R4, 0),
+	return door{device: r.nic, program: r.before(program, slices.Concat(instructions, asm.Instructions{
+		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, int32(-size)), asm.Mov.Imm(asm.R3, int32(size)), asm.Mov.Imm(asm.R4, flags),
 		asm.FnSkbSetTunnelKey.Call(),
-		asm.Mov.Reg(asm.R1, asm.R6), asm.LoadMapPtr(asm.R2, next.FD()), asm.Mov.Imm(asm.R3, 0),
-		asm.FnTailCall.Call(),
-	)...)}
+	}, more)...)}
 }
 
 func (r *rig) tunnelDoor() door {
-	return r.behindTunnel(r.fastPath.collection.Programs[bpf.ShuntProgShuntTunnel])
+	return r.behindTunnel(r.fastPath.collection.Programs[bpf.ShuntProgShuntTunnel], fromPeer)
 }
 
 // leaseByTunnel takes a flow from the peer as far as its first hit on the VXLAN device.
