@@ -41,7 +41,8 @@ func (a *Agent) absorbDevice(name string, iface ovs.Interface) {
 		switch id := iface.PortID(); {
 		case id != "":
 			if a.ports[id] == nil {
-				a.ports[id] = &port{id: id}
+				_, recorded := recordedNetwork(iface.Port.OtherConfig)
+				a.ports[id] = &port{id: id, fresh: !recorded}
 				if a.started {
 					a.ports[id].pluggedAt = time.Now()
 				}
@@ -95,14 +96,17 @@ func (a *Agent) tagWiredPorts(ctx context.Context) error {
 }
 
 // tagDeadPorts keeps floods away from interfaces that are not wired. One without a tag would get those of every
-// network, so it does not wait for the source.
+// network, so it does not wait for the source. It does wait until ovs-vswitchd has opened it: no tag takes effect
+// sooner, and if the source has answered by then, the switch is spared a reconfiguration.
 func (a *Agent) tagDeadPorts(ctx context.Context) error {
 	var txn ovs.Txn
 	for p := range a.dirty.unreported {
 		for name := range p.devices {
-			have := a.devices[name].Port
+			iface := a.devices[name]
+			have := iface.Port
 			wired := p.network != nil && name == p.device.Name
-			if !wired && have.Tag != model.DeadVLAN && (a.desired.synced || have.Tag == 0) {
+			opening := have.Tag == 0 && iface.OFPort == 0 && iface.Error == ""
+			if !wired && !opening && have.Tag != model.DeadVLAN && (a.desired.synced || have.Tag == 0) {
 				txn.SetDead(have)
 			}
 		}

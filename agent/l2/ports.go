@@ -25,6 +25,8 @@ type port struct {
 	asked, answered bool
 	// reported is the state that the source was last told of, or zero if it has answered since.
 	reported model.PortState
+	// fresh says that no agent has wired the port or reported on it yet.
+	fresh bool
 	// logged is the state that the log last gave.
 	logged admin.PortState
 	// pluggedAt is zero unless the port was plugged while the agent ran, and is on its way to being wired.

@@ -61,10 +61,10 @@ func (a *Agent) reportPort(p *port) (state model.PortState) {
 	}
 	// A bridge that fails holds up its own networks' ports, which are looked at again after each pass.
 	held := p.network != nil && p.network.bridge != nil && !p.network.bridge.current()
-	awaited := false
+	awaited, revoking := false, a.revocations.has(p.id)
 	switch {
-	case a.revocations.has(p.id):
-		status.State = admin.PortRevoking
+	// A start revokes every port. One that was plugged while no agent ran has lost nothing, and Nova is waiting for it.
+	case revoking && !p.fresh:
 	case !p.answered, held:
 		awaited = true
 	case p.answer == nil:
@@ -80,6 +80,10 @@ func (a *Agent) reportPort(p *port) (state model.PortState) {
 	default:
 		status.State, state = admin.PortUp, model.PortUp
 	}
+	if revoking {
+		status.State = admin.PortRevoking
+	}
+	p.fresh = p.fresh && state == 0
 	if p.network != nil {
 		status.LocalVLAN = p.network.VLAN
 	}
