@@ -142,3 +142,20 @@ func TestRouterSourceFollowsTheFile(t *testing.T) {
 	reloads <- syscall.SIGHUP
 	expect(2, 0)
 }
+
+func TestAReloadNamesOnlyTheChangedRouters(t *testing.T) {
+	type routers = map[model.RouterID]*model.Router
+	old := routers{"a": {ID: "a"}, "b": {ID: "b"}}
+	for _, test := range []struct {
+		now     routers
+		changed []model.RouterID
+	}{
+		{routers{"a": {ID: "a"}, "b": {ID: "b", AdminUp: true}, "c": {ID: "c"}}, []model.RouterID{"b", "c"}},
+		{routers{"a": {ID: "a"}, "b": {ID: "b"}}, nil},
+		{routers{"b": {ID: "b", AdminUp: true}}, nil},
+	} {
+		if notice := noticeOf(old, test.now); !slices.Equal(notice.Changed, test.changed) || notice.FullSync != (test.changed == nil) {
+			t.Errorf("got %+v, want %q or else a full sync", notice, test.changed)
+		}
+	}
+}

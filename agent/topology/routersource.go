@@ -50,11 +50,23 @@ func (s *RouterSource) Run(ctx context.Context, notices chan<- model.RouterNotic
 			out = nil
 		case <-s.reloads:
 			if s.reload() {
+				old, unsent := *s.routers.Load(), out != nil
 				s.publish()
-				notice, out = model.RouterNotice{FullSync: true, Revision: s.revision}, notices
+				notice, out = noticeOf(old, *s.routers.Load()), notices
+				notice.FullSync, notice.Revision = notice.FullSync || unsent, s.revision
 			}
 		}
 	}
+}
+
+// noticeOf names the routers that are new or have changed, so that the others are left alone. A reload that removes
+// a router asks for a full sync, which ends with a sweep. So does one that changes none, as a way to ask for repairs.
+func noticeOf(old, now map[model.RouterID]*model.Router) model.RouterNotice {
+	changed := slices.Sorted(maps.Keys(changes(old, now)))
+	if len(changed) == 0 || slices.ContainsFunc(changed, func(id model.RouterID) bool { return now[id] == nil }) {
+		return model.RouterNotice{FullSync: true}
+	}
+	return model.RouterNotice{Changed: changed}
 }
 
 // RouterIDs lists the node's routers.
