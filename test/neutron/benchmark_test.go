@@ -136,13 +136,13 @@ func (s site) measureSwitch(agent program) (figures switchFigures) {
 		// The pauses spread the plugs over the stock agent's round.
 		singles = append(singles, timePlug(1, i*stockPolling/singlePorts))
 	}
-	s.Logf("%s plugs one port in %+v", n.running[agent], singles)
 	slices.SortFunc(singles, func(a, b lap) int { return cmp.Compare(a.wall, b.wall) })
 	figures.single, figures.burst = singles[singlePorts/2], timePlug(burstPorts, 0)
 
 	time.Sleep(settling)
 	figures.mib = watch.usage().MiB
 	s.stopWithHelpers(watch, agent)
+	s.Logf("%s on %s: %+v", agent.binary, n.Name, figures)
 	return figures
 }
 
@@ -166,13 +166,17 @@ func (s site) stopWithHelpers(watch stopwatch, agent program) {
 type routingNode struct{ stopwatch }
 
 func (s site) addRoutingNode(l2, l3 program) routingNode {
-	n := s.addNode(true, l2, l3)
 	// Without an agent to answer, the server makes the routers sooner.
-	s.stop(n, l3)
+	var routers []*project
 	for i := range byte(restartedRouters) {
 		subnet := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 2, i, 0}), 24)
-		s.schedule(&project{id: model.RouterID(s.addRouter(s.addNetwork(false, subnet.String())).ID)}, n)
+		routers = append(routers, &project{id: model.RouterID(s.addRouter(s.addNetwork(false, subnet.String())).ID)})
 	}
+	n := s.addNode(true, l2, l3)
+	for _, router := range routers {
+		s.schedule(router, n)
+	}
+	s.stop(n, l3)
 	return routingNode{stopwatch{s, n, []*lab.Process{n.running[l2]}}}
 }
 
@@ -186,15 +190,16 @@ func (r routingNode) measure(agent program) (restart lap, mib float64) {
 		return r.shuntInSync(r.node.running[agent])
 	}
 	run()
-	r.await("the routers' ports are ACTIVE", func() error {
+	r.check(lab.Poll(r.Context(), time.Second, longPatience, func() error {
 		count := must(r.sql(r.Context(), "select count(*) from ports where device_owner like 'network:router%' and status = 'ACTIVE'"))(r)
 		return equal(count, fmt.Sprintln(2*restartedRouters))
-	})
+	}))
 	r.stopWithHelpers(r.stopwatch, agent)
 	restart = r.time(run)
 	time.Sleep(settling)
 	mib = r.usage().MiB
 	r.stopWithHelpers(r.stopwatch, agent)
+	r.Logf("%s %s: %+v and %.1f MiB", agent.binary, agent.shunt, restart, mib)
 	return restart, mib
 }
 
@@ -202,7 +207,7 @@ var stockRouterDone = regexp.MustCompile(`(\d{4}-\d\d-\d\d [\d:.]+) .*Finished a
 
 // stockInSync returns when the agent logged that it had been through the last of the routers.
 func (r routingNode) stockInSync(agent *lab.Process) (at time.Time) {
-	r.check(lab.Poll(r.Context(), time.Second, 5*patience, func() error {
+	r.check(lab.Poll(r.Context(), time.Second, longPatience, func() error {
 		done := map[string]bool{}
 		for _, match := range stockRouterDone.FindAllStringSubmatch(agent.Log(), -1) {
 			if !done[match[2]] {

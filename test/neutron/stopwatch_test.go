@@ -21,6 +21,9 @@ create trigger note_activation after update on ports for each row
 	insert into activations select new.id, unix_timestamp(sysdate(6)) * 1000000 from dual
 	where new.status = 'ACTIVE' and old.status <> 'ACTIVE'`
 
+// longPatience bounds the waits for many ports or routers.
+const longPatience = 5 * patience
+
 // lap is the time that an agent took over something, in seconds.
 type lap struct {
 	wall float64
@@ -55,14 +58,14 @@ func (w stopwatch) time(work func() time.Time) lap {
 func (s site) awaitIdleServer() {
 	s.Helper()
 	const window = 300 * time.Millisecond
-	s.await("the controller is idle", func() error {
+	s.check(lab.Poll(s.Context(), 0, longPatience, func() error {
 		before := must(s.controller.Usage())(s)
 		time.Sleep(window)
 		if used := must(s.controller.Usage())(s).CPU - before.CPU; used > window/10 {
-			return fmt.Errorf("it used %v in %v", used, window)
+			return fmt.Errorf("the controller is not idle: it used %v in %v", used, window)
 		}
 		return nil
-	})
+	}))
 }
 
 // serving returns for how much of an interval the server was in at least one call.
@@ -90,9 +93,9 @@ func (s site) activation(ids ...string) time.Time {
 		"where port in ('%s') group by port) first", strings.Join(ids, "','"))
 	var active int
 	var last int64
-	s.await("the ports are ACTIVE", func() error {
+	s.check(lab.Poll(s.Context(), 300*time.Millisecond, longPatience, func() error {
 		must(fmt.Sscan(must(s.sql(s.Context(), query))(s), &active, &last))(s)
 		return equal(active, len(ids))
-	})
+	}))
 	return time.UnixMicro(last)
 }

@@ -67,7 +67,7 @@ func BenchmarkScale(b *testing.B) {
 }
 
 func measureSwitch(b *testing.B, ports int) []result {
-	file := switchTopology(ports + morePorts)
+	file := switchTopology(ports + 2*morePorts)
 	n := newNode(b, file)
 	guests, err := n.NewIdleGuests()
 	n.check(err)
@@ -91,7 +91,18 @@ func measureSwitch(b *testing.B, ports int) []result {
 		plugs = append(plugs, n.time(admin.L2, func() time.Time { return n.nextPortUp(func() { n.run(plug...) }) }))
 		n.awaitPorts(i + 1)
 	}
-	return append(results, median("l2-one-more", plugs))
+
+	// What Open vSwitch alone takes over a port is a floor for any agent.
+	n.stop(admin.L2)
+	var bare []result
+	for i := ports + morePorts; i < ports+2*morePorts; i++ {
+		plug := prepare(i, i+1)
+		bare = append(bare, n.time(admin.L2, func() time.Time {
+			n.run(plug...)
+			return time.Now()
+		}))
+	}
+	return append(results, median("l2-one-more", plugs), median("ovs-one-more", bare))
 }
 
 func measureRouting(b *testing.B, routers int) []result {
