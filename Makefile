@@ -18,7 +18,8 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 
 # The suites compete for processors, and each is laid out to have them to itself.
 .NOTPARALLEL:
-.PHONY: build install deb demo bench bench-control generate lint test test-unit test-traffic test-neutron test-guest test-stock clean
+.PHONY: build install deb demo bench bench-control bench-programs generate lint clean
+.PHONY: test test-unit test-traffic test-neutron test-guest test-stock soak soak-chaos soak-lab soak-guards soak-fuzz soak-guest
 
 build:
 	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
@@ -36,17 +37,20 @@ demo: build
 	scripts/install-packages lab
 	bin/shunt demo
 
-# ONLY=NAME,... chooses workloads.
+# ONLY=NAME,... chooses workloads, and KERNEL=6.12 the other guest kernel.
 bench: build
 	scripts/install-packages lab guest
-	ICOUNT=1 OUT=bin/guest scripts/guest sh -c 'bin/shunt bench --json $(if $(ONLY),--only $(ONLY)) >bin/guest/bench.json'
-	mv bin/guest/bench.json bin/bench.json
+	scripts/bench bin/shunt $(ONLY) >bin/bench.json.new
+	mv bin/bench.json.new bin/bench.json
 	@cat bin/bench.json
+
+bench-programs:
+	$(GO) test -run '^$$' -bench Programs -benchtime 200000x ./loader
 
 bench-control: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -run '^$$' -bench AgainstStock -benchtime 1x ./test/neutron -results $(CURDIR)/bin/bench-control.json
-	$(GO) test -tags e2e -run '^$$' -bench Scale -benchtime 1x ./test/scale -results $(CURDIR)/bin/bench-scale.json
+	$(GO) test -tags e2e -run '^$$' -bench AgainstStock -benchtime 1x -timeout 0 ./test/neutron -results $(CURDIR)/bin/bench-control.json
+	$(GO) test -tags e2e -run '^$$' -bench Scale -benchtime 1x -timeout 0 ./test/scale -results $(CURDIR)/bin/bench-scale.json
 	@cat bin/bench-control.json bin/bench-scale.json
 
 generate:
@@ -76,8 +80,10 @@ test-traffic: build
 	scripts/install-packages lab test
 	$(GO) test -tags e2e -count=1 -p 1 -timeout 30m $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
 
-# These take as long as the rest of their package, and the stock agents' own races can fail them.
-STOCK_TESTS := ^(TestSameVerdictsAsStock|TestTakeoverAndRollback|TestRoutersOfEveryKind)$$
+# These take longer than the rest of their package, and the stock agents' own races can fail them.
+STOCK_TESTS := ^Test(SameVerdictsAsStock|TakeoverAndRollback|RoutersOfEveryKind|CheckOnAStockNode)$$
+STOCK_TESTS := $(STOCK_TESTS)|^Test(NodeMovesIntoContainersAndBack|QoSAndTrunksPassBetweenStockAndShunt)$$
+STOCK_TESTS := $(STOCK_TESTS)|^TestRoutersCarryTraffic$$/^beside
 
 test-neutron: build
 	scripts/install-packages lab test
@@ -88,14 +94,40 @@ test-stock: build
 	$(GO) test -tags e2e -count=1 -timeout 45m -run '$(STOCK_TESTS)' ./test/neutron
 
 # Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
-GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestOnlyXDP|TestFloatingIPs|TestExplain
+GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestOnlyXDP|TestFloatingIPs|TestExplain|TestTags|TestTheVerifier
+# The kernel datapath meets the other traffic tests in soak-guest.
+GUEST_TRAFFIC_TESTS := ^Test(BulkTransfer|Conntrack|Firewall|ForwardingWithL2Population|Operation|RouterFastPath)$$
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
 	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./loader ./test/traffic
 	scripts/guest bin/loader.test -test.run '$(GUEST_LOADER_TESTS)'
-	cd test/traffic && ../../scripts/guest-suite ../../bin/traffic.test
+	cd test/traffic && ../../scripts/guest-suite ../../bin/traffic.test '$(GUEST_TRAFFIC_TESTS)'
+
+# SOAK=10m is how long the chaos lasts. The other parts take about an hour.
+soak: soak-chaos soak-lab soak-guards soak-fuzz soak-guest
+
+soak-chaos: build
+	scripts/install-packages lab test
+	$(GO) test -tags e2e,soak -count=1 -v -timeout 0 -run '^TestSoakChaos$$' ./test/neutron
+
+soak-lab: build
+	scripts/install-packages lab test
+	$(GO) test -tags e2e,soak -count=1 -p 1 -timeout 45m -run '^TestSoak' -skip '^TestSoakChaos$$' ./test/traffic ./test/neutron
+	$(GO) test -tags e2e -count=1 -run '^TestFastPathEqualsSlowPath$$' ./test/traffic -equal.seed 2 -equal.seeds 8 -equal.rounds 2
+
+soak-guards:
+	scripts/install-packages bpf
+	$(GO) test -tags e2e,soak -count=1 -timeout 45m ./bpf
+
+soak-fuzz:
+	scripts/fuzz
+
+soak-guest: build
+	scripts/install-packages lab test guest
+	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./test/traffic
+	cd test/traffic && ../../scripts/guest-suite ../../bin/traffic.test -v '$(GUEST_TRAFFIC_TESTS)'
 
 clean:
 	rm -rf bin
