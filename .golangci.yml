@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 20m
-  build-tags: [e2e, guest, soak]
+  build-tags: [e2e, soak]
 linters:
   default: standard
   enable:

@@ -64,6 +64,7 @@ lint: $(LINT)
 	@sha256sum --quiet --check bin/generated.sum || { echo 'generated files were out of date; commit the new ones' >&2; exit 1; }
 	$(GO) mod tidy -diff
 	$(LINT) run
+	$(LINT) run --build-tags guest ./test/traffic
 
 $(LINT):
 	GOBIN=$(CURDIR)/bin $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

@@ -34,6 +34,8 @@ type token struct {
 	partner int
 }
 
+func (t token) isOneOf(marks string) bool { return len(t.text) == 1 && strings.Contains(marks, t.text) }
+
 var (
 	// cToken also matches comments and directives, which the lexer drops.
 	cToken  = regexp.MustCompile(`(?s)/\*.*?\*/|//[^\n]*|#(?:\\\n|[^\n])*|"(?:\\.|[^"])*"|\w+|\|\||&&|->|<<=?|>>=?|[-+*/%&|^<>=!]=|\S`)
@@ -47,9 +49,9 @@ func lex(source string) (tokens []token) {
 		switch {
 		case strings.HasPrefix(next.text, "/*"), strings.HasPrefix(next.text, "//"), next.text[0] == '#':
 			continue
-		case strings.Contains("([{", next.text):
+		case next.isOneOf("([{"):
 			open = append(open, len(tokens))
-		case strings.Contains(")]}", next.text):
+		case next.isOneOf(")]}"):
 			next.partner, open = open[len(open)-1], open[:len(open)-1]
 			tokens[next.partner].partner = len(tokens)
 		}
@@ -113,9 +115,10 @@ func (f *guardFinder) refuses(i int) bool {
 	t := f.tokens
 	if t[i].text == "{" {
 		// A block is judged by its last statement.
-		for i = t[i].partner - 2; !strings.Contains(";{}", t[i].text); i-- {
+		i = t[i].partner - 1
+		for !t[i-1].isOneOf(";{}") {
+			i--
 		}
-		i++
 	}
 	if t[i].text == "return" {
 		return refusal.MatchString(t[i+1].text) || slices.ContainsFunc(t[i:f.statementEnd(i)], isMiss)
@@ -134,7 +137,7 @@ func (f *guardFinder) reach(i, step int, stops ...string) int {
 	stops = append(stops, ",", ";", "?", ":", "=", "+=", "-=", "|=", "&=", "return", "{", "}")
 	for j := i + step; ; j += step {
 		t := f.tokens[j]
-		isBracket := strings.Contains("([])", t.text)
+		isBracket := t.isOneOf("([])")
 		if slices.Contains(stops, t.text) || isBracket && (t.partner-j)*step < 0 {
 			return j - step
 		}

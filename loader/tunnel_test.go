@@ -42,6 +42,9 @@ func TestOnlyAPlainOuterHeaderIsTakenOff(t *testing.T) {
 			"more fragments":    flip4(ipAt+6, 0x20),
 			"another protocol":  flip4(ipAt+9, 1),
 		})
+		if hook == XDP { // TC leaves the counting to the tunnel device.
+			r.frameMisses(r.uplink, flip4(transportAt+8, 0x80), "tunnel_header")
+		}
 		r.useUnderlay(here6, peer6)
 		refuses(over6, map[string][]byte{
 			"IPv4 for IPv6":         over4.bytes(),
@@ -119,7 +122,6 @@ func TestOnlyASharedUplinkCarriesPlainFrames(t *testing.T) {
 		r, inbound := newRig(t, hook), remoteUDP.reply()
 		r.shareUplink(model.Segment{Type: model.NetworkFlat}, true)
 		r.establish(r.uplink, inbound, r.blue1, inbound)
-		r.misses(r.blue1, remoteUDP, "unconfirmed")
 
 		// A tunnel's packet is never taken for the flat network's.
 		unknownFlag := inbound.through(fromPeer).bytes()
@@ -131,6 +133,7 @@ func TestOnlyASharedUplinkCarriesPlainFrames(t *testing.T) {
 		}
 
 		r.shareUplink(model.Segment{Type: model.NetworkFlat}, false)
+		r.misses(r.blue1, remoteUDP, "unconfirmed")
 		before := r.counters()
 		r.receive(r.uplink, inbound.bytes())
 		r.sent(r.uplink, remoteUDP)

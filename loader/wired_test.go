@@ -127,6 +127,10 @@ func TestTagsBesideAFrame(t *testing.T) {
 	inbound := remoteUDP.reply()
 	r.carries(r.uplink, tagged(inbound.bytes(), customer, blueVLAN), r.blue1, inbound, 0)
 	r.carries(r.blue1, remoteUDP.bytes(), r.uplink, remoteUDP, blueVLAN)
+	r.blue.Ports[0].QoS = model.QoS{MarkDSCP: true, DSCP: 26}
+	r.write(r.blue)
+	marked := remoteUDP.with(func(p *packet) { p.port = 5002 })
+	r.carries(r.blue1, marked.bytes(), r.uplink, marked.with(func(p *packet) { p.tos = 26 << 2 }), blueVLAN)
 
 	// A guest on the VLAN cannot pass a packet off as the node's own VXLAN.
 	r.enter(r.red1, remoteUDP.bytes())
