@@ -65,7 +65,7 @@ func newSwitchRig(t rapid.TB, firewall model.Firewall, l2population bool) *switc
 		sets: map[model.AddressSetID][]netip.Prefix{}, forwarding: map[model.NetworkID]*model.Forwarding{},
 		peers: map[model.Tunnel]bool{},
 	}
-	source.exchange = r.replay.exchange
+	source.exchange = r.exchange
 	return r
 }
 
@@ -207,7 +207,7 @@ func newRouterRig(t rapid.TB, c conversation) *routerRig {
 		t.Fatal(err)
 	}
 	r := &routerRig{RouterSource: source, replay: replay{conversation: c}}
-	source.exchange, source.notices = r.replay.exchange, make(chan model.RouterNotice, 16)
+	source.exchange, source.notices = r.exchange, make(chan model.RouterNotice, 16)
 	close(source.registered)
 	if r.ids, err = source.RouterIDs(context.Background()); err != nil {
 		t.Fatal(err)
