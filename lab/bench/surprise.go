@@ -10,8 +10,8 @@ import (
 // surpriseCookie marks the flows that the agents did not write, and leave alone.
 const surpriseCookie = "cookie=0xbe"
 
-// addSurprise has each node's OVS take one from the TTL of the datagrams to a port. Both nodes then predict and note
-// every packet, and look in vain for its note when it leaves. The first node must be the sender's.
+// addSurprise has each node's OVS take one from the TTL of the datagrams to a port. Neither node can then confirm
+// what it has predicted. The first node must be the sender's.
 func (m *meter) addSurprise(ctx context.Context, port uint16) error {
 	const firstTTL = 64
 	for i, member := range m.cluster.Members {
