@@ -61,6 +61,9 @@ func newRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) *r
 		change(&r.settings)
 	}
 	r.fastPath = load(t, r.settings, hook)
+	// Under some seeds three flows would meet in a bucket, or two senders in a share.
+	r.fastPath.node.Seed = 1
+	must(t, r.fastPath.writeNode())
 	var err error
 	r.sw, err = r.fastPath.Reset()
 	must(t, err)

@@ -9,11 +9,7 @@ import (
 
 // newBusyRig has a lease so long that no period ends during a test.
 func newBusyRig(t *testing.T, hook Hook, flows uint32) *rig {
-	r := newRig(t, hook, func(s *model.FastPathSettings) { s.MaxFlows, s.Lease = flows, 40*24*time.Hour })
-	// Two senders have one share under one seed in some thousands.
-	r.fastPath.node.Seed = 1
-	must(t, r.fastPath.writeNode())
-	return r
+	return newRig(t, hook, func(s *model.FastPathSettings) { s.MaxFlows, s.Lease = flows, 40*24*time.Hour })
 }
 
 func toPort(port int) packet { return packet{from: vm1, to: vm2, port: uint16(port)} }
