@@ -80,7 +80,7 @@ func (a *Agent) reportPort(p *port) (state model.PortState) {
 	default:
 		status.State, state = admin.PortUp, model.PortUp
 	}
-	if revoking {
+	if revoking && status.State != admin.PortFailed {
 		status.State = admin.PortRevoking
 	}
 	p.fresh = p.fresh && state == 0

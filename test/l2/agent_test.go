@@ -157,19 +157,25 @@ func TestOnlyLostPermissionsWaitForRevalidation(t *testing.T) {
 	added := n.plug(3, 100, "group")
 	a.awaitEvents(added.ID, model.PortPlugged)
 	a.send(model.SwitchUpdate{Ports: answers(added), AddressSets: withMembers(2000)})
-	if status := a.l2.Status(); !status.Sync.InSync || a.port(added.ID).State != admin.PortUp {
-		t.Errorf("a new port and new members took more than one pass: %+v", status)
+	for _, port := range []*model.Port{added, user} {
+		if state := a.port(port.ID).State; state != admin.PortUp {
+			t.Errorf("one pass after a new port and new members, %s is %s", port.ID, state)
+		}
 	}
 	if got := strings.Count(n.flows(lab.IntegrationBridge), "1/2)"); got != 2*2000 {
 		t.Errorf("2000 members have %d flows", got)
 	}
+
+	// The node as a whole is in sync only when no cached flow drops what is now allowed.
+	a.awaitSync(inSync)
+	before := waits()
 
 	a.send(model.SwitchUpdate{Ports: answers(user), AddressSets: withMembers(1999)})
 	if state := a.port(bystander.ID).State; state != admin.PortUp {
 		t.Errorf("a port that does not use the set is %s", state)
 	}
 	a.awaitEvents(user.ID, model.PortUp)
-	if got := waits(); got != 2 {
+	if got := waits() - before; got != 2 {
 		t.Errorf("the port was reported up after %d waits for the revalidators, want 2", got)
 	}
 	a.awaitSync(inSync)
