@@ -99,6 +99,8 @@ func (c *compiler) elect(ns *Namespace) (err error) {
 		c.keepalived(e, ns)
 		if settings.Conntrackd.Enabled {
 			err = e.conntrackd(vrrp, &settings.Conntrackd)
+			// A primary that was cut off and returns has missed a part of its connections.
+			ns.Sysctls = append(ns.Sysctls, Sysctl{"net/netfilter/nf_conntrack_tcp_be_liberal", "1"})
 		}
 	}
 	port := newDevice(vrrp.Device(), &vrrp.Port)
