@@ -77,9 +77,14 @@ test-unit:
 	scripts/install-packages lab test
 	$(GO) test -race -count=1 ./...
 
+# These are left to soak-lab, which keeps `make test` under 25 minutes on two cores.
+LONG_TESTS := ^Test(BulkTransfer|IPv6Underlay|BrokerFeatures|SwitchFeaturesBesideTheStockAgent)$$
+LONG_TESTS := $(LONG_TESTS)|^Test(SwitchOutlivesABrokerRestart|RoutersFollowTheSchedulerWhileTheAgentIsAway)$$
+LONG_TESTS := $(LONG_TESTS)|^TestSwitchBesideTheStockAgent$$/false
+
 test-traffic: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -p 1 -timeout 30m $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
+	$(GO) test -tags e2e -count=1 -p 1 -timeout 30m -skip '$(LONG_TESTS)' $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
 
 # These take longer than the rest of their package, and the stock agents' own races can fail them.
 STOCK_TESTS := ^Test(SameVerdictsAsStock|TakeoverAndRollback|RoutersOfEveryKind|CheckOnAStockNode)$$
@@ -88,7 +93,7 @@ STOCK_TESTS := $(STOCK_TESTS)|^TestRoutersCarryTraffic$$/^beside
 
 test-neutron: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -timeout 45m -skip '$(STOCK_TESTS)' ./test/neutron
+	$(GO) test -tags e2e -count=1 -timeout 45m -skip '$(STOCK_TESTS)|$(LONG_TESTS)' ./test/neutron
 
 test-stock: build
 	scripts/install-packages lab test
@@ -97,7 +102,7 @@ test-stock: build
 # Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
 GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestOnlyXDP|TestFloatingIPs|TestExplain|TestTags|TestTheVerifier
 # The kernel datapath meets the other traffic tests in soak-guest.
-GUEST_TRAFFIC_TESTS := ^Test(BulkTransfer|Conntrack|Firewall|ForwardingWithL2Population|Operation|RouterFastPath)$$
+GUEST_TRAFFIC_TESTS := ^Test(BulkTransfer|Conntrack|Firewall|ForwardingWithL2Population|RouterFastPath)$$
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
@@ -115,7 +120,7 @@ soak-chaos: build
 
 soak-lab: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e,soak -count=1 -p 1 -timeout 45m -run '^TestSoak' -skip '^TestSoakChaos$$' ./test/traffic ./test/neutron
+	$(GO) test -tags e2e,soak -count=1 -p 1 -timeout 45m -run '^TestSoak|$(LONG_TESTS)' -skip '^TestSoakChaos$$' ./test/traffic ./test/neutron
 	$(GO) test -tags e2e -count=1 -run '^TestFastPathEqualsSlowPath$$' ./test/traffic -equal.seed 2 -equal.seeds 8 -equal.rounds 2
 
 soak-guards:
