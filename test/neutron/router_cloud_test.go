@@ -103,12 +103,13 @@ func (s site) ignoreRedirects(g guests) {
 	}
 }
 
-// showRoutersOnFailure logs each router namespace of the nodes, while they are still there.
+// showRoutersOnFailure logs each router namespace of the nodes, and their ports' local VLANs, while they are still there.
 func (c *routedCloud) showRoutersOnFailure() {
 	const script = `for ns in $(ls /run/netns | grep -E '^(qrouter|snat|fip)-'); do
 		echo "# $ns"
 		ip netns exec $ns sh -c 'ip -4 -brief address; ip rule; ip -4 route show table all type unicast; ip -4 neighbour; iptables -t nat -S | grep "NAT --to"'
-	done; true`
+	done
+	ovs-vsctl --format=table --columns=name,tag list Port`
 	c.Cleanup(func() {
 		for _, n := range []*node{c.central, c.peer, c.compute} {
 			if c.Failed() {
