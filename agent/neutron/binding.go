@@ -38,7 +38,8 @@ func (w *wirePort) bind(p *port, host string) error {
 	}
 	p.host = binding.Host
 	level, destination := w.bottomLevel(host), binding.migratingTo()
-	if strings.HasPrefix(p.Owner, "compute:") && p.host != host {
+	ofVM := strings.HasPrefix(p.Owner, "compute:")
+	if ofVM && p.host != host {
 		// A binding that is prepared has levels, and one that has been deactivated has lost them.
 		if level == nil && destination != host {
 			return nil
@@ -49,6 +50,9 @@ func (w *wirePort) bind(p *port, host string) error {
 	p.bindsSubports = destination == host || destination == "" && p.host == host
 	if level == nil {
 		level = w.bottomLevel(p.host)
+	}
+	if level == nil && !ofVM && binding.VIFType == "ovs" {
+		level = w.leftoverLevel()
 	}
 	if level == nil || level.Segment == nil {
 		p.rebinding = binding.VIFType == "unbound" && p.host != ""
@@ -104,6 +108,16 @@ func (w *wirePort) bottomLevel(host string) *wireBindingLevel {
 		}
 	}
 	return bottom
+}
+
+// leftoverLevel returns another host's. When a router is converted, the server may delete a host's levels along with an
+// interface's distributed binding, and still takes the port for bound there, so it never binds it again.
+func (w *wirePort) leftoverLevel() *wireBindingLevel {
+	if len(w.Levels) == 0 {
+		return nil
+	}
+	first := slices.MinFunc(w.Levels, func(a, b versioned[wireBindingLevel]) int { return strings.Compare(a.Data.Host, b.Data.Host) })
+	return w.bottomLevel(first.Data.Host)
 }
 
 // checkSegment lets unknown types pass, so that the agent can say why it does not wire the port.

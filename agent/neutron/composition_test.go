@@ -145,6 +145,25 @@ func TestDistributedInterfaceFollowsThisNodesBinding(t *testing.T) {
 	expect(t, "subnets", n.vm().Subnets, []model.PortSubnet{{Prefix: prefix("10.0.0.0/24"), Gateway: true}})
 }
 
+func TestConvertedRouterInterfaceThatHasLostItsLevels(t *testing.T) {
+	n := newNode(t)
+	state := func(revision int, owner, vifType string) object {
+		return vmWith(revision, fields{
+			"device_owner": owner, "bindings": wrapAll(fields{"host": "here", "status": "ACTIVE", "vif_type": vifType}),
+			"binding_levels": wrapAll(levelOn("yonder", 8), levelOn("there", 7)),
+		})
+	}
+	n.ask(portQuery)(state(1, "network:router_interface", "binding_failed"))
+	expect(t, "interface whose binding has failed", n.vm(), nil)
+	n.push(portResource, "updated", state(2, "compute:nova", "ovs"))
+	expect(t, "a VM's port", n.vm(), nil)
+	n.push(portResource, "updated", state(3, "network:router_interface", "ovs"))
+	if n.vm() == nil {
+		t.Fatal("a bound interface is not wired")
+	}
+	expect(t, "segment", n.vm().Segment.ID, 7)
+}
+
 func TestTrunkFollowsItsSubports(t *testing.T) {
 	n := newNode(t)
 	parent := model.PortID(uuid(vm))
