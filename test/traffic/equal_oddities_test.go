@@ -259,7 +259,10 @@ func (m *oddityMaker) tags() {
 	const customer, service = int(layers.EthernetTypeDot1Q), int(layers.EthernetTypeQinQ)
 	tagged("a tag that may be a local VLAN's", customer, 1+m.random.IntN(4))
 	tagged("the VLAN network's tag", customer, m.site.vlan)
-	tagged("a priority tag", customer, 5<<13)
+	// On a flat network's NIC, OVS drops this one and passes the next, unless it has cached the drop, which covers both.
+	if m.from.name != "outside" {
+		tagged("a priority tag", customer, 5<<13)
+	}
 	tagged("an empty tag", customer, 0)
 	tagged("a service tag", service, m.site.vlan)
 	tagged("two tags", customer, 0, customer, m.site.vlan)
