@@ -255,6 +255,13 @@ func (c *routedCloud) testConversionToHA(s site) {
 	// The stock agent cannot convert a router that it still has.
 	dvr := c.project(routerKind{distributed: true})
 	s.await("the stock agent has removed its router", func() error { return equal(c.peer.hasRouter(string(dvr.id)), false) })
+	// The server withdraws no l2population entry for an interface that is distributed by the time that it goes down,
+	// and a stock node that keeps the entry sends its gateway's traffic into a tunnel.
+	s.await("the legacy router's interfaces are down", func() error {
+		var reply struct{ Ports []struct{ Status string } }
+		s.request(http.MethodGet, "ports?device_owner=network:router_interface&device_id="+string(c.project(routerKind{}).id), nil, &reply)
+		return equal(fmt.Sprint(reply.Ports), "[{DOWN} {DOWN}]")
+	})
 	enablePeer(false)
 	c.convert(s)
 	c.expectPrimary(s, c.central)
