@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 )
 
 // Files on every member of a cluster. The agents are given both.

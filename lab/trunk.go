@@ -11,7 +11,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 )
 
 // TrunkBridge returns the name that Neutron gives the bridge of a trunk.

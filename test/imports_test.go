@@ -23,25 +23,25 @@ var (
 // mayImport lists the packages of this module that each package, with those below it, may import. Sources never
 // touch the host, compilers stay pure, and the reconcile loops do not know which source drives them.
 var mayImport = map[string][]string{
-	"agent/model":    nil,
-	"agent/oslo":     nil,
-	"bpf":            nil,
-	"agent/config":   {"agent/model"},
-	"agent/admin":    {"agent/model"},
-	"agent/neutron":  {"agent/model", "agent/oslo"},
-	"agent/topology": {"agent/model"},
-	"flows":          {"agent/model"},
-	"agent/router":   {"agent/model"},
-	"agent/iptables": {"agent/model"},
-	"maps":           {"agent/model", "bpf"},
-	"loader":         {"agent/model", "bpf", "maps"},
-	"agent/ovs":      {"agent/model", "flows"},
-	"agent/host":     {"agent/model", "agent/router", "agent/iptables", "agent/ovs"}, // Routers plug ports into OVS.
-	"agent/l2":       reconciler,
-	"agent/l3":       reconciler,
-	"agent/diagnose": slices.Concat(reconciler, []string{"agent/config", "agent/oslo", "agent/neutron", "agent/topology"}),
-	"lab":            {"agent/model", "agent/admin", "agent/topology", "loader"},
-	"test":           {"agent/model", "agent/admin", "agent/topology", "lab"},
+	"agent/model":           nil,
+	"agent/oslo":            nil,
+	"bpf":                   nil,
+	"agent/config":          {"agent/model"},
+	"agent/admin":           {"agent/model"},
+	"agent/neutron":         {"agent/model", "agent/oslo"},
+	"agent/source/topology": {"agent/model"},
+	"flows":                 {"agent/model"},
+	"agent/router":          {"agent/model"},
+	"agent/iptables":        {"agent/model"},
+	"maps":                  {"agent/model", "bpf"},
+	"loader":                {"agent/model", "bpf", "maps"},
+	"agent/ovs":             {"agent/model", "flows"},
+	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs"}, // Routers plug ports into OVS.
+	"agent/l2":              reconciler,
+	"agent/l3":              reconciler,
+	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/oslo", "agent/neutron", "agent/source/topology"}),
+	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "loader"},
+	"test":                  {"agent/model", "agent/admin", "agent/source/topology", "lab"},
 }
 
 func TestPackagesImportOnlyWhatTheyMay(t *testing.T) {

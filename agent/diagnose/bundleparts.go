@@ -16,7 +16,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/host"
 	"shunt/agent/ovs"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/loader"
 )
 

@@ -8,7 +8,7 @@ import (
 	"shunt/agent/l3"
 	"shunt/agent/model"
 	"shunt/agent/neutron"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 )
 
 func l3AgentCommand() *cli.Command {

@@ -12,7 +12,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/config"
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 )
 
 // agentFlags returns the flags of both agents. Apart from Shunt's own three, they are the stock agents'.

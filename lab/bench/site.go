@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -10,7 +10,7 @@ import (
 	"net/netip"
 	"time"
 
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

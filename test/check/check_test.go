@@ -11,7 +11,7 @@ import (
 
 	"shunt/agent/diagnose"
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"shunt/agent/admin"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

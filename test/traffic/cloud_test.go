@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"shunt/agent/admin"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )

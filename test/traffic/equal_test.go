@@ -21,7 +21,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )

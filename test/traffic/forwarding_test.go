@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )

@@ -11,7 +11,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"shunt/agent/model"
-	"shunt/agent/topology"
+	"shunt/agent/source/topology"
 	"shunt/bpf"
 	"shunt/lab"
 	"shunt/lab/labtest"
