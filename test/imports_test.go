@@ -12,7 +12,11 @@ import (
 	"testing"
 )
 
-const module = "shunt/"
+const (
+	module = "shunt/"
+	// forAll is the package that any other may import.
+	forAll = "agent/backoff"
+)
 
 var (
 	compilers  = []string{"flows", "maps", "agent/router", "agent/iptables"}
@@ -23,6 +27,7 @@ var (
 // mayImport lists the packages of this module that each package, with those below it, may import. Sources never
 // touch the host, compilers stay pure, and the reconcile loops do not know which source drives them.
 var mayImport = map[string][]string{
+	forAll:                  nil,
 	"agent/model":           nil,
 	"agent/oslo":            nil,
 	"bpf":                   nil,
@@ -76,7 +81,7 @@ func checkImports(t *testing.T, file string) {
 	for _, spec := range syntax.Imports {
 		imported, _ := strconv.Unquote(spec.Path.Value)
 		if ours, ok := strings.CutPrefix(imported, module); ok {
-			if rule := ruleFor(ours); rule != owner && !slices.Contains(mayImport[owner], rule) {
+			if rule := ruleFor(ours); rule != owner && rule != forAll && !slices.Contains(mayImport[owner], rule) {
 				t.Errorf("%s imports %s; %s may import only %v", file, ours, owner, mayImport[owner])
 			}
 		} else if domain, _, _ := strings.Cut(imported, "/"); owner == "agent/model" && strings.Contains(domain, ".") {
