@@ -21,7 +21,7 @@ const (
 var (
 	compilers  = []string{"flows", "maps", "agent/router", "agent/iptables"}
 	appliers   = []string{"loader", "agent/ovs", "agent/host"}
-	reconciler = slices.Concat([]string{"agent/model", "agent/admin"}, compilers, appliers)
+	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
 )
 
 // mayImport lists the packages of this module that each package, with those below it, may import. Sources never
@@ -42,6 +42,7 @@ var mayImport = map[string][]string{
 	"loader":                {"agent/model", "bpf", "maps"},
 	"agent/ovs":             {"agent/model", "flows"},
 	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs"}, // Routers plug ports into OVS.
+	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
 	"agent/l2":              reconciler,
 	"agent/l3":              reconciler,
 	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/oslo", "agent/neutron", "agent/source/topology"}),

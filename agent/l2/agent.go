@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
+	"shunt/agent/fastpath"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/flows"
@@ -104,8 +105,7 @@ type Agent struct {
 
 	hybrid      hybridFirewall
 	revocations revocations
-	arrivals    arrivals
-	fast        *accelerator
+	fast        *fastpath.Switch
 	// limitedIn is the switchdGone of the ovs-vswitchd that has been given the connection limits.
 	limitedIn <-chan struct{}
 	// flushBefore and flushAfter are the connections to forget before and after the next write of flows.
@@ -131,11 +131,10 @@ func New(options Options, source Source) *Agent {
 		segmentOwner: map[model.Segment]*network{},
 		tunnels:      newTunnelState(),
 		revocations:  newRevocations(),
-		arrivals:     arrivals{},
 	}
 	a.qos.agent, a.trunks.agent = a, a
 	a.declareBridges()
-	a.fast = newAccelerator(a)
+	a.fast = a.newFastPath()
 	var fill func() []admin.MapFill
 	if options.FastPath.Enabled {
 		fill = a.mapFill
@@ -148,7 +147,7 @@ func New(options Options, source Source) *Agent {
 // Run keeps the bridges in step with the source until ctx ends. It leaves them forwarding.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.db.Close()
-	defer a.fast.close()
+	defer a.fast.Close()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.loop(ctx, group) })
 	return group.Wait()
@@ -175,7 +174,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		}
 		// The source may reach its server over a physical bridge, so it starts only once they all forward.
 		first := !a.started && err == nil
-		a.fast.dirtyPorts.addAll(a.dirty.unreported)
+		a.describePorts()
 		a.report(written, first)
 		if first {
 			group.Go(func() error { return a.runSource(ctx, updates) })
@@ -183,7 +182,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		if written {
 			a.limitConnections(ctx)
 			a.revocations.start(ctx, group, a.switchd)
-			a.fast.reconcile(ctx)
+			a.commitFastPath(ctx)
 		}
 		a.recordPass(time.Since(start), written, err)
 		a.publish(err)
@@ -214,15 +213,14 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.invalidateBridges()
 		case err := <-a.revocations.done:
 			a.finishRevocation(err)
-			a.settleArrivals()
 		case <-drift.C:
 			a.checkDrift(ctx)
 			a.hybrid.surveyDue = true
 			a.qos.checkDrift()
-			a.fast.checkDrift()
-		case <-a.fast.ticks:
-			a.fast.tick()
-		case <-a.fast.unfinished(written):
+			a.fast.CheckDrift()
+		case <-a.fast.Ticks():
+			a.fast.Tick()
+		case <-a.fastPathUnfinished(written):
 		case <-retry:
 			retry = nil
 			a.dirty.ports.addAll(a.failed)

@@ -22,7 +22,9 @@ func (a *Agent) absorb(changes ovs.Changes) {
 		a.absorbDevice(name, iface)
 		a.absorbTunnel(name, iface)
 		a.trunks.absorb(name, iface)
-		a.fast.surveyDue = a.fast.surveyDue || iface.Bridge != a.integration.name
+		if iface.Bridge != a.integration.name {
+			a.fast.BridgesChanged()
+		}
 	}
 }
 

@@ -151,7 +151,9 @@ func (a *Agent) compileHybrid() {
 }
 
 // mayBeBridged is true of a trunk's ports too: the parent's veth is in the trunk's bridge.
-func (p *port) mayBeBridged() bool { return p.hybridPlugged() || isTrunkPatch(p.device) }
+func (p *port) mayBeBridged() bool {
+	return p.device.Name == p.id.SwitchVeth() || isTrunkPatch(p.device)
+}
 
 // hybridSpec returns nil for a port that gets no rules.
 func (a *Agent) hybridSpec(p *port, h *hybridPort) *iptables.HybridPort {

@@ -86,7 +86,7 @@ func (a *Agent) leaveNetwork(n *network) {
 	a.purgeVLAN(n.VLAN)
 	a.flushAfter.add(connections{zone: n.VLAN})
 	a.vlans.release(n.VLAN)
-	a.fast.dirtyNetworks.add(n.id)
+	a.describeNetwork(n.id)
 	a.log.Info("network has left the node", "network", n.id, "local_vlan", n.VLAN)
 }
 
@@ -164,7 +164,7 @@ func (a *Agent) markNetworksOf(b *bridge) {
 }
 
 func (a *Agent) compileNetwork(n *network) {
-	a.fast.dirtyNetworks.add(n.id)
+	a.describeNetwork(n.id)
 	b := n.bridge
 	if b == nil {
 		return

@@ -16,6 +16,7 @@ func Preview(ctx context.Context, options Options, read func(context.Context, []
 	var preview admin.SwitchPreview
 	a := New(options, nil)
 	a.db = ovs.NewRehearsal(a.settings.OVS)
+	a.fast = a.newFastPath()
 	defer a.db.Close()
 	if err := a.db.Connect(ctx); err != nil {
 		return preview, err
@@ -50,10 +51,11 @@ func Preview(ctx context.Context, options Options, read func(context.Context, []
 	preview.Changes = slices.Concat(a.db.Rehearsed(), flowChanges, a.previewHybrid())
 	preview.ForwardingKnown = a.tunnel == nil || a.desired.tunnelsSynced
 
-	a.fast.compiled = &fastState{survey: a.fast.takeSurvey()}
-	preview.Limits = a.fast.compiled.survey.limits
+	a.describePorts()
+	accelerations, limits := a.fast.DryRun()
+	preview.Limits = limits
 	for _, id := range ids {
-		preview.Ports = append(preview.Ports, a.previewPort(a.ports[id]))
+		preview.Ports = append(preview.Ports, a.previewPort(a.ports[id], accelerations[id]))
 	}
 	return preview, nil
 }
@@ -85,13 +87,12 @@ func (a *Agent) previewFlows(ctx context.Context, dumps map[*bridge]string) ([]m
 	return all, nil
 }
 
-func (a *Agent) previewPort(p *port) admin.PortPreview {
+func (a *Agent) previewPort(p *port, acceleration admin.Acceleration) admin.PortPreview {
 	a.reportPort(p)
 	preview := admin.PortPreview{Port: a.board.ports[p.id]}
 	if p.network != nil {
 		preview.Filtered = p.wired.Filtered()
-		preview.Segment, preview.Reason = p.network.Segment, a.fast.portObstacle(p)
-		preview.Accelerated = preview.Reason == ""
+		preview.Segment, preview.Acceleration = p.network.Segment, acceleration
 	}
 	return preview
 }

@@ -173,7 +173,7 @@ func (q *qosExtension) writeRows(ctx context.Context) error {
 func (q *qosExtension) uplinks() []ovs.Interface {
 	bridges := slices.Collect(maps.Values(q.agent.settings.BridgeMappings))
 	return slices.DeleteFunc(q.agent.db.Interfaces(), func(iface ovs.Interface) bool {
-		return !isKernelDevice(iface) || !slices.Contains(bridges, iface.Bridge)
+		return !iface.IsKernelDevice() || !slices.Contains(bridges, iface.Bridge)
 	})
 }
 

@@ -3,6 +3,8 @@ package l2
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 
 	"shunt/agent/admin"
 )
@@ -27,9 +29,9 @@ func (a *Agent) reconcile(ctx context.Context) (written bool, err error) {
 		for _, p := range a.ports {
 			a.revoke(p)
 		}
-		a.fast.surveyDue = true
+		a.fast.BridgesChanged()
 	}
-	a.fast.suspend(a.revocations.staged)
+	a.fast.Suspend(slices.Collect(maps.Keys(a.revocations.staged))...)
 	return a.write(ctx)
 }
 

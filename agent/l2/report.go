@@ -115,6 +115,6 @@ func (a *Agent) publish(err error) {
 		state.Error = cmp.Or(state.Error, fmt.Sprintf("port %s: %v", failed.id, failed.err))
 	}
 	state.InSync = state.Error == "" && a.desired.synced && !a.tunnels.inherited &&
-		len(a.awaited) == 0 && len(a.dirty.unreported) == 0 && a.revocations.idle() && a.fast.idle()
+		len(a.awaited) == 0 && len(a.dirty.unreported) == 0 && a.revocations.idle() && a.fast.Idle()
 	a.board.setSync(state)
 }

@@ -78,6 +78,6 @@ func (a *Agent) Status() admin.SwitchStatus {
 		Datapath: a.settings.OVS.Datapath,
 	}
 	status.Sync, status.Ports = a.board.read()
-	a.fast.board.fill(&status)
+	a.fast.Status(&status)
 	return status
 }

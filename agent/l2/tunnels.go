@@ -16,16 +16,13 @@ import (
 	"shunt/flows"
 )
 
-const defaultVXLANPort = 4789
-
 // tunnelState is what the agent knows about tunnel ports.
 type tunnelState struct {
 	// devices has the tunnel ports in OVSDB, by their names, and names is its inverse.
 	devices map[string]model.Tunnel
 	names   map[model.Tunnel]string
-	// byType has the port numbers that the flows were compiled with. ports is its VXLAN part, which the fast path serves.
+	// byType has the port numbers that the flows were compiled with.
 	byType map[model.NetworkType]flows.Tunnels
-	ports  flows.Tunnels
 	// users has the networks for which l2population names a peer.
 	users index[model.Tunnel, *network]
 	// inherited says that the bridge holds an earlier agent's forwarding flows, which stay until the source has caught up.
@@ -34,9 +31,7 @@ type tunnelState struct {
 
 func newTunnelState() tunnelState {
 	byType := map[model.NetworkType]flows.Tunnels{model.NetworkVXLAN: {}, model.NetworkGRE: {}, model.NetworkGeneve: {}}
-	return tunnelState{
-		devices: map[string]model.Tunnel{}, names: map[model.Tunnel]string{}, byType: byType, ports: byType[model.NetworkVXLAN],
-	}
+	return tunnelState{devices: map[string]model.Tunnel{}, names: map[model.Tunnel]string{}, byType: byType}
 }
 
 func (a *Agent) tunnelCompiler() flows.Tunnel {
@@ -71,7 +66,7 @@ func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
 	if a.db.System().OtherConfig["hw-offload"] != "true" {
 		spec.Options["egress_pkt_mark"] = "0"
 	}
-	if tunnel.Type == model.NetworkVXLAN && t.VXLANPort != 0 && t.VXLANPort != defaultVXLANPort {
+	if tunnel.Type == model.NetworkVXLAN && t.VXLANPort != 0 && t.VXLANPort != model.DefaultVXLANPort {
 		spec.Options["dst_port"] = strconv.Itoa(int(t.VXLANPort))
 	}
 	if tunnel.Type == model.NetworkGRE && tunnel.Peer.Is6() {
@@ -226,7 +221,7 @@ func (a *Agent) compileTunnel(tunnel model.Tunnel, existed bool) {
 	}
 	put(ports, tunnel.Peer, now, now != 0)
 	if tunnel.Type == model.NetworkVXLAN {
-		a.fast.dirtyPeers.add(tunnel.Peer)
+		a.fast.SetPeer(tunnel.Peer, now != 0)
 	}
 	compiler := a.tunnelCompiler()
 	if old != 0 {

@@ -37,6 +37,9 @@ func (t NetworkType) IDRange() (first, last SegmentID) {
 	}
 }
 
+// DefaultVXLANPort is the UDP port that OVS uses unless it is given another.
+const DefaultVXLANPort = 4789
+
 // VXLANOverhead is what VXLAN over IPv4 adds to a guest's IP packet, in bytes.
 const VXLANOverhead = 50
 

@@ -29,6 +29,9 @@ type Interface struct {
 // PortID returns the Neutron port that is plugged into the interface, if any.
 func (i Interface) PortID() model.PortID { return model.PortID(i.ExternalIDs["iface-id"]) }
 
+// IsKernelDevice reports whether the interface is an ordinary network device, and not one that OVS makes.
+func (i Interface) IsKernelDevice() bool { return i.Type == "" || i.Type == "system" }
+
 // Port is the part of an Interface that a bond's members share.
 type Port struct {
 	Name string

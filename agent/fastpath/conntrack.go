@@ -1,4 +1,4 @@
-package l2
+package fastpath
 
 import (
 	"context"
@@ -11,18 +11,18 @@ import (
 
 // usesKernelConntrack reports whether the firewall's connections are in the kernel's table, rather than in that of
 // the userspace datapath or in none.
-func (f *accelerator) usesKernelConntrack() bool {
-	settings := f.agent.settings
+func (s *Switch) usesKernelConntrack() bool {
+	settings := s.config.Settings
 	return settings.Firewall == model.HybridFirewall ||
 		settings.Firewall == model.OVSFirewall && settings.OVS.Datapath == model.KernelDatapath
 }
 
-func (f *accelerator) tuneConntrack(ctx context.Context) error {
-	switch firewall := f.agent.settings.Firewall; {
-	case f.usesKernelConntrack():
+func (s *Switch) tuneConntrack(ctx context.Context) error {
+	switch firewall := s.config.Settings.Firewall; {
+	case s.usesKernelConntrack():
 		return host.TolerateBypass(firewall == model.HybridFirewall)
 	case firewall == model.OVSFirewall:
-		_, err := f.agent.switchd.Call(ctx, "dpctl/ct-disable-tcp-seq-chk", "netdev@ovs-netdev")
+		_, err := s.config.Switchd.Call(ctx, "dpctl/ct-disable-tcp-seq-chk", "netdev@ovs-netdev")
 		return err
 	default:
 		return nil
@@ -30,40 +30,39 @@ func (f *accelerator) tuneConntrack(ctx context.Context) error {
 }
 
 // expire shortens the life of reset connections. The userspace datapath's conntrack believes an RST by itself.
-func (f *accelerator) expire(resets []maps.Reset) {
-	if len(resets) == 0 || !f.usesKernelConntrack() {
+func (s *Switch) expire(resets []maps.Reset) {
+	if len(resets) == 0 || !s.usesKernelConntrack() {
 		return
 	}
-	networks := map[maps.NetworkKey]*fastNetwork{}
-	for id, n := range f.compiled.networks {
+	networks := map[maps.NetworkKey]*writtenNetwork{}
+	for id, n := range s.written.networks {
 		networks[maps.KeyOf(id)] = n
 	}
 	var connections []host.TCPConnection
 	for _, reset := range resets {
 		for _, passage := range slices.Compact([]maps.Passage{reset.In, reset.Out}) {
-			for zone := range f.zonesOf(passage, networks[passage.Network]) {
+			for zone := range s.zonesOf(passage, networks[passage.Network]) {
 				connections = append(connections, host.TCPConnection{Zone: zone, Source: passage.Source, Destination: passage.Destination})
 			}
 		}
 	}
 	if err := host.ExpireConnections(connections); err != nil {
-		f.agent.log.Warn("reset connections stay in conntrack until they time out", "error", err)
+		s.log.Warn("reset connections stay in conntrack until they time out", "error", err)
 	}
 }
 
 // zonesOf returns the zones of the filtered ports at either end of a passage.
-func (f *accelerator) zonesOf(passage maps.Passage, n *fastNetwork) (zones set[model.Zone]) {
+func (s *Switch) zonesOf(passage maps.Passage, n *writtenNetwork) map[model.Zone]bool {
 	if n == nil {
 		return nil
 	}
 	atAnEnd := func(source model.AddressPair) bool {
 		return source.Prefix.Contains(passage.Source.Addr()) || source.Prefix.Contains(passage.Destination.Addr())
 	}
-	for entry := range n.ports {
-		if p := f.agent.ports[entry.ID]; p != nil && p.network != nil && entry.Filtered && slices.ContainsFunc(entry.sources, atAnEnd) {
-			if zone := f.agent.conntrackZone(p); zone != 0 {
-				zones.add(zone)
-			}
+	zones := map[model.Zone]bool{}
+	for id, entry := range n.ports {
+		if zone := s.ports[id].Zone; zone != 0 && entry.Filtered && slices.ContainsFunc(entry.sources, atAnEnd) {
+			zones[zone] = true
 		}
 	}
 	return zones

@@ -1,4 +1,4 @@
-package l2
+package fastpath
 
 import (
 	"cmp"
@@ -10,42 +10,49 @@ import (
 	"shunt/maps"
 )
 
-// fastBoard is the part of the accelerator's state that other goroutines may read.
-type fastBoard struct {
+// sharedStatus is the part of a Switch that other goroutines may read.
+type sharedStatus struct {
 	mu sync.Mutex
 	// programs is nil while there are none, and absence then says why.
 	programs *loader.FastPath
 	absence  string
 	limits   []string
-	ports    map[model.PortID]fastVerdict
+	ports    map[model.PortID]portStatus
 }
 
-type fastVerdict struct {
+type portStatus struct {
 	admin.Acceleration
 	// device is nil for a port without hooks.
 	device *maps.Attachment
 }
 
-func (b *fastBoard) reset(programs *loader.FastPath, absence string) {
+func (b *sharedStatus) reset(programs *loader.FastPath, absence string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.programs, b.absence, b.limits, b.ports = programs, absence, nil, map[model.PortID]fastVerdict{}
+	b.programs, b.absence, b.limits, b.ports = programs, absence, nil, map[model.PortID]portStatus{}
 }
 
-func (b *fastBoard) setLimits(limits []string) {
+func (b *sharedStatus) setLimits(limits []string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.limits = limits
 }
 
-func (b *fastBoard) setPort(id model.PortID, verdict fastVerdict) {
+func (b *sharedStatus) setPort(id model.PortID, status portStatus, wired bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	put(b.ports, id, verdict, verdict != fastVerdict{})
+	put(b.ports, id, status, wired)
 }
 
-// fill adds the fast path's part to status. The kill switch and the counters are read from the kernel.
-func (b *fastBoard) fill(status *admin.SwitchStatus) {
+// Acceleration returns a verdict as status shows it.
+func Acceleration(verdict model.Verdict) admin.Acceleration {
+	return admin.Acceleration{Accelerated: verdict.Granted(), Reason: verdict.Reason()}
+}
+
+// Status adds the fast path's part to status, and to each of its ports. The kill switch and the counters are read
+// from the kernel. It may be called from any goroutine.
+func (s *Switch) Status(status *admin.SwitchStatus) {
+	b := &s.status
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	fast := admin.FastPath{Reason: b.absence, Limits: b.limits, MissReasons: map[string]uint64{}}
@@ -64,12 +71,13 @@ func (b *fastBoard) fill(status *admin.SwitchStatus) {
 	status.FastPath = fast
 	for i := range status.Ports {
 		port := &status.Ports[i]
-		verdict := b.ports[port.ID]
-		if port.Acceleration = verdict.Acceleration; !fast.Enabled {
+		known := b.ports[port.ID]
+		port.Acceleration = known.Acceleration
+		if !fast.Enabled {
 			port.Acceleration = admin.Acceleration{Reason: "the fast path is off"}
 		}
-		if verdict.device != nil {
-			tally := b.programs.Tally(verdict.device.Slot)
+		if known.device != nil {
+			tally := b.programs.Tally(known.device.Slot)
 			port.Hits, port.Misses = tally.Hits, tally.Misses
 		}
 	}

@@ -1,8 +1,9 @@
-package l2
+package fastpath
 
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"shunt/agent/model"
@@ -20,13 +21,13 @@ type hooks struct {
 	programs *loader.FastPath
 	// deviceOf and portsOn are inverses. A device has two ports while it passes from one to the other.
 	deviceOf map[model.PortID]maps.Ifindex
-	portsOn  index[maps.Ifindex, model.PortID]
+	portsOn  map[maps.Ifindex][]model.PortID
 	others   map[maps.Ifindex]loader.Role
 
 	// due has the devices whose hooks are known to be wrong, and unchecked those that are to be looked at anyway.
-	due, unchecked set[maps.Ifindex]
+	due, unchecked map[maps.Ifindex]bool
 	// policed has the due devices on which OVS is to enforce a rate limit.
-	policed set[maps.Ifindex]
+	policed map[maps.Ifindex]bool
 	// refused says why a device could not be given its hooks.
 	refused map[maps.Ifindex]string
 	// nativeXDP is what the log last said about the uplink's.
@@ -37,7 +38,10 @@ type hooks struct {
 }
 
 func newHooks(programs *loader.FastPath) hooks {
-	return hooks{programs: programs, deviceOf: map[model.PortID]maps.Ifindex{}, refused: map[maps.Ifindex]string{}}
+	return hooks{
+		programs: programs, deviceOf: map[model.PortID]maps.Ifindex{}, portsOn: map[maps.Ifindex][]model.PortID{},
+		due: map[maps.Ifindex]bool{}, policed: map[maps.Ifindex]bool{}, refused: map[maps.Ifindex]string{},
+	}
 }
 
 // claim says which device a port needs hooks on. Zero is none.
@@ -48,12 +52,13 @@ func (h *hooks) claim(id model.PortID, device maps.Ifindex) {
 	}
 	put(h.deviceOf, id, device, device != 0)
 	if old != 0 {
-		h.portsOn.remove(id, old)
-		h.due.add(old)
+		rest := slices.DeleteFunc(h.portsOn[old], func(other model.PortID) bool { return other == id })
+		put(h.portsOn, old, rest, len(rest) > 0)
+		h.due[old] = true
 	}
 	if device != 0 {
-		h.portsOn.add(id, device)
-		h.due.add(device)
+		h.portsOn[device] = append(h.portsOn[device], id)
+		h.due[device] = true
 	}
 }
 
@@ -62,7 +67,7 @@ func (h *hooks) setOthers(now map[maps.Ifindex]loader.Role) {
 		for device := range devices {
 			before, had := h.others[device]
 			if after, has := now[device]; had != has || before != after {
-				h.due.add(device)
+				h.due[device] = true
 			}
 		}
 	}
@@ -77,12 +82,13 @@ func (h *hooks) role(device maps.Ifindex) (role loader.Role, wanted bool) {
 	return role, wanted && h.killSwitch.Mode != loader.Detached
 }
 
-func (h *hooks) claimed() (devices set[maps.Ifindex]) {
+func (h *hooks) claimed() map[maps.Ifindex]bool {
+	devices := map[maps.Ifindex]bool{}
 	for device := range h.portsOn {
-		devices.add(device)
+		devices[device] = true
 	}
 	for device := range h.others {
-		devices.add(device)
+		devices[device] = true
 	}
 	return devices
 }
@@ -90,78 +96,81 @@ func (h *hooks) claimed() (devices set[maps.Ifindex]) {
 func (h *hooks) checkAll() { h.unchecked = h.claimed() }
 
 // followKillSwitch goes over every port and device when an operator has worked a switch.
-func (f *accelerator) followKillSwitch() error {
-	s := f.compiled
-	now, err := f.programs.KillSwitch()
-	if err != nil || now == s.hooks.killSwitch {
+func (s *Switch) followKillSwitch() error {
+	w := s.written
+	now, err := s.programs.KillSwitch()
+	if err != nil || now == w.hooks.killSwitch {
 		return err
 	}
-	s.hooks.killSwitch = now
-	s.hooks.due.addAll(s.hooks.claimed())
-	f.markAll()
-	s.portSwitches, err = f.programs.PortSwitches()
+	w.hooks.killSwitch = now
+	for device := range w.hooks.claimed() {
+		w.hooks.due[device] = true
+	}
+	s.markAll()
+	w.portSwitches, err = s.programs.PortSwitches()
 	return err
 }
 
 // updateHooks does as much of the outstanding work as fits into one pass.
-func (f *accelerator) updateHooks(ctx context.Context) {
-	h := &f.compiled.hooks
+func (s *Switch) updateHooks(ctx context.Context) {
+	h := &s.written.hooks
 	if !h.swept {
 		h.swept = true
 		keep := h.claimed()
-		if err := h.programs.DetachAllBut(keep.has); err != nil {
-			f.agent.log.Warn("cannot remove an earlier agent's hooks", "error", err)
+		if err := h.programs.DetachAllBut(func(device maps.Ifindex) bool { return keep[device] }); err != nil {
+			s.log.Warn("cannot remove an earlier agent's hooks", "error", err)
 		}
 	}
 	deadline := time.Now().Add(hookSlice)
-	for _, devices := range []set[maps.Ifindex]{h.due, h.unchecked} {
+	for _, devices := range []map[maps.Ifindex]bool{h.due, h.unchecked} {
 		for device := range devices {
 			if time.Now().After(deadline) {
 				return
 			}
-			f.updateHook(ctx, device)
+			s.updateHook(ctx, device)
 			delete(devices, device)
 		}
 	}
 }
 
-func (f *accelerator) updateHook(ctx context.Context, device maps.Ifindex) {
-	h, refusal := &f.compiled.hooks, ""
+func (s *Switch) updateHook(ctx context.Context, device maps.Ifindex) {
+	h, refusal := &s.written.hooks, ""
 	role, wanted := h.role(device)
 	if wanted {
 		if err := h.programs.Attach(device, role); err != nil {
 			refusal = err.Error()
 		} else {
-			f.adjustNativeXDP(device, role)
+			s.adjustNativeXDP(device, role)
 		}
 	}
 	if !wanted || refusal != "" {
-		if err := errors.Join(h.programs.Detach(device), f.makeWayForPolicing(ctx, device)); err != nil {
-			f.agent.log.Warn("cannot take the fast path off a device", "ifindex", device, "error", err)
+		if err := errors.Join(h.programs.Detach(device), s.makeWayForPolicing(ctx, device)); err != nil {
+			s.log.Warn("cannot take the fast path off a device", "ifindex", device, "error", err)
 		}
 	}
 	if h.refused[device] == refusal {
 		return
 	}
-	if put(h.refused, device, refusal, refusal != ""); refusal != "" {
-		f.agent.log.Warn("a device stays on OVS", "ifindex", device, "reason", refusal)
+	put(h.refused, device, refusal, refusal != "")
+	if refusal != "" {
+		s.log.Warn("a device stays on OVS", "ifindex", device, "reason", refusal)
 	}
-	for id := range h.portsOn[device] {
-		f.dirtyPorts.add(f.agent.ports[id])
+	for _, id := range h.portsOn[device] {
+		s.dirtyPorts[id] = true
 	}
 	if _, other := h.others[device]; other {
-		f.markAll()
-		f.showLimits()
+		s.markAll()
+		s.showLimits()
 	}
 }
 
 // adjustNativeXDP cannot fail a device: TC carries whatever XDP does not.
-func (f *accelerator) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
-	h, state := &f.compiled.hooks, "on"
+func (s *Switch) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
+	h, state := &s.written.hooks, "on"
 	err := h.programs.AdjustNativeXDP(device, role)
 	if role != loader.UplinkRole || !h.programs.HasNativeXDP() {
 		if err != nil {
-			f.agent.log.Warn("cannot adjust native XDP to a device", "ifindex", device, "error", err)
+			s.log.Warn("cannot adjust native XDP to a device", "ifindex", device, "error", err)
 		}
 		return
 	}
@@ -170,7 +179,7 @@ func (f *accelerator) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
 	}
 	if state != h.nativeXDP {
 		h.nativeXDP = state
-		f.agent.log.Info("native XDP on the uplink", "ifindex", device, "state", state)
+		s.log.Info("native XDP on the uplink", "ifindex", device, "state", state)
 		h.checkAll()
 	}
 }
@@ -178,14 +187,14 @@ func (f *accelerator) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
 // notePolicing has a device that OVS is to police cleared of whatever is in its way.
 func (h *hooks) notePolicing(iface ovs.Interface) {
 	if device := maps.Ifindex(iface.Index); device != 0 && isPoliced(iface) {
-		h.policed.add(device)
-		h.due.add(device)
+		h.policed[device] = true
+		h.due[device] = true
 	}
 }
 
-func (f *accelerator) makeWayForPolicing(ctx context.Context, device maps.Ifindex) error {
-	policed := f.compiled.hooks.policed
-	if !policed.has(device) {
+func (s *Switch) makeWayForPolicing(ctx context.Context, device maps.Ifindex) error {
+	policed := s.written.hooks.policed
+	if !policed[device] {
 		return nil
 	}
 	delete(policed, device)
@@ -193,5 +202,5 @@ func (f *accelerator) makeWayForPolicing(ctx context.Context, device maps.Ifinde
 		return err
 	}
 	// OVS has failed to police the device while the qdisc was in the way, and tries again only on a change.
-	return f.agent.db.Apply(ctx, new(ovs.Txn))
+	return s.config.DB.Apply(ctx, new(ovs.Txn))
 }

@@ -1,0 +1,123 @@
+package fastpath
+
+import (
+	"net/netip"
+
+	"shunt/agent/model"
+	"shunt/maps"
+)
+
+// Network is a network that has wired ports on this node.
+type Network struct {
+	// Segments are those by which it reaches the node. With more than one it stays on OVS.
+	Segments []model.Segment
+	// Remotes are the ports that l2population has placed behind tunnel peers.
+	Remotes []model.RemotePort
+}
+
+// writtenNetwork is a network as the maps have it.
+type writtenNetwork struct {
+	ports map[model.PortID]*writtenPort
+	exit  *maps.Attachment
+}
+
+// SetNetwork takes note of a network. One without segments has left the node.
+func (s *Switch) SetNetwork(id model.NetworkID, n Network) {
+	if (len(n.Segments) > 1) != (len(s.networks[id].Segments) > 1) {
+		s.markAll()
+	}
+	put(s.networks, id, n, len(n.Segments) > 0)
+	s.dirtyNetworks[id] = true
+}
+
+// SetPeer takes note of whether the node has a working VXLAN tunnel to peer.
+func (s *Switch) SetPeer(peer netip.Addr, present bool) {
+	put(s.peers, peer, true, present)
+	s.dirtyPeers[peer] = true
+}
+
+// SetDVRMACs takes note of the MACs under which nodes send what they have routed. Nil is for a node without DVR.
+func (s *Switch) SetDVRMACs(macs *model.DVRMACs) { s.dvrMACs = macs }
+
+func (w *written) network(id model.NetworkID) *writtenNetwork {
+	if w.networks[id] == nil {
+		w.networks[id] = &writtenNetwork{ports: map[model.PortID]*writtenPort{}}
+	}
+	return w.networks[id]
+}
+
+func (s *Switch) updateNetworks() error {
+	for id := range s.dirtyNetworks {
+		if err := s.updateNetwork(id); err != nil {
+			return err
+		}
+	}
+	clear(s.dirtyNetworks)
+	return s.endCutTransit()
+}
+
+func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
+	w := s.written
+	state, compiled := w.network(id), maps.Network{ID: id}
+	var way exit
+	if n := s.networks[id]; len(n.Segments) == 1 {
+		compiled.Segment, compiled.Remotes = n.Segments[0], n.Remotes
+		way = w.node.exits[carrierOf(compiled.Segment)]
+	}
+	old := state.exit
+	if state.exit, err = s.reattach(old, way.Attachment, way.nic != 0 && w.hooks.refused[way.nic] == ""); err != nil {
+		return err
+	}
+	compiled.Exit = state.exit
+	for _, entry := range state.ports {
+		compiled.Ports = append(compiled.Ports, entry.Port)
+	}
+	moved, err := w.maps.SetNetwork(id, maps.CompileNetwork(compiled))
+	if err == nil && state.exit != nil && (moved || state.exit != old) {
+		err = w.maps.Renew(state.exit.Slot)
+	}
+	if state.exit == nil && len(state.ports) == 0 {
+		delete(w.networks, id)
+	}
+	return err
+}
+
+func (s *Switch) updatePeers() error {
+	removed := false
+	for peer := range s.dirtyPeers {
+		removed = removed || !s.peers[peer]
+		if err := s.written.maps.SetPeer(peer, s.peers[peer]); err != nil {
+			return err
+		}
+	}
+	clear(s.dirtyPeers)
+	if removed {
+		return s.endExitLeases()
+	}
+	return nil
+}
+
+func (s *Switch) updateDVRMACs() error {
+	w := s.written
+	if w.dvrMACs == s.dvrMACs {
+		return nil
+	}
+	w.dvrMACs = s.dvrMACs
+	changed, err := w.maps.SetDVRMACs(s.dvrMACs)
+	if err != nil || !changed {
+		return err
+	}
+	return s.endExitLeases()
+}
+
+// endExitLeases ends the leases of all flows that enter or leave the node.
+func (s *Switch) endExitLeases() error {
+	for _, n := range s.written.networks {
+		if n.exit != nil {
+			if err := s.written.maps.Renew(n.exit.Slot); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,166 @@
+package fastpath
+
+import (
+	"cmp"
+	"errors"
+
+	"shunt/agent/admin"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/maps"
+)
+
+// Port is a wired port. One that stays on OVS is set too, since the maps must know whose its MACs are.
+type Port struct {
+	*model.Port
+	// Device is the port's interface on the integration bridge.
+	Device ovs.Interface
+	// Verdict is that of all the port's features.
+	Verdict model.Verdict
+	// Zone is the conntrack zone of the port's firewall, or zero.
+	Zone model.Zone
+	// Revoking says that a change to the port may not be in force yet.
+	Revoking bool
+}
+
+// writtenPort is a wired port as the maps have it.
+type writtenPort struct {
+	maps.Port
+	network model.NetworkID
+	sources []model.AddressPair
+	// live says that the device's slot has a generation.
+	live bool
+}
+
+// SetPort takes note of a port. The zero Port is one that is not wired, or has gone.
+func (s *Switch) SetPort(id model.PortID, p Port) {
+	put(s.ports, id, p, p.Port != nil)
+	s.dirtyPorts[id] = true
+}
+
+func (s *Switch) suspendPort(id model.PortID) error {
+	w := s.written
+	entry := w.ports[id]
+	switch {
+	case entry == nil:
+		return nil
+	case entry.Device != nil:
+		entry.live = false
+		return w.maps.Suspend(entry.Device.Slot)
+	case entry.Transit:
+		entry.Transit, w.transitCut = false, true
+		return errors.Join(s.updateNetwork(entry.network), s.endCutTransit())
+	default:
+		return nil
+	}
+}
+
+// endCutTransit ends every routed lease, since a lease does not say which of a router's ports it bypasses. Those that
+// are still allowed cost one slow packet each.
+func (s *Switch) endCutTransit() error {
+	if !s.written.transitCut {
+		return nil
+	}
+	s.written.transitCut = false
+	return s.written.maps.RenewTransit()
+}
+
+// updatePort gives a port its slot and its hooks, or takes them away. The entries follow with its network.
+func (s *Switch) updatePort(id model.PortID) (err error) {
+	w := s.written
+	old := cmp.Or(w.ports[id], &writtenPort{})
+	if n := w.networks[old.network]; n != nil {
+		delete(n.ports, id)
+		s.dirtyNetworks[old.network] = true
+	}
+	delete(w.ports, id)
+
+	entry, want, verdict := &writtenPort{}, maps.Attachment{}, model.Verdict{}
+	p, wired := s.ports[id]
+	if wired {
+		filtered := s.config.Settings.Firewall != model.NoFirewall && p.Filtered()
+		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered}, network: p.Network, sources: p.Sources()}
+		w.ports[id] = entry
+		w.hooks.notePolicing(p.Device)
+		w.network(p.Network).ports[id] = entry
+		s.dirtyNetworks[p.Network] = true
+
+		want, verdict = s.evaluate(p, w)
+		if verdict.Granted() && p.Revoking {
+			verdict = model.StaySlow("its policy is changing")
+		}
+		entry.Transit = verdict.Granted() && p.BelongsToRouter()
+	}
+	w.transitCut = w.transitCut || old.Transit && (!entry.Transit || entry.network != old.network)
+
+	w.hooks.claim(id, want.Ifindex)
+	if refusal := w.hooks.refused[want.Ifindex]; refusal != "" {
+		want, verdict = maps.Attachment{}, model.StaySlow(refusal)
+	}
+	if entry.Device, err = s.reattach(old.Device, want, want.Ifindex != 0); err != nil {
+		return err
+	}
+	s.status.setPort(id, portStatus{Acceleration(verdict), entry.Device}, wired)
+
+	if entry.Device != nil && entry.Device != old.Device {
+		s.arrivals.add(id)
+	}
+	entry.live = entry.Device != nil && verdict.Granted() && !s.arrivals.has(id)
+	if entry.live && (!old.live || entry.Device != old.Device || entry.network != old.network) {
+		return w.maps.Renew(entry.Device.Slot)
+	}
+	return nil
+}
+
+// reattach returns have if it is what is wanted. Otherwise it releases it, and returns a suspended one or nil.
+func (s *Switch) reattach(have *maps.Attachment, want maps.Attachment, wanted bool) (_ *maps.Attachment, err error) {
+	if have != nil {
+		if wanted && have.Ifindex == want.Ifindex && have.MTU == want.MTU {
+			return have, nil
+		}
+		if err := s.written.maps.Release(have.Slot); err != nil {
+			return nil, err
+		}
+	}
+	if !wanted {
+		return nil, nil
+	}
+	want.Slot, err = s.written.maps.Allocate()
+	return &want, err
+}
+
+// evaluate adds to a port's own verdict what the node, its device and the operator have to say. With a grant it
+// returns the device that needs hooks, which a router's port does not.
+func (s *Switch) evaluate(p Port, w *written) (maps.Attachment, model.Verdict) {
+	reason := cmp.Or(w.node.slowReason, interfaceReason(p.Device))
+	switch on, chosen := w.portSwitches[p.ID]; {
+	case reason != "":
+	case chosen && !on:
+		reason = `switched off by "shunt fastpath off --port"`
+	case !chosen && w.hooks.killSwitch.OnlyChosen:
+		reason = `only ports chosen by "shunt fastpath on --port" are accelerated`
+	case len(s.networks[p.Network].Segments) > 1:
+		reason = "its network reaches this node by several segments"
+	case !p.Verdict.Granted() || p.BelongsToRouter():
+		return maps.Attachment{}, p.Verdict
+	default:
+		input, err := inputOf(p)
+		if err == nil {
+			return input, p.Verdict
+		}
+		reason = err.Error()
+	}
+	return maps.Attachment{}, model.StaySlow(reason)
+}
+
+// DryRun says what status would show if acceleration were on and all that has been set were committed. It changes
+// nothing.
+func (s *Switch) DryRun() (ports map[model.PortID]admin.Acceleration, limits []string) {
+	w := &written{node: s.probeNode()}
+	ports = map[model.PortID]admin.Acceleration{}
+	for id, p := range s.ports {
+		_, verdict := s.evaluate(p, w)
+		ports[id] = Acceleration(verdict)
+	}
+	return ports, w.node.limits
+}

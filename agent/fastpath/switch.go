@@ -1,0 +1,271 @@
+package fastpath
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"shunt/agent/host"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/loader"
+)
+
+const (
+	// tickInterval is how often an agent shows a sign of life, reads the kill switch and expires reset connections.
+	tickInterval = time.Second
+	// reloadDelay is how long traffic stays on OVS alone after the fast path has failed.
+	reloadDelay = time.Minute
+)
+
+// SwitchConfig configures a Switch.
+type SwitchConfig struct {
+	Settings model.SwitchSettings
+	FastPath model.FastPathSettings
+	// DB and Switchd show what else is on the node's bridges, and reach the userspace datapath's conntrack.
+	DB      *ovs.DB
+	Switchd *ovs.Switchd
+	Log     *slog.Logger
+}
+
+// Switch keeps the fast path in step with what the L2 agent has wired. The Set methods only take note, and Commit
+// writes. Except for Status, its methods belong to one goroutine.
+//
+// It returns no errors. If the fast path cannot be loaded or written, it is taken away whole and OVS carries on.
+type Switch struct {
+	config SwitchConfig
+	log    *slog.Logger
+	status sharedStatus
+	ticks  <-chan time.Time
+	links  host.LinkWatch
+
+	ports    map[model.PortID]Port
+	networks map[model.NetworkID]Network
+	peers    map[netip.Addr]bool
+	dvrMACs  *model.DVRMACs
+	arrivals arrivals
+
+	// programs is nil while none are loaded; loadAt is then when to try.
+	programs *loader.FastPath
+	loadAt   time.Time
+	// cleared says that an agent without acceleration has removed what an earlier one may have left.
+	cleared bool
+	// written is nil until the agent knows every port. An earlier agent's entries serve until then.
+	written *written
+
+	dirtyPorts    map[model.PortID]bool
+	dirtyNetworks map[model.NetworkID]bool
+	dirtyPeers    map[netip.Addr]bool
+	// probeDue says that what lies beyond the integration bridge has to be looked at again.
+	probeDue bool
+}
+
+// written is what the maps and hooks hold. It is thrown away with them.
+type written struct {
+	maps     *loader.Switch
+	hooks    hooks
+	node     node
+	ports    map[model.PortID]*writtenPort
+	networks map[model.NetworkID]*writtenNetwork
+	// portSwitches has the ports that an operator has switched one by one.
+	portSwitches map[model.PortID]bool
+	dvrMACs      *model.DVRMACs
+	// transitCut says that a router's port has been taken from the maps since routed leases were last ended.
+	transitCut bool
+}
+
+// NewSwitch returns a Switch that has not touched the node yet.
+func NewSwitch(config SwitchConfig) *Switch {
+	s := &Switch{
+		config: config, log: config.Log,
+		ports: map[model.PortID]Port{}, networks: map[model.NetworkID]Network{}, peers: map[netip.Addr]bool{},
+		dirtyPorts: map[model.PortID]bool{}, dirtyNetworks: map[model.NetworkID]bool{}, dirtyPeers: map[netip.Addr]bool{},
+	}
+	s.status.reset(nil, "acceleration is not configured")
+	if config.FastPath.Enabled {
+		s.ticks = time.Tick(tickInterval)
+		s.status.reset(nil, "starting")
+	}
+	return s
+}
+
+// Close leaves the programs attached, so that traffic stays fast through a restart.
+func (s *Switch) Close() { s.letGo("stopping") }
+
+func (s *Switch) letGo(reason string) {
+	s.status.reset(nil, reason)
+	if s.programs != nil {
+		s.programs.Close()
+	}
+	s.links.Close()
+	s.programs, s.written = nil, nil
+}
+
+// check takes the fast path away if err is not nil.
+func (s *Switch) check(err error) {
+	if err == nil {
+		return
+	}
+	if s.programs != nil {
+		_, resetErr := s.programs.Reset() // Ends every lease, even if the programs can no longer be found by their pins.
+		err = errors.Join(err, resetErr)
+	}
+	unloadErr := loader.Unload(s.config.FastPath.PinPath)
+	s.log.Warn("the fast path is not available; carrying on with OVS alone", "reason", errors.Join(err, unloadErr))
+	s.letGo(err.Error())
+	s.loadAt = time.Now().Add(reloadDelay)
+}
+
+// prepare loads the programs and takes charge of their maps when it is time, and reports whether that is done.
+func (s *Switch) prepare(synced bool) bool {
+	settings := s.config.FastPath
+	if !settings.Enabled && !s.cleared {
+		s.cleared = true
+		if err := loader.Unload(settings.PinPath); err != nil {
+			s.log.Warn("cannot remove an earlier agent's fast path; it falls idle within a minute", "error", err)
+		}
+	}
+	if settings.Enabled && s.programs == nil && !time.Now().Before(s.loadAt) {
+		s.check(s.load())
+	}
+	if s.programs != nil && s.written == nil && synced {
+		s.check(s.takeOver())
+	}
+	return s.written != nil
+}
+
+func (s *Switch) load() (err error) {
+	hook := loader.HookFor(s.config.Settings.OVS.Datapath)
+	if s.programs, err = loader.Load(s.config.FastPath, hook); err != nil {
+		return err
+	}
+	s.status.reset(s.programs, "")
+	s.log.Info("the fast path is loaded", "hook", hook, "pin_path", s.config.FastPath.PinPath)
+	return nil
+}
+
+func (s *Switch) takeOver() error {
+	writer, err := s.programs.Reset()
+	if err != nil {
+		return err
+	}
+	s.written = &written{
+		maps: writer, hooks: newHooks(s.programs), transitCut: true,
+		ports: map[model.PortID]*writtenPort{}, networks: map[model.NetworkID]*writtenNetwork{},
+	}
+	s.markAll()
+	for peer := range s.peers {
+		s.dirtyPeers[peer] = true
+	}
+	s.probeDue = true
+	return errors.Join(writer.KeepAlive(), s.followKillSwitch())
+}
+
+func (s *Switch) markAll() {
+	for id := range s.ports {
+		s.dirtyPorts[id] = true
+	}
+	for id := range s.networks {
+		s.dirtyNetworks[id] = true
+	}
+}
+
+// Suspend ends the leases of ports that are about to change. It comes before OVS is changed. The caller then sets
+// the ports as Revoking, and they stay suspended until it sets them again without.
+func (s *Switch) Suspend(ports ...model.PortID) {
+	if len(ports) == 0 || !s.prepare(true) {
+		return
+	}
+	var errs []error
+	for _, id := range ports {
+		errs = append(errs, s.suspendPort(id))
+	}
+	s.check(errors.Join(errs...))
+}
+
+// Commit writes what has been set. It follows each pass that has left the integration bridge as planned. Until
+// synced says that every port has been set, it only loads the programs.
+func (s *Switch) Commit(ctx context.Context, synced bool, barriers Barriers) {
+	for _, id := range s.arrivals.advance(barriers) {
+		s.dirtyPorts[id] = true
+	}
+	if s.prepare(synced) {
+		s.check(s.write(ctx))
+	}
+	if s.written == nil {
+		clear(s.dirtyPorts)
+		clear(s.dirtyNetworks)
+		clear(s.dirtyPeers)
+	}
+}
+
+func (s *Switch) write(ctx context.Context) error {
+	if err := s.updateNode(ctx); err != nil {
+		return err
+	}
+	for id := range s.dirtyPorts {
+		if err := s.updatePort(id); err != nil {
+			return err
+		}
+	}
+	clear(s.dirtyPorts)
+	if err := errors.Join(s.updatePeers(), s.updateDVRMACs(), s.updateNetworks()); err != nil {
+		return err
+	}
+	s.updateHooks(ctx)
+	if !s.Idle() {
+		return nil
+	}
+	return s.written.maps.Followed(s.written.hooks.killSwitch)
+}
+
+// Idle reports whether everything that can be accelerated is.
+func (s *Switch) Idle() bool {
+	return s.written == nil || len(s.dirtyPorts)+len(s.dirtyNetworks)+len(s.written.hooks.due) == 0
+}
+
+// Unfinished reports whether the last Commit has left work for another.
+func (s *Switch) Unfinished() bool {
+	return s.written != nil && (!s.Idle() || len(s.written.hooks.unchecked) > 0)
+}
+
+// Ticks says when to call Tick. It is nil without acceleration.
+func (s *Switch) Ticks() <-chan time.Time { return s.ticks }
+
+// Tick shows the programs that the agent is alive, and notices what an operator or a guest has done.
+func (s *Switch) Tick() {
+	if s.written == nil {
+		return
+	}
+	resets, err := s.written.maps.Resets()
+	s.expire(resets)
+	s.check(errors.Join(err, s.written.maps.KeepAlive(), s.followKillSwitch(), s.followTaps()))
+}
+
+// BridgesChanged has the next Commit look again at the bridges, their NICs and the underlay.
+func (s *Switch) BridgesChanged() { s.probeDue = true }
+
+// CheckDrift has the next commits look for what changes without an event: pins, hooks, addresses and IPsec policies.
+func (s *Switch) CheckDrift() {
+	if s.written == nil {
+		return
+	}
+	if err := s.programs.CheckPins(); err != nil {
+		s.check(err)
+		s.loadAt = time.Time{}
+		return
+	}
+	s.probeDue = true
+	s.written.hooks.checkAll()
+}
+
+// put stores value under key, or deletes the key.
+func put[K comparable, V any](m map[K]V, key K, value V, present bool) {
+	if present {
+		m[key] = value
+	} else {
+		delete(m, key)
+	}
+}
