@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
+	"shunt/agent/fastpath"
 	"shunt/agent/host"
 	"shunt/agent/model"
 )
@@ -50,7 +51,7 @@ type Agent struct {
 	log     *slog.Logger
 	source  Source
 	node    *host.Node
-	fast    *accelerator
+	fast    *fastpath.Routers
 	pulse   *admin.Pulse
 	metrics *admin.RoutingMetrics
 	// caughtUp says that each router of the first sync has been built, or has failed to be.
@@ -91,7 +92,7 @@ func New(config Config, source Source) (*Agent, error) {
 		return nil, err
 	}
 	a := &Agent{
-		config: config, log: config.Log, source: source, node: node, fast: newAccelerator(config.FastPath, node, config.Log),
+		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, node, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}), pulse: admin.NewPulse(config.StallTimeout),
 		queue: newQueue(), listing: chore{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
 	}
@@ -103,13 +104,12 @@ func New(config Config, source Source) (*Agent, error) {
 // Run follows the source until ctx ends. The routers and their daemons stay, unless cleanup_on_shutdown is set.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.node.Close()
-	defer a.fast.close()
+	defer a.fast.Close()
 	notices := make(chan model.RouterNotice)
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.source.Run(groupCtx, notices) })
 	group.Go(func() error { return a.loop(groupCtx, notices) })
-	group.Go(func() error { return a.fast.run(groupCtx) })
-	group.Go(func() error { return a.fast.answer(groupCtx) })
+	group.Go(func() error { return a.fast.Run(groupCtx) })
 	err := group.Wait()
 	a.tasks.Wait()
 	if ctx.Err() == nil {

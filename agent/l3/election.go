@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"shunt/agent/fastpath"
 	"shunt/agent/model"
 )
 
@@ -28,7 +29,7 @@ func (a *Agent) hearHAState(id model.RouterID, state model.HAState) {
 		a.primaries.of[id] = true
 	} else {
 		delete(a.primaries.of, id)
-		if err := a.fast.suspend(id); err != nil {
+		if err := a.fast.Suspend(id); err != nil {
 			a.log.Warn("cannot withdraw a backup from the fast path; its flows end with their leases", "router", id, "error", err)
 		}
 	}
@@ -74,5 +75,5 @@ func (a *Agent) resume(done outcome) error {
 	if e := done.plan.HA(); e != nil {
 		done.backup = e.State != model.HAPrimary || !a.primaries.of[done.plan.Router.ID]
 	}
-	return a.fast.resume(done)
+	return a.fast.Resume(fastpath.Router{Router: done.plan.Router, Verdict: verdictOn(done), TCP: done.Untuned == nil, Changed: done.Changed})
 }

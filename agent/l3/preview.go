@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"shunt/agent/admin"
+	"shunt/agent/fastpath"
 	"shunt/agent/host"
 	"shunt/agent/model"
 	"shunt/agent/router"
@@ -60,6 +61,6 @@ func (a *Agent) previewRouter(ctx context.Context, plan *router.Plan) (admin.Rou
 	if err != nil {
 		status.State, status.Error = admin.RouterFailed, err.Error()
 	}
-	status.Acceleration = accelerationOf(outcome{plan: plan, backup: status.HAState == model.HABackup, Result: host.Result{Foreign: foreign}, err: err})
+	status.Acceleration = fastpath.Acceleration(verdictOn(outcome{plan: plan, backup: status.HAState == model.HABackup, Result: host.Result{Foreign: foreign}, err: err}))
 	return status, changes
 }

@@ -55,7 +55,7 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 	if plan := e.built.plan; plan != nil {
 		describe(&status, plan)
 	}
-	status.Acceleration = a.fast.status(e.id)
+	status.Acceleration = a.fast.Status(e.id)
 	return status, true
 }
 

@@ -98,12 +98,12 @@ func (a *Agent) belongsHere(r *model.Router) bool {
 // enforce is the one place where a router's namespace is changed. A nil plan removes the router.
 func (a *Agent) enforce(ctx context.Context, job job, plan *router.Plan) outcome {
 	if plan == nil {
-		return outcome{err: errors.Join(a.fast.remove(job.id), job.namespace.Remove(ctx))}
+		return outcome{err: errors.Join(a.fast.Remove(job.id), job.namespace.Remove(ctx))}
 	}
 	// A mere check of a router that has not changed leaves its flows fast.
 	var suspendErr error
 	if job.previous == nil || !reflect.DeepEqual(job.previous.Router, plan.Router) {
-		suspendErr = a.fast.suspend(job.id)
+		suspendErr = a.fast.Suspend(job.id)
 	}
 	result, err := job.namespace.Apply(ctx, plan)
 	done := outcome{plan: plan, Result: result, err: errors.Join(suspendErr, err)}

@@ -1,0 +1,184 @@
+package fastpath
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"shunt/agent/admin"
+	"shunt/agent/host"
+	"shunt/agent/model"
+	"shunt/loader"
+)
+
+// Router is a router whose namespaces have been seen to.
+type Router struct {
+	*model.Router
+	// Verdict is that of all the router's features.
+	Verdict model.Verdict
+	// TCP says that the namespace's conntrack tolerates the segments that it does not see.
+	TCP bool
+	// Changed says that the namespace has been written to, which ends the router's leases.
+	Changed bool
+}
+
+// Routers lets the L2 agent's fast path stand in for routers. It is safe for concurrent use, as long as each
+// router has one worker at a time.
+type Routers struct {
+	settings model.FastPathSettings
+	node     *host.Node
+	log      *slog.Logger
+	maps     *loader.Routers
+
+	mu sync.Mutex
+	// inCharge says that the maps hold this agent's entries. An earlier agent's serve until a router is first touched.
+	inCharge bool
+	// absence says why no router is accelerated, if none is.
+	absence  string
+	verdicts map[model.RouterID]model.Verdict
+}
+
+// NewRouters returns a Routers that has not touched the maps yet.
+func NewRouters(settings model.FastPathSettings, node *host.Node, log *slog.Logger) *Routers {
+	r := &Routers{
+		settings: settings, node: node, log: log,
+		maps: loader.NewRouters(settings.PinPath), verdicts: map[model.RouterID]model.Verdict{},
+	}
+	if !settings.Enabled {
+		r.absence = "acceleration is not configured"
+	}
+	return r
+}
+
+// Close leaves the entries in force for a minute, which carries them through a restart.
+func (r *Routers) Close() { r.maps.Close() }
+
+// Run follows the pinned maps and serves the programs until ctx ends.
+func (r *Routers) Run(ctx context.Context) error {
+	if !r.settings.Enabled {
+		return nil
+	}
+	var group errgroup.Group
+	group.Go(func() error { return r.keepAlive(ctx) })
+	group.Go(func() error { return r.serveNATLookups(ctx) })
+	return group.Wait()
+}
+
+func (r *Routers) keepAlive(ctx context.Context) error {
+	for ticks := time.Tick(tickInterval); ; {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-ticks:
+		}
+		r.mu.Lock()
+		if r.inCharge {
+			r.refresh()
+		}
+		r.mu.Unlock()
+		r.expireResets()
+	}
+}
+
+// refresh needs the lock.
+func (r *Routers) refresh() {
+	mode, err := r.maps.Refresh()
+	absence := mode.Reason()
+	if errors.Is(err, loader.ErrNotLoaded) {
+		absence = fmt.Sprintf("%v; that takes Shunt's L2 agent, with acceleration on", err)
+	} else if err != nil {
+		absence = err.Error()
+	}
+	if absence != r.absence && absence != "" {
+		r.log.Warn("routed traffic stays in its namespaces", "reason", absence)
+	}
+	r.absence = absence
+}
+
+func (r *Routers) expireResets() {
+	byRouter, err := r.maps.Resets()
+	for id, resets := range byRouter {
+		connections := make([]host.TCPConnection, len(resets))
+		for i, reset := range resets {
+			connections[i] = host.TCPConnection{Source: reset.In.Source, Destination: reset.In.Destination}
+		}
+		if expireErr := r.node.ExpireConnections(id, connections); !errors.Is(expireErr, fs.ErrNotExist) {
+			err = errors.Join(err, expireErr)
+		}
+	}
+	if err != nil {
+		r.log.Warn("reset connections stay in conntrack until they time out", "error", err)
+	}
+}
+
+// Suspend ends a router's leases. It comes before the router's namespace is changed.
+func (r *Routers) Suspend(id model.RouterID) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.inCharge {
+		r.takeCharge()
+	}
+	delete(r.verdicts, id)
+	return r.maps.Suspend(id)
+}
+
+// takeCharge ends whatever an earlier agent has left running. It needs the lock.
+func (r *Routers) takeCharge() {
+	r.inCharge = true
+	err := loader.SuspendOtherBuild(r.settings.PinPath)
+	if r.settings.Enabled {
+		r.refresh()
+	} else {
+		err = errors.Join(err, loader.UnloadRouters(r.settings.PinPath))
+	}
+	if err != nil {
+		r.log.Warn("cannot remove an earlier agent's routers from the fast path; they fall idle within a minute", "error", err)
+	}
+}
+
+// Remove comes before a router is taken off the node.
+func (r *Routers) Remove(id model.RouterID) error {
+	return errors.Join(r.Suspend(id), r.maps.Remove(id))
+}
+
+// Resume follows the work on a router's namespace. It accelerates the router if its verdict grants that.
+func (r *Routers) Resume(router Router) error {
+	if !r.settings.Enabled {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if known, ok := r.verdicts[router.ID]; ok && known == router.Verdict && !router.Changed {
+		return nil
+	}
+	r.verdicts[router.ID] = router.Verdict
+	if !router.Verdict.Granted() {
+		return r.maps.Remove(router.ID)
+	}
+	if err := r.maps.Add(router.Router, router.TCP); err != nil {
+		r.verdicts[router.ID] = model.StaySlow(err.Error())
+	}
+	return nil
+}
+
+// Status returns what status shows of a router's acceleration.
+func (r *Routers) Status(id model.RouterID) admin.Acceleration {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.absence != "" && r.inCharge && r.settings.Enabled {
+		r.refresh() // The L2 agent may have loaded the programs since the last tick.
+	}
+	status := admin.Acceleration{Reason: r.absence}
+	if verdict, known := r.verdicts[id]; known && r.absence == "" {
+		status = Acceleration(verdict)
+	}
+	tally := r.maps.Tally(id)
+	status.Hits, status.Misses = tally.Hits, tally.Misses
+	return status
+}
