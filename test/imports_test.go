@@ -16,11 +16,13 @@ const (
 	module = "shunt/"
 	// forAll is the package that any other may import.
 	forAll = "agent/backoff"
+	// ruleset is the part of agent/linux that does no I/O.
+	ruleset = "agent/linux/iptables/ruleset"
 )
 
 var (
-	compilers  = []string{"flows", "maps", "agent/router", "agent/iptables"}
-	appliers   = []string{"loader", "agent/ovs", "agent/host"}
+	compilers  = []string{"flows", "maps", "agent/router", "agent/iptables", ruleset}
+	appliers   = []string{"loader", "agent/ovs", "agent/host", "agent/linux"}
 	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
 )
 
@@ -37,11 +39,13 @@ var mayImport = map[string][]string{
 	"agent/source/topology": {"agent/model"},
 	"flows":                 {"agent/model"},
 	"agent/router":          {"agent/model"},
-	"agent/iptables":        {"agent/model"},
+	"agent/iptables":        {"agent/model", ruleset},
+	"agent/linux":           {"agent/model", ruleset},
+	ruleset:                 {"agent/model"},
 	"maps":                  {"agent/model", "bpf"},
 	"loader":                {"agent/model", "bpf", "maps"},
 	"agent/ovs":             {"agent/model", "flows"},
-	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs"}, // Routers plug ports into OVS.
+	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs", "agent/linux", ruleset}, // Routers plug ports into OVS.
 	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
 	"agent/l2":              reconciler,
 	"agent/l3":              reconciler,

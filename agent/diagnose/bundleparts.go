@@ -15,6 +15,8 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/host"
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/netns"
 	"shunt/agent/ovs"
 	"shunt/agent/source/topology"
 	"shunt/loader"
@@ -101,13 +103,13 @@ func (b *bundle) collectMaps(ctx context.Context) {
 }
 
 func (b *bundle) collectNamespaces(ctx context.Context) {
-	text, err := host.DescribeNode()
+	text, err := netdev.Describe(netns.Current.Handle)
 	b.add("network.txt", []byte(text), err)
 	// Elsewhere the node's own rules are none of Neutron's business, and iptables need not be installed.
 	if strings.Contains(text, " qbr") {
 		b.collect(ctx, "firewall.txt", host.DescribeFirewall)
 	}
-	names, err := host.Namespaces()
+	names, err := netns.List()
 	if err != nil {
 		b.add("namespaces/", nil, err)
 	}

@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
-	"shunt/agent/host"
+	"shunt/agent/linux/iptables"
+	"shunt/agent/linux/netns"
+	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 	"shunt/agent/neutron"
 	"shunt/agent/ovs"
@@ -56,18 +58,18 @@ func (c Checker) mounts() {
 	if err := mayWrite("/proc/sys/net/ipv4/ip_forward"); err != nil {
 		c.fail(subject, "cannot write to /proc/sys/net: "+err.Error(), "mount /proc/sys read-write, as a privileged container has it")
 	}
-	if err := mayWrite(host.NamespaceDir); err != nil {
-		c.fail(subject, fmt.Sprintf("cannot write to %s: %v", host.NamespaceDir, err), "mount the host's /run/netns read-write and shared")
+	if err := mayWrite(netns.Dir); err != nil {
+		c.fail(subject, fmt.Sprintf("cannot write to %s: %v", netns.Dir, err), "mount the host's /run/netns read-write and shared")
 		return
 	}
-	c.pass(subject, host.NamespaceDir+" is writable")
+	c.pass(subject, netns.Dir+" is writable")
 }
 
 // routerPrograms reports whether those that every router needs are there.
 func (c Checker) routerPrograms(settings model.RouterSettings) bool {
 	before := len(c.checkup.Findings)
 	ready := true
-	for _, name := range host.RulePrograms() {
+	for _, name := range iptables.Programs(sysctl.Families()) {
 		ready = c.program(SeverityError, name, "handles the routers' rules") && ready
 	}
 	if settings.Metadata.Enabled {

@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"shunt/agent/admin"
-	"shunt/agent/host"
+	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 )
@@ -148,7 +148,7 @@ func (c Checker) underlay(db *ovs.DB, tunnels model.TunnelSettings) bottleneck {
 	if len(tunnels.Types) == 0 {
 		return bottleneck{}
 	}
-	holder, err := host.DeviceHolding(tunnels.LocalIP)
+	holder, err := netdev.Holding(tunnels.LocalIP)
 	if err != nil {
 		c.fail("underlay", err.Error(), "set [ovs] local_ip to an address of this node; in a container, use the host's network")
 		return bottleneck{}

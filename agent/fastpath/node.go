@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"shunt/agent/host"
+	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/loader"
@@ -224,10 +225,10 @@ func (n *node) probeUplink(settings model.SwitchSettings, interfaces []ovs.Inter
 		return errors.New(n.copying[tunnels.Bridge])
 	case tunnels.Checksum && settings.OVS.Datapath == model.KernelDatapath:
 		return errors.New("tunnel_csum is set")
-	case host.UnderIPsec(tunnels.LocalIP):
+	case netdev.UnderIPsec(tunnels.LocalIP):
 		return errors.New("the underlay is under IPsec")
 	}
-	holder, err := host.DeviceWithAddress(tunnels.LocalIP)
+	holder, err := netdev.WithAddress(tunnels.LocalIP)
 	if err != nil {
 		return err
 	}
@@ -251,7 +252,7 @@ func (n *node) probeUplink(settings model.SwitchSettings, interfaces []ovs.Inter
 	n.exits[carrier{tunnels: model.NetworkVXLAN}] = exit{maps.Attachment{MTU: mtu - tunnels.Overhead(model.NetworkVXLAN)}, ifindex}
 	n.devices[ifindex] = loader.UplinkRole
 	// OVS makes this device with the first tunnel port, and only on the kernel datapath.
-	if device, err := host.DeviceNamed(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && settings.OVS.Datapath == model.KernelDatapath {
+	if device, err := netdev.Named(fmt.Sprintf("vxlan_sys_%d", port)); err == nil && settings.OVS.Datapath == model.KernelDatapath {
 		n.devices[maps.Ifindex(device.Index)] = loader.TunnelRole
 	}
 	return nil

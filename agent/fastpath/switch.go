@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"time"
 
-	"shunt/agent/host"
+	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/loader"
@@ -39,7 +39,7 @@ type Switch struct {
 	log    *slog.Logger
 	status sharedStatus
 	ticks  <-chan time.Time
-	links  host.LinkWatch
+	links  netdev.Watch
 
 	ports    map[model.PortID]Port
 	networks map[model.NetworkID]Network

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"shunt/agent/host"
+	"shunt/agent/linux/netdev"
 	"shunt/maps"
 )
 
@@ -22,8 +22,8 @@ func inputOf(p Port) (maps.Attachment, error) {
 	if !p.hybridPlugged() {
 		return maps.Attachment{Ifindex: maps.Ifindex(p.Device.Index), MTU: p.Device.MTU}, nil
 	}
-	tap, tapErr := host.DeviceNamed(p.ID.TapDevice())
-	bridge, bridgeErr := host.DeviceNamed(p.ID.HybridBridge())
+	tap, tapErr := netdev.Named(p.ID.TapDevice())
+	bridge, bridgeErr := netdev.Named(p.ID.HybridBridge())
 	if tapErr != nil || bridgeErr != nil || tap.Master != bridge.Index {
 		return maps.Attachment{}, fmt.Errorf("%s is not in the bridge %s", p.ID.TapDevice(), p.ID.HybridBridge())
 	}

@@ -4,40 +4,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
 
-func toAddr(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
-}
-
-func toPrefix(n *net.IPNet) netip.Prefix {
-	bits, _ := n.Mask.Size()
-	return netip.PrefixFrom(toAddr(n.IP), bits)
-}
-
-func toIPNet(p netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-}
-
 // addresses returns what was configured on link, without SLAAC addresses and, unless asked, IPv6 link-local ones.
-func (ns *namespace) addresses(link netlink.Link, linkLocal bool) ([]netip.Prefix, error) {
-	all, err := consistent(func() ([]netlink.Addr, error) { return ns.netlink.AddrList(link, netlink.FAMILY_ALL) })
+func addresses(ns *netns.Namespace, link netlink.Link, linkLocal bool) ([]netip.Prefix, error) {
+	all, err := netdev.Consistent(func() ([]netlink.Addr, error) { return ns.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
 	}
 	var configured []netip.Prefix
 	for _, address := range all {
-		prefix := toPrefix(address.IPNet)
+		prefix := netdev.Prefix(address.IPNet)
 		if prefix.Addr().Is4() || (address.Flags&unix.IFA_F_PERMANENT != 0 && (linkLocal || !prefix.Addr().IsLinkLocalUnicast())) {
 			configured = append(configured, prefix)
 		}
@@ -52,7 +39,7 @@ func (p *pass) noteHeldAddresses(stale []netlink.Link) error {
 		external = append(external, p.links[gateway.Device()])
 	}
 	for _, link := range external {
-		have, err := p.ns.addresses(link, false)
+		have, err := addresses(p.ns, link, false)
 		if err != nil {
 			return err
 		}
@@ -66,7 +53,7 @@ func (p *pass) noteHeldAddresses(stale []netlink.Link) error {
 // compareAddresses returns the addresses that link is to lose and to gain.
 func (p *pass) compareAddresses(link netlink.Link, device *router.Device) (stale, missing []netip.Prefix, err error) {
 	// While keepalived does not run, a virtual address is a leftover that would make this node a second primary.
-	have, err := p.ns.addresses(link, p.plan.Election != nil)
+	have, err := addresses(p.ns, link, p.plan.Election != nil)
 	if !p.keepalivedRuns() {
 		stale = missingFrom(device.Addresses, have)
 	}
@@ -81,20 +68,20 @@ func (p *pass) applyAddresses(ctx context.Context, link netlink.Link, device *ro
 	var errs []error
 	for _, address := range stale {
 		p.Changed = true
-		if err := p.ns.netlink.AddrDel(link, &netlink.Addr{IPNet: toIPNet(address)}); err != nil {
+		if err := p.ns.AddrDel(link, &netlink.Addr{IPNet: netdev.IPNet(address)}); err != nil {
 			errs = append(errs, fmt.Errorf("remove address %s: %w", address, err))
 		}
 	}
 	var added []netip.Addr
 	for _, address := range missing {
 		p.Changed = true
-		addr := &netlink.Addr{IPNet: toIPNet(address)}
+		addr := &netlink.Addr{IPNet: netdev.IPNet(address)}
 		if address.Addr().Is6() {
 			// The source has allotted the address. If the router's previous node still answers for it, duplicate
 			// address detection would disable it here for good.
 			addr.Flags = unix.IFA_F_NODAD
 		}
-		if err := p.ns.netlink.AddrReplace(link, addr); err != nil {
+		if err := p.ns.AddrReplace(link, addr); err != nil {
 			errs = append(errs, fmt.Errorf("add address %s: %w", address, err))
 			continue
 		}

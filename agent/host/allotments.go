@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 
+	"shunt/agent/linux/files"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -186,7 +187,7 @@ func (l *ledger) save() error {
 	for _, key := range slices.Sorted(maps.Keys(l.entries)) {
 		fmt.Fprintf(&text, "%s,%s\n", key, l.entries[key])
 	}
-	if err := replaceFile(l.path, text.String(), 0o644); err != nil {
+	if err := files.Replace(l.path, text.String(), 0o644); err != nil {
 		return fmt.Errorf("record what distributed routers have been allotted: %w", err)
 	}
 	l.unsaved = false

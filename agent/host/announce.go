@@ -17,6 +17,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 )
@@ -113,16 +115,16 @@ func sleep(ctx context.Context, pause time.Duration) bool {
 }
 
 func announceOnce(namespace, device string, addrs []netip.Addr) error {
-	ns, err := openNamespace(namespace)
+	ns, err := netns.Open(namespace)
 	if err != nil {
 		return err
 	}
-	defer ns.close()
-	link, err := ns.netlink.LinkByName(device)
+	defer ns.Close()
+	link, err := ns.LinkByName(device)
 	if err != nil {
 		return err
 	}
-	have, err := ns.answersFor(link)
+	have, err := answersFor(ns, link)
 	if err != nil {
 		return err
 	}
@@ -135,7 +137,7 @@ func announceOnce(namespace, device string, addrs []netip.Addr) error {
 	}
 	attrs := link.Attrs()
 	iface := &net.Interface{Index: attrs.Index, Name: attrs.Name, HardwareAddr: attrs.HardwareAddr}
-	return ns.do(func() error {
+	return ns.Do(func() error {
 		errs := []error{sendGratuitousARPs(iface, byFamily[model.IPv4])}
 		for _, addr := range byFamily[model.IPv6] {
 			errs = append(errs, sendNeighborAdvertisement(iface, addr))
@@ -145,15 +147,15 @@ func announceOnce(namespace, device string, addrs []netip.Addr) error {
 }
 
 // answersFor returns the link's own addresses and, for an agent gateway, what it leads to routers.
-func (ns *namespace) answersFor(link netlink.Link) ([]netip.Prefix, error) {
-	addresses, err := ns.addresses(link, false)
+func answersFor(ns *netns.Namespace, link netlink.Link) ([]netip.Prefix, error) {
+	addresses, err := addresses(ns, link, false)
 	if err != nil || !strings.HasPrefix(link.Attrs().Name, model.AgentGatewayPrefix) {
 		return addresses, err
 	}
-	routes, err := consistent(func() ([]netlink.Route, error) { return ns.netlink.RouteList(nil, netlink.FAMILY_V4) })
+	routes, err := netdev.Consistent(func() ([]netlink.Route, error) { return ns.RouteList(nil, netlink.FAMILY_V4) })
 	for _, route := range routes {
 		if route.Dst != nil && route.Gw != nil && route.LinkIndex != link.Attrs().Index {
-			addresses = append(addresses, toPrefix(route.Dst))
+			addresses = append(addresses, netdev.Prefix(route.Dst))
 		}
 	}
 	return addresses, err

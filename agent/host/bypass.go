@@ -8,6 +8,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netns"
+	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -17,7 +19,7 @@ import (
 // For iptables it must not check windows either; OVS turns that off for its own connections.
 func TolerateBypass(iptables bool) error {
 	const tcp = "net/netfilter/nf_conntrack_tcp_"
-	established, err := readSysctl(tcp + "timeout_established")
+	established, err := sysctl.Get(tcp + "timeout_established")
 	if err != nil {
 		return err
 	}
@@ -29,8 +31,8 @@ func TolerateBypass(iptables bool) error {
 	if iptables {
 		sysctls = append(sysctls, router.Sysctl{Path: tcp + "be_liberal", Value: "1"})
 	}
-	for _, sysctl := range sysctls {
-		if _, err := setSysctl(sysctl); err != nil {
+	for _, setting := range sysctls {
+		if _, err := sysctl.Set(setting.Path, setting.Value); err != nil {
 			return err
 		}
 	}
@@ -39,7 +41,7 @@ func TolerateBypass(iptables bool) error {
 
 // AssignsHelpers reports whether conntrack gives connections a helper without being asked. Linux 6.0 dropped that.
 func AssignsHelpers() bool {
-	value, err := readSysctl("net/netfilter/nf_conntrack_helper")
+	value, err := sysctl.Get("net/netfilter/nf_conntrack_helper")
 	return err == nil && value != "0"
 }
 
@@ -73,12 +75,12 @@ func ExpireConnections(connections []TCPConnection) error {
 
 // ExpireConnections is the function of that name, run in a router's namespace.
 func (n *Node) ExpireConnections(id model.RouterID, connections []TCPConnection) error {
-	ns, err := openNamespace(id.Namespace())
+	ns, err := netns.Open(id.Namespace())
 	if err != nil {
 		return err
 	}
-	defer ns.close()
-	return ns.do(func() error { return ExpireConnections(connections) })
+	defer ns.Close()
+	return ns.Do(func() error { return ExpireConnections(connections) })
 }
 
 // expiry is written by hand because netlink.ConntrackUpdate cannot name a zone, and overwrites the mark.

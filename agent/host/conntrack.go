@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -44,8 +45,8 @@ func (p *pass) revokeConnections() error {
 		return nil
 	}
 	// Only IPv4 is translated.
-	err := p.ns.do(func() error {
-		_, err := consistent(func() (uint, error) {
+	err := p.ns.Do(func() error {
+		_, err := netdev.Consistent(func() (uint, error) {
 			return netlink.ConntrackDeleteFilters(netlink.ConntrackTable, unix.AF_INET, connectionFilter(p.plan.Revoked(retired)))
 		})
 		return err
@@ -63,9 +64,9 @@ type connectionFilter func(router.Connection) bool
 func (f connectionFilter) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
 	return f(router.Connection{
 		Protocol:       model.Protocol(flow.Forward.Protocol),
-		Source:         netip.AddrPortFrom(toAddr(flow.Forward.SrcIP), flow.Forward.SrcPort),
-		Destination:    netip.AddrPortFrom(toAddr(flow.Forward.DstIP), flow.Forward.DstPort),
-		NewSource:      netip.AddrPortFrom(toAddr(flow.Reverse.DstIP), flow.Reverse.DstPort),
-		NewDestination: netip.AddrPortFrom(toAddr(flow.Reverse.SrcIP), flow.Reverse.SrcPort),
+		Source:         netip.AddrPortFrom(netdev.Addr(flow.Forward.SrcIP), flow.Forward.SrcPort),
+		Destination:    netip.AddrPortFrom(netdev.Addr(flow.Forward.DstIP), flow.Forward.DstPort),
+		NewSource:      netip.AddrPortFrom(netdev.Addr(flow.Reverse.DstIP), flow.Reverse.DstPort),
+		NewDestination: netip.AddrPortFrom(netdev.Addr(flow.Reverse.SrcIP), flow.Reverse.SrcPort),
 	})
 }

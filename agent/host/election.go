@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"shunt/agent/linux/daemon"
+	"shunt/agent/linux/files"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -23,8 +25,8 @@ func (r *Router) electionFacts(ctx context.Context, want *model.Router, facts *r
 		if link == nil {
 			return nil
 		}
-		if facts.Electing = runningPID(router.FilesOfElection(r.id, r.node.settings).Keepalived) != 0; facts.Electing {
-			facts.Primary, err = p.ns.hasAddress(router.VirtualAddress(want.VRRP).Addr())
+		if facts.Electing = daemon.PID(router.FilesOfElection(r.id, r.node.settings).Keepalived) != 0; facts.Electing {
+			facts.Primary, err = hasAddress(p.ns, router.VirtualAddress(want.VRRP).Addr())
 			return err
 		}
 		// Without Open vSwitch the port counts as not wired, and the pass will say why.
@@ -44,14 +46,14 @@ func (r *Router) leaveElection(ctx context.Context, next *router.Election) error
 	if next != nil && next.Adopted {
 		return nil
 	}
-	files := router.FilesOfElection(r.id, r.node.settings)
-	if err := r.node.stopDaemons(ctx, files.Monitor, files.Keepalived, files.VRRP, files.Conntrackd); err != nil || next != nil {
+	left := router.FilesOfElection(r.id, r.node.settings)
+	if err := r.node.daemons.Stop(ctx, left.Monitor, left.Keepalived, left.VRRP, left.Conntrackd); err != nil || next != nil {
 		return err
 	}
 	r.stopWatching()
 	// Only a folder that either agent has made holds this file.
-	if _, err := os.Stat(files.StateFile); err == nil {
-		return os.RemoveAll(files.Dir)
+	if _, err := os.Stat(left.StateFile); err == nil {
+		return os.RemoveAll(left.Dir)
 	}
 	return nil
 }
@@ -62,12 +64,12 @@ func (p *pass) applyElection(ctx context.Context) error {
 		return nil
 	}
 	// Two watchers would both write the state file.
-	errs := []error{p.node.stopDaemon(ctx, e.Monitor), p.startWatching(ctx)}
+	errs := []error{p.node.daemons.Stop(ctx, e.Monitor), p.startWatching(ctx)}
 	running, _ := os.ReadFile(e.Keepalived.ConfigFile) // A file that cannot be read names no device.
 	if slices.ContainsFunc(p.plugged, func(device string) bool { return slices.Contains(strings.Fields(string(running)), device) }) {
 		// keepalived does not give a new device the addresses of the one that it replaces. Let a whole node take over.
 		p.Due = time.Now()
-		return errors.Join(append(errs, p.node.stopDaemons(ctx, e.Keepalived, e.VRRP, e.Conntrackd))...)
+		return errors.Join(append(errs, p.node.daemons.Stop(ctx, e.Keepalived, e.VRRP, e.Conntrackd))...)
 	}
 	errs = append(errs, p.applyState(ctx, e))
 	// keepalived gives up on a configuration that names a missing device.
@@ -84,10 +86,10 @@ func (p *pass) applyState(ctx context.Context, e *router.Election) error {
 	err := p.applyConntrackd(ctx, e, turned)
 	if err != nil {
 		// It may not have followed the turn. The one that the next pass starts will.
-		err = errors.Join(err, p.node.stopDaemon(ctx, e.Conntrackd))
+		err = errors.Join(err, p.node.daemons.Stop(ctx, e.Conntrackd))
 	}
 	if turned {
-		if writeErr := replaceFile(e.StateFile, string(e.State), 0o644); writeErr != nil {
+		if writeErr := files.Replace(e.StateFile, string(e.State), 0o644); writeErr != nil {
 			err = errors.Join(err, fmt.Errorf("record the HA state: %w", writeErr))
 		}
 	}
@@ -96,19 +98,19 @@ func (p *pass) applyState(ctx context.Context, e *router.Election) error {
 
 func (p *pass) applyKeepalived(ctx context.Context, e *router.Election) error {
 	if script, _ := os.ReadFile(e.HealthCheckFile); e.HealthCheck != "" && string(script) != e.HealthCheck {
-		if err := replaceFile(e.HealthCheckFile, e.HealthCheck, 0o555); err != nil {
+		if err := files.Replace(e.HealthCheckFile, e.HealthCheck, 0o555); err != nil {
 			return fmt.Errorf("write the health check: %w", err)
 		}
 	}
 	// A reload restarts the timer of the next advertisement. In a storm of them the primary would fall silent.
-	if info, err := os.Stat(e.Keepalived.ConfigFile); err == nil && e.Adopted && !configIsCurrent(e.Keepalived) {
+	if info, err := os.Stat(e.Keepalived.ConfigFile); err == nil && e.Adopted && !daemon.Current(e.Keepalived) {
 		pause := p.node.settings.HA.AdvertInterval * 3 / 2
 		if wait := time.Until(info.ModTime().Add(pause)); wait > 0 && wait <= pause {
 			p.Due = time.Now().Add(wait)
 			return nil
 		}
 	}
-	if e.Adopted && runningPID(e.Keepalived) == 0 {
+	if e.Adopted && daemon.PID(e.Keepalived) == 0 {
 		p.Due = time.Now() // It has just died, and the next pass removes the addresses that it may have left.
 		return nil
 	}

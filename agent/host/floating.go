@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -89,14 +90,14 @@ func (p *pass) linkTo(floating *pass) error {
 			continue
 		}
 		p.unlinked = true
-		if err := side.ns.netlink.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
+		if err := side.ns.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
 			return fmt.Errorf("delete the old %s: %w", link.Attrs().Name, err)
 		}
 	}
 	veth := netlink.NewVeth(netlink.NewLinkAttrs())
 	veth.Name, veth.HardwareAddr, veth.MTU = near.Name, near.MAC[:], near.MTU
-	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, far.MAC[:], netlink.NsFd(floating.ns.fd())
-	return p.ns.netlink.LinkAdd(veth)
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, far.MAC[:], netlink.NsFd(floating.ns.FD())
+	return p.ns.LinkAdd(veth)
 }
 
 // leadsToAnother reports whether the device is another router's link to this floating namespace.
@@ -132,7 +133,7 @@ func (r *Router) release(ctx context.Context, linked bool) error {
 
 // TidyFloatingNamespaces removes what routers have left in floating namespaces, and those that no router uses.
 func (n *Node) TidyFloatingNamespaces(ctx context.Context) error {
-	names, err := Namespaces()
+	names, err := netns.List()
 	errs := []error{err}
 	for _, name := range names {
 		if !strings.HasPrefix(name, model.FloatingNamespacePrefix) {
@@ -152,7 +153,7 @@ func (p *pass) tidy(ctx context.Context) error {
 		if err := p.unplugAll(ctx); err != nil {
 			return err
 		}
-		return deleteNamespace(p.plan.Name)
+		return netns.Delete(p.plan.Name)
 	}
 	left, err := p.readRouting()
 	if err != nil {

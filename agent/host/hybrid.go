@@ -1,29 +1,27 @@
 package host
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
-	"os/exec"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"shunt/agent/iptables"
+	xtables "shunt/agent/linux/iptables"
+	"shunt/agent/linux/iptables/ruleset"
+	"shunt/agent/linux/netns"
+	"shunt/agent/linux/nfnetlink"
+	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
-	"shunt/agent/router"
 )
 
 // Firewall is the state of the hybrid firewall in the current namespace, as it is or as it should be.
 type Firewall struct {
-	Rules map[model.Family]iptables.Ruleset
+	Rules map[model.Family]ruleset.Ruleset
 	Sets  iptables.Sets
 	// Bridged says that Linux bridges pass their packets through iptables. It is never turned off.
 	Bridged bool
@@ -34,17 +32,14 @@ type Firewall struct {
 // FirewallFamilies returns the IP versions that can be filtered. Guests' IPv6 crosses a bridge even if the node's own
 // devices have it turned off.
 func FirewallFamilies() []model.Family {
-	_, err := os.Stat("/proc/sys/net/ipv6")
-	return families(err == nil)
+	if _, err := os.Stat("/proc/sys/net/ipv6"); err != nil {
+		return []model.Family{model.IPv4}
+	}
+	return []model.Family{model.IPv4, model.IPv6}
 }
 
 // FirewallPrograms returns the programs that the hybrid firewall runs.
-func FirewallPrograms() (programs []string) {
-	for _, family := range FirewallFamilies() {
-		programs = append(programs, iptablesPrograms[family]+"-save", iptablesPrograms[family]+"-restore")
-	}
-	return programs
-}
+func FirewallPrograms() []string { return xtables.Programs(FirewallFamilies()) }
 
 // DescribeFirewall returns the node's own iptables rules with their counters, and the hybrid firewall's sysctls and
 // ipsets, for people. With an error it returns what it could read.
@@ -52,8 +47,8 @@ func DescribeFirewall(ctx context.Context) (string, error) {
 	var text strings.Builder
 	sets, err := readIPSets()
 	for _, family := range FirewallFamilies() {
-		value, _ := readSysctl(bridgeSysctl(family)) // It has none without br_netfilter.
-		rules, saveErr := runHere(ctx, "", iptablesPrograms[family]+"-save", "--counters")
+		value, _ := sysctl.Get(bridgeSysctl(family)) // It has none without br_netfilter.
+		rules, saveErr := xtables.Describe(ctx, netns.Current, family)
 		fmt.Fprintf(&text, "%s = %s\n%s\n", bridgeSysctl(family), value, rules)
 		err = errors.Join(err, saveErr)
 	}
@@ -64,31 +59,26 @@ func DescribeFirewall(ctx context.Context) (string, error) {
 }
 
 func bridgeSysctl(family model.Family) string {
-	return "net/bridge/bridge-nf-call-" + iptablesPrograms[family]
+	return "net/bridge/bridge-nf-call-" + xtables.Program(family)
 }
 
 // ReadFirewall reads the firewall. last may be an earlier result, whose rules are reused if they cannot have changed.
 func ReadFirewall(ctx context.Context, withSets bool, last *Firewall) (*Firewall, error) {
-	f := &Firewall{Rules: map[model.Family]iptables.Ruleset{}, Bridged: true, generation: nftablesGeneration()}
+	f := &Firewall{Rules: map[model.Family]ruleset.Ruleset{}, Bridged: true, generation: xtables.Generation()}
 	unchanged := last != nil && last.generation != 0 && last.generation == f.generation
 	for _, family := range FirewallFamilies() {
-		value, err := readSysctl(bridgeSysctl(family))
+		value, err := sysctl.Get(bridgeSysctl(family))
 		f.Bridged = f.Bridged && err == nil && value == "1"
 		if unchanged {
 			f.Rules[family] = last.Rules[family]
 			continue
 		}
-		program := iptablesPrograms[family] + "-save"
-		saved, err := runHere(ctx, "", program)
+		saved, err := xtables.Save(ctx, netns.Current, family)
 		if err != nil {
 			return nil, err
 		}
-		rules, err := iptables.Parse(saved)
-		if err != nil {
-			return nil, fmt.Errorf("read the output of %s: %w", program, err)
-		}
-		f.Rules[family] = rules.Respell(protocolNumbers())
-		if banner, _, _ := strings.Cut(saved, "\n"); !strings.Contains(banner, "(nf_tables)") {
+		f.Rules[family] = iptables.Respell(saved.Rules, xtables.ProtocolNumbers())
+		if !saved.Nftables {
 			f.generation = 0
 		}
 	}
@@ -127,9 +117,9 @@ func (f *Firewall) Changes(want *Firewall) []model.Change {
 	}
 	add("ipset", iptables.SetChanges(f.Sets, want.Sets)...)
 	for _, family := range FirewallFamilies() {
-		add(iptablesPrograms[family], iptables.HybridChanges(f.Rules[family], want.Rules[family])...)
+		add(xtables.Program(family), iptables.HybridChanges(f.Rules[family], want.Rules[family])...)
 		if want.Bridged && !f.Bridged {
-			add(iptablesPrograms[family], model.Change{Action: model.Alter, Kind: "sysctl", Text: bridgeSysctl(family) + " = 1"})
+			add(xtables.Program(family), model.Change{Action: model.Alter, Kind: "sysctl", Text: bridgeSysctl(family) + " = 1"})
 		}
 	}
 	return all
@@ -137,14 +127,14 @@ func (f *Firewall) Changes(want *Firewall) []model.Change {
 
 // WriteFirewall turns have into want. What both allow is allowed throughout. After an error, the state is unknown.
 func WriteFirewall(ctx context.Context, have, want *Firewall) error {
-	var netfilter netfilterSocket
-	defer netfilter.close()
-	if err := netfilter.growIPSets(have.Sets, want.Sets); err != nil {
+	var netfilter nfnetlink.Socket
+	defer netfilter.Close()
+	if err := growIPSets(&netfilter, have.Sets, want.Sets); err != nil {
 		return err
 	}
 	for _, family := range FirewallFamilies() {
 		if script := iptables.DiffHybrid(have.Rules[family], want.Rules[family]); script != "" {
-			if _, err := runHere(ctx, script, iptablesPrograms[family]+"-restore", "--noflush", "--wait"); err != nil {
+			if err := xtables.Restore(ctx, netns.Current, family, script); err != nil {
 				return err
 			}
 		}
@@ -155,12 +145,12 @@ func WriteFirewall(ctx context.Context, have, want *Firewall) error {
 			return err
 		}
 	}
-	return netfilter.shrinkIPSets(have.Sets, want.Sets)
+	return shrinkIPSets(&netfilter, have.Sets, want.Sets)
 }
 
 func filterBridges() error {
 	for _, family := range FirewallFamilies() {
-		_, err := setSysctl(router.Sysctl{Path: bridgeSysctl(family), Value: "1"})
+		_, err := sysctl.Set(bridgeSysctl(family), "1")
 		if errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("the iptables_hybrid firewall needs the kernel module br_netfilter: %w", err)
 		}
@@ -169,42 +159,4 @@ func filterBridges() error {
 		}
 	}
 	return nil
-}
-
-// runHere runs a program in the agent's own namespace, which takes no right to enter one.
-func runHere(ctx context.Context, input, program string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
-	defer cancel()
-	var diagnostics bytes.Buffer
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stdin, cmd.Stderr, cmd.WaitDelay = strings.NewReader(input), &diagnostics, time.Second
-	out, err := cmd.Output()
-	return string(out), commandError(program, err, diagnostics.String())
-}
-
-// protocolNumbers returns the names that iptables-save may print for IP protocols.
-func protocolNumbers() map[string]model.Protocol {
-	numbers := map[string]model.Protocol{}
-	text, _ := os.ReadFile("/etc/protocols") // Without the file, iptables-save has no names either.
-	for line := range strings.Lines(string(text)) {
-		if words := strings.Fields(line); len(words) > 1 {
-			if number, err := strconv.ParseUint(words[1], 10, 8); err == nil {
-				numbers[words[0]] = model.Protocol(number)
-			}
-		}
-	}
-	return numbers
-}
-
-// nftablesGeneration returns a number that every change to nftables raises, or zero.
-func nftablesGeneration() uint32 {
-	var netfilter netfilterSocket
-	defer netfilter.close()
-	var generation uint32
-	request := netfilterRequest(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, 0, unix.AF_UNSPEC)
-	err := netfilter.execute(request, func(_ uint8, reply attributes) { generation = reply.get(unix.NFTA_GEN_ID).number() })
-	if err != nil {
-		return 0
-	}
-	return generation
 }

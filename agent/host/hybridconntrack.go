@@ -10,6 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/iptables"
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/nfnetlink"
 	"shunt/agent/model"
 )
 
@@ -34,11 +36,11 @@ func ReviewConnections(reviews map[model.Zone]Review) error {
 	if len(reviews) == 0 {
 		return nil
 	}
-	var netfilter netfilterSocket
-	defer netfilter.close()
-	edits, err := consistent(func() (edits []*nl.NetlinkRequest, err error) {
-		err = netfilter.execute(conntrackRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC), func(family uint8, entry attributes) {
-			if review, wanted := reviews[model.Zone(entry.get(nl.CTA_ZONE).number())]; wanted {
+	var netfilter nfnetlink.Socket
+	defer netfilter.Close()
+	edits, err := netdev.Consistent(func() (edits []*nl.NetlinkRequest, err error) {
+		err = netfilter.Execute(conntrackRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC), func(family uint8, entry nfnetlink.Attributes) {
+			if review, wanted := reviews[model.Zone(entry.Get(nl.CTA_ZONE).Number())]; wanted {
 				if edit := review.edit(family, entry); edit != nil {
 					edits = append(edits, edit)
 				}
@@ -50,7 +52,7 @@ func ReviewConnections(reviews map[model.Zone]Review) error {
 		return fmt.Errorf("list connections: %w", err)
 	}
 	for _, edit := range edits {
-		if err := netfilter.execute(edit, nil); err != nil && !errors.Is(err, unix.ENOENT) {
+		if err := netfilter.Execute(edit, nil); err != nil && !errors.Is(err, unix.ENOENT) {
 			return fmt.Errorf("change a connection: %w", err)
 		}
 	}
@@ -58,22 +60,22 @@ func ReviewConnections(reviews map[model.Zone]Review) error {
 }
 
 func conntrackRequest(command, flags int, family uint8, data ...*nl.RtAttr) *nl.NetlinkRequest {
-	return netfilterRequest(unix.NFNL_SUBSYS_CTNETLINK, command, flags, family, data...)
+	return nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, command, flags, family, data...)
 }
 
 // edit returns nil if the entry stays as it is.
-func (review Review) edit(family uint8, entry attributes) *nl.NetlinkRequest {
-	tuple := entry.get(nl.CTA_TUPLE_ORIG)
+func (review Review) edit(family uint8, entry nfnetlink.Attributes) *nl.NetlinkRequest {
+	tuple := entry.Get(nl.CTA_TUPLE_ORIG)
 	request := func(command int, data ...*nl.RtAttr) *nl.NetlinkRequest {
 		return conntrackRequest(command, unix.NLM_F_ACK, family, append(data,
 			nl.NewRtAttr(nl.CTA_TUPLE_ORIG|unix.NLA_F_NESTED, slices.Clone(tuple)),
-			nl.NewRtAttr(nl.CTA_ZONE, slices.Clone(entry.get(nl.CTA_ZONE))))...)
+			nl.NewRtAttr(nl.CTA_ZONE, slices.Clone(entry.Get(nl.CTA_ZONE))))...)
 	}
 	if review == nil {
 		return request(nl.IPCTNL_MSG_CT_DELETE)
 	}
-	mark := entry.get(nl.CTA_MARK).number() & iptables.RevokedMark
-	if entry.get(nl.CTA_STATUS).number()&statusExpected != 0 || review(readOpening(family, tuple), mark != 0) == (mark != 0) {
+	mark := entry.Get(nl.CTA_MARK).Number() & iptables.RevokedMark
+	if entry.Get(nl.CTA_STATUS).Number()&statusExpected != 0 || review(readOpening(family, tuple), mark != 0) == (mark != 0) {
 		return nil
 	}
 	return request(nl.IPCTNL_MSG_CT_NEW,
@@ -81,19 +83,19 @@ func (review Review) edit(family uint8, entry attributes) *nl.NetlinkRequest {
 		nl.NewRtAttr(ctaMarkMask, nl.BEUint32Attr(iptables.RevokedMark)))
 }
 
-func readOpening(family uint8, tuple attributes) iptables.Opening {
-	addresses, transport := tuple.get(nl.CTA_TUPLE_IP), tuple.get(nl.CTA_TUPLE_PROTO)
+func readOpening(family uint8, tuple nfnetlink.Attributes) iptables.Opening {
+	addresses, transport := tuple.Get(nl.CTA_TUPLE_IP), tuple.Get(nl.CTA_TUPLE_PROTO)
 	source, destination, icmpType, icmpCode := nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST, ctaProtoICMPType, ctaProtoICMPCode
 	if family == unix.AF_INET6 {
 		source, destination, icmpType, icmpCode = nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST, ctaProtoICMPv6Type, ctaProtoICMPv6Code
 	}
 	end := func(address, port int) netip.AddrPort {
-		addr, _ := netip.AddrFromSlice(addresses.get(address))
-		return netip.AddrPortFrom(addr, uint16(transport.get(port).number()))
+		addr, _ := netip.AddrFromSlice(addresses.Get(address))
+		return netip.AddrPortFrom(addr, uint16(transport.Get(port).Number()))
 	}
 	return iptables.Opening{
-		Protocol: model.Protocol(transport.get(nl.CTA_PROTO_NUM).number()),
+		Protocol: model.Protocol(transport.Get(nl.CTA_PROTO_NUM).Number()),
 		Source:   end(source, nl.CTA_PROTO_SRC_PORT), Destination: end(destination, nl.CTA_PROTO_DST_PORT),
-		ICMPType: uint8(transport.get(icmpType).number()), ICMPCode: uint8(transport.get(icmpCode).number()),
+		ICMPType: uint8(transport.Get(icmpType).Number()), ICMPCode: uint8(transport.Get(icmpCode).Number()),
 	}
 }

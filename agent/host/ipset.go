@@ -10,6 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/iptables"
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/nfnetlink"
 	"shunt/agent/model"
 )
 
@@ -19,7 +21,7 @@ import (
 // ipsetRequest lacks NLM_F_EXCL, so adding what is there and deleting what is not both succeed.
 func ipsetRequest(command int, data ...*nl.RtAttr) *nl.NetlinkRequest {
 	protocol := nl.NewRtAttr(nl.IPSET_ATTR_PROTOCOL, []byte{nl.IPSET_PROTOCOL})
-	return netfilterRequest(unix.NFNL_SUBSYS_IPSET, command, nl.GetIpsetFlags(command), unix.AF_INET, append(data, protocol)...)
+	return nfnetlink.Request(unix.NFNL_SUBSYS_IPSET, command, nl.GetIpsetFlags(command), unix.AF_INET, append(data, protocol)...)
 }
 
 func ipsetName(name string) *nl.RtAttr {
@@ -28,20 +30,20 @@ func ipsetName(name string) *nl.RtAttr {
 
 // readIPSets returns the hybrid firewall's sets.
 func readIPSets() (iptables.Sets, error) {
-	var netfilter netfilterSocket
-	defer netfilter.close()
-	sets, err := consistent(func() (iptables.Sets, error) {
+	var netfilter nfnetlink.Socket
+	defer netfilter.Close()
+	sets, err := netdev.Consistent(func() (iptables.Sets, error) {
 		sets := iptables.Sets{}
-		return sets, netfilter.execute(ipsetRequest(nl.IPSET_CMD_LIST), func(_ uint8, reply attributes) {
-			name := unix.ByteSliceToString(reply.get(nl.IPSET_ATTR_SETNAME))
+		return sets, netfilter.Execute(ipsetRequest(nl.IPSET_CMD_LIST), func(_ uint8, reply nfnetlink.Attributes) {
+			name := unix.ByteSliceToString(reply.Get(nl.IPSET_ATTR_SETNAME))
 			if iptables.SetFamily(name) == 0 {
 				return
 			}
 			members := sets[name] // A large set comes in several messages.
-			for _, entry := range reply.get(nl.IPSET_ATTR_ADT).all {
-				for _, address := range entry.get(nl.IPSET_ATTR_IP).all {
+			for _, entry := range reply.Get(nl.IPSET_ATTR_ADT).All {
+				for _, address := range entry.Get(nl.IPSET_ATTR_IP).All {
 					addr, _ := netip.AddrFromSlice(address)
-					members = append(members, netip.PrefixFrom(addr, int(entry.get(nl.IPSET_ATTR_CIDR).number())))
+					members = append(members, netip.PrefixFrom(addr, int(entry.Get(nl.IPSET_ATTR_CIDR).Number())))
 				}
 			}
 			sets[name] = members
@@ -57,20 +59,20 @@ func readIPSets() (iptables.Sets, error) {
 }
 
 // growIPSets makes the sets and members that have lacks.
-func (s *netfilterSocket) growIPSets(have, want iptables.Sets) error {
+func growIPSets(s *nfnetlink.Socket, have, want iptables.Sets) error {
 	for name, members := range want {
 		if _, exists := have[name]; !exists {
-			if err := s.createIPSet(name); err != nil {
+			if err := createIPSet(s, name); err != nil {
 				return fmt.Errorf("create the ipset %s: %w", name, err)
 			}
 		}
 		added, removed := iptables.DiffMembers(have[name], members)
 		if len(have[name])+len(added) > iptables.MaxSetMembers {
-			if err := s.editIPSet(nl.IPSET_CMD_DEL, name, removed); err != nil {
+			if err := editIPSet(s, nl.IPSET_CMD_DEL, name, removed); err != nil {
 				return err
 			}
 		}
-		if err := s.editIPSet(nl.IPSET_CMD_ADD, name, added); err != nil {
+		if err := editIPSet(s, nl.IPSET_CMD_ADD, name, added); err != nil {
 			return err
 		}
 	}
@@ -78,16 +80,16 @@ func (s *netfilterSocket) growIPSets(have, want iptables.Sets) error {
 }
 
 // shrinkIPSets removes the sets and members that want lacks. A set that someone else's rule names stays.
-func (s *netfilterSocket) shrinkIPSets(have, want iptables.Sets) error {
+func shrinkIPSets(s *nfnetlink.Socket, have, want iptables.Sets) error {
 	for name, members := range have {
 		if kept, wanted := want[name]; wanted {
 			_, removed := iptables.DiffMembers(members, kept)
-			if err := s.editIPSet(nl.IPSET_CMD_DEL, name, removed); err != nil {
+			if err := editIPSet(s, nl.IPSET_CMD_DEL, name, removed); err != nil {
 				return err
 			}
 			continue
 		}
-		err := s.execute(ipsetRequest(nl.IPSET_CMD_DESTROY, ipsetName(name)), nil)
+		err := s.Execute(ipsetRequest(nl.IPSET_CMD_DESTROY, ipsetName(name)), nil)
 		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.Errno(nl.IPSET_ERR_BUSY)) {
 			return fmt.Errorf("destroy the ipset %s: %w", name, err)
 		}
@@ -95,19 +97,19 @@ func (s *netfilterSocket) shrinkIPSets(have, want iptables.Sets) error {
 	return nil
 }
 
-func (s *netfilterSocket) createIPSet(name string) error {
+func createIPSet(s *nfnetlink.Socket, name string) error {
 	family := byte(unix.NFPROTO_IPV4)
 	if iptables.SetFamily(name) == model.IPv6 {
 		family = unix.NFPROTO_IPV6
 	}
-	return s.execute(ipsetRequest(nl.IPSET_CMD_CREATE, ipsetName(name),
+	return s.Execute(ipsetRequest(nl.IPSET_CMD_CREATE, ipsetName(name),
 		nl.NewRtAttr(nl.IPSET_ATTR_TYPENAME, nl.ZeroTerminated("hash:net")),
 		nl.NewRtAttr(nl.IPSET_ATTR_REVISION, []byte{0}),
 		nl.NewRtAttr(nl.IPSET_ATTR_FAMILY, []byte{family}),
 	), nil)
 }
 
-func (s *netfilterSocket) editIPSet(command int, name string, members []netip.Prefix) error {
+func editIPSet(s *nfnetlink.Socket, command int, name string, members []netip.Prefix) error {
 	for _, member := range members {
 		kind := nl.IPSET_ATTR_IPADDR_IPV4
 		if member.Addr().Is6() {
@@ -116,7 +118,7 @@ func (s *netfilterSocket) editIPSet(command int, name string, members []netip.Pr
 		entry := nl.NewRtAttr(nl.IPSET_ATTR_DATA|unix.NLA_F_NESTED, nil)
 		entry.AddRtAttr(nl.IPSET_ATTR_IP|unix.NLA_F_NESTED, nil).AddRtAttr(kind|unix.NLA_F_NET_BYTEORDER, member.Addr().AsSlice())
 		entry.AddRtAttr(nl.IPSET_ATTR_CIDR, []byte{byte(member.Bits())})
-		if err := s.execute(ipsetRequest(command, ipsetName(name), entry), nil); err != nil {
+		if err := s.Execute(ipsetRequest(command, ipsetName(name), entry), nil); err != nil {
 			return fmt.Errorf("change the member %s of the ipset %s: %w", member, name, err)
 		}
 	}

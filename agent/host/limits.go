@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
 	"shunt/agent/router"
 )
 
@@ -28,7 +29,7 @@ func (p *pass) applyLimits(link netlink.Link, device *router.Device) error {
 	if !device.External {
 		return nil
 	}
-	qdiscs, err := consistent(func() ([]netlink.Qdisc, error) { return p.ns.netlink.QdiscList(link) })
+	qdiscs, err := netdev.Consistent(func() ([]netlink.Qdisc, error) { return p.ns.QdiscList(link) })
 	if err != nil {
 		return fmt.Errorf("list qdiscs: %w", err)
 	}
@@ -54,12 +55,12 @@ func (p *pass) applyPolicers(link netlink.Link, qdiscs []netlink.Qdisc, qdisc ne
 	case len(want) == 0:
 		return nil
 	default:
-		if err := p.ns.netlink.QdiscAdd(qdisc); err != nil {
+		if err := p.ns.QdiscAdd(qdisc); err != nil {
 			return fmt.Errorf("add the %s qdisc: %w", qdisc.Type(), err)
 		}
 	}
 	parent := qdisc.Attrs().Handle
-	filters, err := consistent(func() ([]netlink.Filter, error) { return p.ns.netlink.FilterList(link, parent) })
+	filters, err := netdev.Consistent(func() ([]netlink.Filter, error) { return p.ns.FilterList(link, parent) })
 	if err != nil {
 		return err
 	}
@@ -78,13 +79,13 @@ func (p *pass) applyPolicers(link netlink.Link, qdiscs []netlink.Qdisc, qdisc ne
 	}
 	// A new filter comes after the old one, so the address is never without a limit.
 	for addr, policer := range missing {
-		if err := p.ns.netlink.FilterAdd(newPolicingFilter(link, parent, offset, addr, policer)); err != nil {
+		if err := p.ns.FilterAdd(newPolicingFilter(link, parent, offset, addr, policer)); err != nil {
 			return fmt.Errorf("limit %s: %w", addr, err)
 		}
 		p.Changed = true
 	}
 	for _, filter := range stale {
-		if err := p.ns.netlink.FilterDel(filter); err != nil {
+		if err := p.ns.FilterDel(filter); err != nil {
 			return fmt.Errorf("remove a limit: %w", err)
 		}
 		p.Changed = true
@@ -117,7 +118,7 @@ func policedAddress(filter netlink.Filter) (netip.Addr, *netlink.PoliceAction) {
 	if police == nil && len(u32.Actions) == 1 {
 		police, _ = u32.Actions[0].(*netlink.PoliceAction)
 	}
-	return toAddr(binary.BigEndian.AppendUint32(nil, u32.Sel.Keys[0].Val)), police
+	return netdev.Addr(binary.BigEndian.AppendUint32(nil, u32.Sel.Keys[0].Val)), police
 }
 
 // polices allows for the burst's rounding: the kernel keeps it as a time, and gives it back in whole microseconds.

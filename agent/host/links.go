@@ -13,6 +13,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/agent/router"
@@ -57,7 +59,7 @@ func existsOutside(name string) bool {
 }
 
 func (p *pass) readLinks() error {
-	links, err := consistent(p.ns.netlink.LinkList)
+	links, err := netdev.Consistent(p.ns.LinkList)
 	if err != nil {
 		return fmt.Errorf("list devices: %w", err)
 	}
@@ -91,7 +93,7 @@ func (p *pass) setUp(link netlink.Link) error {
 		return nil
 	}
 	p.Changed = true
-	if err := p.ns.netlink.LinkSetUp(link); err != nil {
+	if err := p.ns.LinkSetUp(link); err != nil {
 		return fmt.Errorf("bring %s up: %w", link.Attrs().Name, err)
 	}
 	return nil
@@ -99,7 +101,7 @@ func (p *pass) setUp(link netlink.Link) error {
 
 func (p *pass) setDown(links []netlink.Link) error {
 	for _, link := range links {
-		if err := p.ns.netlink.LinkSetDown(link); err != nil {
+		if err := p.ns.LinkSetDown(link); err != nil {
 			return fmt.Errorf("bring %s down: %w", link.Attrs().Name, err)
 		}
 	}
@@ -170,7 +172,7 @@ func (p *pass) plugInternal(ctx context.Context, device *router.Device, spec ovs
 	if err := netlink.LinkSetHardwareAddr(link, device.MAC[:]); err != nil {
 		return fmt.Errorf("set the MAC address: %w", err)
 	}
-	if err := netlink.LinkSetNsFd(link, p.ns.fd()); err != nil {
+	if err := netlink.LinkSetNsFd(link, p.ns.FD()); err != nil {
 		return fmt.Errorf("move the device into the namespace: %w", err)
 	}
 	return nil
@@ -185,19 +187,19 @@ func (p *pass) plugVeth(ctx context.Context, device *router.Device, spec ovs.Por
 	}
 	veth := netlink.NewVeth(netlink.NewLinkAttrs())
 	veth.Name, veth.MTU = spec.Name, device.MTU
-	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = device.Name, device.MAC[:], netlink.NsFd(p.ns.fd())
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = device.Name, device.MAC[:], netlink.NsFd(p.ns.FD())
 	if err := netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("create the veth pair: %w", err)
 	}
 	if p.node.ipv6 {
 		// A link-local address here would let the tenant's network talk to the node.
-		if _, err := setSysctl(router.Sysctl{Path: "net/ipv6/conf/" + spec.Name + "/disable_ipv6", Value: "1"}); err != nil {
+		if _, err := sysctl.Set("net/ipv6/conf/"+spec.Name+"/disable_ipv6", "1"); err != nil {
 			return err
 		}
 	}
 	if p.node.settings.OVS.Datapath == model.UserspaceDatapath {
 		// That datapath forwards frames as it finds them, with their checksums unfinished.
-		if err := p.ns.do(func() error { return disableChecksumOffload(device.Name) }); err != nil {
+		if err := p.ns.Do(func() error { return disableChecksumOffload(device.Name) }); err != nil {
 			return fmt.Errorf("switch checksum offload off: %w", err)
 		}
 	}
@@ -227,7 +229,7 @@ func disableChecksumOffload(device string) error {
 func (p *pass) configure(link netlink.Link, device *router.Device) error {
 	if device.MTU != 0 && link.Attrs().MTU != device.MTU {
 		p.Changed = true
-		if err := p.ns.netlink.LinkSetMTU(link, device.MTU); err != nil {
+		if err := p.ns.LinkSetMTU(link, device.MTU); err != nil {
 			return fmt.Errorf("set the MTU to %d: %w", device.MTU, err)
 		}
 	}
@@ -263,7 +265,7 @@ func (p *pass) unplug(ctx context.Context, link netlink.Link) error {
 	}
 	delete(p.links, name)
 	// An internal port's device usually goes with the port.
-	if err := p.ns.netlink.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
+	if err := p.ns.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
 		return fmt.Errorf("delete %s: %w", name, err)
 	}
 	return nil

@@ -10,11 +10,14 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"os/exec"
 	"slices"
 	"strings"
 	"sync"
 
+	"shunt/agent/linux/daemon"
+	xtables "shunt/agent/linux/iptables"
+	"shunt/agent/linux/netns"
+	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/agent/router"
@@ -28,6 +31,8 @@ type Node struct {
 	// accelerated prepares namespaces for traffic that mostly goes around them.
 	accelerated bool
 	ipv6        bool
+	families    []model.Family
+	daemons     daemon.Supervisor
 
 	// plugging is held for reading while a new internal port is outside its namespace.
 	plugging sync.RWMutex
@@ -43,13 +48,13 @@ type Node struct {
 
 // NewNode checks that the programs which every router needs are installed. It changes nothing.
 func NewNode(settings *model.RouterSettings, accelerated bool, log *slog.Logger) (*Node, error) {
-	for _, program := range RulePrograms() {
-		if _, err := exec.LookPath(program); err != nil {
-			return nil, fmt.Errorf("routers need iptables; install it: %w", err)
-		}
+	families := sysctl.Families()
+	if err := xtables.Probe(families); err != nil {
+		return nil, fmt.Errorf("routers need iptables: %w", err)
 	}
 	return &Node{
-		settings: settings, db: ovs.NewDB(settings.OVS), log: log, accelerated: accelerated, ipv6: hasIPv6(),
+		settings: settings, db: ovs.NewDB(settings.OVS), log: log, accelerated: accelerated,
+		families: families, ipv6: slices.Contains(families, model.IPv6), daemons: daemon.Supervisor{KillScripts: settings.Daemons.KillScripts},
 		allotments: newAllotments(settings.StateDir), floating: map[string]*sync.Mutex{},
 		unannounced: unannounced{of: map[announcer]map[netip.Addr]bool{}},
 	}, nil
@@ -59,38 +64,15 @@ func NewNode(settings *model.RouterSettings, accelerated bool, log *slog.Logger)
 // change, on a goroutine of that router's. The last that it hears is HANone.
 func (n *Node) OnHAState(hear func(model.RouterID, model.HAState)) { n.onHAState = hear }
 
-// RulePrograms names the programs by which the routers' rules are read and written.
-func RulePrograms() []string {
-	var programs []string
-	for _, family := range families(hasIPv6()) {
-		programs = append(programs, iptablesPrograms[family]+"-save", iptablesPrograms[family]+"-restore")
-	}
-	return programs
-}
-
-func hasIPv6() bool {
-	disabled, err := readSysctl("net/ipv6/conf/default/disable_ipv6")
-	return err == nil && disabled == "0"
-}
-
 // Close waits for address announcements and watches, which end with the context that Apply was given.
 func (n *Node) Close() {
 	n.background.Wait()
 	n.db.Close()
 }
 
-func (n *Node) families() []model.Family { return families(n.ipv6) }
-
-func families(ipv6 bool) []model.Family {
-	if ipv6 {
-		return []model.Family{model.IPv4, model.IPv6}
-	}
-	return []model.Family{model.IPv4}
-}
-
 // Routers lists the routers that have a namespace.
 func (n *Node) Routers() ([]model.RouterID, error) {
-	names, err := Namespaces()
+	names, err := netns.List()
 	if err != nil {
 		return nil, err
 	}

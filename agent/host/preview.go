@@ -8,6 +8,10 @@ import (
 	"net/netip"
 
 	"shunt/agent/iptables"
+	"shunt/agent/linux/daemon"
+	xtables "shunt/agent/linux/iptables"
+	"shunt/agent/linux/iptables/ruleset"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -38,15 +42,15 @@ func (r *Router) Preview(ctx context.Context, plan *router.Plan) (changes []mode
 }
 
 func (p *preview) compare(ctx context.Context) (err error) {
-	rules := map[model.Family]iptables.Ruleset{}
+	rules := map[model.Family]ruleset.Ruleset{}
 	var routes routing
-	switch p.ns, err = openNamespace(p.plan.Name); {
+	switch p.ns, err = netns.Open(p.plan.Name); {
 	case errors.Is(err, fs.ErrNotExist):
 		p.note(model.Add, "namespace", p.plan.Name)
 	case err != nil:
 		return err
 	default:
-		defer p.ns.close()
+		defer p.ns.Close()
 		if err := p.readLinks(); err != nil {
 			return err
 		}
@@ -68,10 +72,10 @@ func (p *preview) compare(ctx context.Context) (err error) {
 	if !p.keepalivedRuns() {
 		p.compareRoutes(routes)
 	}
-	for _, family := range p.node.families() {
+	for _, family := range p.node.families {
 		have := rules[family]
-		for _, change := range iptables.Changes(have, p.compileRules(family, have)) {
-			p.note(change.Action, change.Kind, iptablesPrograms[family]+" "+change.Text)
+		for _, change := range iptables.L3Agent.Changes(have, p.compileRules(family, have)) {
+			p.note(change.Action, change.Kind, xtables.Program(family)+" "+change.Text)
 		}
 	}
 	p.compareDaemons()
@@ -96,7 +100,7 @@ func (p *preview) compareDevice(device *router.Device) (err error) {
 		if stale, missing, err = p.compareAddresses(link, device); err != nil {
 			return err
 		}
-		if neighbours, err = p.ns.neighbours(link); err != nil {
+		if neighbours, err = permanentNeighbours(p.ns, link); err != nil {
 			return err
 		}
 	}
@@ -155,14 +159,14 @@ func describeRoute(key routeKey, hops []router.NextHop) string {
 }
 
 func (p *preview) compareDaemons() {
-	for _, daemon := range allDaemons(p.plan) {
-		switch running, wanted := runningPID(daemon) != 0, daemon.Config != ""; {
+	for _, d := range allDaemons(p.plan) {
+		switch running, wanted := daemon.PID(d) != 0, d.Config != ""; {
 		case wanted && !running:
-			p.note(model.Add, "daemon", string(daemon.Service))
+			p.note(model.Add, "daemon", string(d.Service))
 		case !wanted && running:
-			p.note(model.Remove, "daemon", string(daemon.Service))
-		case wanted && !configIsCurrent(daemon):
-			p.note(model.Alter, "daemon", string(daemon.Service))
+			p.note(model.Remove, "daemon", string(d.Service))
+		case wanted && !daemon.Current(d):
+			p.note(model.Alter, "daemon", string(d.Service))
 		}
 	}
 }

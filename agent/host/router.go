@@ -11,6 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/router"
 )
@@ -64,7 +65,7 @@ type Result struct {
 type pass struct {
 	*Router
 	*Result
-	ns   *namespace
+	ns   *netns.Namespace
 	plan *router.Namespace
 	// links holds the namespace's devices by name.
 	links map[string]netlink.Link
@@ -114,7 +115,7 @@ func (p *pass) run(ctx context.Context, work func(context.Context) error) error 
 	if err := p.open(ctx); err != nil {
 		return err
 	}
-	defer p.ns.close()
+	defer p.ns.Close()
 	if err := p.readLinks(); err != nil {
 		return err
 	}
@@ -123,18 +124,18 @@ func (p *pass) run(ctx context.Context, work func(context.Context) error) error 
 
 func (p *pass) open(ctx context.Context) (err error) {
 	name := p.plan.Name
-	if p.ns, err = openNamespace(name); !errors.Is(err, fs.ErrNotExist) {
+	if p.ns, err = netns.Open(name); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	// Daemons that still run are in a namespace that someone has deleted. They keep it and its devices alive.
-	if err := p.node.stopDaemons(ctx, p.plan.Daemons...); err != nil {
+	if err := p.node.daemons.Stop(ctx, p.plan.Daemons...); err != nil {
 		return err
 	}
 	p.Changed = true
-	if err := createNamespace(name); err != nil {
+	if err := netns.Create(name); err != nil {
 		return fmt.Errorf("create namespace %s: %w", name, err)
 	}
-	p.ns, err = openNamespace(name)
+	p.ns, err = netns.Open(name)
 	return err
 }
 
@@ -154,7 +155,7 @@ func (p *pass) apply(ctx context.Context) error {
 		return err
 	}
 	if p.bypassed() && p.plan.Part != model.PartFloating {
-		p.Untuned = p.ns.do(func() error { return TolerateBypass(true) })
+		p.Untuned = p.ns.Do(func() error { return TolerateBypass(true) })
 	}
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
 	if err := p.revokeConnections(); err != nil {
@@ -212,7 +213,7 @@ func (r *Router) Remove(ctx context.Context) error {
 	}
 	r.announced = nil
 	// A namespace is the only record of what is left to do, so it stays for as long as a daemon does.
-	daemonsErr := errors.Join(r.leaveElection(ctx, nil), r.node.stopDaemons(ctx, router.StoppedDaemons(r.id, r.node.settings)...))
+	daemonsErr := errors.Join(r.leaveElection(ctx, nil), r.node.daemons.Stop(ctx, router.StoppedDaemons(r.id, r.node.settings)...))
 	remove := r.removeNamespace
 	if daemonsErr != nil {
 		remove = r.emptyNamespace
@@ -229,7 +230,7 @@ func (r *Router) removeNamespace(ctx context.Context, name string) error {
 		return err
 	}
 	delete(r.revocations, name)
-	return deleteNamespace(name)
+	return netns.Delete(name)
 }
 
 // emptyNamespace unplugs a namespace's devices, if it exists.
@@ -239,14 +240,14 @@ func (r *Router) emptyNamespace(ctx context.Context, name string) error {
 
 // visit runs work on a pass that wants nothing of the namespace, if that exists.
 func (r *Router) visit(name string, work func(*pass) error) error {
-	ns, err := openNamespace(name)
+	ns, err := netns.Open(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err != nil {
 		return err
 	}
-	defer ns.close()
+	defer ns.Close()
 	p := &pass{Router: r, Result: &Result{}, ns: ns, plan: &router.Namespace{Name: name}}
 	if err := p.readLinks(); err != nil {
 		return err

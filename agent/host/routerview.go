@@ -13,7 +13,10 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"shunt/agent/iptables"
+	xtables "shunt/agent/linux/iptables"
+	"shunt/agent/linux/iptables/ruleset"
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 )
 
@@ -40,7 +43,7 @@ type Leg struct {
 
 // ViewRouters reads the devices of every router on the node, in all of its namespaces.
 func ViewRouters() ([]*RouterView, error) {
-	entries, err := os.ReadDir(NamespaceDir)
+	entries, err := os.ReadDir(netns.Dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -63,10 +66,10 @@ func ViewRouters() ([]*RouterView, error) {
 	return views, nil
 }
 
-func (v *RouterView) in(read func(*namespace) error) error {
-	ns, err := openNamespace(v.Namespace)
+func (v *RouterView) in(read func(*netns.Namespace) error) error {
+	ns, err := netns.Open(v.Namespace)
 	if err == nil {
-		defer ns.close()
+		defer ns.Close()
 		err = read(ns)
 	}
 	if err != nil {
@@ -75,25 +78,25 @@ func (v *RouterView) in(read func(*namespace) error) error {
 	return nil
 }
 
-func (v *RouterView) readLegs(ns *namespace) error {
-	links, linksErr := consistent(ns.netlink.LinkList)
-	addresses, addressesErr := consistent(func() ([]netlink.Addr, error) { return ns.netlink.AddrList(nil, netlink.FAMILY_ALL) })
-	neighbours, neighboursErr := consistent(func() ([]netlink.Neigh, error) { return ns.netlink.NeighList(0, netlink.FAMILY_ALL) })
+func (v *RouterView) readLegs(ns *netns.Namespace) error {
+	links, linksErr := netdev.Consistent(ns.LinkList)
+	addresses, addressesErr := netdev.Consistent(func() ([]netlink.Addr, error) { return ns.AddrList(nil, netlink.FAMILY_ALL) })
+	neighbours, neighboursErr := netdev.Consistent(func() ([]netlink.Neigh, error) { return ns.NeighList(0, netlink.FAMILY_ALL) })
 	for _, link := range links {
 		attrs := link.Attrs()
 		leg := Leg{Name: attrs.Name, Up: attrs.Flags&net.FlagUp != 0, Neighbours: map[netip.Addr]model.MAC{}, index: attrs.Index}
 		for _, address := range addresses {
 			if address.LinkIndex == leg.index {
-				leg.Addresses = append(leg.Addresses, toPrefix(address.IPNet))
+				leg.Addresses = append(leg.Addresses, netdev.Prefix(address.IPNet))
 			}
 		}
 		for _, neighbour := range neighbours {
 			switch {
 			case neighbour.LinkIndex != leg.index:
 			case neighbour.State == netlink.NUD_FAILED:
-				leg.Silent = append(leg.Silent, toAddr(neighbour.IP))
+				leg.Silent = append(leg.Silent, netdev.Addr(neighbour.IP))
 			case len(neighbour.HardwareAddr) == len(model.MAC{}):
-				leg.Neighbours[toAddr(neighbour.IP)] = model.MAC(neighbour.HardwareAddr)
+				leg.Neighbours[netdev.Addr(neighbour.IP)] = model.MAC(neighbour.HardwareAddr)
 			}
 		}
 		v.Legs = append(v.Legs, leg)
@@ -102,24 +105,15 @@ func (v *RouterView) readLegs(ns *namespace) error {
 }
 
 // Rules reads the router's iptables rules. hidden names further rules that iptables cannot show, if there are any.
-func (v *RouterView) Rules(ctx context.Context, family model.Family) (rules iptables.Ruleset, hidden string, err error) {
-	err = v.in(func(ns *namespace) error {
-		program := iptablesPrograms[family] + "-save"
-		saved, warnings, err := ns.run(ctx, "", program)
-		if err != nil {
-			return err
+func (v *RouterView) Rules(ctx context.Context, family model.Family) (rules ruleset.Ruleset, hidden string, err error) {
+	err = v.in(func(ns *netns.Namespace) error {
+		saved, err := xtables.Save(ctx, ns, family)
+		if rules = saved.Rules; saved.Incomplete {
+			hidden = "tables that " + xtables.Program(family) + "-save cannot read"
+		} else if err == nil {
+			hidden, err = xtables.NativeTable(ns)
 		}
-		if rules, err = iptables.Parse(saved); err != nil {
-			return fmt.Errorf("read the output of %s: %w", program, err)
-		}
-		if hidesRules(saved, warnings) {
-			hidden = "tables that " + program + " cannot read"
-			return nil
-		}
-		return ns.do(func() (err error) {
-			hidden, err = nativeNftablesTable()
-			return err
-		})
+		return err
 	})
 	return rules, hidden, err
 }
@@ -144,10 +138,10 @@ var routingRefusals = map[unix.Errno]string{
 }
 
 // Route asks the kernel what it would do with a packet that has passed PREROUTING.
-func (v *RouterView) Route(p *iptables.Packet) (way Way, err error) {
-	err = v.in(func(ns *namespace) error {
+func (v *RouterView) Route(p *ruleset.Packet) (way Way, err error) {
+	err = v.in(func(ns *netns.Namespace) error {
 		options := &netlink.RouteGetOptions{Iif: p.In, SrcAddr: p.Source.Addr().AsSlice(), Mark: p.Mark}
-		routes, err := ns.netlink.RouteGetWithOptions(p.Destination.Addr().AsSlice(), options)
+		routes, err := ns.RouteGetWithOptions(p.Destination.Addr().AsSlice(), options)
 		if errno, ok := errors.AsType[unix.Errno](err); ok && routingRefusals[errno] != "" {
 			way.Refusal = routingRefusals[errno]
 			return nil
@@ -160,7 +154,7 @@ func (v *RouterView) Route(p *iptables.Packet) (way Way, err error) {
 				return nil
 			}
 			if way.NextHop = p.Destination.Addr(); route.Gw != nil {
-				way.NextHop = toAddr(route.Gw)
+				way.NextHop = netdev.Addr(route.Gw)
 			}
 			for i := range v.Legs {
 				if v.Legs[i].index == route.LinkIndex {

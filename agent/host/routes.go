@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
 	"shunt/agent/router"
 )
 
@@ -44,7 +45,7 @@ func (p *pass) applyRouting() error {
 	}
 	for _, rule := range rules {
 		p.Changed = true
-		if err := p.ns.netlink.RuleAdd(toNetlinkRule(rule)); err != nil {
+		if err := p.ns.RuleAdd(toNetlinkRule(rule)); err != nil {
 			errs = append(errs, fmt.Errorf("add the routing rule %s: %w", describeRule(rule), err))
 		}
 	}
@@ -68,11 +69,11 @@ func (p *pass) removeRouting(stale routing) error {
 	var errs []error
 	for key := range stale.routes {
 		p.Changed = true
-		route := &netlink.Route{Dst: toIPNet(key.destination), Table: int(key.table), Scope: netlink.SCOPE_NOWHERE}
+		route := &netlink.Route{Dst: netdev.IPNet(key.destination), Table: int(key.table), Scope: netlink.SCOPE_NOWHERE}
 		if key.table == 0 {
 			route.Protocol = unix.RTPROT_STATIC
 		}
-		if err := p.ns.netlink.RouteDel(route); err != nil && !errors.Is(err, unix.ESRCH) {
+		if err := p.ns.RouteDel(route); err != nil && !errors.Is(err, unix.ESRCH) {
 			errs = append(errs, fmt.Errorf("remove the route to %s: %w", key.destination, err))
 		}
 	}
@@ -81,7 +82,7 @@ func (p *pass) removeRouting(stale routing) error {
 	}
 	for _, rule := range stale.rules {
 		p.Changed = true
-		if err := p.ns.netlink.RuleDel(toNetlinkRule(rule)); err != nil && !errors.Is(err, unix.ENOENT) {
+		if err := p.ns.RuleDel(toNetlinkRule(rule)); err != nil && !errors.Is(err, unix.ENOENT) {
 			errs = append(errs, fmt.Errorf("remove the routing rule %s: %w", describeRule(rule), err))
 		}
 	}
@@ -96,8 +97,8 @@ func (p *pass) readRouting() (routing, error) {
 	if err != nil {
 		return have, err
 	}
-	routes, err := consistent(func() ([]netlink.Route, error) {
-		return p.ns.netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
+	routes, err := netdev.Consistent(func() ([]netlink.Route, error) {
+		return p.ns.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {
 		return have, fmt.Errorf("list routes: %w", err)
@@ -115,22 +116,22 @@ func (p *pass) readRouting() (routing, error) {
 			(route.Priority != 0 && (route.Family != netlink.FAMILY_V6 || route.Priority != defaultIPv6Metric)) {
 			continue
 		}
-		hops := []router.NextHop{{Device: names[route.LinkIndex], Via: toAddr(route.Gw)}}
+		hops := []router.NextHop{{Device: names[route.LinkIndex], Via: netdev.Addr(route.Gw)}}
 		if len(route.MultiPath) > 0 {
 			hops = nil
 		}
 		for _, hop := range route.MultiPath {
-			hops = append(hops, router.NextHop{Device: names[hop.LinkIndex], Via: toAddr(hop.Gw)})
+			hops = append(hops, router.NextHop{Device: names[hop.LinkIndex], Via: netdev.Addr(hop.Gw)})
 		}
 		slices.SortFunc(hops, router.NextHop.Compare)
-		have.routes[routeKey{table, toPrefix(route.Dst)}] = hops
+		have.routes[routeKey{table, netdev.Prefix(route.Dst)}] = hops
 	}
 	return have, nil
 }
 
 // readRoutingRules returns the tables that are the agent's.
 func (p *pass) readRoutingRules(have *routing) (map[router.Table]bool, error) {
-	rules, err := consistent(func() ([]netlink.Rule, error) { return p.ns.netlink.RuleList(netlink.FAMILY_ALL) })
+	rules, err := netdev.Consistent(func() ([]netlink.Rule, error) { return p.ns.RuleList(netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list routing rules: %w", err)
 	}
@@ -142,7 +143,7 @@ func (p *pass) readRoutingRules(have *routing) (map[router.Table]bool, error) {
 	for _, listed := range rules {
 		rule := router.Rule{Priority: listed.Priority, Device: listed.IifName, Table: router.Table(listed.Table)}
 		if listed.Src != nil {
-			rule.From = toPrefix(listed.Src)
+			rule.From = netdev.Prefix(listed.Src)
 		}
 		switch {
 		case rule.Priority < router.FirstFloatingPriority || (rule.Table != router.FloatingTable && int(rule.Table) != rule.Priority):
@@ -162,7 +163,7 @@ func toNetlinkRule(rule router.Rule) *netlink.Rule {
 	r := netlink.NewRule()
 	r.Priority, r.IifName, r.Table = rule.Priority, rule.Device, int(rule.Table)
 	if rule.From.IsValid() {
-		r.Src = toIPNet(rule.From)
+		r.Src = netdev.IPNet(rule.From)
 	}
 	return r
 }
@@ -179,7 +180,7 @@ func describeRule(rule router.Rule) string {
 }
 
 func (p *pass) replaceRoute(want router.Route) error {
-	route := &netlink.Route{Dst: toIPNet(want.Destination), Table: int(want.Table), Protocol: unix.RTPROT_STATIC}
+	route := &netlink.Route{Dst: netdev.IPNet(want.Destination), Table: int(want.Table), Protocol: unix.RTPROT_STATIC}
 	for _, hop := range want.NextHops {
 		link := p.links[hop.Device]
 		if link == nil {
@@ -194,5 +195,5 @@ func (p *pass) replaceRoute(want router.Route) error {
 		}
 	}
 	p.Changed = true
-	return p.ns.netlink.RouteReplace(route)
+	return p.ns.RouteReplace(route)
 }

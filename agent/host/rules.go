@@ -3,19 +3,12 @@ package host
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"slices"
-	"strings"
-
-	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 
 	"shunt/agent/iptables"
+	xtables "shunt/agent/linux/iptables"
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
-
-var iptablesPrograms = map[model.Family]string{model.IPv4: "iptables", model.IPv6: "ip6tables"}
 
 func (p *pass) applyRules(ctx context.Context) error {
 	rules, err := p.readRules(ctx)
@@ -23,23 +16,23 @@ func (p *pass) applyRules(ctx context.Context) error {
 		return err
 	}
 	// Neither a local part nor a backup has its floating IPs on a device.
-	for _, address := range rules[model.IPv4].FloatingIPs() {
+	for _, address := range iptables.FloatingIPs(rules[model.IPv4]) {
 		p.revocation().held[address] = true
 	}
-	for _, family := range p.node.families() {
-		script := iptables.Diff(rules[family], p.compileRules(family, rules[family]))
+	for _, family := range p.node.families {
+		script := iptables.L3Agent.Diff(rules[family], p.compileRules(family, rules[family]))
 		if script == "" {
 			continue
 		}
 		p.Changed, p.revocation().checked = true, false
-		if _, _, err := p.ns.run(ctx, script, iptablesPrograms[family]+"-restore", "--noflush", "--wait"); err != nil {
+		if err := xtables.Restore(ctx, p.ns, family, script); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *pass) compileRules(family model.Family, have iptables.Ruleset) iptables.Ruleset {
+func (p *pass) compileRules(family model.Family, have ruleset.Ruleset) ruleset.Ruleset {
 	options := iptables.Options{
 		Settings: p.node.settings, Part: p.plan.Part, Elected: p.plan.Election != nil, KeepFloatingPorts: p.bypassed(),
 	}
@@ -47,22 +40,20 @@ func (p *pass) compileRules(family model.Family, have iptables.Ruleset) iptables
 }
 
 // readRules also sets p.Foreign.
-func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset, error) {
-	rules := map[model.Family]iptables.Ruleset{}
+func (p *pass) readRules(ctx context.Context) (map[model.Family]ruleset.Ruleset, error) {
+	rules := map[model.Family]ruleset.Ruleset{}
 	foreign := ""
-	for _, family := range p.node.families() {
-		program := iptablesPrograms[family]
-		saved, warnings, err := p.ns.run(ctx, "", program+"-save")
+	for _, family := range p.node.families {
+		program := xtables.Program(family)
+		saved, err := xtables.Save(ctx, p.ns, family)
 		if err != nil {
 			return nil, err
 		}
-		if rules[family], err = iptables.Parse(saved); err != nil {
-			return nil, fmt.Errorf("read the output of %s-save: %w", program, err)
-		}
-		if chain := rules[family].Foreign(); chain != "" {
+		rules[family] = saved.Rules
+		if chain := iptables.L3Agent.Foreign(saved.Rules); chain != "" {
 			foreign = cmp.Or(foreign, program+" chain "+chain)
 		}
-		if hidesRules(saved, warnings) {
+		if saved.Incomplete {
 			foreign = cmp.Or(foreign, "tables that "+program+"-save cannot read")
 		}
 	}
@@ -72,38 +63,7 @@ func (p *pass) readRules(ctx context.Context) (map[model.Family]iptables.Ruleset
 	if p.Foreign = foreign; foreign != "" {
 		return rules, nil
 	}
-	return rules, p.ns.do(func() (err error) {
-		p.Foreign, err = nativeNftablesTable()
-		return err
-	})
-}
-
-// hidesRules reports whether iptables-save has said that there are rules which it cannot show.
-func hidesRules(saved, warnings string) bool {
-	return strings.Contains(warnings, "legacy tables present") || strings.Contains(saved+warnings, "is incompatible")
-}
-
-// nativeNftablesTable names a table that iptables has not made, or returns "".
-func nativeNftablesTable() (string, error) {
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP)
-	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
-	messages, err := consistent(func() ([][]byte, error) { return request.Execute(unix.NETLINK_NETFILTER, 0) })
-	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EOPNOTSUPP) {
-		return "", nil // The kernel has no nftables.
-	}
-	if err != nil {
-		return "", fmt.Errorf("list nftables tables: %w", err)
-	}
-	for _, message := range messages {
-		attributes, err := nl.ParseRouteAttrAsMap(message[nl.SizeofNfgenmsg:])
-		if err != nil {
-			return "", fmt.Errorf("read an nftables table: %w", err)
-		}
-		family, name := message[0], unix.ByteSliceToString(attributes[unix.NFTA_TABLE_NAME].Value)
-		if (family != unix.NFPROTO_IPV4 && family != unix.NFPROTO_IPV6) ||
-			!slices.Contains([]string{"raw", "mangle", "nat", "filter", "security"}, name) {
-			return "nftables table " + name, nil
-		}
-	}
-	return "", nil
+	var err error
+	p.Foreign, err = xtables.NativeTable(p.ns)
+	return rules, err
 }

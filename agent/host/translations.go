@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 )
 
@@ -19,13 +20,13 @@ const ctaHelp = 5
 // Translations returns what a router's conntrack does to each of these IPv4 tuples. It leaves out those that conntrack
 // does not have, and those with a helper, which has to read every packet.
 func (n *Node) Translations(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]model.Translation, error) {
-	ns, err := openNamespace(id.Namespace())
+	ns, err := netns.Open(id.Namespace())
 	if err != nil {
 		return nil, err
 	}
-	defer ns.close()
+	defer ns.Close()
 	found := map[model.Tuple]model.Translation{}
-	return found, ns.do(func() error {
+	return found, ns.Do(func() error {
 		socket, err := openConntrack()
 		if err != nil {
 			return err

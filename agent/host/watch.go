@@ -12,47 +12,49 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 )
 
 // A watch follows an HA router's state by the address that only its primary has.
 type watch struct {
-	ns      *namespace
+	ns      *netns.Namespace
 	address netip.Addr
 	// events has a message for each IPv4 address that comes or goes. Closing it ends the watch.
 	events *os.File
 	done   chan struct{}
 }
 
-func (ns *namespace) hasAddress(address netip.Addr) (bool, error) {
-	all, err := consistent(func() ([]netlink.Addr, error) { return ns.netlink.AddrList(nil, netlink.FAMILY_V4) })
+func hasAddress(ns *netns.Namespace, address netip.Addr) (bool, error) {
+	all, err := netdev.Consistent(func() ([]netlink.Addr, error) { return ns.AddrList(nil, netlink.FAMILY_V4) })
 	if err != nil {
 		return false, fmt.Errorf("list addresses: %w", err)
 	}
-	return slices.ContainsFunc(all, func(a netlink.Addr) bool { return toAddr(a.IP) == address }), nil
+	return slices.ContainsFunc(all, func(a netlink.Addr) bool { return netdev.Addr(a.IP) == address }), nil
 }
 
 // startWatching leaves a watch that is still on the right namespace and address. A new one lasts until ctx ends.
 func (p *pass) startWatching(ctx context.Context) error {
 	address := p.plan.Election.Address
-	if w := p.watch; w != nil && w.address == address && w.ns.is(p.ns) {
+	if w := p.watch; w != nil && w.address == address && w.ns.Is(p.ns) {
 		return nil
 	}
 	p.stopWatching()
-	ns, err := openNamespace(p.plan.Name)
+	ns, err := netns.Open(p.plan.Name)
 	if err != nil {
 		return err
 	}
 	w := &watch{ns: ns, address: address, done: make(chan struct{})}
-	if err := ns.do(w.subscribe); err != nil {
-		ns.close()
+	if err := ns.Do(w.subscribe); err != nil {
+		ns.Close()
 		return fmt.Errorf("watch the HA state: %w", err)
 	}
 	p.watch = w
 	node, id := p.node, p.id
 	node.background.Go(func() {
 		defer close(w.done)
-		defer ns.close()
+		defer ns.Close()
 		defer context.AfterFunc(ctx, func() { _ = w.events.Close() })()
 		w.run(node, id)
 	})
@@ -86,7 +88,7 @@ func (w *watch) subscribe() error {
 func (w *watch) run(node *Node, id model.RouterID) {
 	for last := model.HANone; ; {
 		var retry time.Time
-		primary, err := w.ns.hasAddress(w.address)
+		primary, err := hasAddress(w.ns, w.address)
 		state := model.HABackup
 		if primary {
 			state = model.HAPrimary

@@ -34,7 +34,7 @@ func TestAStockDistributedRouterNeedsNoChange(t *testing.T) {
 	} {
 		have, options := parse(t, read(t, file)), defaults()
 		options.Part = test.part
-		if script := Diff(have, Compile(&test.view, test.family, options, have)); script != "" {
+		if script := L3Agent.Diff(have, Compile(&test.view, test.family, options, have)); script != "" {
 			t.Errorf("%s would be changed:\n%s", file, script)
 		}
 	}
@@ -44,7 +44,7 @@ func TestFloatingIPsAreReadBack(t *testing.T) {
 	for file, want := range map[string][]netip.Addr{
 		"stock.ipv4": {ip("203.0.113.117")}, "stock-local.ipv4": {ip("203.0.113.252")}, "stock-local-bare.ipv4": nil,
 	} {
-		if got := parse(t, read(t, file)).FloatingIPs(); !slices.Equal(got, want) {
+		if got := FloatingIPs(parse(t, read(t, file))); !slices.Equal(got, want) {
 			t.Errorf("%s has %v, want %v", file, got, want)
 		}
 	}

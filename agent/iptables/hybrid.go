@@ -4,13 +4,14 @@ import (
 	"fmt"
 	"slices"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
 // hybridOwn is the prefix of the chains that belong to the L2 agent, stock or Shunt.
 const hybridOwn = "neutron-openvswi-"
 
-const l2Agent owner = hybridOwn
+var l2Agent = ruleset.Owner{Prefix: hybridOwn, Shared: []string{model.FilterTopChain}}
 
 // The chains that all ports share.
 const (
@@ -25,7 +26,7 @@ const (
 type PortRules struct {
 	// judged and accepted go into forwardChain, where every port's judged come before any port's accepted.
 	zones, input, judged, accepted, dispatch []string
-	chains                                   Table
+	chains                                   ruleset.Table
 }
 
 // Compile returns the port's rules. Its ID must be Nameable.
@@ -51,11 +52,11 @@ func (p *HybridPort) Compile(family model.Family) PortRules {
 		input:    []string{leaving + p.chainName(egressChain)},
 		judged:   []string{arriving + dispatchChain, leaving + dispatchChain},
 		dispatch: []string{arriving + p.chainName(ingressChain), leaving + p.chainName(egressChain)},
-		chains:   Table{},
+		chains:   ruleset.Table{},
 	}
 	for name, chain := range p.chains(family) {
 		// Groups may repeat each other's rules.
-		spelt, seen := &Chain{}, map[string]bool{}
+		spelt, seen := &ruleset.Chain{}, map[string]bool{}
 		for _, rule := range chain {
 			if text := rule.spell(family); !seen[text] {
 				spelt.Rules, seen[text] = append(spelt.Rules, text), true
@@ -67,9 +68,9 @@ func (p *HybridPort) Compile(family model.Family) PortRules {
 }
 
 // Assemble returns the whole hybrid firewall for one IP version.
-func Assemble(ports []PortRules) Ruleset {
+func Assemble(ports []PortRules) ruleset.Ruleset {
 	var all PortRules
-	raw, filter := Table{}, Table{}
+	raw, filter := ruleset.Table{}, ruleset.Table{}
 	for _, port := range ports {
 		all.zones = append(all.zones, port.zones...)
 		all.input = append(all.input, port.input...)
@@ -80,28 +81,28 @@ func Assemble(ports []PortRules) Ruleset {
 			filter[name] = chain
 		}
 	}
-	raw[zonesChain] = &Chain{Rules: all.zones}
-	filter[inputChain] = &Chain{Rules: all.input}
-	filter[forwardChain] = &Chain{Rules: append(all.judged, all.accepted...)}
-	filter[dispatchChain] = &Chain{Rules: append(all.dispatch, "-j ACCEPT")}
-	filter[fallbackChain] = &Chain{Rules: []string{"-j " + drop}}
+	raw[zonesChain] = &ruleset.Chain{Rules: all.zones}
+	filter[inputChain] = &ruleset.Chain{Rules: all.input}
+	filter[forwardChain] = &ruleset.Chain{Rules: append(all.judged, all.accepted...)}
+	filter[dispatchChain] = &ruleset.Chain{Rules: append(all.dispatch, "-j ACCEPT")}
+	filter[fallbackChain] = &ruleset.Chain{Rules: []string{"-j " + drop}}
 
-	hook := func(table Table, chain string, targets ...string) {
-		table[chain] = &Chain{}
+	hook := func(table ruleset.Table, chain string, targets ...string) {
+		table[chain] = &ruleset.Chain{}
 		for _, target := range targets {
 			table[chain].Rules = append(table[chain].Rules, "-j "+target)
 			if table[target] == nil {
-				table[target] = &Chain{}
+				table[target] = &ruleset.Chain{}
 			}
 		}
 	}
 	hook(raw, "PREROUTING", zonesChain)
 	hook(raw, "OUTPUT", hybridOwn+"OUTPUT")
-	hook(filter, filterTop, hybridOwn+"local")
+	hook(filter, model.FilterTopChain, hybridOwn+"local")
 	hook(filter, "INPUT", inputChain)
-	hook(filter, "FORWARD", filterTop, forwardChain)
-	hook(filter, "OUTPUT", filterTop, hybridOwn+"OUTPUT")
-	return Ruleset{"raw": raw, "filter": filter}
+	hook(filter, "FORWARD", model.FilterTopChain, forwardChain)
+	hook(filter, "OUTPUT", model.FilterTopChain, hybridOwn+"OUTPUT")
+	return ruleset.Ruleset{"raw": raw, "filter": filter}
 }
 
 // Narrows reports whether the rules may refuse something that old let through, apart from what ipsets decide.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -35,7 +36,7 @@ var (
 	highTCPIn = model.Rule{Direction: model.Ingress, Family: model.IPv4, Protocol: model.TCP, Ports: &model.PortRange{Min: 8000, Max: 8080}}
 )
 
-func assemble(ports ...*HybridPort) Ruleset {
+func assemble(ports ...*HybridPort) ruleset.Ruleset {
 	var rules []PortRules
 	for _, port := range ports {
 		rules = append(rules, port.Compile(model.IPv4))
@@ -71,11 +72,11 @@ func TestHybridPortHasTheStockChains(t *testing.T) {
 		"s3f1c9a52-7": {"-s 10.0.0.1/32 -m mac --mac-source fa:16:3e:00:00:01 -j RETURN", "-j DROP"},
 	}
 	for chain, want := range want {
-		if diff := cmp.Diff(want, rules["filter"].rules(hybridOwn+chain)); diff != "" {
+		if diff := cmp.Diff(want, rules["filter"].Rules(hybridOwn+chain)); diff != "" {
 			t.Errorf("%s: %s", chain, diff)
 		}
 	}
-	if diff := cmp.Diff(map[string]model.Zone{"tap3f1c9a52-7b": 4097}, rules.Zones()); diff != "" {
+	if diff := cmp.Diff(map[string]model.Zone{"tap3f1c9a52-7b": 4097}, Zones(rules)); diff != "" {
 		t.Error(diff)
 	}
 }
@@ -110,10 +111,10 @@ func TestRespellUndoesWhatVersionsOfIptablesPrint(t *testing.T) {
 		"-p icmpv6 -j DROP": "-p ipv6-icmp -j DROP",
 		"-s ::10.0.0.1/128 -m mac --mac-sourceFA:16:3E:00:00:01 -j RETURN": "-s ::a00:1/128 -m mac --mac-source fa:16:3e:00:00:01 -j RETURN",
 	} {
-		rules := Ruleset{"filter": {inputChain: {Rules: []string{saved}}, "INPUT": {Rules: []string{saved}}}}
-		got := rules.Respell(map[string]model.Protocol{"gre": 47})["filter"]
-		if got.rules(inputChain)[0] != want || got.rules("INPUT")[0] != saved {
-			t.Errorf("%s became %s, and in another owner's chain %s", saved, got.rules(inputChain), got.rules("INPUT"))
+		rules := ruleset.Ruleset{"filter": {inputChain: {Rules: []string{saved}}, "INPUT": {Rules: []string{saved}}}}
+		got := Respell(rules, map[string]model.Protocol{"gre": 47})["filter"]
+		if got.Rules(inputChain)[0] != want || got.Rules("INPUT")[0] != saved {
+			t.Errorf("%s became %s, and in another owner's chain %s", saved, got.Rules(inputChain), got.Rules("INPUT"))
 		}
 	}
 }

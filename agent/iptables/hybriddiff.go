@@ -9,26 +9,27 @@ import (
 	"strconv"
 	"strings"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
 // DiffHybrid is Diff for the hybrid firewall. The chains that grow with the number of ports are edited in place, so
 // that a port which comes or goes costs only its own rules.
-func DiffHybrid(have, want Ruleset) string {
+func DiffHybrid(have, want ruleset.Ruleset) string {
 	var script strings.Builder
-	for _, name := range tableOrder {
+	for _, name := range ruleset.TableOrder {
 		edited := maps.Clone(have[name])
 		var edits []string
 		for _, chain := range []string{zonesChain, inputChain, forwardChain, dispatchChain} {
 			if edited[chain] == nil || want[name][chain] == nil {
 				continue
 			}
-			if lines, ok := editInPlace(chain, edited.rules(chain), want[name].rules(chain)); ok {
+			if lines, ok := editInPlace(chain, edited.Rules(chain), want[name].Rules(chain)); ok {
 				edits, edited[chain] = append(edits, lines...), want[name][chain]
 			}
 		}
 		// The edits need the chains that are made, and release those that are deleted.
-		lines := l2Agent.diffTable(edited, want[name])
+		lines := l2Agent.DiffTable(edited, want[name])
 		deletions := slices.IndexFunc(lines, func(line string) bool { return strings.HasPrefix(line, "-X ") })
 		if deletions < 0 {
 			deletions = len(lines)
@@ -69,11 +70,9 @@ func missing[T comparable](items, others []T) []T {
 	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return present[item] })
 }
 
-var commentPattern = regexp.MustCompile(`-m comment --comment ("(?:[^"\\]|\\.)*"|\S+) `)
-
 // HybridChanges is Changes for the hybrid firewall. It disregards the stock agent's comments.
-func HybridChanges(have, want Ruleset) []model.Change {
-	return l2Agent.changes(have.rewrite(func(rule string) string { return commentPattern.ReplaceAllString(rule, "") }), want)
+func HybridChanges(have, want ruleset.Ruleset) []model.Change {
+	return l2Agent.Changes(rewrite(have, ruleset.Uncommented), want)
 }
 
 // spellingPattern finds what one version of iptables-save, or of the C library, prints differently from another.
@@ -81,10 +80,10 @@ var spellingPattern = regexp.MustCompile(`(^| )(-[sdp] |--mac-source ?)(\S+)`)
 
 // Respell returns rules in which the hybrid firewall's are spelt as Compile spells them. protocols has the names that
 // the node gives to IP protocols.
-func (r Ruleset) Respell(protocols map[string]model.Protocol) Ruleset {
+func Respell(r ruleset.Ruleset, protocols map[string]model.Protocol) ruleset.Ruleset {
 	builtIn := map[string]model.Protocol{"udplite": udpLite, "icmpv6": model.ICMPv6, "ipcomp": 108, "esp": 50, "ah": 51, "ipv6-mh": 135, "mh": 135}
 	maps.Copy(builtIn, protocols)
-	return r.rewrite(func(rule string) string {
+	return rewrite(r, func(rule string) string {
 		return spellingPattern.ReplaceAllStringFunc(rule, func(found string) string {
 			parts := spellingPattern.FindStringSubmatch(found)
 			option, value := strings.TrimSpace(parts[2]), parts[3]
@@ -108,15 +107,15 @@ func (r Ruleset) Respell(protocols map[string]model.Protocol) Ruleset {
 }
 
 // rewrite returns a copy in which change has been applied to each rule in the L2 agent's chains.
-func (r Ruleset) rewrite(change func(string) string) Ruleset {
-	rewritten := Ruleset{}
+func rewrite(r ruleset.Ruleset, change func(string) string) ruleset.Ruleset {
+	rewritten := ruleset.Ruleset{}
 	for name, table := range r {
 		rewritten[name] = maps.Clone(table)
 		for chainName, chain := range table {
-			if !l2Agent.owns(chainName) {
+			if !l2Agent.Owns(chainName) {
 				continue
 			}
-			changed := &Chain{}
+			changed := &ruleset.Chain{}
 			for _, rule := range chain.Rules {
 				changed.Rules = append(changed.Rules, change(rule))
 			}
@@ -129,9 +128,9 @@ func (r Ruleset) rewrite(change func(string) string) Ruleset {
 var zonePattern = regexp.MustCompile(`--physdev-in (tap\S+) .*-j CT --zone (\d+)$`)
 
 // Zones returns the conntrack zones that the hybrid firewall's rules give to taps, by device name.
-func (r Ruleset) Zones() map[string]model.Zone {
+func Zones(r ruleset.Ruleset) map[string]model.Zone {
 	zones := map[string]model.Zone{}
-	for _, rule := range r["raw"].rules(zonesChain) {
+	for _, rule := range r["raw"].Rules(zonesChain) {
 		if found := zonePattern.FindStringSubmatch(rule); found != nil {
 			if zone, err := strconv.ParseUint(found[2], 10, 16); err == nil {
 				zones[found[1]] = model.Zone(zone)

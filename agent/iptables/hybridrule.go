@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -61,7 +62,7 @@ func (r portRule) spell(family model.Family) string {
 			add(true, "--sport %d", r.sourcePorts.Min)
 		}
 		add(plain, "--dport %d", ports.Min)
-		add(!plain, "-m multiport --dports %s", portRange(*ports, ":"))
+		add(!plain, "-m multiport --dports %s", ruleset.FormatPorts(*ports, ":"))
 	}
 	if r.icmpType != nil {
 		kind := strconv.Itoa(int(*r.icmpType))
@@ -88,7 +89,7 @@ func spellProtocol(protocol model.Protocol) string {
 	case model.ICMPv6:
 		return "ipv6-icmp"
 	}
-	return cmp.Or(protocolNames[protocol], strconv.Itoa(int(protocol)))
+	return cmp.Or(ruleset.ProtocolName(protocol), strconv.Itoa(int(protocol)))
 }
 
 func (r portRule) anyICMP() bool { return r.protocol == model.ICMP && *r.icmpType == anyICMPType }
@@ -110,7 +111,7 @@ func (r portRule) matches(o Opening, sets map[model.AddressSetID][]netip.Prefix)
 // it would allow too much, and iptables would refuse every port's rules over it.
 func expressible(r model.Rule) bool {
 	icmp := r.Family == model.IPv4 && r.Protocol == model.ICMP || r.Family == model.IPv6 && r.Protocol == model.ICMPv6
-	transport := protocolNames[r.Protocol] != "" || r.Protocol == udpLite
+	transport := ruleset.ProtocolName(r.Protocol) != "" || r.Protocol == udpLite
 	switch {
 	case r.Ports != nil && (!transport || r.Ports.Min > r.Ports.Max),
 		r.ICMPType != nil && !icmp,

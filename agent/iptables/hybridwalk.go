@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -16,15 +17,15 @@ var bridgedPattern = regexp.MustCompile(`-m (?:physdev|mac|set|multiport|icmp6?)
 
 // WalkBridged takes a packet across a hybrid-plugged port's Linux bridge, through the filter table as it was read from
 // the node. Like Walk, it returns an error at a rule that it cannot judge.
-func (r Ruleset) WalkBridged(id model.PortID, direction model.Direction, o Opening, sets Sets) (Decision, error) {
+func WalkBridged(r ruleset.Ruleset, id model.PortID, direction model.Direction, o Opening, sets Sets) (ruleset.Decision, error) {
 	b := bridged{Opening: o, in: id.TapDevice(), out: id.BridgeVeth(), sets: sets}
 	if direction == model.Ingress {
 		b.in, b.out = b.out, b.in
 	}
 	// Each rule is reduced to what Walk knows. Those that cannot match are left out.
-	reduced, original := Table{}, map[[2]string]string{}
+	reduced, original := ruleset.Table{}, map[[2]string]string{}
 	for name, chain := range r["filter"] {
-		reduced[name] = &Chain{Policy: chain.Policy}
+		reduced[name] = &ruleset.Chain{Policy: chain.Policy}
 		for _, rule := range chain.Rules {
 			if rest, possible := b.reduce(rule); possible {
 				reduced[name].Rules = append(reduced[name].Rules, rest)
@@ -34,8 +35,8 @@ func (r Ruleset) WalkBridged(id model.PortID, direction model.Direction, o Openi
 			}
 		}
 	}
-	packet := Packet{In: id.HybridBridge(), Out: id.HybridBridge(), Protocol: o.Protocol, Source: o.Source, Destination: o.Destination}
-	decision, err := Ruleset{"filter": reduced}.Walk("filter", "FORWARD", &packet)
+	packet := ruleset.Packet{In: id.HybridBridge(), Out: id.HybridBridge(), Protocol: o.Protocol, Source: o.Source, Destination: o.Destination}
+	decision, err := ruleset.Ruleset{"filter": reduced}.Walk("filter", "FORWARD", &packet)
 	decision.Rule = original[[2]string{decision.Chain, decision.Rule}]
 	return decision, err
 }
@@ -48,7 +49,7 @@ type bridged struct {
 
 func (b bridged) reduce(rule string) (rest string, possible bool) {
 	possible = true
-	rest = bridgedPattern.ReplaceAllStringFunc(commentPattern.ReplaceAllString(rule, ""), func(found string) string {
+	rest = bridgedPattern.ReplaceAllStringFunc(ruleset.Uncommented(rule), func(found string) string {
 		parts := bridgedPattern.FindStringSubmatch(found)
 		if parts[2] == "" {
 			return ""
@@ -77,7 +78,7 @@ func (b bridged) holds(words []string) (holds, known bool) {
 		return slices.ContainsFunc(members, func(member netip.Prefix) bool { return member.Contains(addr) }), read && oneEnd
 	case "--dports":
 		return slices.ContainsFunc(strings.Split(value, ","), func(text string) bool {
-			ports, err := parsePorts(text, ":")
+			ports, err := ruleset.ParsePorts(text, ":")
 			return err == nil && ports.Min <= b.Destination.Port() && b.Destination.Port() <= ports.Max
 		}), true
 	case "--icmp-type", "--icmpv6-type":

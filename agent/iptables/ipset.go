@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -83,7 +84,7 @@ func DiffMembers(have, want []netip.Prefix) (added, removed []netip.Prefix) {
 // SetChanges describes what turns have into want.
 func SetChanges(have, want Sets) []model.Change {
 	var changes []model.Change
-	for _, name := range sortedKeys(want) {
+	for _, name := range slices.Sorted(maps.Keys(want)) {
 		if _, exists := have[name]; !exists {
 			changes = append(changes, model.Change{Action: model.Add, Kind: "ipset", Text: name})
 		}
@@ -95,7 +96,7 @@ func SetChanges(have, want Sets) []model.Change {
 			changes = append(changes, model.Change{Action: model.Remove, Kind: "ipset member", Text: name + " " + member.String()})
 		}
 	}
-	for _, name := range missing(sortedKeys(have), sortedKeys(want)) {
+	for _, name := range missing(slices.Sorted(maps.Keys(have)), slices.Sorted(maps.Keys(want))) {
 		changes = append(changes, model.Change{Action: model.Remove, Kind: "ipset", Text: name})
 	}
 	return changes

@@ -1,3 +1,4 @@
+// Package iptables compiles routers and the hybrid firewall into iptables rules.
 package iptables
 
 import (
@@ -6,8 +7,15 @@ import (
 	"slices"
 	"strings"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
+
+// own is the prefix of the chains that belong to the L3 agent, stock or Shunt.
+const own = "neutron-l3-agent-"
+
+// L3Agent is the owner of a router's rules.
+var L3Agent = ruleset.Owner{Prefix: own, Shared: []string{model.FilterTopChain, model.PostroutingBottomChain}}
 
 const snatComment = `-m comment --comment "Perform source NAT on outgoing traffic." `
 
@@ -28,14 +36,14 @@ type compiler struct {
 	family  model.Family
 	devices []scopedDevice
 	marks   *scopeMarks
-	rules   Ruleset
+	rules   ruleset.Ruleset
 }
 
 // Compile returns the rules of one IP version for r, which must be the View of a router.Namespace: its values are
 // written unchecked. have is what the namespace holds now. Only the numbering of address scopes is taken from it.
-func Compile(r *model.Router, family model.Family, options Options, have Ruleset) Ruleset {
+func Compile(r *model.Router, family model.Family, options Options, have ruleset.Ruleset) ruleset.Ruleset {
 	devices := scopedDevices(r, options.Part, family)
-	c := compiler{options, r, family, devices, inheritMarks(devices, have), Ruleset{}}
+	c := compiler{options, r, family, devices, inheritMarks(devices, have), ruleset.Ruleset{}}
 	c.skeleton()
 	if c.Part == model.PartFloating {
 		if family == model.IPv4 {
@@ -63,38 +71,22 @@ func Compile(r *model.Router, family model.Family, options Options, have Ruleset
 	return c.rules
 }
 
-// ensure returns a chain by its full name, and makes it if need be.
-func (c *compiler) ensure(table, name string) *Chain {
-	if c.rules[table] == nil {
-		c.rules[table] = Table{}
-	}
-	if c.rules[table][name] == nil {
-		c.rules[table][name] = &Chain{}
-	}
-	return c.rules[table][name]
-}
-
 // chain makes one of the agent's own chains and returns its full name.
 func (c *compiler) chain(table, name string) string {
-	c.ensure(table, own+name)
+	c.rules.Append(table, own+name)
 	return own + name
 }
 
 // add appends a rule to one of the agent's own chains.
 func (c *compiler) add(table, name, format string, args ...any) {
-	c.hook(table, own+name, fmt.Sprintf(format, args...))
-}
-
-func (c *compiler) hook(table, name, rule string) {
-	chain := c.ensure(table, name)
-	chain.Rules = append(chain.Rules, rule)
+	c.rules.Append(table, own+name, fmt.Sprintf(format, args...))
 }
 
 // skeleton gives each built-in chain a twin of the agent's own.
 func (c *compiler) skeleton() {
-	c.hook("filter", "FORWARD", "-j "+filterTop)
-	c.hook("filter", "OUTPUT", "-j "+filterTop)
-	c.hook("filter", filterTop, "-j "+c.chain("filter", "local"))
+	c.rules.Append("filter", "FORWARD", "-j "+model.FilterTopChain)
+	c.rules.Append("filter", "OUTPUT", "-j "+model.FilterTopChain)
+	c.rules.Append("filter", model.FilterTopChain, "-j "+c.chain("filter", "local"))
 	builtIn := map[string][]string{
 		"raw":    {"PREROUTING", "OUTPUT"},
 		"mangle": {"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"},
@@ -106,12 +98,12 @@ func (c *compiler) skeleton() {
 	}
 	for table, chains := range builtIn {
 		for _, chain := range chains {
-			c.hook(table, chain, "-j "+c.chain(table, chain))
+			c.rules.Append(table, chain, "-j "+c.chain(table, chain))
 		}
 	}
 	if c.family == model.IPv4 {
-		c.hook("nat", "POSTROUTING", "-j "+postroutingBottom)
-		c.hook("nat", postroutingBottom, snatComment+"-j "+c.chain("nat", "snat"))
+		c.rules.Append("nat", "POSTROUTING", "-j "+model.PostroutingBottomChain)
+		c.rules.Append("nat", model.PostroutingBottomChain, snatComment+"-j "+c.chain("nat", "snat"))
 		if floatSNAT := c.chain("nat", "float-snat"); c.Part != model.PartLocal || len(c.router.FloatingIPs) > 0 {
 			c.add("nat", "snat", "-j %s", floatSNAT)
 		}
@@ -160,9 +152,9 @@ func (c *compiler) toFloatingIP(floating model.FloatingIP) string {
 }
 
 // FloatingIPs returns the addresses that a router's rules lead to a fixed IP as a whole.
-func (r Ruleset) FloatingIPs() []netip.Addr {
+func FloatingIPs(r ruleset.Ruleset) []netip.Addr {
 	var addresses []netip.Addr
-	for _, rule := range r["nat"].rules(own + "PREROUTING") {
+	for _, rule := range r["nat"].Rules(own + "PREROUTING") {
 		if words := strings.Fields(rule); slices.Contains(words, "DNAT") && words[0] == "-d" {
 			if prefix, err := netip.ParsePrefix(words[1]); err == nil {
 				addresses = append(addresses, prefix.Addr())
@@ -172,21 +164,19 @@ func (r Ruleset) FloatingIPs() []netip.Addr {
 	return addresses
 }
 
-var protocolNames = map[model.Protocol]string{model.TCP: "tcp", model.UDP: "udp", model.SCTP: "sctp", model.DCCP: "dccp"}
-
 func (c *compiler) portForwardings() {
 	var chains []string
 	for _, floating := range c.router.FloatingIPs {
 		for _, forwarding := range floating.Forwardings {
 			external, internal := forwarding.ExternalPorts, forwarding.InternalPorts
-			target := portRange(internal, "-")
+			target := ruleset.FormatPorts(internal, "-")
 			if external.Min != external.Max && internal.Min != internal.Max {
 				// The base makes the kernel shift each port instead of picking any.
 				target += fmt.Sprintf("/%d", external.Min)
 			}
 			chain := fmt.Sprintf("pf-%.8s", forwarding.ID)
 			c.add("nat", chain, "-d %s/32 -p %[2]s -m %[2]s --dport %s -j DNAT --to-destination %s:%s",
-				floating.Address, protocolNames[forwarding.Protocol], portRange(external, ":"), forwarding.InternalIP, target)
+				floating.Address, ruleset.ProtocolName(forwarding.Protocol), ruleset.FormatPorts(external, ":"), forwarding.InternalIP, target)
 			chains = append(chains, chain)
 		}
 	}
@@ -197,13 +187,6 @@ func (c *compiler) portForwardings() {
 	for _, chain := range slices.Compact(chains) {
 		c.add("nat", "fip-pf", "-j %s%s", own, chain)
 	}
-}
-
-func portRange(ports model.PortRange, separator string) string {
-	if ports.Min == ports.Max {
-		return fmt.Sprint(ports.Min)
-	}
-	return fmt.Sprintf("%d%s%d", ports.Min, separator, ports.Max)
 }
 
 func (c *compiler) gateway() {

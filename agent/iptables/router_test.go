@@ -4,12 +4,14 @@ import (
 	"flag"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -69,9 +71,9 @@ func scopedRouter() *model.Router {
 	}
 }
 
-func parse(t *testing.T, text string) Ruleset {
+func parse(t *testing.T, text string) ruleset.Ruleset {
 	t.Helper()
-	rules, err := Parse(text)
+	rules, err := ruleset.Parse(text)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -90,10 +92,10 @@ func read(t *testing.T, name string) string {
 func TestAStockRouterNeedsNoChange(t *testing.T) {
 	for family, file := range map[model.Family]string{model.IPv4: "stock.ipv4", model.IPv6: "stock.ipv6"} {
 		have := parse(t, read(t, file))
-		if script := Diff(have, Compile(stockRouter(), family, defaults(), have)); script != "" {
+		if script := L3Agent.Diff(have, Compile(stockRouter(), family, defaults(), have)); script != "" {
 			t.Errorf("%s would be changed:\n%s", file, script)
 		}
-		if chain := have.Foreign(); chain != "" {
+		if chain := L3Agent.Foreign(have); chain != "" {
 			t.Errorf("%s: chain %s is taken for foreign", file, chain)
 		}
 	}
@@ -108,7 +110,7 @@ func TestGolden(t *testing.T) {
 		router  *model.Router
 		family  model.Family
 		options Options
-		have    Ruleset
+		have    ruleset.Ruleset
 	}{
 		"scopes.ipv4":            {scopedRouter(), model.IPv4, defaults(), nil},
 		"scopes.ipv6":            {scopedRouter(), model.IPv6, defaults(), nil},
@@ -117,7 +119,7 @@ func TestGolden(t *testing.T) {
 		"stock-to-empty-no-meta": {&model.Router{}, model.IPv4, bare, stock},
 	} {
 		t.Run(name, func(t *testing.T) {
-			script := Diff(test.have, Compile(test.router, test.family, test.options, test.have))
+			script := L3Agent.Diff(test.have, Compile(test.router, test.family, test.options, test.have))
 			if *update {
 				if err := os.WriteFile("testdata/"+name+".golden", []byte(script), 0o644); err != nil {
 					t.Fatal(err)
@@ -136,7 +138,7 @@ func TestScopesKeepTheirMarks(t *testing.T) {
 	// The new scope comes first, and the scope that had the lowest mark goes.
 	r.Interfaces[0] = port("added", "new", "10.9.0.1/24")
 	r.FloatingIPs = nil
-	got := Compile(r, model.IPv4, defaults(), before)["mangle"].rules(own + "scope")
+	got := Compile(r, model.IPv4, defaults(), before)["mangle"].Rules(own + "scope")
 	want := []string{
 		"-i qr-added -j MARK --set-xmark 0x4030000/0xffff0000",
 		"-i qr-routable -j MARK --set-xmark 0x4020000/0xffff0000",
@@ -153,7 +155,7 @@ func TestScopesThatSplitNeverShareAMark(t *testing.T) {
 	before := Compile(r, model.IPv4, defaults(), nil)
 	r.Interfaces[1].ScopeIPv4, r.Interfaces[2].ScopeIPv4 = "y", "z"
 	var marks []string
-	for _, rule := range Compile(r, model.IPv4, defaults(), before)["mangle"].rules(own + "scope") {
+	for _, rule := range Compile(r, model.IPv4, defaults(), before)["mangle"].Rules(own + "scope") {
 		marks = append(marks, rule[strings.LastIndex(rule, " ")+1:])
 	}
 	if len(slices.Compact(slices.Sorted(slices.Values(marks)))) != 3 || slices.Contains(marks, unscopedMark.String()) {
@@ -181,10 +183,10 @@ func TestOtherOwnersRulesAreLeftAlone(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			have := parse(t, strings.Replace(read(t, "stock.ipv4"), anchor, test.replacement, 1))
-			if got := have.Foreign(); got != test.foreign {
+			if got := L3Agent.Foreign(have); got != test.foreign {
 				t.Errorf("foreign chain %q, want %q", got, test.foreign)
 			}
-			if diff := cmp.Diff(test.script, Diff(have, Compile(stockRouter(), model.IPv4, defaults(), have))); diff != "" {
+			if diff := cmp.Diff(test.script, L3Agent.Diff(have, Compile(stockRouter(), model.IPv4, defaults(), have))); diff != "" {
 				t.Errorf("-want +got:\n%s", diff)
 			}
 		})
@@ -193,8 +195,30 @@ func TestOtherOwnersRulesAreLeftAlone(t *testing.T) {
 
 func TestParseRefusesBrokenOutput(t *testing.T) {
 	for _, text := range []string{"*nat\n:OUTPUT ACCEPT [0:0]\n", "-A OUTPUT -j DROP\n", "*nat\n-A missing -j DROP\nCOMMIT\n", ":OUTPUT ACCEPT\n"} {
-		if _, err := Parse(text); err == nil {
+		if _, err := ruleset.Parse(text); err == nil {
 			t.Errorf("%q was accepted", text)
 		}
+	}
+}
+
+func TestWalkKnowsEveryRuleOfTheStockAgent(t *testing.T) {
+	walked := 0
+	for _, table := range parse(t, read(t, "stock.ipv4")) {
+		for _, chain := range table {
+			for _, rule := range chain.Rules {
+				// Each condition stands alone, since one that fails hides an unknown one beside it.
+				conditions, _, _ := strings.Cut(ruleset.Uncommented(rule), "-j ")
+				for _, condition := range regexp.MustCompile(`(-m \S+ )?(! )?--?[a-z]+ \S+`).FindAllString(conditions, -1) {
+					walked++
+					rules := ruleset.Ruleset{"t": {"IN": {Rules: []string{condition + " -j DROP"}}}}
+					if _, err := rules.Walk("t", "IN", new(ruleset.Packet)); err != nil {
+						t.Errorf("%s: %v", rule, err)
+					}
+				}
+			}
+		}
+	}
+	if walked == 0 {
+		t.Error("the file has no conditions")
 	}
 }

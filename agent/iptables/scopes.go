@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -58,10 +59,10 @@ type scopeMarks struct {
 
 // inheritMarks lets each scope keep the mark that its devices have now. Conntrack entries carry that mark, so a new
 // numbering would drop their packets, or let them into another scope.
-func inheritMarks(devices []scopedDevice, have Ruleset) *scopeMarks {
+func inheritMarks(devices []scopedDevice, have ruleset.Ruleset) *scopeMarks {
 	marks := &scopeMarks{map[model.AddressScope]scopeMark{"": unscopedMark}, unscopedMark}
 	held := map[string]scopeMark{}
-	for _, rule := range have["mangle"].rules(own + "scope") {
+	for _, rule := range have["mangle"].Rules(own + "scope") {
 		var device string
 		var mark scopeMark
 		if _, err := fmt.Sscanf(rule, "-i %s -j MARK --set-xmark %v/0xffff0000", &device, &mark); err == nil {

@@ -10,6 +10,7 @@ import (
 
 	"shunt/agent/host"
 	"shunt/agent/iptables"
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -72,7 +73,7 @@ func (a *Agent) surveyHybrid(ctx context.Context) error {
 	switch {
 	case f.surveyed == nil:
 		f.ports, f.chains = map[model.PortID]*hybridPort{}, map[string]model.PortID{}
-		f.zones.inherit(found.Rules[model.IPv4].Zones())
+		f.zones.inherit(iptables.Zones(found.Rules[model.IPv4]))
 		f.stale = true
 	case !found.Holds(f.want):
 		if f.have != nil {
@@ -228,8 +229,8 @@ func (f *hybridFirewall) remove(id model.PortID) {
 	f.stale = true
 }
 
-func (f *hybridFirewall) assemble() (rules map[model.Family]iptables.Ruleset, filtering bool) {
-	rules = map[model.Family]iptables.Ruleset{}
+func (f *hybridFirewall) assemble() (rules map[model.Family]ruleset.Ruleset, filtering bool) {
+	rules = map[model.Family]ruleset.Ruleset{}
 	ids := slices.Sorted(maps.Keys(f.ports))
 	for _, family := range host.FirewallFamilies() {
 		ports := make([]iptables.PortRules, len(ids))

@@ -241,7 +241,7 @@ func (r *routerRig) compileRouters(routers []*model.Router) (c compiled, built i
 		for _, ns := range plan.Namespaces() {
 			c.addData(ns.Devices, ns.Routes, ns.Rules)
 			for _, family := range families {
-				c.addCommands(iptables.Diff(nil, iptables.Compile(ns.View, family, iptables.Options{Settings: &r.node, Part: ns.Part}, nil)))
+				c.addCommands(iptables.L3Agent.Diff(nil, iptables.Compile(ns.View, family, iptables.Options{Settings: &r.node, Part: ns.Part}, nil)))
 			}
 			for _, daemon := range ns.Daemons {
 				c.addCommands(daemon.Config)

@@ -9,63 +9,43 @@ import (
 	"shunt/agent/model"
 )
 
-// Service is a kind of daemon. It is also the name of the program.
-type Service string
-
 // The daemons of a router.
 const (
-	HAProxy    Service = "haproxy"
-	Radvd      Service = "radvd"
-	Keepalived Service = "keepalived"
-	Conntrackd Service = "conntrackd"
+	HAProxy    model.Service = "haproxy"
+	Radvd      model.Service = "radvd"
+	Keepalived model.Service = "keepalived"
+	Conntrackd model.Service = "conntrackd"
 	// StockMonitor is the process with which the stock agent watches an HA router. It is only ever stopped.
-	StockMonitor Service = "neutron-keepalived-state-change-monitor"
+	StockMonitor model.Service = "neutron-keepalived-state-change-monitor"
 )
 
-// Daemon is a program that may run in one of the router's namespaces. It detaches itself.
-type Daemon struct {
-	Service             Service
-	ConfigFile, PIDFile string
-	// Marker is in the command line of this daemon, and of no other router's.
-	Marker string
-	// Config is empty if the daemon is not to run.
-	Config string
-	Args   []string
-}
-
-// Matches reports whether a daemon that runs with config, which either agent may have written, can be left alone.
-func (d Daemon) Matches(config string) bool {
-	words := strings.Fields
-	if d.Service == Keepalived {
-		words = keepalivedDirectives
-	}
-	return slices.Equal(words(config), words(d.Config))
-}
-
 // StoppedDaemons returns the daemons that serve guests, each with its files, and none to run.
-func StoppedDaemons(id model.RouterID, settings *model.RouterSettings) []Daemon {
-	return []Daemon{haproxyFiles(id, settings), radvdFiles(id, settings)}
+func StoppedDaemons(id model.RouterID, settings *model.RouterSettings) []model.Daemon {
+	return []model.Daemon{haproxyFiles(id, settings), radvdFiles(id, settings)}
 }
 
-func haproxyFiles(id model.RouterID, settings *model.RouterSettings) Daemon {
-	return Daemon{
+func haproxyFiles(id model.RouterID, settings *model.RouterSettings) model.Daemon {
+	return model.Daemon{
 		Service:    HAProxy,
 		ConfigFile: filepath.Join(settings.Metadata.ConfigDir, string(id)+".conf"),
 		PIDFile:    filepath.Join(settings.Daemons.PIDDir, string(id)+".pid.haproxy"),
 		Marker:     "/" + string(id) + ".conf",
+		NoReload:   true,
 	}
 }
 
-func radvdFiles(id model.RouterID, settings *model.RouterSettings) Daemon {
-	return Daemon{
+func radvdFiles(id model.RouterID, settings *model.RouterSettings) model.Daemon {
+	return model.Daemon{
 		Service:    Radvd,
 		ConfigFile: filepath.Join(settings.Advertisements.ConfigDir, string(id)+".radvd.conf"),
 		PIDFile:    filepath.Join(settings.Daemons.PIDDir, string(id)+".pid.radvd"),
 		Marker:     "/" + string(id) + ".radvd.conf",
+		// Given the chance, radvd tells guests to forget the router, which may only be moving to another node.
+		Abrupt: true,
 	}
 }
 
-func daemons(r *model.Router, settings *model.RouterSettings, ipv6 bool) []Daemon {
+func daemons(r *model.Router, settings *model.RouterSettings, ipv6 bool) []model.Daemon {
 	proxy := haproxyFiles(r.ID, settings)
 	if settings.Metadata.Enabled {
 		proxy.Config = haproxyConfig(r.ID, proxy.PIDFile, &settings.Metadata, ipv6)
@@ -81,7 +61,7 @@ func daemons(r *model.Router, settings *model.RouterSettings, ipv6 bool) []Daemo
 			radvd.Args = append(radvd.Args, "-u", user)
 		}
 	}
-	return []Daemon{proxy, radvd}
+	return []model.Daemon{proxy, radvd}
 }
 
 // haproxyConfig has the directives of the stock agent's proxy, so that a running one can be adopted as it is.

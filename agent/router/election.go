@@ -31,7 +31,7 @@ type ElectionFiles struct {
 	// Dir holds all but the pidfiles of keepalived and Monitor.
 	Dir, StateFile string
 	// VRRP is keepalived's child process, which may outlive it.
-	Keepalived, VRRP, Conntrackd, Monitor Daemon
+	Keepalived, VRRP, Conntrackd, Monitor model.Daemon
 	// ConntrackdLock and ConntrackdSocket keep conntrackd from starting if a dead one has left them.
 	ConntrackdLock, ConntrackdSocket string
 }
@@ -39,18 +39,19 @@ type ElectionFiles struct {
 // FilesOfElection returns the files of a router, with no daemon to run.
 func FilesOfElection(id model.RouterID, settings *model.RouterSettings) ElectionFiles {
 	dir := filepath.Join(settings.HA.ConfigDir, string(id))
-	daemon := func(service Service, pidFile string) Daemon {
+	daemon := func(service model.Service, pidFile string) model.Daemon {
 		config := string(service) + ".conf"
-		return Daemon{Service: service, ConfigFile: filepath.Join(dir, config), PIDFile: pidFile, Marker: "/" + string(id) + "/" + config}
+		return model.Daemon{Service: service, ConfigFile: filepath.Join(dir, config), PIDFile: pidFile, Marker: "/" + string(id) + "/" + config}
 	}
 	return ElectionFiles{
 		Dir: dir, StateFile: filepath.Join(dir, "state"),
 		Keepalived: daemon(Keepalived, dir+".pid.keepalived"),
 		VRRP:       daemon(Keepalived, dir+".pid.keepalived-vrrp"),
 		Conntrackd: daemon(Conntrackd, filepath.Join(dir, "conntrackd.pid")),
-		Monitor: Daemon{
+		Monitor: model.Daemon{
 			Service: StockMonitor, Marker: "--router_id=" + string(id),
 			PIDFile: filepath.Join(settings.Daemons.PIDDir, string(id)+".monitor.pid."+string(StockMonitor)),
+			Abrupt:  true, // It takes seconds to end, and has nothing to save.
 		},
 		ConntrackdLock: filepath.Join(dir, "conntrackd.lock"), ConntrackdSocket: filepath.Join(dir, "conntrackd.ctl"),
 	}

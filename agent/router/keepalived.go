@@ -16,18 +16,6 @@ const defaultVRRPPriority = 50
 // agent does without, and it is not worth a reload.
 const partingAdvert = "higher_prio_send_advert"
 
-// keepalivedDirectives ignores the order of lines: the stock agent has another, and for routes no fixed one.
-func keepalivedDirectives(config string) []string {
-	var lines []string
-	for line := range strings.Lines(config) {
-		if line = strings.TrimSpace(line); line != "" && line != partingAdvert {
-			lines = append(lines, line)
-		}
-	}
-	slices.Sort(lines)
-	return lines
-}
-
 // keepalived configures the daemon with the stock agent's directives, so that a running one is adopted as it is.
 func (c *compiler) keepalived(e *Election, ns *Namespace) {
 	vrrp, settings := c.router.VRRP, &c.settings.HA
@@ -67,7 +55,8 @@ func (c *compiler) keepalived(e *Election, ns *Namespace) {
 		block("track_script", check)
 	}
 	b.WriteString("}\n")
-	e.Keepalived.Config = b.String()
+	// The stock agent has another order of lines, and for routes no fixed one.
+	e.Keepalived.Config, e.Keepalived.AnyOrder, e.Keepalived.Optional = b.String(), true, partingAdvert
 	e.Keepalived.Args = []string{"-P", "-f", e.Keepalived.ConfigFile, "-p", e.Keepalived.PIDFile, "-r", e.VRRP.PIDFile}
 }
 

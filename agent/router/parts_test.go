@@ -98,7 +98,7 @@ func describeParts(plan *Plan) string {
 		if e := ns.Election; e != nil {
 			line("state", e.State)
 			line("health check\n", e.HealthCheck)
-			for _, daemon := range []Daemon{e.Keepalived, e.Conntrackd} {
+			for _, daemon := range []model.Daemon{e.Keepalived, e.Conntrackd} {
 				if daemon.Config != "" {
 					fmt.Fprintf(&b, "daemon %s %q\n%s", daemon.Service, daemon.Args, daemon.Config)
 				}

@@ -49,7 +49,7 @@ type Namespace struct {
 	// Routes are in an order in which they can be added.
 	Routes  []Route
 	Rules   []Rule
-	Daemons []Daemon
+	Daemons []model.Daemon
 	// Election is set if keepalived holds the namespace's addresses and routes.
 	Election *Election
 }

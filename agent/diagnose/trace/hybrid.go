@@ -33,7 +33,7 @@ func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, mac m
 	family := t.packet.family()
 	opening := iptables.Opening{MAC: mac, Protocol: t.packet.protocol(), ICMPType: echoRequest[family]}
 	opening.Source, opening.Destination = t.packet.ends()
-	decision, err := t.firewall.Rules[family].WalkBridged(p.ID, direction, opening, t.firewall.Sets)
+	decision, err := iptables.WalkBridged(t.firewall.Rules[family], p.ID, direction, opening, t.firewall.Sets)
 
 	port, _ := t.compilable(p)
 	meant := iptables.Verdict{Allowed: true}

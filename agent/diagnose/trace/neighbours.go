@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
-	"shunt/agent/iptables"
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
 )
 
@@ -68,7 +68,7 @@ func (t *tracer) proxies(l *leg, addr netip.Addr) bool {
 	if !strings.HasPrefix(l.Name, model.AgentGatewayPrefix) || !addr.Is4() || !t.packet.Source.Is4() {
 		return false
 	}
-	way, err := l.router.Route(&iptables.Packet{
+	way, err := l.router.Route(&ruleset.Packet{
 		In: l.Name, Source: netip.AddrPortFrom(t.packet.Source, 0), Destination: netip.AddrPortFrom(addr, 0),
 	})
 	return err == nil && way.Leg != nil && strings.HasPrefix(way.Leg.Name, model.ToRouterPrefix)

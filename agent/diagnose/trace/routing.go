@@ -8,14 +8,15 @@ import (
 
 	"shunt/agent/host"
 	"shunt/agent/iptables"
+	"shunt/agent/linux/iptables/ruleset"
 )
 
 // passage is a packet inside a router.
 type passage struct {
 	*tracer
 	router *host.RouterView
-	rules  iptables.Ruleset
-	state  iptables.Packet
+	rules  ruleset.Ruleset
+	state  ruleset.Packet
 	// redirected says that the packet is for the router, whatever its destination.
 	redirected bool
 }
@@ -40,7 +41,7 @@ func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
 	if hidden != "" {
 		t.Warnings = append(t.Warnings, fmt.Sprintf("%s has rules that were not consulted: %s", describeRouter(router), hidden))
 	}
-	p := passage{tracer: t, router: router, rules: rules, state: iptables.Packet{In: entrance.Name, Protocol: t.packet.protocol()}}
+	p := passage{tracer: t, router: router, rules: rules, state: ruleset.Packet{In: entrance.Name, Protocol: t.packet.protocol()}}
 	p.state.Source, p.state.Destination = t.packet.ends()
 	if !p.passes("PREROUTING", "raw", "mangle", "nat") {
 		return frame{}, nil
@@ -121,7 +122,7 @@ func (p *passage) passes(chain string, tables ...string) bool {
 		switch step := (Step{Stage: StageRouter, Router: p.router.ID}); {
 		case err != nil:
 			p.end(Unknown, step, "%s: %v", describeRouter(p.router), err)
-		case decision.Drops() && decision.Purpose() == iptables.ForAddressScope:
+		case decision.Drops() && iptables.PurposeOf(decision) == iptables.ForAddressScope:
 			p.end(Dropped, step, "%s does not forward between networks of different address scopes", describeRouter(p.router))
 		case decision.Drops():
 			p.end(Dropped, step, "%s drops it by the iptables rule %s", describeRouter(p.router), decision)
@@ -135,9 +136,9 @@ func (p *passage) passes(chain string, tables ...string) bool {
 	return true
 }
 
-func (p *passage) translated(decision iptables.Decision) {
-	cause := cmp.Or(string(decision.Purpose()), "the iptables rule "+decision.String())
-	if decision.Purpose() == "" || decision.Target == "REDIRECT" {
+func (p *passage) translated(decision ruleset.Decision) {
+	cause := cmp.Or(string(iptables.PurposeOf(decision)), "the iptables rule "+decision.String())
+	if iptables.PurposeOf(decision) == "" || decision.Target == "REDIRECT" {
 		p.slow = cause + " is not accelerated"
 	}
 	step := Step{Stage: StageNAT, Router: p.router.ID}

@@ -1,4 +1,5 @@
-package host
+// Package nfnetlink carries the requests to conntrack, ipset and nftables that no library has a function for.
+package nfnetlink
 
 import (
 	"encoding/binary"
@@ -8,17 +9,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// netfilterSocket opens a socket when it is first needed, and keeps it: closing one takes longer than a request.
-type netfilterSocket struct{ sockets map[int]*nl.SocketHandle }
+// Socket opens a socket in the namespace of its first request, and keeps it: closing one takes longer than a request.
+type Socket struct{ sockets map[int]*nl.SocketHandle }
 
-func (s *netfilterSocket) close() {
+// Close may be called on a socket that was never used.
+func (s *Socket) Close() {
 	for _, handle := range s.sockets {
 		handle.Close()
 	}
 }
 
-// execute calls visit, which may be nil, with each message of the reply. visit must not use the socket.
-func (s *netfilterSocket) execute(request *nl.NetlinkRequest, visit func(family uint8, reply attributes)) error {
+// Execute calls visit, which may be nil, with each message of the reply. visit must not use the socket.
+func (s *Socket) Execute(request *nl.NetlinkRequest, visit func(family uint8, reply Attributes)) error {
 	if s.sockets == nil {
 		socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
 		if err != nil {
@@ -35,7 +37,8 @@ func (s *netfilterSocket) execute(request *nl.NetlinkRequest, visit func(family 
 	})
 }
 
-func netfilterRequest(subsystem, command, flags int, family uint8, data ...*nl.RtAttr) *nl.NetlinkRequest {
+// Request begins a request to one of netfilter's subsystems.
+func Request(subsystem, command, flags int, family uint8, data ...*nl.RtAttr) *nl.NetlinkRequest {
 	request := nl.NewNetlinkRequest(subsystem<<8|command, flags)
 	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
 	for _, attribute := range data {
@@ -44,11 +47,11 @@ func netfilterRequest(subsystem, command, flags int, family uint8, data ...*nl.R
 	return request
 }
 
-// attributes is a sequence of netlink attributes.
-type attributes []byte
+// Attributes is a sequence of netlink attributes.
+type Attributes []byte
 
-// all yields each attribute's type, without its flags, and its value.
-func (a attributes) all(yield func(kind int, value attributes) bool) {
+// All yields each attribute's type, without its flags, and its value.
+func (a Attributes) All(yield func(kind int, value Attributes) bool) {
 	for len(a) >= unix.NLA_HDRLEN {
 		length, kind := int(binary.NativeEndian.Uint16(a)), binary.NativeEndian.Uint16(a[2:])
 		if length < unix.NLA_HDRLEN || length > len(a) || !yield(int(kind&nl.NLA_TYPE_MASK), a[unix.NLA_HDRLEN:length]) {
@@ -58,9 +61,9 @@ func (a attributes) all(yield func(kind int, value attributes) bool) {
 	}
 }
 
-// get returns the value of an attribute, or nil.
-func (a attributes) get(wanted int) attributes {
-	for kind, value := range a.all {
+// Get returns the value of an attribute, or nil.
+func (a Attributes) Get(wanted int) Attributes {
+	for kind, value := range a.All {
 		if kind == wanted {
 			return value
 		}
@@ -68,8 +71,8 @@ func (a attributes) get(wanted int) attributes {
 	return nil
 }
 
-// number reads the value as a big-endian integer. That of a missing attribute is zero.
-func (a attributes) number() (n uint32) {
+// Number reads the value as a big-endian integer. That of a missing attribute is zero.
+func (a Attributes) Number() (n uint32) {
 	for _, b := range a {
 		n = n<<8 | uint32(b)
 	}

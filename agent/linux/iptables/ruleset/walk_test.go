@@ -1,9 +1,7 @@
-package iptables
+package ruleset
 
 import (
 	"net/netip"
-	"os"
-	"strings"
 	"testing"
 
 	"shunt/agent/model"
@@ -18,7 +16,7 @@ func TestWalk(t *testing.T) {
 		{"-A IN -m limit --limit 1/s -j LOG\n-A IN -p udp -m multiport --dports 1,2 -j DROP", " 10.0.0.2:1003"},
 		{"-A IN -p tcp -m tcp --dport 1000:1009 -j DNAT --to-destination 10.2.0.5:2000-2009/1000", "DNAT 10.2.0.5:2003"},
 		{
-			"-A IN -j MARK --set-xmark 0x10001/0xffffffff\n-A IN -j CONNMARK --save-mark " + scopeMasks +
+			"-A IN -j MARK --set-xmark 0x10001/0xffffffff\n-A IN -j CONNMARK --save-mark --nfmask 0xffff0000 --ctmask 0xffff0000" +
 				"\n-A IN -m connmark --mark 0x10000 -m mark --mark 0x1/0xffff -j DROP", "DROP 10.0.0.2:1003",
 		},
 		{"-A IN -m limit --limit 1/s -j DROP", "error"},
@@ -38,27 +36,5 @@ func TestWalk(t *testing.T) {
 		if got != test.want {
 			t.Errorf("%s: got %q, %v; want %q", test.rules, got, err, test.want)
 		}
-	}
-}
-
-func TestWalkKnowsEveryRuleOfTheStockAgent(t *testing.T) {
-	saved, err := os.ReadFile("testdata/stock.ipv4")
-	if err != nil {
-		t.Fatal(err)
-	}
-	judged := 0
-	for line := range strings.Lines(string(saved)) {
-		if words := strings.SplitN(strings.TrimSpace(line), " ", 3); words[0] == "-A" {
-			conditions, _, _ := parseRule(words[2])
-			for _, condition := range conditions {
-				judged++
-				if _, err := new(Packet).holds(condition); err != nil {
-					t.Errorf("%s: %v", line, err)
-				}
-			}
-		}
-	}
-	if judged == 0 {
-		t.Error("the file has no conditions")
 	}
 }

@@ -1,28 +1,23 @@
-// Package iptables compiles routers and the hybrid firewall into iptables rules, and the difference between two rule
-// sets into input for iptables-restore.
-package iptables
+// Package ruleset holds iptables rules as values: it parses them, compares them, and takes a packet through them. It
+// does no I/O.
+package ruleset
 
 import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 )
 
-// own is the prefix of the chains that belong to the L3 agent, stock or Shunt.
-const own = "neutron-l3-agent-"
-
-// owner is the prefix of one agent's chains.
-type owner string
-
-const l3Agent owner = own
-
-// Every Neutron agent in a namespace hooks its own chains into these two and into the built-in ones.
-const (
-	filterTop         = "neutron-filter-top"
-	postroutingBottom = "neutron-postrouting-bottom"
-)
+// Owner is one of the programs that keep rules in a namespace.
+type Owner struct {
+	// Prefix begins the names of its own chains.
+	Prefix string
+	// Shared are chains that several owners jump to, and hook their own chains into, as into the built-in ones.
+	Shared []string
+}
 
 // Ruleset holds the tables of one IP version by name.
 type Ruleset map[string]Table
@@ -67,14 +62,14 @@ func Parse(saved string) (Ruleset, error) {
 }
 
 // Foreign names a chain in which someone else judges or counts packets, as "TABLE CHAIN". It returns "" if there is none.
-func (r Ruleset) Foreign() string {
+func (o Owner) Foreign(r Ruleset) string {
 	for _, name := range sortedKeys(r) {
 		for _, chainName := range sortedKeys(r[name]) {
 			chain := r[name][chainName]
-			if l3Agent.owns(chainName) {
+			if o.Owns(chainName) {
 				continue
 			}
-			if (chain.Policy != "" && chain.Policy != "ACCEPT") || len(l3Agent.hooks(chain.Rules)) != len(chain.Rules) {
+			if (chain.Policy != "" && chain.Policy != "ACCEPT") || len(o.hooks(chain.Rules)) != len(chain.Rules) {
 				return name + " " + chainName
 			}
 		}
@@ -82,28 +77,43 @@ func (r Ruleset) Foreign() string {
 	return ""
 }
 
-func (t Table) rules(chain string) []string {
+// Rules returns a chain's rules, or none if the table lacks it.
+func (t Table) Rules(chain string) []string {
 	if t[chain] == nil {
 		return nil
 	}
 	return t[chain].Rules
 }
 
-func (o owner) owns(chain string) bool { return strings.HasPrefix(chain, string(o)) }
+// Owns reports whether the chain is one of the owner's own.
+func (o Owner) Owns(chain string) bool { return strings.HasPrefix(chain, o.Prefix) }
 
 func isBuiltIn(chain string) bool {
 	return slices.Contains([]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}, chain)
 }
 
-// hooks returns those rules of a shared chain that the agent puts there.
-func (o owner) hooks(rules []string) []string {
+// hooks returns those rules of a shared chain that the owner puts there.
+func (o Owner) hooks(rules []string) []string {
 	return slices.DeleteFunc(slices.Clone(rules), func(rule string) bool {
-		chain, unconditional := strings.CutPrefix(uncommented(rule), "-j ")
-		return !unconditional || (!o.owns(chain) && chain != filterTop && chain != postroutingBottom)
+		chain, unconditional := strings.CutPrefix(Uncommented(rule), "-j ")
+		return !unconditional || (!o.Owns(chain) && !slices.Contains(o.Shared, chain))
 	})
 }
 
-// uncommented drops the one comment that the stock agent writes, unless comment_iptables_rules is off.
-func uncommented(rule string) string { return strings.TrimPrefix(rule, snatComment) }
+var commentPattern = regexp.MustCompile(`-m comment --comment ("(?:[^"\\]|\\.)*"|\S+) `)
+
+// Uncommented returns a rule without its comments.
+func Uncommented(rule string) string { return commentPattern.ReplaceAllString(rule, "") }
+
+// Append adds rules to the end of a chain, and makes the table and the chain if need be.
+func (r Ruleset) Append(table, chain string, rules ...string) {
+	if r[table] == nil {
+		r[table] = Table{}
+	}
+	if r[table][chain] == nil {
+		r[table][chain] = &Chain{}
+	}
+	r[table][chain].Rules = append(r[table][chain].Rules, rules...)
+}
 
 func sortedKeys[V any](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }

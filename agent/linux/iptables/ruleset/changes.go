@@ -1,4 +1,4 @@
-package iptables
+package ruleset
 
 import (
 	"slices"
@@ -8,15 +8,13 @@ import (
 )
 
 // Changes describes the effect of Diff's script. Of a chain that is rewritten, it names only the rules that differ.
-func Changes(have, want Ruleset) []model.Change { return l3Agent.changes(have, want) }
-
-func (o owner) changes(have, want Ruleset) []model.Change {
+func (o Owner) Changes(have, want Ruleset) []model.Change {
 	var changes []model.Change
-	for _, table := range tableOrder {
+	for _, table := range TableOrder {
 		note := func(action model.Action, kind, text string) {
 			changes = append(changes, model.Change{Action: action, Kind: kind, Text: "-t " + table + " " + text})
 		}
-		for _, line := range o.diffTable(have[table], want[table]) {
+		for _, line := range o.DiffTable(have[table], want[table]) {
 			command, rest, _ := strings.Cut(line, " ")
 			switch command {
 			case "-A": // It refills a chain that was declared.
@@ -35,21 +33,21 @@ func (o owner) changes(have, want Ruleset) []model.Change {
 	return changes
 }
 
-func (o owner) describeChain(chain string, have, want Table, note func(action model.Action, kind, text string)) {
+func (o Owner) describeChain(chain string, have, want Table, note func(action model.Action, kind, text string)) {
 	if have[chain] == nil {
 		note(model.Add, "chain", chain)
 	}
-	if !o.owns(chain) {
+	if !o.Owns(chain) {
 		return
 	}
-	removed, added := without(have.rules(chain), want.rules(chain)), without(want.rules(chain), have.rules(chain))
+	removed, added := without(have.Rules(chain), want.Rules(chain)), without(want.Rules(chain), have.Rules(chain))
 	for _, rule := range removed {
 		note(model.Remove, "rule", "-A "+chain+" "+rule)
 	}
 	for _, rule := range added {
 		note(model.Add, "rule", "-A "+chain+" "+rule)
 	}
-	if !slices.Equal(without(have.rules(chain), removed), without(want.rules(chain), added)) {
+	if !slices.Equal(without(have.Rules(chain), removed), without(want.Rules(chain), added)) {
 		note(model.Alter, "chain", chain+": the order of its rules")
 	}
 }

@@ -1,10 +1,12 @@
-package iptables
+package ruleset
 
 import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 )
+
+const own = "own-"
 
 func TestChangesNameOnlyWhatDiffers(t *testing.T) {
 	have := Ruleset{"filter": {
@@ -23,7 +25,7 @@ func TestChangesNameOnlyWhatDiffers(t *testing.T) {
 		own + "order": {Rules: []string{"b", "a"}},
 	}}
 	var got []string
-	for _, change := range Changes(have, want) {
+	for _, change := range (Owner{Prefix: own}).Changes(have, want) {
 		got = append(got, string(change.Action)+" "+change.Kind+" "+change.Text)
 	}
 	if diff := cmp.Diff([]string{
@@ -39,7 +41,7 @@ func TestChangesNameOnlyWhatDiffers(t *testing.T) {
 	}, got); diff != "" {
 		t.Error(diff)
 	}
-	if changes := Changes(want, want); changes != nil {
+	if changes := (Owner{Prefix: own}).Changes(want, want); changes != nil {
 		t.Errorf("equal rules differ: %v", changes)
 	}
 }

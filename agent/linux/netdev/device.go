@@ -1,4 +1,4 @@
-package host
+package netdev
 
 import (
 	"fmt"
@@ -19,31 +19,31 @@ type Device struct {
 	Master int
 }
 
-// DeviceWithAddress returns the device that holds addr.
-func DeviceWithAddress(addr netip.Addr) (Device, error) {
-	link, err := DeviceHolding(addr)
+// WithAddress returns the device that holds addr.
+func WithAddress(addr netip.Addr) (Device, error) {
+	link, err := Holding(addr)
 	if err != nil {
 		return Device{}, err
 	}
 	return describeDevice(link, nil)
 }
 
-// DeviceHolding is DeviceWithAddress for a device of any kind, such as the loopback.
-func DeviceHolding(addr netip.Addr) (netlink.Link, error) {
-	addresses, err := consistent(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+// Holding is WithAddress for a device of any kind, such as the loopback.
+func Holding(addr netip.Addr) (netlink.Link, error) {
+	addresses, err := Consistent(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}
 	for _, address := range addresses {
-		if toAddr(address.IP) == addr {
+		if Addr(address.IP) == addr {
 			return netlink.LinkByIndex(address.LinkIndex)
 		}
 	}
 	return nil, fmt.Errorf("no device has the address %s", addr)
 }
 
-// DeviceNamed returns the device of that name.
-func DeviceNamed(name string) (Device, error) { return describeDevice(netlink.LinkByName(name)) }
+// Named returns the device of that name.
+func Named(name string) (Device, error) { return describeDevice(netlink.LinkByName(name)) }
 
 func describeDevice(link netlink.Link, err error) (Device, error) {
 	if err != nil {
@@ -58,7 +58,7 @@ func describeDevice(link netlink.Link, err error) (Device, error) {
 
 // UnderIPsec reports whether an IPsec policy covers traffic from or to addr. A kernel without IPsec has none.
 func UnderIPsec(addr netip.Addr) bool {
-	policies, _ := consistent(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(netlink.FAMILY_ALL) })
+	policies, _ := Consistent(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(netlink.FAMILY_ALL) })
 	for _, policy := range policies {
 		if len(policy.Tmpls) > 0 && (policy.Src.Contains(addr.AsSlice()) || policy.Dst.Contains(addr.AsSlice())) {
 			return true

@@ -1,4 +1,4 @@
-package host
+package netdev
 
 import (
 	"fmt"
@@ -9,15 +9,15 @@ import (
 // linkBacklog is how many changes may wait to be asked for.
 const linkBacklog = 1024
 
-// LinkWatch follows the node's devices. The zero value starts to with the first call of Changed.
-type LinkWatch struct {
+// Watch follows the node's devices. The zero value starts to with the first call of Changed.
+type Watch struct {
 	updates chan netlink.LinkUpdate
 	done    chan struct{}
 }
 
 // Changed returns the names of the devices that have come, gone or changed since the last call, and does not wait for
 // more. Unless complete is set, any other device may have changed too.
-func (w *LinkWatch) Changed() (names map[string]bool, complete bool, err error) {
+func (w *Watch) Changed() (names map[string]bool, complete bool, err error) {
 	names = map[string]bool{}
 	for w.updates != nil {
 		select {
@@ -41,7 +41,7 @@ func (w *LinkWatch) Changed() (names map[string]bool, complete bool, err error) 
 }
 
 // Close ends the watch until Changed is called again.
-func (w *LinkWatch) Close() {
+func (w *Watch) Close() {
 	if w.updates == nil {
 		return
 	}
@@ -49,5 +49,5 @@ func (w *LinkWatch) Close() {
 	for range w.updates {
 		// The subscription ends only when it can send.
 	}
-	*w = LinkWatch{}
+	*w = Watch{}
 }

@@ -1,4 +1,4 @@
-package iptables
+package ruleset
 
 import (
 	"cmp"
@@ -45,39 +45,7 @@ func (d Decision) String() string {
 // Drops reports whether the packet goes no further.
 func (d Decision) Drops() bool { return d.Target == "DROP" || d.Target == "REJECT" }
 
-// Purpose says what one of the L3 agent's rules is for.
-type Purpose string
-
-// The purposes of rules that decide. Other rules have none.
-const (
-	ForFloatingIP     Purpose = "floating IP"
-	ForPortForwarding Purpose = "port forwarding"
-	ForGateway        Purpose = "gateway SNAT"
-	ForAddressScope   Purpose = "address scope"
-	ForMetadata       Purpose = "metadata proxy"
-)
-
-// Purpose tells the rule's purpose from its chain.
-func (d Decision) Purpose() Purpose {
-	chain, owned := strings.CutPrefix(d.Chain, own)
-	switch {
-	case !owned:
-		return ""
-	case d.Target == "REDIRECT", chain == "INPUT":
-		return ForMetadata
-	case chain == "float-snat", chain == "PREROUTING" && d.Target == "DNAT":
-		return ForFloatingIP
-	case strings.HasPrefix(chain, "pf-"):
-		return ForPortForwarding
-	case chain == "snat":
-		return ForGateway
-	case chain == "scope":
-		return ForAddressScope
-	}
-	return ""
-}
-
-// Walk takes a packet through a built-in chain of one table. It knows what the L3 agents write, and little more. At a
+// Walk takes a packet through a built-in chain of one table. It knows addresses, ports, marks and NAT. At a
 // rule that it cannot judge it returns an error, and does not guess.
 func (r Ruleset) Walk(table, chain string, p *Packet) (Decision, error) {
 	if table == "nat" && p.untracked {
@@ -92,7 +60,7 @@ func (r Ruleset) Walk(table, chain string, p *Packet) (Decision, error) {
 
 // walk needs no limit on its depth: the kernel refuses chains that form a loop.
 func (t Table) walk(chain string, p *Packet) (Decision, error) {
-	for _, text := range t.rules(chain) {
+	for _, text := range t.Rules(chain) {
 		conditions, target, arguments := parseRule(text)
 		decision := Decision{target, chain, text}
 		if slices.Contains([]string{"", "LOG", "NFLOG"}, target) && !slices.ContainsFunc(conditions, option.isGoto) {
@@ -195,7 +163,7 @@ func (p *Packet) holds(o option) (bool, error) {
 		return o.value == cmp.Or(protocolNames[p.Protocol], icmp[p.Protocol]) || o.value == fmt.Sprint(p.Protocol), nil
 	case "--sport", "--dport":
 		port := map[string]netip.AddrPort{"--sport": p.Source, "--dport": p.Destination}[o.name].Port()
-		ports, err := parsePorts(o.value, ":")
+		ports, err := ParsePorts(o.value, ":")
 		return ports.Min <= port && port <= ports.Max, err
 	case "--mark":
 		value, mask, err := parseMark(o.value)
@@ -249,7 +217,7 @@ func (p *Packet) translate(target string, arguments map[string]string) error {
 // mapPort applies "PORT", or "MIN-MAX/BASE", which shifts a range.
 func mapPort(port uint16, mapping string) (uint16, error) {
 	text, baseText, shifted := strings.Cut(mapping, "/")
-	ports, err := parsePorts(text, "-")
+	ports, err := ParsePorts(text, "-")
 	switch {
 	case err != nil || ports.Min == ports.Max:
 		return ports.Min, err
@@ -262,7 +230,8 @@ func mapPort(port uint16, mapping string) (uint16, error) {
 	return 0, errors.New("the kernel picks the port")
 }
 
-func parsePorts(text, separator string) (model.PortRange, error) {
+// ParsePorts is the inverse of FormatPorts.
+func ParsePorts(text, separator string) (model.PortRange, error) {
 	first, last, _ := strings.Cut(text, separator)
 	low, lowErr := strconv.ParseUint(first, 10, 16)
 	high, highErr := strconv.ParseUint(cmp.Or(last, first), 10, 16)
@@ -274,4 +243,17 @@ func parseMark(text string) (value, mask uint32, err error) {
 	v, valueErr := strconv.ParseUint(valueText, 0, 32)
 	m, maskErr := strconv.ParseUint(cmp.Or(maskText, "0xffffffff"), 0, 32)
 	return uint32(v), uint32(m), cmp.Or(valueErr, maskErr)
+}
+
+// ProtocolName returns the name of a protocol that has ports, which is also that of its match, or "".
+func ProtocolName(protocol model.Protocol) string { return protocolNames[protocol] }
+
+var protocolNames = map[model.Protocol]string{model.TCP: "tcp", model.UDP: "udp", model.SCTP: "sctp", model.DCCP: "dccp"}
+
+// FormatPorts spells a port or a range, with ":" in a match and "-" in a target.
+func FormatPorts(ports model.PortRange, separator string) string {
+	if ports.Min == ports.Max {
+		return fmt.Sprint(ports.Min)
+	}
+	return fmt.Sprintf("%d%s%d", ports.Min, separator, ports.Max)
 }

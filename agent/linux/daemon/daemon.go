@@ -1,0 +1,188 @@
+// Package daemon starts, reloads, finds and stops programs that detach themselves. All that it knows of one is in its
+// pidfile and configuration file, so it adopts a daemon that another process has started.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/linux/files"
+	"shunt/agent/linux/netns"
+	"shunt/agent/model"
+)
+
+const (
+	// patience is how long a daemon gets to write its pidfile, and to heed a signal.
+	patience = 10 * time.Second
+	poll     = 10 * time.Millisecond
+)
+
+// Supervisor runs daemons. The zero value signals them itself.
+type Supervisor struct {
+	// KillScripts is a folder that may hold a script SERVICE-kill, which then delivers that daemon's signals.
+	KillScripts string
+}
+
+// PID returns the daemon's process, or zero. A pidfile outlives its process and even a reboot, so the
+// process must also have the daemon's marker.
+func PID(d model.Daemon) int {
+	text, err := os.ReadFile(d.PIDFile)
+	if err != nil {
+		return 0
+	}
+	pid, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		return 0
+	}
+	commandLine, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	if err != nil || !strings.Contains(string(commandLine), d.Marker) {
+		return 0
+	}
+	return pid
+}
+
+// Current reports whether the daemon's file holds its configuration.
+func Current(d model.Daemon) bool {
+	config, _ := os.ReadFile(d.ConfigFile) // A file that cannot be read differs, and is written anew.
+	return d.Matches(string(config))
+}
+
+// Apply starts, reloads or stops the daemon, so that it runs in ns with its configuration, or not at all.
+func (s Supervisor) Apply(ctx context.Context, ns *netns.Namespace, d model.Daemon) error {
+	switch pid := PID(d); {
+	case d.Config == "":
+		return s.Stop(ctx, d)
+	case pid != 0 && Current(d):
+		return nil
+	case pid != 0 && !d.NoReload:
+		return s.reload(ctx, d, pid)
+	}
+	if err := s.Stop(ctx, d); err != nil {
+		return err
+	}
+	if err := Start(ctx, ns, d); err != nil {
+		return err
+	}
+	if !await(ctx, func() bool { return PID(d) != 0 }) {
+		return fmt.Errorf("%s was started, but %s names no such process; see the system log", d.Service, d.PIDFile)
+	}
+	return nil
+}
+
+func (s Supervisor) reload(ctx context.Context, d model.Daemon, pid int) error {
+	if err := writeConfig(d); err != nil {
+		return err
+	}
+	if err := s.signal(ctx, d, pid, unix.SIGHUP); err != nil {
+		// The next call must not take the file for what the daemon has read.
+		return errors.Join(err, files.Remove(d.ConfigFile))
+	}
+	return nil
+}
+
+// Start writes the configuration of a daemon that does not run, and runs its program. It does not wait for a pidfile.
+func Start(ctx context.Context, ns *netns.Namespace, d model.Daemon) error {
+	if err := errors.Join(writeConfig(d), os.MkdirAll(filepath.Dir(d.PIDFile), 0o755)); err != nil {
+		return err
+	}
+	return ns.Detach(ctx, string(d.Service), d.Args...)
+}
+
+// writeConfig makes the file read-only, because radvd refuses one that it could write.
+func writeConfig(d model.Daemon) error {
+	if err := files.Replace(d.ConfigFile, d.Config, 0o444); err != nil {
+		return fmt.Errorf("write the configuration of %s: %w", d.Service, err)
+	}
+	return nil
+}
+
+// Stop ends those of the daemons that run, and removes their files.
+func (s Supervisor) Stop(ctx context.Context, daemons ...model.Daemon) error {
+	var errs []error
+	for _, d := range daemons {
+		errs = append(errs, s.stop(ctx, d))
+	}
+	return errors.Join(errs...)
+}
+
+func (s Supervisor) stop(ctx context.Context, d model.Daemon) error {
+	signals := []unix.Signal{unix.SIGTERM, unix.SIGKILL}
+	if d.Abrupt {
+		signals = signals[1:]
+	}
+	for _, signal := range signals {
+		if pid := PID(d); pid != 0 {
+			if err := s.signal(ctx, d, pid, signal); err != nil {
+				return err
+			}
+			await(ctx, func() bool { return PID(d) == 0 })
+		}
+	}
+	if pid := PID(d); pid != 0 {
+		return fmt.Errorf("%s, process %d, does not stop", d.Service, pid)
+	}
+	return errors.Join(files.Remove(d.PIDFile), files.Remove(d.ConfigFile))
+}
+
+// signal goes through the kill script if there is one, since the daemon may be in a container.
+func (s Supervisor) signal(ctx context.Context, d model.Daemon, pid int, signal unix.Signal) error {
+	script := filepath.Join(s.KillScripts, string(d.Service)+"-kill")
+	if _, err := os.Stat(script); err != nil || s.KillScripts == "" {
+		if err := unix.Kill(pid, signal); err != nil && !errors.Is(err, unix.ESRCH) {
+			return fmt.Errorf("signal %s, process %d: %w", d.Service, pid, err)
+		}
+		return nil
+	}
+	// Scripts compare the signal as text, with "HUP", "15" and "9".
+	name := strconv.Itoa(int(signal))
+	if signal == unix.SIGHUP {
+		name = "HUP"
+	}
+	return netns.Current.Detach(ctx, script, name, strconv.Itoa(pid))
+}
+
+// await reports whether done came true within patience.
+func await(ctx context.Context, done func() bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for !done() {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(poll):
+		}
+	}
+	return true
+}
+
+// RecordPID writes the pidfile of a daemon that writes none, if it runs in ns.
+func RecordPID(ns *netns.Namespace, d model.Daemon) error {
+	// Unlike ns/net, this file may be looked at in any user's process, and is as much a namespace's own.
+	const token = "net/dev"
+	var here os.FileInfo
+	if err := ns.Do(func() (err error) { here, err = os.Stat("/proc/thread-self/" + token); return err }); err != nil {
+		return err
+	}
+	processes, err := filepath.Glob("/proc/[0-9]*")
+	if err != nil {
+		return err
+	}
+	for _, process := range processes {
+		// A process may end at any moment, and is then not the one.
+		if commandLine, _ := os.ReadFile(process + "/cmdline"); !strings.HasSuffix(string(commandLine), strings.Join(d.Args, "\x00")+"\x00") {
+			continue
+		}
+		if there, err := os.Stat(process + "/" + token); err == nil && os.SameFile(here, there) {
+			return files.Replace(d.PIDFile, filepath.Base(process), 0o644)
+		}
+	}
+	return nil
+}
