@@ -44,7 +44,7 @@ var mayImport = map[string][]string{
 	ruleset:                 {"agent/model"},
 	"maps":                  {"agent/model", "bpf"},
 	"loader":                {"agent/model", "bpf", "maps"},
-	"agent/ovs":             {"agent/model", "flows"},
+	"agent/ovs":             {"agent/model", "flows", "agent/linux"},
 	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs", "agent/linux", ruleset}, // Routers plug ports into OVS.
 	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
 	"agent/l2":              reconciler,

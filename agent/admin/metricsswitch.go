@@ -12,16 +12,8 @@ type MapFill struct {
 	Entries, Capacity int
 }
 
-// OVSDaemon names a daemon of Open vSwitch.
-type OVSDaemon string
-
-// The daemons.
-const (
-	OVSDBServer OVSDaemon = "ovsdb-server"
-	VSwitchd    OVSDaemon = "ovs-vswitchd"
-)
-
 var (
+	ovsConnected     = gaugeReading("shunt_ovs_connected", "1 while the agent is connected to that daemon of Open vSwitch.", "daemon")
 	portsByState     = gaugeReading("shunt_ports", "Plugged ports, by their state in `shunt status`.", "state")
 	acceleratedPorts = gaugeReading("shunt_accelerated_ports", "Ports that the fast path serves.")
 
@@ -41,7 +33,6 @@ var portStates = []PortState{PortWaiting, PortUnbound, PortDown, PortFailed, Por
 type SwitchMetrics struct {
 	loopMetrics
 	wiring prometheus.Histogram
-	ovs    *prometheus.GaugeVec
 }
 
 // NewSwitchMetrics returns metrics that call status and fill at each scrape. fill is nil unless acceleration is
@@ -49,15 +40,10 @@ type SwitchMetrics struct {
 func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *SwitchMetrics {
 	m := &SwitchMetrics{loopMetrics: newLoopMetrics()}
 	m.wiring = m.histogram("shunt_port_wiring_duration_seconds", "Time from a port's appearance in OVSDB until it is up.")
-	m.ovs = m.add.NewGaugeVec(prometheus.GaugeOpts{
-		Name: "shunt_ovs_connected", Help: "1 while the agent is connected to that daemon of Open vSwitch.",
-	}, []string{"daemon"})
-	m.SetOVSConnected(OVSDBServer, false)
-	m.SetOVSConnected(VSwitchd, false)
 
 	readStatus := patiently(status)
 	m.registry.MustRegister(&reader{[]reading{
-		sourceConnected, inSync, portsByState, acceleratedPorts,
+		sourceConnected, inSync, ovsConnected, portsByState, acceleratedPorts,
 		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
 	}, func(s scrape) {
 		status, ok := readStatus()
@@ -65,6 +51,8 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 			return
 		}
 		s.putStatus(status.Status)
+		s.put(ovsConnected, oneIf(status.OVS.OVSDBServer), "ovsdb-server")
+		s.put(ovsConnected, oneIf(status.OVS.VSwitchd), "ovs-vswitchd")
 		s.putPorts(status.Ports)
 		if fill != nil {
 			s.putFastPath(status.FastPath)
@@ -85,11 +73,6 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 
 // PortWired records how long a port took from its plug until it was up.
 func (m *SwitchMetrics) PortWired(took time.Duration) { m.wiring.Observe(took.Seconds()) }
-
-// SetOVSConnected records whether a daemon is within reach.
-func (m *SwitchMetrics) SetOVSConnected(daemon OVSDaemon, connected bool) {
-	m.ovs.WithLabelValues(string(daemon)).Set(oneIf(connected))
-}
 
 func (s scrape) putPorts(ports []Port) {
 	counts, accelerated := map[PortState]float64{}, 0.0

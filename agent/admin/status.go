@@ -32,8 +32,15 @@ type Sync struct {
 type SwitchStatus struct {
 	Status
 	Datapath model.Datapath `json:"datapath"`
+	OVS      OVSDaemons     `json:"ovs_connected"`
 	Ports    []Port         `json:"ports"`
 	FastPath FastPath       `json:"fastpath"`
+}
+
+// OVSDaemons says which daemons of Open vSwitch are connected and answer.
+type OVSDaemons struct {
+	OVSDBServer bool `json:"ovsdb_server"`
+	VSwitchd    bool `json:"ovs_vswitchd"`
 }
 
 // PortState says whether a plugged port carries traffic.

@@ -5,6 +5,7 @@
 package l2
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/fastpath"
+	"shunt/agent/l2/zones"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/flows"
@@ -108,8 +110,8 @@ type Agent struct {
 	fast        *fastpath.Switch
 	// limitedIn is the switchdGone of the ovs-vswitchd that has been given the connection limits.
 	limitedIn <-chan struct{}
-	// flushBefore and flushAfter are the connections to forget before and after the next write of flows.
-	flushBefore, flushAfter set[connections]
+	// flusher is nil unless the firewall's zones are the local VLANs.
+	flusher *zones.Flusher
 }
 
 // New returns an agent that has not touched the node yet.
@@ -134,6 +136,9 @@ func New(options Options, source Source) *Agent {
 	}
 	a.qos.agent, a.trunks.agent = a, a
 	a.declareBridges()
+	if a.settings.Firewall == model.OVSFirewall {
+		a.flusher = zones.NewFlusher(a.switchd.Conntrack(a.integration.name, a.settings.OVS.Datapath))
+	}
 	a.fast = a.newFastPath()
 	var fill func() []admin.MapFill
 	if options.FastPath.Enabled {
@@ -157,6 +162,10 @@ func (a *Agent) Run(ctx context.Context) error {
 // restart would not mend it. It may be called from any goroutine, and never blocks.
 func (a *Agent) Alive() error { return a.pulse.Err() }
 
+// Health returns nil unless the loop is stuck, or a daemon of Open vSwitch is dead or hung. While it fails, no port
+// should be bound to the node. It may be called from any goroutine, and never blocks.
+func (a *Agent) Health() error { return cmp.Or(a.Alive(), a.switchd.Err(), a.db.Err()) }
+
 func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 	updates := make(chan model.SwitchUpdate, maxBatch)
 	drift := time.NewTicker(driftInterval)
@@ -172,8 +181,8 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		if !a.started && errors.Is(err, errNoBridge) {
 			return err
 		}
-		// The source may reach its server over a physical bridge, so it starts only once they all forward.
-		first := !a.started && err == nil
+		// The source may reach its server over a physical bridge, so it starts only once they have all been tried.
+		first := !a.started && written
 		a.describePorts()
 		a.report(written, first)
 		if first {
@@ -209,12 +218,12 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		case <-a.switchdGone:
 			a.log.Warn("ovs-vswitchd has gone; its flows will be written again when it is back")
 			a.switchdGone = nil
-			a.metrics.SetOVSConnected(admin.VSwitchd, false)
 			a.invalidateBridges()
 		case err := <-a.revocations.done:
 			a.finishRevocation(err)
 		case <-drift.C:
 			a.checkDrift(ctx)
+			a.pruneHolders(ctx)
 			a.hybrid.surveyDue = true
 			a.qos.checkDrift()
 			a.fast.CheckDrift()

@@ -35,6 +35,8 @@ type bridge struct {
 	// physicalNetwork is set for the bridges of bridge_mappings, which the operator creates.
 	physicalNetwork string
 	missing         bool
+	// err is why the bridge cannot be written in this pass.
+	err error
 	// inner is the patch port on the integration bridge that leads here, and outer its peer.
 	inner, outer patch
 	flowState
@@ -116,9 +118,8 @@ func (a *Agent) ensureBridges(ctx context.Context) error {
 		}
 	}
 	for _, b := range a.presentBridges()[1:] {
-		if err := a.readPatches(b); err != nil {
-			return err
-		}
+		b.err = a.readPatches(b)
+		b.stale = b.stale || b.err != nil
 	}
 	return nil
 }
@@ -153,16 +154,15 @@ func (a *Agent) ensurePatches(txn *ovs.Txn, b *bridge, connected bool) {
 func (a *Agent) readPatches(b *bridge) error {
 	inner, _ := a.db.Interface(b.inner.name)
 	outer, _ := a.db.Interface(b.outer.name)
+	if inner.OFPort != b.inner.ofport || outer.OFPort != b.outer.ofport {
+		b.inner.ofport, b.outer.ofport = inner.OFPort, outer.OFPort
+		a.compileBase(b)
+		a.markNetworksOf(b)
+	}
 	if inner.OFPort == 0 || outer.OFPort == 0 {
 		return fmt.Errorf("patch ports %s and %s: %s", b.inner.name, b.outer.name,
 			cmp.Or(inner.Error, outer.Error, "no OpenFlow port yet"))
 	}
-	if inner.OFPort == b.inner.ofport && outer.OFPort == b.outer.ofport {
-		return nil
-	}
-	b.inner.ofport, b.outer.ofport = inner.OFPort, outer.OFPort
-	a.compileBase(b)
-	a.markNetworksOf(b)
 	return nil
 }
 

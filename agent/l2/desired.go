@@ -65,6 +65,7 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 		a.log.Info("the source has answered for every port", "ports", len(a.ports))
 		a.desired.synced = true
 		a.vlans.recover(a.devices)
+		a.restoreHolders()
 		a.invalidateBridges()
 	}
 	if update.TunnelsSynced && !a.desired.tunnelsSynced {

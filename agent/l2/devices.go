@@ -17,6 +17,12 @@ func (a *Agent) absorb(changes ovs.Changes) {
 		a.invalidateBridges()
 	}
 	a.qos.absorb(changes)
+	for _, id := range changes.Attached {
+		if p := a.ports[id]; p != nil && p.asked && p.reported != model.PortDown {
+			p.replugged, p.reported = true, 0
+			a.dirty.unreported.add(p)
+		}
+	}
 	for name := range changes.Interfaces {
 		iface, _ := a.db.Interface(name)
 		a.absorbDevice(name, iface)
@@ -44,7 +50,8 @@ func (a *Agent) absorbDevice(name string, iface ovs.Interface) {
 		case id != "":
 			if a.ports[id] == nil {
 				_, recorded := recordedNetwork(iface.Port.OtherConfig)
-				a.ports[id] = &port{id: id, fresh: !recorded}
+				// One that was plugged while no agent ran may have replaced one that the source takes for up.
+				a.ports[id] = &port{id: id, fresh: !recorded, replugged: !recorded && !a.started}
 				if a.started {
 					a.ports[id].pluggedAt = time.Now()
 				}
@@ -94,6 +101,8 @@ func (a *Agent) tagWiredPorts(ctx context.Context) error {
 			txn.SetVLAN(have, p.network.VLAN, config)
 		}
 	}
+	bridge, _ := a.db.Bridge(a.integration.name)
+	a.flusher.Record(&txn, bridge)
 	return a.apply(ctx, "put ports in their local VLANs", &txn)
 }
 

@@ -36,40 +36,56 @@ func (a *Agent) invalidateBridges() {
 	}
 }
 
-// surveyBridges reads the stale bridges, and decides which flows of an earlier agent have to stay for now.
+// surveyBridges reads the stale bridges. A failure on another than the integration bridge is kept in its err.
 func (a *Agent) surveyBridges(ctx context.Context) error {
 	for _, b := range a.presentBridges() {
-		if !b.stale {
+		if !b.stale || b.err != nil {
 			continue
 		}
-		survey, err := a.switchd.SurveyFlows(ctx, b.name)
-		if err != nil {
+		err := a.surveyBridge(ctx, b)
+		if err != nil && b == a.integration {
 			return err
 		}
-		programmed := false
-		for group := range survey.Groups {
-			programmed = programmed || group.Cookie != 0 && !group.Cookie.Learned()
+		b.err = err
+	}
+	return nil
+}
+
+// surveyBridge also decides which flows of an earlier agent have to stay for now.
+func (a *Agent) surveyBridge(ctx context.Context, b *bridge) error {
+	if err := a.switchd.Fence(ctx, b.name); err != nil {
+		return err
+	}
+	survey, err := a.switchd.SurveyFlows(ctx, b.name)
+	if err != nil {
+		return err
+	}
+	programmed := false
+	for group := range survey.Groups {
+		programmed = programmed || group.Cookie != 0 && !group.Cookie.Learned()
+	}
+	earlier := programmed && b.cookie == 0 && !a.settings.DropFlowsOnStart
+	b.survey, b.inherited = survey, earlier && !a.desired.synced
+	if b.inherited {
+		b.stale = false
+		for vlan := range survey.VLANs {
+			a.vlans.avoid(vlan)
 		}
-		b.survey = survey
-		b.inherited = programmed && b.cookie == 0 && !a.desired.synced && !a.settings.DropFlowsOnStart
-		if b.inherited {
-			b.stale = false
-			for vlan := range survey.VLANs {
-				a.vlans.avoid(vlan)
-			}
-		}
-		if b == a.tunnel && (b.inherited || !programmed) {
-			a.tunnels.inherited = b.inherited && !a.desired.tunnelsSynced
-			a.markNetworksOf(b)
-		}
+	}
+	if b == a.tunnel && (earlier || !programmed) {
+		a.tunnels.inherited = earlier && !a.desired.tunnelsSynced
+		a.markNetworksOf(b)
 	}
 	return nil
 }
 
 // writeBridge sends a bridge one bundle.
 func (a *Agent) writeBridge(ctx context.Context, b *bridge) error {
-	if b.missing || b.inherited {
+	switch {
+	case b.missing:
 		return nil
+	case b.err != nil || b.inherited:
+		return b.err
 	}
 	bundle := ovs.Bundle{Purge: b.purge, Diff: b.table.TakeDiff(), Cookie: b.cookie}
 	if b.stale {

@@ -18,7 +18,7 @@ var errStarting = errors.New("the bridges have not been written yet")
 // Ready returns nil while the agent would wire a new port. One port that fails, or a change that is under way, does
 // not count against it. It may be called from any goroutine, and never waits for the loop.
 func (a *Agent) Ready() error {
-	return cmp.Or(a.Alive(), a.board.obstacle(), a.source.Status().Err())
+	return cmp.Or(a.Alive(), a.board.obstacle(), a.Health(), a.source.Status().Err())
 }
 
 // hasWork reports whether a pass has anything to write. Most are woken by a timer and have not.

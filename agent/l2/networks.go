@@ -2,7 +2,6 @@ package l2
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"shunt/agent/model"
@@ -28,8 +27,6 @@ type network struct {
 	ports     int
 	// tunnels lead to the peers that l2population names for the network.
 	tunnels []model.Tunnel
-	// holders has the last local port that had each address.
-	holders map[netip.Addr]model.PortID
 }
 
 func (n *network) key() networkKey { return networkKey{n.id, n.Segment} }
@@ -54,7 +51,6 @@ func (a *Agent) joinNetwork(key networkKey) (*network, error) {
 		return nil, err
 	}
 	n := &network{Network: flows.Network{VLAN: vlan, Segment: key.segment}, id: key.id, bridge: b, recovered: recovered, ports: 1}
-	n.holders = map[netip.Addr]model.PortID{}
 	a.networks[key] = n
 	a.networksByID.add(n, n.id)
 	if b != nil {
@@ -62,7 +58,7 @@ func (a *Agent) joinNetwork(key networkKey) (*network, error) {
 	}
 	if !recovered {
 		a.purgeVLAN(vlan)
-		a.flushBefore.add(connections{zone: vlan})
+		a.flusher.Open(vlan)
 	}
 	a.dirty.networks.add(n)
 	a.log.Info("network has a local VLAN", "network", n.id, "local_vlan", vlan, "recovered", recovered)
@@ -84,7 +80,7 @@ func (a *Agent) leaveNetwork(n *network) {
 		n.bridge.table.Set(n.unit(), nil)
 	}
 	a.purgeVLAN(n.VLAN)
-	a.flushAfter.add(connections{zone: n.VLAN})
+	a.flusher.Close(n.VLAN)
 	a.vlans.release(n.VLAN)
 	a.describeNetwork(n.id)
 	a.log.Info("network has left the node", "network", n.id, "local_vlan", n.VLAN)
@@ -167,6 +163,10 @@ func (a *Agent) compileNetwork(n *network) {
 	a.describeNetwork(n.id)
 	b := n.bridge
 	if b == nil {
+		return
+	}
+	if b.inner.ofport == 0 {
+		a.integration.table.Set(n.unit(), nil) // The number that the patch port had may go to another port.
 		return
 	}
 	inner := a.compiler.Network(n.Network, b.inner.ofport)

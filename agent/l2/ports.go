@@ -27,6 +27,8 @@ type port struct {
 	reported model.PortState
 	// fresh says that no agent has wired the port or reported on it yet.
 	fresh bool
+	// replugged says that the port has got a new device, which the source is yet to hear.
+	replugged bool
 	// logged is the state that the log last gave.
 	logged admin.PortState
 	// pluggedAt is zero unless the port was plugged while the agent ran, and is on its way to being wired.
@@ -107,7 +109,7 @@ func (a *Agent) rewire(p *port) {
 		p.sets = a.compiler.AddressSets(p.wired)
 		a.groupUsers.add(p, p.answer.Groups...)
 		a.setUsers.add(p, p.sets...)
-		a.takeAddresses(p)
+		a.flusher.Take(p.network.VLAN, p.id, p.answer.IPs)
 	}
 	if old.Port != nil && p.wired.OFPort != old.OFPort {
 		p.reported = 0 // Nova waits to hear of a port that it has plugged again.

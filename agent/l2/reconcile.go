@@ -5,8 +5,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-
-	"shunt/agent/admin"
 )
 
 // reconcile makes one pass over what is dirty. What it cannot write stays dirty. written says that the integration
@@ -37,9 +35,7 @@ func (a *Agent) reconcile(ctx context.Context) (written bool, err error) {
 
 // observe connects to OVS, makes the bridges exist, and takes in what has changed there.
 func (a *Agent) observe(ctx context.Context) error {
-	err := a.db.Connect(ctx)
-	a.metrics.SetOVSConnected(admin.OVSDBServer, err == nil)
-	if err != nil {
+	if err := a.db.Connect(ctx); err != nil {
 		return err
 	}
 	a.absorb(a.db.TakeChanges())
@@ -49,7 +45,6 @@ func (a *Agent) observe(ctx context.Context) error {
 			return err
 		}
 		a.switchdGone = gone
-		a.metrics.SetOVSConnected(admin.VSwitchd, true)
 	}
 	if err := a.ensureBridges(ctx); err != nil {
 		return err
@@ -81,9 +76,7 @@ func (a *Agent) plan(ctx context.Context) error {
 // write brings OVS into line with the plan, in an order in which no step lets a packet into the wrong network: a port
 // gets its rules and its tag before the flows that admit it, and loses those flows before its tag.
 func (a *Agent) write(ctx context.Context) (written bool, err error) {
-	if err := a.flush(ctx, a.flushBefore); err != nil {
-		return false, err
-	}
+	takenErr := a.flusher.FlushTaken(ctx) // A failure holds up only the reports of the ports concerned.
 	var outerErr error
 	for _, b := range a.outer {
 		outerErr = errors.Join(outerErr, a.writeBridge(ctx, b))
@@ -105,15 +98,13 @@ func (a *Agent) write(ctx context.Context) (written bool, err error) {
 	if err := a.connectPatches(ctx); err != nil {
 		return false, err
 	}
-	if err := a.flush(ctx, a.flushAfter); err != nil {
-		return false, err
-	}
+	releasedErr := a.flusher.FlushReleased(ctx)
 	if err := a.reviewHybrid(); err != nil {
 		return false, err
 	}
 	a.revocations.written()
-	if outerErr == nil {
+	if outerErr == nil && releasedErr == nil {
 		a.vlans.recycle()
 	}
-	return true, errors.Join(outerErr, a.missingBridges(), a.qos.err(), a.trunks.err)
+	return true, errors.Join(outerErr, takenErr, releasedErr, a.missingBridges(), a.qos.err(), a.trunks.err)
 }

@@ -20,6 +20,10 @@ func (a *Agent) report(written, first bool) {
 		event.Capabilities = new(a.db.System().Capabilities)
 	}
 	for p := range a.dirty.unreported {
+		if p.replugged && len(p.devices) > 0 {
+			event.Replugged = append(event.Replugged, p.id)
+		}
+		p.replugged = false
 		switch {
 		case len(p.devices) == 0 && !p.compiled:
 			if p.asked {
@@ -36,7 +40,7 @@ func (a *Agent) report(written, first bool) {
 			}
 		}
 	}
-	if first || len(event.Ports) > 0 {
+	if first || len(event.Ports)+len(event.Replugged) > 0 {
 		a.source.Notify(event)
 	}
 }
@@ -59,8 +63,9 @@ func (a *Agent) reportPort(p *port) (state model.PortState) {
 	if p.answer != nil {
 		status.Network, status.MAC, status.Addresses = p.answer.Network, p.answer.MAC, p.answer.IPs
 	}
-	// A bridge that fails holds up its own networks' ports, which are looked at again after each pass.
-	held := p.network != nil && p.network.bridge != nil && !p.network.bridge.current()
+	// A bridge or a flush that fails holds up only its own ports, which are looked at again after each pass.
+	n := p.network
+	held := n != nil && (n.bridge != nil && !n.bridge.current() || a.flusher.Owes(n.VLAN, p.wired.IPs))
 	awaited, revoking := false, a.revocations.has(p.id)
 	switch {
 	// A start revokes every port. One that was plugged while no agent ran has lost nothing, and Nova is waiting for it.

@@ -78,6 +78,10 @@ func (a *Agent) Status() admin.SwitchStatus {
 		Datapath: a.settings.OVS.Datapath,
 	}
 	status.Sync, status.Ports = a.board.read()
+	status.OVS = admin.OVSDaemons{OVSDBServer: a.db.Err() == nil, VSwitchd: a.switchd.Err() == nil}
+	if err := a.Health(); err != nil {
+		status.Sync.InSync, status.Sync.Error = false, cmp.Or(status.Sync.Error, err.Error())
+	}
 	a.fast.Status(&status)
 	return status
 }

@@ -58,7 +58,10 @@ const (
 
 // SwitchEvent tells a source what happened on the node. The first one lists every plugged port and has Capabilities.
 type SwitchEvent struct {
-	Ports        map[PortID]PortState
+	Ports map[PortID]PortState
+	// Replugged has the ports that have got a new device, as at a hard reboot, although they may never have been seen
+	// without one. Whoever plugged them waits for them to go down and come up. PortUp follows, here or later.
+	Replugged    []PortID
 	Trunks       map[TrunkID]TrunkState
 	Capabilities *Capabilities
 }

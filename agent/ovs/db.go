@@ -34,6 +34,7 @@ type DB struct {
 
 	connecting sync.Mutex
 	conn       *rpcConn
+	liveness   *liveness
 
 	mu      sync.Mutex
 	replica *replica
@@ -46,6 +47,8 @@ type DB struct {
 type Changes struct {
 	// Interfaces names those that were added, changed or removed, or whose port was.
 	Interfaces map[string]struct{}
+	// Attached has the Neutron ports that have got a new interface or device, even if it is just like the last.
+	Attached []model.PortID
 	// Config says that a bridge, a QoS row, a queue or the System may have changed.
 	Config bool
 	// Reconnected says that the copy was loaded anew. Interfaces then has every old and new name.
@@ -59,10 +62,25 @@ func (c *Changes) touch(name string) {
 	c.Interfaces[name] = struct{}{}
 }
 
+// attach notes whether a row, which was old or is new, connects its Neutron port to something else than before.
+func (c *Changes) attach(old, row *interfaceRow) {
+	id := row.ExternalIDs[portIDKey]
+	if id == "" {
+		return
+	}
+	// An internal port's device is made anew by a restart of ovs-vswitchd, which plugs nothing.
+	if old == nil || old.ExternalIDs[portIDKey] != id || row.Type != "internal" && row.reopens(old) {
+		c.Attached = append(c.Attached, model.PortID(id))
+	}
+}
+
 // NewDB returns a client that is not connected yet.
 func NewDB(settings model.OVSSettings) *DB {
 	settings.Timeout = cmp.Or(settings.Timeout, defaultTimeout)
-	return &DB{settings: settings, changed: make(chan struct{}, 1), replica: newReplica(), advanced: make(chan struct{})}
+	return &DB{
+		settings: settings, changed: make(chan struct{}, 1), liveness: newLiveness("ovsdb-server"),
+		replica: newReplica(), advanced: make(chan struct{}),
+	}
 }
 
 // Changed receives a value when TakeChanges has something new, and when the connection is lost.
@@ -82,6 +100,9 @@ func (db *DB) Connect(ctx context.Context) error {
 	_, err := db.connect(ctx)
 	return err
 }
+
+// Err returns nil while there is a connection and the server answers on it. It never blocks.
+func (db *DB) Err() error { return db.liveness.err() }
 
 // Close ends the connection.
 func (db *DB) Close() {
@@ -115,6 +136,7 @@ func (db *DB) connect(ctx context.Context) (*rpcConn, error) {
 		return nil, fmt.Errorf("load the database at %s: %w", db.settings.Connection, err)
 	}
 	db.conn = conn
+	db.liveness.watch(conn, "echo")
 	go func() {
 		<-conn.done
 		db.signal()
@@ -184,8 +206,12 @@ func (db *DB) monitor(ctx context.Context, conn *rpcConn) error {
 		db.mu.Lock()
 		defer db.mu.Unlock()
 		fresh := newReplica()
-		if err := fresh.apply(data, &db.changes); err != nil {
+		if err := fresh.apply(data, new(Changes)); err != nil {
 			return err
+		}
+		for id, row := range fresh.interfaces {
+			db.changes.touch(row.Name)
+			db.changes.attach(db.replica.interfaces[id], row)
 		}
 		for name := range db.replica.interfaceByName {
 			db.changes.touch(name)

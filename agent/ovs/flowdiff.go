@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"shunt/agent/linux/child"
 	"shunt/agent/model"
 	"shunt/flows"
 )
@@ -68,7 +69,7 @@ func diffFlowFiles(ctx context.Context, before, after []byte) (string, error) {
 	cmd := exec.CommandContext(ctx, "ovs-ofctl", "--protocols=OpenFlow14", "--no-names", "diff-flows", "/dev/fd/3", "/dev/fd/4")
 	var files []*os.File
 	for _, text := range [][]byte{before, after} {
-		file, err := memoryFile(text)
+		file, err := child.Input("dump", text)
 		if err != nil {
 			return "", err
 		}

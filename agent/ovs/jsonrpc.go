@@ -169,7 +169,7 @@ func (c *rpcConn) call(ctx context.Context, method string, params []any, decode 
 		case <-c.done:
 			err = c.err
 		case <-ctx.Done():
-			err = ctx.Err()
+			err = context.Cause(ctx)
 		}
 	}
 	if c.take(id) == nil {

@@ -3,10 +3,8 @@ package ovs
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -14,8 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"shunt/agent/linux/child"
 	"shunt/agent/model"
 	"shunt/flows"
 )
@@ -32,7 +29,7 @@ type Bundle struct {
 	Cookie flows.Cookie
 }
 
-// WriteFlows applies a bundle.
+// WriteFlows applies a bundle. One that fails may have been committed, or may yet be until Fence is called.
 func (s *Switchd) WriteFlows(ctx context.Context, bridge string, bundle Bundle) error {
 	var text bytes.Buffer
 	for _, selector := range bundle.Purge {
@@ -47,29 +44,19 @@ func (s *Switchd) WriteFlows(ctx context.Context, bridge string, bundle Bundle) 
 	if text.Len() == 0 {
 		return nil
 	}
-	// If the agent is killed while it writes, ovs-ofctl must not take the lines that it has for the whole bundle,
-	// so they are handed over as a finished file and not through a pipe.
-	input, err := memoryFile(text.Bytes())
+	input, err := child.Input(bundleFile, text.Bytes())
 	if err != nil {
 		return fmt.Errorf("write the flows of %s: %w", bridge, err)
 	}
 	defer input.Close()
+	size := int64(len(bundle.Purge) + len(bundle.Delete) + len(bundle.Add))
+	s.liveness.bundled.Add(size)
+	defer s.liveness.bundled.Add(-size)
 	if _, err := s.ofctl(ctx, input, "--bundle", "add-flows", s.socket(bridge), "-"); err != nil {
+		s.fenced.Delete(bridge)
 		return fmt.Errorf("write the flows of %s: %w", bridge, err)
 	}
 	return nil
-}
-
-func memoryFile(contents []byte) (*os.File, error) {
-	fd, err := unix.MemfdCreate("flows", unix.MFD_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("create a file in memory: %w", err)
-	}
-	file := os.NewFile(uintptr(fd), "flows")
-	if _, err := file.WriteAt(contents, 0); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return file, nil
 }
 
 // FlowGroup is the flows of one table that share a cookie.
@@ -143,12 +130,17 @@ func (s *Switchd) socket(bridge string) string {
 func (s *Switchd) ofctl(ctx context.Context, input io.Reader, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, openFlowTimeout)
 	defer cancel()
+	ctx, release := s.liveness.bound(ctx)
+	defer release()
 	cmd := exec.CommandContext(ctx, "ovs-ofctl", append([]string{"--protocols=OpenFlow14", "--no-names"}, args...)...)
-	var stderr bytes.Buffer
-	cmd.Stdin, cmd.Stderr = input, &stderr
-	output, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("ovs-ofctl: %w: %.1000s", err, bytes.TrimSpace(stderr.Bytes()))
+	var stdout, stderr strings.Builder
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = input, &stdout, &stderr
+	switch err := child.Run(cmd); {
+	case err == nil:
+		return stdout.String(), nil
+	case ctx.Err() != nil:
+		return "", context.Cause(ctx)
+	default:
+		return "", fmt.Errorf("ovs-ofctl: %w: %.1000s", err, strings.TrimSpace(stderr.String()))
 	}
-	return string(output), nil
 }

@@ -23,6 +23,7 @@ type (
 		Protocols    set[string] `json:"protocols"`
 		Controllers  set[uuid]   `json:"controller"`
 		OtherConfig  dict        `json:"other_config"`
+		ExternalIDs  dict        `json:"external_ids"`
 		Snooping     bool        `json:"mcast_snooping_enable"`
 		Mirrors      set[uuid]   `json:"mirrors"`
 		SFlow        set[uuid]   `json:"sflow"`
@@ -65,6 +66,12 @@ type (
 		Target string `json:"target"`
 	}
 )
+
+// reopens reports whether the row's device is there after it was missing, or is another of the same name.
+func (row *interfaceRow) reopens(old *interfaceRow) bool {
+	was, is := old.Index.value(), row.Index.value()
+	return row.OFPort.value() > 0 && (old.OFPort.value() < 0 || was != 0 && is != 0 && was != is)
+}
 
 // tableUpdate holds the changed rows of one table. New is nil for a deleted row, and complete otherwise.
 type tableUpdate[R any] map[string]struct {
@@ -151,10 +158,14 @@ func (r *replica) apply(data json.RawMessage, changes *Changes) error {
 		return fmt.Errorf("decode an update: %w", err)
 	}
 	// Old names go first: a transaction may delete a row and give its name to another.
-	for id := range u.Interfaces {
-		if old := r.interfaces[uuid(id)]; old != nil {
+	for id, row := range u.Interfaces {
+		old := r.interfaces[uuid(id)]
+		if old != nil {
 			delete(r.interfaceByName, old.Name)
 			changes.touch(old.Name)
+		}
+		if row.New != nil {
+			changes.attach(old, row.New)
 		}
 	}
 	store(r.interfaces, u.Interfaces)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"time"
 
 	"shunt/agent/model"
@@ -17,13 +18,16 @@ import (
 
 // Switchd reaches ovs-vswitchd through the sockets in its run folder. It is safe for concurrent use.
 type Switchd struct {
-	runDir  string
-	timeout time.Duration
+	runDir   string
+	timeout  time.Duration
+	liveness *liveness
+	// fenced has the names of the bridges for which no stray bundle can be under way.
+	fenced sync.Map
 }
 
 // NewSwitchd returns a handle on the daemon, which need not be running yet.
 func NewSwitchd(settings model.OVSSettings) *Switchd {
-	return &Switchd{runDir: settings.RunDir, timeout: cmp.Or(settings.Timeout, defaultTimeout)}
+	return &Switchd{runDir: settings.RunDir, timeout: cmp.Or(settings.Timeout, defaultTimeout), liveness: newLiveness("ovs-vswitchd")}
 }
 
 // dial finds the control socket by trying each one. The pidfile is of no use: in a container the pid means nothing,
@@ -43,11 +47,13 @@ func (s *Switchd) dial(ctx context.Context) (*rpcConn, error) {
 }
 
 // Watch returns a channel that is closed when the daemon that runs now exits, or when ctx ends.
+// Until then the daemon is probed, and whenever it hangs, commands fail with ErrHung instead of waiting for it.
 func (s *Switchd) Watch(ctx context.Context) (<-chan struct{}, error) {
 	conn, err := s.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
+	s.liveness.watch(conn, "version")
 	go func() {
 		select {
 		case <-ctx.Done():
@@ -58,10 +64,18 @@ func (s *Switchd) Watch(ctx context.Context) (<-chan struct{}, error) {
 	return conn.done, nil
 }
 
+// Err returns nil while the daemon is being watched and answers. It never blocks.
+func (s *Switchd) Err() error { return s.liveness.err() }
+
 // Call runs a command as ovs-appctl does, and returns its output.
 func (s *Switchd) Call(ctx context.Context, command string, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.timeout)
 	defer cancel()
+	ctx, release := s.liveness.bound(ctx)
+	defer release()
+	if ctx.Err() != nil {
+		return "", context.Cause(ctx)
+	}
 	// The daemon serves a connection's commands in turn, so each gets its own and a slow one holds up no other.
 	conn, err := s.dial(ctx)
 	if err != nil {

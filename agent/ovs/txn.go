@@ -43,7 +43,7 @@ type PortSpec struct {
 
 // VIFExternalIDs returns the external_ids by which an L2 agent recognises a Neutron port.
 func VIFExternalIDs(id model.PortID, mac model.MAC) map[string]string {
-	return map[string]string{"iface-id": string(id), "iface-status": "active", "attached-mac": mac.String()}
+	return map[string]string{portIDKey: string(id), "iface-status": "active", "attached-mac": mac.String()}
 }
 
 // AddPort adds a port. The transaction fails if the name is taken or the bridge is missing.
@@ -126,13 +126,24 @@ func unmet(have, wanted map[string]string) map[string]string {
 	return missing
 }
 
-// setConfig sets keys of other_config, and removes those whose value is empty.
+// SetBridgeIDs sets keys of a bridge's external_ids, and removes those whose value is empty.
+func (t *Txn) SetBridgeIDs(bridge string, ids map[string]string) {
+	if len(ids) > 0 {
+		t.setKeys("Bridge", where("name", bridge), "external_ids", ids)
+	}
+}
+
 func (t *Txn) setConfig(table string, rows []condition, config map[string]string) {
+	t.setKeys(table, rows, "other_config", config)
+}
+
+// setKeys sets keys of a column, and removes those whose value is empty.
+func (t *Txn) setKeys(table string, rows []condition, column string, config map[string]string) {
 	values := maps.Clone(config)
 	maps.DeleteFunc(values, func(_, value string) bool { return value == "" })
 	t.mutate(table, rows,
-		mutation{"other_config", "delete", set[string](slices.Sorted(maps.Keys(config)))},
-		mutation{"other_config", "insert", dict(values)})
+		mutation{column, "delete", set[string](slices.Sorted(maps.Keys(config)))},
+		mutation{column, "insert", dict(values)})
 }
 
 // BridgeSpec describes a bridge that an agent programs.

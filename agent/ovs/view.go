@@ -26,8 +26,10 @@ type Interface struct {
 	Port                             Port
 }
 
+const portIDKey = "iface-id"
+
 // PortID returns the Neutron port that is plugged into the interface, if any.
-func (i Interface) PortID() model.PortID { return model.PortID(i.ExternalIDs["iface-id"]) }
+func (i Interface) PortID() model.PortID { return model.PortID(i.ExternalIDs[portIDKey]) }
 
 // IsKernelDevice reports whether the interface is an ordinary network device, and not one that OVS makes.
 func (i Interface) IsKernelDevice() bool { return i.Type == "" || i.Type == "system" }
@@ -55,6 +57,7 @@ type Bridge struct {
 	Protocols   []string
 	Controllers []string
 	OtherConfig map[string]string
+	ExternalIDs map[string]string
 	Snooping    bool
 	// These say whether the bridge copies or samples its traffic.
 	Mirrors, SFlow, IPFIX, NetFlow bool
@@ -166,6 +169,7 @@ func (r *replica) describeBridge(row *bridgeRow) Bridge {
 		Secure:      row.FailMode.value() == "secure",
 		Protocols:   row.Protocols,
 		OtherConfig: row.OtherConfig,
+		ExternalIDs: row.ExternalIDs,
 		Snooping:    row.Snooping,
 		Mirrors:     len(row.Mirrors) > 0,
 		SFlow:       len(row.SFlow) > 0,
