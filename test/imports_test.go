@@ -26,6 +26,11 @@ var (
 	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
 )
 
+const (
+	neutron = "agent/source/neutron/"
+	rpc     = neutron + "rpc"
+)
+
 // mayImport lists the packages of this module that each package, with those below it, may import. Sources never
 // touch the host, compilers stay pure, and the reconcile loops do not know which source drives them.
 var mayImport = map[string][]string{
@@ -35,7 +40,6 @@ var mayImport = map[string][]string{
 	"bpf":                   nil,
 	"agent/config":          {"agent/model"},
 	"agent/admin":           {"agent/model"},
-	"agent/neutron":         {"agent/model", "agent/oslo"},
 	"agent/source/topology": {"agent/model"},
 	"flows":                 {"agent/model"},
 	"agent/router":          {"agent/model"},
@@ -49,9 +53,15 @@ var mayImport = map[string][]string{
 	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
 	"agent/l2":              reconciler,
 	"agent/l3":              reconciler,
-	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/oslo", "agent/neutron", "agent/source/topology"}),
+	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
 	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "loader"},
 	"test":                  {"agent/model", "agent/admin", "agent/source/topology", "lab"},
+
+	rpc:               {"agent/model", "agent/oslo"},
+	neutron + "cache": {"agent/model", rpc},
+	neutron + "l2":    {"agent/model", "agent/oslo", rpc, neutron + "cache"},
+	neutron + "l3":    {"agent/model", "agent/oslo", rpc, neutron + "cache"},
+	"test/rpctest":    {"agent/model", "agent/oslo", rpc},
 }
 
 func TestPackagesImportOnlyWhatTheyMay(t *testing.T) {

@@ -5,13 +5,13 @@ import (
 	"errors"
 	"fmt"
 
-	"shunt/agent/neutron"
 	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/rpc"
 )
 
 // Server logs in to every broker and calls neutron-server. If that works it leaves reader open, and returns what
 // closes it. Otherwise it returns nil.
-func (c Checker) Server(ctx context.Context, reader *neutron.Reader) (stop func()) {
+func (c Checker) Server(ctx context.Context, reader *rpc.Client) (stop func()) {
 	usable := false
 	for _, login := range reader.TryLogins(ctx) {
 		if login.Err == nil {

@@ -11,9 +11,9 @@ import (
 	"shunt/agent/linux/netns"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
-	"shunt/agent/neutron"
 	"shunt/agent/ovs"
 	"shunt/agent/router"
+	neutronl3 "shunt/agent/source/neutron/l3"
 )
 
 // Router checks the node for the L3 agent. preview is nil if the source cannot be asked.
@@ -102,7 +102,7 @@ func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings
 	for _, r := range routers {
 		switch id := string(r.ID); r.State {
 		case admin.RouterRefused:
-			if strings.Contains(r.Error, neutron.ErrBoundElsewhere.Error()) {
+			if strings.Contains(r.Error, neutronl3.ErrBoundElsewhere.Error()) {
 				unread.add("not checked: "+r.Error, id)
 			} else {
 				refused.add(r.Error, id)

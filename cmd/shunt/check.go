@@ -16,7 +16,9 @@ import (
 	"shunt/agent/l2"
 	"shunt/agent/l3"
 	"shunt/agent/model"
-	"shunt/agent/neutron"
+	neutronl2 "shunt/agent/source/neutron/l2"
+	neutronl3 "shunt/agent/source/neutron/l3"
+	"shunt/agent/source/neutron/rpc"
 	"shunt/agent/source/topology"
 )
 
@@ -85,7 +87,7 @@ func isL3Config(source config.Source) bool {
 type dryProcess struct {
 	process
 	file   *topology.File
-	server *neutron.Reader
+	server *rpc.Client
 }
 
 // configure reads the settings of the agent that replaces program, and reports whether they are usable. own reads
@@ -115,7 +117,7 @@ func (p *dryProcess) prepareReader() error {
 	// A queue with the agent's name would take the agent's replies.
 	settings.Broker.Queues.Owner = ""
 	if err == nil {
-		p.server, err = neutron.NewReader(settings, p.host, p.log)
+		p.server, err = rpc.New("shunt check on "+p.host, settings, p.log)
 	}
 	return err
 }
@@ -149,7 +151,7 @@ func checkL2(c *cli.Context, checker diagnose.Checker) *dryProcess {
 		if p.file != nil {
 			return p.file.SwitchUpdate(settings, ids), nil
 		}
-		return p.server.Ports(ctx, settings, ids)
+		return neutronl2.Read(ctx, p.server, settings, ids)
 	}
 	var preview func() (admin.SwitchPreview, error)
 	if stop := p.open(c.Context, checker); stop != nil {
@@ -177,7 +179,7 @@ func checkL3(c *cli.Context, checker diagnose.Checker) {
 		if p.file != nil {
 			return p.file.RoutersOn(p.host), nil
 		}
-		return p.server.Routers(ctx, settings, present)
+		return neutronl3.Read(ctx, p.server, settings, present)
 	}
 	var preview func() (admin.RoutingPreview, error)
 	if stop := p.open(c.Context, checker); stop != nil {

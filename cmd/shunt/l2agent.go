@@ -7,7 +7,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/l2"
 	"shunt/agent/model"
-	"shunt/agent/neutron"
+	neutronl2 "shunt/agent/source/neutron/l2"
 	"shunt/agent/source/topology"
 )
 
@@ -70,5 +70,5 @@ func switchSource(p *process, settings model.SwitchSettings) (l2.Source, error) 
 	if server.ResourceProviders, err = p.config.ResourceProviders(settings); err != nil {
 		return nil, err
 	}
-	return neutron.NewSwitchSource(server, settings, p.log)
+	return neutronl2.New(server, settings, p.log)
 }

@@ -7,7 +7,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/l3"
 	"shunt/agent/model"
-	"shunt/agent/neutron"
+	neutronl3 "shunt/agent/source/neutron/l3"
 	"shunt/agent/source/topology"
 )
 
@@ -66,5 +66,5 @@ func (p *process) routerSource(settings model.RouterSettings) (l3.Source, error)
 	if err != nil {
 		return nil, err
 	}
-	return neutron.NewRouterSource(server, settings, p.log)
+	return neutronl3.New(server, settings, p.log)
 }

@@ -1,30 +1,30 @@
 package main
 
 import (
-	"shunt/agent/neutron"
 	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/rpc"
 )
 
 // serverSettings returns what an agent needs to reach neutron-server.
-func (p *process) serverSettings() (neutron.Settings, error) {
-	rpc, err := p.config.RPC()
-	return neutron.Settings{
+func (p *process) serverSettings() (rpc.Settings, error) {
+	options, err := p.config.RPC()
+	return rpc.Settings{
 		Broker: oslo.Config{
-			TransportURL:     string(rpc.TransportURL),
-			Exchange:         rpc.Exchange,
+			TransportURL:     string(options.TransportURL),
+			Exchange:         options.Exchange,
 			ServerTopic:      "q-plugin",
-			HeartbeatTimeout: rpc.HeartbeatTimeout,
-			Prefetch:         rpc.Prefetch,
-			CertificateLogin: rpc.CertificateLogin,
-			Queues:           oslo.Queues(rpc.Queues),
-			TLS:              oslo.TLS(rpc.TLS),
+			HeartbeatTimeout: options.HeartbeatTimeout,
+			Prefetch:         options.Prefetch,
+			CertificateLogin: options.CertificateLogin,
+			Queues:           oslo.Queues(options.Queues),
+			TLS:              oslo.TLS(options.TLS),
 			Observer:         p.observeBroker(),
 		},
-		ResponseTimeout:    rpc.ResponseTimeout,
-		MaxResponseTimeout: rpc.MaxResponseTimeout,
-		ReportInterval:     rpc.ReportInterval,
-		LogHeartbeats:      rpc.LogHeartbeats,
-		AvailabilityZone:   rpc.AvailabilityZone,
-		VhostUserSocketDir: rpc.VhostUserSocketDir,
+		ResponseTimeout:    options.ResponseTimeout,
+		MaxResponseTimeout: options.MaxResponseTimeout,
+		ReportInterval:     options.ReportInterval,
+		LogHeartbeats:      options.LogHeartbeats,
+		AvailabilityZone:   options.AvailabilityZone,
+		VhostUserSocketDir: options.VhostUserSocketDir,
 	}, err
 }

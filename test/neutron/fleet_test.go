@@ -18,8 +18,10 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"shunt/agent/model"
-	"shunt/agent/neutron"
 	"shunt/agent/oslo"
+	neutronl2 "shunt/agent/source/neutron/l2"
+	neutronl3 "shunt/agent/source/neutron/l3"
+	"shunt/agent/source/neutron/rpc"
 	"shunt/lab"
 )
 
@@ -68,7 +70,7 @@ type fleet struct {
 }
 
 // Each assertion is that agents were not early, so a slow machine can only help it. That the delays also fill their
-// window is held by a test of agent/neutron.
+// window is held by a test of the rpc package.
 func TestSoakFleetReturnsSpreadOut(t *testing.T) {
 	f := &fleet{site: newBareSite(t)}
 	f.check(f.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fleetBrokerConfig))
@@ -148,8 +150,8 @@ func busiestSecond(times map[string][]time.Time) (most int) {
 	return most
 }
 
-func (f *fleet) settings(host string) neutron.Settings {
-	return neutron.Settings{
+func (f *fleet) settings(host string) rpc.Settings {
+	return rpc.Settings{
 		Broker: oslo.Config{TransportURL: transportURL, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
 			f.dials.note(host)
 			return f.controller.Dial(ctx, network, address)
@@ -176,7 +178,7 @@ func follow[T any](s site, run func(context.Context, chan<- T) error, hear func(
 
 // addSwitchAgent leaves the firewall off, which halves the queues that the broker has to make.
 func (f *fleet) addSwitchAgent(host string) {
-	source := must(neutron.NewSwitchSource(f.settings(host), model.SwitchSettings{
+	source := must(neutronl2.New(f.settings(host), model.SwitchSettings{
 		Host: host, Firewall: model.NoFirewall,
 		Tunnels: model.TunnelSettings{Types: []model.NetworkType{model.NetworkVXLAN}, LocalIP: netip.MustParseAddr("10.91.0.1")},
 	}, slog.New(slog.DiscardHandler)))(f)
@@ -190,7 +192,7 @@ func (f *fleet) addSwitchAgent(host string) {
 
 // addRouterAgent lists the routers at the start and when it is told to, as the L3 agent's loop does.
 func (f *fleet) addRouterAgent(host string) {
-	source := must(neutron.NewRouterSource(f.settings(host), model.RouterSettings{Host: host}, slog.New(slog.DiscardHandler)))(f)
+	source := must(neutronl3.New(f.settings(host), model.RouterSettings{Host: host}, slog.New(slog.DiscardHandler)))(f)
 	list := func(ctx context.Context) {
 		if lab.Await(ctx, func() error {
 			_, err := source.RouterIDs(ctx)

@@ -17,8 +17,9 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
 	"shunt/agent/model"
-	"shunt/agent/neutron"
 	"shunt/agent/oslo"
+	neutronl3 "shunt/agent/source/neutron/l3"
+	"shunt/agent/source/neutron/rpc"
 )
 
 // setPolicy gives a floating IP a QoS policy, for which gophercloud has no option.
@@ -32,8 +33,8 @@ func TestRateLimitsReachTheRouterSource(t *testing.T) {
 	s := newSite(t)
 	ctx := t.Context()
 	n := s.addNode(true, shuntL2)
-	source := must(neutron.NewRouterSource(
-		neutron.Settings{Broker: oslo.Config{TransportURL: transportURL, Dial: n.Dial}, ResponseTimeout: patience},
+	source := must(neutronl3.New(
+		rpc.Settings{Broker: oslo.Config{TransportURL: transportURL, Dial: n.Dial}, ResponseTimeout: patience},
 		model.RouterSettings{Host: n.Name, Extensions: model.RouterExtensions{FloatingIPQoS: true, GatewayQoS: true}},
 		slog.New(slog.NewTextHandler(t.Output(), nil))))(t)
 	notices := make(chan model.RouterNotice, 100)

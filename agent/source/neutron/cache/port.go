@@ -1,0 +1,119 @@
+package cache
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/model"
+	"shunt/agent/source/neutron/rpc"
+)
+
+type wirePort struct {
+	Network  string   `json:"network_id"`
+	MAC      string   `json:"mac_address"`
+	AdminUp  *bool    `json:"admin_state_up"`
+	Owner    string   `json:"device_owner"`
+	Status   string   `json:"status"`
+	Groups   []string `json:"security_group_ids"`
+	FixedIPs []rpc.Versioned[struct {
+		IP     string `json:"ip_address"`
+		Subnet string `json:"subnet_id"`
+	}] `json:"fixed_ips"`
+	Pairs []rpc.Versioned[struct {
+		MAC string `json:"mac_address"`
+		IP  string `json:"ip_address"`
+	}] `json:"allowed_address_pairs"`
+	Security *rpc.Versioned[struct {
+		Enabled *bool `json:"port_security_enabled"`
+	}] `json:"security"`
+	Policy              string                            `json:"qos_policy_id"`
+	NetworkPolicy       string                            `json:"qos_network_policy_id"`
+	Bindings            []rpc.Versioned[wireBinding]      `json:"bindings"`
+	DistributedBindings []rpc.Versioned[wireBinding]      `json:"distributed_bindings"`
+	Levels              []rpc.Versioned[wireBindingLevel] `json:"binding_levels"`
+}
+
+// Port is a port anywhere in the cloud, as this node sees it.
+type Port struct {
+	model.Port
+	// Local says that the port is to be wired if it is plugged here. Only then is Segment set.
+	Local bool
+	// Rebinding says that the port would be local, but has no segment while the server binds it anew. That happens to
+	// a port in use whenever its profile or its host is changed, as in a migration or a router's failover.
+	Rebinding bool
+	// Host is that of the active binding.
+	Host string
+	// Active says that the server's status is ACTIVE.
+	Active bool
+	// Policy is the QoS policy that applies. SubnetIDs is sorted, and set only for a distributed router's interface.
+	Policy    string
+	SubnetIDs []string
+	// Parent says that the port has a trunk, and BindsSubports that the subports are to be bound to this node.
+	Parent, BindsSubports bool
+}
+
+// DecodePort may return both a port and an error, if all that it had to leave out only would have allowed more.
+func DecodePort(o rpc.Object, host string) (*Port, error) {
+	var w wirePort
+	if err := json.Unmarshal(o.Fields, &w); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(rpc.CheckIDs(w.Network), rpc.CheckIDs(w.Groups...)); err != nil {
+		return nil, err
+	}
+	if w.AdminUp == nil {
+		return nil, errors.New("admin_state_up is missing")
+	}
+	mac, err := rpc.ParseMAC(w.MAC)
+	if err != nil {
+		return nil, err
+	}
+	p := &Port{Active: w.Status == "ACTIVE", Policy: w.policy(), Port: model.Port{
+		ID:           model.PortID(o.ID),
+		Network:      model.NetworkID(w.Network),
+		MAC:          mac,
+		Owner:        w.Owner,
+		AdminUp:      *w.AdminUp,
+		PortSecurity: w.Security == nil || w.Security.Data.Enabled == nil || *w.Security.Data.Enabled,
+	}}
+	for _, id := range slices.Sorted(slices.Values(w.Groups)) {
+		p.Groups = append(p.Groups, model.GroupID(id))
+	}
+	for _, fixed := range w.FixedIPs {
+		ip, err := rpc.ParseAddr(fixed.Data.IP)
+		if err != nil {
+			return nil, err
+		}
+		p.IPs = append(p.IPs, ip)
+		if p.Distributed() && !slices.Contains(p.SubnetIDs, fixed.Data.Subnet) {
+			p.SubnetIDs = append(p.SubnetIDs, fixed.Data.Subnet)
+		}
+	}
+	slices.Sort(p.SubnetIDs)
+	slices.SortFunc(p.IPs, netip.Addr.Compare)
+	if err := w.bind(p, host); err != nil {
+		return nil, err
+	}
+	p.AddressPairs, err = w.addressPairs()
+	return p, err
+}
+
+func (w *wirePort) addressPairs() (pairs []model.AddressPair, skipped error) {
+	for _, pair := range w.Pairs {
+		mac, errMAC := rpc.ParseMAC(pair.Data.MAC)
+		prefix, errIP := rpc.ParsePrefix(pair.Data.IP)
+		if err := errors.Join(errMAC, errIP); err != nil {
+			skipped = fmt.Errorf("address pair: %w", err)
+			continue
+		}
+		pairs = append(pairs, model.AddressPair{MAC: mac, Prefix: prefix})
+	}
+	slices.SortFunc(pairs, func(a, b model.AddressPair) int {
+		return cmp.Or(a.Prefix.Compare(b.Prefix), a.MAC.Compare(b.MAC))
+	})
+	return pairs, skipped
+}
