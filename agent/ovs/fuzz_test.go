@@ -133,7 +133,11 @@ func TestBadMessageFromOVSDBIsReportedAndChangesNothing(t *testing.T) {
 		before := contents(db)
 
 		fmt.Fprint(server, `{"id": null, "method": "news", "params": []}{"id": 7, "method": "question", "params": []}`)
-		if m, err := answers.next(); err != nil || string(m.ID) != "7" || m.refusal() == nil {
+		m, err := answers.next()
+		for err == nil && m.Method == "echo" {
+			m, err = answers.next()
+		}
+		if err != nil || string(m.ID) != "7" || m.refusal() == nil {
 			t.Fatalf("an unknown call was answered with %+v, %v", m, err)
 		}
 		fmt.Fprint(server, text)

@@ -83,7 +83,12 @@ func (l *liveness) watch(conn *rpcConn, method string) {
 	l.mu.Unlock()
 	pid := peerPID(conn.socket)
 	go func() {
-		for conn.alive() {
+		for {
+			select {
+			case <-time.After(probeInterval):
+			case <-conn.done:
+				return
+			}
 			answered := make(chan struct{})
 			go func() {
 				defer close(answered)
@@ -91,10 +96,6 @@ func (l *liveness) watch(conn *rpcConn, method string) {
 				_ = conn.call(context.Background(), method, []any{}, func(json.RawMessage) error { return nil })
 			}()
 			l.await(answered, pid)
-			select {
-			case <-time.After(probeInterval):
-			case <-conn.done:
-			}
 		}
 	}()
 }
