@@ -2,9 +2,11 @@ package fastpath
 
 import (
 	"context"
+	"errors"
 	"slices"
+	"time"
 
-	"shunt/agent/host"
+	"shunt/agent/linux/conntrack"
 	"shunt/agent/model"
 	"shunt/maps"
 )
@@ -20,7 +22,7 @@ func (s *Switch) usesKernelConntrack() bool {
 func (s *Switch) tuneConntrack(ctx context.Context) error {
 	switch firewall := s.config.Settings.Firewall; {
 	case s.usesKernelConntrack():
-		return host.TolerateBypass(firewall == model.HybridFirewall)
+		return conntrack.TolerateBypass(firewall == model.HybridFirewall)
 	case firewall == model.OVSFirewall:
 		_, err := s.config.Switchd.Call(ctx, "dpctl/ct-disable-tcp-seq-chk", "netdev@ovs-netdev")
 		return err
@@ -38,17 +40,27 @@ func (s *Switch) expire(resets []maps.Reset) {
 	for id, n := range s.written.networks {
 		networks[maps.KeyOf(id)] = n
 	}
-	var connections []host.TCPConnection
+	var table conntrack.Table
+	defer table.Close()
+	var err error
 	for _, reset := range resets {
 		for _, passage := range slices.Compact([]maps.Passage{reset.In, reset.Out}) {
 			for zone := range s.zonesOf(passage, networks[passage.Network]) {
-				connections = append(connections, host.TCPConnection{Zone: zone, Source: passage.Source, Destination: passage.Destination})
+				err = errors.Join(err, expire(&table, zone, passage))
 			}
 		}
 	}
-	if err := host.ExpireConnections(connections); err != nil {
+	if err != nil {
 		s.log.Warn("reset connections stay in conntrack until they time out", "error", err)
 	}
+}
+
+func expire(table *conntrack.Table, zone model.Zone, passage maps.Passage) error {
+	entry, found, err := table.Get(zone, model.Tuple{Protocol: model.TCP, Source: passage.Source, Destination: passage.Destination})
+	if !found {
+		return err
+	}
+	return table.Update(entry, conntrack.Change{Timeout: 10 * time.Second})
 }
 
 // zonesOf returns the zones of the filtered ports at either end of a passage.

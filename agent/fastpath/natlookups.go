@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"time"
 
+	"shunt/agent/linux/conntrack"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/loader"
 )
@@ -24,7 +26,7 @@ const lookupWait = 250 * time.Millisecond
 func (r *Routers) serveNATLookups(ctx context.Context) error {
 	failing := false
 	for ctx.Err() == nil {
-		err := r.maps.Answer(time.Now().Add(lookupWait), lookupsAtOnce, r.translations)
+		err := r.maps.Answer(time.Now().Add(lookupWait), lookupsAtOnce, translations)
 		if errors.Is(err, loader.ErrNotLoaded) {
 			time.Sleep(lookupWait)
 			continue
@@ -38,10 +40,36 @@ func (r *Routers) serveNATLookups(ctx context.Context) error {
 	return nil
 }
 
-func (r *Routers) translations(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]model.Translation, error) {
-	found, err := r.node.Translations(id, tuples)
+// translations returns what a router's conntrack does to each of these tuples. It leaves out those that conntrack does
+// not have, and those with a helper, which has to read every packet.
+func translations(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]model.Translation, error) {
+	translated := map[model.Tuple]model.Translation{}
+	err := inRouter(id, func(table *conntrack.Table) error {
+		for _, tuple := range tuples {
+			entry, found, err := table.Get(0, tuple)
+			if err != nil {
+				return err
+			}
+			if found && !entry.Helped {
+				translated[tuple] = entry.Translation(tuple)
+			}
+		}
+		return nil
+	})
+	return translated, err
+}
+
+// inRouter runs work in a router's namespace, unless the router has just been removed.
+func inRouter(id model.RouterID, work func(*conntrack.Table) error) error {
+	ns, err := netns.Open(id.Namespace())
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil // The router has just been removed.
+		return nil
 	}
-	return found, err
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	var table conntrack.Table
+	defer table.Close()
+	return ns.Do(func() error { return work(&table) })
 }

@@ -8,7 +8,7 @@ import (
 	stdmaps "maps"
 	"slices"
 
-	"shunt/agent/host"
+	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
@@ -119,7 +119,7 @@ func nodeReason(system ovs.System) string {
 		return "OVS uses DPDK"
 	case system.OtherConfig["hw-offload"] == "true":
 		return "OVS offloads flows to hardware"
-	case host.AssignsHelpers():
+	case conntrack.AssignsHelpers():
 		return "conntrack assigns helpers by itself (net.netfilter.nf_conntrack_helper)"
 	default:
 		return ""

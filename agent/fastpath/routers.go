@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"sync"
 	"time"
@@ -12,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
-	"shunt/agent/host"
+	"shunt/agent/linux/conntrack"
 	"shunt/agent/model"
 	"shunt/loader"
 )
@@ -32,7 +31,6 @@ type Router struct {
 // router has one worker at a time.
 type Routers struct {
 	settings model.FastPathSettings
-	node     *host.Node
 	log      *slog.Logger
 	maps     *loader.Routers
 
@@ -45,9 +43,9 @@ type Routers struct {
 }
 
 // NewRouters returns a Routers that has not touched the maps yet.
-func NewRouters(settings model.FastPathSettings, node *host.Node, log *slog.Logger) *Routers {
+func NewRouters(settings model.FastPathSettings, log *slog.Logger) *Routers {
 	r := &Routers{
-		settings: settings, node: node, log: log,
+		settings: settings, log: log,
 		maps: loader.NewRouters(settings.PinPath), verdicts: map[model.RouterID]model.Verdict{},
 	}
 	if !settings.Enabled {
@@ -104,13 +102,12 @@ func (r *Routers) refresh() {
 func (r *Routers) expireResets() {
 	byRouter, err := r.maps.Resets()
 	for id, resets := range byRouter {
-		connections := make([]host.TCPConnection, len(resets))
-		for i, reset := range resets {
-			connections[i] = host.TCPConnection{Source: reset.In.Source, Destination: reset.In.Destination}
-		}
-		if expireErr := r.node.ExpireConnections(id, connections); !errors.Is(expireErr, fs.ErrNotExist) {
-			err = errors.Join(err, expireErr)
-		}
+		err = errors.Join(err, inRouter(id, func(table *conntrack.Table) (err error) {
+			for _, reset := range resets {
+				err = errors.Join(err, expire(table, 0, reset.In))
+			}
+			return err
+		}))
 	}
 	if err != nil {
 		r.log.Warn("reset connections stay in conntrack until they time out", "error", err)

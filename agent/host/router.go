@@ -11,6 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/router"
@@ -155,7 +156,7 @@ func (p *pass) apply(ctx context.Context) error {
 		return err
 	}
 	if p.bypassed() && p.plan.Part != model.PartFloating {
-		p.Untuned = p.ns.Do(func() error { return TolerateBypass(true) })
+		p.Untuned = p.ns.Do(func() error { return conntrack.TolerateBypass(true) })
 	}
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
 	if err := p.revokeConnections(); err != nil {

@@ -92,7 +92,7 @@ func New(config Config, source Source) (*Agent, error) {
 		return nil, err
 	}
 	a := &Agent{
-		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, node, config.Log),
+		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}), pulse: admin.NewPulse(config.StallTimeout),
 		queue: newQueue(), listing: chore{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
 	}
