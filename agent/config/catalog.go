@@ -111,6 +111,7 @@ var ownOptions = []group{
 	{"shunt", bothAgents, []definition{
 		{"run_dir", text, model.DefaultRunDir, supported, ""},
 		{"ovs_run_dir", text, "/var/run/openvswitch", supported, ""},
+		{"verify_broker", boolean, "true", supported, ""},
 		{"stall_timeout", number, strconv.Itoa(int(model.DefaultStallTimeout.Seconds())), supported, ""},
 	}},
 	{"shunt", l2Only, []definition{{"l2_metrics_address", text, model.DefaultL2MetricsAddress, supported, ""}}},

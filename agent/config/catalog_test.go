@@ -182,8 +182,10 @@ func TestCatalogAgreesWithTheStockAgents(t *testing.T) {
 	values := valuesAsJSON(t, config)
 	// Zed has no default for the driver, and an empty broker URL, where Shunt follows later releases or wants one.
 	// It counts processors for the threads, and has numbers in the inventories' defaults, where a file gives text.
+	// It neither filters nor checks the broker's name unless it is told to.
 	otherDefault := strings.Fields(`interface_driver transport_url ha_keepalived_state_change_server_threads
-		resource_provider_inventory_defaults resource_provider_packet_processing_inventory_defaults`)
+		resource_provider_inventory_defaults resource_provider_packet_processing_inventory_defaults
+		firewall_driver ssl_enforce_hostname_verification`)
 	idle := slices.Concat(idleLogOptions, idleServerOptions, []string{"config_file", "config_dir"})
 	for _, option := range stock {
 		k := key{sectionName(option.Section), option.Name}

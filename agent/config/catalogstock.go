@@ -75,10 +75,10 @@ var brokerOptions = []group{
 		{"heartbeat_timeout_threshold", integer, "60", supported, "0 stands for 60"},
 		{"rabbit_login_method", text, "AMQPLAIN", supported, "`PLAIN`, `AMQPLAIN` or `EXTERNAL`"},
 		{"ssl", boolean, "false", supported, ""},
-		{"ssl_ca_file", text, "", supported, "Without it the broker is not verified"},
+		{"ssl_ca_file", text, "", supported, "By default the system's roots"},
 		{"ssl_cert_file", text, "", supported, ""},
 		{"ssl_key_file", text, "", supported, ""},
-		{"ssl_enforce_hostname_verification", boolean, "false", supported, "Off unless set, as in Zed"},
+		{"ssl_enforce_hostname_verification", boolean, "true", supported, "Zed does not check the name"},
 		{"ssl_version", text, "", noEffect, "TLS 1.2 or later is negotiated"},
 		{"ssl_enforce_fips_mode", boolean, "false", noEffect, "Set `GODEBUG=fips140=on` in the environment"},
 		{"rabbit_ha_queues", boolean, "false", noEffect, "RabbitMQ mirrors queues by policy"},
@@ -151,7 +151,8 @@ var switchOptions = []group{
 		{"veth_mtu", integer, "9000", noEffect, "Bridges are joined by patch ports"},
 	}},
 	{"securitygroup", l2Only, []definition{
-		{"firewall_driver", text, none, supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused"},
+		{"firewall_driver", text, "openvswitch", supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused. " +
+			"The stock agent filters nothing unless it is set"},
 		{"enable_security_group", boolean, "true", supported, ""},
 		{"permitted_ethertypes", list, "", supported, "Only with `openvswitch`, as in the stock agent"},
 		{"enable_ipset", boolean, "true", supported, ""},

@@ -30,8 +30,12 @@ type value struct {
 // A layer holds the last value of each option in one file.
 type layer map[key]value
 
-// maxFileSize is ten times that of a neutron.conf with every option and its help.
-const maxFileSize = 1 << 20
+const (
+	// maxFileSize is ten times that of a neutron.conf with every option and its help.
+	maxFileSize = 1 << 20
+	// maxNameSize bounds what each line costs, since each is stored under its section's and its option's name.
+	maxNameSize = 1 << 10
+)
 
 var newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
@@ -78,6 +82,9 @@ func parseINI(name, text string) (layer, error) {
 			options[*open] = value{unquote(strings.TrimSpace(trimmed[split+1:])), origin}
 			continued.Reset()
 			continued.WriteString(options[*open].text)
+		}
+		if len(section) > maxNameSize || open != nil && len(open.name) > maxNameSize {
+			return nil, fmt.Errorf("%s: a name is over %d bytes long", origin, maxNameSize)
 		}
 	}
 	return options, nil

@@ -44,3 +44,27 @@ func TestErrorsOfALongListAreBounded(t *testing.T) {
 		t.Errorf("got %.200v", err)
 	}
 }
+
+// Each line after a long name would cost that name's length.
+func TestLongNamesAreRefused(t *testing.T) {
+	long := strings.Repeat("n", maxFileSize/2)
+	for text, want := range map[string]string{
+		"[" + long + "]\n" + strings.Repeat("a=\n", maxFileSize/8):     "f:1: a name is over",
+		"[a]\n" + long + "=\n" + strings.Repeat(" a\n", maxFileSize/8): "f:2: a name is over",
+	} {
+		if _, err := parseINI("f", text); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("got %.200v, want %s", err, want)
+		}
+	}
+}
+
+func TestWarningsOfALongListAreBounded(t *testing.T) {
+	text := "[securitygroup]\npermitted_ethertypes = "
+	for i := range 2 * maxErrors {
+		text += fmt.Sprint(i, ",")
+	}
+	config := load(t, text)
+	if _, err := config.Switch(); err != nil || len(config.Warnings()) != maxErrors {
+		t.Errorf("got %d warnings (%v)", len(config.Warnings()), err)
+	}
+}

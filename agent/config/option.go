@@ -88,7 +88,7 @@ func (o option) describe(format string, args ...any) string {
 	return text
 }
 
-// maxErrors keeps a long list of bad entries from costing a line each.
+// maxErrors keeps a long list of bad entries from costing a line each. It bounds the warnings too.
 const maxErrors = 1000
 
 func (o option) fail(format string, args ...any) {
@@ -103,6 +103,9 @@ func (o option) fail(format string, args ...any) {
 
 func (o option) warn(format string, args ...any) {
 	config := o.reader.config
+	if len(config.warnings) == maxErrors {
+		return
+	}
 	if text := o.describe(format, args...); !slices.Contains(config.warnings, text) {
 		config.warnings = append(config.warnings, text)
 	}

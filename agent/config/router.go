@@ -70,7 +70,7 @@ func (r *reader) routerExtensions() (on model.RouterExtensions) {
 		case "snat_log", "fwaas_v2_log":
 			extensions.warn("Shunt does not implement %s: nothing is logged for it", name)
 		default:
-			extensions.reject(name, "an extension that Shunt implements, and it may filter or steer traffic")
+			extensions.refuseExtension(name, l3Only)
 		}
 	}
 	return on

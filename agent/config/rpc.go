@@ -52,7 +52,8 @@ type Queues struct {
 type TLS struct {
 	Enabled                   bool
 	CAFile, CertFile, KeyFile string
-	VerifyHostname            bool
+	// AnyCertificate accepts any broker, and AnyName one with a trusted certificate for another name.
+	AnyCertificate, AnyName bool
 }
 
 // RPC returns the options of oslo.messaging and of the heartbeat.
@@ -115,11 +116,17 @@ func (r *reader) queues() Queues {
 const maxQueueOwner = 190
 
 func (r *reader) tls() TLS {
-	return TLS{
+	verify := r.option("shunt", "verify_broker")
+	tls := TLS{
 		Enabled:        r.option(rabbit, "ssl").boolean(),
 		CAFile:         r.option(rabbit, "ssl_ca_file").line(),
 		CertFile:       r.option(rabbit, "ssl_cert_file").line(),
 		KeyFile:        r.option(rabbit, "ssl_key_file").line(),
-		VerifyHostname: r.option(rabbit, "ssl_enforce_hostname_verification").boolean(),
+		AnyCertificate: !verify.boolean(),
+		AnyName:        !r.option(rabbit, "ssl_enforce_hostname_verification").boolean(),
 	}
+	if tls.Enabled && tls.AnyCertificate && r.err() == nil {
+		verify.warn("is off, so whoever can intercept the connection to the broker can read its password and command this agent")
+	}
+	return tls
 }

@@ -107,14 +107,15 @@ func TestTopologyNeedsNoFile(t *testing.T) {
 	}
 }
 
-func TestFirewallIsChosenAsByTheStockAgent(t *testing.T) {
+func TestOnlyAnExplicitChoiceTurnsTheFirewallOff(t *testing.T) {
 	for _, c := range []struct {
 		options  string
 		want     model.Firewall
 		warnings int
 	}{
-		{"", model.NoFirewall, 1},
-		{"firewall_driver =", model.NoFirewall, 1},
+		{"", model.OVSFirewall, 0},
+		{"enable_security_group = false", model.NoFirewall, 0},
+		{"firewall_driver =", model.OVSFirewall, 0},
 		{"firewall_driver = noop", model.NoFirewall, 0},
 		{"firewall_driver = openvswitch", model.OVSFirewall, 0},
 		{"firewall_driver = openvswitch\npermitted_ethertypes = 4008", model.OVSFirewall, 1},

@@ -21,7 +21,6 @@ type Topology struct {
 // FollowTopology changes the defaults to those that put a topology file into effect.
 func (c *Config) FollowTopology(t Topology) {
 	c.tunnelAddress = t.TunnelAddress
-	c.defaults[key{"securitygroup", "firewall_driver"}] = string(model.OVSFirewall)
 	if t.TunnelAddress.IsValid() {
 		var types []string
 		for _, name := range t.TunnelTypes {
@@ -183,20 +182,22 @@ func (r *reader) bridgeMappings(settings model.SwitchSettings) map[string]string
 	return mappings
 }
 
-// firewall follows the stock agent: it filters nothing if no driver is named, or if security groups are disabled.
+// FirewallNamed reports whether firewall_driver has a value. Without one the stock agent filters nothing.
+func (c *Config) FirewallNamed() bool {
+	driver := c.reader().option("securitygroup", "firewall_driver")
+	return driver.isSet() && driver.text != ""
+}
+
+// firewall fails closed: an empty driver is the default one, and security groups go unenforced only on request.
 func (r *reader) firewall() model.Firewall {
 	driver := r.option("securitygroup", "firewall_driver")
 	if !r.option("securitygroup", "enable_security_group").boolean() {
 		return model.NoFirewall
 	}
-	if driver.text == "" {
-		driver.warn("is not set, so security groups are not enforced; set it to openvswitch, or to noop if that is meant")
-		return model.NoFirewall
-	}
 	switch driver.text {
 	case "noop", "neutron.agent.firewall.NoopFirewallDriver":
 		return model.NoFirewall
-	case "openvswitch", "neutron.agent.linux.openvswitch_firewall.OVSFirewallDriver",
+	case "", "openvswitch", "neutron.agent.linux.openvswitch_firewall.OVSFirewallDriver",
 		"neutron.agent.linux.openvswitch_firewall.firewall.OVSFirewallDriver":
 		return model.OVSFirewall
 	case "iptables_hybrid", "neutron.agent.linux.iptables_firewall.OVSHybridIptablesFirewallDriver":
@@ -243,7 +244,7 @@ func (r *reader) switchExtensions() (qos bool) {
 		case "log":
 			extensions.warn("Shunt does not implement log: no security group events are logged")
 		default:
-			extensions.reject(name, "an extension that Shunt implements, and it may filter or steer traffic")
+			extensions.refuseExtension(name, l2Only)
 		}
 	}
 	return qos

@@ -38,6 +38,9 @@ func loginFix(err error) string {
 	switch {
 	case errors.Is(err, oslo.ErrLoginRefused):
 		return "correct the user, password and virtual host in [DEFAULT] transport_url; write special characters percent-encoded"
+	case errors.Is(err, oslo.ErrUntrusted):
+		return "name the broker's CA in ssl_ca_file, and dial the broker by a name in its certificate; " +
+			"[shunt] verify_broker = false connects unchecked, as Zed does without ssl_ca_file"
 	case errors.Is(err, oslo.ErrExchange):
 		return "set control_exchange, amqp_durable_queues, amqp_auto_delete and rabbit_quorum_queue as neutron-server has them"
 	}

@@ -49,11 +49,16 @@ type Observer struct {
 	Refused func(err error)
 }
 
-// TLS holds the ssl options. As in oslo.messaging, the broker is verified only if CAFile is set.
+// ErrUntrusted is the failure of a broker to show a certificate that TLS accepts.
+var ErrUntrusted = errors.New("the broker is not trusted; check ssl_ca_file and the host in transport_url")
+
+// TLS holds the ssl options. The broker's certificate must lead to CAFile, or else to the system's roots, and be for
+// the host in the URL.
 type TLS struct {
 	Enabled                   bool
 	CAFile, CertFile, KeyFile string
-	VerifyHostname            bool
+	// AnyCertificate accepts any broker, and AnyName one with a trusted certificate for another name.
+	AnyCertificate, AnyName bool
 }
 
 const (
@@ -79,19 +84,21 @@ func (t TLS) clientConfig(host string) (*tls.Config, error) {
 		}
 		config.Certificates = []tls.Certificate{pair}
 	}
-	if t.CAFile == "" {
+	if t.AnyCertificate {
 		config.InsecureSkipVerify = true
 		return config, nil
 	}
-	pem, err := os.ReadFile(t.CAFile)
-	if err != nil {
-		return nil, fmt.Errorf("read ssl_ca_file: %w", err)
+	if t.CAFile != "" {
+		pem, err := os.ReadFile(t.CAFile)
+		if err != nil {
+			return nil, fmt.Errorf("read ssl_ca_file: %w", err)
+		}
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, fmt.Errorf("ssl_ca_file %s holds no PEM certificate", t.CAFile)
+		}
 	}
-	config.RootCAs = x509.NewCertPool()
-	if !config.RootCAs.AppendCertsFromPEM(pem) {
-		return nil, fmt.Errorf("ssl_ca_file %s holds no PEM certificate", t.CAFile)
-	}
-	if !t.VerifyHostname {
+	if t.AnyName {
 		// crypto/tls has no switch for checking the chain without the name.
 		config.InsecureSkipVerify = true
 		config.VerifyConnection = func(state tls.ConnectionState) error {
@@ -110,5 +117,8 @@ func verifyChain(chain []*x509.Certificate, roots *x509.CertPool) error {
 		intermediates.AddCert(certificate)
 	}
 	_, err := chain[0].Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates})
-	return err
+	if err != nil {
+		return &tls.CertificateVerificationError{UnverifiedCertificates: chain, Err: err}
+	}
+	return nil
 }

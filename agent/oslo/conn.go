@@ -42,9 +42,6 @@ func New(config Config, log *slog.Logger, endpoints ...Endpoint) (*Conn, error) 
 		if _, err := config.TLS.clientConfig(""); err != nil {
 			return nil, err
 		}
-		if config.TLS.CAFile == "" {
-			log.Warn("the broker's certificate is not verified, because ssl_ca_file is not set")
-		}
 	}
 	config.Exchange = cmp.Or(config.Exchange, defaultExchange)
 	config.HeartbeatTimeout = cmp.Or(config.HeartbeatTimeout, defaultHeartbeat)

@@ -3,6 +3,7 @@ package oslo
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -58,7 +59,10 @@ func (c *Conn) handshake(socket net.Conn, b broker) (*amqp.Connection, error) {
 			return nil, err
 		}
 		secure := tls.Client(socket, config)
-		if err := secure.Handshake(); err != nil {
+		switch err := secure.Handshake(); {
+		case errors.As(err, new(*tls.CertificateVerificationError)):
+			return nil, fmt.Errorf("%w: %w", ErrUntrusted, err)
+		case err != nil:
 			return nil, fmt.Errorf("TLS handshake: %w", err)
 		}
 		socket = secure

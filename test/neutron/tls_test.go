@@ -48,10 +48,10 @@ func TestBrokerOverTLS(t *testing.T) {
 		tls     oslo.TLS
 		refusal string
 	}{
-		"unverified":   {oslo.TLS{}, ""},
-		"known CA":     {oslo.TLS{CAFile: file(s.brokerCA)}, ""},
-		"another CA":   {oslo.TLS{CAFile: file(otherCA)}, "unknown authority"},
-		"another name": {oslo.TLS{CAFile: file(s.brokerCA), VerifyHostname: true}, "cannot validate certificate for"},
+		"unverified":   {oslo.TLS{AnyCertificate: true}, ""},
+		"known CA":     {oslo.TLS{CAFile: file(s.brokerCA), AnyName: true}, ""},
+		"another CA":   {oslo.TLS{CAFile: file(otherCA), AnyName: true}, "unknown authority"},
+		"another name": {oslo.TLS{CAFile: file(s.brokerCA)}, "cannot validate certificate for"},
 	} {
 		s.run(name, func(s site) {
 			c.tls.Enabled = true
