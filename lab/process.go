@@ -14,12 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const systemPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
 // environment leaves out the caller's variables, such as proxies and OVS_RUNDIR, which point out of the lab.
 func environment() []string {
-	path := strings.TrimPrefix(os.Getenv("PATH")+":"+systemPath, ":")
-	return []string{"PATH=" + path, "HOME=" + StateDir, "LANG=C.UTF-8"}
+	return []string{"PATH=" + searchPath(), "HOME=" + StateDir, "LANG=C.UTF-8"}
 }
 
 // command leaves finding the program to env, which searches the lab's PATH and not this process's.

@@ -43,6 +43,9 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 	if len(chosen) == 0 {
 		return nil, fmt.Errorf("none of the chosen workloads is in half %d", options.Half)
 	}
+	if err := requirePrograms(chosen); err != nil {
+		return nil, err
+	}
 	var system unix.Utsname
 	if err := unix.Uname(&system); err != nil {
 		return nil, err

@@ -48,12 +48,29 @@ func (s *site) half() int {
 	return 2
 }
 
-func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
+func (s *site) topology() (*topology.File, error) {
 	text, err := topologies.ReadFile("sites/" + s.name + ".yaml")
 	if err != nil {
 		return nil, err
 	}
-	file, err := topology.Parse("the benchmark's "+s.name+" topology", text)
+	return topology.Parse("the benchmark's "+s.name+" topology", text)
+}
+
+// requirePrograms names all that the workloads' sites would miss.
+func requirePrograms(chosen []workload) error {
+	programs := lab.Programs{}
+	for _, w := range chosen {
+		file, err := w.site.topology()
+		if err != nil {
+			return err
+		}
+		programs.AddFor(file, w.site.options.Firewall)
+	}
+	return programs.Require()
+}
+
+func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
+	file, err := s.topology()
 	if err != nil {
 		return nil, err
 	}

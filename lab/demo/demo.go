@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"shunt/agent/model"
 	"shunt/agent/source/topology"
 	"shunt/lab"
 )
@@ -31,6 +32,11 @@ func Run(ctx context.Context, binary string, out io.Writer) error {
 	defer cancel()
 	file, err := topology.Parse("the demo's topology", topologyText)
 	if err != nil {
+		return err
+	}
+	programs := lab.Programs{}
+	programs.AddFor(file, model.OVSFirewall)
+	if err := programs.Require(); err != nil {
 		return err
 	}
 	l, err := lab.New()
