@@ -78,6 +78,8 @@ func TestInstallations(t *testing.T) {
 		t.Errorf("the package for arm64 holds a binary for %s, or one that is not static", binary.Machine)
 	}
 	check(t, os.RemoveAll(clone))
+	expectManual(t, folder+"/staged here/usr/local/share/doc/shunt")
+	expectManual(t, folder+"/arm64/usr/share/doc/shunt")
 
 	t.Run("make install", func(t *testing.T) {
 		t.Parallel()
