@@ -34,9 +34,12 @@ func (b *Backoff) Next() time.Duration {
 func (b *Backoff) Reset() { b.failures = 0 }
 
 // Wait sleeps for the next delay, and reports false if ctx ended first.
-func (b *Backoff) Wait(ctx context.Context) bool {
+func (b *Backoff) Wait(ctx context.Context) bool { return Sleep(ctx, b.Next()) }
+
+// Sleep waits for delay, and reports false if ctx ended first.
+func Sleep(ctx context.Context, delay time.Duration) bool {
 	select {
-	case <-time.After(b.Next()):
+	case <-time.After(delay):
 		return true
 	case <-ctx.Done():
 		return false

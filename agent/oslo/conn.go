@@ -10,6 +10,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"shunt/agent/backoff"
 )
 
 // ErrDisconnected is returned while there is no connection, and by calls that were under way when it broke.
@@ -95,7 +97,7 @@ const reconnectWindow = 4 * time.Second
 
 // Run keeps the connection up until ctx ends, and then removes this client's own queues.
 func (c *Conn) Run(ctx context.Context) {
-	backoff := Backoff{Min: time.Second, Max: 15 * time.Second}
+	retry := backoff.Backoff{Min: time.Second, Max: 15 * time.Second}
 	// Starting anywhere spreads a cloud's agents over the brokers.
 	next := rand.N(len(c.url.brokers))
 	for {
@@ -108,14 +110,14 @@ func (c *Conn) Run(ctx context.Context) {
 				return
 			}
 			c.log.Warn("no connection to the broker; retrying", "broker", b.address(), "error", err)
-			if uptime > backoff.Max {
-				backoff.Reset()
+			if uptime > retry.Max {
+				retry.Reset()
 			}
-			if uptime > 0 && !sleep(ctx, rand.N(reconnectWindow)) {
+			if uptime > 0 && !backoff.Sleep(ctx, rand.N(reconnectWindow)) {
 				return
 			}
 		}
-		if !backoff.Wait(ctx) {
+		if !retry.Wait(ctx) {
 			return
 		}
 	}

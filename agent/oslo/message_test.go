@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 )
 
 func TestBadEnvelopesAreRefusedWithoutBeingQuoted(t *testing.T) {
@@ -60,14 +59,5 @@ func TestRecentIDsAreBounded(t *testing.T) {
 	}
 	if len(seen.set) != len(seen.order) || !seen.add("first") {
 		t.Errorf("%d ids are kept, want the latest %d", len(seen.set), len(seen.order))
-	}
-}
-
-func TestBackoffGrowsToItsLimit(t *testing.T) {
-	b := Backoff{Min: time.Second, Max: 4 * time.Second}
-	for _, ceiling := range []time.Duration{time.Second, 2 * time.Second, 4 * time.Second, 4 * time.Second} {
-		if got := b.Next(); got < ceiling/2 || got > ceiling {
-			t.Errorf("got %v, want %v to %v", got, ceiling/2, ceiling)
-		}
 	}
 }
