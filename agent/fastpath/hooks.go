@@ -8,6 +8,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -185,7 +186,7 @@ func (s *Switch) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
 }
 
 // notePolicing has a device that OVS is to police cleared of whatever is in its way.
-func (h *hooks) notePolicing(iface ovs.Interface) {
+func (h *hooks) notePolicing(iface vswitch.Interface) {
 	if device := maps.Ifindex(iface.Index); device != 0 && isPoliced(iface) {
 		h.policed[device] = true
 		h.due[device] = true

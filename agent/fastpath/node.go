@@ -11,7 +11,7 @@ import (
 	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -113,7 +113,7 @@ func (s *Switch) showLimits() {
 }
 
 // nodeReason says why the whole node stays on OVS, if it does.
-func nodeReason(system ovs.System) string {
+func nodeReason(system vswitch.System) string {
 	switch {
 	case system.DPDKInitialized:
 		return "OVS uses DPDK"
@@ -126,7 +126,7 @@ func nodeReason(system ovs.System) string {
 	}
 }
 
-func copyingBridges(bridges []ovs.Bridge) map[string]string {
+func copyingBridges(bridges []vswitch.Bridge) map[string]string {
 	copying := map[string]string{}
 	for _, b := range bridges {
 		switch {
@@ -143,12 +143,12 @@ func copyingBridges(bridges []ovs.Bridge) map[string]string {
 	return copying
 }
 
-func isPoliced(iface ovs.Interface) bool {
+func isPoliced(iface vswitch.Interface) bool {
 	return iface.PolicingRate != 0 || iface.PolicingPacketRate != 0
 }
 
 // interfaceReason says what OVS does to an interface's traffic that the fast path would not.
-func interfaceReason(iface ovs.Interface) string {
+func interfaceReason(iface vswitch.Interface) string {
 	switch qos := iface.Port.QoSType; {
 	case isPoliced(iface):
 		return iface.Name + " has a rate limit"
@@ -160,7 +160,7 @@ func interfaceReason(iface ovs.Interface) string {
 	}
 }
 
-func (n *node) probeExits(settings model.SwitchSettings, interfaces []ovs.Interface) {
+func (n *node) probeExits(settings model.SwitchSettings, interfaces []vswitch.Interface) {
 	n.exits, n.devices = map[carrier]exit{}, map[maps.Ifindex]loader.Role{}
 	for _, name := range slices.Sorted(stdmaps.Keys(settings.BridgeMappings)) {
 		nic, err := n.nicOf(settings.BridgeMappings[name], interfaces)
@@ -185,15 +185,15 @@ func (n *node) probeExits(settings model.SwitchSettings, interfaces []ovs.Interf
 }
 
 // nicOf returns the one device by which a bridge reaches the wire. With several, only OVS knows which to use.
-func (n *node) nicOf(bridge string, interfaces []ovs.Interface) (ovs.Interface, error) {
-	var nics []ovs.Interface
+func (n *node) nicOf(bridge string, interfaces []vswitch.Interface) (vswitch.Interface, error) {
+	var nics []vswitch.Interface
 	for _, iface := range interfaces {
 		if iface.Bridge == bridge && iface.Type != "patch" && iface.Type != "internal" {
 			nics = append(nics, iface)
 		}
 	}
 	if len(nics) != 1 {
-		return ovs.Interface{}, fmt.Errorf("bridge %s has %d NICs, not one", bridge, len(nics))
+		return vswitch.Interface{}, fmt.Errorf("bridge %s has %d NICs, not one", bridge, len(nics))
 	}
 	switch nic := nics[0]; {
 	case n.copying[bridge] != "" || interfaceReason(nic) != "":
@@ -208,17 +208,17 @@ func (n *node) nicOf(bridge string, interfaces []ovs.Interface) (ovs.Interface, 
 }
 
 // nicBehind returns the NIC by which an internal port's frames reach the wire as they are.
-func (n *node) nicBehind(internal ovs.Interface, interfaces []ovs.Interface) (ovs.Interface, error) {
+func (n *node) nicBehind(internal vswitch.Interface, interfaces []vswitch.Interface) (vswitch.Interface, error) {
 	if reason := interfaceReason(internal); reason != "" {
-		return ovs.Interface{}, errors.New(reason)
+		return vswitch.Interface{}, errors.New(reason)
 	}
 	if internal.Port.Tag != 0 {
-		return ovs.Interface{}, fmt.Errorf("OVS tags the traffic of %s", internal.Name)
+		return vswitch.Interface{}, fmt.Errorf("OVS tags the traffic of %s", internal.Name)
 	}
 	return n.nicOf(internal.Bridge, interfaces)
 }
 
-func (n *node) probeUplink(settings model.SwitchSettings, interfaces []ovs.Interface) error {
+func (n *node) probeUplink(settings model.SwitchSettings, interfaces []vswitch.Interface) error {
 	tunnels := settings.Tunnels
 	switch {
 	case n.copying[tunnels.Bridge] != "":
@@ -233,7 +233,7 @@ func (n *node) probeUplink(settings model.SwitchSettings, interfaces []ovs.Inter
 		return err
 	}
 	ifindex, mtu := maps.Ifindex(holder.Index), holder.MTU
-	if i := slices.IndexFunc(interfaces, func(i ovs.Interface) bool { return i.Name == holder.Name && i.Type == "internal" }); i >= 0 {
+	if i := slices.IndexFunc(interfaces, func(i vswitch.Interface) bool { return i.Name == holder.Name && i.Type == "internal" }); i >= 0 {
 		iface := interfaces[i]
 		nic, err := n.nicBehind(iface, interfaces)
 		switch {

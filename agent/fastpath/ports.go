@@ -6,7 +6,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/maps"
 )
 
@@ -14,7 +14,7 @@ import (
 type Port struct {
 	*model.Port
 	// Device is the port's interface on the integration bridge.
-	Device ovs.Interface
+	Device vswitch.Interface
 	// Verdict is that of all the port's features.
 	Verdict model.Verdict
 	// Zone is the conntrack zone of the port's firewall, or zero.

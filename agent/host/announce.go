@@ -20,7 +20,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 )
 
 // announcementPauses come before each round. There are several because a port's flows follow its VLAN, and because
@@ -101,7 +101,7 @@ func (n *Node) unwired(device string) bool {
 	return plugged && !onNetwork(iface)
 }
 
-func onNetwork(iface ovs.Interface) bool {
+func onNetwork(iface vswitch.Interface) bool {
 	return iface.Port.Tag != 0 && iface.Port.Tag != model.DeadVLAN
 }
 

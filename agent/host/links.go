@@ -16,7 +16,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/agent/router"
 )
 
@@ -116,9 +116,9 @@ func (p *pass) ensurePlugged(ctx context.Context, device *router.Device) error {
 	if err := p.node.db.Connect(ctx); err != nil {
 		return err
 	}
-	spec := ovs.PortSpec{
+	spec := vswitch.PortSpec{
 		Bridge: p.node.settings.OVS.IntegrationBridge, Name: device.Name, Type: internalPort,
-		ExternalIDs: ovs.VIFExternalIDs(device.Port, device.MAC), Dead: true,
+		ExternalIDs: vswitch.VIFExternalIDs(device.Port, device.MAC), Dead: true,
 	}
 	veth := p.node.settings.UseVeth
 	if veth {
@@ -154,7 +154,7 @@ func (p *pass) fits(link netlink.Link, device *router.Device) bool {
 	return isVeth(link) == veth && slices.Equal(link.Attrs().HardwareAddr, device.MAC[:]) && (veth || !existsOutside(device.Name))
 }
 
-func (p *pass) plugInternal(ctx context.Context, device *router.Device, spec ovs.PortSpec) error {
+func (p *pass) plugInternal(ctx context.Context, device *router.Device, spec vswitch.PortSpec) error {
 	p.node.plugging.RLock()
 	defer p.node.plugging.RUnlock()
 	// A pass that gave up waiting may have left the port. Making it anew each time would never outrun a slow switch.
@@ -178,7 +178,7 @@ func (p *pass) plugInternal(ctx context.Context, device *router.Device, spec ovs
 	return nil
 }
 
-func (p *pass) plugVeth(ctx context.Context, device *router.Device, spec ovs.PortSpec) error {
+func (p *pass) plugVeth(ctx context.Context, device *router.Device, spec vswitch.PortSpec) error {
 	// The other end of such a leftover is in a namespace that has lost its name.
 	if leftover, err := netlink.LinkByName(spec.Name); err == nil && isVeth(leftover) {
 		if err := netlink.LinkDel(leftover); err != nil && !errors.Is(err, unix.ENODEV) {

@@ -19,6 +19,7 @@ import (
 	"shunt/agent/l2/zones"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -88,7 +89,7 @@ type Agent struct {
 	outer []*bridge
 
 	// devices has the integration bridge's interfaces by name.
-	devices      map[string]ovs.Interface
+	devices      map[string]vswitch.Interface
 	ports        map[model.PortID]*port
 	groupUsers   index[model.GroupID, *port]
 	setUsers     index[model.AddressSetID, *port]
@@ -127,7 +128,7 @@ func New(options Options, source Source) *Agent {
 		switchd:      ovs.NewSwitchd(options.Switch.OVS),
 		desired:      newDesiredState(),
 		compiler:     integrationCompiler(options.Switch),
-		devices:      map[string]ovs.Interface{},
+		devices:      map[string]vswitch.Interface{},
 		ports:        map[model.PortID]*port{},
 		networks:     map[networkKey]*network{},
 		segmentOwner: map[model.Segment]*network{},

@@ -12,6 +12,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -124,9 +125,9 @@ func (a *Agent) ensureBridges(ctx context.Context) error {
 	return nil
 }
 
-func (a *Agent) bridgeSpec(b *bridge) ovs.BridgeSpec {
+func (a *Agent) bridgeSpec(b *bridge) vswitch.BridgeSpec {
 	s := a.settings
-	spec := ovs.BridgeSpec{Name: b.name, Datapath: s.OVS.Datapath, Controller: s.Controller, MACTableSize: s.MACTableSize}
+	spec := vswitch.BridgeSpec{Name: b.name, Datapath: s.OVS.Datapath, Controller: s.Controller, MACTableSize: s.MACTableSize}
 	if b == a.integration {
 		spec.IGMP = &s.IGMP
 	}
@@ -144,7 +145,7 @@ func (a *Agent) ensurePatches(txn *ovs.Txn, b *bridge, connected bool) {
 		if !connected {
 			peer = noPeer
 		}
-		txn.EnsurePort(a.db, ovs.PortSpec{Bridge: bridge, Name: name, Type: "patch", Options: map[string]string{"peer": peer}})
+		txn.EnsurePort(a.db, vswitch.PortSpec{Bridge: bridge, Name: name, Type: "patch", Options: map[string]string{"peer": peer}})
 	}
 	ensure(a.integration.name, b.inner.name, b.outer.name)
 	ensure(b.name, b.outer.name, b.inner.name)

@@ -8,6 +8,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -35,7 +36,7 @@ func (a *Agent) absorb(changes ovs.Changes) {
 }
 
 // absorbDevice follows the interfaces of the integration bridge. iface is zero if the interface has gone.
-func (a *Agent) absorbDevice(name string, iface ovs.Interface) {
+func (a *Agent) absorbDevice(name string, iface vswitch.Interface) {
 	if p := a.ports[a.devices[name].PortID()]; p != nil {
 		delete(p.devices, name)
 		a.devicesChanged(p)
@@ -67,7 +68,7 @@ func (a *Agent) absorbDevice(name string, iface ovs.Interface) {
 
 // leadsToBridge reports whether iface is a patch port of ours, or one left from a mapping that has been removed.
 // Such ports are admitted network by network.
-func (a *Agent) leadsToBridge(iface ovs.Interface) bool {
+func (a *Agent) leadsToBridge(iface vswitch.Interface) bool {
 	return iface.Type == "patch" &&
 		(strings.HasPrefix(iface.Name, innerPatchPrefix) || iface.Name == a.settings.Tunnels.IntegrationPatch)
 }
@@ -75,7 +76,7 @@ func (a *Agent) leadsToBridge(iface ovs.Interface) bool {
 // devicesChanged picks the interface that carries a port. There are several when one was left behind, and OVS gives
 // the newest the highest number.
 func (a *Agent) devicesChanged(p *port) {
-	p.device = ovs.Interface{}
+	p.device = vswitch.Interface{}
 	for name := range p.devices {
 		iface := a.devices[name]
 		if iface.OFPort > p.device.OFPort || iface.OFPort == p.device.OFPort && name > p.device.Name {

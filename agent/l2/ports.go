@@ -9,7 +9,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -18,7 +18,7 @@ type port struct {
 	id model.PortID
 	// devices names the interfaces that claim to be the port, and device is the one that is taken for it.
 	devices set[string]
-	device  ovs.Interface
+	device  vswitch.Interface
 
 	// answer is what the source last said. It is nil before the port is answered, and for one that is not bound here.
 	answer          *model.Port

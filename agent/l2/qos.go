@@ -11,6 +11,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -21,7 +22,7 @@ type qosExtension struct {
 	// ports has the wired ports that have any QoS.
 	ports map[*port]*portQoS
 	// meters is what the integration bridge should have, and present what it has. That is nil while it is not known.
-	meters, present map[flows.MeterID]ovs.Meter
+	meters, present map[flows.MeterID]vswitch.Meter
 	// rowsDue and metersDue say that OVSDB and the bridge's meters have to be compared with the plan.
 	rowsDue, metersDue bool
 	rowsErr, metersErr error
@@ -51,7 +52,7 @@ func (q *qosExtension) plan() {
 		return
 	}
 	if q.ports == nil {
-		q.ports, q.meters = map[*port]*portQoS{}, map[flows.MeterID]ovs.Meter{}
+		q.ports, q.meters = map[*port]*portQoS{}, map[flows.MeterID]vswitch.Meter{}
 	}
 	q.rowsDue = true
 	var changed []*port
@@ -89,7 +90,7 @@ func (q *qosExtension) plan() {
 
 // numberMeters gives the ports a meter for each packet rate. All keep their numbers before any gets a new one.
 func (q *qosExtension) numberMeters(ports []*port) {
-	each := func(visit func(*flows.MeterID, ovs.Meter)) {
+	each := func(visit func(*flows.MeterID, vswitch.Meter)) {
 		for _, p := range ports {
 			entry := q.ports[p]
 			visit(&entry.meters.Egress, meterFor(entry.Egress))
@@ -97,7 +98,7 @@ func (q *qosExtension) numberMeters(ports []*port) {
 			q.metersDue = true
 		}
 	}
-	each(func(id *flows.MeterID, meter ovs.Meter) {
+	each(func(id *flows.MeterID, meter vswitch.Meter) {
 		if _, taken := q.meters[*id]; taken || meter.Rate == 0 {
 			*id = 0
 		} else if *id != 0 {
@@ -105,7 +106,7 @@ func (q *qosExtension) numberMeters(ports []*port) {
 		}
 	})
 	free := flows.MeterID(1)
-	each(func(id *flows.MeterID, meter ovs.Meter) {
+	each(func(id *flows.MeterID, meter vswitch.Meter) {
 		if *id != 0 || meter.Rate == 0 {
 			return
 		}
@@ -116,9 +117,9 @@ func (q *qosExtension) numberMeters(ports []*port) {
 	})
 }
 
-func meterFor(limit model.QoSLimit) ovs.Meter {
+func meterFor(limit model.QoSLimit) vswitch.Meter {
 	packets := func(thousands uint32) uint32 { return uint32(min(uint64(thousands)*1000, math.MaxUint32)) }
-	return ovs.Meter{Rate: packets(limit.Kpps), Burst: packets(limit.BurstKpackets)}
+	return vswitch.Meter{Rate: packets(limit.Kpps), Burst: packets(limit.BurstKpackets)}
 }
 
 func (q *qosExtension) compile(p *port, meters flows.Meters) {
@@ -149,20 +150,20 @@ func (q *qosExtension) writeRows(ctx context.Context) error {
 		return nil
 	}
 	var txn ovs.Txn
-	var shaped []ovs.ShapedPort
+	var shaped []vswitch.ShapedPort
 	for _, p := range a.ports {
 		if !p.answered || len(p.devices) == 0 {
 			continue
 		}
-		want := ovs.ShapedPort{Interface: p.device}
+		want := vswitch.ShapedPort{Interface: p.device}
 		if p.answer != nil {
 			want.QoS = p.answer.QoS
 		}
 		shaped = append(shaped, want)
 		txn.RecordMeters(p.device, cmp.Or(q.ports[p], &portQoS{}).meters)
 	}
-	var uplinks []ovs.Interface
-	if slices.ContainsFunc(shaped, func(p ovs.ShapedPort) bool { return p.QoS.MinKbps != 0 }) {
+	var uplinks []vswitch.Interface
+	if slices.ContainsFunc(shaped, func(p vswitch.ShapedPort) bool { return p.QoS.MinKbps != 0 }) {
 		uplinks = q.uplinks()
 	}
 	txn.EnsureBandwidth(a.db, shaped, uplinks)
@@ -170,9 +171,9 @@ func (q *qosExtension) writeRows(ctx context.Context) error {
 }
 
 // uplinks returns the network devices of the physical bridges.
-func (q *qosExtension) uplinks() []ovs.Interface {
+func (q *qosExtension) uplinks() []vswitch.Interface {
 	bridges := slices.Collect(maps.Values(q.agent.settings.BridgeMappings))
-	return slices.DeleteFunc(q.agent.db.Interfaces(), func(iface ovs.Interface) bool {
+	return slices.DeleteFunc(q.agent.db.Interfaces(), func(iface vswitch.Interface) bool {
 		return !iface.IsKernelDevice() || !slices.Contains(bridges, iface.Bridge)
 	})
 }

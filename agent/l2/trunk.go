@@ -12,6 +12,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 )
 
 // A trunk's VM is plugged into a bridge of its own, which os-vif makes and which switches by VLAN tag. The parent port
@@ -26,7 +27,7 @@ const (
 const emptyTrunkLifetime = time.Minute
 
 // isTrunkPatch reports whether an interface is either end of a trunk's parent port or subport.
-func isTrunkPatch(iface ovs.Interface) bool {
+func isTrunkPatch(iface vswitch.Interface) bool {
 	prefix := iface.Name[:min(len(iface.Name), len(parentInner))]
 	return iface.Type == "patch" && slices.Contains([]string{parentInner, parentOuter, subportInner, subportOuter}, prefix)
 }
@@ -46,7 +47,7 @@ func trunkPatchName(prefix string, id model.PortID) string {
 type trunks struct {
 	agent *Agent
 	// interfaces has those of the trunks' bridges, and their patch ports on the integration bridge.
-	interfaces map[string]ovs.Interface
+	interfaces map[string]vswitch.Interface
 	due        bool
 	// emptySince has the bridges that have no VM.
 	emptySince map[string]time.Time
@@ -56,17 +57,17 @@ type trunks struct {
 }
 
 // absorb takes in an interface that has changed. iface is zero if it has gone.
-func (t *trunks) absorb(name string, iface ovs.Interface) {
+func (t *trunks) absorb(name string, iface vswitch.Interface) {
 	_, was := t.interfaces[name]
 	is := t.onTrunkBridge(iface) || iface.Bridge == t.agent.integration.name && isTrunkPatch(iface)
 	if t.interfaces == nil {
-		t.interfaces = map[string]ovs.Interface{}
+		t.interfaces = map[string]vswitch.Interface{}
 	}
 	put(t.interfaces, name, iface, is)
 	t.due = t.due || was || is
 }
 
-func (t *trunks) onTrunkBridge(iface ovs.Interface) bool {
+func (t *trunks) onTrunkBridge(iface vswitch.Interface) bool {
 	programmed := func(b *bridge) bool { return b.name == iface.Bridge }
 	return strings.HasPrefix(iface.Bridge, model.TrunkBridgePrefix) &&
 		!programmed(t.agent.integration) && !slices.ContainsFunc(t.agent.outer, programmed)
@@ -163,8 +164,8 @@ func (t *trunks) write(ctx context.Context) (map[model.TrunkID]model.TrunkState,
 }
 
 // vms returns the VM's interface on each trunk's bridge, or zero. Of several, it is the one with the highest number.
-func (t *trunks) vms() map[string]ovs.Interface {
-	vms := map[string]ovs.Interface{}
+func (t *trunks) vms() map[string]vswitch.Interface {
+	vms := map[string]vswitch.Interface{}
 	for _, iface := range t.interfaces {
 		if !t.onTrunkBridge(iface) {
 			continue
@@ -188,7 +189,7 @@ func (p *trunkPlan) connect(bridge, innerPrefix, outerPrefix string, id model.Po
 		return false
 	}
 	ids := map[string]string{"iface-id": string(id), "attached-mac": mac}
-	for _, spec := range []ovs.PortSpec{
+	for _, spec := range []vswitch.PortSpec{
 		{Bridge: a.integration.name, Name: inner, Options: map[string]string{"peer": outer}, Dead: true},
 		{Bridge: bridge, Name: outer, Options: map[string]string{"peer": inner}},
 	} {
@@ -209,7 +210,7 @@ func (p *trunkPlan) connect(bridge, innerPrefix, outerPrefix string, id model.Po
 	return true
 }
 
-func (p *trunkPlan) connectSubports(vm ovs.Interface, trunk *model.Trunk) model.TrunkState {
+func (p *trunkPlan) connectSubports(vm vswitch.Interface, trunk *model.Trunk) model.TrunkState {
 	a, state := p.agent, model.TrunkActive
 	plugged := []model.PortID{}
 	var vlans set[model.SegmentID]
@@ -241,7 +242,7 @@ func (p *trunkPlan) connectSubports(vm ovs.Interface, trunk *model.Trunk) model.
 }
 
 // describe notes a trunk on the VM's interface, which is what the stock agent cleans up by when the VM goes.
-func (p *trunkPlan) describe(vm ovs.Interface, trunk model.TrunkID, subports []model.PortID) {
+func (p *trunkPlan) describe(vm vswitch.Interface, trunk model.TrunkID, subports []model.PortID) {
 	var noted []model.PortID
 	err := json.Unmarshal([]byte(vm.ExternalIDs["subport_ids"]), &noted)
 	slices.Sort(noted)

@@ -13,6 +13,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -56,9 +57,9 @@ func (s *tunnelState) portName(tunnel model.Tunnel) string {
 	return cmp.Or(s.names[tunnel], tunnelName(tunnel))
 }
 
-func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
+func (a *Agent) tunnelSpec(tunnel model.Tunnel) vswitch.PortSpec {
 	t := a.settings.Tunnels
-	spec := ovs.PortSpec{Bridge: a.tunnel.name, Name: a.tunnels.portName(tunnel), Type: string(tunnel.Type), Options: map[string]string{
+	spec := vswitch.PortSpec{Bridge: a.tunnel.name, Name: a.tunnels.portName(tunnel), Type: string(tunnel.Type), Options: map[string]string{
 		"local_ip": t.LocalIP.String(), "remote_ip": tunnel.Peer.String(),
 		"in_key": "flow", "out_key": "flow", "df_default": strconv.FormatBool(t.DontFragment),
 	}}
@@ -83,7 +84,7 @@ func (a *Agent) tunnelSpec(tunnel model.Tunnel) ovs.PortSpec {
 }
 
 // absorbTunnel follows the tunnel ports. iface is zero if the interface has gone.
-func (a *Agent) absorbTunnel(name string, iface ovs.Interface) {
+func (a *Agent) absorbTunnel(name string, iface vswitch.Interface) {
 	if tunnel, known := a.tunnels.devices[name]; known {
 		delete(a.tunnels.devices, name)
 		delete(a.tunnels.names, tunnel)

@@ -4,7 +4,7 @@ import (
 	"errors"
 
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 )
 
 var errNoVLAN = errors.New("all 4094 local VLANs are in use; move a network's ports to another node")
@@ -24,7 +24,7 @@ type vlanPool struct {
 
 // recover reads the VLANs that are recorded on ports. One that two networks claim is given to neither, because the
 // flows that name it may be those of either.
-func (p *vlanPool) recover(devices map[string]ovs.Interface) {
+func (p *vlanPool) recover(devices map[string]vswitch.Interface) {
 	var claims index[model.LocalVLAN, networkKey]
 	for _, iface := range devices {
 		key, ok := recordedNetwork(iface.Port.OtherConfig)

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"shunt/agent/model"
-	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
 
@@ -15,9 +15,9 @@ func vxlanKey(vni model.SegmentID) networkKey {
 	return networkKey{model.NetworkID(fmt.Sprint("net", vni)), model.Segment{Type: model.NetworkVXLAN, ID: vni}}
 }
 
-func taggedDevice(key networkKey, tag model.LocalVLAN) ovs.Interface {
+func taggedDevice(key networkKey, tag model.LocalVLAN) vswitch.Interface {
 	n := network{id: key.id, Network: flows.Network{VLAN: tag, Segment: key.segment}}
-	return ovs.Interface{Port: ovs.Port{Tag: tag, OtherConfig: n.portConfig()}}
+	return vswitch.Interface{Port: vswitch.Port{Tag: tag, OtherConfig: n.portConfig()}}
 }
 
 func wantVLAN(t *testing.T, pool *vlanPool, key networkKey, want model.LocalVLAN, wantRecovered bool) {
@@ -52,7 +52,7 @@ func TestVLANsRunOut(t *testing.T) {
 
 func TestVLANRecovery(t *testing.T) {
 	var pool vlanPool
-	pool.recover(map[string]ovs.Interface{
+	pool.recover(map[string]vswitch.Interface{
 		"kept":       taggedDevice(vxlanKey(1), 1),
 		"kept too":   taggedDevice(vxlanKey(1), 1),
 		"disputed":   taggedDevice(vxlanKey(2), 2),

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs/vswitch"
 )
 
 const (
@@ -64,12 +65,12 @@ func (c *Changes) touch(name string) {
 
 // attach notes whether a row, which was old or is new, connects its Neutron port to something else than before.
 func (c *Changes) attach(old, row *interfaceRow) {
-	id := row.ExternalIDs[portIDKey]
+	id := row.ExternalIDs[vswitch.PortIDKey]
 	if id == "" {
 		return
 	}
 	// An internal port's device is made anew by a restart of ovs-vswitchd, which plugs nothing.
-	if old == nil || old.ExternalIDs[portIDKey] != id || row.Type != "internal" && row.reopens(old) {
+	if old == nil || old.ExternalIDs[vswitch.PortIDKey] != id || row.Type != "internal" && row.reopens(old) {
 		c.Attached = append(c.Attached, model.PortID(id))
 	}
 }
@@ -292,7 +293,7 @@ func (db *DB) Apply(ctx context.Context, txn *Txn) error {
 }
 
 // AddPort adds a port, after deleting any of the same name, and returns once its device exists.
-func (db *DB) AddPort(ctx context.Context, spec PortSpec) error {
+func (db *DB) AddPort(ctx context.Context, spec vswitch.PortSpec) error {
 	if err := db.DeletePort(ctx, spec.Name); err != nil {
 		return err
 	}

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs/vswitch"
 )
 
 // The kinds of QoS and Queue rows, as the stock agent spells them in external_ids.
@@ -23,12 +24,6 @@ const (
 	dpdkPolicer = "egress-policer"
 )
 
-// ShapedPort is a Neutron port's interface, and the limits that it should have.
-type ShapedPort struct {
-	Interface
-	QoS model.QoS
-}
-
 // qosSpec is a QoS row that should exist, and the interfaces whose ports should have it.
 type qosSpec struct {
 	// existing is the row that is to become this one, if there is any.
@@ -36,13 +31,13 @@ type qosSpec struct {
 	qosType                  string
 	externalIDs, otherConfig dict
 	queues                   map[uint32]queueRow
-	users                    []Interface
+	users                    []vswitch.Interface
 }
 
 // EnsureBandwidth makes the bandwidth limits and minimum bandwidths of the whole switch those of ports, given what db
 // has now. Minimum bandwidths are queues on the uplinks. Rows that are right stay, whichever agent made them, and rows
 // that are no agent's, such as Nova's linux-noop one, are never altered or deleted.
-func (t *Txn) EnsureBandwidth(db *DB, ports []ShapedPort, uplinks []Interface) {
+func (t *Txn) EnsureBandwidth(db *DB, ports []vswitch.ShapedPort, uplinks []vswitch.Interface) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
 	s := shaping{txn: t, replica: db.replica, kept: map[uuid]bool{}}
@@ -76,7 +71,7 @@ type shaping struct {
 }
 
 // police limits what a port sends, which is what the switch receives.
-func (s shaping) police(iface Interface, limit model.QoSLimit) {
+func (s shaping) police(iface vswitch.Interface, limit model.QoSLimit) {
 	rate, burst := int64(limit.Kbps), int64(0)
 	if rate != 0 {
 		// TCP needs a burst of about this size to reach the rate.
@@ -89,9 +84,9 @@ func (s shaping) police(iface Interface, limit model.QoSLimit) {
 	}
 }
 
-func (s shaping) ingressLimit(p ShapedPort) qosSpec {
+func (s shaping) ingressLimit(p vswitch.ShapedPort) qosSpec {
 	limit := p.QoS.Ingress
-	spec := qosSpec{externalIDs: dict{"id": p.Name}, users: []Interface{p.Interface}}
+	spec := qosSpec{externalIDs: dict{"id": p.Name}, users: []vswitch.Interface{p.Interface}}
 	if p.Type == "dpdkvhostuser" || p.Type == "dpdkvhostuserclient" {
 		octets := func(kbits uint32) string { return fmt.Sprint(uint64(kbits) * 1000 / 8) }
 		spec.qosType, spec.otherConfig = dpdkPolicer, dict{"cir": octets(limit.Kbps), "cbs": octets(limit.BurstKbits)}
@@ -111,7 +106,7 @@ func (s shaping) ingressLimit(p ShapedPort) qosSpec {
 
 // minimumBandwidths describes the row that all uplinks share. One that exists keeps its id, which the stock agent picks
 // at random, and its max-rate, which an operator may have set to the links' real speed.
-func (s shaping) minimumBandwidths(queues map[uint32]queueRow, uplinks []Interface) qosSpec {
+func (s shaping) minimumBandwidths(queues map[uint32]queueRow, uplinks []vswitch.Interface) qosSpec {
 	spec := qosSpec{
 		qosType: "linux-htb", queues: queues, users: uplinks,
 		externalIDs: dict{"id": "shunt", "_type": minimumBandwidth}, otherConfig: dict{"max-rate": unlimited},
@@ -129,8 +124,8 @@ func (s shaping) minimumBandwidths(queues map[uint32]queueRow, uplinks []Interfa
 	return spec
 }
 
-func (s shaping) qosOf(iface Interface) uuid {
-	if port := s.ports[iface.Port.id]; port != nil {
+func (s shaping) qosOf(iface vswitch.Interface) uuid {
+	if port := s.ports[uuid(iface.Port.Row)]; port != nil {
 		return port.QoS.value()
 	}
 	return ""
@@ -166,9 +161,9 @@ func (s shaping) ensure(spec qosSpec) {
 		s.txn.update("QoS", where("_uuid", spec.existing), values)
 	}
 	for _, iface := range spec.users {
-		if s.kept[iface.Port.id] = true; spec.existing == "" || s.qosOf(iface) != spec.existing {
+		if s.kept[uuid(iface.Port.Row)] = true; spec.existing == "" || s.qosOf(iface) != spec.existing {
 			s.txn.alters(iface, "qos="+spec.qosType+describeKeys("other_config", spec.otherConfig))
-			s.txn.update("Port", where("_uuid", iface.Port.id), link)
+			s.txn.update("Port", where("_uuid", uuid(iface.Port.Row)), link)
 		}
 	}
 }
@@ -216,6 +211,6 @@ func (t *Txn) notes(place string, action model.Action, kind, text string) {
 	t.intend(func(s *rehearsal, _ *replica) { s.note(place, action, kind, text) })
 }
 
-func (t *Txn) alters(iface Interface, text string) {
+func (t *Txn) alters(iface vswitch.Interface, text string) {
 	t.notes(iface.Bridge, model.Alter, "port", iface.Name+" "+text)
 }

@@ -7,19 +7,14 @@ import (
 	"strconv"
 	"strings"
 
+	"shunt/agent/ovs/vswitch"
 	"shunt/flows"
 )
-
-// Meter drops the packets that exceed a rate.
-type Meter struct {
-	// Rate is in packets a second. Burst is in packets; zero leaves it to Open vSwitch.
-	Rate, Burst uint32
-}
 
 var packetMeter = regexp.MustCompile(`^pktps (?:burst )?(?:stats )?bands= type=drop rate=(\d+)(?: burst_size=(\d+))?$`)
 
 // Meters returns a bridge's meters. One of any other kind than Meter has the zero value.
-func (s *Switchd) Meters(ctx context.Context, bridge string) (map[flows.MeterID]Meter, error) {
+func (s *Switchd) Meters(ctx context.Context, bridge string) (map[flows.MeterID]vswitch.Meter, error) {
 	dump, err := s.ofctl(ctx, nil, "dump-meters", s.socket(bridge))
 	if err != nil {
 		return nil, fmt.Errorf("read the meters of %s: %w", bridge, err)
@@ -27,8 +22,8 @@ func (s *Switchd) Meters(ctx context.Context, bridge string) (map[flows.MeterID]
 	return parseMeters(dump), nil
 }
 
-func parseMeters(dump string) map[flows.MeterID]Meter {
-	meters := map[flows.MeterID]Meter{}
+func parseMeters(dump string) map[flows.MeterID]vswitch.Meter {
+	meters := map[flows.MeterID]vswitch.Meter{}
 	for _, text := range strings.Split(dump, "meter=")[1:] {
 		text, _, _ = strings.Cut(text, "OFPST_") // A long dump comes in several replies, each with a heading.
 		number, config, _ := strings.Cut(strings.Join(strings.Fields(text), " "), " ")
@@ -36,12 +31,12 @@ func parseMeters(dump string) map[flows.MeterID]Meter {
 		if err != nil {
 			continue // The switch's own meters have names.
 		}
-		var meter Meter
+		var meter vswitch.Meter
 		if match := packetMeter.FindStringSubmatch(config); match != nil {
 			// The pattern admits only digits, and OVS prints no number that is too large for its field.
 			rate, _ := strconv.ParseUint(match[1], 10, 32)
 			burst, _ := strconv.ParseUint("0"+match[2], 10, 32)
-			meter = Meter{uint32(rate), uint32(burst)}
+			meter = vswitch.Meter{Rate: uint32(rate), Burst: uint32(burst)}
 		}
 		meters[flows.MeterID(id)] = meter
 	}
@@ -49,7 +44,7 @@ func parseMeters(dump string) map[flows.MeterID]Meter {
 }
 
 // SetMeter adds a meter, or alters one that exists without disturbing the flows that use it.
-func (s *Switchd) SetMeter(ctx context.Context, bridge string, id flows.MeterID, meter Meter, exists bool) error {
+func (s *Switchd) SetMeter(ctx context.Context, bridge string, id flows.MeterID, meter vswitch.Meter, exists bool) error {
 	command, config := "add-meter", fmt.Sprintf("meter=%d,pktps,band=type=drop,rate=%d", id, meter.Rate)
 	if exists {
 		command = "mod-meter"
@@ -71,29 +66,12 @@ func (s *Switchd) DeleteMeter(ctx context.Context, bridge string, id flows.Meter
 	return nil
 }
 
-// meterKeys returns the keys of the port's other_config under which the stock agent records an interface's meters.
-func (i Interface) meterKeys() (egress, ingress string) {
-	return string(i.PortID()) + "_egress", string(i.PortID()) + "_ingress"
-}
-
-// RecordedMeters returns the meters that an agent has noted on an interface's port.
-func (i Interface) RecordedMeters() flows.Meters {
-	read := func(key string) flows.MeterID {
-		if id, err := strconv.ParseUint(i.Port.OtherConfig[key], 10, 32); err == nil {
-			return flows.MeterID(id)
-		}
-		return 0
-	}
-	egress, ingress := i.meterKeys()
-	return flows.Meters{Egress: read(egress), Ingress: read(ingress)}
-}
-
 // RecordMeters notes an interface's meters where the next agent will look for them.
-func (t *Txn) RecordMeters(iface Interface, meters flows.Meters) {
+func (t *Txn) RecordMeters(iface vswitch.Interface, meters flows.Meters) {
 	if iface.RecordedMeters() == meters {
 		return
 	}
-	egress, ingress := iface.meterKeys()
+	egress, ingress := iface.MeterKeys()
 	values := dict{}
 	for key, id := range map[string]flows.MeterID{egress: meters.Egress, ingress: meters.Ingress} {
 		if id != 0 {
@@ -101,6 +79,6 @@ func (t *Txn) RecordMeters(iface Interface, meters flows.Meters) {
 		}
 	}
 	t.alters(iface, fmt.Sprintf("egress meter=%d ingress meter=%d", meters.Egress, meters.Ingress))
-	t.mutate("Port", where("_uuid", iface.Port.id),
+	t.mutate("Port", where("_uuid", uuid(iface.Port.Row)),
 		mutation{"other_config", "delete", set[string]{egress, ingress}}, mutation{"other_config", "insert", values})
 }

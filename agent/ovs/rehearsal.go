@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs/vswitch"
 )
 
 // rehearsal takes the transactions of a DB that must not write.
@@ -59,7 +60,7 @@ func (s *rehearsal) newID() uuid {
 
 func (t *Txn) intend(i intent) { t.intents = append(t.intents, i) }
 
-func addsBridge(spec BridgeSpec) intent {
+func addsBridge(spec vswitch.BridgeSpec) intent {
 	return func(s *rehearsal, r *replica) {
 		r.bridges[s.newID()] = &bridgeRow{Name: spec.Name, DatapathType: string(spec.Datapath)}
 		s.note(spec.Name, model.Add, "bridge", spec.Name)
@@ -71,7 +72,7 @@ func altersBridge(name, text string) intent {
 }
 
 // addsPort gives the port a number that is free. OVS may pick another.
-func addsPort(spec PortSpec) intent {
+func addsPort(spec vswitch.PortSpec) intent {
 	return func(s *rehearsal, r *replica) {
 		var highest model.OFPort
 		for id := range r.interfaces {
@@ -88,22 +89,22 @@ func addsPort(spec PortSpec) intent {
 				r.parent[port] = id
 			}
 		}
-		s.note(spec.Bridge, model.Add, "port", spec.describe())
+		s.note(spec.Bridge, model.Add, "port", describePort(spec))
 	}
 }
 
 // firstReservedPort is OFPP_MAX.
 const firstReservedPort model.OFPort = 0xff00
 
-func altersPort(spec PortSpec) intent {
+func altersPort(spec vswitch.PortSpec) intent {
 	return func(s *rehearsal, r *replica) {
 		row := r.interfaces[r.interfaceByName[spec.Name]]
 		row.Type, row.Options = spec.Type, spec.Options
-		s.note(spec.Bridge, model.Alter, "port", spec.describe())
+		s.note(spec.Bridge, model.Alter, "port", describePort(spec))
 	}
 }
 
-func removesPort(iface Interface) intent {
+func removesPort(iface vswitch.Interface) intent {
 	return func(s *rehearsal, r *replica) {
 		delete(r.interfaces, r.interfaceByName[iface.Name])
 		delete(r.interfaceByName, iface.Name)
@@ -111,20 +112,20 @@ func removesPort(iface Interface) intent {
 	}
 }
 
-func tagsPort(port Port, vlan model.LocalVLAN, config map[string]string) intent {
+func tagsPort(port vswitch.Port, vlan model.LocalVLAN, config map[string]string) intent {
 	return func(s *rehearsal, r *replica) {
 		text := fmt.Sprintf("%s tag=%d%s", port.Name, vlan, describeKeys("other_config", config))
-		s.note(r.bridges[r.parent[port.id]].Name, model.Alter, "port", text)
+		s.note(r.bridges[r.parent[uuid(port.Row)]].Name, model.Alter, "port", text)
 	}
 }
 
-func configuresPort(iface Interface, config map[string]string) intent {
+func configuresPort(iface vswitch.Interface, config map[string]string) intent {
 	return func(s *rehearsal, _ *replica) {
 		s.note(iface.Bridge, model.Alter, "port", iface.Port.Name+describeKeys("other_config", config))
 	}
 }
 
-func (spec PortSpec) describe() string {
+func describePort(spec vswitch.PortSpec) string {
 	return spec.Name + " type=" + cmp.Or(spec.Type, "system") + describeKeys("options", spec.Options)
 }
 

@@ -6,16 +6,17 @@ import (
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs/vswitch"
 )
 
 // SetTag makes the port of that name an access port of a VLAN. The port may be one that this transaction adds.
 func (t *Txn) SetTag(bridge, name string, vlan model.SegmentID) {
-	t.alters(Interface{Bridge: bridge, Name: name}, fmt.Sprint("tag=", vlan))
+	t.alters(vswitch.Interface{Bridge: bridge, Name: name}, fmt.Sprint("tag=", vlan))
 	t.update("Port", where("name", name), row{"tag": vlan, "vlan_mode": set[string]{}, "trunks": set[int]{}})
 }
 
 // SetExternalIDs sets keys of an interface's external_ids, and leaves the others.
-func (t *Txn) SetExternalIDs(iface Interface, ids map[string]string) {
+func (t *Txn) SetExternalIDs(iface vswitch.Interface, ids map[string]string) {
 	t.alters(iface, describeKeys("external_ids", ids)[1:])
 	t.mutate("Interface", where("name", iface.Name),
 		mutation{"external_ids", "delete", set[string](slices.Sorted(maps.Keys(ids)))}, mutation{"external_ids", "insert", dict(ids)})

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs/vswitch"
 )
 
 // inactivityProbe is the stock agent's probe interval for managers and controllers, in milliseconds.
@@ -27,27 +28,8 @@ type Txn struct {
 // Empty reports whether the transaction changes nothing.
 func (t *Txn) Empty() bool { return len(t.operations) == 0 }
 
-// PortSpec describes a port with one interface.
-type PortSpec struct {
-	Bridge string
-	Name   string
-	// Type is empty for a network device that exists already.
-	Type        string
-	Options     map[string]string
-	ExternalIDs map[string]string
-	// MTU is requested for the interface unless it is zero.
-	MTU int
-	// Dead starts the port in the dead VLAN, where it stays until an L2 agent wires it.
-	Dead bool
-}
-
-// VIFExternalIDs returns the external_ids by which an L2 agent recognises a Neutron port.
-func VIFExternalIDs(id model.PortID, mac model.MAC) map[string]string {
-	return map[string]string{portIDKey: string(id), "iface-status": "active", "attached-mac": mac.String()}
-}
-
 // AddPort adds a port. The transaction fails if the name is taken or the bridge is missing.
-func (t *Txn) AddPort(spec PortSpec) {
+func (t *Txn) AddPort(spec vswitch.PortSpec) {
 	t.intend(addsPort(spec))
 	t.operations = append(t.operations, operation{
 		Op: "wait", Table: "Bridge", Where: where("name", spec.Bridge), Timeout: new(0),
@@ -57,7 +39,7 @@ func (t *Txn) AddPort(spec PortSpec) {
 	t.mutate("Bridge", where("name", spec.Bridge), mutation{"ports", "insert", t.insertPort(spec)})
 }
 
-func (t *Txn) insertPort(spec PortSpec) namedUUID {
+func (t *Txn) insertPort(spec vswitch.PortSpec) namedUUID {
 	iface := row{"name": spec.Name, "type": spec.Type, "options": dict(spec.Options), "external_ids": dict(spec.ExternalIDs)}
 	if spec.MTU != 0 {
 		iface["mtu_request"] = spec.MTU
@@ -70,13 +52,13 @@ func (t *Txn) insertPort(spec PortSpec) namedUUID {
 }
 
 // DeletePort removes the port that holds iface.
-func (t *Txn) DeletePort(iface Interface) {
+func (t *Txn) DeletePort(iface vswitch.Interface) {
 	t.intend(removesPort(iface))
-	t.mutate("Bridge", where("name", iface.Bridge), mutation{"ports", "delete", iface.Port.id})
+	t.mutate("Bridge", where("name", iface.Bridge), mutation{"ports", "delete", uuid(iface.Port.Row)})
 }
 
 // EnsurePort makes the port of spec exist on its bridge with its type and options, given what db has now.
-func (t *Txn) EnsurePort(db *DB, spec PortSpec) {
+func (t *Txn) EnsurePort(db *DB, spec vswitch.PortSpec) {
 	iface, exists := db.Interface(spec.Name)
 	switch {
 	case !exists:
@@ -99,23 +81,23 @@ func (t *Txn) SetMTU(name string, mtu int) {
 var deadVLAN = row{"tag": model.DeadVLAN, "vlan_mode": "trunk", "trunks": model.DeadVLAN}
 
 // SetDead puts a port in the dead VLAN.
-func (t *Txn) SetDead(port Port) {
+func (t *Txn) SetDead(port vswitch.Port) {
 	t.intend(tagsPort(port, model.DeadVLAN, nil))
-	t.update("Port", where("_uuid", port.id), deadVLAN)
+	t.update("Port", where("_uuid", uuid(port.Row)), deadVLAN)
 }
 
 // SetVLAN makes a port an access port. In its other_config, keys of config are set, or removed if they are empty.
-func (t *Txn) SetVLAN(port Port, vlan model.LocalVLAN, config map[string]string) {
+func (t *Txn) SetVLAN(port vswitch.Port, vlan model.LocalVLAN, config map[string]string) {
 	t.intend(tagsPort(port, vlan, config))
-	t.update("Port", where("_uuid", port.id), row{"tag": vlan, "vlan_mode": set[string]{}, "trunks": set[int]{}})
-	t.setConfig("Port", where("_uuid", port.id), config)
+	t.update("Port", where("_uuid", uuid(port.Row)), row{"tag": vlan, "vlan_mode": set[string]{}, "trunks": set[int]{}})
+	t.setConfig("Port", where("_uuid", uuid(port.Row)), config)
 }
 
 // EnsurePortConfig sets keys in the other_config of the port that holds iface.
-func (t *Txn) EnsurePortConfig(iface Interface, config map[string]string) {
+func (t *Txn) EnsurePortConfig(iface vswitch.Interface, config map[string]string) {
 	if missing := unmet(iface.Port.OtherConfig, config); len(missing) > 0 {
 		t.intend(configuresPort(iface, missing))
-		t.setConfig("Port", where("_uuid", iface.Port.id), missing)
+		t.setConfig("Port", where("_uuid", uuid(iface.Port.Row)), missing)
 	}
 }
 
@@ -146,25 +128,13 @@ func (t *Txn) setKeys(table string, rows []condition, column string, config map[
 		mutation{column, "insert", dict(values)})
 }
 
-// BridgeSpec describes a bridge that an agent programs.
-type BridgeSpec struct {
-	Name     string
-	Datapath model.Datapath
-	// Controller is the target of the Controller row that a bridge without one gets.
-	Controller string
-	// MACTableSize is zero to leave a size that is set alone.
-	MACTableSize int
-	// IGMP is nil to leave the bridge's snooping alone.
-	IGMP *model.IGMPSettings
-}
-
 // protocols are the OpenFlow versions of a stock bridge. Bundles need 1.4.
 var protocols = set[string]{"OpenFlow10", "OpenFlow13", "OpenFlow14"}
 
 // macTableSize is the default of the stock agent's bridge_mac_table_size.
 const macTableSize = "50000"
 
-func (spec BridgeSpec) otherConfig(bridge Bridge) map[string]string {
+func bridgeConfig(spec vswitch.BridgeSpec, bridge vswitch.Bridge) map[string]string {
 	config := map[string]string{"mac-table-size": cmp.Or(bridge.OtherConfig["mac-table-size"], macTableSize)}
 	if spec.MACTableSize != 0 {
 		config["mac-table-size"] = strconv.Itoa(spec.MACTableSize)
@@ -177,11 +147,11 @@ func (spec BridgeSpec) otherConfig(bridge Bridge) map[string]string {
 
 // EnsureBridge makes a bridge exist in secure mode, given what db has now. A Controller row that is there stays,
 // because ovs-vswitchd flushes every flow when the first is added or the last removed.
-func (t *Txn) EnsureBridge(db *DB, spec BridgeSpec) {
+func (t *Txn) EnsureBridge(db *DB, spec vswitch.BridgeSpec) {
 	bridge, exists := db.Bridge(spec.Name)
 	if !exists {
 		t.intend(addsBridge(spec))
-		local := t.insertPort(PortSpec{Name: spec.Name, Type: "internal"})
+		local := t.insertPort(vswitch.PortSpec{Name: spec.Name, Type: "internal"})
 		t.mutate(database, everyRow, mutation{"bridges", "insert", t.insert("Bridge", row{"name": spec.Name, "ports": local})})
 	}
 	named := where("name", spec.Name)
@@ -197,7 +167,7 @@ func (t *Txn) EnsureBridge(db *DB, spec BridgeSpec) {
 		t.intend(altersBridge(spec.Name, "mcast_snooping_enable="+strconv.FormatBool(spec.IGMP.Snooping)))
 		t.update("Bridge", named, row{"mcast_snooping_enable": spec.IGMP.Snooping})
 	}
-	if missing := unmet(bridge.OtherConfig, spec.otherConfig(bridge)); len(missing) > 0 {
+	if missing := unmet(bridge.OtherConfig, bridgeConfig(spec, bridge)); len(missing) > 0 {
 		t.intend(altersBridge(spec.Name, strings.TrimSpace(describeKeys("other_config", missing))))
 		t.setConfig("Bridge", named, missing)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 	"shunt/lab"
 )
 
@@ -24,9 +25,9 @@ func TestPortsAreAddedAndDeleted(t *testing.T) {
 	n := newNode(t)
 	db := n.openDB()
 	const id = model.PortID(`odd "id", with=signs`)
-	spec := ovs.PortSpec{
+	spec := vswitch.PortSpec{
 		Bridge: lab.ExternalBridge, Name: "qr-1", Type: "internal", MTU: 1400, Dead: true,
-		ExternalIDs: ovs.VIFExternalIDs(id, model.MAC{0xfa, 5: 1}),
+		ExternalIDs: vswitch.VIFExternalIDs(id, model.MAC{0xfa, 5: 1}),
 	}
 	for range 2 {
 		n.must(db.AddPort(n.ctx, spec))
@@ -45,7 +46,7 @@ func TestPortsAreAddedAndDeleted(t *testing.T) {
 		}
 	}
 
-	for cause, spec := range map[string]ovs.PortSpec{
+	for cause, spec := range map[string]vswitch.PortSpec{
 		"bridge br-typo does not exist":        {Bridge: "br-typo", Name: "qr-2", Type: "internal"},
 		"could not open network device absent": {Bridge: lab.ExternalBridge, Name: "absent"},
 	} {

@@ -14,6 +14,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/ovs/vswitch"
 )
 
 // address is an address in a zone, or the whole zone if addr is the zero value.
@@ -70,7 +71,7 @@ func NewFlusher(table ovs.Conntrack) *Flusher {
 
 // Restore reads what the last agent recorded on the bridge. wired lists the ports that some agent has wired. One that
 // is in no record was wired by an agent that keeps none, so the connections of its addresses are its own.
-func (f *Flusher) Restore(bridge ovs.Bridge, wired []model.PortID) {
+func (f *Flusher) Restore(bridge vswitch.Bridge, wired []model.PortID) {
 	if f == nil {
 		return
 	}
@@ -173,7 +174,7 @@ func (f *Flusher) flush(ctx context.Context, pending map[address]bool) (first er
 func compare(a, b address) int { return cmp.Or(cmp.Compare(a.zone, b.zone), a.addr.Compare(b.addr)) }
 
 // Record adds to txn the records that the bridge lacks. An address keeps its earlier holder there until it is flushed.
-func (f *Flusher) Record(txn *ovs.Txn, bridge ovs.Bridge) {
+func (f *Flusher) Record(txn *ovs.Txn, bridge vswitch.Bridge) {
 	if f == nil {
 		return
 	}

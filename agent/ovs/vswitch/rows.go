@@ -1,0 +1,69 @@
+// Package vswitch describes the rows of Open vSwitch's database as plain values: those that exist, and those that
+// should.
+package vswitch
+
+import "shunt/agent/model"
+
+// Interface is an interface together with its port. The maps are shared and must not be changed.
+type Interface struct {
+	Name   string
+	Bridge string
+	// Type is empty for an ordinary network device, or else "internal", "patch", "vxlan" and so on.
+	Type        string
+	Options     map[string]string
+	ExternalIDs map[string]string
+	// OFPort is zero until ovs-vswitchd has opened the device. If it cannot, Error says why.
+	OFPort model.OFPort
+	Error  string
+	// Index is the kernel's ifindex, or zero.
+	Index int
+	MTU   int
+	// PolicingRate and PolicingPacketRate limit what the interface receives, in kbit/s and kpps. Zero is no limit.
+	PolicingRate, PolicingPacketRate int64
+	Port                             Port
+}
+
+// PortIDKey is the key of an interface's external_ids that names its Neutron port.
+const PortIDKey = "iface-id"
+
+// PortID returns the Neutron port that is plugged into the interface, if any.
+func (i Interface) PortID() model.PortID { return model.PortID(i.ExternalIDs[PortIDKey]) }
+
+// IsKernelDevice reports whether the interface is an ordinary network device, and not one that OVS makes.
+func (i Interface) IsKernelDevice() bool { return i.Type == "" || i.Type == "system" }
+
+// Port is the part of an Interface that a bond's members share.
+type Port struct {
+	Name string
+	// Tag is zero if the port has none.
+	Tag model.LocalVLAN
+	// Access says that neither vlan_mode nor trunks is set, so that Tag alone decides the port's VLAN.
+	Access      bool
+	OtherConfig map[string]string
+	// QoSType is the type of the port's QoS row, such as "linux-htb", or empty.
+	QoSType string
+	// Row is the UUID of the port's row.
+	Row string
+}
+
+// Bridge is a bridge's configuration.
+type Bridge struct {
+	Name     string
+	Datapath model.Datapath
+	// Secure says that the bridge forwards nothing while it has no flows.
+	Secure      bool
+	Protocols   []string
+	Controllers []string
+	OtherConfig map[string]string
+	ExternalIDs map[string]string
+	Snooping    bool
+	// These say whether the bridge copies or samples its traffic.
+	Mirrors, SFlow, IPFIX, NetFlow bool
+}
+
+// System is what holds for the whole switch.
+type System struct {
+	OtherConfig     map[string]string
+	DPDKInitialized bool
+	Capabilities    model.Capabilities
+}
