@@ -14,6 +14,7 @@ type MapFill struct {
 
 var (
 	ovsConnected     = gaugeReading("shunt_ovs_connected", "1 while the agent is connected to that daemon of Open vSwitch.", "daemon")
+	limitedZones     = gaugeReading("shunt_conntrack_limited_zones", "Zones that are limited because the connection table is nearly full.")
 	portsByState     = gaugeReading("shunt_ports", "Plugged ports, by their state in `shunt status`.", "state")
 	acceleratedPorts = gaugeReading("shunt_accelerated_ports", "Ports that the fast path serves.")
 
@@ -43,7 +44,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 
 	readStatus := patiently(status)
 	m.registry.MustRegister(&reader{[]reading{
-		sourceConnected, inSync, ovsConnected, portsByState, acceleratedPorts,
+		sourceConnected, inSync, ovsConnected, limitedZones, portsByState, acceleratedPorts,
 		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
 	}, func(s scrape) {
 		status, ok := readStatus()
@@ -53,6 +54,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 		s.putStatus(status.Status)
 		s.put(ovsConnected, oneIf(status.OVS.OVSDBServer), "ovsdb-server")
 		s.put(ovsConnected, oneIf(status.OVS.VSwitchd), "ovs-vswitchd")
+		s.put(limitedZones, float64(len(status.LimitedZones)))
 		s.putPorts(status.Ports)
 		if fill != nil {
 			s.putFastPath(status.FastPath)

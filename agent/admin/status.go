@@ -14,7 +14,7 @@ type Status struct {
 	Host   string             `json:"host"`
 	Source model.SourceStatus `json:"source"`
 	Sync   Sync               `json:"sync"`
-	// Warnings name options and extensions that are set but have no effect.
+	// Warnings name options and extensions that are set but have no effect, and limits that the agent has imposed.
 	Warnings []string `json:"warnings,omitempty"`
 }
 
@@ -35,6 +35,17 @@ type SwitchStatus struct {
 	OVS      OVSDaemons     `json:"ovs_connected"`
 	Ports    []Port         `json:"ports"`
 	FastPath FastPath       `json:"fastpath"`
+	// LimitedZones is empty unless a connection table is nearly full.
+	LimitedZones []LimitedZone `json:"limited_zones,omitempty"`
+}
+
+// LimitedZone is a conntrack zone that is kept from growing, because it holds more than its share of a table.
+type LimitedZone struct {
+	Zone model.Zone `json:"zone"`
+	// Network is empty for the zone of a single port, under the iptables_hybrid firewall.
+	Network model.NetworkID `json:"network,omitempty"`
+	// Connections is what the zone held when it was last counted.
+	Connections int `json:"connections"`
 }
 
 // OVSDaemons says which daemons of Open vSwitch are connected and answer.

@@ -109,9 +109,8 @@ type Agent struct {
 	hybrid      hybridFirewall
 	revocations revocations
 	fast        *fastpath.Switch
-	// limitedIn is the switchdGone of the ovs-vswitchd that has been given the connection limits.
-	limitedIn <-chan struct{}
-	// flusher is nil unless the firewall's zones are the local VLANs.
+	guards      zones.Guards
+	// flusher is nil without a firewall.
 	flusher *zones.Flusher
 }
 
@@ -137,7 +136,8 @@ func New(options Options, source Source) *Agent {
 	}
 	a.qos.agent, a.trunks.agent = a, a
 	a.declareBridges()
-	if a.settings.Firewall == model.OVSFirewall {
+	a.guards = zones.NewGuards(a.settings, a.db, a.switchd, a.log)
+	if a.settings.Firewall != model.NoFirewall {
 		a.flusher = zones.NewFlusher(a.switchd.Conntrack(a.integration.name, a.settings.OVS.Datapath))
 	}
 	a.fast = a.newFastPath()
@@ -188,9 +188,9 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		a.report(written, first)
 		if first {
 			group.Go(func() error { return a.runSource(ctx, updates) })
+			group.Go(func() error { return a.guards.Run(ctx) })
 		}
 		if written {
-			a.limitConnections(ctx)
 			a.revocations.start(ctx, group, a.switchd)
 			a.commitFastPath(ctx)
 		}

@@ -82,6 +82,7 @@ func (a *Agent) Status() admin.SwitchStatus {
 	if err := a.Health(); err != nil {
 		status.Sync.InSync, status.Sync.Error = false, cmp.Or(status.Sync.Error, err.Error())
 	}
+	a.guards.Status(&status)
 	a.fast.Status(&status)
 	return status
 }

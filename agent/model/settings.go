@@ -67,7 +67,7 @@ type SwitchSettings struct {
 	QoS bool
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int
-	// MaxConnections limits each network's conntrack entries under the openvswitch firewall. Zero is no limit.
+	// MaxConnections limits the conntrack entries of each network's zone at all times. Zero is no limit.
 	MaxConnections int
 	IGMP           IGMPSettings
 }

@@ -16,8 +16,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrHung matches the error of a daemon that is running but has stopped answering.
-var ErrHung = errors.New("does not answer")
+var (
+	// ErrGone matches the error of a daemon that cannot be reached.
+	ErrGone = errors.New("is it running?")
+	// ErrHung matches the error of a daemon that is running but has stopped answering.
+	ErrHung = errors.New("does not answer")
+)
 
 const (
 	probeInterval = time.Second
@@ -55,7 +59,7 @@ func (l *liveness) err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.conn == nil || !l.conn.alive() {
-		return fmt.Errorf("%s is not connected; is it running?", l.daemon)
+		return fmt.Errorf("%s is not connected; %w", l.daemon, ErrGone)
 	}
 	return context.Cause(l.answering)
 }

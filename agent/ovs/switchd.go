@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"shunt/agent/model"
@@ -21,6 +22,7 @@ type Switchd struct {
 	runDir   string
 	timeout  time.Duration
 	liveness *liveness
+	starts   atomic.Uint64
 	// fenced has the names of the bridges for which no stray bundle can be under way.
 	fenced sync.Map
 }
@@ -43,7 +45,7 @@ func (s *Switchd) dial(ctx context.Context) (*rpcConn, error) {
 			return newRPCConn(socket, nil), nil
 		}
 	}
-	return nil, fmt.Errorf("find ovs-vswitchd in %s; is it running? %w", s.runDir, cmp.Or(err, errors.New("no control socket")))
+	return nil, fmt.Errorf("find ovs-vswitchd in %s; %w %w", s.runDir, ErrGone, cmp.Or(err, errors.New("no control socket")))
 }
 
 // Watch returns a channel that is closed when the daemon that runs now exits, or when ctx ends.
@@ -53,6 +55,7 @@ func (s *Switchd) Watch(ctx context.Context) (<-chan struct{}, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.starts.Add(1)
 	s.liveness.watch(conn, "version")
 	go func() {
 		select {
@@ -63,6 +66,9 @@ func (s *Switchd) Watch(ctx context.Context) (<-chan struct{}, error) {
 	}()
 	return conn.done, nil
 }
+
+// Starts counts the daemons that Watch has found.
+func (s *Switchd) Starts() uint64 { return s.starts.Load() }
 
 // Err returns nil while the daemon is being watched and answers. It never blocks.
 func (s *Switchd) Err() error { return s.liveness.err() }
