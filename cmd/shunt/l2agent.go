@@ -37,7 +37,8 @@ func runL2Agent(c *cli.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	source, err := switchSource(p, settings)
+	var agent *l2.Agent
+	source, err := switchSource(p, settings, func() error { return agent.Health() })
 	if err != nil {
 		return err
 	}
@@ -46,7 +47,7 @@ func runL2Agent(c *cli.Context, p *process) error {
 		return err
 	}
 	port := p.openMetricsPort(monitoring.Address)
-	agent := l2.New(l2.Options{
+	agent = l2.New(l2.Options{
 		Switch: settings, FastPath: p.fastPath, StallTimeout: monitoring.StallTimeout,
 		Warnings: append(p.logWarnings(), port.warnings...), Log: p.log,
 	}, source)
@@ -59,7 +60,7 @@ func runL2Agent(c *cli.Context, p *process) error {
 	return group.Wait()
 }
 
-func switchSource(p *process, settings model.SwitchSettings) (l2.Source, error) {
+func switchSource(p *process, settings model.SwitchSettings, health func() error) (l2.Source, error) {
 	if p.topology != "" {
 		return topology.NewSwitchSource(p.topology, settings, p.reloads, p.log)
 	}
@@ -67,6 +68,7 @@ func switchSource(p *process, settings model.SwitchSettings) (l2.Source, error) 
 	if err != nil {
 		return nil, err
 	}
+	server.Health = health
 	if server.ResourceProviders, err = p.config.ResourceProviders(settings); err != nil {
 		return nil, err
 	}

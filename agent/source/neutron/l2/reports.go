@@ -15,7 +15,10 @@ type portReports struct {
 	backlog *rpc.Backlog[model.PortID]
 	// withdrawn has the plugged ports that were reported down when they ceased to belong here.
 	withdrawn map[model.PortID]bool
-	busy      bool
+	// interrupted has the ports that are to be reported down even if they are up again by then, because Nova waits for
+	// a status to change. The value is false if the port is not known to have been reported up.
+	interrupted map[model.PortID]bool
+	busy        bool
 }
 
 // withdraw reports a port down as soon as it has left for another node, which makes the peers forget this one. When it
@@ -27,6 +30,13 @@ func (r *portReports) withdraw(id model.PortID) {
 	}
 }
 
+// replug notes that a port has got a new device.
+func (r *portReports) replug(id model.PortID) {
+	if state := r.states[id]; state != model.PortDown && rpc.CheckIDs(id) == nil {
+		put(&r.interrupted, id, r.interrupted[id] || state == model.PortUp)
+	}
+}
+
 func (r *portReports) note(id model.PortID, state model.PortState) {
 	if rpc.CheckIDs(id) != nil {
 		return
@@ -35,7 +45,11 @@ func (r *portReports) note(id model.PortID, state model.PortState) {
 	delete(r.withdrawn, id)
 	if told && state == model.PortUnplugged {
 		delete(r.states, id)
+		delete(r.interrupted, id)
 		return
+	}
+	if r.states[id] == model.PortUp && (state == model.PortDown || state == model.PortUnplugged) {
+		put(&r.interrupted, id, true)
 	}
 	r.states[id] = state
 	if state != model.PortPlugged {
@@ -81,11 +95,18 @@ func (s *Source) startReport(ctx context.Context) {
 		s.reports.busy = false
 		failed := func(id model.PortID) bool { return err != nil || slices.Contains(refused, id) }
 		for _, id := range ids {
+			down := slices.Contains(report.down, id)
 			if failed(id) {
 				s.reports.backlog.Retry(id, !rpc.Unreachable(err))
+				if down {
+					put(&s.reports.interrupted, id, true)
+				}
 				continue
 			}
 			s.reports.backlog.Succeeded(id)
+			if down && s.reports.states[id] == model.PortUp {
+				s.reports.backlog.Add(id)
+			}
 			if s.reports.states[id] == model.PortUnplugged && !s.reports.backlog.Has(id) {
 				delete(s.reports.states, id)
 			}
@@ -106,10 +127,10 @@ func (s *Source) startReport(ctx context.Context) {
 func (s *Source) planReport(ids []model.PortID) portReport {
 	var report portReport
 	for _, id := range ids {
-		switch s.reports.states[id] {
-		case model.PortDown, model.PortUnplugged:
+		switch state := s.reports.states[id]; {
+		case s.takeInterruption(id), state == model.PortDown, state == model.PortUnplugged:
 			report.down = append(report.down, id)
-		case model.PortUp:
+		case state == model.PortUp:
 			p := s.view.plugged[id]
 			f := s.fdbOf(p)
 			other, taken := report.refresh[f]
@@ -124,6 +145,22 @@ func (s *Source) planReport(ids []model.PortID) portReport {
 		}
 	}
 	return report
+}
+
+// takeInterruption reports whether a port has to be reported down before it is reported up.
+func (s *Source) takeInterruption(id model.PortID) bool {
+	wasUp, interrupted := s.reports.interrupted[id]
+	if !interrupted || s.reports.states[id] == model.PortPlugged && !wasUp {
+		return false
+	}
+	delete(s.reports.interrupted, id)
+	if s.reports.states[id] != model.PortUp {
+		return true
+	}
+	// Of a port that is bound elsewhere, such as one that is migrating here, the report would not change the status,
+	// but peers would drop their entries for it.
+	p := s.view.plugged[id]
+	return p != nil && p.source != nil && p.source.Host == s.node.Host && (wasUp || p.source.Active)
 }
 
 // sendReport returns the ports that the server could not update.

@@ -171,6 +171,9 @@ func (s *Source) takeEvents() {
 				s.initial[id] = true
 			}
 		}
+		for _, id := range event.Replugged {
+			s.reports.replug(id)
+		}
 		for id, state := range event.Ports {
 			switch state {
 			case model.PortPlugged:

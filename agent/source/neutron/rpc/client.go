@@ -22,6 +22,9 @@ type Settings struct {
 	// ReportInterval is the time between heartbeats. With zero, one is sent only on connecting.
 	ReportInterval time.Duration
 	LogHeartbeats  bool
+	// Health may be nil. While it fails no heartbeat is sent, which is the only way to tell the server that the node
+	// should get no more work. It must not block.
+	Health func() error
 	// AvailabilityZone and VhostUserSocketDir are only passed on, in the L3 and the L2 agent's heartbeat.
 	AvailabilityZone, VhostUserSocketDir string
 	// ResourceProviders is passed on in the L2 agent's heartbeat.
@@ -38,6 +41,8 @@ type Client struct {
 	Exchange func(ctx context.Context, r oslo.Request, result any) error
 	Log      *slog.Logger
 	conn     *oslo.Conn
+	// withholding says that Settings.Health has failed. It belongs to the heartbeats' goroutine.
+	withholding bool
 
 	mu       sync.Mutex
 	timeouts map[string]time.Duration

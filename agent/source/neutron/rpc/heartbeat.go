@@ -63,6 +63,10 @@ func (c *Client) beat(ctx context.Context, state func() AgentState, resync func(
 			}
 			continue
 		}
+		if !c.healthy() {
+			due = time.After(retries.Min)
+			continue
+		}
 		var (
 			verdict string
 			err     error
@@ -108,6 +112,22 @@ func (c *Client) beat(ctx context.Context, state func() AgentState, resync func(
 			due = time.After(c.Settings.ReportInterval)
 		}
 	}
+}
+
+// healthy reports whether a heartbeat may be sent, and logs when that changes.
+func (c *Client) healthy() bool {
+	if c.Settings.Health == nil {
+		return true
+	}
+	err := c.Settings.Health()
+	switch {
+	case err != nil && !c.withholding:
+		c.Log.Error("sending no heartbeats, so that neutron-server takes the agent for dead", "error", err)
+	case err == nil && c.withholding:
+		c.Log.Info("sending heartbeats again")
+	}
+	c.withholding = err != nil
+	return err == nil
 }
 
 const minHeartbeatTimeout = 10 * time.Second
