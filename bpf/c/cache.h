@@ -68,21 +68,16 @@ struct {
 	__type(value, struct flow);
 } flows SEC(".maps");
 
-/* Says whether the second word of any address is in use. Most flows are spared those words. */
+/* Says whether any address has more than four bytes. Most flows are spared the rest. */
 INLINE bool key_is_wide(const struct flow_key *key)
 {
-	return key->tuple.ipv6 | WORD(key->input.peer, 1);
+	return key->tuple.ipv6 | WORD(key->input.peer, 0) >> 32 | WORD(key->input.peer, 1);
 }
 
 /* The ports, the protocol and the IP version: the key's last word without its DSCP. */
 INLINE __u64 key_transport(const struct flow_key *key)
 {
 	return PORTS(&key->tuple) | (__u64)key->tuple.protocol << 32 | (__u64)key->tuple.ipv6 << 40;
-}
-
-INLINE __u32 key_mac_tail(const struct flow_key *key)
-{
-	return ((const __u32 *)key->destination_mac)[2];
 }
 
 /* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
@@ -131,17 +126,25 @@ INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
 	return NULL;
 }
 
-/* Copies only the parts that the plan uses, and returns their seal. */
+/*
+ * Copies only the parts that the plan uses, and returns their seal. It clears the others: the verifier cannot tell that
+ * they go unread, and before Linux 6.3 it refuses a program that may read stack which it has not written.
+ */
 INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
 {
 	hash = copy_sealed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
 	if (READ_ONCE(to->rewrites))
 		hash = copy_sealed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
-	if (!READ_ONCE(to->tunnelled))
+	else
+		clear_words(&to->rewrite, WORDS(to->rewrite));
+	if (!READ_ONCE(to->tunnelled)) {
+		clear_words(&to->tunnel, WORDS(to->tunnel));
 		return hash;
+	}
 	hash = copy_sealed(hash, &to->tunnel, &from->tunnel, offsetof(struct tunnel, source) / sizeof(__u64) + 1);
 	if (READ_ONCE(to->tunnel.ipv6))
 		return copy_sealed(hash, &WORD(to->tunnel.source, 1), &WORD(from->tunnel.source, 1), 3);
+	WORD(to->tunnel.source, 1) = WORD(to->tunnel.destination, 1) = 0;
 	return copy_sealed(hash, to->tunnel.destination, from->tunnel.destination, 1);
 }
 

@@ -16,9 +16,18 @@
 #define FOR_WORDS(i, count) UNROLLED for (unsigned int i = 0; i < MAX_WORDS; i++) if (i < (count))
 
 /* A product's best-mixed bits are its highest. The swap brings them down, in one instruction. */
+INLINE __u64 stir(__u64 hash)
+{
+	return __builtin_bswap64(hash * 0x9e3779b97f4a7c15ULL);
+}
+
+/*
+ * One round would not do. A product carries differences only upwards, so flipping a word's top bit would flip one
+ * known bit of the hash under every seed, and the next word could flip it back.
+ */
 INLINE __u64 mix(__u64 hash, __u64 word)
 {
-	return __builtin_bswap64((hash ^ word) * 0x9e3779b97f4a7c15ULL);
+	return stir(stir(hash ^ word));
 }
 
 INLINE __u64 mix_words(__u64 hash, const void *from, const unsigned int count)
@@ -38,6 +47,12 @@ INLINE __u64 copy_sealed(__u64 hash, void *to, const void *from, const unsigned 
 		hash = mix(hash, word);
 	}
 	return hash;
+}
+
+INLINE void clear_words(void *to, const unsigned int count)
+{
+	FOR_WORDS(i, count)
+		WORD(to, i) = 0;
 }
 
 INLINE bool same_word(const void *a, const void *b)

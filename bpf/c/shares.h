@@ -23,13 +23,19 @@ struct {
 	__type(value, struct share);
 } shares SEC(".maps");
 
+/* The last four bytes of the source MAC. */
+INLINE __u32 key_mac_tail(const struct flow_key *key)
+{
+	return ((const __u32 *)key->destination_mac)[2];
+}
+
 /* A sender is a device, or a MAC behind a tunnel or a VLAN. A guest cannot become several by changing its MAC. */
 INLINE __u16 sender_of(const struct node *node, const struct flow_key *key)
 {
 	__u64 hash = mix(node->seed, WORD(&key->input, 0));
 
 	if (!key->input.ifindex || key->input.segment)
-		hash = mix(hash, ((const __u32 *)key->destination_mac)[2]);
+		hash = mix(hash, *(const __u16 *)key->source_mac | (__u64)key_mac_tail(key) << 16);
 	return hash % SHARES;
 }
 

@@ -73,18 +73,49 @@ INLINE bool is_ipv4(const struct frame *frame, const __u32 offset)
 	       ETHERTYPE(eth) == bpf_htons(ETH_P_IP);
 }
 
+/*
+ * Makes room for the outer headers, and leaves the skb as the kernel's VXLAN device would, so that a flow takes the
+ * same queue of the NIC on both paths: it has the inner packet's hash, and has forgotten the queue that it came in by.
+ */
+INLINE bool push_tunnel(struct __sk_buff *skb, bool ipv6, __s32 size)
+{
+	bpf_get_hash_recalc(skb);
+	skb->queue_mapping = 0;
+	return !bpf_skb_adjust_room(skb, size, BPF_ADJ_ROOM_MAC,
+				    BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L4_UDP |
+				    (ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4) |
+				    BPF_F_ADJ_ROOM_ENCAP_L2_ETH | BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN));
+}
+
+/*
+ * Takes the outer headers off. A tap chooses its queue by parsing what skb->protocol names, and on every kernel
+ * bpf_skb_change_proto can set that. It also resizes the outer IP header, which the next step makes up for; that step
+ * cannot fail after it, since the bytes are linear and the skb's own.
+ */
+INLINE bool pull_tunnel(struct __sk_buff *skb, const struct packet *packet)
+{
+	__be16 protocol = ethertype_of(packet->key.tuple.ipv6);
+
+	if (skb->protocol != protocol && bpf_skb_change_proto(skb, protocol, 0))
+		return false;
+	if (bpf_skb_adjust_room(skb, -vxlan_overhead(packet->key.tuple.ipv6), BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_NO_CSUM_RESET))
+		return false;
+	/* The outer UDP header counts as one of the checksums that the NIC has verified, even if it has none. */
+	bpf_csum_level(skb, BPF_CSUM_LEVEL_DEC);
+	return true;
+}
+
 /* Resizing is the only step that can fail, so it comes first and a refused packet is left as it was. */
 INLINE bool resize_skb(struct __sk_buff *skb, const struct plan *plan, const struct packet *packet)
 {
 	__s32 change = front_of(plan, false) - packet->front;
-	__u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO;
 
 	if (!change)
 		return true;
 	if (plan->tunnelled)
-		flags |= (plan->tunnel.ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4) |
-			 BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L2_ETH | BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN);
-	return !bpf_skb_adjust_room(skb, change, BPF_ADJ_ROOM_MAC, flags);
+		return push_tunnel(skb, plan->tunnel.ipv6, change);
+	/* The kernel resizes no frame that has a VLAN tag within it. */
+	return packet->front > vxlan_overhead(false) && pull_tunnel(skb, packet);
 }
 
 /* Only the helper knows whether the field holds a checksum or a seed for the NIC. */
