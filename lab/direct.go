@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 
-	"shunt/loader/offload"
+	"shunt/agent/linux/netdev"
 )
 
 // JoinUplinks cables two nodes' UnderlayNICs straight to each other, and has them receive as a NIC does: finished
@@ -37,7 +37,7 @@ func (l *Lab) JoinUplinks(a, b *Node) error {
 
 // finishFrames leaves nothing to travel beside a veth's frames. GRO gives it its ring.
 func finishFrames(device string) error {
-	return errors.Join(disableOffloads(device), offload.Switch(device, true, "rx-gro"))
+	return errors.Join(disableOffloads(device), netdev.SetFeatures(device, true, "rx-gro"))
 }
 
 func (l *Lab) passOn(from, to netlink.Link) error {

@@ -1,6 +1,6 @@
 package lab
 
-import "shunt/loader/offload"
+import "shunt/agent/linux/netdev"
 
 // vlanOffloads let a VLAN tag travel beside its frame, where XDP cannot see it.
 var vlanOffloads = []string{"tx-vlan-hw-insert", "rx-vlan-hw-parse", "tx-vlan-stag-hw-insert", "rx-vlan-stag-hw-parse"}
@@ -8,5 +8,5 @@ var vlanOffloads = []string{"tx-vlan-hw-insert", "rx-vlan-hw-parse", "tx-vlan-st
 // disableOffloads makes a device's frames complete and of wire size. The userspace datapath fills in no checksums
 // and splits no segments.
 func disableOffloads(device string) error {
-	return offload.Switch(device, false, append([]string{"tx-checksum-ip-generic", "tx-checksum-sctp", "rx-gro"}, vlanOffloads...)...)
+	return netdev.SetFeatures(device, false, append([]string{"tx-checksum-ip-generic", "tx-checksum-sctp", "rx-gro"}, vlanOffloads...)...)
 }

@@ -9,8 +9,8 @@ import (
 	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink"
 
+	"shunt/agent/linux/netdev"
 	"shunt/bpf"
-	"shunt/loader/offload"
 	"shunt/maps"
 )
 
@@ -65,9 +65,9 @@ func checkNativeUplink(device netlink.Link) error {
 	if kind := device.Type(); kind != "device" && kind != "veth" {
 		return fmt.Errorf("%s is of type %s, not a NIC", name, kind)
 	}
-	active, err := offload.Active(name)
+	active, err := netdev.Features(name)
 	for _, conflict := range nativeConflicts {
-		if slices.Contains(active, conflict.feature) {
+		if active[conflict.feature] {
 			return fmt.Errorf("%s has %s on, %s", name, conflict.feature, conflict.reason)
 		}
 	}

@@ -13,9 +13,9 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/bpf"
-	"shunt/loader/offload"
 	"shunt/maps"
 )
 
@@ -137,7 +137,7 @@ func newUplink(t testing.TB) (uplink, cable netlink.Link) {
 	must(t, err)
 	cable, err = netlink.LinkByIndex(uplink.Attrs().ParentIndex)
 	must(t, err)
-	must(t, offload.Switch(uplink.Attrs().Name, false, vlanStripping...))
+	must(t, netdev.SetFeatures(uplink.Attrs().Name, false, vlanStripping...))
 	return uplink, cable
 }
 
@@ -185,9 +185,9 @@ func TestNativeXDPGoesOnlyOnAFitUplink(t *testing.T) {
 	adjust(asked, uplink, PortRole, false, "")
 	for _, feature := range vlanStripping {
 		adjust(asked, uplink, UplinkRole, true, "")
-		must(t, offload.Switch(device.Attrs().Name, true, feature))
+		must(t, netdev.SetFeatures(device.Attrs().Name, true, feature))
 		adjust(asked, uplink, UplinkRole, false, feature)
-		must(t, offload.Switch(device.Attrs().Name, false, feature))
+		must(t, netdev.SetFeatures(device.Attrs().Name, false, feature))
 	}
 	adjust(asked, uplink, UplinkRole, true, "")
 	must(t, asked.Detach(uplink))

@@ -47,14 +47,14 @@ var mayImport = map[string][]string{
 	"agent/linux":           {"agent/model", ruleset},
 	ruleset:                 {"agent/model"},
 	"maps":                  {"agent/model", "bpf"},
-	"loader":                {"agent/model", "bpf", "maps"},
+	"loader":                {"agent/model", "agent/linux", "bpf", "maps"},
 	"agent/ovs":             {"agent/model", "flows", "agent/linux"},
 	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs", "agent/linux", ruleset}, // Routers plug ports into OVS.
 	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
 	"agent/l2":              reconciler,
 	"agent/l3":              reconciler,
 	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
-	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "loader"},
+	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "agent/linux", "loader"},
 	"test":                  {"agent/model", "agent/admin", "agent/source/topology", "lab"},
 
 	rpc:               {"agent/model", "agent/oslo"},
