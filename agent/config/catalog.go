@@ -105,7 +105,7 @@ var ownOptions = []group{
 		{"pin_path", text, model.DefaultPinPath, supported, ""},
 		{"lease", number, strconv.FormatFloat(model.DefaultLease.Seconds(), 'f', -1, 64), supported, ""},
 		{"max_flows", integer, strconv.Itoa(model.DefaultMaxFlows), supported, ""},
-		{"uplink_xdp", boolean, "true", supported, ""},
+		{"uplink_xdp", boolean, "false", supported, ""},
 	}},
 	{"shunt", l2Only, []definition{{"max_network_connections", integer, "0", supported, ""}}},
 	{"shunt", bothAgents, []definition{

@@ -187,9 +187,9 @@ func TestOptionInTheWrongCaseIsAWarning(t *testing.T) {
 
 func TestFastPath(t *testing.T) {
 	for options, want := range map[string]model.FastPathSettings{
-		"": {PinPath: model.DefaultPinPath, Lease: model.DefaultLease, MaxFlows: model.DefaultMaxFlows, UplinkXDP: true},
-		"enabled = true\npin_path = /bpf/x\nlease = 0.1\nmax_flows = 1024\nuplink_xdp = false": {
-			Enabled: true, PinPath: "/bpf/x", Lease: 100 * time.Millisecond, MaxFlows: 1024,
+		"": {PinPath: model.DefaultPinPath, Lease: model.DefaultLease, MaxFlows: model.DefaultMaxFlows},
+		"enabled = true\npin_path = /bpf/x\nlease = 0.1\nmax_flows = 1024\nuplink_xdp = true": {
+			Enabled: true, PinPath: "/bpf/x", Lease: 100 * time.Millisecond, MaxFlows: 1024, UplinkXDP: true,
 		},
 	} {
 		if got, err := load(t, "[fastpath]\n"+options).FastPath(); got != want || err != nil {

@@ -31,7 +31,7 @@ var (
 		NodeConfig: map[string]string{"node1": "[DEFAULT]\nagent_mode = dvr_snat", "node2": "[DEFAULT]\nagent_mode = dvr"},
 	}}
 	// Only one node has native XDP, so the two directions compare it with TC.
-	direct = &site{name: "direct", direct: true, options: lab.Options{NodeConfig: map[string]string{"node1": "[fastpath]\nuplink_xdp = false"}}}
+	direct = &site{name: "direct", direct: true, options: lab.Options{NodeConfig: map[string]string{"node2": "[fastpath]\nuplink_xdp = true"}}}
 	hybrid = &site{name: "hybrid", options: lab.Options{Firewall: model.HybridFirewall}}
 	// More ports on the hybrid site would lengthen the iptables chains that its own workload passes.
 	hybridTaps = &site{name: "hybrid-taps", options: hybrid.options}
