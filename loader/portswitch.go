@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/model"
@@ -75,10 +76,31 @@ func awaitAgent(ctx context.Context, pinPath string, asked KillSwitch) error {
 
 // PortSwitches returns the ports that were switched on or off one by one.
 func (f *FastPath) PortSwitches() (map[model.PortID]bool, error) {
+	return readPortSwitches(f.collection.Maps[bpf.ShuntMapPortSwitches])
+}
+
+// ReadSwitches returns the pinned kill switch, and the ports that were switched one by one. It needs no agent.
+func ReadSwitches(pinPath string) (KillSwitch, map[model.PortID]bool, error) {
+	whole, err := openPinned(pinPath, bpf.ShuntMapKillSwitch)
+	if err != nil {
+		return KillSwitch{}, nil, err
+	}
+	defer whole.Close()
+	ports, err := openPinned(pinPath, bpf.ShuntMapPortSwitches)
+	if err != nil {
+		return KillSwitch{}, nil, err
+	}
+	defer ports.Close()
+	killSwitch, errWhole := readKillSwitch(whole)
+	switches, errPorts := readPortSwitches(ports)
+	return killSwitch, switches, errors.Join(errWhole, errPorts)
+}
+
+func readPortSwitches(m *ebpf.Map) (map[model.PortID]bool, error) {
 	switches := map[model.PortID]bool{}
 	var key bpf.ShuntPortId
 	var on bool
-	entries := f.collection.Maps[bpf.ShuntMapPortSwitches].Iterate()
+	entries := m.Iterate()
 	for entries.Next(&key, &on) {
 		switches[model.PortID(unix.ByteSliceToString(key.Text[:]))] = on
 	}

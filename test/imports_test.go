@@ -53,7 +53,8 @@ var mayImport = map[string][]string{
 	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
 	"agent/l2":              reconciler,
 	"agent/l3":              reconciler,
-	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
+	"agent/process":         {"agent/model", "agent/admin", "agent/config", "agent/oslo", rpc, "agent/source/topology"},
+	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
 	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "agent/linux", "loader"},
 	"test":                  {"agent/model", "agent/admin", "agent/source/topology", "lab"},
 

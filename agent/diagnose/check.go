@@ -10,6 +10,8 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
+	"shunt/agent/process"
+	"shunt/agent/source/neutron/rpc"
 )
 
 // Checkup is the outcome of "shunt check". Its JSON names are a public interface.
@@ -41,41 +43,36 @@ const (
 	SeverityError Severity = "error"
 )
 
-// Checker adds one agent's findings to a Checkup. None of its methods changes the node.
-type Checker struct {
-	checkup *Checkup
-	agent   admin.Agent
+// errorIf is for what matters only if it is used.
+func errorIf(used bool) Severity {
+	if used {
+		return SeverityError
+	}
+	return SeverityWarning
 }
 
-// Of returns a Checker for an agent.
-func (c *Checkup) Of(agent admin.Agent) Checker { return Checker{c, agent} }
+// A checker adds one agent's findings to a Checkup. None of its methods changes the node.
+type checker struct {
+	checkup *Checkup
+	agent   admin.Agent
+	*process.Settings
+	// server is nil if there is none, or if it does not answer.
+	server *rpc.Client
+	// slowReason says why nothing would be accelerated, if nothing would.
+	slowReason string
+}
 
-func (c Checker) add(severity Severity, subject, text, fix string) {
+func (c *checker) add(severity Severity, subject, text, fix string) {
 	c.checkup.Findings = append(c.checkup.Findings, Finding{c.agent, subject, severity, text, fix})
 }
 
-func (c Checker) pass(subject, text string)      { c.add(SeverityOK, subject, text, "") }
-func (c Checker) warn(subject, text, fix string) { c.add(SeverityWarning, subject, text, fix) }
-func (c Checker) fail(subject, text, fix string) { c.add(SeverityError, subject, text, fix) }
+func (c *checker) pass(subject, text string)      { c.add(SeverityOK, subject, text, "") }
+func (c *checker) warn(subject, text, fix string) { c.add(SeverityWarning, subject, text, fix) }
+func (c *checker) fail(subject, text, fix string) { c.add(SeverityError, subject, text, fix) }
 
-func (c Checker) addChanges(changes []model.Change) {
+func (c *checker) addChanges(changes []model.Change) {
 	if c.checkup.Changes != nil {
 		c.checkup.Changes = append(c.checkup.Changes, changes...)
-	}
-}
-
-// Configuration records how reading the agent's settings went. Each line of err is one refused option.
-func (c Checker) Configuration(host string, warnings []string, err error) {
-	const subject = "configuration"
-	for _, warning := range warnings {
-		c.warn(subject, warning, "remove the option, or keep the stock agent on this node if it is needed")
-	}
-	if err == nil {
-		c.pass(subject, "accepted, for host "+host)
-		return
-	}
-	for line := range strings.SplitSeq(err.Error(), "\n") {
-		c.fail(subject, line, "correct this and check again; the rest of the check needs the configuration")
 	}
 }
 

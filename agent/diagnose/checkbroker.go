@@ -6,14 +6,13 @@ import (
 	"fmt"
 
 	"shunt/agent/oslo"
-	"shunt/agent/source/neutron/rpc"
 )
 
-// Server logs in to every broker and calls neutron-server. If that works it leaves reader open, and returns what
-// closes it. Otherwise it returns nil.
-func (c Checker) Server(ctx context.Context, reader *rpc.Client) (stop func()) {
+// openServer logs in to every broker and calls neutron-server. If that works it leaves the connection open, and
+// returns what closes it. Otherwise it returns nil.
+func (c *checker) openServer(ctx context.Context) (stop func()) {
 	usable := false
-	for _, login := range reader.TryLogins(ctx) {
+	for _, login := range c.server.TryLogins(ctx) {
 		if login.Err == nil {
 			usable = true
 			c.pass("broker", "logged in to "+login.Broker)
@@ -24,7 +23,7 @@ func (c Checker) Server(ctx context.Context, reader *rpc.Client) (stop func()) {
 	if !usable {
 		return nil
 	}
-	stop, err := reader.Open(ctx)
+	stop, err := c.server.Open(ctx)
 	if err != nil {
 		c.fail("server", "neutron-server does not answer: "+err.Error(),
 			"start neutron-server's RPC workers, and give them the same transport_url and control_exchange")

@@ -1,6 +1,7 @@
 package diagnose
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,22 +10,27 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"shunt/agent/model"
+	"shunt/agent/admin"
+	"shunt/agent/process"
 	"shunt/loader"
 )
 
-// Privileges records what this process lacks for the agent and for its fast path. It speaks for an agent that is
+// privileges records what this process lacks for the agent and for its fast path. It speaks for an agent that is
 // started in the same way.
-func (c Checker) Privileges(forAgent, forFastPath error, fastPath model.FastPathSettings) {
+func (c *checker) privileges() {
 	const (
 		subject = "privileges"
 		fix     = "add the capabilities to the unit or the container, and run this check with them too"
 	)
+	forAgent, forFastPath := c.RequireCapabilities(), error(nil)
+	if c.agent == admin.L2 {
+		forFastPath = process.RequireFastPathCapabilities()
+	}
 	if forAgent != nil {
 		c.fail(subject, forAgent.Error(), fix)
 	}
 	if forFastPath != nil {
-		c.add(fastPathSeverity(fastPath), subject, forFastPath.Error(), fix)
+		c.slow(subject, forFastPath.Error(), fix)
 	}
 	if forAgent == nil && forFastPath == nil {
 		c.pass(subject, "no capability is missing")
@@ -32,7 +38,7 @@ func (c Checker) Privileges(forAgent, forFastPath error, fastPath model.FastPath
 }
 
 // writable checks a folder that the agent writes to, and would create.
-func (c Checker) writable(option, folder string) {
+func (c *checker) writable(option, folder string) {
 	if err := mayWrite(folder); err != nil {
 		c.fail("folders", fmt.Sprintf("cannot write to %s: %v", folder, err),
 			"create it for the agent's user, mount it read-write, or change "+option)
@@ -48,7 +54,7 @@ func mayWrite(path string) error {
 }
 
 // program reports whether a program is installed, and records a finding if it is not.
-func (c Checker) program(severity Severity, name, purpose string) bool {
+func (c *checker) program(severity Severity, name, purpose string) bool {
 	_, err := exec.LookPath(name)
 	if err != nil {
 		c.add(severity, "programs", fmt.Sprintf("%s is not in PATH; it %s", name, purpose), "install it, or add its folder to the agent's PATH")
@@ -56,40 +62,44 @@ func (c Checker) program(severity Severity, name, purpose string) bool {
 	return err == nil
 }
 
-// fastPathSeverity is that of an obstacle to acceleration. The agents work without, but not as they were asked to.
-func fastPathSeverity(settings model.FastPathSettings) Severity {
-	if settings.Enabled {
-		return SeverityError
-	}
-	return SeverityWarning
+// slow records why nothing can be accelerated. The agents work without, but not as they were asked to.
+func (c *checker) slow(subject, text, fix string) {
+	c.add(errorIf(c.FastPath.Enabled), subject, text, fix)
+	c.slowReason = cmp.Or(c.slowReason, "see "+subject)
 }
 
-func (c Checker) kernel(settings model.FastPathSettings, datapath model.Datapath) {
-	hook := loader.HookFor(datapath)
-	if err := loader.Probe(settings, hook); err != nil {
-		c.add(fastPathSeverity(settings), "kernel", err.Error(), "grant what is missing or upgrade the kernel; until then all traffic takes OVS")
+func (c *checker) loadPrograms() {
+	hook := loader.HookFor(c.Switch.OVS.Datapath)
+	if err := loader.Probe(c.FastPath, hook); err != nil {
+		c.slow("kernel", err.Error(), "grant what is missing or upgrade the kernel; until then all traffic takes OVS")
 	} else {
 		c.pass("kernel", fmt.Sprintf("the fast path's programs load (%s hook)", hook))
 	}
 }
 
-func (c Checker) pinPath(settings model.FastPathSettings) {
+func (c *checker) pinPath() {
 	const subject = "bpffs"
-	if err := loader.CheckPinPath(settings.PinPath); err != nil {
-		c.add(fastPathSeverity(settings), subject, err.Error(), "in a container, mount the host's /sys/fs/bpf into both agents")
-	} else if err := mayWrite(settings.PinPath); err != nil {
-		c.add(fastPathSeverity(settings), subject, fmt.Sprintf("cannot write to %s: %v", settings.PinPath, err),
-			"create the folder for the agent's user, and mount it read-write")
+	path := c.FastPath.PinPath
+	if err := loader.CheckPinPath(path); err != nil {
+		c.slow(subject, err.Error(), "in a container, mount the host's /sys/fs/bpf into both agents")
+	} else if err := mayWrite(path); err != nil {
+		c.slow(subject, fmt.Sprintf("cannot write to %s: %v", path, err), "create the folder for the agent's user, and mount it read-write")
 	} else {
-		c.pass(subject, settings.PinPath+" is on a BPF file system")
+		c.pass(subject, path+" is on a BPF file system")
 	}
 }
 
-// acceleration sums up what would take the fast path.
-func (c Checker) acceleration(settings model.FastPathSettings, fast, all int, things string, limits []string) {
+// acceleration sums up what would take the fast path. It obeys the kill switch, which outlasts the agents.
+func (c *checker) acceleration(fast, all int, things string, limits []string) {
 	const subject = "fast path"
+	if killSwitch, _, err := loader.ReadSwitches(c.FastPath.PinPath); err == nil && killSwitch.Mode != loader.On {
+		c.warn(subject, killSwitch.Mode.Reason(), "run shunt fastpath on")
+		c.slowReason = cmp.Or(c.slowReason, killSwitch.Mode.Reason())
+	}
 	text := fmt.Sprintf("%d of %d %s would be accelerated", fast, all, things)
-	if !settings.Enabled {
+	if c.slowReason != "" {
+		text = fmt.Sprintf("0 of %d %s would be accelerated: %s", all, things, c.slowReason)
+	} else if !c.FastPath.Enabled {
 		text += ", given --accelerate or [fastpath] enabled = true"
 	}
 	c.pass(subject, text)

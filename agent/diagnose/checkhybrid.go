@@ -8,7 +8,7 @@ import (
 )
 
 // firewallPrograms reports whether the programs that the firewall needs are there.
-func (c Checker) firewallPrograms(firewall model.Firewall) bool {
+func (c *checker) firewallPrograms(firewall model.Firewall) bool {
 	ready := true
 	if firewall == model.HybridFirewall {
 		for _, name := range host.FirewallPrograms() {
@@ -19,7 +19,7 @@ func (c Checker) firewallPrograms(firewall model.Firewall) bool {
 }
 
 // hybridPlugs finds the ports that are plugged for another firewall than the node's.
-func (c Checker) hybridPlugs(db *ovs.DB, firewall model.Firewall, ports []admin.PortPreview) {
+func (c *checker) hybridPlugs(db *ovs.DB, firewall model.Firewall, ports []admin.PortPreview) {
 	var unprotected, leftBehind grouped
 	for _, port := range ports {
 		switch _, bridged := db.Interface(port.ID.SwitchVeth()); {

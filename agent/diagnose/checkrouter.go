@@ -16,14 +16,13 @@ import (
 	neutronl3 "shunt/agent/source/neutron/l3"
 )
 
-// Router checks the node for the L3 agent. preview is nil if the source cannot be asked.
-func (c Checker) Router(ctx context.Context, settings model.RouterSettings, fastPath model.FastPathSettings, runDir string,
-	preview func() (admin.RoutingPreview, error),
-) {
-	if fastPath.Enabled {
-		c.pinPath(fastPath)
+// routerNode checks the node for the L3 agent.
+func (c *checker) routerNode(ctx context.Context, request Request) {
+	settings := c.Router
+	if c.FastPath.Enabled {
+		c.pinPath()
 	}
-	c.writable("[shunt] run_dir", runDir)
+	c.writable("[shunt] run_dir", c.RunDir)
 	c.writable("[DEFAULT] external_pids", settings.Daemons.PIDDir)
 	c.writable("[DEFAULT] ra_confs", settings.Advertisements.ConfigDir)
 	c.writable("[DEFAULT] state_path", settings.Metadata.ConfigDir)
@@ -39,21 +38,35 @@ func (c Checker) Router(ctx context.Context, settings model.RouterSettings, fast
 				"start the L2 agent, or correct [ovs] integration_bridge")
 		}
 	}
-	if preview == nil || !ready {
-		c.skipPreview("routers")
+	if !c.mayDryRun("routers", ready) {
 		return
 	}
-	outcome, err := preview()
+	var reading neutronl3.Reading
+	outcome, err := request.Router(ctx, c.Settings, func(ctx context.Context, present []model.RouterID) (_ []*model.Router, err error) {
+		if c.Topology != nil {
+			reading.Routers = c.Topology.RoutersOn(c.Host)
+		} else {
+			reading, err = neutronl3.Read(ctx, c.server, settings, present)
+		}
+		return reading.Routers, err
+	})
 	if err != nil {
 		c.fail("routers", "cannot work out what the agent would do: "+err.Error(), "remove this cause, and check again")
 		return
 	}
 	c.haPrograms(settings.HA, outcome.Routers)
-	c.routers(outcome.Routers, fastPath)
+	c.routerFeatures(reading.Routers)
+	c.routers(outcome.Routers)
+	for _, r := range reading.Routers {
+		for _, subnet := range reading.Delegated[r.ID] {
+			c.warn("routers", fmt.Sprintf("%s: subnet %s uses IPv6 prefix delegation, and Shunt neither asks for a prefix nor renews one", r.ID, subnet),
+				"keep the stock L3 agent on this node, or replace the subnet with one that has a fixed prefix")
+		}
+	}
 	c.addChanges(outcome.Changes)
 }
 
-func (c Checker) mounts() {
+func (c *checker) mounts() {
 	const subject = "mounts"
 	if err := mayWrite("/proc/sys/net/ipv4/ip_forward"); err != nil {
 		c.fail(subject, "cannot write to /proc/sys/net: "+err.Error(), "mount /proc/sys read-write, as a privileged container has it")
@@ -66,7 +79,7 @@ func (c Checker) mounts() {
 }
 
 // routerPrograms reports whether those that every router needs are there.
-func (c Checker) routerPrograms(settings model.RouterSettings) bool {
+func (c *checker) routerPrograms(settings model.RouterSettings) bool {
 	before := len(c.checkup.Findings)
 	ready := true
 	for _, name := range iptables.Programs(sysctl.Families()) {
@@ -83,7 +96,7 @@ func (c Checker) routerPrograms(settings model.RouterSettings) bool {
 }
 
 // haPrograms takes a missing program for an error only if an HA router is known to need it.
-func (c Checker) haPrograms(settings model.HASettings, routers []admin.Router) {
+func (c *checker) haPrograms(settings model.HASettings, routers []admin.Router) {
 	severity := SeverityWarning
 	if slices.ContainsFunc(routers, func(r admin.Router) bool { return r.HAState != "" }) {
 		severity = SeverityError
@@ -95,7 +108,7 @@ func (c Checker) haPrograms(settings model.HASettings, routers []admin.Router) {
 	}
 }
 
-func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings) {
+func (c *checker) routers(routers []admin.Router) {
 	const subject = "routers"
 	var unread, refused, failed, partial, slow grouped
 	built, fast := 0, 0
@@ -134,5 +147,5 @@ func (c Checker) routers(routers []admin.Router, fastPath model.FastPathSettings
 	for _, line := range partial.lines() {
 		c.warn(subject, line, "correct that part of the router; the rest would be built")
 	}
-	c.acceleration(fastPath, fast, built, "routers", slow.lines())
+	c.acceleration(fast, built, "routers", slow.lines())
 }

@@ -13,15 +13,15 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	neutronl2 "shunt/agent/source/neutron/l2"
 )
 
-// Switch checks the node for the L2 agent. preview is nil if the source cannot be asked.
-func (c Checker) Switch(ctx context.Context, settings model.SwitchSettings, fastPath model.FastPathSettings, runDir string,
-	preview func() (admin.SwitchPreview, error),
-) {
-	c.kernel(fastPath, settings.OVS.Datapath)
-	c.pinPath(fastPath)
-	c.writable("[shunt] run_dir", runDir)
+// switchNode checks the node for the L2 agent.
+func (c *checker) switchNode(ctx context.Context, request Request) {
+	settings := c.Switch
+	c.loadPrograms()
+	c.pinPath()
+	c.writable("[shunt] run_dir", c.RunDir)
 	ready := c.program(SeverityError, "ovs-ofctl", "writes the flows")
 	ready = c.firewallPrograms(settings.Firewall) && ready
 	db := ovs.NewRehearsal(settings.OVS)
@@ -33,16 +33,25 @@ func (c Checker) Switch(ctx context.Context, settings model.SwitchSettings, fast
 	c.datapath(settings.OVS.Datapath)
 	ready = c.bridges(db, settings) && ready
 	underlay := c.underlay(db, settings.Tunnels)
-	if preview == nil || !ready {
-		c.skipPreview("ports")
+	if !c.mayDryRun("ports", ready) {
 		return
 	}
-	outcome, err := preview()
+	var reading neutronl2.Reading
+	outcome, err := request.Switch(ctx, c.Settings, func(ctx context.Context, ids []model.PortID) (_ model.SwitchUpdate, err error) {
+		if c.Topology != nil {
+			reading.SwitchUpdate = c.Topology.SwitchUpdate(settings, ids)
+		} else {
+			reading, err = neutronl2.Read(ctx, c.server, settings, ids)
+		}
+		return reading.SwitchUpdate, err
+	})
 	if err != nil {
 		c.fail("ports", "cannot work out what the agent would do: "+err.Error(), "remove this cause, and check again")
 		return
 	}
-	c.ports(outcome, fastPath)
+	c.switchFeatures(reading.Ports)
+	c.ports(outcome)
+	c.traffic(ctx, db, reading, outcome.Ports)
 	c.hybridPlugs(db, settings.Firewall, outcome.Ports)
 	c.mtus(db, settings, underlay, outcome.Ports)
 	c.addChanges(outcome.Changes)
@@ -51,11 +60,7 @@ func (c Checker) Switch(ctx context.Context, settings model.SwitchSettings, fast
 	}
 }
 
-func (c Checker) skipPreview(subject string) {
-	c.warn(subject, "not checked, and left out of any diff", "mend the errors above, and check again")
-}
-
-func (c Checker) database(ctx context.Context, db *ovs.DB, settings model.OVSSettings) bool {
+func (c *checker) database(ctx context.Context, db *ovs.DB, settings model.OVSSettings) bool {
 	if err := db.Connect(ctx); err != nil {
 		c.fail("ovs", err.Error(), fmt.Sprintf("start Open vSwitch, give the agent access to %s, or correct [ovs] ovsdb_connection", settings.RunDir))
 		return false
@@ -63,7 +68,7 @@ func (c Checker) database(ctx context.Context, db *ovs.DB, settings model.OVSSet
 	return true
 }
 
-func (c Checker) vswitchd(ctx context.Context, settings model.OVSSettings) bool {
+func (c *checker) vswitchd(ctx context.Context, settings model.OVSSettings) bool {
 	version, err := ovs.NewSwitchd(settings).Call(ctx, "version")
 	if err != nil {
 		c.fail("ovs", err.Error(), fmt.Sprintf("start ovs-vswitchd, give the agent access to %s, or correct [shunt] ovs_run_dir", settings.RunDir))
@@ -74,7 +79,7 @@ func (c Checker) vswitchd(ctx context.Context, settings model.OVSSettings) bool 
 	return true
 }
 
-func (c Checker) datapath(datapath model.Datapath) {
+func (c *checker) datapath(datapath model.Datapath) {
 	if datapath != model.KernelDatapath {
 		return
 	}
@@ -87,7 +92,7 @@ func (c Checker) datapath(datapath model.Datapath) {
 }
 
 // bridges reports whether the agent would start with them.
-func (c Checker) bridges(db *ovs.DB, settings model.SwitchSettings) bool {
+func (c *checker) bridges(db *ovs.DB, settings model.SwitchSettings) bool {
 	const subject = "bridges"
 	complete := true
 	names := []string{settings.OVS.IntegrationBridge}
@@ -144,7 +149,7 @@ func (b bottleneck) narrowedBy(db *ovs.DB, bridge string) bottleneck {
 	return b
 }
 
-func (c Checker) underlay(db *ovs.DB, tunnels model.TunnelSettings) bottleneck {
+func (c *checker) underlay(db *ovs.DB, tunnels model.TunnelSettings) bottleneck {
 	if len(tunnels.Types) == 0 {
 		return bottleneck{}
 	}
@@ -169,7 +174,7 @@ var tunnelNames = map[model.NetworkType]string{model.NetworkVXLAN: "VXLAN", mode
 
 // mtus goes by the ports' devices, which Nova gives their network's MTU. Internal ports are left out: OVS does not
 // follow their MTU into a namespace.
-func (c Checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottleneck, ports []admin.PortPreview) {
+func (c *checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottleneck, ports []admin.PortPreview) {
 	ways := map[string]bottleneck{}
 	for physicalNetwork, bridge := range settings.BridgeMappings {
 		ways[physicalNetwork] = bottleneck{}.narrowedBy(db, bridge)
@@ -190,11 +195,11 @@ func (c Checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottle
 	}
 }
 
-func (c Checker) ports(preview admin.SwitchPreview, fastPath model.FastPathSettings) {
+func (c *checker) ports(outcome admin.SwitchPreview) {
 	const subject = "ports"
 	var unbound, failed, deviceless, slow grouped
 	wired, fast := 0, 0
-	for _, port := range preview.Ports {
+	for _, port := range outcome.Ports {
 		switch id := string(port.ID); {
 		case port.State == admin.PortUnbound:
 			unbound.add("unbound: unknown or not bound to this host, so kept in the dead VLAN", id)
@@ -209,7 +214,7 @@ func (c Checker) ports(preview admin.SwitchPreview, fastPath model.FastPathSetti
 			slow.add(port.Reason, id)
 		}
 	}
-	c.pass(subject, fmt.Sprintf("%d of %d plugged ports would be wired", wired, len(preview.Ports)))
+	c.pass(subject, fmt.Sprintf("%d of %d plugged ports would be wired", wired, len(outcome.Ports)))
 	for _, line := range unbound.lines() {
 		c.warn(subject, line, "make [DEFAULT] host equal to the port's binding:host_id or node, or remove a leftover with ovs-vsctl del-port")
 	}
@@ -219,5 +224,5 @@ func (c Checker) ports(preview admin.SwitchPreview, fastPath model.FastPathSetti
 	for _, line := range failed.lines() {
 		c.fail(subject, line, "remove that cause, such as by adding the network to [ovs] bridge_mappings or [agent] tunnel_types, or move the port to another node")
 	}
-	c.acceleration(fastPath, fast, wired, "wired ports", append(preview.Limits, slow.lines()...))
+	c.acceleration(fast, wired, "wired ports", append(outcome.Limits, slow.lines()...))
 }

@@ -7,6 +7,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
+	"shunt/loader"
 	"shunt/maps"
 )
 
@@ -157,6 +158,8 @@ func (s *Switch) evaluate(p Port, w *written) (maps.Attachment, model.Verdict) {
 // nothing.
 func (s *Switch) DryRun() (ports map[model.PortID]admin.Acceleration, limits []string) {
 	w := &written{node: s.probeNode()}
+	// An agent would make the switches anew if it could not read them.
+	w.hooks.killSwitch, w.portSwitches, _ = loader.ReadSwitches(s.config.FastPath.PinPath)
 	ports = map[model.PortID]admin.Acceleration{}
 	for id, p := range s.ports {
 		_, verdict := s.evaluate(p, w)

@@ -12,6 +12,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/config"
 	"shunt/agent/diagnose"
+	"shunt/agent/process"
 )
 
 func bundleCommand() *cli.Command {
@@ -21,7 +22,7 @@ func bundleCommand() *cli.Command {
 		Description: `The archive has no passwords, but it has tenants' addresses. A part that cannot be collected is listed.
 
 Example:
-  shunt bundle --config-file /etc/neutron/neutron.conf --config-file /etc/neutron/l3_agent.ini --output node.tar.gz`,
+  shunt bundle --output node.tar.gz` + exampleFiles[admin.L2],
 		Flags: append(configFlags(), runDirFlag(),
 			&cli.StringFlag{Name: "topology", TakesFile: true, Usage: "include the topology in `FILE`"},
 			&cli.StringFlag{Name: "output", Aliases: []string{"o"}, TakesFile: true,
@@ -64,7 +65,7 @@ func bundleSources(c *cli.Context) (diagnose.BundleSources, error) {
 	sources := diagnose.BundleSources{Version: version(), Topology: c.String("topology")}
 	files := configSources(c)
 	if sources.Topology == "" {
-		files = config.WithDefaults(files, stockProgram[admin.L2])
+		files = config.WithDefaults(files, process.StockProgram[admin.L2])
 	}
 	conf, err := loadSources(c, files)
 	if err == nil {

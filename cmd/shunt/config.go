@@ -22,8 +22,7 @@ func configCommand() *cli.Command {
 		Description: `Give it an agent's flags. It fails for a value of the wrong type; shunt check also finds those that do not fit together.
 
 Examples:
-  shunt config --config-file /etc/neutron/neutron.conf --config-file /etc/neutron/l3_agent.ini
-  shunt config --json --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini | jq .ovs.bridge_mappings`,
+  shunt config` + exampleFiles[admin.L3] + "\n  shunt config --json" + exampleFiles[admin.L2] + " | jq .ovs.bridge_mappings",
 		Flags: append([]cli.Flag{
 			&cli.StringFlag{Name: "agent", Usage: "take the default files and values of `AGENT`, l2-agent or l3-agent; " +
 				"by default l3-agent if a configuration file is named after it"},
@@ -39,23 +38,18 @@ func runConfig(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	var p process
-	if err := p.loadConfig(c, stockProgram[agent]); err != nil {
-		return err
+	in, err := agentInputs(c, agent)
+	if err == nil && agent == admin.L2 {
+		_, err = in.FollowTopology()
 	}
-	if agent == admin.L2 && p.topology != "" {
-		if p.host, err = p.config.Host(); err != nil {
-			return err
-		}
-		if err := p.followTopology(); err != nil {
-			return err
-		}
-	}
-	values, err := p.config.Values()
 	if err != nil {
 		return err
 	}
-	for _, warning := range p.config.Warnings() {
+	values, err := in.Config.Values()
+	if err != nil {
+		return err
+	}
+	for _, warning := range in.Config.Warnings() {
 		fmt.Fprintln(c.App.ErrWriter, "Warning:", warning)
 	}
 	if c.Bool("json") {

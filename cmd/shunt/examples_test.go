@@ -1,6 +1,7 @@
 package main
 
 import (
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -31,4 +32,31 @@ func TestEveryCommandHasAnExampleOfItsOwnFlags(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestExamplesReadTheFilesOfTheSystemdUnits(t *testing.T) {
+	fileFlags := regexp.MustCompile(`(\s+\\?\s*--config-(file|dir) \S+)+`)
+	words := func(text string) string { return strings.Join(strings.Fields(strings.ReplaceAll(text, `\`, "")), " ") }
+	unitOf := map[string]string{}
+	for _, agent := range []string{"l2-agent", "l3-agent"} {
+		unit, err := os.ReadFile("../../packaging/systemd/shunt-" + agent + ".service.in")
+		if err != nil {
+			t.Fatal(err)
+		}
+		unitOf[words(fileFlags.FindString(string(unit)))] = agent
+	}
+	var checked []string
+	walkCommands("shunt", newApp().Commands, func(path string, command *cli.Command) {
+		for _, files := range fileFlags.FindAllString(command.Description, -1) {
+			agent := unitOf[words(files)]
+			if agent == "" {
+				t.Errorf("an example of %s reads other files than the units: %s", path, words(files))
+			} else if command.Name == "check" && strings.Contains(command.Description, "--agent "+agent) {
+				checked = append(checked, agent)
+			}
+		}
+	})
+	if len(checked) != len(unitOf) {
+		t.Errorf("shunt check has examples for %v, not for both agents", checked)
+	}
 }

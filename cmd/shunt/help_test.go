@@ -24,12 +24,14 @@ func TestManPageRendersEveryCommandAndFlag(t *testing.T) {
 	if err != nil || warnings.Len() > 0 {
 		t.Fatalf("man: %v\n%s", err, &warnings)
 	}
+	// The heading of a subcommand is indented.
+	flush := strings.ReplaceAll(string(text), "\n   shunt ", "\nshunt ")
 	walkCommands("shunt", newApp().Commands, func(path string, command *cli.Command) {
-		_, section, found := strings.Cut(string(text), "\n   "+path)
+		_, section, found := strings.Cut(flush, "\n"+path)
 		if !found {
 			t.Errorf("the page has no section for %s", path)
 		}
-		section, _, _ = strings.Cut(section, "\n   shunt ")
+		section, _, _ = strings.Cut(section, "\nshunt ")
 		for _, flag := range command.VisibleFlags() {
 			if !strings.Contains(section, "--"+flag.Names()[0]) {
 				t.Errorf("the section for %s lacks --%s", path, flag.Names()[0])

@@ -1,76 +1,64 @@
 package main
 
 import (
+	"context"
+	"log/slog"
+
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
 	"shunt/agent/l2"
-	"shunt/agent/model"
+	"shunt/agent/process"
 	neutronl2 "shunt/agent/source/neutron/l2"
 	"shunt/agent/source/topology"
 )
 
 func l2AgentCommand() *cli.Command {
 	return &cli.Command{
-		Name:  string(admin.L2),
-		Usage: "run in the place of neutron-openvswitch-agent",
-		Description: "Example:\n  shunt l2-agent --accelerate --config-file /etc/neutron/neutron.conf \\\n" +
-			"    --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini",
-		Flags:  agentFlags(),
-		Action: agentAction(stockProgram[admin.L2], runL2Agent),
+		Name:        string(admin.L2),
+		Usage:       "run in the place of neutron-openvswitch-agent",
+		Description: "Example:\n  shunt l2-agent --accelerate" + exampleFiles[admin.L2],
+		Flags:       agentFlags(),
+		Action:      agentAction(admin.L2, runL2Agent),
 	}
 }
 
-func runL2Agent(c *cli.Context, p *process) error {
-	settings, err := p.switchSettings()
-	if err != nil {
-		return err
-	}
-	if err := requireSwitchCapabilities(settings); err != nil {
-		return err
-	}
-	if err := requireCapabilities("the fast path", fastPathCapabilities); err != nil && p.fastPath.Enabled {
+func runL2Agent(ctx context.Context, p *agentProcess) error {
+	if err := process.RequireFastPathCapabilities(); err != nil && p.FastPath.Enabled {
 		p.warnings = append(p.warnings, err.Error())
 	}
-	monitoring, err := p.config.SwitchMonitoring()
-	if err != nil {
-		return err
-	}
 	var agent *l2.Agent
-	source, err := switchSource(p, settings, func() error { return agent.Health() })
+	p.Server.Health = func() error { return agent.Health() }
+	source, err := p.switchSource()
 	if err != nil {
 		return err
 	}
-	socket, err := admin.Listen(p.runDir, admin.L2)
+	socket, err := admin.Listen(p.RunDir, admin.L2)
 	if err != nil {
 		return err
 	}
-	port := p.openMetricsPort(monitoring.Address)
-	agent = l2.New(l2.Options{
-		Switch: settings, FastPath: p.fastPath, StallTimeout: monitoring.StallTimeout,
-		Warnings: append(p.logWarnings(), port.warnings...), Log: p.log,
-	}, source)
+	port := p.openMetricsPort()
+	options := switchOptions(p.Settings, p.log)
+	options.Warnings = append(p.logWarnings(), port.warnings...)
+	agent = l2.New(options, source)
 	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
-	group, ctx := errgroup.WithContext(c.Context)
+	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
-	go p.serveMetrics(ctx, port, admin.L2, agent, agent.Metrics())
-	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
+	go p.serveMetrics(ctx, port, agent, agent.Metrics())
+	process.NotifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	group.Go(func() error { return agent.Run(ctx) })
 	return group.Wait()
 }
 
-func switchSource(p *process, settings model.SwitchSettings, health func() error) (l2.Source, error) {
-	if p.topology != "" {
-		return topology.NewSwitchSource(p.topology, settings, p.reloads, p.log)
+// switchOptions are those of the agent, and of its dry run.
+func switchOptions(s *process.Settings, log *slog.Logger) l2.Options {
+	return l2.Options{Switch: s.Switch, FastPath: s.FastPath, StallTimeout: s.Monitoring.StallTimeout, Log: log}
+}
+
+func (p *agentProcess) switchSource() (l2.Source, error) {
+	if p.Topology != nil {
+		return topology.NewSwitchSource(p.TopologyPath, p.Switch, p.reloads, p.log)
 	}
-	server, err := p.serverSettings()
-	if err != nil {
-		return nil, err
-	}
-	server.Health = health
-	if server.ResourceProviders, err = p.config.ResourceProviders(settings); err != nil {
-		return nil, err
-	}
-	return neutronl2.New(server, settings, p.log)
+	return neutronl2.New(p.Server, p.Switch, p.log)
 }

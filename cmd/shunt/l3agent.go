@@ -1,70 +1,61 @@
 package main
 
 import (
+	"context"
+	"log/slog"
+
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
 	"shunt/agent/l3"
-	"shunt/agent/model"
+	"shunt/agent/process"
 	neutronl3 "shunt/agent/source/neutron/l3"
 	"shunt/agent/source/topology"
 )
 
 func l3AgentCommand() *cli.Command {
 	return &cli.Command{
-		Name:  "l3-agent",
-		Usage: "run routers and floating IPs, in place of neutron-l3-agent",
-		Description: "Example:\n  shunt l3-agent --accelerate --config-file /etc/neutron/neutron.conf \\\n" +
-			"    --config-file /etc/neutron/l3_agent.ini",
-		Flags:  agentFlags(),
-		Action: agentAction(stockProgram[admin.L3], runL3Agent),
+		Name:        "l3-agent",
+		Usage:       "run routers and floating IPs, in place of neutron-l3-agent",
+		Description: "Example:\n  shunt l3-agent --accelerate" + exampleFiles[admin.L3],
+		Flags:       agentFlags(),
+		Action:      agentAction(admin.L3, runL3Agent),
 	}
 }
 
-func runL3Agent(c *cli.Context, p *process) error {
-	settings, err := p.config.Router()
+func runL3Agent(ctx context.Context, p *agentProcess) error {
+	source, err := p.routerSource()
 	if err != nil {
 		return err
 	}
-	if err := requireRouterCapabilities(); err != nil {
-		return err
-	}
-	monitoring, err := p.config.RouterMonitoring()
+	socket, err := admin.Listen(p.RunDir, admin.L3)
 	if err != nil {
 		return err
 	}
-	source, err := p.routerSource(settings)
+	port := p.openMetricsPort()
+	options := routerOptions(p.Settings, p.log)
+	options.Warnings = append(p.logWarnings(), port.warnings...)
+	agent, err := l3.New(options, source)
 	if err != nil {
 		return err
 	}
-	socket, err := admin.Listen(p.runDir, admin.L3)
-	if err != nil {
-		return err
-	}
-	port := p.openMetricsPort(monitoring.Address)
-	agent, err := l3.New(l3.Config{
-		Settings: settings, FastPath: p.fastPath, StallTimeout: monitoring.StallTimeout,
-		Warnings: append(p.logWarnings(), port.warnings...), Log: p.log,
-	}, source)
-	if err != nil {
-		return err
-	}
-	group, ctx := errgroup.WithContext(c.Context)
+	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
-	go p.serveMetrics(ctx, port, admin.L3, agent, agent.Metrics())
-	notifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
+	go p.serveMetrics(ctx, port, agent, agent.Metrics())
+	process.NotifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	group.Go(func() error { return agent.Run(ctx) })
 	return group.Wait()
 }
 
-func (p *process) routerSource(settings model.RouterSettings) (l3.Source, error) {
-	if p.topology != "" {
-		return topology.NewRouterSource(p.topology, p.host, p.reloads, p.log)
+// routerOptions are those of the agent, and of its dry run.
+func routerOptions(s *process.Settings, log *slog.Logger) l3.Config {
+	return l3.Config{Settings: s.Router, FastPath: s.FastPath, StallTimeout: s.Monitoring.StallTimeout, Log: log}
+}
+
+func (p *agentProcess) routerSource() (l3.Source, error) {
+	if p.Topology != nil {
+		return topology.NewRouterSource(p.TopologyPath, p.Host, p.reloads, p.log)
 	}
-	server, err := p.serverSettings()
-	if err != nil {
-		return nil, err
-	}
-	return neutronl3.New(server, settings, p.log)
+	return neutronl3.New(p.Server, p.Router, p.log)
 }

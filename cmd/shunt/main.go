@@ -14,7 +14,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"shunt/agent/admin"
+	"shunt/agent/process"
 )
 
 func main() {
@@ -27,12 +27,9 @@ func main() {
 	}
 }
 
-// stockProgram is the program whose place each agent takes. Started under that name, the binary is that agent.
-var stockProgram = map[admin.Agent]string{admin.L2: "neutron-openvswitch-agent", admin.L3: "neutron-l3-agent"}
-
-// commandLine turns that of a stock agent into Shunt's.
+// commandLine turns that of a stock agent into Shunt's. Started under that name, the binary is that agent.
 func commandLine(args []string) []string {
-	for agent, program := range stockProgram {
+	for agent, program := range process.StockProgram {
 		switch {
 		case filepath.Base(args[0]) != program:
 		case slices.Contains(args, "--version"):

@@ -1,8 +1,8 @@
 package main
 
 import (
-	"fmt"
 	"io"
+	"regexp"
 	"strings"
 
 	"github.com/urfave/cli/v2"
@@ -14,7 +14,10 @@ func manCommand() *cli.Command {
 		Usage:       "print the manual page, in roff",
 		Description: "Example:\n  shunt man | man -l -",
 		Action: func(c *cli.Context) error {
-			_, err := io.WriteString(c.App.Writer, manPage(c.App))
+			page, err := manPage()
+			if err == nil {
+				_, err = io.WriteString(c.App.Writer, page)
+			}
 			return err
 		},
 	}
@@ -48,40 +51,18 @@ and the pages in the folder
 beside this installation.
 `
 
-func manPage(app *cli.App) string {
-	var page strings.Builder
-	fmt.Fprintf(&page, ".TH SHUNT 8 \"\" Shunt \"System Manager's Manual\"\n.nh\n.ad l\n.SH NAME\nshunt \\- %s\n", roff(app.Usage))
-	page.WriteString(".SH SYNOPSIS\n.B shunt\n.I command\n.RI [ options ]\n.SH DESCRIPTION\n")
-	writeRoffText(&page, app.Description)
-	page.WriteString(".SH COMMANDS\n")
+// example matches indented lines.
+var example = regexp.MustCompile(`(?m)(^ .*\n?)+`)
+
+func manPage() (string, error) {
+	markdown := func(description string) string { return example.ReplaceAllString(description, "\n```\n$0\n```\n") }
+	app := newApp()
+	app.Description = markdown(app.Description)
+	// Of a command, the library shows only the last word of its name, its Usage and its flags.
 	walkCommands(app.Name, app.Commands, func(path string, command *cli.Command) {
-		fmt.Fprintf(&page, ".SS %s\n", roff(strings.TrimSpace(path+" "+command.ArgsUsage)))
-		writeRoffText(&page, strings.ToUpper(command.Usage[:1])+command.Usage[1:]+".\n\n"+command.Description)
-		for _, flag := range command.VisibleFlags() {
-			if flag != cli.HelpFlag {
-				names, usage, _ := strings.Cut(flag.String(), "\t")
-				fmt.Fprintf(&page, ".TP\n.B %s\n%s\n", roff(names), roff(strings.TrimSuffix(usage, " (default: false)")))
-			}
-		}
+		command.Name = strings.TrimSpace(path + " " + command.ArgsUsage)
+		command.Usage = strings.ToUpper(command.Usage[:1]) + command.Usage[1:] + ".\n\n" + markdown(command.Description)
 	})
-	return page.String() + manTrailer
+	page, err := app.ToMan()
+	return page + manTrailer, err
 }
-
-// writeRoffText fills paragraphs, and keeps indented lines, which are examples, as they are.
-func writeRoffText(page *strings.Builder, text string) {
-	for line := range strings.SplitSeq(strings.TrimSpace(text), "\n") {
-		switch {
-		case line == "":
-			page.WriteString(".PP\n")
-		case line[0] == ' ':
-			fmt.Fprintf(page, ".EX\n%s\n.EE\n", roff(line))
-		default:
-			fmt.Fprintln(page, roff(line))
-		}
-	}
-}
-
-var roffEscapes = strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, `"`, `\(dq`)
-
-// roff escapes a line of text. The empty glyph in front keeps a leading full stop from being taken for a request.
-func roff(line string) string { return `\&` + roffEscapes.Replace(line) }

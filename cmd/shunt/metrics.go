@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -23,7 +22,8 @@ type metricsPort struct {
 	warnings []string
 }
 
-func (p *process) openMetricsPort(address netip.AddrPort) metricsPort {
+func (p *agentProcess) openMetricsPort() metricsPort {
+	address := p.Monitoring.Address
 	if !address.IsValid() {
 		return metricsPort{}
 	}
@@ -42,7 +42,7 @@ func (p *process) openMetricsPort(address netip.AddrPort) metricsPort {
 }
 
 // serveMetrics returns when ctx ends, or at once if the port is not open.
-func (p *process) serveMetrics(ctx context.Context, port metricsPort, kind admin.Agent, health admin.Health, own prometheus.Collector) {
+func (p *agentProcess) serveMetrics(ctx context.Context, port metricsPort, health admin.Health, own prometheus.Collector) {
 	if port.listener == nil {
 		return
 	}
@@ -50,13 +50,13 @@ func (p *process) serveMetrics(ctx context.Context, port metricsPort, kind admin
 	if p.rpcMetrics != nil {
 		metrics = append(metrics, p.rpcMetrics)
 	}
-	if err := admin.ServeMetrics(ctx, port.listener, admin.MetricsHandler(kind, version(), health, metrics...)); err != nil {
+	if err := admin.ServeMetrics(ctx, port.listener, admin.MetricsHandler(p.Agent, version(), health, metrics...)); err != nil {
 		p.log.Error("metrics, /healthz and /readyz are no longer served", "error", err)
 	}
 }
 
 // observeBroker returns the hooks that feed the metrics of the link to neutron-server.
-func (p *process) observeBroker() oslo.Observer {
+func (p *agentProcess) observeBroker() oslo.Observer {
 	metrics := admin.NewRPCMetrics()
 	p.rpcMetrics = metrics
 	return oslo.Observer{

@@ -63,11 +63,16 @@ func Create(name string) error {
 		return err
 	}
 	defer file.Close()
+	return DoInScratch(func() error { return unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, "") })
+}
+
+// DoInScratch runs f in a new namespace, which ends with it unless f gives it a name.
+func DoInScratch(f func() error) error {
 	return onThrowawayThread(func() error {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		return unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, "")
+		return f()
 	})
 }
 

@@ -18,7 +18,7 @@ type Group struct {
 	rules []reading
 }
 
-func (c *Cache) decodeGroup(o rpc.Object) (g *Group, skipped error) {
+func (c *Cache) decodeGroup(o rpc.Object) (*Group, error) {
 	var w struct {
 		Stateful *bool        `json:"stateful"`
 		Rules    []rpc.Object `json:"rules"`
@@ -26,12 +26,19 @@ func (c *Cache) decodeGroup(o rpc.Object) (g *Group, skipped error) {
 	if err := json.Unmarshal(o.Fields, &w); err != nil {
 		return nil, err
 	}
-	g = &Group{Stateless: w.Stateful != nil && !*w.Stateful}
+	g := &Group{Stateless: w.Stateful != nil && !*w.Stateful}
 	for _, rule := range w.Rules {
-		r := c.Rules.read(rule)
-		g.rules, skipped = append(g.rules, r), cmp.Or(skipped, r.err)
+		g.rules = append(g.rules, c.Rules.read(rule))
 	}
-	return g, skipped
+	return g, g.Skipped()
+}
+
+// Skipped returns the fault of the first unusable rule that came with the group, or nil.
+func (g *Group) Skipped() (err error) {
+	for _, r := range g.rules {
+		err = cmp.Or(err, r.err)
+	}
+	return err
 }
 
 // AddressGroup is a list of prefixes that rules can name.

@@ -8,10 +8,19 @@ import (
 	"shunt/agent/source/neutron/rpc"
 )
 
+// Reading is an update, with what only a comparison with the stock agent needs.
+type Reading struct {
+	model.SwitchUpdate
+	// AddressGroups has those of the address sets that are not a security group's members.
+	AddressGroups map[model.AddressSetID]bool
+	// SkippedRules says why a group's first unusable rule has been left out.
+	SkippedRules map[model.GroupID]error
+}
+
 // Read answers for plugged ports beside a running agent, and changes nothing on the server. The update lacks tunnel
 // peers and forwarding entries: the server gives those only to an agent that registers its tunnel address and reports
 // its ports up.
-func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, ids []model.PortID) (model.SwitchUpdate, error) {
+func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, ids []model.PortID) (Reading, error) {
 	view := newView(cache.New(node.Host, node.Firewall, server.Log), node)
 	for _, id := range ids {
 		view.plug(id)
@@ -20,7 +29,7 @@ func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, id
 	if node.DistributedRouting {
 		macs, err := listDVRMACs(ctx, server, node.Host)
 		if err != nil {
-			return update, err
+			return Reading{}, err
 		}
 		if macs.Local != (model.MAC{}) {
 			update.DVRMACs = macs
@@ -32,11 +41,20 @@ func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, id
 				asOf := view.cache.Tick()
 				objects, err := server.Pull(ctx, kind.Resource, kind.Field, batch)
 				if err != nil {
-					return update, err
+					return Reading{}, err
 				}
 				view.pulled(kind, batch, objects, asOf)
 			}
 		}
 	}
-	return update, nil
+	reading := Reading{update, map[model.AddressSetID]bool{}, map[model.GroupID]error{}}
+	for id := range update.AddressSets {
+		reading.AddressGroups[id] = view.cache.AddressGroups.Get(string(id)) != nil
+	}
+	for id := range update.Groups {
+		if group := view.cache.Groups.Get(string(id)); group != nil {
+			reading.SkippedRules[id] = group.Skipped()
+		}
+	}
+	return reading, nil
 }

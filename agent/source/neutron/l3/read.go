@@ -16,55 +16,76 @@ import (
 var ErrBoundElsewhere = errors.New("not all of its ports are bound to this node, as with an HA, distributed or moved router, " +
 	"and asking the server for it would bind them")
 
+// Reading is what the server says about a node's routers.
+type Reading struct {
+	Routers []*model.Router
+	// Delegated has the ids of each router's subnets that use IPv6 prefix delegation, also for one that is left unread.
+	Delegated map[model.RouterID][]string
+}
+
 // Read returns those of the given routers that are scheduled to the node, and changes nothing on the server. It cannot
 // list the node's routers, because the server takes that call for an offer to host more.
-func Read(ctx context.Context, server *rpc.Client, node model.RouterSettings, ids []model.RouterID) ([]*model.Router, error) {
+func Read(ctx context.Context, server *rpc.Client, node model.RouterSettings, ids []model.RouterID) (Reading, error) {
 	source := &Source{Client: server, node: node, registered: make(chan struct{}), routers: map[model.RouterID][]string{}}
 	close(source.registered)
+	reading := Reading{Delegated: map[model.RouterID][]string{}}
 	const chunkSize = 32
-	var routers []*model.Router
 	for chunk := range slices.Chunk(ids, chunkSize) {
-		unsettled, err := unsettledRouters(ctx, server, node.Host, chunk)
+		unsettled, err := reading.readPorts(ctx, server, node.Host, chunk)
 		if err != nil {
-			return nil, err
+			return Reading{}, err
 		}
 		var settled []model.RouterID
 		for _, id := range chunk {
 			if unsettled[id] {
-				routers = append(routers, &model.Router{ID: id, Invalid: ErrBoundElsewhere})
+				reading.Routers = append(reading.Routers, &model.Router{ID: id, Invalid: ErrBoundElsewhere})
 			} else {
 				settled = append(settled, id)
 			}
 		}
 		fetched, err := source.Routers(ctx, settled)
 		if err != nil {
-			return nil, err
+			return Reading{}, err
 		}
-		routers = append(routers, fetched...)
+		reading.Routers = append(reading.Routers, fetched...)
 	}
-	return routers, nil
+	return reading, nil
 }
 
-// unsettledRouters finds the routers with a port that sync_routers would bind to host.
-func unsettledRouters(ctx context.Context, server *rpc.Client, host string, ids []model.RouterID) (map[model.RouterID]bool, error) {
+// readPorts notes the routers' delegated subnets, and returns the routers with a port that sync_routers would bind to
+// host.
+func (r *Reading) readPorts(ctx context.Context, server *rpc.Client, host string, ids []model.RouterID) (map[model.RouterID]bool, error) {
 	var devices []string
 	for _, id := range ids {
 		devices = append(devices, string(id))
 	}
-	objects, err := server.Pull(ctx, rpc.Port, "device_id", devices)
+	ports, err := server.Pull(ctx, rpc.Port, "device_id", devices)
+	if err != nil {
+		return nil, err
+	}
+	delegated, err := server.Pull(ctx, rpc.Subnet, "subnetpool_id", []string{"prefix_delegation"})
 	if err != nil {
 		return nil, err
 	}
 	unsettled := map[model.RouterID]bool{}
-	for _, o := range objects {
-		var owner struct {
-			Router model.RouterID `json:"device_id"`
+	for _, o := range ports {
+		var port struct {
+			Router   model.RouterID `json:"device_id"`
+			FixedIPs []rpc.Versioned[struct {
+				Subnet string `json:"subnet_id"`
+			}] `json:"fixed_ips"`
 		}
-		if err := json.Unmarshal(o.Fields, &owner); err != nil {
+		if err := json.Unmarshal(o.Fields, &port); err != nil {
 			return nil, fmt.Errorf("read port %s: %w", o.ID, err)
 		}
 		if p, _ := cache.DecodePort(o, host); p == nil || !p.Local || p.Host != host {
-			unsettled[owner.Router] = true
+			unsettled[port.Router] = true
+		}
+		for _, fixed := range port.FixedIPs {
+			id, noted := fixed.Data.Subnet, r.Delegated[port.Router]
+			if slices.ContainsFunc(delegated, func(subnet rpc.Object) bool { return subnet.ID == id }) && !slices.Contains(noted, id) {
+				r.Delegated[port.Router] = append(noted, id)
+			}
 		}
 	}
 	return unsettled, nil

@@ -1,4 +1,4 @@
-package main
+package process
 
 import (
 	"context"
@@ -24,11 +24,11 @@ const (
 	runningPoll  = 5 * time.Second
 )
 
-// notifySystemd has group keep systemd informed until ctx ends. Outside a unit it does nothing.
+// NotifySystemd has group keep systemd informed until ctx ends. Outside a unit it does nothing.
 //
 // It must come before the agent starts any daemon: keepalived and haproxy would speak in the agent's name if they
 // inherited systemd's variables.
-func notifySystemd(ctx context.Context, group *errgroup.Group, log *slog.Logger, status func() admin.Status, alive func() error) {
+func NotifySystemd(ctx context.Context, group *errgroup.Group, log *slog.Logger, status func() admin.Status, alive func() error) {
 	socket := os.Getenv("NOTIFY_SOCKET")
 	if socket == "" {
 		return

@@ -1,4 +1,4 @@
-package main
+package process
 
 import (
 	"fmt"
@@ -46,17 +46,18 @@ var (
 	}
 )
 
-// requireSwitchCapabilities fails if an L2 agent with these settings cannot work.
-func requireSwitchCapabilities(settings model.SwitchSettings) error {
-	needed := agentCapabilities[admin.L2]
-	if settings.Firewall == model.HybridFirewall {
+// RequireCapabilities names all capabilities that the agent cannot work without, and that this process lacks.
+func (s *Settings) RequireCapabilities() error {
+	needed := agentCapabilities[s.Agent]
+	if s.Switch.Firewall == model.HybridFirewall {
 		needed = slices.Concat(needed, hybridCapabilities)
 	}
-	return requireCapabilities(string(admin.L2), needed)
+	return requireCapabilities(string(s.Agent), needed)
 }
 
-func requireRouterCapabilities() error {
-	return requireCapabilities(string(admin.L3), agentCapabilities[admin.L3])
+// RequireFastPathCapabilities names all that the L2 agent's fast path needs, and that this process lacks.
+func RequireFastPathCapabilities() error {
+	return requireCapabilities("the fast path", fastPathCapabilities)
 }
 
 // requireCapabilities names all of the needed capabilities that the process lacks.

@@ -1,0 +1,120 @@
+// Package process gives an agent what it needs as a process: its settings, its log, its capabilities and systemd.
+package process
+
+import (
+	"errors"
+
+	"shunt/agent/admin"
+	"shunt/agent/config"
+	"shunt/agent/model"
+	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/rpc"
+	"shunt/agent/source/topology"
+)
+
+// StockProgram is the program whose place each agent takes. Default files, logs and queues are named after it.
+var StockProgram = map[admin.Agent]string{admin.L2: "neutron-openvswitch-agent", admin.L3: "neutron-l3-agent"}
+
+// Inputs are what an agent is started with.
+type Inputs struct {
+	Agent  admin.Agent
+	Config *config.Config
+	// TopologyPath is empty if a server drives the agent.
+	TopologyPath string
+}
+
+// Settings are all that an agent reads at its start.
+type Settings struct {
+	Inputs
+	Host, RunDir string
+	FastPath     model.FastPathSettings
+	Monitoring   config.Monitoring
+	// Switch is set for the L2 agent, and Router for the L3 agent.
+	Switch model.SwitchSettings
+	Router model.RouterSettings
+	// Server is set if Topology is nil.
+	Topology *topology.File
+	Server   rpc.Settings
+}
+
+// Logging returns where the agent logs.
+func (in Inputs) Logging() (config.Logging, error) { return in.Config.Logging(StockProgram[in.Agent]) }
+
+// FollowTopology reads the topology, and gives the L2 agent the defaults that suit it. Without one it returns nil.
+func (in Inputs) FollowTopology() (*topology.File, error) {
+	if in.TopologyPath == "" {
+		return nil, nil
+	}
+	host, err := in.Config.Host()
+	if err != nil {
+		return nil, err
+	}
+	file, err := topology.LoadFor(in.TopologyPath, host)
+	if err == nil && in.Agent == admin.L2 {
+		in.Config.FollowTopology(config.Topology(file.Needs(host)))
+	}
+	return file, err
+}
+
+// Read returns the agent's settings. Each line of its error is one thing that is wrong with them.
+func (in Inputs) Read() (_ *Settings, err error) {
+	s := &Settings{Inputs: in}
+	if s.Host, err = in.Config.Host(); err != nil {
+		return nil, err
+	}
+	if s.Topology, err = in.FollowTopology(); err != nil {
+		return nil, err
+	}
+	var errRunDir, errFastPath, errServer error
+	s.RunDir, errRunDir = in.Config.RunDir()
+	s.FastPath, errFastPath = in.Config.FastPath()
+	if s.Topology == nil {
+		s.Server, errServer = serverSettings(in.Config)
+	}
+	readOwn := s.readRouter
+	if in.Agent == admin.L2 {
+		readOwn = s.readSwitch
+	}
+	return s, errors.Join(errRunDir, errFastPath, readOwn(), errServer)
+}
+
+func (s *Settings) readSwitch() error {
+	var err, errMonitoring error
+	s.Monitoring, errMonitoring = s.Config.SwitchMonitoring()
+	s.Switch, err = s.Config.Switch()
+	if err == nil && s.Topology != nil {
+		err = s.Topology.Fits(s.Switch)
+	} else if err == nil {
+		s.Server.ResourceProviders, err = s.Config.ResourceProviders(s.Switch)
+	}
+	return errors.Join(err, errMonitoring)
+}
+
+func (s *Settings) readRouter() error {
+	var err, errMonitoring error
+	s.Monitoring, errMonitoring = s.Config.RouterMonitoring()
+	s.Router, err = s.Config.Router()
+	return errors.Join(err, errMonitoring)
+}
+
+func serverSettings(conf *config.Config) (rpc.Settings, error) {
+	options, err := conf.RPC()
+	return rpc.Settings{
+		Broker: oslo.Config{
+			TransportURL:     string(options.TransportURL),
+			Exchange:         options.Exchange,
+			ServerTopic:      "q-plugin",
+			HeartbeatTimeout: options.HeartbeatTimeout,
+			Prefetch:         options.Prefetch,
+			CertificateLogin: options.CertificateLogin,
+			Queues:           oslo.Queues(options.Queues),
+			TLS:              oslo.TLS(options.TLS),
+		},
+		ResponseTimeout:    options.ResponseTimeout,
+		MaxResponseTimeout: options.MaxResponseTimeout,
+		ReportInterval:     options.ReportInterval,
+		LogHeartbeats:      options.LogHeartbeats,
+		AvailabilityZone:   options.AvailabilityZone,
+		VhostUserSocketDir: options.VhostUserSocketDir,
+	}, err
+}
