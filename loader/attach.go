@@ -35,10 +35,17 @@ const (
 	nativeInput point = "native"
 )
 
+func (p point) tcx() ebpf.AttachType {
+	if p == tcEgress {
+		return ebpf.AttachTCXEgress
+	}
+	return ebpf.AttachTCXIngress
+}
+
 // Attach puts this process's programs on a device, replacing an earlier agent's without a gap. It changes nothing if
-// they are there already. It refuses a device whose incoming traffic something else filters or polices with TC.
+// they are there already. It refuses a device with traffic control that a redirect would skip.
 func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
-	if err := checkNoForeignFilter(ifindex); err != nil {
+	if err := f.checkNothingSkipped(ifindex); err != nil {
 		return err
 	}
 	programs := f.collection.Programs
@@ -63,12 +70,8 @@ func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
 // attachTC prefers a tcx link, which needs no qdisc and so is not in the way of OVS's ingress policing.
 func (f *FastPath) attachTC(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
 	if !f.noTCX {
-		attachType := ebpf.AttachTCXIngress
-		if at == tcEgress {
-			attachType = ebpf.AttachTCXEgress
-		}
 		err := pinLink(linkPath(f.pinPath, ifindex, at), ifindex, program, func() (link.Link, error) {
-			return link.AttachTCX(link.TCXOptions{Interface: int(ifindex), Program: program, Attach: attachType})
+			return link.AttachTCX(link.TCXOptions{Interface: int(ifindex), Program: program, Attach: at.tcx()})
 		})
 		if f.noTCX = errors.Is(err, ebpf.ErrNotSupported); !f.noTCX {
 			return err

@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
 	"shunt/maps"
 )
 
@@ -20,9 +21,6 @@ const (
 	filterPriority = 0xf000
 	filterHandle   = 1
 )
-
-// ErrForeignFilter says that a device has incoming traffic control, which a redirect would skip.
-var ErrForeignFilter = errors.New("another program filters or polices the device's traffic with TC")
 
 func deviceAt(ifindex maps.Ifindex) netlink.Link {
 	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: int(ifindex)}}
@@ -57,14 +55,6 @@ func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign
 	return ours, foreign, nil
 }
 
-func checkNoForeignFilter(ifindex maps.Ifindex) error {
-	_, foreign, err := filtersAt(ifindex, tcIngress)
-	if foreign {
-		return ErrForeignFilter
-	}
-	return err
-}
-
 func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
 	id, err := programID(program)
 	if err != nil {
@@ -93,24 +83,16 @@ func addClsact(ifindex maps.Ifindex) error {
 		return err
 	}
 	// The qdisc "ingress" takes the same place, and would run an egress filter on incoming packets.
-	taken, err := hasQdisc(ifindex, "ingress")
-	if taken {
+	qdiscs, err := listQdiscs(deviceAt(ifindex))
+	if slices.ContainsFunc(qdiscs, func(qdisc netlink.Qdisc) bool { return qdisc.Type() == "ingress" }) {
 		return ErrForeignFilter
 	}
 	return err
 }
 
-func hasQdisc(ifindex maps.Ifindex, kind string) (bool, error) {
-	qdiscs, err := listQdiscs(deviceAt(ifindex))
-	return slices.ContainsFunc(qdiscs, func(qdisc netlink.Qdisc) bool { return qdisc.Type() == kind }), err
-}
-
 // listQdiscs lists those of every device if device is nil.
 func listQdiscs(device netlink.Link) ([]netlink.Qdisc, error) {
-	qdiscs, err := netlink.QdiscList(device)
-	for retries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && retries < 5; retries++ {
-		qdiscs, err = netlink.QdiscList(device)
-	}
+	qdiscs, err := netdev.Consistent(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(device) })
 	if err != nil {
 		return nil, fmt.Errorf("list qdiscs: %w", err)
 	}
@@ -134,23 +116,40 @@ func detachFilters(ifindex maps.Ifindex) error {
 	return nil
 }
 
-// FreeIngress removes a clsact qdisc that has no filters, and reports whether there was one. OVS needs its place to
-// police the device.
-func FreeIngress(ifindex maps.Ifindex) (bool, error) {
+// FreeIngress removes from the devices each clsact qdisc that has no filters, and reports whether there was any. OVS
+// needs its place to police a device.
+func FreeIngress(devices ...maps.Ifindex) (freed bool, err error) {
 	// A deletion does not name the kind, and would as well take the qdisc that OVS is just putting its policer on.
-	if clsact, err := hasQdisc(ifindex, "clsact"); !clsact {
-		return false, err
-	}
-	for _, at := range []point{tcIngress, tcEgress} {
-		if ours, foreign, err := filtersAt(ifindex, at); err != nil || ours != nil || foreign {
-			return false, err
+	occupied, err := devicesWithClsact()
+	for _, ifindex := range occupied {
+		if !slices.Contains(devices, ifindex) || hasFilters(ifindex) {
+			continue
+		}
+		failure := netlink.QdiscDel(clsactOn(ifindex))
+		freed = freed || failure == nil
+		if !goneOrNil(failure) {
+			err = errors.Join(err, fmt.Errorf("remove the clsact qdisc of the device with index %d: %w", ifindex, failure))
 		}
 	}
-	err := netlink.QdiscDel(clsactOn(ifindex))
-	if !goneOrNil(err) {
-		return false, fmt.Errorf("remove a clsact qdisc: %w", err)
+	return freed, err
+}
+
+// hasFilters says yes when it cannot tell.
+func hasFilters(ifindex maps.Ifindex) bool {
+	return slices.ContainsFunc([]point{tcIngress, tcEgress}, func(at point) bool {
+		ours, foreign, err := filtersAt(ifindex, at)
+		return err != nil || ours != nil || foreign
+	})
+}
+
+func devicesWithClsact() (devices []maps.Ifindex, err error) {
+	qdiscs, err := listQdiscs(nil)
+	for _, qdisc := range qdiscs {
+		if qdisc.Type() == "clsact" {
+			devices = append(devices, maps.Ifindex(qdisc.Attrs().LinkIndex))
+		}
 	}
-	return err == nil, nil
+	return devices, err
 }
 
 // goneOrNil accepts that the device, or another process that detaches, was quicker.
@@ -159,16 +158,9 @@ func goneOrNil(err error) bool {
 }
 
 func detachFiltersBut(keep func(maps.Ifindex) bool) error {
-	qdiscs, err := listQdiscs(nil)
-	if err != nil {
-		return err
+	devices, err := devicesWithClsact()
+	for _, ifindex := range slices.DeleteFunc(devices, keep) {
+		err = errors.Join(err, detachFilters(ifindex))
 	}
-	var errs []error
-	for _, qdisc := range qdiscs {
-		ifindex := maps.Ifindex(qdisc.Attrs().LinkIndex)
-		if qdisc.Type() == "clsact" && !keep(ifindex) {
-			errs = append(errs, detachFilters(ifindex))
-		}
-	}
-	return errors.Join(errs...)
+	return err
 }

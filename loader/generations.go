@@ -1,7 +1,6 @@
 package loader
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/cilium/ebpf"
@@ -9,9 +8,6 @@ import (
 	"shunt/bpf"
 	"shunt/maps"
 )
-
-// ErrNoSlot says that the fast path serves as many ports, segments or routers as it has room for.
-var ErrNoSlot = errors.New("the fast path has no room left")
 
 // Generations hands out the slots of a generation map. A lease dies when one of its slots changes its generation.
 type Generations struct {
@@ -46,7 +42,7 @@ func (g *Generations) Allocate() (slot maps.Slot, err error) {
 	case uint32(g.unused) < g.kernel.MaxEntries():
 		slot, g.unused = g.unused, g.unused+1
 	default:
-		return 0, ErrNoSlot
+		return 0, fmt.Errorf("%w for another port, segment or router", ErrNoRoom)
 	}
 	if err := g.tallies.Put(slot, make([]bpf.ShuntTally, ebpf.MustPossibleCPU())); err != nil {
 		return 0, fmt.Errorf("clear the tally of slot %d: %w", slot, err)

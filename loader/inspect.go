@@ -16,7 +16,6 @@ import (
 
 // Inspector reads a pinned fast path, and changes nothing. It needs no running agent.
 type Inspector struct {
-	spec   *ebpf.CollectionSpec
 	kernel map[string]*ebpf.Map
 	// explain is loaded when it is first needed.
 	explain *ebpf.Program
@@ -27,15 +26,12 @@ func Inspect(pinPath string) (*Inspector, error) {
 	if _, err := checkBuild(pinPath); err != nil {
 		return nil, err
 	}
-	spec, err := bpf.LoadShunt()
+	names, err := mapNames()
 	if err != nil {
 		return nil, err
 	}
-	i := &Inspector{spec: spec, kernel: map[string]*ebpf.Map{}}
-	for name := range spec.Maps {
-		if !isPinned(name) {
-			continue
-		}
+	i := &Inspector{kernel: map[string]*ebpf.Map{}}
+	for _, name := range names {
 		m, err := openPinned(pinPath, name)
 		if err != nil {
 			i.Close()
@@ -93,7 +89,8 @@ type Fill struct {
 	Entries, Capacity int
 }
 
-// Fill returns the fill of every map that can run out of room, sorted by name.
+// Fill returns the fill of every map that can run out of room, sorted by name. An LRU map cannot: it is full for good
+// once it has been busy, and makes room by dropping its oldest entry.
 func (i *Inspector) Fill() ([]Fill, error) {
 	var fills []Fill
 	for _, name := range slices.Sorted(stdmaps.Keys(i.kernel)) {
@@ -106,7 +103,7 @@ func (i *Inspector) Fill() ([]Fill, error) {
 				return nil, err
 			}
 			fill.Entries = len(flows)
-		case m.Type() == ebpf.Array || m.Type() == ebpf.PerCPUArray || m.Type() == ebpf.RingBuf:
+		case slices.Contains([]ebpf.MapType{ebpf.Array, ebpf.PerCPUArray, ebpf.RingBuf, ebpf.LRUHash}, m.Type()):
 			continue
 		default:
 			keys, err := keysOf(m)
@@ -140,13 +137,17 @@ func (i *Inspector) loadExplain() error {
 	if i.explain != nil {
 		return nil
 	}
-	if err := complete(i.spec, i.kernel[bpf.ShuntMapFlows].MaxEntries()); err != nil {
+	spec, err := bpf.LoadShunt()
+	if err != nil {
+		return err
+	}
+	if err := complete(spec, i.kernel[bpf.ShuntMapFlows].MaxEntries()); err != nil {
 		return err
 	}
 	var loaded struct {
 		Program *ebpf.Program `ebpf:"shunt_explain"`
 	}
-	err := i.spec.LoadAndAssign(&loaded, &ebpf.CollectionOptions{MapReplacements: i.kernel})
+	err = spec.LoadAndAssign(&loaded, &ebpf.CollectionOptions{MapReplacements: i.kernel})
 	i.explain = loaded.Program
 	return err
 }

@@ -23,8 +23,12 @@ func linkPath(pinPath string, ifindex maps.Ifindex, at point) string {
 
 // pinLink points the link pinned at path to program, or pins a new one if there is none on the device.
 func pinLink(path string, ifindex maps.Ifindex, program *ebpf.Program, create func() (link.Link, error)) error {
-	if updated, err := updateLink(path, ifindex, program); updated || err != nil {
+	linked, err := linkedProgram(path, ifindex)
+	if err != nil {
 		return err
+	}
+	if linked != 0 {
+		return updateLink(path, linked, program)
 	}
 	if err := unpinLink(path); err != nil {
 		return err
@@ -37,27 +41,34 @@ func pinLink(path string, ifindex maps.Ifindex, program *ebpf.Program, create fu
 	return created.Pin(path)
 }
 
-func updateLink(path string, ifindex maps.Ifindex, program *ebpf.Program) (updated bool, err error) {
+// linkedProgram returns the program that the link pinned at path runs on the device, or zero.
+func linkedProgram(path string, ifindex maps.Ifindex) (ebpf.ProgramID, error) {
 	pinned, err := link.LoadPinnedLink(path, nil)
 	if errors.Is(err, fs.ErrNotExist) {
-		return false, nil
+		return 0, nil
 	}
 	if err != nil {
-		return false, err
+		return 0, err
 	}
 	defer pinned.Close()
 	info, err := pinned.Info()
-	if err != nil {
-		return false, err
-	}
 	// A link outlives its device, and then names none.
-	if linkDevice(info) != ifindex {
-		return false, nil
+	if err != nil || linkDevice(info) != ifindex {
+		return 0, err
 	}
-	if id, err := programID(program); err != nil || id == info.Program {
-		return true, err
+	return info.Program, nil
+}
+
+func updateLink(path string, linked ebpf.ProgramID, program *ebpf.Program) error {
+	if id, err := programID(program); err != nil || id == linked {
+		return err
 	}
-	return true, pinned.Update(program)
+	pinned, err := link.LoadPinnedLink(path, nil)
+	if err != nil {
+		return err
+	}
+	defer pinned.Close()
+	return pinned.Update(program)
 }
 
 func linkDevice(info *link.Info) maps.Ifindex {
@@ -95,8 +106,8 @@ func unpinLinksBut(pinPath string, keep func(maps.Ifindex) bool) error {
 	var errs []error
 	for _, pin := range pins {
 		number, _, _ := strings.Cut(pin.Name(), "-")
-		ifindex, err := strconv.ParseUint(number, 10, 32)
-		if err == nil && !keep(maps.Ifindex(ifindex)) {
+		ifindex, _ := strconv.ParseUint(number, 10, 32) // Another build's name may have no device, which none keeps.
+		if !keep(maps.Ifindex(ifindex)) {
 			errs = append(errs, unpinLink(filepath.Join(folder, pin.Name())))
 		}
 	}

@@ -79,7 +79,7 @@ func newCollection(spec *ebpf.CollectionSpec, pinPath string) (*ebpf.Collection,
 	_ = rlimit.RemoveMemlock()
 	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{Maps: ebpf.MapOptions{PinPath: pinPath}})
 	if err != nil {
-		return nil, fmt.Errorf("the kernel refused the programs (they need Linux 5.14, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN): %w", err)
+		return nil, fmt.Errorf("the kernel refused the programs (they need CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and are tested on Linux 6.1 and later): %w", err)
 	}
 	return collection, nil
 }

@@ -78,7 +78,7 @@ func checkNativeUplink(device netlink.Link) error {
 func (f *FastPath) listTap(ifindex maps.Ifindex) (err error) {
 	taps, plain := f.collection.Maps[bpf.ShuntMapTaps], false
 	if f.native {
-		plain, err = isPlainTap(ifindex)
+		plain, err = f.isPlainTap(ifindex)
 	}
 	if plain {
 		return taps.Put(ifindex, ifindex)
@@ -90,12 +90,14 @@ func (f *FastPath) listTap(ifindex maps.Ifindex) (err error) {
 }
 
 // isPlainTap says whether a device is a tap without a shaper or an egress filter, both of which XDP would skip.
-func isPlainTap(ifindex maps.Ifindex) (bool, error) {
+func (f *FastPath) isPlainTap(ifindex maps.Ifindex) (bool, error) {
 	device, err := netlink.LinkByIndex(int(ifindex))
 	if err != nil || device.Type() != "tuntap" {
 		return false, err
 	}
-	if _, foreign, err := filtersAt(ifindex, tcEgress); foreign || err != nil {
+	if err := f.checkNoForeignFilter(ifindex, tcEgress); errors.Is(err, ErrForeignFilter) {
+		return false, nil
+	} else if err != nil {
 		return false, err
 	}
 	qdiscs, err := listQdiscs(device)

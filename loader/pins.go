@@ -4,9 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -123,8 +125,8 @@ func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
 	return true
 }
 
-// Unload detaches the programs and removes the pins. It keeps the kill switch if that was ever worked, so that an
-// operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
+// Unload detaches the programs and removes the pins, another build's too. It keeps the kill switch if that was ever
+// worked, so that an operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
 func Unload(pinPath string) error {
 	if outsideBPFFileSystem(pinPath) || !slices.ContainsFunc(marks, func(name string) bool { return hasPin(pinPath, name) }) {
 		return nil
@@ -136,18 +138,14 @@ func Unload(pinPath string) error {
 	if err := detachAll(pinPath); err != nil {
 		return err
 	}
-	spec, err := bpf.LoadShunt()
+	pins, err := pinsUnder(pinPath)
 	if err != nil {
 		return err
 	}
 	// The L3 agent trusts the other maps while "build" is there, so that goes first. The marks go last, so that an
 	// agent that is killed meanwhile leaves a folder that the next one recognises.
 	names := []string{bpf.ShuntMapBuild}
-	for name := range spec.Maps {
-		if isPinned(name) && !slices.Contains(marks, name) {
-			names = append(names, name)
-		}
-	}
+	names = append(names, slices.DeleteFunc(pins, func(name string) bool { return slices.Contains(marks, name) })...)
 	var errs []error
 	for _, name := range append(names, marks...) {
 		if operators := name == bpf.ShuntMapKillSwitch || name == bpf.ShuntMapPortSwitches; !operators || !worked {
@@ -156,6 +154,36 @@ func Unload(pinPath string) error {
 	}
 	return errors.Join(errs...)
 }
+
+// pinsUnder lists the pins in a folder of ours, whichever build made them. The top of a BPF file system is every
+// program's place to pin, so there it lists only this build's.
+func pinsUnder(pinPath string) (names []string, err error) {
+	const rootInode = 1
+	var folder unix.Stat_t
+	if unix.Stat(pinPath, &folder) == nil && folder.Ino == rootInode {
+		names, err = mapNames()
+		return slices.Clone(names), err
+	}
+	entries, err := os.ReadDir(pinPath)
+	if err != nil {
+		return nil, fmt.Errorf("list the pins: %w", err)
+	}
+	for _, entry := range entries {
+		if entry.Type().IsRegular() {
+			names = append(names, entry.Name())
+		}
+	}
+	return names, nil
+}
+
+// mapNames returns the names of the maps that this build pins. Reading the object takes milliseconds.
+var mapNames = sync.OnceValues(func() ([]string, error) {
+	spec, err := bpf.LoadShunt()
+	if err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(spec.Maps)), func(name string) bool { return !isPinned(name) }), nil
+})
 
 // marks are maps that every build has. Either shows that a folder is ours: pin_path may name one that is not.
 var marks = []string{bpf.ShuntMapRouterGenerations, bpf.ShuntMapKillSwitch}

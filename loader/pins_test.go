@@ -1,12 +1,14 @@
 package loader
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/cilium/ebpf"
 
+	"shunt/agent/model"
 	"shunt/bpf"
 )
 
@@ -48,5 +50,35 @@ func TestUnloadLeavesAnotherProgramsFolderAlone(t *testing.T) {
 	must(t, Unload(pinPath))
 	if !hasPin(pinPath, bpf.ShuntMapCounters) {
 		t.Fatal("a map that only shares a name with ours has been unpinned")
+	}
+}
+
+func TestUnloadRemovesAnotherBuildsPinsButNoneOfASharedFolder(t *testing.T) {
+	own := newSettings(t)
+	shared := own
+	shared.PinPath = filepath.Dir(own.PinPath)
+	for settings, left := range map[model.FastPathSettings]int{own: 0, shared: 1} {
+		must(t, makePinPath(settings.PinPath))
+		before, err := os.ReadDir(settings.PinPath)
+		must(t, err)
+		load(t, settings, XDP)
+		unknown, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 4, MaxEntries: 1})
+		must(t, err)
+		must(t, errors.Join(unknown.Pin(filepath.Join(settings.PinPath, "unknown")), unknown.Close()))
+		must(t, Unload(settings.PinPath))
+		after, err := os.ReadDir(settings.PinPath)
+		must(t, err)
+		if len(after) != len(before)+left || hasPin(settings.PinPath, "unknown") != (left > 0) {
+			t.Errorf("%s had %v, and is left with %v", settings.PinPath, before, after)
+		}
+	}
+}
+
+func TestTheObjectIsHashedOnlyOnce(t *testing.T) {
+	before, object := bpf.Digest(), embeddedObject
+	embeddedObject = nil
+	defer func() { embeddedObject = object }()
+	if bpf.Digest() != before {
+		t.Fatal("a second look at the build has read the object again")
 	}
 }

@@ -42,9 +42,9 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	m.resets.kernel = m.kernel[bpf.ShuntMapResets]
 	var errs [5]error
 	m.generations, errs[0] = m.suspendAll()
-	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel[bpf.ShuntMapRouterPorts])
-	m.routes, errs[2] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel[bpf.ShuntMapRoutes])
-	m.floatingIPs, errs[3] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel[bpf.ShuntMapFloatingIps])
+	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
+	m.routes, errs[2] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
+	m.floatingIPs, errs[3] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
 	m.questions, errs[4] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()

@@ -16,6 +16,8 @@ type Routers struct {
 
 	mutex  sync.Mutex
 	wanted map[model.RouterID]wantedRouter
+	// dropped has the routers that did not fit into new maps, until Dropped is called.
+	dropped map[model.RouterID]error
 	// open is nil while there are no maps to write.
 	open *routerMaps
 }
@@ -27,7 +29,7 @@ type wantedRouter struct {
 
 // NewRouters returns a writer for the maps under pinPath. It has none until Refresh is called.
 func NewRouters(pinPath string) *Routers {
-	return &Routers{pinPath: pinPath, wanted: map[model.RouterID]wantedRouter{}}
+	return &Routers{pinPath: pinPath, wanted: map[model.RouterID]wantedRouter{}, dropped: map[model.RouterID]error{}}
 }
 
 // Refresh follows the pins and lets the programs grant leases to routed flows for another minute. It returns the
@@ -47,7 +49,12 @@ func (r *Routers) Refresh() (Mode, error) {
 			return Off, err
 		}
 		for id, wanted := range r.wanted {
-			err = errors.Join(err, r.open.add(id, wanted))
+			failure := r.open.add(id, wanted)
+			if errors.Is(failure, ErrNoRoom) {
+				delete(r.wanted, id)
+				r.dropped[id], failure = failure, r.open.remove(id)
+			}
+			err = errors.Join(err, failure)
 		}
 		if err != nil {
 			r.abandon()
@@ -58,6 +65,16 @@ func (r *Routers) Refresh() (Mode, error) {
 		return Off, err
 	}
 	return readMode(r.open.kernel[bpf.ShuntMapKillSwitch])
+}
+
+// Dropped returns the routers for which Refresh has found no room since the last call. They stay slow until they are
+// added again.
+func (r *Routers) Dropped() map[model.RouterID]error {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	dropped := r.dropped
+	r.dropped = map[model.RouterID]error{}
+	return dropped
 }
 
 // abandon ends the leases in maps that will no longer be kept up to date: programs may still be using them.

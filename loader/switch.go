@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 
@@ -28,11 +29,11 @@ func (f *FastPath) Reset() (*Switch, error) {
 	s := &Switch{fastPath: f, resets: resetReader{kernel: kernel[bpf.ShuntMapResets]}}
 	var errs [6]error
 	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
-	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel[bpf.ShuntMapDevices])
-	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel[bpf.ShuntMapSegments])
-	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel[bpf.ShuntMapMacs])
-	s.peers, errs[4] = newTable[netip.Addr, bpf.ShuntPeerKey, bool](kernel[bpf.ShuntMapPeers])
-	s.dvrMACs, errs[5] = newTable[struct{}, bpf.ShuntDvrMacKey, bool](kernel[bpf.ShuntMapDvrMacs])
+	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel, bpf.ShuntMapDevices)
+	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel, bpf.ShuntMapSegments)
+	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel, bpf.ShuntMapMacs)
+	s.peers, errs[4] = newTable[netip.Addr, bpf.ShuntPeerKey, bool](kernel, bpf.ShuntMapPeers)
+	s.dvrMACs, errs[5] = newTable[struct{}, bpf.ShuntDvrMacKey, bool](kernel, bpf.ShuntMapDvrMacs)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -70,7 +71,7 @@ func (s *Switch) SetDVRMACs(macs *model.DVRMACs) (changed bool, err error) {
 		}
 	}
 	changed, err = s.dvrMACs.set(struct{}{}, entries)
-	return changed || node.DvrMac != old, errors.Join(err, s.fastPath.writeNode())
+	return changed || node.DvrMac != old, cmp.Or(s.fastPath.writeNode(), err)
 }
 
 // AllowTCP says whether TCP flows may get leases.
@@ -86,12 +87,18 @@ func (s *Switch) KeepAlive() error {
 }
 
 // SetNetwork replaces a network's entries. It reports whether a MAC has gone or moved, or the segment has changed.
-// Leases may then point the wrong way, and the caller renews the slots concerned.
+// Leases may then point the wrong way, and the caller renews the slots concerned. After ErrNoRoom it must
+// set no entries and renew them all: a network's MACs are safe to serve only together.
 func (s *Switch) SetNetwork(id model.NetworkID, entries maps.NetworkEntries) (moved bool, err error) {
-	macsMoved, macsErr := s.macs.set(id, entries.MACs)
-	segmentMoved, segmentsErr := s.segments.set(id, entries.Segments)
-	_, devicesErr := s.devices.set(id, entries.Devices)
-	return macsMoved || segmentMoved, errors.Join(macsErr, segmentsErr, devicesErr)
+	macsMoved, err := s.macs.set(id, entries.MACs)
+	if err != nil {
+		return false, err
+	}
+	segmentMoved, err := s.segments.set(id, entries.Segments)
+	if err == nil {
+		_, err = s.devices.set(id, entries.Devices)
+	}
+	return macsMoved || segmentMoved, err
 }
 
 // SetPeer adds or removes a tunnel peer. Leases of a removed one run on until their segment's slot is renewed.

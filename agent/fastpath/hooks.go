@@ -1,14 +1,10 @@
 package fastpath
 
 import (
-	"context"
-	"errors"
 	"slices"
 	"time"
 
 	"shunt/agent/model"
-	"shunt/agent/ovs"
-	"shunt/agent/ovs/vswitch"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -27,8 +23,6 @@ type hooks struct {
 
 	// due has the devices whose hooks are known to be wrong, and unchecked those that are to be looked at anyway.
 	due, unchecked map[maps.Ifindex]bool
-	// policed has the due devices on which OVS is to enforce a rate limit.
-	policed map[maps.Ifindex]bool
 	// refused says why a device could not be given its hooks.
 	refused map[maps.Ifindex]string
 	// nativeXDP is what the log last said about the uplink's.
@@ -41,7 +35,7 @@ type hooks struct {
 func newHooks(programs *loader.FastPath) hooks {
 	return hooks{
 		programs: programs, deviceOf: map[model.PortID]maps.Ifindex{}, portsOn: map[maps.Ifindex][]model.PortID{},
-		due: map[maps.Ifindex]bool{}, policed: map[maps.Ifindex]bool{}, refused: map[maps.Ifindex]string{},
+		due: map[maps.Ifindex]bool{}, refused: map[maps.Ifindex]string{},
 	}
 }
 
@@ -113,10 +107,10 @@ func (s *Switch) followKillSwitch() error {
 }
 
 // updateHooks does as much of the outstanding work as fits into one pass.
-func (s *Switch) updateHooks(ctx context.Context) {
+func (s *Switch) updateHooks() {
 	h := &s.written.hooks
 	if !h.swept {
-		h.swept = true
+		h.swept, s.policingDue = true, true
 		keep := h.claimed()
 		if err := h.programs.DetachAllBut(func(device maps.Ifindex) bool { return keep[device] }); err != nil {
 			s.log.Warn("cannot remove an earlier agent's hooks", "error", err)
@@ -128,13 +122,13 @@ func (s *Switch) updateHooks(ctx context.Context) {
 			if time.Now().After(deadline) {
 				return
 			}
-			s.updateHook(ctx, device)
+			s.updateHook(device)
 			delete(devices, device)
 		}
 	}
 }
 
-func (s *Switch) updateHook(ctx context.Context, device maps.Ifindex) {
+func (s *Switch) updateHook(device maps.Ifindex) {
 	h, refusal := &s.written.hooks, ""
 	role, wanted := h.role(device)
 	if wanted {
@@ -145,7 +139,8 @@ func (s *Switch) updateHook(ctx context.Context, device maps.Ifindex) {
 		}
 	}
 	if !wanted || refusal != "" {
-		if err := errors.Join(h.programs.Detach(device), s.makeWayForPolicing(ctx, device)); err != nil {
+		s.policingDue = true
+		if err := h.programs.Detach(device); err != nil {
 			s.log.Warn("cannot take the fast path off a device", "ifindex", device, "error", err)
 		}
 	}
@@ -161,7 +156,6 @@ func (s *Switch) updateHook(ctx context.Context, device maps.Ifindex) {
 	}
 	if _, other := h.others[device]; other {
 		s.markAll()
-		s.showLimits()
 	}
 }
 
@@ -183,25 +177,4 @@ func (s *Switch) adjustNativeXDP(device maps.Ifindex, role loader.Role) {
 		s.log.Info("native XDP on the uplink", "ifindex", device, "state", state)
 		h.checkAll()
 	}
-}
-
-// notePolicing has a device that OVS is to police cleared of whatever is in its way.
-func (h *hooks) notePolicing(iface vswitch.Interface) {
-	if device := maps.Ifindex(iface.Index); device != 0 && isPoliced(iface) {
-		h.policed[device] = true
-		h.due[device] = true
-	}
-}
-
-func (s *Switch) makeWayForPolicing(ctx context.Context, device maps.Ifindex) error {
-	policed := s.written.hooks.policed
-	if !policed[device] {
-		return nil
-	}
-	delete(policed, device)
-	if freed, err := loader.FreeIngress(device); !freed {
-		return err
-	}
-	// OVS has failed to police the device while the qdisc was in the way, and tries again only on a change.
-	return s.config.DB.Apply(ctx, new(ovs.Txn))
 }

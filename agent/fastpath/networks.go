@@ -1,6 +1,8 @@
 package fastpath
 
 import (
+	"errors"
+	"fmt"
 	"net/netip"
 
 	"shunt/agent/model"
@@ -65,7 +67,8 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 		way = w.node.exits[carrierOf(compiled.Segment)]
 	}
 	old := state.exit
-	if state.exit, err = s.reattach(old, way.Attachment, way.nic != 0 && w.hooks.refused[way.nic] == ""); err != nil {
+	state.exit, err = s.reattach(old, way.Attachment, way.nic != 0 && w.hooks.refused[way.nic] == "")
+	if err != nil && !s.shortOfRoom(fmt.Sprintf("network %s between nodes", id), err) {
 		return err
 	}
 	compiled.Exit = state.exit
@@ -73,7 +76,10 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 		compiled.Ports = append(compiled.Ports, entry.Port)
 	}
 	moved, err := w.maps.SetNetwork(id, maps.CompileNetwork(compiled))
-	if err == nil && state.exit != nil && (moved || state.exit != old) {
+	s.status.setNetwork(id, err)
+	if s.shortOfRoom(fmt.Sprintf("network %s", id), err) {
+		err = s.withdraw(id, state)
+	} else if err == nil && state.exit != nil && (moved || state.exit != old) {
 		err = w.maps.Renew(state.exit.Slot)
 	}
 	if state.exit == nil && len(state.ports) == 0 {
@@ -82,11 +88,27 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 	return err
 }
 
+// withdraw takes all of a network's entries from the maps, and ends its leases. Its ports keep their slots and hooks.
+func (s *Switch) withdraw(id model.NetworkID, n *writtenNetwork) error {
+	writer := s.written.maps
+	_, err := writer.SetNetwork(id, maps.NetworkEntries{})
+	for _, entry := range n.ports {
+		if entry.live {
+			err = errors.Join(err, writer.Renew(entry.Device.Slot))
+		}
+	}
+	if n.exit != nil {
+		err = errors.Join(err, writer.Renew(n.exit.Slot))
+	}
+	return err
+}
+
 func (s *Switch) updatePeers() error {
 	removed := false
 	for peer := range s.dirtyPeers {
 		removed = removed || !s.peers[peer]
-		if err := s.written.maps.SetPeer(peer, s.peers[peer]); err != nil {
+		err := s.written.maps.SetPeer(peer, s.peers[peer])
+		if err != nil && !s.shortOfRoom("VXLAN with some peers", err) {
 			return err
 		}
 	}
@@ -104,7 +126,7 @@ func (s *Switch) updateDVRMACs() error {
 	}
 	w.dvrMACs = s.dvrMACs
 	changed, err := w.maps.SetDVRMACs(s.dvrMACs)
-	if err != nil || !changed {
+	if !s.shortOfRoom("what other nodes have routed", err) && (err != nil || !changed) {
 		return err
 	}
 	return s.endExitLeases()

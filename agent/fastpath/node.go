@@ -85,12 +85,6 @@ func (s *Switch) updateNode(ctx context.Context) error {
 
 	w.node = now
 	w.hooks.setOthers(now.devices)
-	for _, iface := range s.config.DB.Interfaces() {
-		if _, hooked := old.devices[maps.Ifindex(iface.Index)]; hooked {
-			w.hooks.notePolicing(iface)
-		}
-	}
-	s.showLimits()
 	if now.slowReason != old.slowReason || !stdmaps.Equal(now.exits, old.exits) {
 		s.markAll()
 	}
@@ -109,7 +103,7 @@ func (s *Switch) showLimits() {
 			limits = append(limits, fmt.Sprintf("traffic through the device with index %d: %s", ifindex, refusal))
 		}
 	}
-	s.status.setLimits(limits)
+	s.status.setLimits(append(limits, slices.Sorted(stdmaps.Keys(w.shortages))...))
 }
 
 // nodeReason says why the whole node stays on OVS, if it does.
@@ -141,10 +135,6 @@ func copyingBridges(bridges []vswitch.Bridge) map[string]string {
 		}
 	}
 	return copying
-}
-
-func isPoliced(iface vswitch.Interface) bool {
-	return iface.PolicingRate != 0 || iface.PolicingPacketRate != 0
 }
 
 // interfaceReason says what OVS does to an interface's traffic that the fast path would not.

@@ -37,6 +37,7 @@ type writtenPort struct {
 func (s *Switch) SetPort(id model.PortID, p Port) {
 	put(s.ports, id, p, p.Port != nil)
 	s.dirtyPorts[id] = true
+	s.policingDue = s.policingDue || isPoliced(p.Device) || p.Port != nil && p.QoS.Limited()
 }
 
 func (s *Switch) suspendPort(id model.PortID) error {
@@ -82,7 +83,6 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 		filtered := s.config.Settings.Firewall != model.NoFirewall && p.Filtered()
 		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered}, network: p.Network, sources: p.Sources()}
 		w.ports[id] = entry
-		w.hooks.notePolicing(p.Device)
 		w.network(p.Network).ports[id] = entry
 		s.dirtyNetworks[p.Network] = true
 
@@ -98,10 +98,13 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	if refusal := w.hooks.refused[want.Ifindex]; refusal != "" {
 		want, verdict = maps.Attachment{}, model.StaySlow(refusal)
 	}
-	if entry.Device, err = s.reattach(old.Device, want, want.Ifindex != 0); err != nil {
+	entry.Device, err = s.reattach(old.Device, want, want.Ifindex != 0)
+	if s.shortOfRoom("some ports", err) {
+		verdict = model.StaySlow(err.Error())
+	} else if err != nil {
 		return err
 	}
-	s.status.setPort(id, portStatus{Acceleration(verdict), entry.Device}, wired)
+	s.status.setPort(id, portStatus{Acceleration(verdict), entry.network, entry.Device}, wired)
 
 	if entry.Device != nil && entry.Device != old.Device {
 		s.arrivals.add(id)
@@ -127,7 +130,10 @@ func (s *Switch) reattach(have *maps.Attachment, want maps.Attachment, wanted bo
 		return nil, nil
 	}
 	want.Slot, err = s.written.maps.Allocate()
-	return &want, err
+	if err != nil {
+		return nil, err
+	}
+	return &want, nil
 }
 
 // evaluate adds to a port's own verdict what the node, its device and the operator have to say. With a grant it

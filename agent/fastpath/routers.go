@@ -16,6 +16,9 @@ import (
 	"shunt/loader"
 )
 
+// statusRefresh lets one look at the pins serve for all the routers of a status.
+const statusRefresh = 10 * time.Millisecond
+
 // Router is a router whose namespaces have been seen to.
 type Router struct {
 	*model.Router
@@ -38,8 +41,9 @@ type Routers struct {
 	// inCharge says that the maps hold this agent's entries. An earlier agent's serve until a router is first touched.
 	inCharge bool
 	// absence says why no router is accelerated, if none is.
-	absence  string
-	verdicts map[model.RouterID]model.Verdict
+	absence     string
+	refreshedAt time.Time
+	verdicts    map[model.RouterID]model.Verdict
 }
 
 // NewRouters returns a Routers that has not touched the maps yet.
@@ -87,6 +91,10 @@ func (r *Routers) keepAlive(ctx context.Context) error {
 // refresh needs the lock.
 func (r *Routers) refresh() {
 	mode, err := r.maps.Refresh()
+	r.refreshedAt = time.Now()
+	for id, reason := range r.maps.Dropped() {
+		r.verdicts[id] = model.StaySlow(reason.Error())
+	}
 	absence := mode.Reason()
 	if errors.Is(err, loader.ErrNotLoaded) {
 		absence = fmt.Sprintf("%v; that takes Shunt's L2 agent, with acceleration on", err)
@@ -168,7 +176,7 @@ func (r *Routers) Resume(router Router) error {
 func (r *Routers) Status(id model.RouterID) admin.Acceleration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.absence != "" && r.inCharge && r.settings.Enabled {
+	if r.absence != "" && r.inCharge && r.settings.Enabled && time.Since(r.refreshedAt) > statusRefresh {
 		r.refresh() // The L2 agent may have loaded the programs since the last tick.
 	}
 	status := admin.Acceleration{Reason: r.absence}

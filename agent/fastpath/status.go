@@ -18,10 +18,13 @@ type sharedStatus struct {
 	absence  string
 	limits   []string
 	ports    map[model.PortID]portStatus
+	// withdrawn says why a network is not in the maps.
+	withdrawn map[model.NetworkID]error
 }
 
 type portStatus struct {
 	admin.Acceleration
+	network model.NetworkID
 	// device is nil for a port without hooks.
 	device *maps.Attachment
 }
@@ -30,6 +33,7 @@ func (b *sharedStatus) reset(programs *loader.FastPath, absence string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.programs, b.absence, b.limits, b.ports = programs, absence, nil, map[model.PortID]portStatus{}
+	b.withdrawn = map[model.NetworkID]error{}
 }
 
 func (b *sharedStatus) setLimits(limits []string) {
@@ -42,6 +46,12 @@ func (b *sharedStatus) setPort(id model.PortID, status portStatus, wired bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	put(b.ports, id, status, wired)
+}
+
+func (b *sharedStatus) setNetwork(id model.NetworkID, withdrawn error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	put(b.withdrawn, id, withdrawn, withdrawn != nil)
 }
 
 // Acceleration returns a verdict as status shows it.
@@ -75,6 +85,8 @@ func (s *Switch) Status(status *admin.SwitchStatus) {
 		port.Acceleration = known.Acceleration
 		if !fast.Enabled {
 			port.Acceleration = admin.Acceleration{Reason: "the fast path is off"}
+		} else if err := b.withdrawn[known.network]; err != nil && known.Accelerated {
+			port.Acceleration = admin.Acceleration{Reason: err.Error()}
 		}
 		if known.device != nil {
 			tally := b.programs.Tally(known.device.Slot)

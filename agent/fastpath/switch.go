@@ -60,6 +60,9 @@ type Switch struct {
 	dirtyPeers    map[netip.Addr]bool
 	// probeDue says that what lies beyond the integration bridge has to be looked at again.
 	probeDue bool
+	// policingDue says that a qdisc may have come to be in the way of a rate limit, and policingUnapplied that OVS has
+	// yet to be told of one that is gone.
+	policingDue, policingUnapplied bool
 }
 
 // written is what the maps and hooks hold. It is thrown away with them.
@@ -74,6 +77,8 @@ type written struct {
 	dvrMACs      *model.DVRMACs
 	// transitCut says that a router's port has been taken from the maps since routed leases were last ended.
 	transitCut bool
+	// shortages says what has found no room in the maps since the last check for drift, and oldShortages before it.
+	shortages, oldShortages map[string]bool
 }
 
 // NewSwitch returns a Switch that has not touched the node yet.
@@ -100,7 +105,7 @@ func (s *Switch) letGo(reason string) {
 		s.programs.Close()
 	}
 	s.links.Close()
-	s.programs, s.written = nil, nil
+	s.programs, s.written, s.policingDue = nil, nil, true
 }
 
 // check takes the fast path away if err is not nil.
@@ -152,13 +157,11 @@ func (s *Switch) takeOver() error {
 		return err
 	}
 	s.written = &written{
-		maps: writer, hooks: newHooks(s.programs), transitCut: true,
+		maps: writer, hooks: newHooks(s.programs), transitCut: true, shortages: map[string]bool{},
 		ports: map[model.PortID]*writtenPort{}, networks: map[model.NetworkID]*writtenNetwork{},
 	}
 	s.markAll()
-	for peer := range s.peers {
-		s.dirtyPeers[peer] = true
-	}
+	s.markPeers()
 	s.probeDue = true
 	return errors.Join(writer.KeepAlive(), s.followKillSwitch())
 }
@@ -169,6 +172,12 @@ func (s *Switch) markAll() {
 	}
 	for id := range s.networks {
 		s.dirtyNetworks[id] = true
+	}
+}
+
+func (s *Switch) markPeers() {
+	for peer := range s.peers {
+		s.dirtyPeers[peer] = true
 	}
 }
 
@@ -194,6 +203,7 @@ func (s *Switch) Commit(ctx context.Context, synced bool, barriers Barriers) {
 	if s.prepare(synced) {
 		s.check(s.write(ctx))
 	}
+	s.makeWayForPolicing(ctx)
 	if s.written == nil {
 		clear(s.dirtyPorts)
 		clear(s.dirtyNetworks)
@@ -214,7 +224,8 @@ func (s *Switch) write(ctx context.Context) error {
 	if err := errors.Join(s.updatePeers(), s.updateDVRMACs(), s.updateNetworks()); err != nil {
 		return err
 	}
-	s.updateHooks(ctx)
+	s.updateHooks()
+	s.showLimits()
 	if !s.Idle() {
 		return nil
 	}
@@ -245,10 +256,11 @@ func (s *Switch) Tick() {
 }
 
 // BridgesChanged has the next Commit look again at the bridges, their NICs and the underlay.
-func (s *Switch) BridgesChanged() { s.probeDue = true }
+func (s *Switch) BridgesChanged() { s.probeDue, s.policingDue = true, true }
 
 // CheckDrift has the next commits look for what changes without an event: pins, hooks, addresses and IPsec policies.
 func (s *Switch) CheckDrift() {
+	s.policingDue = true
 	if s.written == nil {
 		return
 	}
@@ -259,6 +271,7 @@ func (s *Switch) CheckDrift() {
 	}
 	s.probeDue = true
 	s.written.hooks.checkAll()
+	s.retryShortages()
 }
 
 // put stores value under key, or deletes the key.

@@ -26,6 +26,7 @@ func TestOperation(t *testing.T) {
 	c.step("ports with a conntrack helper stay on OVS", cloud.servicePorts)
 	c.step("a rate-limited port stays on OVS", cloud.rateLimited)
 	c.step("a mirrored port stays on OVS", cloud.mirrored)
+	c.step("a full map keeps only one network on OVS", cloud.fullMap)
 	c.step("an unusable pin path leaves OVS alone at work", cloud.unusablePinPath)
 }
 
