@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"shunt/agent/linux/child"
 )
 
 // commandTimeout is long because a wrapper may have to start a container.
@@ -22,12 +24,15 @@ const commandTimeout = 2 * time.Minute
 func (ns *Namespace) Run(ctx context.Context, input, program string, args ...string) (stdout, stderr string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
+	stdin, err := child.Input("input", []byte(input))
+	if err != nil {
+		return "", "", commandError(program, err, "")
+	}
+	defer stdin.Close()
 	var out, diagnostics bytes.Buffer
 	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(input), &out, &diagnostics
-	// The signal comes when the parent's thread ends, so Do has to hold that thread until the program has exited.
-	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}, time.Second
-	err = ns.Do(cmd.Run)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdin, &out, &diagnostics, time.Second
+	err = ns.Do(func() error { return child.Run(cmd) })
 	return out.String(), diagnostics.String(), commandError(program, err, diagnostics.String())
 }
 
