@@ -36,8 +36,7 @@ const (
 // Both daemons answer on their main thread, which is also the one that commits a bundle or a transaction. A daemon
 // that is silent is therefore taken for hung only if that thread has not run either.
 type liveness struct {
-	daemon     string
-	maxSilence time.Duration
+	daemon string
 	// bundled is the number of flows that are being written.
 	bundled atomic.Int64
 
@@ -49,7 +48,7 @@ type liveness struct {
 }
 
 func newLiveness(daemon string) *liveness {
-	l := &liveness{daemon: daemon, maxSilence: maxSilence}
+	l := &liveness{daemon: daemon}
 	l.answering, l.hang = context.WithCancelCause(context.Background())
 	return l
 }
@@ -118,11 +117,11 @@ func (l *liveness) await(answered <-chan struct{}, pid int) {
 		case <-ticks.C:
 		}
 		silent, idle = silent+probeInterval, idle+probeInterval
-		limit := l.maxSilence
-		switch used, visible := mainThreadTime(pid); {
+		limit := maxSilence
+		switch used, runnable, visible := mainThread(pid); {
 		case !visible:
 			limit += time.Duration(l.bundled.Load()) * timePerFlow
-		case used != lastUsed:
+		case runnable || used != lastUsed:
 			lastUsed, idle = used, 0
 		}
 		if idle >= limit || silent >= openFlowTimeout {
@@ -158,15 +157,15 @@ func peerPID(socket net.Conn) (pid int) {
 	return pid
 }
 
-// mainThreadTime returns the clock ticks for which a process's first thread has run.
-func mainThreadTime(pid int) (ticks uint64, visible bool) {
-	const utime, stime = 11, 12 // Counted from the field after the name; see proc_pid_stat(5).
+// mainThread returns the clock ticks for which a process's first thread has run, and whether it wants to run now.
+func mainThread(pid int) (ticks uint64, runnable, visible bool) {
+	const state, utime, stime = 0, 11, 12 // Counted from the field after the name; see proc_pid_stat(5).
 	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/stat", pid))
 	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
 	if err != nil || len(fields) <= stime {
-		return 0, false
+		return 0, false, false
 	}
 	user, userErr := strconv.ParseUint(string(fields[utime]), 10, 64)
 	system, systemErr := strconv.ParseUint(string(fields[stime]), 10, 64)
-	return user + system, userErr == nil && systemErr == nil
+	return user + system, string(fields[state]) == "R", userErr == nil && systemErr == nil
 }

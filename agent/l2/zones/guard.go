@@ -72,7 +72,7 @@ func NewGuards(settings model.SwitchSettings, db *ovs.DB, switchd *ovs.Switchd, 
 		return nil
 	}
 	datapath := switchd.Conntrack(settings.OVS.IntegrationBridge, settings.OVS.Datapath)
-	limits := &limiter{switchd: switchd, datapath: datapath, standing: settings.MaxConnections}
+	limits := &limiter{switchd: switchd, datapath: datapath, configured: settings.MaxConnections}
 	hybrid, inKernel := settings.Firewall == model.HybridFirewall, settings.OVS.Datapath == model.KernelDatapath
 	if !inKernel {
 		userspace := userspaceTable{datapath: datapath, db: db, bridge: settings.OVS.IntegrationBridge}

@@ -4,20 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
+	"io/fs"
+	"net/netip"
 	"slices"
 	"strconv"
 
-	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
-
-	"shunt/agent/linux/nfnetlink"
+	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 )
-
-// statusAssured is set on a connection that has been answered and gone on, as in linux/netfilter/nf_conntrack_common.h.
-const statusAssured = 1 << 2
 
 // kernelTable is the connection table of the agent's network namespace. A router's namespace has a count of its own.
 type kernelTable struct {
@@ -36,77 +31,56 @@ func (kernelTable) usage(context.Context) (count, capacity int, err error) {
 	if count, err = read("count"); err == nil {
 		capacity, err = read("max")
 	}
-	if errors.Is(err, unix.ENOENT) {
+	if errors.Is(err, fs.ErrNotExist) {
 		return 0, 0, nil // The module is loaded when the first port needs it.
 	}
 	return count, capacity, err
 }
 
 func (t kernelTable) count(context.Context, int) (map[model.Zone]int, error) {
-	var socket nfnetlink.Socket
-	defer socket.Close()
+	var table conntrack.Table
+	defer table.Close()
 	held := map[model.Zone]int{}
-	return held, dump(&socket, func(_ uint8, zone model.Zone, _ nfnetlink.Attributes) {
-		if ours := t.vlans && isLocalVLAN(zone) || t.ports && zone > model.Zone(model.DeadVLAN); !ours {
-			zone = 0
+	_, err := table.Find(func(entry conntrack.Entry) bool {
+		if t.vlans && isLocalVLAN(entry.Zone) || t.ports && entry.Zone > model.Zone(model.DeadVLAN) {
+			held[entry.Zone]++
+		} else {
+			held[0]++
 		}
-		held[zone]++
+		return false
 	})
+	return held, err
 }
 
 // evict deletes first the connections that were never established, and then those of the busiest source.
 func (kernelTable) evict(ctx context.Context, zone model.Zone, _, keep int) error {
-	type connection struct {
-		family      uint8
-		assured     uint32
-		source      string
-		tuple, zone []byte
-	}
-	var (
-		socket nfnetlink.Socket
-		all    []connection
-		opened = map[string]int{}
-	)
-	defer socket.Close()
-	err := dump(&socket, func(family uint8, in model.Zone, entry nfnetlink.Attributes) {
-		if in != zone {
-			return
-		}
-		tuple, field := entry.Get(nl.CTA_TUPLE_ORIG), nl.CTA_IP_V4_SRC
-		if family == unix.AF_INET6 {
-			field = nl.CTA_IP_V6_SRC
-		}
-		c := connection{
-			family: family, assured: entry.Get(nl.CTA_STATUS).Number() & statusAssured, source: string(tuple.Get(nl.CTA_TUPLE_IP).Get(field)),
-			tuple: slices.Clone(tuple), zone: slices.Clone(entry.Get(nl.CTA_ZONE)),
-		}
-		all = append(all, c)
-		opened[c.source]++
-	})
+	var table conntrack.Table
+	defer table.Close()
+	entries, err := table.Find(func(entry conntrack.Entry) bool { return entry.Zone == zone })
 	if err != nil {
 		return err
 	}
-	slices.SortFunc(all, func(a, b connection) int {
-		return cmp.Or(cmp.Compare(a.assured, b.assured), cmp.Compare(opened[b.source], opened[a.source]))
-	})
-	for _, c := range all[:max(0, len(all)-keep)] {
-		request := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, c.family,
-			nl.NewRtAttr(nl.CTA_TUPLE_ORIG|unix.NLA_F_NESTED, c.tuple), nl.NewRtAttr(nl.CTA_ZONE, c.zone))
-		if err := cmp.Or(ctx.Err(), socket.Execute(request, nil)); err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("delete a connection of zone %d: %w", zone, err)
+	for _, entry := range inOrderOfEviction(entries)[:max(0, len(entries)-keep)] {
+		if err := cmp.Or(ctx.Err(), table.Delete(entry)); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// dump makes do with a list that the table's changes have disturbed, since a table that is being flooded gives no other.
-func dump(socket *nfnetlink.Socket, visit func(family uint8, zone model.Zone, entry nfnetlink.Attributes)) error {
-	request := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC)
-	err := socket.Execute(request, func(family uint8, entry nfnetlink.Attributes) {
-		visit(family, model.Zone(entry.Get(nl.CTA_ZONE).Number()), entry)
-	})
-	if err != nil && !errors.Is(err, nl.ErrDumpInterrupted) {
-		return fmt.Errorf("list the kernel's connections: %w", err)
+func inOrderOfEviction(entries []conntrack.Entry) []conntrack.Entry {
+	opened := map[netip.Addr]int{}
+	for _, entry := range entries {
+		opened[entry.Original.Source.Addr()]++
 	}
-	return nil
+	slices.SortFunc(entries, func(a, b conntrack.Entry) int {
+		switch {
+		case a.Assured == b.Assured:
+			return cmp.Compare(opened[b.Original.Source.Addr()], opened[a.Original.Source.Addr()])
+		case a.Assured:
+			return 1
+		}
+		return -1
+	})
+	return entries
 }

@@ -17,8 +17,8 @@ const maxAllowance = 1021
 type limiter struct {
 	switchd  *ovs.Switchd
 	datapath ovs.Conntrack
-	// standing is the limit that every local VLAN's zone always has, or zero.
-	standing int
+	// configured is the limit that every local VLAN's zone always has, or zero.
+	configured int
 
 	// start is the start of ovs-vswitchd that limited is true of.
 	start uint64
@@ -59,22 +59,22 @@ func (l *limiter) apply(ctx context.Context, greedy map[model.Zone]int, capacity
 		for zone := range added {
 			l.limited[zone] = before[zone]
 			if before[zone] == allowance {
-				l.limited[zone] = l.standing // An attempt that seemed to fail has set it.
+				l.limited[zone] = l.configured // An attempt that seemed to fail has set it.
 			}
 		}
 	}
 	return l.lift(ctx, greedy)
 }
 
-// reset gives a new ovs-vswitchd the standing limits, or takes over what an earlier agent has left. OVS's default limit
-// would not do for the standing ones: it covers other programs' zones too, and the userspace datapath of OVS 3.1 counts
+// reset gives a new ovs-vswitchd the configured limits, or takes over what an earlier agent has left. OVS's default limit
+// would not do for the configured ones: it covers other programs' zones too, and the userspace datapath of OVS 3.1 counts
 // all of them together.
 func (l *limiter) reset(ctx context.Context, allowance int) error {
 	l.limited = map[model.Zone]int{}
-	if l.standing != 0 {
+	if l.configured != 0 {
 		limits := map[model.Zone]int{}
 		for vlan := model.MinLocalVLAN; vlan <= model.MaxLocalVLAN; vlan++ {
-			limits[model.Zone(vlan)] = l.standing
+			limits[model.Zone(vlan)] = l.configured
 		}
 		if err := l.datapath.SetLimits(ctx, limits); err != nil {
 			return fmt.Errorf("[shunt] max_network_connections is not in force: %w", err)
