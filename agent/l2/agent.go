@@ -62,7 +62,7 @@ type Agent struct {
 	board    statusBoard
 	// inquiries carries requests for the wiring to the loop.
 	inquiries chan chan<- admin.Wiring
-	pulse     *admin.Pulse
+	watchdog  *admin.Watchdog
 	metrics   *admin.SwitchMetrics
 
 	db      *ovs.DB
@@ -122,7 +122,7 @@ func New(options Options, source Source) *Agent {
 		log:          options.Log,
 		source:       source,
 		inquiries:    make(chan chan<- admin.Wiring),
-		pulse:        admin.NewPulse(options.StallTimeout),
+		watchdog:     admin.NewWatchdog(options.StallTimeout),
 		db:           ovs.NewDB(options.Switch.OVS),
 		switchd:      ovs.NewSwitchd(options.Switch.OVS),
 		desired:      newDesiredState(),
@@ -161,7 +161,7 @@ func (a *Agent) Run(ctx context.Context) error {
 
 // Alive returns nil unless the agent's loop is stuck. An outage of Open vSwitch or of the source does not count: a
 // restart would not mend it. It may be called from any goroutine, and never blocks.
-func (a *Agent) Alive() error { return a.pulse.Err() }
+func (a *Agent) Alive() error { return a.watchdog.Err() }
 
 // Health returns nil unless the loop is stuck, or a daemon of Open vSwitch is dead or hung. While it fails, no port
 // should be bound to the node. It may be called from any goroutine, and never blocks.
@@ -212,7 +212,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			for range len(updates) {
 				a.accept(<-updates)
 			}
-		case <-a.pulse.Beat():
+		case <-a.watchdog.Feed():
 		case answer := <-a.inquiries:
 			answer <- a.wiring()
 		case <-a.db.Changed():

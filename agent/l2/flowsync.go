@@ -20,7 +20,7 @@ type flowState struct {
 	// stale says that the bridge may hold anything, so that the next write replaces all flows.
 	stale bool
 	// survey is what a stale bridge was found to hold.
-	survey ovs.Survey
+	survey ovs.FlowSummary
 	// inherited says that the bridge still runs on an earlier agent's flows, which nothing may disturb yet.
 	inherited bool
 }
@@ -56,7 +56,7 @@ func (a *Agent) surveyBridge(ctx context.Context, b *bridge) error {
 	if err := a.switchd.Fence(ctx, b.name); err != nil {
 		return err
 	}
-	survey, err := a.switchd.SurveyFlows(ctx, b.name)
+	survey, err := a.switchd.SummarizeFlows(ctx, b.name)
 	if err != nil {
 		return err
 	}
@@ -107,7 +107,7 @@ func (a *Agent) writeBridge(ctx context.Context, b *bridge) error {
 		a.log.Info("replaced a bridge's flows", "bridge", b.name, "flows", b.table.Len())
 	}
 	b.cookie, b.written = bundle.Cookie, b.table.Len()
-	b.stale, b.purge, b.survey = false, nil, ovs.Survey{}
+	b.stale, b.purge, b.survey = false, nil, ovs.FlowSummary{}
 	return nil
 }
 

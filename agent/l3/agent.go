@@ -47,13 +47,13 @@ type Config struct {
 
 // Agent is the L3 agent.
 type Agent struct {
-	config  Config
-	log     *slog.Logger
-	source  Source
-	node    *host.Node
-	fast    *fastpath.Routers
-	pulse   *admin.Pulse
-	metrics *admin.RoutingMetrics
+	config   Config
+	log      *slog.Logger
+	source   Source
+	node     *host.Node
+	fast     *fastpath.Routers
+	watchdog *admin.Watchdog
+	metrics  *admin.RoutingMetrics
 	// caughtUp says that each router of the first sync has been built, or has failed to be.
 	caughtUp  atomic.Bool
 	primaries primaries
@@ -93,7 +93,7 @@ func New(config Config, source Source) (*Agent, error) {
 	}
 	a := &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, config.Log),
-		calls: make(chan func()), stopped: make(chan struct{}), pulse: admin.NewPulse(config.StallTimeout),
+		calls: make(chan func()), stopped: make(chan struct{}), watchdog: admin.NewWatchdog(config.StallTimeout),
 		queue: newQueue(), listing: chore{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
 	}
 	node.OnHAState(a.hearHAState)
@@ -123,7 +123,7 @@ func (a *Agent) Run(ctx context.Context) error {
 
 // Alive returns nil unless the agent's loop is stuck. An outage of Open vSwitch or of the source does not count: a
 // restart would not mend it. It may be called from any goroutine, and never blocks.
-func (a *Agent) Alive() error { return a.pulse.Err() }
+func (a *Agent) Alive() error { return a.watchdog.Err() }
 
 func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) error {
 	defer close(a.stopped)
@@ -154,7 +154,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 		case <-daemonChecks:
 			a.checkDaemons()
 		case <-retry:
-		case <-a.pulse.Beat():
+		case <-a.watchdog.Feed():
 		}
 	}
 	return a.fatal

@@ -70,8 +70,8 @@ func (g FlowGroup) Selector() flows.Selector {
 	return flows.Selector(fmt.Sprintf("table=%d,cookie=%#x/-1", g.Table, g.Cookie))
 }
 
-// Survey says what flows a bridge has, whoever wrote them.
-type Survey struct {
+// FlowSummary says what flows a bridge has, whoever wrote them.
+type FlowSummary struct {
 	Groups map[FlowGroup]struct{}
 	// VLANs are the tags that they match or set.
 	VLANs map[model.LocalVLAN]struct{}
@@ -83,13 +83,13 @@ var (
 	countPattern = regexp.MustCompile(`flow_count=(\d+)`)
 )
 
-// SurveyFlows reads a bridge's flows.
-func (s *Switchd) SurveyFlows(ctx context.Context, bridge string) (Survey, error) {
+// SummarizeFlows reads a bridge's flows.
+func (s *Switchd) SummarizeFlows(ctx context.Context, bridge string) (FlowSummary, error) {
 	dump, err := s.ofctl(ctx, nil, "dump-flows", s.socket(bridge))
 	if err != nil {
-		return Survey{}, fmt.Errorf("read the flows of %s: %w", bridge, err)
+		return FlowSummary{}, fmt.Errorf("read the flows of %s: %w", bridge, err)
 	}
-	survey := Survey{Groups: map[FlowGroup]struct{}{}, VLANs: map[model.LocalVLAN]struct{}{}}
+	summary := FlowSummary{Groups: map[FlowGroup]struct{}{}, VLANs: map[model.LocalVLAN]struct{}{}}
 	for line := range strings.Lines(dump) {
 		group := groupPattern.FindStringSubmatch(line)
 		if group == nil {
@@ -98,16 +98,16 @@ func (s *Switchd) SurveyFlows(ctx context.Context, bridge string) (Survey, error
 		// The patterns admit only digits, and OVS prints no number that is too large for its field.
 		cookie, _ := strconv.ParseUint(group[1], 16, 64)
 		table, _ := strconv.ParseUint(group[2], 10, 8)
-		survey.Groups[FlowGroup{flows.TableID(table), flows.Cookie(cookie)}] = struct{}{}
+		summary.Groups[FlowGroup{flows.TableID(table), flows.Cookie(cookie)}] = struct{}{}
 		if !strings.Contains(line, "vlan") {
 			continue
 		}
 		for _, tag := range vlanPattern.FindAllStringSubmatch(line, -1) {
 			id, _ := strconv.ParseUint(tag[1]+tag[2], 10, 16)
-			survey.VLANs[model.LocalVLAN(id&0xfff)] = struct{}{}
+			summary.VLANs[model.LocalVLAN(id&0xfff)] = struct{}{}
 		}
 	}
-	return survey, nil
+	return summary, nil
 }
 
 // CountFlows returns the number of a bridge's flows that have the cookie.

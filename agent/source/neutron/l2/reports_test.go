@@ -62,7 +62,7 @@ func TestServerHearsOfEveryInterruption(t *testing.T) {
 			}
 			for s.startReport(t.Context()); s.reports.busy; s.startReport(t.Context()) {
 				(<-s.inbox)()
-				s.reports.backlog.Succeeded(id) // A retry need not wait.
+				s.reports.backlog.RetryNow()
 			}
 			return heard
 		}
