@@ -16,6 +16,7 @@ func Preview(ctx context.Context, options Options, read func(context.Context, []
 	var preview admin.SwitchPreview
 	a := New(options, nil)
 	a.db = ovs.NewRehearsal(a.settings.OVS)
+	a.flusher = nil // No port waits for a flush that is never made.
 	a.fast = a.newFastPath()
 	defer a.db.Close()
 	if err := a.db.Connect(ctx); err != nil {
