@@ -64,6 +64,11 @@ func loadVLAN(vlan model.LocalVLAN) action {
 func track(next TableID) action { return actionf("ct(table=%d,zone=%s)", next, regNetwork.low16()) }
 func commit() action            { return actionf("ct(commit,zone=%s)", regNetwork.low16()) }
 
+// commitOpener is commit, and stores in the connection which MAC has opened it.
+func commitOpener(address model.MAC) action {
+	return actionf("ct(commit,zone=%s,exec(set_field:%#x->ct_label))", regNetwork.low16(), address[:])
+}
+
 // The two clauses of every conjunction.
 const (
 	memberClause = 1

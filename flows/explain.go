@@ -57,41 +57,12 @@ func (h Hit) SelectsPort() (port model.OFPort) {
 	return port
 }
 
-// Opening is what rules see of a connection's first packet, apart from its addresses.
-type Opening struct {
-	Family   model.Family
-	Protocol model.Protocol
-	// Port is the destination port.
-	Port               uint16
-	ICMPType, ICMPCode uint8
-}
-
-// RuleBehind compiles the port's rules one by one, and returns the first that yields the flow that the packet hit.
-func RuleBehind(hit Hit, packet Opening, p Port, ids ConjunctionIDs) (*model.SecurityGroup, model.Rule, bool) {
-	for _, group := range p.SecurityGroups {
-		for _, rule := range group.Rules {
-			alone := p
-			alone.SecurityGroups = []*model.SecurityGroup{{Stateless: p.stateless(), Rules: []model.Rule{rule}}}
-			for _, f := range ruleFlows(alone, ids) {
-				// Of a conjunction OVS shows only the id, which all rules with that remote set share.
-				if rule.RemoteSet != "" && f.match.covers(packet) {
-					f.match = match{conjunction: ids[rule.RemoteSet]}
-				}
-				if f.table == hit.Table && f.priority == hit.Priority && hit.matches(f.match) {
-					return group, rule, true
-				}
-			}
-		}
-	}
-	return nil, model.Rule{}, false
-}
-
-// covers reports whether the rule clause of a conjunction matches the packet.
-func (m match) covers(packet Opening) bool {
-	return m.state != ctReply && m.ether == ipTypeOf(packet.Family) &&
-		(m.protocol == model.AnyProtocol || m.protocol == packet.Protocol) &&
-		packet.Port&m.dstPort.mask == m.dstPort.value &&
-		(m.icmpType == nil || *m.icmpType == packet.ICMPType) && (m.icmpCode == nil || *m.icmpCode == packet.ICMPCode)
+// Allows reports whether the flow is one that the rules of security groups compile to.
+func (h Hit) Allows() bool {
+	return slices.ContainsFunc(ruleStages[:], func(s stage) bool {
+		return h.Table == s.table && (h.Priority == priorityRule || h.Priority == priorityConjunction) &&
+			slices.Equal(h.Actions, []string{string(resubmit(s.accept))})
+	})
 }
 
 // terms makes matches comparable, in whatever order and base they were printed.

@@ -43,6 +43,8 @@ func unruled(permitted []model.EtherType) (ethers []etherType) {
 	return ethers
 }
 
+const priorityCommit = 90
+
 // firewallBase returns the part of the firewall that is the same for every port.
 func firewallBase(permitted []model.EtherType) []Flow {
 	refuse := resubmit(tableDropped)
@@ -66,17 +68,17 @@ func firewallBase(permitted []model.EtherType) []Flow {
 	for _, ip := range ipTypes {
 		flows = append(flows,
 			flow(tableEgress, 70, dhcpReply(ip), refuse),
-			flow(tableEgressPassed, 90, match{state: ctNew, ether: ip}, commit(), resubmit(tableForward)),
+			flow(tableEgressPassed, priorityCommit, match{state: ctNew, ether: ip}, commit(), resubmit(tableForward)),
 			flow(tableIngress, 95, dhcpReply(ip), outputToPort()),
 			flow(tableIngress, 80, match{ether: ip}, track(tableIngressRules)),
-			flow(tableDeliver, 90, match{state: ctNew, ether: ip}, commit(), outputToPort()),
+			flow(tableDeliver, priorityCommit, match{state: ctNew, ether: ip}, commit(), outputToPort()),
 		)
 	}
 	return flows
 }
 
 // filteredPort returns the flows that lead a port's packets to its rules, and check where they claim to be from.
-func filteredPort(p Port, permitted []model.EtherType) []Flow {
+func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 	flows := []Flow{
 		flow(tableClassify, 100, match{inPort: p.OFPort}, setPort(p.OFPort), setNetwork(p.VLAN), resubmit(tableEgress)),
 	}
@@ -99,7 +101,7 @@ func filteredPort(p Port, permitted []model.EtherType) []Flow {
 
 	// A packet from another local port has been through conntrack already.
 	toRules, ready := track(tableEgressRules), match{port: p.OFPort, state: ctTracked, zone: p.VLAN}
-	if p.stateless() {
+	if stateless {
 		toRules, ready = resubmit(tableEgressRules), match{port: p.OFPort}
 	}
 	flows = append(flows, flow(tableIngress, 90, ready, resubmit(tableIngressRules)))
@@ -192,10 +194,4 @@ func (p Port) borrows(address model.MAC) uint16 {
 		return 0
 	}
 	return 1
-}
-
-// stateless reports whether the port bypasses conntrack. Neutron does not let a port mix both kinds of group.
-func (p Port) stateless() bool {
-	stateful := func(g *model.SecurityGroup) bool { return !g.Stateless }
-	return len(p.SecurityGroups) > 0 && !slices.ContainsFunc(p.SecurityGroups, stateful)
 }

@@ -15,12 +15,14 @@ import (
 	gocmp "github.com/google/go-cmp/cmp"
 
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 var update = flag.Bool("update", false, "rewrite the golden files")
 
 var (
 	firewalled = Integration{Firewall: model.OVSFirewall}
+	userspace  = Integration{Firewall: model.OVSFirewall, Userspace: true}
 	open       = Integration{Firewall: model.NoFirewall}
 
 	vxlanNetwork  = Network{VLAN: 7, Segment: model.Segment{Type: model.NetworkVXLAN, ID: 5001}}
@@ -43,6 +45,17 @@ func vmPort(n byte, groups ...*model.SecurityGroup) Port {
 		},
 		OFPort: model.OFPort(n), VLAN: vxlanNetwork.VLAN, SecurityGroups: groups,
 	}
+}
+
+func rulesOf(b Integration, ids ConjunctionIDs, rules ...model.Rule) []Flow {
+	return b.ruleFlows(vmPort(11), policy.OfGroups([]*model.SecurityGroup{{Rules: rules}}), ids)
+}
+
+func members(prefixes ...string) (all []model.Member) {
+	for _, text := range prefixes {
+		all = append(all, model.Member{Prefix: prefix(text)})
+	}
+	return all
 }
 
 func pairedPort() Port {
@@ -69,6 +82,8 @@ func TestGoldenFlows(t *testing.T) {
 	incoming, distributed := vmPort(11), vmPort(1)
 	incoming.Incoming, distributed.Owner = true, model.OwnerDistributedInterface
 	distributed.Subnets = []model.PortSubnet{{Prefix: prefix("10.0.0.0/24"), Gateway: true}}
+	bridged := vmPort(11)
+	bridged.Bridged = true
 	permissive := Integration{Firewall: model.OVSFirewall, EtherTypes: []model.EtherType{0x4008, 0x0800, 0x8100}}
 	direct, dvr := Integration{Firewall: model.HybridFirewall, EgressDirect: true}, Integration{Firewall: model.NoFirewall, Distributed: true}
 	dvrMACs := model.DVRMACs{Local: model.MAC{0xfa, 0x16, 0x3f, 5: 1}, Remote: []model.MAC{{0xfa, 0x16, 0x3f, 5: 2}}}
@@ -90,19 +105,21 @@ func TestGoldenFlows(t *testing.T) {
 		"integration-networks": networks(firewalled),
 		"port-filtered":        firewalled.Port(pairedPort(), nil),
 		"port-unfiltered":      slices.Concat(firewalled.Port(router, nil), firewalled.Port(unsecured, nil)),
-		"rules-stateful":       ruleFlows(vmPort(11, &model.SecurityGroup{Rules: sampleRules}), ids),
+		"rules-stateful":       rulesOf(firewalled, ids, sampleRules...),
+		"rules-userspace":      rulesOf(userspace, ids, sampleRules...),
 		"rules-stateless":      firewalled.Port(vmPort(11, &model.SecurityGroup{Rules: sampleRules, Stateless: true}), ids),
 		"address-sets": slices.Concat(
-			firewalled.AddressSet(ids["web"], []netip.Prefix{prefix("10.0.0.21/32"), prefix("fd00::21/128")}),
-			firewalled.AddressSet(ids["db"], []netip.Prefix{prefix("10.0.0.21/32"), prefix("198.51.100.0/24")})),
-		"no-firewall": slices.Concat(open.Base(), networks(open), open.Port(pairedPort(), nil), open.Port(router, nil)),
+			firewalled.AddressSet(ids["web"], members("10.0.0.21/32", "fd00::21/128")),
+			firewalled.AddressSet(ids["db"], members("10.0.0.21/32", "198.51.100.0/24"))),
+		"address-set-macs": firewalled.AddressSet(ids["web"], []model.Member{{Prefix: prefix("0.0.0.0/0"), MAC: testMAC(21)}}),
+		"no-firewall":      slices.Concat(open.Base(), networks(open), open.Port(pairedPort(), nil), open.Port(router, nil)),
 		"tunnel": slices.Concat(tunnel.Base(), tunnel.Peer(model.NetworkVXLAN, 2), tunnel.Peer(model.NetworkVXLAN, 3), tunnel.Network(vxlanNetwork),
 			tunnel.Peer(model.NetworkGRE, 4), tunnel.Network(greNetwork), tunnel.Peer(model.NetworkGeneve, 5), tunnel.Network(geneveNetwork),
 			tunnel.Flood(vxlanNetwork, peers, tunnels), tunnel.Remotes(vxlanNetwork, remotes, tunnels)),
 		"physical":        slices.Concat(physical.Base(), physical.Network(vlanNetwork), physical.Network(flatNetwork)),
 		"port-incoming":   firewalled.Port(incoming, nil),
 		"ethertypes":      slices.Concat(permissive.Base(), permissive.Port(vmPort(11), nil)),
-		"egress-direct":   slices.Concat(direct.Base(), networks(direct), direct.Port(vmPort(11), nil), direct.Port(router, nil)),
+		"egress-direct":   slices.Concat(direct.Base(), networks(direct), direct.Port(bridged, nil), direct.Port(router, nil)),
 		"dvr-integration": slices.Concat(dvr.Base(), dvr.DVRMACs(dvrMACs), networks(dvr), dvr.Port(distributed, nil), dvr.Port(pairedPort(), nil)),
 		"dvr-tunnel":      slices.Concat(dvrTunnel.Base(), dvrTunnel.DVRMACs(dvrMACs), dvrTunnel.Network(vxlanNetwork), Leaving(distributed, dvrMACs.Local)),
 		"dvr-physical": slices.Concat(dvrPhysical.Base(), dvrPhysical.DVRMACs(dvrMACs),

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 // Network is a network's segment as one node carries it.
@@ -20,6 +21,8 @@ type Port struct {
 	VLAN   model.LocalVLAN
 	// SecurityGroups are the groups that Port.Groups names.
 	SecurityGroups []*model.SecurityGroup
+	// Bridged says that the port is plugged through a Linux bridge, where the hybrid firewall sees its packets.
+	Bridged bool
 }
 
 // Integration compiles the flows of the integration bridge.
@@ -30,6 +33,8 @@ type Integration struct {
 	// EgressDirect sends unicast for an unknown MAC only towards the other nodes, instead of flooding it.
 	EgressDirect bool
 	Distributed  bool
+	// Userspace says that the bridge is on the userspace datapath.
+	Userspace bool
 }
 
 // The priorities of tableLocate. What traffic shows beats what the source says, because MACs move between routers
@@ -44,13 +49,20 @@ const (
 // priority 0 into the firewall's tables, long before it has written its ports' flows.
 const priorityOnward = 1
 
-// filters reports whether the bridge's flows enforce a port's security groups.
-func (b Integration) filters(p Port) bool { return b.Firewall == model.OVSFirewall && p.Filtered() }
+// Filters reports whether the bridge's flows enforce a port's security groups. Under the hybrid firewall they do so
+// for the ports that iptables cannot see.
+func (b Integration) Filters(p Port) bool {
+	return p.Filtered() && (b.Firewall == model.OVSFirewall || b.Firewall == model.HybridFirewall && !p.Bridged)
+}
+
+func (b Integration) firewalled() bool {
+	return b.Firewall == model.OVSFirewall || b.Firewall == model.HybridFirewall
+}
 
 // direct reports whether some ports get their packets by direct output. NORMAL then does not see those packets and
 // cannot learn their senders, so the bridge keeps its own MAC table in tableLocate.
 func (b Integration) direct() bool {
-	return b.Firewall == model.OVSFirewall || b.EgressDirect || b.Distributed
+	return b.firewalled() || b.EgressDirect || b.Distributed
 }
 
 // Base returns the flows that the bridge has without any port. It admits nothing.
@@ -62,9 +74,10 @@ func (b Integration) Base() []Flow {
 		flow(tablePacketRate, 0, match{}, resubmit(tableClassify)),
 		flow(tableClassify, 3, match{}, normal),
 	}
-	if b.Firewall == model.OVSFirewall {
+	if b.firewalled() {
 		flows = append(flows, firewallBase(b.EtherTypes)...)
-	} else {
+	}
+	if b.Firewall != model.OVSFirewall {
 		flows = append(flows, flow(tableARPSpoof, 0, match{}), flow(tableMACSpoof, 0, match{}))
 	}
 	if b.direct() {
@@ -137,8 +150,9 @@ func (b Integration) Remotes(n Network, patch model.OFPort, remotes []model.Remo
 
 // Port returns a port's flows. ids must cover the port's AddressSets.
 func (b Integration) Port(p Port, ids ConjunctionIDs) []Flow {
-	if b.filters(p) {
-		return slices.Concat(filteredPort(p, b.EtherTypes), ruleFlows(p, ids), []Flow{p.admit(tablePacketRate)})
+	if b.Filters(p) {
+		rules := policy.OfGroups(p.SecurityGroups)
+		return slices.Concat(filteredPort(p, rules.Stateless, b.EtherTypes), b.ruleFlows(p, rules, ids), []Flow{p.admit(tablePacketRate)})
 	}
 	flows := []Flow{p.admit(tablePacketRate)}
 	if p.Filtered() {

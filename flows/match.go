@@ -54,14 +54,23 @@ func ipTypeOf(family model.Family) etherType {
 type ctState string
 
 const (
-	ctTracked ctState = "+trk"
-	ctNew     ctState = "+new+trk"
-	ctInvalid ctState = "+inv+trk"
+	ctTracked   ctState = "+trk"
+	ctUntracked ctState = "-trk"
+	ctNew       ctState = "+new+trk"
+	ctInvalid   ctState = "+inv+trk"
 	// ctOriginal is any packet from the side that opened the connection, the first included.
 	ctOriginal ctState = "-rel-rpl-inv+trk"
 	ctReply    ctState = "+est-rel+rpl-inv+trk"
 	// ctRelated is an ICMP error about a known connection.
 	ctRelated ctState = "-new-est+rel-inv+trk"
+)
+
+// fragments is a condition on the parts of a fragmented packet.
+type fragments string
+
+const (
+	anyFragment   fragments = "yes"
+	laterFragment fragments = "later"
 )
 
 // masked matches the bits of a 16-bit field that are set in mask. The zero value matches everything.
@@ -99,19 +108,25 @@ type match struct {
 	conjunction ConjunctionID
 	state       ctState
 	zone        model.LocalVLAN
-	port        model.OFPort    // regPort
-	network     model.LocalVLAN // regNetwork
-	location    model.OFPort    // regLocation
-	unset       register        // A register other than 0 that still holds zero.
-	routed      bool            // regRouted
-	inPort      model.OFPort
-	tunnelID    *model.SegmentID
+	// opener is the MAC that commitOpener has stored in the connection.
+	opener model.MAC
+	// firstProtocol and firstPort are the protocol and the destination port of the connection's first packet.
+	firstProtocol model.Protocol
+	firstPort     masked
+	port          model.OFPort    // regPort
+	network       model.LocalVLAN // regNetwork
+	location      model.OFPort    // regLocation
+	unset         register        // A register other than 0 that still holds zero.
+	routed        bool            // regRouted
+	inPort        model.OFPort
+	tunnelID      *model.SegmentID
 
 	vlan           masked
 	srcMAC, dstMAC maskedMAC
 	ether          etherType
 	// src and dst are IP addresses, or the sender and target of ARP.
 	src, dst           netip.Prefix
+	fragment           fragments
 	arpRequest         bool
 	arpTarget          maskedMAC
 	protocol           model.Protocol
@@ -140,6 +155,7 @@ func (m match) String() string {
 	f.addIf(m.conjunction != 0, "conj_id=%d", m.conjunction)
 	f.addIf(m.state != "", "ct_state=%s", m.state)
 	f.addIf(m.zone != 0, "ct_zone=%d", m.zone)
+	f.addIf(m.opener != model.MAC{}, "ct_label=%#x", m.opener[:])
 	f.addIf(m.unset != 0, "reg%d=0", m.unset)
 	f.addIf(m.port != 0, "reg%d=%d", regPort, m.port)
 	f.addIf(m.network != 0, "reg%d=%d", regNetwork, m.network)
@@ -163,6 +179,9 @@ func (m match) String() string {
 		f.addIf(m.ether != "", "%s", m.ether)
 		f.addIf(m.protocol != model.AnyProtocol, "nw_proto=%d", m.protocol)
 	}
+	f.addIf(m.firstProtocol != model.AnyProtocol, "ct_nw_proto=%d", m.firstProtocol)
+	f.masked("ct_tp_dst", m.firstPort)
+	f.addIf(m.fragment != "", "nw_frag=%s", m.fragment)
 	f.addIf(m.arpRequest, "arp_op=1")
 	f.mac("arp_tha", m.arpTarget)
 	f.prefix(addressFields[m.ether][0], m.src)

@@ -3,10 +3,10 @@ package flows
 import (
 	"hash/fnv"
 	"math/bits"
-	"net/netip"
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 // A rule is compiled twice: for the packets of the side that opens a connection, and, in the opposite table with its
@@ -15,88 +15,113 @@ import (
 
 // The priorities of the rule tables. A flow cannot hold both a conjunction and other actions, so they are kept apart.
 const (
+	priorityReassembly  = 80
 	priorityRule        = 75
 	priorityConjunction = 70
 	priorityRelated     = 60
 )
 
-// side is one of the two rule tables.
-type side struct {
-	table  TableID
-	accept TableID
+// stage is the table that holds the rules for the packets that travel in one direction, and the table after it.
+type stage struct {
+	direction     model.Direction
+	table, accept TableID
 }
 
 var (
-	leaving  = side{tableEgressRules, tableEgressPassed}
-	arriving = side{tableIngressRules, tableDeliver}
+	egressRules  = stage{model.Egress, tableEgressRules, tableEgressPassed}
+	ingressRules = stage{model.Ingress, tableIngressRules, tableDeliver}
+	ruleStages   = [...]stage{egressRules, ingressRules}
 )
 
-// withRemote narrows m to packets whose far end is in prefix.
-func (s side) withRemote(m match, prefix netip.Prefix) match {
-	if s == leaving {
-		m.dst = prefix
-	} else {
-		m.src = prefix
+func (s stage) opposite() stage {
+	if s == egressRules {
+		return ingressRules
+	}
+	return egressRules
+}
+
+// withRemote narrows m to packets whose far end is the member.
+func (s stage) withRemote(m match, remote model.Member) match {
+	prefix, address := &m.src, &m.srcMAC
+	if s == egressRules {
+		prefix, address = &m.dst, &m.dstMAC
+	}
+	*prefix = remote.Prefix
+	if remote.ByMAC() {
+		*address = mac(remote.MAC)
 	}
 	return m
 }
 
-func ruleFlows(p Port, ids ConjunctionIDs) []Flow {
+func (b Integration) ruleFlows(p Port, rules policy.Port, ids ConjunctionIDs) []Flow {
 	var flows []Flow
-	stateless := p.stateless()
-	if !stateless {
-		for _, s := range []side{leaving, arriving} {
+	for _, s := range ruleStages {
+		if rules.Stateless {
+			flows = append(flows, b.reassembly(p, s)...)
+		} else {
 			flows = append(flows, flow(s.table, priorityRelated, match{state: ctRelated, port: p.OFPort}, resubmit(s.accept)))
 		}
-	}
-	for _, group := range p.SecurityGroups {
-		for _, rule := range group.Rules {
-			if !expressible(rule) {
+		for _, rule := range rules.Rules(s.direction) {
+			// OpenFlow cannot match the ports of these. Without the ports, the rule would allow too much.
+			if rule.Destination.Ports != nil && (rule.Protocol == model.DCCP || rule.Protocol == model.UDPLite) {
 				continue
 			}
-			opening, answering := arriving, leaving
-			if rule.Direction == model.Egress {
-				opening, answering = leaving, arriving
-			}
-			for _, ports := range portMasks(rule.Ports) {
-				base := match{port: p.OFPort, ether: ipTypeOf(rule.Family), protocol: rule.Protocol}
-				original := base
-				original.dstPort, original.icmpType, original.icmpCode = ports, rule.ICMPType, rule.ICMPCode
-				if !stateless {
-					reply := base
-					original.state, reply.state, reply.srcPort = ctOriginal, ctReply, ports
-					flows = append(flows, answering.allow(reply, rule, ids))
+			remote := *rule.Remote(s.direction)
+			for _, ports := range portMasks(rule.Destination.Ports) {
+				original := match{
+					port: p.OFPort, ether: ipTypeOf(rule.Family), protocol: rule.Protocol,
+					dstPort: ports, icmpType: rule.ICMPType, icmpCode: rule.ICMPCode,
 				}
-				flows = append(flows, opening.allow(original, rule, ids))
+				if !rules.Stateless {
+					original.state = ctOriginal
+					for _, reply := range b.repliesTo(original) {
+						flows = append(flows, s.opposite().allow(reply, remote, ids))
+					}
+				}
+				flows = append(flows, s.allow(original, remote, ids))
 			}
 		}
 	}
 	return flows
 }
 
-func (s side) allow(m match, rule model.Rule, ids ConjunctionIDs) Flow {
-	if rule.RemoteSet != "" {
-		return flow(s.table, priorityConjunction, m, conjunction(ids[rule.RemoteSet], ruleClause))
+// repliesTo returns the matches for the replies to the packets of original.
+//
+// The kernel's conntrack hands on a fragmented packet whole. That of the userspace datapath hands on the fragments,
+// which show no ports and, in IPv6, no protocol either. There the connection is asked for both, which would keep the
+// kernel's flows from being offloaded. Only the first fragment is told the port; without it the others are useless.
+func (b Integration) repliesTo(original match) []match {
+	reply := match{state: ctReply, port: original.port, ether: original.ether}
+	if !b.Userspace {
+		reply.protocol, reply.srcPort = original.protocol, original.dstPort
+		return []match{reply}
 	}
-	return flow(s.table, priorityRule, s.withRemote(m, rule.RemotePrefix), resubmit(s.accept))
+	reply.firstProtocol = original.protocol
+	if original.dstPort == (masked{}) {
+		return []match{reply}
+	}
+	later := reply
+	reply.firstPort, later.fragment = original.dstPort, laterFragment
+	return []match{reply, later}
 }
 
-// expressible reports whether flows can say what a rule says. One that they cannot allows nothing: dropping a part of
-// it would allow too much, and OVS would refuse the whole bundle over it.
-func expressible(r model.Rule) bool {
-	icmp := r.Family == model.IPv4 && r.Protocol == model.ICMP || r.Family == model.IPv6 && r.Protocol == model.ICMPv6
-	transport := r.Protocol == model.TCP || r.Protocol == model.UDP || r.Protocol == model.SCTP
-	switch {
-	case r.Direction != model.Ingress && r.Direction != model.Egress,
-		r.Family != model.IPv4 && r.Family != model.IPv6,
-		r.Ports != nil && !transport,
-		(r.ICMPType != nil || r.ICMPCode != nil) && !icmp:
-		return false
-	case r.RemotePrefix == netip.Prefix{}:
-		return true
-	default:
-		return r.RemoteSet == "" && r.RemotePrefix.IsValid() && model.FamilyOf(r.RemotePrefix.Addr()) == r.Family
+// reassembly returns the flows that lend conntrack to a stateless port's fragments, which show its rules no ports.
+func (b Integration) reassembly(p Port, s stage) (flows []Flow) {
+	if b.Userspace {
+		return nil
 	}
+	for _, ip := range ipTypes {
+		m := match{state: ctUntracked, port: p.OFPort, ether: ip, fragment: anyFragment}
+		flows = append(flows, flow(s.table, priorityReassembly, m, track(s.table)))
+	}
+	return flows
+}
+
+func (s stage) allow(m match, remote policy.Selector, ids ConjunctionIDs) Flow {
+	if remote.Set != "" {
+		return flow(s.table, priorityConjunction, m, conjunction(ids[remote.Set], ruleClause))
+	}
+	return flow(s.table, priorityRule, s.withRemote(m, model.Member{Prefix: remote.Prefix}), resubmit(s.accept))
 }
 
 // portMasks covers a range with the fewest aligned blocks.
@@ -115,31 +140,33 @@ func portMasks(ports *model.PortRange) []masked {
 
 // AddressSets returns the sets that a port's flows refer to, sorted.
 func (b Integration) AddressSets(p Port) []model.AddressSetID {
-	if !b.filters(p) {
+	if !b.Filters(p) {
 		return nil
 	}
-	var sets []model.AddressSetID
-	for _, group := range p.SecurityGroups {
-		for _, rule := range group.Rules {
-			if rule.RemoteSet != "" {
-				sets = append(sets, rule.RemoteSet)
-			}
-		}
-	}
-	slices.Sort(sets)
-	return slices.Compact(sets)
+	return policy.OfGroups(p.SecurityGroups).Sets()
 }
 
 // AddressSet returns the flows of a set's members. They name no port or network, so all rules share them.
-func (b Integration) AddressSet(id ConjunctionID, members []netip.Prefix) []Flow {
+func (b Integration) AddressSet(id ConjunctionID, members []model.Member) []Flow {
 	var flows []Flow
-	for _, s := range []side{leaving, arriving} {
+	isMember := conjunction(id, memberClause)
+	for _, s := range ruleStages {
 		flows = append(flows, flow(s.table, priorityConjunction, match{conjunction: id}, resubmit(s.accept)))
-		for _, member := range members {
-			if member.IsValid() {
-				m := s.withRemote(match{ether: ipTypeOf(model.FamilyOf(member.Addr()))}, member)
-				flows = append(flows, flow(s.table, priorityConjunction, m, conjunction(id, memberClause)))
-			}
+	}
+	for _, member := range members {
+		if !member.Prefix.IsValid() {
+			continue
+		}
+		ip := ipTypeOf(model.FamilyOf(member.Prefix.Addr()))
+		for _, s := range ruleStages {
+			flows = append(flows, flow(s.table, priorityConjunction, s.withRemote(match{ether: ip}, member), isMember))
+		}
+		// A port that has no route to the address which such a member has used sends its replies to a router's MAC.
+		if member.ByMAC() {
+			flows = append(flows,
+				flow(tableDeliver, priorityCommit+1, match{state: ctNew, srcMAC: mac(member.MAC), ether: ip}, commitOpener(member.MAC), outputToPort()),
+				flow(tableEgressRules, priorityConjunction, match{state: ctReply, opener: member.MAC, ether: ip}, isMember),
+			)
 		}
 	}
 	return flows

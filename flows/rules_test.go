@@ -33,12 +33,13 @@ func TestPortMasksCoverExactlyTheRange(t *testing.T) {
 }
 
 func TestRuleThatCannotBeExpressedAllowsNothing(t *testing.T) {
-	baseline := len(ruleFlows(vmPort(1), nil))
+	baseline := len(rulesOf(firewalled, nil))
 	in, v4 := model.Ingress, model.IPv4
 	for name, rule := range map[string]model.Rule{
 		"no direction":           {Family: v4},
 		"no family":              {Direction: in},
 		"ports without protocol": {Direction: in, Family: v4, Ports: &model.PortRange{Min: 1, Max: 2}},
+		"ports of DCCP":          {Direction: in, Family: v4, Protocol: model.DCCP, Ports: &model.PortRange{Min: 1, Max: 2}},
 		"reversed ports":         {Direction: in, Family: v4, Protocol: model.TCP, Ports: &model.PortRange{Min: 2, Max: 1}},
 		"ICMP type in TCP":       {Direction: in, Family: v4, Protocol: model.TCP, ICMPType: new(uint8(8))},
 		"ICMPv4 type in IPv6":    {Direction: in, Family: model.IPv6, Protocol: model.ICMP, ICMPType: new(uint8(8))},
@@ -46,7 +47,7 @@ func TestRuleThatCannotBeExpressedAllowsNothing(t *testing.T) {
 		"invalid prefix":         {Direction: in, Family: v4, RemotePrefix: netip.PrefixFrom(addr("10.0.0.0"), 33)},
 		"prefix and set":         {Direction: in, Family: v4, RemotePrefix: prefix("10.0.0.0/8"), RemoteSet: "web"},
 	} {
-		flows := ruleFlows(vmPort(1, &model.SecurityGroup{Rules: []model.Rule{rule}}), ConjunctionIDs{"web": 1})
+		flows := rulesOf(firewalled, ConjunctionIDs{"web": 1}, rule)
 		if len(flows) != baseline {
 			t.Errorf("%s: compiled to\n%s", name, listing(flows))
 		}
@@ -63,13 +64,13 @@ func TestFlowsGrowAsRulesPlusMembers(t *testing.T) {
 				Ports: &model.PortRange{Min: 1000 + i, Max: 1000 + i}, RemoteSet: "web",
 			})
 		}
-		var prefixes []netip.Prefix
+		var set []model.Member
 		for i := range members {
-			prefixes = append(prefixes, host(netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)})))
+			set = append(set, model.Member{Prefix: host(netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)}))})
 		}
 		ids := NewConjunctionIDs([]model.AddressSetID{"web"})
 		var table Table
-		table.Set("web", firewalled.AddressSet(ids["web"], prefixes))
+		table.Set("web", firewalled.AddressSet(ids["web"], set))
 		for n := range byte(ports) {
 			p := vmPort(n+1, group)
 			p.VLAN += model.LocalVLAN(n)

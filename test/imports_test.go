@@ -17,12 +17,13 @@ const (
 	// forAll is the package that any other may import.
 	forAll = "agent/backoff"
 	// ruleset is the part of agent/linux that does no I/O.
-	ruleset = "agent/linux/iptables/ruleset"
+	ruleset  = "agent/linux/iptables/ruleset"
+	hybridfw = "agent/l2/ext/hybridfw"
 )
 
 var (
-	compilers  = []string{"flows", "maps", "agent/router", "agent/iptables", ruleset}
-	appliers   = []string{"loader", "agent/ovs", "agent/host", "agent/linux"}
+	compilers  = []string{"agent/policy", hybridfw, "flows", "maps", "agent/router", "agent/iptables", ruleset}
+	appliers   = []string{hybridfw + "/applier", "loader", "agent/ovs", "agent/host", "agent/linux"}
 	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
 )
 
@@ -41,7 +42,10 @@ var mayImport = map[string][]string{
 	"agent/config":          {"agent/model"},
 	"agent/admin":           {"agent/model"},
 	"agent/source/topology": {"agent/model"},
-	"flows":                 {"agent/model"},
+	"agent/policy":          {"agent/model"},
+	hybridfw:                {"agent/model", "agent/policy", ruleset},
+	hybridfw + "/applier":   {"agent/model", "agent/policy", hybridfw, "agent/linux", ruleset},
+	"flows":                 {"agent/model", "agent/policy"},
 	"agent/router":          {"agent/model"},
 	"agent/iptables":        {"agent/model", ruleset},
 	"agent/linux":           {"agent/model", ruleset},

@@ -14,10 +14,8 @@ type Wiring struct {
 	Ports    []WiredPort
 	Groups   map[model.GroupID]*model.SecurityGroup
 	// AddressSets has the members of the sets that Groups refer to.
-	AddressSets map[model.AddressSetID][]netip.Prefix
-	// Conjunctions gives the id by which the flows know each address set.
-	Conjunctions map[model.AddressSetID]uint32
-	Networks     []WiredNetwork
+	AddressSets map[model.AddressSetID][]model.Member
+	Networks    []WiredNetwork
 }
 
 // WiredPort is a port that has flows.

@@ -15,6 +15,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/host"
+	"shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/ovs"
@@ -107,7 +108,7 @@ func (b *bundle) collectNamespaces(ctx context.Context) {
 	b.add("network.txt", []byte(text), err)
 	// Elsewhere the node's own rules are none of Neutron's business, and iptables need not be installed.
 	if strings.Contains(text, " qbr") {
-		b.collect(ctx, "firewall.txt", host.DescribeFirewall)
+		b.collect(ctx, "firewall.txt", applier.Describe)
 	}
 	names, err := netns.List()
 	if err != nil {

@@ -191,6 +191,7 @@ func (a *Agent) compileBase(b *bridge) {
 func integrationCompiler(s model.SwitchSettings) flows.Integration {
 	return flows.Integration{
 		Firewall: s.Firewall, EtherTypes: s.PermittedEtherTypes, EgressDirect: s.EgressDirect, Distributed: s.DistributedRouting,
+		Userspace: s.OVS.Datapath != model.KernelDatapath,
 	}
 }
 

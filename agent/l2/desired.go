@@ -1,15 +1,13 @@
 package l2
 
 import (
-	"net/netip"
-
 	"shunt/agent/model"
 )
 
 // desiredState is what the source has said, apart from its answers for ports, which each port keeps.
 type desiredState struct {
 	groups      map[model.GroupID]*model.SecurityGroup
-	addressSets map[model.AddressSetID][]netip.Prefix
+	addressSets map[model.AddressSetID][]model.Member
 	forwarding  map[model.NetworkID]*model.Forwarding
 	tunnels     set[model.Tunnel]
 	dvrMACs     *model.DVRMACs
@@ -21,7 +19,7 @@ type desiredState struct {
 func newDesiredState() desiredState {
 	return desiredState{
 		groups:      map[model.GroupID]*model.SecurityGroup{},
-		addressSets: map[model.AddressSetID][]netip.Prefix{},
+		addressSets: map[model.AddressSetID][]model.Member{},
 		forwarding:  map[model.NetworkID]*model.Forwarding{},
 	}
 }

@@ -18,7 +18,7 @@ func (a *Agent) describePorts() {
 		var described fastpath.Port
 		if p.network != nil {
 			described = fastpath.Port{
-				Port: p.wired.Port, Device: p.device, Verdict: verdictOn(p), Zone: a.conntrackZone(p), Revoking: a.revocations.has(p.id),
+				Port: p.wired.Port, Device: p.device, Verdict: a.verdictOn(p), Zone: a.conntrackZone(p), Revoking: a.revocations.has(p.id),
 			}
 		}
 		a.fast.SetPort(p.id, described)
@@ -26,7 +26,7 @@ func (a *Agent) describePorts() {
 }
 
 // verdictOn says whether the features of a wired port let it be accelerated.
-func verdictOn(p *port) model.Verdict {
+func (a *Agent) verdictOn(p *port) model.Verdict {
 	switch {
 	case p.wired.QoS.Limited():
 		return model.StaySlow("its QoS policy has a rate limit or a minimum bandwidth")
@@ -36,6 +36,8 @@ func verdictOn(p *port) model.Verdict {
 		return model.StaySlow("its VM is migrating to this node")
 	case isTrunkPatch(p.device):
 		return model.StaySlow("it is part of a trunk")
+	case a.settings.Firewall == model.HybridFirewall && a.compiler.Filters(p.wired):
+		return model.StaySlow("it is not plugged through a Linux bridge, as iptables_hybrid expects")
 	default:
 		return model.Accelerate()
 	}

@@ -5,27 +5,27 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 
-	"shunt/agent/host"
-	"shunt/agent/iptables"
+	"shunt/agent/l2/ext/hybridfw"
+	"shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 // hybridFirewall is the state of the iptables_hybrid firewall. Under any other it stays empty.
 type hybridFirewall struct {
 	ports map[model.PortID]*hybridPort
-	// chains says which port has each iptables.ChainKey.
+	// chains says which port has each hybridfw.ChainKey.
 	chains   map[string]model.PortID
 	setUsers index[model.AddressSetID, *hybridPort]
 	zones    zonePool
 
 	// have is what the node holds. It is nil before the first survey and after a failed write.
-	have, want *host.Firewall
-	// surveyed is the result of the last survey, and surveyDue asks for another.
-	surveyed  *host.Firewall
+	have, want *hybridfw.Firewall
+	dumper     applier.Dumper
+	// surveyDue asks for a check for drift.
 	surveyDue bool
 	// stale says that a port's rules are not yet as want has them.
 	stale bool
@@ -36,16 +36,18 @@ type hybridFirewall struct {
 // hybridPort is a plugged port, as the hybrid firewall knows it.
 type hybridPort struct {
 	zone model.Zone
-	// rules are compiled from spec. reviewed is the spec that the port's connections were last known to match.
-	spec, reviewed *iptables.HybridPort
-	rules          map[model.Family]iptables.PortRules
-	// hasRevoked says that some of the port's connections may be marked as revoked, or should be.
-	hasRevoked bool
+	// rules are compiled from spec.
+	spec  *hybridfw.Port
+	rules map[model.Family]hybridfw.PortRules
+	// tracked says that rules have been in force under which the port could open connections.
+	tracked bool
+	// marked says that some of the port's connections may have a mark, or should.
+	marked bool
 }
 
 // conntrackZone returns the zone in which the firewall tracks a wired port's connections, or zero.
 func (a *Agent) conntrackZone(p *port) model.Zone {
-	if a.settings.Firewall == model.OVSFirewall {
+	if a.settings.Firewall == model.OVSFirewall || a.compiler.Filters(p.wired) {
 		return model.Zone(p.wired.VLAN)
 	}
 	if h := a.hybrid.ports[p.id]; h != nil && h.spec != nil && h.spec.Tracked() {
@@ -60,7 +62,7 @@ func (a *Agent) surveyHybrid(ctx context.Context) error {
 	if a.settings.Firewall != model.HybridFirewall || f.have != nil && !f.surveyDue {
 		return nil
 	}
-	found, err := host.ReadFirewall(ctx, !a.settings.NoIPSets, f.surveyed)
+	found, err := f.dumper.Dump(ctx, !a.settings.NoIPSets)
 	if err != nil && f.have != nil {
 		// What was written is still the best guess, and OVS must not wait.
 		a.log.Warn("cannot check the firewall for drift", "error", err)
@@ -71,9 +73,9 @@ func (a *Agent) surveyHybrid(ctx context.Context) error {
 		return fmt.Errorf("read the firewall: %w", err)
 	}
 	switch {
-	case f.surveyed == nil:
+	case f.ports == nil:
 		f.ports, f.chains = map[model.PortID]*hybridPort{}, map[string]model.PortID{}
-		f.zones.inherit(iptables.Zones(found.Rules[model.IPv4]))
+		f.zones.inherit(hybridfw.Zones(found.Rules[model.IPv4]))
 		f.stale = true
 	case !found.Holds(f.want):
 		if f.have != nil {
@@ -85,7 +87,7 @@ func (a *Agent) surveyHybrid(ctx context.Context) error {
 			f.unreviewed.add(h)
 		}
 	}
-	f.have, f.surveyed, f.surveyDue = found, found, false
+	f.have, f.surveyDue = found, false
 	return nil
 }
 
@@ -95,10 +97,10 @@ func (a *Agent) admitHybrid(p *port) (err error) {
 	if a.settings.Firewall != model.HybridFirewall || !p.answer.Filtered() {
 		return nil
 	}
-	if !iptables.Nameable(p.id) {
+	if !hybridfw.Nameable(p.id) {
 		return errors.New("the iptables_hybrid firewall needs a port ID that begins with letters, digits, dots, hyphens and underscores")
 	}
-	key := iptables.ChainKey(p.id)
+	key := hybridfw.ChainKey(p.id)
 	if holder, held := f.chains[key]; held && holder != p.id {
 		return fmt.Errorf("the iptables_hybrid firewall cannot tell it from port %s, whose ID also begins with %q", holder, key)
 	}
@@ -112,7 +114,7 @@ func (a *Agent) admitHybrid(p *port) (err error) {
 func (f *hybridFirewall) port(id model.PortID) *hybridPort {
 	if f.ports[id] == nil {
 		// At start-up, any zone may hold an earlier agent's connections.
-		f.ports[id] = &hybridPort{zone: f.zones.claim(id), hasRevoked: f.want == nil}
+		f.ports[id] = &hybridPort{zone: f.zones.claim(id), marked: f.want == nil}
 	}
 	return f.ports[id]
 }
@@ -123,7 +125,7 @@ func (a *Agent) compileHybrid() {
 	if a.settings.Firewall != model.HybridFirewall || !f.stale && len(a.dirty.ports)+len(a.dirty.addressSets) == 0 {
 		return
 	}
-	want := &host.Firewall{Sets: iptables.Sets{}}
+	want := &hybridfw.Firewall{Sets: hybridfw.Sets{}}
 	if f.want != nil {
 		*want = *f.want
 	}
@@ -136,10 +138,11 @@ func (a *Agent) compileHybrid() {
 	}
 	for id := range a.dirty.addressSets {
 		for h := range maps.Clone(f.setUsers[id]) {
-			if a.settings.NoIPSets {
-				a.compileHybridPort(a.ports[h.spec.ID])
+			p := a.ports[h.spec.ID]
+			if spec := a.hybridSpec(p, h); h.spec.Inlines(id) || spec.Inlines(id) {
+				a.compileHybridPort(p)
 			} else {
-				f.respecify(h, a.hybridSpec(a.ports[h.spec.ID], h))
+				f.respecify(h, spec)
 			}
 		}
 	}
@@ -151,27 +154,24 @@ func (a *Agent) compileHybrid() {
 	f.want, f.stale = want, false
 }
 
-// mayBeBridged is true of a trunk's ports too: the parent's veth is in the trunk's bridge.
-func (p *port) mayBeBridged() bool {
-	return p.device.Name == p.id.SwitchVeth() || isTrunkPatch(p.device)
+// bridged reports whether a port is plugged through a Linux bridge. A trunk's parent has its veth in the trunk's bridge.
+func (a *Agent) bridged(p *port) bool {
+	veth := p.id.SwitchVeth()
+	return p.device.Name == veth || isTrunkPatch(p.device) && a.trunks.interfaces[veth].PortID() == p.id
 }
 
 // hybridSpec returns nil for a port that gets no rules.
-func (a *Agent) hybridSpec(p *port, h *hybridPort) *iptables.HybridPort {
-	if !iptables.Nameable(p.id) || p.network == nil && (!p.answered || !p.mayBeBridged()) {
+func (a *Agent) hybridSpec(p *port, h *hybridPort) *hybridfw.Port {
+	if !hybridfw.Nameable(p.id) || p.network == nil && (!p.answered || !a.bridged(p)) {
 		return nil
 	}
-	spec := &iptables.HybridPort{ID: p.id, Port: p.wired.Port, Zone: h.zone, NoIPSets: a.settings.NoIPSets}
+	spec := &hybridfw.Port{ID: p.id, Port: p.wired.Port, Zone: h.zone, NoIPSets: a.settings.NoIPSets}
 	if !spec.Filtered() {
 		return spec
 	}
-	spec.Groups, spec.Sets = p.wired.SecurityGroups, map[model.AddressSetID][]netip.Prefix{}
-	for _, group := range spec.Groups {
-		for _, rule := range group.Rules {
-			if rule.RemoteSet != "" {
-				spec.Sets[rule.RemoteSet] = a.desired.addressSets[rule.RemoteSet]
-			}
-		}
+	spec.Policy, spec.Sets = policy.OfGroups(p.wired.SecurityGroups), policy.Sets{}
+	for _, id := range spec.Policy.Sets() {
+		spec.Sets[id] = a.desired.addressSets[id]
 	}
 	return spec
 }
@@ -181,15 +181,11 @@ func (a *Agent) compileHybridPort(p *port) {
 	h := f.port(p.id)
 	wasWired, old := h.spec != nil && h.spec.Port != nil, h.rules
 	f.respecify(h, a.hybridSpec(p, h))
-	h.rules, f.stale = map[model.Family]iptables.PortRules{}, true
+	h.rules, f.stale = map[model.Family]hybridfw.PortRules{}, true
 	if h.spec == nil {
 		return
 	}
-	if !wasWired && h.spec.Filtered() && !p.mayBeBridged() {
-		a.log.Warn("a port is not plugged through a Linux bridge, so the iptables_hybrid firewall does not see its packets",
-			"port", p.id, "device", p.device.Name)
-	}
-	for _, family := range host.FirewallFamilies() {
+	for _, family := range applier.Families() {
 		h.rules[family] = h.spec.Compile(family)
 		if wasWired && h.rules[family].Narrows(old[family]) {
 			a.revoke(p)
@@ -199,16 +195,16 @@ func (a *Agent) compileHybridPort(p *port) {
 }
 
 // respecify gives a port a new spec, and follows the address sets that it uses.
-func (f *hybridFirewall) respecify(h *hybridPort, spec *iptables.HybridPort) {
+func (f *hybridFirewall) respecify(h *hybridPort, spec *hybridfw.Port) {
 	if h.spec != nil {
 		f.setUsers.remove(h, slices.Collect(maps.Keys(h.spec.Sets))...)
 		// Connections outlive a time in which the port is not tracked, and the rules may have changed meanwhile.
-		h.hasRevoked = h.hasRevoked || h.reviewed != nil && !h.spec.Tracked()
+		h.marked = h.marked || h.tracked && !h.spec.Tracked()
 	}
 	if h.spec = spec; spec != nil {
 		f.setUsers.add(h, slices.Collect(maps.Keys(spec.Sets))...)
 	}
-	if h.hasRevoked {
+	if h.marked {
 		f.unreviewed.add(h)
 	}
 }
@@ -222,7 +218,7 @@ func (f *hybridFirewall) remove(id model.PortID) {
 	if h.zone != 0 {
 		f.zones.released.add(h.zone)
 	}
-	if key := iptables.ChainKey(id); f.chains[key] == id {
+	if key := hybridfw.ChainKey(id); f.chains[key] == id {
 		delete(f.chains, key)
 	}
 	delete(f.ports, id)
@@ -232,40 +228,40 @@ func (f *hybridFirewall) remove(id model.PortID) {
 func (f *hybridFirewall) assemble() (rules map[model.Family]ruleset.Ruleset, filtering bool) {
 	rules = map[model.Family]ruleset.Ruleset{}
 	ids := slices.Sorted(maps.Keys(f.ports))
-	for _, family := range host.FirewallFamilies() {
-		ports := make([]iptables.PortRules, len(ids))
+	for _, family := range applier.Families() {
+		ports := make([]hybridfw.PortRules, len(ids))
 		for i, id := range ids {
 			h := f.ports[id]
 			ports[i], filtering = h.rules[family], filtering || h.spec != nil && h.spec.Filtered()
 		}
-		rules[family] = iptables.Assemble(ports)
+		rules[family] = hybridfw.Assemble(ports)
 	}
 	return rules, filtering
 }
 
 // compileIPSets returns the ipsets that rules name, and revokes the users of those that lose a member.
-func (a *Agent) compileIPSets(old iptables.Sets) iptables.Sets {
-	f, sets := &a.hybrid, iptables.Sets{}
+func (a *Agent) compileIPSets(old hybridfw.Sets) hybridfw.Sets {
+	f, sets := &a.hybrid, hybridfw.Sets{}
 	if a.settings.NoIPSets {
 		return sets
 	}
 	for id, users := range f.setUsers {
-		for _, family := range host.FirewallFamilies() {
-			name := iptables.SetName(id, family)
+		for _, family := range applier.Families() {
+			name := hybridfw.SetName(id, family)
 			members, known := old[name]
 			if !known || a.dirty.addressSets.has(id) {
-				members = iptables.SetMembers(a.desired.addressSets[id], family)
+				members = hybridfw.SetMembers(a.desired.addressSets[id], family)
 			}
-			if len(members) > iptables.MaxSetMembers {
+			if len(members) > hybridfw.MaxSetMembers {
 				a.log.Error("a group has more addresses than an ipset holds; the rest are not let in", "group", id, "addresses", len(members))
-				members = members[:iptables.MaxSetMembers]
+				members = members[:hybridfw.MaxSetMembers]
 			}
 			sets[name] = members
-			if _, removed := iptables.DiffMembers(old[name], members); len(removed) == 0 {
+			if _, removed := hybridfw.DiffMembers(old[name], members); len(removed) == 0 {
 				continue
 			}
 			for h := range users {
-				if h.reviewed != nil {
+				if h.tracked {
 					a.revoke(a.ports[h.spec.ID])
 					f.unreviewed.add(h)
 				}
@@ -281,7 +277,7 @@ func (a *Agent) writeHybrid(ctx context.Context) error {
 	if f.want == nil || f.have == f.want {
 		return nil
 	}
-	if err := host.WriteFirewall(ctx, f.have, f.want); err != nil {
+	if err := applier.Commit(ctx, f.have, f.want); err != nil {
 		f.have = nil
 		return fmt.Errorf("write the firewall: %w", err)
 	}
@@ -292,7 +288,7 @@ func (a *Agent) writeHybrid(ctx context.Context) error {
 // reviewHybrid brings connections into line with the rules that have been written.
 func (a *Agent) reviewHybrid() error {
 	f := &a.hybrid
-	reviews := map[model.Zone]host.Review{}
+	reviews := map[model.Zone]applier.Review{}
 	for h := range f.unreviewed {
 		if h.spec != nil && h.spec.Tracked() {
 			reviews[h.zone] = h.review()
@@ -301,12 +297,12 @@ func (a *Agent) reviewHybrid() error {
 	for zone := range f.zones.released {
 		reviews[zone] = nil
 	}
-	if err := host.ReviewConnections(reviews); err != nil {
+	if err := applier.ReviewConnections(reviews); err != nil {
 		return err
 	}
 	for _, h := range f.ports {
 		if h.spec != nil && h.spec.Tracked() {
-			h.reviewed = h.spec
+			h.tracked = true
 		}
 	}
 	f.unreviewed = nil
@@ -314,17 +310,13 @@ func (a *Agent) reviewHybrid() error {
 	return nil
 }
 
-func (h *hybridPort) review() host.Review {
-	now := h.spec.Judge()
-	var before *iptables.Judge
-	if h.reviewed != nil {
-		before = new(h.reviewed.Judge())
-	}
-	h.hasRevoked = false
-	return func(opening iptables.Opening, marked bool) bool {
-		revoked := now.Revoked(opening, marked, before)
-		h.hasRevoked = h.hasRevoked || revoked
-		return revoked
+func (h *hybridPort) review() applier.Review {
+	evaluator := h.spec.Evaluator()
+	h.marked = false
+	return func(first policy.Packet) hybridfw.Mark {
+		mark := evaluator.Mark(first)
+		h.marked = h.marked || mark != 0
+		return mark
 	}
 }
 
@@ -333,5 +325,5 @@ func (a *Agent) previewHybrid() []model.Change {
 	if a.hybrid.want == nil {
 		return nil
 	}
-	return a.hybrid.have.Changes(a.hybrid.want)
+	return applier.Diff(a.hybrid.have, a.hybrid.want)
 }

@@ -100,7 +100,7 @@ func (a *Agent) rewire(p *port) {
 	}
 	p.wired, p.sets = flows.Port{}, nil
 	if p.network != nil {
-		p.wired = flows.Port{Port: p.answer, OFPort: p.device.OFPort, VLAN: p.network.VLAN}
+		p.wired = flows.Port{Port: p.answer, OFPort: p.device.OFPort, VLAN: p.network.VLAN, Bridged: a.bridged(p)}
 		for _, id := range p.answer.Groups {
 			if group := a.desired.groups[id]; group != nil {
 				p.wired.SecurityGroups = append(p.wired.SecurityGroups, group)

@@ -58,13 +58,19 @@ type trunks struct {
 
 // absorb takes in an interface that has changed. iface is zero if it has gone.
 func (t *trunks) absorb(name string, iface vswitch.Interface) {
-	_, was := t.interfaces[name]
+	old, was := t.interfaces[name]
 	is := t.onTrunkBridge(iface) || iface.Bridge == t.agent.integration.name && isTrunkPatch(iface)
 	if t.interfaces == nil {
 		t.interfaces = map[string]vswitch.Interface{}
 	}
 	put(t.interfaces, name, iface, is)
 	t.due = t.due || was || is
+	// Which firewall filters a trunk's parent depends on how its VM is plugged.
+	for _, id := range []model.PortID{old.PortID(), iface.PortID()} {
+		if p := t.agent.ports[id]; p != nil && was != is && name == id.SwitchVeth() {
+			t.agent.dirty.ports.add(p)
+		}
+	}
 }
 
 func (t *trunks) onTrunkBridge(iface vswitch.Interface) bool {
@@ -233,9 +239,6 @@ func (p *trunkPlan) connectSubports(vm vswitch.Interface, trunk *model.Trunk) mo
 		if have.Bridge != vm.Bridge || have.PortID() != subport.Port || model.SegmentID(have.Port.Tag) != subport.VLAN || !have.Port.Access {
 			p.txn.SetTag(vm.Bridge, name, subport.VLAN)
 		}
-	}
-	if len(plugged) > 0 && a.settings.Firewall == model.HybridFirewall && p.reported[trunk.ID] == "" {
-		a.log.Warn("the iptables_hybrid firewall does not filter the subports of a trunk", "trunk", trunk.ID)
 	}
 	p.describe(vm, trunk.ID, plugged)
 	return state

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"shunt/agent/admin"
-	"shunt/agent/model"
 )
 
 // Wiring may be called from any goroutine. It waits for the pass that is under way.
@@ -25,10 +24,6 @@ func (a *Agent) wiring() admin.Wiring {
 	wiring := admin.Wiring{
 		Settings: a.settings, PinPath: a.options.FastPath.PinPath,
 		Groups: maps.Clone(a.desired.groups), AddressSets: maps.Clone(a.desired.addressSets),
-		Conjunctions: map[model.AddressSetID]uint32{},
-	}
-	for set, id := range a.conjunctions {
-		wiring.Conjunctions[set] = uint32(id)
 	}
 	for _, p := range a.ports {
 		if wired := p.wired; wired.Port != nil {

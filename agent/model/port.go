@@ -87,14 +87,16 @@ func (p *Port) Sources() []AddressPair {
 	return append(sources, p.AddressPairs...)
 }
 
-// MemberPrefixes returns what the port adds to each group that it is in. An address pair that covers every address
-// is left out: it lets the port use any source, but must not open the group to all of them.
-func (p *Port) MemberPrefixes() []netip.Prefix {
-	var prefixes []netip.Prefix
+// Members returns what the port adds to each group that it is in. An address pair that covers every address lets the
+// port use any source, but must not open the group to everyone, so it counts only together with its MAC.
+func (p *Port) Members() (members []Member) {
 	for _, source := range p.Sources() {
-		if source.Prefix.Bits() > 0 {
-			prefixes = append(prefixes, source.Prefix)
+		switch {
+		case source.Prefix.Bits() > 0:
+			members = append(members, Member{Prefix: source.Prefix})
+		case source.Prefix.IsValid() && source.MAC != MAC{} && !source.MAC.IsMulticast():
+			members = append(members, Member{source.Prefix, source.MAC})
 		}
 	}
-	return prefixes
+	return members
 }

@@ -2,7 +2,6 @@ package model
 
 import (
 	"errors"
-	"net/netip"
 )
 
 // SwitchUpdate is a change to what the L2 agent should build. A key that is absent keeps its value.
@@ -14,7 +13,7 @@ type SwitchUpdate struct {
 	Ports map[PortID]*Port
 	// In Groups, AddressSets and Forwarding, nil drops the entry. An address set that is nil is an empty one.
 	Groups      map[GroupID]*SecurityGroup
-	AddressSets map[AddressSetID][]netip.Prefix
+	AddressSets map[AddressSetID][]Member
 	// Forwarding is used with l2population. It never names this node as a peer.
 	Forwarding map[NetworkID]*Forwarding
 	// Tunnels is used without l2population: true adds a tunnel to another node and false removes it.

@@ -135,12 +135,12 @@ func TestFailingPortDelaysNoOther(t *testing.T) {
 func TestOnlyLostPermissionsWaitForRevalidation(t *testing.T) {
 	n := newNode(t)
 	user, bystander := n.plug(1, 100, "group"), n.plug(2, 100)
-	var members []netip.Prefix
+	var members []model.Member
 	for i := range 2000 {
-		members = append(members, netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 2, byte(i >> 8), byte(i)}), 32))
+		members = append(members, model.Member{Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 2, byte(i >> 8), byte(i)}), 32)})
 	}
-	withMembers := func(count int) map[model.AddressSetID][]netip.Prefix {
-		return map[model.AddressSetID][]netip.Prefix{"set": members[:count]}
+	withMembers := func(count int) map[model.AddressSetID][]model.Member {
+		return map[model.AddressSetID][]model.Member{"set": members[:count]}
 	}
 	a := n.startAgent()
 	a.send(model.SwitchUpdate{

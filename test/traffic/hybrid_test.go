@@ -59,6 +59,12 @@ func TestHybridFirewall(t *testing.T) {
 		c.revocation(func(f *topology.File) { f.SecurityGroup("clients").Rules = nil })
 	})
 	c.step("so does leaving a remote group", cloud.memberLeaves)
+	c.step("fragmented answers", cloud.fragmentedAnswers)
+	c.step("fragments under stateless rules", cloud.statelessFragments)
+	c.step("members that may use any address", cloud.membersByMAC)
+	c.step("connections in transit are revoked by direction", cloud.transit)
+	c.step("a directly plugged port is filtered", cloud.directPlug)
+	c.step("the stock agent's chains revive no connection", cloud.hybridRollback)
 	c.step("a server that may call out cannot revive a revoked connection", func(c cloud) {
 		c.edit(func(f *topology.File) {
 			f.Port("near").SecurityGroups = []string{"servers", "clients", "barrier"}

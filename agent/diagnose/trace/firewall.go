@@ -3,36 +3,46 @@ package trace
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"shunt/agent/admin"
+	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/flows"
 )
 
 var echoRequest = map[model.Family]uint8{model.IPv4: 8, model.IPv6: 128}
 
-// judge tells what the firewall's flows did to a frame.
-func (t *tracer) judge(f frame, hits []flows.Hit) {
-	judged := f.sender
+// firstPacket returns the packet as rules see it in a frame.
+func (t *tracer) firstPacket(f frame) policy.Packet {
+	first := policy.Packet{Protocol: t.packet.protocol(), SourceMAC: f.sourceMAC, DestinationMAC: f.to.mac, ICMPType: echoRequest[t.packet.family()]}
+	first.Source, first.Destination = t.packet.ends()
+	return first
+}
+
+// explainFirewall tells what the firewall's flows did to a frame.
+func (t *tracer) explainFirewall(f frame, hits []flows.Hit) {
+	filtered := f.sender
 	for _, hit := range hits {
 		switch {
-		case judged == nil || t.Verdict != "":
+		case filtered == nil || t.Verdict != "":
 		case hit.ChecksSource():
-			t.judgeSource(hit, *judged, f.sourceMAC)
+			t.explainSource(hit, *filtered, f.sourceMAC)
 		case hit.Direction() != "":
-			t.judgeRule(hit, *judged)
+			t.explainRule(hit, *filtered, t.firstPacket(f))
 		}
 		if number := hit.SelectsPort(); number != 0 {
-			judged = nil
+			filtered = nil
 			if port, ok := find(t.wiring.Ports, func(p admin.WiredPort) bool { return p.OFPort == number }); ok {
-				judged = &port
+				filtered = &port
 			}
 		}
 	}
 }
 
-func (t *tracer) judgeSource(hit flows.Hit, p admin.WiredPort, mac model.MAC) {
+func (t *tracer) explainSource(hit flows.Hit, p admin.WiredPort, mac model.MAC) {
 	switch step := (Step{Stage: StageAntiSpoofing, Port: p.ID}); {
 	case !hit.Refuses():
 	case hit.Default():
@@ -53,34 +63,59 @@ func (t *tracer) endRogueDHCP(p admin.WiredPort) {
 	t.end(Dropped, Step{Stage: StageAntiSpoofing, Port: p.ID}, "port %s may not act as a DHCP server", p.ID)
 }
 
-func (t *tracer) judgeRule(hit flows.Hit, p admin.WiredPort) {
+// explainRule leaves the verdict to the flow that the packet has hit. The port's policy only explains it.
+func (t *tracer) explainRule(hit flows.Hit, p admin.WiredPort, first policy.Packet) {
 	step := Step{Stage: Stage(hit.Direction()), Port: p.ID}
-	port, ids := t.compilable(p)
-	family := t.packet.family()
-	opening := flows.Opening{Family: family, Protocol: t.packet.protocol(), Port: t.packet.DestinationPort, ICMPType: echoRequest[family]}
-	group, rule, found := flows.RuleBehind(hit, opening, port, ids)
-	switch {
-	case found:
-		t.noteRule(step, group, rule)
+	rule := t.policyOf(p).Rules(hit.Direction()).Evaluate(first, t.wiring.AddressSets)
+	switch allowed := rule.Action == policy.Allow; {
+	case allowed && hit.Allows():
+		t.noteRule(step, p, rule)
 	case !hit.Refuses():
 		t.step(step, "port %s: allowed by a flow that none of its rules yields: %s", p.ID, hit)
 	case !hit.Default():
 		t.end(Dropped, step, "port %s: dropped by a flow that none of its rules yields: %s", p.ID, hit)
+	case allowed:
+		t.end(Dropped, step, "port %s: rule %s of security group %s allows it, but no flow does", p.ID, rule.ID, rule.Group)
 	default:
-		t.endWithoutRule(step, p)
+		t.endWithoutRule(step, p, first)
 	}
 }
 
-func (t *tracer) noteRule(step Step, group *model.SecurityGroup, rule model.Rule) {
-	step.Group, step.Rule, step.RemoteGroup = group.ID, rule.ID, rule.RemoteSet
+func (t *tracer) noteRule(step Step, p admin.WiredPort, rule policy.Rule) {
+	direction := model.Direction(step.Stage)
+	step.Group, step.Rule, step.RemoteGroup = rule.Group, rule.ID, rule.Remote(direction).Set
 	var note string
-	if group.Stateless {
+	if t.policyOf(p).Stateless {
 		note = "; the group is stateless, so replies need a rule of their own"
 	}
-	t.step(step, "port %s: allowed by rule %s of security group %s (%s)%s", step.Port, rule.ID, group.ID, describeRule(rule), note)
+	t.step(step, "port %s: allowed by rule %s of security group %s (%s)%s", p.ID, rule.ID, rule.Group, describeRule(rule, direction), note)
 }
 
-func (t *tracer) endWithoutRule(step Step, p admin.WiredPort) {
+// allowedByMAC returns a rule that would allow the packet if its far end had the MAC of a member of its remote group.
+// It returns none if the far end's MAC is known.
+func (t *tracer) allowedByMAC(p admin.WiredPort, direction model.Direction, first policy.Packet) (policy.Rule, bool) {
+	far := &first.SourceMAC
+	if direction == model.Egress {
+		far = &first.DestinationMAC
+	}
+	if *far != strangerMAC {
+		return policy.Rule{}, false
+	}
+	return find(t.policyOf(p).Rules(direction), func(rule policy.Rule) bool {
+		return slices.ContainsFunc(t.wiring.AddressSets[rule.Remote(direction).Set], func(member model.Member) bool {
+			*far = member.MAC
+			return member.ByMAC() && rule.Matches(first, t.wiring.AddressSets)
+		})
+	})
+}
+
+func (t *tracer) endWithoutRule(step Step, p admin.WiredPort, first policy.Packet) {
+	direction := model.Direction(step.Stage)
+	if rule, found := t.allowedByMAC(p, direction, first); found {
+		t.end(Unknown, step, "port %s: rule %s of security group %s allows it if the other end is a member of %s that may use any address; "+
+			"this node does not know that end's MAC", p.ID, rule.ID, rule.Group, rule.Remote(direction).Set)
+		return
+	}
 	if len(p.Groups) == 0 {
 		t.end(Dropped, step, "port %s has no security group, so no %s rule allows %s", p.ID, step.Stage, t.packet)
 		return
@@ -92,22 +127,20 @@ func (t *tracer) endWithoutRule(step Step, p admin.WiredPort) {
 	t.end(Dropped, step, "port %s: no %s rule of its security groups (%s) allows %s", p.ID, step.Stage, strings.Join(groups, ", "), t.packet)
 }
 
-func describeRule(r model.Rule) string {
+func describeRule(r policy.Rule, direction model.Direction) string {
 	names := map[model.Protocol]string{model.AnyProtocol: "any protocol", model.TCP: "tcp", model.UDP: "udp", model.ICMP: "icmp", model.ICMPv6: "icmp"}
 	words := []string{fmt.Sprintf("IPv%d", r.Family), cmp.Or(names[r.Protocol], fmt.Sprint(r.Protocol))}
-	if r.Ports != nil && r.Ports.Min == r.Ports.Max {
-		words = append(words, fmt.Sprint(r.Ports.Min))
-	} else if r.Ports != nil {
-		words = append(words, fmt.Sprintf("%d-%d", r.Ports.Min, r.Ports.Max))
+	if ports := r.Destination.Ports; ports != nil {
+		words = append(words, ruleset.FormatPorts(*ports, "-"))
 	}
 	if r.ICMPType != nil {
 		words = append(words, fmt.Sprintf("type %d", *r.ICMPType))
 	}
 	remote := "anywhere"
-	if r.RemoteSet != "" {
-		remote = "remote group " + string(r.RemoteSet)
-	} else if r.RemotePrefix.IsValid() {
-		remote = r.RemotePrefix.String()
+	if far := r.Remote(direction); far.Set != "" {
+		remote = "remote group " + string(far.Set)
+	} else if far.Prefix.IsValid() {
+		remote = far.Prefix.String()
 	}
-	return strings.Join(append(words, map[model.Direction]string{model.Ingress: "from", model.Egress: "to"}[r.Direction], remote), " ")
+	return strings.Join(append(words, map[model.Direction]string{model.Ingress: "from", model.Egress: "to"}[direction], remote), " ")
 }

@@ -4,13 +4,14 @@ import (
 	"net"
 
 	"shunt/agent/admin"
-	"shunt/agent/iptables"
+	"shunt/agent/l2/ext/hybridfw"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 // crossBridge takes the packet through the Linux bridge of a hybrid-plugged port, and sets the verdict if it gets no
 // further. The node's live rules decide. Those that the port should have only explain.
-func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, mac model.MAC) {
+func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, f frame) {
 	if !t.bridged(p.ID) {
 		return
 	}
@@ -30,36 +31,32 @@ func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, mac m
 		}
 		return
 	}
-	family := t.packet.family()
-	opening := iptables.Opening{MAC: mac, Protocol: t.packet.protocol(), ICMPType: echoRequest[family]}
-	opening.Source, opening.Destination = t.packet.ends()
-	decision, err := iptables.WalkBridged(t.firewall.Rules[family], p.ID, direction, opening, t.firewall.Sets)
+	first := t.firstPacket(f)
+	decision, err := hybridfw.Walk(t.firewall.Rules[first.Family()], p.ID, direction, first, t.firewall.Sets)
 
-	port, _ := t.compilable(p)
-	meant := iptables.Verdict{Allowed: true}
+	meant := hybridfw.Verdict{Rule: policy.Rule{Action: policy.Allow}}
 	if p.Filtered() {
-		spec := iptables.HybridPort{ID: p.ID, Port: p.Port, Groups: port.SecurityGroups, Sets: t.wiring.AddressSets, NoIPSets: t.wiring.Settings.NoIPSets}
-		meant = spec.Judge().Verdict(direction, opening)
+		spec := hybridfw.Port{ID: p.ID, Port: p.Port, Policy: t.policyOf(p), Sets: t.wiring.AddressSets, NoIPSets: t.wiring.Settings.NoIPSets}
+		meant = spec.Evaluator().Evaluate(direction, first)
 	}
+	allowed := meant.Action == policy.Allow
 	switch {
 	case err != nil:
 		t.end(Unknown, step, "port %s: %v", p.ID, err)
-	case decision.Drops() && meant.Allowed:
+	case decision.Drops() && allowed:
 		t.end(Dropped, step, "port %s: its groups allow it, but iptables drops it by %s", p.ID, decision)
-	case !decision.Drops() && !meant.Allowed:
+	case !decision.Drops() && !allowed:
 		t.step(step, "port %s: its groups do not allow it, but iptables lets it through", p.ID)
 	case !p.Filtered():
-	case meant.Purpose == iptables.ForAntiSpoofing:
-		t.endSpoofed(p, mac)
-	case meant.Purpose == iptables.ForRogueDHCP:
+	case meant.Purpose == hybridfw.ForAntiSpoofing:
+		t.endSpoofed(p, f.sourceMAC)
+	case meant.Purpose == hybridfw.ForRogueDHCP:
 		t.endRogueDHCP(p)
-	case !meant.Allowed:
-		t.endWithoutRule(step, p)
+	case !allowed:
+		t.endWithoutRule(step, p, first)
 	case meant.Group == "":
 		t.step(step, "port %s: %s needs no rule", p.ID, meant.Purpose)
 	default:
-		group := t.wiring.Groups[meant.Group]
-		rule, _ := find(group.Rules, func(r model.Rule) bool { return r.ID == meant.RuleID })
-		t.noteRule(step, group, rule)
+		t.noteRule(step, p, meant.Rule)
 	}
 }

@@ -8,9 +8,11 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/host"
+	"shunt/agent/l2/ext/hybridfw"
+	"shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
-	"shunt/flows"
+	"shunt/agent/policy"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -28,7 +30,7 @@ type node struct {
 	// standby has the ports of HA routers whose primary, with the same MACs and addresses, is on another node.
 	standby []model.PortID
 	// firewall is nil unless the node has the hybrid one.
-	firewall *host.Firewall
+	firewall *hybridfw.Firewall
 	// inspector is nil if the fast path is off. inspectErr does not end a trace: the rest is worth having.
 	inspector  *loader.Inspector
 	inspectErr error
@@ -55,7 +57,7 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 		return nil, err
 	}
 	if settings := n.wiring.Settings; settings.Firewall == model.HybridFirewall {
-		if n.firewall, err = host.ReadFirewall(ctx, !settings.NoIPSets, nil); err != nil {
+		if n.firewall, err = new(applier.Dumper).Dump(ctx, !settings.NoIPSets); err != nil {
 			return nil, err
 		}
 	}
@@ -131,18 +133,14 @@ func (n *node) uplinks(segment model.Segment) []ovs.Attachment {
 	return slices.DeleteFunc(slices.Clone(n.attachments), func(a ovs.Attachment) bool { return a.Bridge != bridge || !a.IsUplink() })
 }
 
-// compilable returns a port as the flows compiler was given it.
-func (n *node) compilable(p admin.WiredPort) (flows.Port, flows.ConjunctionIDs) {
-	port, ids := flows.Port{Port: p.Port, OFPort: p.OFPort, VLAN: p.VLAN}, flows.ConjunctionIDs{}
+func (n *node) policyOf(p admin.WiredPort) policy.Port {
+	var groups []*model.SecurityGroup
 	for _, id := range p.Groups {
 		if group := n.wiring.Groups[id]; group != nil {
-			port.SecurityGroups = append(port.SecurityGroups, group)
+			groups = append(groups, group)
 		}
 	}
-	for set, id := range n.wiring.Conjunctions {
-		ids[set] = flows.ConjunctionID(id)
-	}
-	return port, ids
+	return policy.OfGroups(groups)
 }
 
 func (l *leg) owns(addr netip.Addr) bool {

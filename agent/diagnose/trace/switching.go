@@ -19,7 +19,7 @@ import (
 func (t *tracer) switchFrame(ctx context.Context, f frame) (*leg, error) {
 	if f.sender != nil {
 		t.noteUnfiltered(StageEgress, *f.sender)
-		if t.crossBridge(*f.sender, model.Egress, f.sourceMAC); t.Verdict != "" {
+		if t.crossBridge(*f.sender, model.Egress, f); t.Verdict != "" {
 			return nil, nil
 		}
 	}
@@ -27,7 +27,7 @@ func (t *tracer) switchFrame(ctx context.Context, f frame) (*leg, error) {
 	if err != nil {
 		return nil, err
 	}
-	if t.judge(f, trace.Hits); t.Verdict != "" {
+	if t.explainFirewall(f, trace.Hits); t.Verdict != "" {
 		return nil, nil
 	}
 	if f.to.local() {
@@ -93,7 +93,7 @@ func (t *tracer) deliver(f frame, trace *ovs.Trace) *leg {
 		t.end(Unknown, step, "port %s is a router's, but no namespace that is visible from here has its device %s", port.ID, port.Device)
 	default:
 		t.noteUnfiltered(StageIngress, receiver)
-		if t.crossBridge(receiver, model.Ingress, f.sourceMAC); t.Verdict == "" {
+		if t.crossBridge(receiver, model.Ingress, f); t.Verdict == "" {
 			t.end(Delivered, step, "delivered to port %s on %s", port.ID, port.Device)
 			t.ends, t.probe.Output = append(t.ends, port.ID), devicePlace(guestDevice(port))
 		}
@@ -159,7 +159,7 @@ func (t *tracer) strand(f frame, trace *ovs.Trace) {
 	}
 }
 
-// noteUnfiltered says why no rule has judged a guest's packet, if none has.
+// noteUnfiltered says why no rule has been applied to a guest's packet, if none has.
 func (t *tracer) noteUnfiltered(stage Stage, p admin.WiredPort) {
 	switch step := (Step{Stage: stage, Port: p.ID}); {
 	case p.NetworkOwned():
@@ -167,7 +167,5 @@ func (t *tracer) noteUnfiltered(stage Stage, p admin.WiredPort) {
 		t.step(step, "not filtered: port %s has port security off", p.ID)
 	case t.wiring.Settings.Firewall == model.NoFirewall:
 		t.step(step, "not filtered: firewall_driver is noop")
-	case t.wiring.Settings.Firewall == model.HybridFirewall && !t.bridged(p.ID):
-		t.step(step, "not filtered: port %s is not plugged through a Linux bridge, as iptables_hybrid needs", p.ID)
 	}
 }

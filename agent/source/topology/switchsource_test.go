@@ -88,9 +88,12 @@ func addrs(texts ...string) (parsed []netip.Addr) {
 	return parsed
 }
 
-func hosts(texts ...string) (parsed []netip.Prefix) {
+// vrrp is what an address pair that covers every address adds to a group.
+var vrrp = []model.Member{{Prefix: netip.MustParsePrefix("0.0.0.0/0"), MAC: model.MAC{0, 0, 0x5e, 0, 1, 1}}}
+
+func hosts(texts ...string) (parsed []model.Member) {
 	for _, addr := range addrs(texts...) {
-		parsed = append(parsed, netip.PrefixFrom(addr, addr.BitLen()))
+		parsed = append(parsed, model.Member{Prefix: netip.PrefixFrom(addr, addr.BitLen())})
 	}
 	return parsed
 }
@@ -127,7 +130,7 @@ func TestFirstUpdateIsTheNodesShare(t *testing.T) {
 				{ID: "web-3", Direction: model.Ingress, Family: model.IPv4, Protocol: 47, RemoteSet: "db"},
 			}}},
 			// The address pair 0.0.0.0/0 adds nothing, and the port that is down is not forwarded to.
-			AddressSets: map[model.AddressSetID][]netip.Prefix{"db": hosts("10.0.0.2", "10.0.0.3", "10.0.0.100")},
+			AddressSets: map[model.AddressSetID][]model.Member{"db": append(vrrp, hosts("10.0.0.2", "10.0.0.3", "10.0.0.100")...)},
 			Forwarding: map[model.NetworkID]*model.Forwarding{"blue": {
 				Flood:   []netip.Addr{node2},
 				Remotes: []model.RemotePort{{MAC: model.MAC{0xfa, 0x16, 0x3e, 5: 2}, IPs: addrs("10.0.0.2"), Peer: node2}},
@@ -162,14 +165,14 @@ func TestReloadSendsOnlyWhatChanged(t *testing.T) {
 		s.edit("10.0.0.3", "10.0.0.4")
 		s.expect(model.SwitchUpdate{
 			Revision:    3,
-			AddressSets: map[model.AddressSetID][]netip.Prefix{"db": hosts("10.0.0.2", "10.0.0.4", "10.0.0.100")},
+			AddressSets: map[model.AddressSetID][]model.Member{"db": append(vrrp, hosts("10.0.0.2", "10.0.0.4", "10.0.0.100")...)},
 		})
 		s.edit("    node: node1", "    node: node2", "192.0.2.2", "192.0.2.3")
 		s.expect(model.SwitchUpdate{
 			Revision:    4,
 			Ports:       map[model.PortID]*model.Port{"web": nil},
 			Groups:      map[model.GroupID]*model.SecurityGroup{"web": nil},
-			AddressSets: map[model.AddressSetID][]netip.Prefix{"db": nil},
+			AddressSets: map[model.AddressSetID][]model.Member{"db": nil},
 			Forwarding:  map[model.NetworkID]*model.Forwarding{"blue": nil},
 			Tunnels:     map[model.Tunnel]bool{vxlanTo(node2): false, vxlanTo(node2.Next()): true},
 		})

@@ -12,7 +12,7 @@ import (
 type switchState struct {
 	ports       map[model.PortID]*model.Port
 	groups      map[model.GroupID]*model.SecurityGroup
-	addressSets map[model.AddressSetID][]netip.Prefix
+	addressSets map[model.AddressSetID][]model.Member
 	forwarding  map[model.NetworkID]*model.Forwarding
 	tunnels     map[model.Tunnel]bool
 	// dvrMACs is nil without distributed routing.
@@ -46,7 +46,7 @@ func (f *File) switchState(node model.SwitchSettings) switchState {
 	state := switchState{
 		ports:       map[model.PortID]*model.Port{},
 		groups:      map[model.GroupID]*model.SecurityGroup{},
-		addressSets: map[model.AddressSetID][]netip.Prefix{},
+		addressSets: map[model.AddressSetID][]model.Member{},
 		forwarding:  map[model.NetworkID]*model.Forwarding{},
 		tunnels:     map[model.Tunnel]bool{},
 	}
@@ -81,17 +81,17 @@ func (f *File) dvrMACs(host string) *model.DVRMACs {
 
 // addGroups adds the groups of the node's ports, and the members of the groups that their rules name.
 func (s switchState) addGroups(f *File, ports []boundPort) {
-	members := map[model.AddressSetID][]netip.Prefix{}
+	members := map[model.AddressSetID][]model.Member{}
 	used := map[model.GroupID]bool{}
 	for _, port := range ports {
 		for _, id := range port.Groups {
-			members[model.AddressSetID(id)] = append(members[model.AddressSetID(id)], port.MemberPrefixes()...)
+			members[model.AddressSetID(id)] = append(members[model.AddressSetID(id)], port.Members()...)
 			used[id] = used[id] || s.ports[port.ID] != nil
 		}
 	}
-	for id, prefixes := range members {
-		slices.SortFunc(prefixes, netip.Prefix.Compare)
-		members[id] = slices.Compact(prefixes)
+	for id, set := range members {
+		slices.SortFunc(set, model.Member.Compare)
+		members[id] = slices.Compact(set)
 	}
 	for _, written := range f.SecurityGroups {
 		if !used[model.GroupID(written.Name)] {

@@ -10,9 +10,10 @@ import (
 
 	"pgregory.net/rapid"
 
-	"shunt/agent/iptables"
+	"shunt/agent/l2/ext/hybridfw"
 	"shunt/agent/model"
 	"shunt/agent/oslo"
+	"shunt/agent/policy"
 	"shunt/flows"
 	fastmaps "shunt/maps"
 	"shunt/test/rpctest"
@@ -30,7 +31,7 @@ type switchRig struct {
 
 	ports      map[model.PortID]*model.Port
 	groups     map[model.GroupID]*model.SecurityGroup
-	sets       map[model.AddressSetID][]netip.Prefix
+	sets       map[model.AddressSetID][]model.Member
 	forwarding map[model.NetworkID]*model.Forwarding
 	peers      map[model.Tunnel]bool
 }
@@ -46,7 +47,7 @@ func newSwitchRig(t rapid.TB, firewall model.Firewall, l2population bool) *switc
 	r := &switchRig{
 		Source: source, handlers: source.endpoints(),
 		ports: map[model.PortID]*model.Port{}, groups: map[model.GroupID]*model.SecurityGroup{},
-		sets: map[model.AddressSetID][]netip.Prefix{}, forwarding: map[model.NetworkID]*model.Forwarding{},
+		sets: map[model.AddressSetID][]model.Member{}, forwarding: map[model.NetworkID]*model.Forwarding{},
 		peers: map[model.Tunnel]bool{},
 	}
 	source.Exchange = r.Answer
@@ -108,7 +109,7 @@ func (r *switchRig) settle() {
 func (r *switchRig) compile() (c rpctest.Compiled) {
 	var (
 		integration, tunnel flows.Table
-		hybrid              []iptables.HybridPort
+		hybrid              []hybridfw.Port
 		networks            []flows.Network
 		ids                 []model.NetworkID
 		fast                = map[model.NetworkID][]fastmaps.Port{}
@@ -132,7 +133,7 @@ func (r *switchRig) compile() (c rpctest.Compiled) {
 		for set, conjunction := range conjunctions {
 			integration.Set(flows.Unit("set "+set), bridge.AddressSet(conjunction, r.sets[set]))
 		}
-		hybrid = append(hybrid, iptables.HybridPort{ID: id, Port: p, Zone: 5000, Groups: wired.SecurityGroups, Sets: r.sets, NoIPSets: i%2 == 1})
+		hybrid = append(hybrid, hybridfw.Port{ID: id, Port: p, Zone: 5000, Policy: policy.OfGroups(wired.SecurityGroups), Sets: r.sets, NoIPSets: i%2 == 1})
 		fast[p.Network] = append(fast[p.Network], fastmaps.Port{Port: p, Filtered: p.Filtered(), Device: &fastmaps.Attachment{Ifindex: fastmaps.Ifindex(i + 1)}})
 		c.AddData(p.QoS, p.Trunk)
 	}
@@ -160,16 +161,16 @@ func (r *switchRig) compile() (c rpctest.Compiled) {
 	return c
 }
 
-func (r *switchRig) compileHybrid(c *rpctest.Compiled, ports []iptables.HybridPort) {
+func (r *switchRig) compileHybrid(c *rpctest.Compiled, ports []hybridfw.Port) {
 	for _, family := range rpctest.Families {
-		var rules []iptables.PortRules
+		var rules []hybridfw.PortRules
 		for _, p := range ports {
 			rules = append(rules, p.Compile(family))
 		}
-		c.AddCommands(iptables.DiffHybrid(nil, iptables.Assemble(rules)))
+		c.AddCommands(hybridfw.Diff(nil, hybridfw.Assemble(rules)))
 		for _, id := range slices.Sorted(maps.Keys(r.sets)) {
-			for _, member := range iptables.SetMembers(r.sets[id], family) {
-				c.AddCommands(fmt.Sprintln(iptables.SetName(id, family), member))
+			for _, member := range hybridfw.SetMembers(r.sets[id], family) {
+				c.AddCommands(fmt.Sprintln(hybridfw.SetName(id, family), member))
 			}
 		}
 	}

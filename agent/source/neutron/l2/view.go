@@ -2,7 +2,6 @@ package l2
 
 import (
 	"maps"
-	"net/netip"
 	"reflect"
 	"slices"
 	"strings"
@@ -34,7 +33,7 @@ type view struct {
 
 	// groups and sets are what the agent has.
 	groups map[model.GroupID]*sentGroup
-	sets   map[cache.Query][]netip.Prefix
+	sets   map[cache.Query][]model.Member
 }
 
 type pluggedPort struct {
@@ -68,7 +67,7 @@ func newView(c *cache.Cache, node model.SwitchSettings) *view {
 		answered:     map[cache.Query]bool{},
 		requests:     map[cache.Query]model.Requests{},
 		groups:       map[model.GroupID]*sentGroup{},
-		sets:         map[cache.Query][]netip.Prefix{},
+		sets:         map[cache.Query][]model.Member{},
 	}
 	for _, kind := range cache.Kinds {
 		v.pulls[kind] = rpc.NewBacklog[string]()
@@ -330,21 +329,23 @@ func (w *walk) set(q cache.Query) bool {
 	if visited || wasSent && !w.cache.Touched[q] {
 		return true
 	}
-	var prefixes []netip.Prefix
+	var members []model.Member
 	if q.Kind == cache.MembersQuery {
 		for _, member := range w.cache.Ports.In(q) {
-			prefixes = append(prefixes, member.MemberPrefixes()...)
+			members = append(members, member.Members()...)
 		}
 	} else if g := w.cache.AddressGroups.Get(q.ID); g != nil {
-		prefixes = slices.Clone(g.Prefixes)
+		for _, prefix := range g.Prefixes {
+			members = append(members, model.Member{Prefix: prefix})
+		}
 	}
-	slices.SortFunc(prefixes, netip.Prefix.Compare)
-	prefixes = slices.Compact(prefixes)
-	changed := !wasSent || !slices.Equal(prefixes, sent)
+	slices.SortFunc(members, model.Member.Compare)
+	members = slices.Compact(members)
+	changed := !wasSent || !slices.Equal(members, sent)
 	w.settle(q, changed)
 	if changed {
-		put(&w.update.AddressSets, model.AddressSetID(q.ID), prefixes)
-		w.sets[q] = prefixes
+		put(&w.update.AddressSets, model.AddressSetID(q.ID), members)
+		w.sets[q] = members
 	}
 	return true
 }

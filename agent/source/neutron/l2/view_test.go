@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"testing"
 	"time"
@@ -62,7 +61,7 @@ type node struct {
 	t      rapid.TB
 	ports  map[model.PortID]*model.Port
 	groups map[model.GroupID]*model.SecurityGroup
-	sets   map[model.AddressSetID][]netip.Prefix
+	sets   map[model.AddressSetID][]model.Member
 	// answers counts how often the agent has been told of a port.
 	answers int
 }
@@ -72,7 +71,7 @@ func newNode(t rapid.TB) *node {
 		view: newView(cache.New(here.Host, here.Firewall, rpctest.Quiet), here), t: t,
 		ports:  map[model.PortID]*model.Port{},
 		groups: map[model.GroupID]*model.SecurityGroup{},
-		sets:   map[model.AddressSetID][]netip.Prefix{},
+		sets:   map[model.AddressSetID][]model.Member{},
 	}
 	n.plug(model.PortID(rpctest.UUID(vm)))
 	n.flush()
@@ -137,7 +136,7 @@ func (n *node) vm() *model.Port { return n.ports[model.PortID(rpctest.UUID(vm))]
 
 func (n *node) clients() (ids []int) {
 	for _, member := range n.sets[model.AddressSetID(rpctest.UUID(clients))] {
-		ids = append(ids, int(member.Addr().As4()[3]))
+		ids = append(ids, int(member.Prefix.Addr().As4()[3]))
 	}
 	return ids
 }

@@ -1,4 +1,4 @@
-package iptables
+package hybridfw
 
 import (
 	"fmt"
@@ -11,6 +11,7 @@ import (
 
 	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 const (
@@ -18,15 +19,22 @@ const (
 	peersSetID = "8d2e6b14-55aa-4f0c-b1c7-99887766aabb"
 )
 
-func webPort(rules ...model.Rule) *HybridPort {
-	return &HybridPort{
+func members(prefixes ...string) (all []model.Member) {
+	for _, text := range prefixes {
+		all = append(all, model.Member{Prefix: netip.MustParsePrefix(text)})
+	}
+	return all
+}
+
+func webPort(rules ...model.Rule) *Port {
+	return &Port{
 		ID: webPortID, Zone: 4097,
 		Port: &model.Port{
 			ID: webPortID, MAC: model.MAC{0xfa, 0x16, 0x3e, 0, 0, 1}, PortSecurity: true,
 			IPs: []netip.Addr{netip.MustParseAddr("10.0.0.1")},
 		},
-		Groups: []*model.SecurityGroup{{ID: "web", Rules: rules}},
-		Sets:   map[model.AddressSetID][]netip.Prefix{peersSetID: {netip.MustParsePrefix("10.0.0.1/32"), netip.MustParsePrefix("10.0.0.2/32")}},
+		Policy: policy.OfGroups([]*model.SecurityGroup{{ID: "web", Rules: rules}}),
+		Sets:   policy.Sets{peersSetID: members("10.0.0.1/32", "10.0.0.2/32")},
 	}
 }
 
@@ -36,12 +44,25 @@ var (
 	highTCPIn = model.Rule{Direction: model.Ingress, Family: model.IPv4, Protocol: model.TCP, Ports: &model.PortRange{Min: 8000, Max: 8080}}
 )
 
-func assemble(ports ...*HybridPort) ruleset.Ruleset {
+func assemble(ports ...*Port) ruleset.Ruleset {
 	var rules []PortRules
 	for _, port := range ports {
 		rules = append(rules, port.Compile(model.IPv4))
 	}
 	return Assemble(rules)
+}
+
+// written returns what a node holds once it has been given the rules.
+func written(rules ruleset.Ruleset) ruleset.Ruleset {
+	held := ruleset.Ruleset{}
+	for _, part := range []ruleset.Ruleset{{"filter": revokedRules()}, rules} {
+		for name, table := range part {
+			for chain := range table {
+				held.Append(name, chain, table.Rules(chain)...)
+			}
+		}
+	}
+	return held
 }
 
 func TestHybridPortHasTheStockChains(t *testing.T) {
@@ -72,7 +93,7 @@ func TestHybridPortHasTheStockChains(t *testing.T) {
 		"s3f1c9a52-7": {"-s 10.0.0.1/32 -m mac --mac-source fa:16:3e:00:00:01 -j RETURN", "-j DROP"},
 	}
 	for chain, want := range want {
-		if diff := cmp.Diff(want, rules["filter"].Rules(hybridOwn+chain)); diff != "" {
+		if diff := cmp.Diff(want, rules["filter"].Rules(chainPrefix+chain)); diff != "" {
 			t.Errorf("%s: %s", chain, diff)
 		}
 	}
@@ -82,16 +103,16 @@ func TestHybridPortHasTheStockChains(t *testing.T) {
 }
 
 func TestHybridChangeCostsOnlyItsOwnRules(t *testing.T) {
-	var ports []*HybridPort
+	var ports []*Port
 	for i := range 100 {
 		port := webPort(anyOut, peersIn)
 		port.ID, port.Zone = model.PortID(fmt.Sprintf("port%03d", i)), model.Zone(5000+i)
 		ports = append(ports, port)
 	}
 	all, fewer := assemble(ports...), assemble(slices.Delete(slices.Clone(ports), 50, 51)...)
-	ports[50].Groups = nil
+	ports[50].Policy = policy.Port{}
 	for what, script := range map[string]string{
-		"adding": DiffHybrid(fewer, all), "removing": DiffHybrid(all, fewer), "changing": DiffHybrid(all, assemble(ports...)),
+		"adding": Diff(written(fewer), all), "removing": Diff(written(all), fewer), "changing": Diff(written(all), assemble(ports...)),
 	} {
 		if script == "" {
 			t.Errorf("%s a port writes nothing", what)
@@ -120,34 +141,37 @@ func TestRespellUndoesWhatVersionsOfIptablesPrint(t *testing.T) {
 }
 
 func TestRevokedConnections(t *testing.T) {
-	router := func(rules ...model.Rule) *HybridPort {
+	router := func(rules ...model.Rule) *Port {
 		port := webPort(rules...)
 		port.Port.AddressPairs = []model.AddressPair{{MAC: port.Port.MAC, Prefix: netip.MustParsePrefix("0.0.0.0/0")}}
 		return port
 	}
+	cluster := func(rules ...model.Rule) *Port {
+		port := router(rules...)
+		port.Sets[peersSetID] = append(port.Sets[peersSetID], model.Member{Prefix: netip.MustParsePrefix("0.0.0.0/0"), MAC: model.MAC{2, 5: 2}})
+		return port
+	}
 	for _, test := range []struct {
 		name, from, to string
-		before, now    *HybridPort
-		marked, want   bool
+		port           *Port
+		want           Mark
 	}{
-		{"a member's", "10.0.0.2", "10.0.0.1", nil, webPort(peersIn), false, false},
-		{"a stranger's", "10.0.0.3", "10.0.0.1", nil, webPort(peersIn, anyOut), false, true},
-		{"restored", "10.0.0.3", "10.0.0.1", nil, webPort(highTCPIn), true, false},
-		{"the guest's own, which its membership does not allow", "10.0.0.1", "10.0.0.3", nil, webPort(peersIn), false, true},
-		{"to a port that may use any source", "10.0.0.3", "10.0.0.1", nil, router(anyOut), false, true},
-		{"in transit, with one direction lost", "10.0.0.3", "10.9.0.1", router(anyOut, highTCPIn), router(anyOut), false, true},
-		{"in transit, with that direction restored", "10.0.0.3", "10.9.0.1", router(anyOut), router(anyOut, highTCPIn), true, false},
-		{"in transit and revoked, after another change", "10.0.0.3", "10.9.0.1", router(anyOut, peersIn), router(anyOut), true, true},
-		{"in transit and allowed, after another change", "10.0.0.3", "10.9.0.1", router(anyOut, peersIn), router(anyOut), false, false},
-		{"in transit, after a restart", "10.0.0.3", "10.9.0.1", nil, router(anyOut), false, false},
+		{"a member's", "10.0.0.2", "10.0.0.1", webPort(peersIn), 0},
+		{"a stranger's", "10.0.0.3", "10.0.0.1", webPort(peersIn, anyOut), markRevoked},
+		{"restored", "10.0.0.3", "10.0.0.1", webPort(highTCPIn), 0},
+		{"the guest's own, which its membership does not allow", "10.0.0.1", "10.0.0.3", webPort(peersIn), markRevoked},
+		{"to a port that may use any source", "10.0.0.3", "10.0.0.1", router(anyOut), markRevoked},
+		{"in transit, allowed one way", "10.0.0.3", "10.9.0.1", router(anyOut), markRevokedIf[model.Ingress]},
+		{"in transit, allowed the other way", "10.0.0.3", "10.9.0.1", router(highTCPIn), markRevokedIf[model.Egress]},
+		{"in transit, allowed both ways", "10.0.0.3", "10.9.0.1", router(anyOut, highTCPIn), 0},
+		{"in transit, allowed neither way", "10.0.0.3", "10.9.0.1", router(), markRevoked},
+		{"from a member's fixed address", "10.0.0.2", "10.0.0.1", cluster(peersIn), 0},
+		{"from what may be a member's pod", "10.8.0.1", "10.0.0.1", cluster(peersIn), markByMAC[model.Ingress]},
+		{"between pods", "10.8.0.1", "10.9.0.1", cluster(peersIn, anyOut), markByMAC[model.Ingress]},
 	} {
-		var before *Judge
-		if test.before != nil {
-			before = new(test.before.Judge())
-		}
-		opening := Opening{Protocol: model.TCP, Source: netip.MustParseAddrPort(test.from + ":40000"), Destination: netip.MustParseAddrPort(test.to + ":8000")}
-		if got := test.now.Judge().Revoked(opening, test.marked, before); got != test.want {
-			t.Errorf("a connection %s: revoked is %t", test.name, got)
+		first := policy.Packet{Protocol: model.TCP, Source: netip.MustParseAddrPort(test.from + ":40000"), Destination: netip.MustParseAddrPort(test.to + ":8000")}
+		if got := test.port.Evaluator().Mark(first); got != test.want {
+			t.Errorf("a connection %s has the mark %#x, want %#x", test.name, got, test.want)
 		}
 	}
 }
@@ -170,8 +194,7 @@ func TestNamesFromUsersStayText(t *testing.T) {
 }
 
 func TestSetMembersSplitsAPrefixOfNoLength(t *testing.T) {
-	members := []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("10.0.0.9/24"), netip.MustParsePrefix("fd00::1/128")}
-	if got := fmt.Sprint(SetMembers(members, model.IPv4)); got != "[0.0.0.0/1 10.0.0.0/24 128.0.0.0/1]" {
+	if got := fmt.Sprint(SetMembers(members("0.0.0.0/0", "10.0.0.9/24", "fd00::1/128"), model.IPv4)); got != "[0.0.0.0/1 10.0.0.0/24 128.0.0.0/1]" {
 		t.Error(got)
 	}
 }

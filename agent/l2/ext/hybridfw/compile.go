@@ -1,4 +1,4 @@
-package iptables
+package hybridfw
 
 import (
 	"fmt"
@@ -8,35 +8,35 @@ import (
 	"shunt/agent/model"
 )
 
-// hybridOwn is the prefix of the chains that belong to the L2 agent, stock or Shunt.
-const hybridOwn = "neutron-openvswi-"
+// chainPrefix is the prefix of the chains that belong to the L2 agent, stock or Shunt.
+const chainPrefix = "neutron-openvswi-"
 
-var l2Agent = ruleset.Owner{Prefix: hybridOwn, Shared: []string{model.FilterTopChain}}
+var l2Agent = ruleset.Owner{Prefix: chainPrefix, Shared: []string{model.FilterTopChain}}
 
 // The chains that all ports share.
 const (
-	zonesChain    = hybridOwn + "PREROUTING"
-	inputChain    = hybridOwn + "INPUT"
-	forwardChain  = hybridOwn + "FORWARD"
-	dispatchChain = hybridOwn + "sg-chain"
-	fallbackChain = hybridOwn + "sg-fallback"
+	zonesChain    = chainPrefix + "PREROUTING"
+	inputChain    = chainPrefix + "INPUT"
+	forwardChain  = chainPrefix + "FORWARD"
+	dispatchChain = chainPrefix + "sg-chain"
+	fallbackChain = chainPrefix + "sg-fallback"
 )
 
 // PortRules is one port's part of the hybrid firewall, for one IP version.
 type PortRules struct {
-	// judged and accepted go into forwardChain, where every port's judged come before any port's accepted.
-	zones, input, judged, accepted, dispatch []string
-	chains                                   ruleset.Table
+	// filtered and accepted go into forwardChain, where every port's filtered come before any port's accepted.
+	zones, input, filtered, accepted, dispatch []string
+	chains                                     ruleset.Table
 }
 
 // Compile returns the port's rules. Its ID must be Nameable.
-func (p *HybridPort) Compile(family model.Family) PortRules {
+func (p *Port) Compile(family model.Family) PortRules {
 	tap := p.ID.TapDevice()
 	arriving := "-m physdev --physdev-out " + tap + " --physdev-is-bridged -j "
 	leaving := "-m physdev --physdev-in " + tap + " --physdev-is-bridged -j "
 	switch {
 	case p.Port == nil:
-		return PortRules{judged: []string{arriving + drop, leaving + drop}}
+		return PortRules{filtered: []string{arriving + drop, leaving + drop}}
 	case p.Port.NetworkOwned():
 		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}}
 	case !p.Filtered():
@@ -49,9 +49,9 @@ func (p *HybridPort) Compile(family model.Family) PortRules {
 	veth := p.ID.BridgeVeth()
 	rules := PortRules{
 		zones:    []string{"-m physdev --physdev-in " + veth + tracking, "-i " + veth + tracking, "-m physdev --physdev-in " + tap + tracking},
-		input:    []string{leaving + p.chainName(egressChain)},
-		judged:   []string{arriving + dispatchChain, leaving + dispatchChain},
-		dispatch: []string{arriving + p.chainName(ingressChain), leaving + p.chainName(egressChain)},
+		input:    []string{leaving + p.chainName(rulesChain[model.Egress])},
+		filtered: []string{arriving + dispatchChain, leaving + dispatchChain},
+		dispatch: []string{arriving + p.chainName(rulesChain[model.Ingress]), leaving + p.chainName(rulesChain[model.Egress])},
 		chains:   ruleset.Table{},
 	}
 	for name, chain := range p.chains(family) {
@@ -74,7 +74,7 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 	for _, port := range ports {
 		all.zones = append(all.zones, port.zones...)
 		all.input = append(all.input, port.input...)
-		all.judged = append(all.judged, port.judged...)
+		all.filtered = append(all.filtered, port.filtered...)
 		all.accepted = append(all.accepted, port.accepted...)
 		all.dispatch = append(all.dispatch, port.dispatch...)
 		for name, chain := range port.chains {
@@ -83,7 +83,7 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 	}
 	raw[zonesChain] = &ruleset.Chain{Rules: all.zones}
 	filter[inputChain] = &ruleset.Chain{Rules: all.input}
-	filter[forwardChain] = &ruleset.Chain{Rules: append(all.judged, all.accepted...)}
+	filter[forwardChain] = &ruleset.Chain{Rules: append(all.filtered, all.accepted...)}
 	filter[dispatchChain] = &ruleset.Chain{Rules: append(all.dispatch, "-j ACCEPT")}
 	filter[fallbackChain] = &ruleset.Chain{Rules: []string{"-j " + drop}}
 
@@ -97,17 +97,17 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 		}
 	}
 	hook(raw, "PREROUTING", zonesChain)
-	hook(raw, "OUTPUT", hybridOwn+"OUTPUT")
-	hook(filter, model.FilterTopChain, hybridOwn+"local")
+	hook(raw, "OUTPUT", chainPrefix+"OUTPUT")
+	hook(filter, model.FilterTopChain, chainPrefix+"local")
 	hook(filter, "INPUT", inputChain)
 	hook(filter, "FORWARD", model.FilterTopChain, forwardChain)
-	hook(filter, "OUTPUT", model.FilterTopChain, hybridOwn+"OUTPUT")
+	hook(filter, "OUTPUT", model.FilterTopChain, chainPrefix+"OUTPUT")
 	return ruleset.Ruleset{"raw": raw, "filter": filter}
 }
 
 // Narrows reports whether the rules may refuse something that old let through, apart from what ipsets decide.
 func (r PortRules) Narrows(old PortRules) bool {
-	if !slices.Equal(r.judged, old.judged) || !slices.Equal(r.zones, old.zones) {
+	if !slices.Equal(r.filtered, old.filtered) || !slices.Equal(r.zones, old.zones) {
 		return true
 	}
 	for name, chain := range r.chains {

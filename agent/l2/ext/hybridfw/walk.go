@@ -1,4 +1,4 @@
-package iptables
+package hybridfw
 
 import (
 	"net/netip"
@@ -9,20 +9,21 @@ import (
 
 	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
-// bridgedPattern finds the conditions that Walk leaves to WalkBridged, and the extensions that they belong to.
-var bridgedPattern = regexp.MustCompile(`-m (?:physdev|mac|set|multiport|icmp6?) |` +
-	`(! )?(--physdev-is-bridged|(?:--physdev-in|--physdev-out|--mac-source|--match-set \S+|--dports|--icmp-type|--icmpv6-type) \S+) `)
+// bridgedPattern finds the conditions that only a bridged packet can meet, and the extensions that they belong to.
+var bridgedPattern = regexp.MustCompile(`-m (?:physdev|mac|set|multiport|icmp6?|bpf) |` +
+	`(! )?(--physdev-is-bridged|--bytecode "[^"]*"|(?:--physdev-in|--physdev-out|--mac-source|--match-set \S+|--dports|--icmp-type|--icmpv6-type) \S+) `)
 
-// WalkBridged takes a packet across a hybrid-plugged port's Linux bridge, through the filter table as it was read from
-// the node. Like Walk, it returns an error at a rule that it cannot judge.
-func WalkBridged(r ruleset.Ruleset, id model.PortID, direction model.Direction, o Opening, sets Sets) (ruleset.Decision, error) {
-	b := bridged{Opening: o, in: id.TapDevice(), out: id.BridgeVeth(), sets: sets}
+// Walk takes a packet across a hybrid-plugged port's Linux bridge, through the filter table as it was read from
+// the node. It returns an error at a rule that it cannot evaluate.
+func Walk(r ruleset.Ruleset, id model.PortID, direction model.Direction, first policy.Packet, sets Sets) (ruleset.Decision, error) {
+	b := bridged{Packet: first, in: id.TapDevice(), out: id.BridgeVeth(), sets: sets}
 	if direction == model.Ingress {
 		b.in, b.out = b.out, b.in
 	}
-	// Each rule is reduced to what Walk knows. Those that cannot match are left out.
+	// Each rule is reduced to what Ruleset.Walk knows. Those that cannot match are left out.
 	reduced, original := ruleset.Table{}, map[[2]string]string{}
 	for name, chain := range r["filter"] {
 		reduced[name] = &ruleset.Chain{Policy: chain.Policy}
@@ -35,14 +36,14 @@ func WalkBridged(r ruleset.Ruleset, id model.PortID, direction model.Direction, 
 			}
 		}
 	}
-	packet := ruleset.Packet{In: id.HybridBridge(), Out: id.HybridBridge(), Protocol: o.Protocol, Source: o.Source, Destination: o.Destination}
+	packet := ruleset.Packet{In: id.HybridBridge(), Out: id.HybridBridge(), Protocol: first.Protocol, Source: first.Source, Destination: first.Destination}
 	decision, err := ruleset.Ruleset{"filter": reduced}.Walk("filter", "FORWARD", &packet)
 	decision.Rule = original[[2]string{decision.Chain, decision.Rule}]
 	return decision, err
 }
 
 type bridged struct {
-	Opening
+	policy.Packet
 	in, out string
 	sets    Sets
 }
@@ -71,7 +72,10 @@ func (b bridged) holds(words []string) (holds, known bool) {
 		start, wildcard := strings.CutSuffix(value, "+")
 		return device == value || wildcard && strings.HasPrefix(device, start), true
 	case "--mac-source":
-		return strings.EqualFold(value, b.MAC.String()), true
+		return strings.EqualFold(value, b.SourceMAC.String()), true
+	case "--bytecode":
+		program := strings.Join(words[1:], " ")
+		return program == destinationFilter(b.DestinationMAC), strings.HasPrefix(program, destinationFilterStart)
 	case "--match-set":
 		members, read := b.sets[words[1]]
 		addr, oneEnd := map[string]netip.Addr{"src": b.Source.Addr(), "dst": b.Destination.Addr()}[value]

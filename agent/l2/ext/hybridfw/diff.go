@@ -1,4 +1,4 @@
-package iptables
+package hybridfw
 
 import (
 	"fmt"
@@ -13,9 +13,9 @@ import (
 	"shunt/agent/model"
 )
 
-// DiffHybrid is Diff for the hybrid firewall. The chains that grow with the number of ports are edited in place, so
-// that a port which comes or goes costs only its own rules.
-func DiffHybrid(have, want ruleset.Ruleset) string {
+// Diff returns the input for iptables-restore that turns have into want, or "". The chains that grow with the number
+// of ports are edited in place, so that a port which comes or goes costs only its own rules.
+func Diff(have, want ruleset.Ruleset) string {
 	var script strings.Builder
 	for _, name := range ruleset.TableOrder {
 		edited := maps.Clone(have[name])
@@ -34,11 +34,23 @@ func DiffHybrid(have, want ruleset.Ruleset) string {
 		if deletions < 0 {
 			deletions = len(lines)
 		}
-		if lines = slices.Insert(lines, deletions, edits...); len(lines) > 0 {
+		lines = slices.Insert(lines, deletions, edits...)
+		if name == "filter" {
+			lines = append(lines, revoker.DiffTable(withFilterTop(have), revokedRules())...)
+		}
+		if len(lines) > 0 {
 			fmt.Fprintf(&script, "*%s\n%s\nCOMMIT\n", name, strings.Join(lines, "\n"))
 		}
 	}
 	return script.String()
+}
+
+// withFilterTop returns the filter table with the chain that the L2 agent's rules make if it is missing. Declaring that
+// chain a second time would empty it.
+func withFilterTop(r ruleset.Ruleset) ruleset.Table {
+	table := ruleset.Table{model.FilterTopChain: {}}
+	maps.Copy(table, r["filter"])
+	return table
 }
 
 // editInPlace fails if the rules that stay would have to move, or if most would go.
@@ -70,9 +82,10 @@ func missing[T comparable](items, others []T) []T {
 	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return present[item] })
 }
 
-// HybridChanges is Changes for the hybrid firewall. It disregards the stock agent's comments.
-func HybridChanges(have, want ruleset.Ruleset) []model.Change {
-	return l2Agent.Changes(rewrite(have, ruleset.Uncommented), want)
+// Changes describes the effect of Diff's script. It disregards the stock agent's comments.
+func Changes(have, want ruleset.Ruleset) []model.Change {
+	return append(l2Agent.Changes(rewrite(have, ruleset.Uncommented), want),
+		revoker.Changes(ruleset.Ruleset{"filter": withFilterTop(have)}, ruleset.Ruleset{"filter": revokedRules()})...)
 }
 
 // spellingPattern finds what one version of iptables-save, or of the C library, prints differently from another.
@@ -81,7 +94,7 @@ var spellingPattern = regexp.MustCompile(`(^| )(-[sdp] |--mac-source ?)(\S+)`)
 // Respell returns rules in which the hybrid firewall's are spelt as Compile spells them. protocols has the names that
 // the node gives to IP protocols.
 func Respell(r ruleset.Ruleset, protocols map[string]model.Protocol) ruleset.Ruleset {
-	builtIn := map[string]model.Protocol{"udplite": udpLite, "icmpv6": model.ICMPv6, "ipcomp": 108, "esp": 50, "ah": 51, "ipv6-mh": 135, "mh": 135}
+	builtIn := map[string]model.Protocol{"udplite": model.UDPLite, "icmpv6": model.ICMPv6, "ipcomp": 108, "esp": 50, "ah": 51, "ipv6-mh": 135, "mh": 135}
 	maps.Copy(builtIn, protocols)
 	return rewrite(r, func(rule string) string {
 		return spellingPattern.ReplaceAllStringFunc(rule, func(found string) string {

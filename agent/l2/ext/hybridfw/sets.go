@@ -1,4 +1,4 @@
-package iptables
+package hybridfw
 
 import (
 	"crypto/sha256"
@@ -54,14 +54,14 @@ func SetFamily(name string) model.Family {
 // Sets holds the members of ipsets by name.
 type Sets map[string][]netip.Prefix
 
-// SetMembers returns the members of one IP version as an ipset holds them, sorted.
-func SetMembers(members []netip.Prefix, family model.Family) []netip.Prefix {
+// SetMembers returns the members of one IP version as an ipset holds them, sorted. It holds none that is known by MAC.
+func SetMembers(members []model.Member, family model.Family) []netip.Prefix {
 	var held []netip.Prefix
 	for _, member := range members {
 		switch {
-		case !inFamily(member, family):
-		case member.Bits() > 0:
-			held = append(held, member.Masked())
+		case !family.Has(member.Prefix), member.ByMAC():
+		case member.Prefix.Bits() > 0:
+			held = append(held, member.Prefix.Masked())
 		// An ipset cannot hold a prefix of no length.
 		case family == model.IPv4:
 			held = append(held, netip.MustParsePrefix("0.0.0.0/1"), netip.MustParsePrefix("128.0.0.0/1"))
