@@ -31,6 +31,8 @@ type checker struct {
 	underlay netip.Addr
 	// claims gives the first user of each value that must be unique.
 	claims map[claim]path
+	// comparisons adds up those of the routers.
+	comparisons int
 }
 
 // A claim is a value that may be used once within its scope.
@@ -92,6 +94,7 @@ func (c *checker) declare(kind, name string, at path) {
 
 func (c *checker) name(name string, at path) bool {
 	switch {
+	case c.full():
 	case name == "":
 		c.add(at, "is missing")
 	case !validName.MatchString(name):

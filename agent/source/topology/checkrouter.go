@@ -17,6 +17,8 @@ type routerChecker struct {
 	at     path
 	// subnets are those that the router has an address in.
 	subnets []netip.Prefix
+	// inside are those of its interfaces.
+	inside []netip.Prefix
 	// onLink adds the gateway network's other subnets.
 	onLink []netip.Prefix
 	own    []netip.Addr
@@ -25,6 +27,10 @@ type routerChecker struct {
 }
 
 func (c *checker) router(router *Router, at path) {
+	if c.comparisons += router.comparisons(); c.comparisons > maxComparisons {
+		c.add(at, "the routers up to this one have too many addresses, floating IPs, port forwardings and routes to be checked")
+		return
+	}
 	c.declare("router", router.Name, at)
 	if len(router.Name) > maxRouterName {
 		c.add(at.key("name"), "must not be longer than %d characters", maxRouterName)
@@ -38,6 +44,7 @@ func (c *checker) router(router *Router, at path) {
 		}
 		r.advertisements(port, at)
 	}
+	r.inside = r.subnets
 	var external *Network
 	if gateway := router.Gateway; gateway != nil {
 		external = r.leg(router.gatewayLeg(), at.key("gateway"))
@@ -186,7 +193,7 @@ func (r *routerChecker) fixedIP(addr netip.Addr, at path) {
 	switch {
 	case !addr.Is4():
 		r.add(at, "must be given, as an IPv4 address")
-	case r.router.networkOf(func(name string) *Network { return r.networks[name] }, addr) == nil:
+	case !slices.ContainsFunc(r.inside, func(subnet netip.Prefix) bool { return subnet.Contains(addr) }):
 		r.add(at, "%s is in no subnet that the router has an interface on", addr)
 	}
 }

@@ -16,7 +16,7 @@ import (
 
 // These bound what aliases can multiply a small file into.
 const (
-	maxValues     = 1 << 20
+	maxValues     = 400_000
 	maxScalarSize = 256
 	maxMergeDepth = 32
 )

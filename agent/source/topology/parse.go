@@ -15,7 +15,6 @@ import (
 )
 
 const (
-	// maxFileSize has room for some 40,000 ports.
 	maxFileSize = 8 << 20
 	// shownProblems keeps the error of a thoroughly wrong file readable in a log line. After maxProblems, no more are
 	// looked for.
@@ -38,8 +37,8 @@ func Load(path string) (*File, error) {
 
 // Parse reads and checks a topology. Each line of its error has the form "name:line: key: reason".
 func Parse(name string, text []byte) (*File, error) {
-	if len(text) > maxFileSize {
-		return nil, fmt.Errorf("%s: the file is over %d MiB", name, maxFileSize>>20)
+	if err := checkSize(name, text); err != nil {
+		return nil, err
 	}
 	root, err := parseYAML(name, text)
 	if err != nil {

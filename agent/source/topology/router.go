@@ -153,7 +153,7 @@ func (f *File) Desired(r *Router) *model.Router {
 	}
 	for _, written := range r.FloatingIPs {
 		floating := written.toModel(r.Gateway.Network)
-		if network := r.networkOf(f.Network, written.FixedIP); network != nil {
+		if network := f.networkOf(r, written.FixedIP); network != nil {
 			floating.FixedScope = network.AddressScope
 		}
 		router.FloatingIPs = append(router.FloatingIPs, floating)
@@ -165,12 +165,9 @@ func (f *File) Desired(r *Router) *model.Router {
 }
 
 // networkOf returns the network on which one of the router's interfaces shares a subnet with addr, or nil.
-func (r *Router) networkOf(networks func(string) *Network, addr netip.Addr) *Network {
+func (f *File) networkOf(r *Router, addr netip.Addr) *Network {
 	for _, port := range r.Interfaces {
-		network := networks(port.Network)
-		if network == nil {
-			continue
-		}
+		network := f.Network(port.Network)
 		for _, own := range port.Addresses {
 			if subnet, _ := network.Subnet(own); subnet.Contains(addr) {
 				return network

@@ -88,7 +88,7 @@ func (f *File) neighbours(own *model.RouterPort) []model.Neighbour {
 
 // placeFloatingIP says how a node serves a floating IP of a distributed router, if it does.
 func (f *File) placeFloatingIP(r *Router, fixedIP netip.Addr, node string) (placement model.Placement, served bool) {
-	if network := r.networkOf(f.Network, fixedIP); network != nil {
+	if network := f.networkOf(r, fixedIP); network != nil {
 		port := find(f.Ports, func(p Port) bool { return p.Network == network.Name && slices.Contains(p.Addresses, fixedIP) })
 		if port != nil && f.agentGateway(r, port.Node) != nil {
 			return model.PlacedLocally, port.Node == node
@@ -143,7 +143,7 @@ func (c *checker) distributedRouting(f *File) {
 	first := map[string]*Router{}
 	for i := range f.Routers {
 		r, at := &f.Routers[i], path("routers").index(i)
-		if !r.hasSNATPorts() {
+		if !r.hasSNATPorts() || c.full() {
 			continue
 		}
 		c.claim("device", "the device name "+model.RouterID(r.Name).ToFloatingDevice()+", made from the start of this name,", at.key("name"))
