@@ -37,11 +37,11 @@ type ShuntCounters struct {
 type ShuntDevice struct {
 	_           structs.HostLayout
 	Attachment  ShuntAttachment
+	Zone        ShuntZone
 	AnySource   bool
 	Marks       bool
 	Dscp        uint8
 	SourceCount uint8
-	_           [4]byte
 	Sources     [16]struct {
 		_       structs.HostLayout
 		Address [16]uint8
@@ -134,7 +134,8 @@ type ShuntFlow struct {
 	_             [1]byte
 	Packets       uint64
 	Bytes         uint64
-	ConfirmedAt   uint64
+	ConfirmedAt   uint32
+	Stream        uint32
 }
 
 type ShuntFlowKey struct {
@@ -251,6 +252,8 @@ type ShuntNode struct {
 	TcpAllowed      bool
 	_               [1]byte
 	ChangesFollowed uint32
+	UdpYouthJiffies uint32
+	_               [4]byte
 }
 
 type ShuntNote struct {
@@ -275,12 +278,14 @@ type ShuntNote struct {
 		NewestGeneration  uint32
 		SourceMac         [6]uint8
 		Mtu               uint16
+		InputZone         ShuntZone
 		TransitGeneration uint32
 		Router            struct {
 			_          structs.HostLayout
 			Slot       uint32
 			Generation uint32
 		}
+		RouterKey   uint32
 		Hops        uint8
 		Distributed bool
 		Zero        [6]uint8
@@ -375,16 +380,6 @@ type ShuntQuestion struct {
 	Protocol uint32
 }
 
-type ShuntReset struct {
-	_             structs.HostLayout
-	Time          uint64
-	InputNetwork  uint64
-	OutputNetwork uint64
-	Output        ShuntTuple
-	RouterSlot    uint32
-	Zero          uint32
-}
-
 type ShuntRoute struct {
 	_           structs.HostLayout
 	Port        ShuntMacKey
@@ -407,6 +402,7 @@ type ShuntRouteKey struct {
 type ShuntRouterPort struct {
 	_          structs.HostLayout
 	Slot       uint32
+	Key        uint32
 	Masquerade ShuntMasquerade
 	Mtu        uint16
 	TcpAllowed bool
@@ -445,6 +441,35 @@ const (
 	ShuntSlotSLOTS           ShuntSlot = 8192
 )
 
+type ShuntStream struct {
+	_             structs.HostLayout
+	Tuple         ShuntTuple
+	End           uint32
+	Ack           uint32
+	Repeated      uint16
+	WindowClosed  bool
+	Flags         uint8
+	First         uint32
+	Tag           uint64
+	Peer          uint32
+	Seen          uint32
+	Router        uint32
+	Zone          ShuntZone
+	Strays        uint32
+	StraySequence uint32
+	FlowHash      uint32
+	Sender        uint32
+}
+
+type ShuntStreamFlag uint32
+
+const (
+	ShuntStreamFlagSTREAM_FIN    ShuntStreamFlag = 1
+	ShuntStreamFlagSTREAM_CLOSED ShuntStreamFlag = 2
+	ShuntStreamFlagSTREAM_RESET  ShuntStreamFlag = 4
+	ShuntStreamFlagSTREAM_STALE  ShuntStreamFlag = 8
+)
+
 type ShuntTally struct {
 	_      structs.HostLayout
 	Hits   uint64
@@ -471,53 +496,61 @@ type ShuntTuple struct {
 	Zero            uint8
 }
 
+type ShuntZone struct {
+	_         structs.HostLayout
+	Id        uint16
+	Userspace bool
+	Zero      uint8
+}
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	ShuntMapBuild             = "build"
-	ShuntMapCounters          = "counters"
-	ShuntMapDevices           = "devices"
-	ShuntMapDvrMacs           = "dvr_macs"
-	ShuntMapFloatingIps       = "floating_ips"
-	ShuntMapFlows             = "flows"
-	ShuntMapGenerations       = "generations"
-	ShuntMapInquiries         = "inquiries"
-	ShuntMapKillSwitch        = "kill_switch"
-	ShuntMapLearned           = "learned"
-	ShuntMapMacs              = "macs"
-	ShuntMapMoves             = "moves"
-	ShuntMapNode              = "node"
-	ShuntMapNotes             = "notes"
-	ShuntMapPeers             = "peers"
-	ShuntMapPortSwitches      = "port_switches"
-	ShuntMapQuestions         = "questions"
-	ShuntMapResetHints        = "reset_hints"
-	ShuntMapResets            = "resets"
-	ShuntMapRouterGenerations = "router_generations"
-	ShuntMapRouterPorts       = "router_ports"
-	ShuntMapRouterTallies     = "router_tallies"
-	ShuntMapRoutes            = "routes"
-	ShuntMapRouting           = "routing"
-	ShuntMapSegments          = "segments"
-	ShuntMapShares            = "shares"
-	ShuntMapSightings         = "sightings"
-	ShuntMapTallies           = "tallies"
-	ShuntMapTaps              = "taps"
-	ShuntMapTranslations      = "translations"
-	ShuntProgShuntConfirm     = "shunt_confirm"
-	ShuntProgShuntExplain     = "shunt_explain"
-	ShuntProgShuntNative      = "shunt_native"
-	ShuntProgShuntPort        = "shunt_port"
-	ShuntProgShuntTunnel      = "shunt_tunnel"
-	ShuntProgShuntUplink      = "shunt_uplink"
-	ShuntProgShuntXdp         = "shunt_xdp"
-	ShuntVarExportedOutcomes  = "exported_outcomes"
-	ShuntVarExportedProbe     = "exported_probe"
-	ShuntVarExportedSlots     = "exported_slots"
-	ShuntVarFlowMask          = "flow_mask"
-	ShuntVarKillSwitchValue   = "kill_switch_value"
-	ShuntVarNodeValue         = "node_value"
+	ShuntMapBuild               = "build"
+	ShuntMapCounters            = "counters"
+	ShuntMapDevices             = "devices"
+	ShuntMapDvrMacs             = "dvr_macs"
+	ShuntMapFloatingIps         = "floating_ips"
+	ShuntMapFlows               = "flows"
+	ShuntMapGenerations         = "generations"
+	ShuntMapInquiries           = "inquiries"
+	ShuntMapKillSwitch          = "kill_switch"
+	ShuntMapLearned             = "learned"
+	ShuntMapMacs                = "macs"
+	ShuntMapMoves               = "moves"
+	ShuntMapNode                = "node"
+	ShuntMapNotes               = "notes"
+	ShuntMapPeers               = "peers"
+	ShuntMapPortSwitches        = "port_switches"
+	ShuntMapQuestions           = "questions"
+	ShuntMapRouterGenerations   = "router_generations"
+	ShuntMapRouterPorts         = "router_ports"
+	ShuntMapRouterTallies       = "router_tallies"
+	ShuntMapRoutes              = "routes"
+	ShuntMapRouting             = "routing"
+	ShuntMapSegments            = "segments"
+	ShuntMapShares              = "shares"
+	ShuntMapSightings           = "sightings"
+	ShuntMapStreams             = "streams"
+	ShuntMapTallies             = "tallies"
+	ShuntMapTaps                = "taps"
+	ShuntMapTranslations        = "translations"
+	ShuntProgShuntConfirm       = "shunt_confirm"
+	ShuntProgShuntExplain       = "shunt_explain"
+	ShuntProgShuntNative        = "shunt_native"
+	ShuntProgShuntPort          = "shunt_port"
+	ShuntProgShuntTunnel        = "shunt_tunnel"
+	ShuntProgShuntUplink        = "shunt_uplink"
+	ShuntProgShuntXdp           = "shunt_xdp"
+	ShuntVarExportedOutcomes    = "exported_outcomes"
+	ShuntVarExportedProbe       = "exported_probe"
+	ShuntVarExportedSlots       = "exported_slots"
+	ShuntVarExportedStreamFlags = "exported_stream_flags"
+	ShuntVarFlowMask            = "flow_mask"
+	ShuntVarKillSwitchValue     = "kill_switch_value"
+	ShuntVarNodeValue           = "node_value"
+	ShuntVarStreamMask          = "stream_mask"
 )
 
 // LoadShunt returns the embedded CollectionSpec for Shunt.
@@ -592,8 +625,6 @@ type ShuntMapSpecs struct {
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
 	Questions         *ebpf.MapSpec `ebpf:"questions"`
-	ResetHints        *ebpf.MapSpec `ebpf:"reset_hints"`
-	Resets            *ebpf.MapSpec `ebpf:"resets"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
 	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
@@ -602,6 +633,7 @@ type ShuntMapSpecs struct {
 	Segments          *ebpf.MapSpec `ebpf:"segments"`
 	Shares            *ebpf.MapSpec `ebpf:"shares"`
 	Sightings         *ebpf.MapSpec `ebpf:"sightings"`
+	Streams           *ebpf.MapSpec `ebpf:"streams"`
 	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
 	Taps              *ebpf.MapSpec `ebpf:"taps"`
 	Translations      *ebpf.MapSpec `ebpf:"translations"`
@@ -611,12 +643,14 @@ type ShuntMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntVariableSpecs struct {
-	ExportedOutcomes *ebpf.VariableSpec `ebpf:"exported_outcomes"`
-	ExportedProbe    *ebpf.VariableSpec `ebpf:"exported_probe"`
-	ExportedSlots    *ebpf.VariableSpec `ebpf:"exported_slots"`
-	FlowMask         *ebpf.VariableSpec `ebpf:"flow_mask"`
-	KillSwitchValue  *ebpf.VariableSpec `ebpf:"kill_switch_value"`
-	NodeValue        *ebpf.VariableSpec `ebpf:"node_value"`
+	ExportedOutcomes    *ebpf.VariableSpec `ebpf:"exported_outcomes"`
+	ExportedProbe       *ebpf.VariableSpec `ebpf:"exported_probe"`
+	ExportedSlots       *ebpf.VariableSpec `ebpf:"exported_slots"`
+	ExportedStreamFlags *ebpf.VariableSpec `ebpf:"exported_stream_flags"`
+	FlowMask            *ebpf.VariableSpec `ebpf:"flow_mask"`
+	KillSwitchValue     *ebpf.VariableSpec `ebpf:"kill_switch_value"`
+	NodeValue           *ebpf.VariableSpec `ebpf:"node_value"`
+	StreamMask          *ebpf.VariableSpec `ebpf:"stream_mask"`
 }
 
 // ShuntObjects contains all objects after they have been loaded into the kernel.
@@ -656,8 +690,6 @@ type ShuntMaps struct {
 	Peers             *ebpf.Map `ebpf:"peers"`
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
 	Questions         *ebpf.Map `ebpf:"questions"`
-	ResetHints        *ebpf.Map `ebpf:"reset_hints"`
-	Resets            *ebpf.Map `ebpf:"resets"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
 	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
@@ -666,6 +698,7 @@ type ShuntMaps struct {
 	Segments          *ebpf.Map `ebpf:"segments"`
 	Shares            *ebpf.Map `ebpf:"shares"`
 	Sightings         *ebpf.Map `ebpf:"sightings"`
+	Streams           *ebpf.Map `ebpf:"streams"`
 	Tallies           *ebpf.Map `ebpf:"tallies"`
 	Taps              *ebpf.Map `ebpf:"taps"`
 	Translations      *ebpf.Map `ebpf:"translations"`
@@ -690,8 +723,6 @@ func (m *ShuntMaps) Close() error {
 		m.Peers,
 		m.PortSwitches,
 		m.Questions,
-		m.ResetHints,
-		m.Resets,
 		m.RouterGenerations,
 		m.RouterPorts,
 		m.RouterTallies,
@@ -700,6 +731,7 @@ func (m *ShuntMaps) Close() error {
 		m.Segments,
 		m.Shares,
 		m.Sightings,
+		m.Streams,
 		m.Tallies,
 		m.Taps,
 		m.Translations,
@@ -710,12 +742,14 @@ func (m *ShuntMaps) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntVariables struct {
-	ExportedOutcomes *ebpf.Variable `ebpf:"exported_outcomes"`
-	ExportedProbe    *ebpf.Variable `ebpf:"exported_probe"`
-	ExportedSlots    *ebpf.Variable `ebpf:"exported_slots"`
-	FlowMask         *ebpf.Variable `ebpf:"flow_mask"`
-	KillSwitchValue  *ebpf.Variable `ebpf:"kill_switch_value"`
-	NodeValue        *ebpf.Variable `ebpf:"node_value"`
+	ExportedOutcomes    *ebpf.Variable `ebpf:"exported_outcomes"`
+	ExportedProbe       *ebpf.Variable `ebpf:"exported_probe"`
+	ExportedSlots       *ebpf.Variable `ebpf:"exported_slots"`
+	ExportedStreamFlags *ebpf.Variable `ebpf:"exported_stream_flags"`
+	FlowMask            *ebpf.Variable `ebpf:"flow_mask"`
+	KillSwitchValue     *ebpf.Variable `ebpf:"kill_switch_value"`
+	NodeValue           *ebpf.Variable `ebpf:"node_value"`
+	StreamMask          *ebpf.Variable `ebpf:"stream_mask"`
 }
 
 // ShuntPrograms contains all programs after they have been loaded into the kernel.

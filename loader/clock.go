@@ -10,6 +10,9 @@ import (
 // silenceLimit is how long after an agent's last sign of life its part of the fast path still grants leases.
 const silenceLimit = time.Minute
 
+// udpYouth is how long conntrack takes a UDP connection for a single exchange. No setting changes it.
+const udpYouth = 2 * time.Second
+
 // monotonic reads the clock that the programs read with bpf_ktime_get_coarse_ns.
 func monotonic() time.Duration {
 	var now unix.Timespec

@@ -70,11 +70,11 @@ func (i *Inspector) Flows() ([]maps.Flow, error) {
 	// An entry may be torn, and then name any slot.
 	holds := func(in []uint32, slot, generation uint32) bool { return int(slot) < len(in) && in[slot] == generation }
 
-	oldest := monotonic() - time.Duration(node.LeaseJiffies)*tick
+	now, lease := monotonic(), time.Duration(node.LeaseJiffies)*tick
 	var flows []maps.Flow
 	err = scan(i.kernel[bpf.ShuntMapFlows], func(_ uint32, entry *bpf.ShuntFlow) {
 		plan, router := &entry.Plan, entry.Plan.Rewrite.Router
-		if plan.Expires != 0 && time.Duration(entry.ConfirmedAt) > oldest &&
+		if plan.Expires != 0 && maps.Since(entry.ConfirmedAt, now) < lease &&
 			holds(generations, plan.Input.Slot, plan.Input.Generation) && holds(generations, plan.Output.Slot, plan.Output.Generation) &&
 			(plan.Hops == 0 || holds(routerGenerations, router.Slot, router.Generation)) {
 			flows = append(flows, maps.DecodeFlow(entry))

@@ -2,12 +2,8 @@ package loader
 
 import (
 	"math"
-	"net/netip"
 	"testing"
 	"time"
-
-	"github.com/google/go-cmp/cmp"
-	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"shunt/agent/model"
 	"shunt/bpf"
@@ -144,33 +140,6 @@ func TestASYNEndsItsDirectionsLeasesAndConfirmsNothing(t *testing.T) {
 		r.sent(r.red2, syn)
 		r.establish(r.red1, localTCP, r.red2, localTCP)
 	})
-}
-
-func TestResetsAreReportedOnceUnlessTheSenderSpeaksAgain(t *testing.T) {
-	r := newRig(t, TC)
-	on := func(port uint16, flags string) packet { return packet{from: vm1, to: vm2, port: port, tcp: flags} }
-	const reset, reused, neverAccelerated = 1001, 1002, 1003
-	r.establish(r.red1, on(reused, "A"), r.red2, on(reused, "A"))
-	r.establish(r.red1, on(reset, "A"), r.red2, on(reset, "A"))
-	r.misses(r.red1, on(neverAccelerated, "R"), "tcp_control")
-	r.misses(r.red1, on(reused, "R"), "tcp_control")
-	r.misses(r.red1, on(reused, "S"), "tcp_control")
-	r.misses(r.red1, on(reset, "RA"), "tcp_control")
-
-	var got []maps.Reset
-	poll := func() bool {
-		due, err := r.sw.Resets()
-		must(t, err)
-		got = append(got, due...)
-		return len(got) > 0
-	}
-	await(t, "a reset is due", poll)
-	poll()
-	passage := maps.Passage{Network: maps.KeyOf("red"), Source: netip.AddrPortFrom(vm1.ip, 40000), Destination: netip.AddrPortFrom(vm2.ip, reset)}
-	want := []maps.Reset{{In: passage, Out: passage}}
-	if diff := cmp.Diff(want, got, cmpopts.IgnoreFields(maps.Reset{}, "Time"), cmpopts.EquateComparable(netip.AddrPort{})); diff != "" {
-		t.Fatal(diff)
-	}
 }
 
 func TestNoLeaseWithoutALivingAgent(t *testing.T) {

@@ -106,7 +106,7 @@ func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, 
 	return spec, complete(spec, settings.MaxFlows)
 }
 
-// complete does to the programs what C cannot say: it sizes the flow cache, and binds each ONLY_VALUE to its map.
+// complete does to the programs what C cannot say: it sizes the flows and the streams, and binds each ONLY_VALUE to its map.
 func complete(spec *ebpf.CollectionSpec, flows uint32) error {
 	const onlyValue = ".data."
 	for _, program := range spec.Programs {
@@ -123,7 +123,8 @@ func complete(spec *ebpf.CollectionSpec, flows uint32) error {
 		}
 	}
 	spec.Maps[bpf.ShuntMapFlows].MaxEntries = flows
-	return spec.Variables[bpf.ShuntVarFlowMask].Set(flows - 1)
+	spec.Maps[bpf.ShuntMapStreams].MaxEntries = streamsFor(flows)
+	return errors.Join(spec.Variables[bpf.ShuntVarFlowMask].Set(flows-1), spec.Variables[bpf.ShuntVarStreamMask].Set(streamsFor(flows)-1))
 }
 
 func (f *FastPath) initialise(settings model.FastPathSettings) error {
@@ -140,6 +141,7 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 		return err
 	}
 	f.node.LeaseJiffies, f.node.SumsTunnels = uint32(settings.Lease/tick), f.hook == XDP
+	f.node.UdpYouthJiffies = uint32(udpYouth / tick)
 	if err := errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}

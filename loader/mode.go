@@ -62,9 +62,8 @@ func readKillSwitch(m *ebpf.Map) (KillSwitch, error) {
 // soon as it returns.
 func SetMode(pinPath string, mode Mode) error {
 	if _, err := changeKillSwitch(pinPath, func(state *KillSwitch) error {
-		if mode == On && state.Mode != On {
-			// The programs could not withdraw records while they saw no packets.
-			if err := emptyPinned(pinPath, bpf.ShuntMapResets); err != nil {
+		if state.Mode == Detached && mode != Detached {
+			if err := markStreamsStale(pinPath); err != nil {
 				return err
 			}
 		}

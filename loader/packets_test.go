@@ -30,17 +30,25 @@ func (e endpoint) v6() endpoint {
 type packet struct {
 	from, to endpoint
 	// tcp holds the flags, as in "SA". A packet without it is UDP.
-	tcp          string
-	port         uint16
-	fromPort     uint16
-	id           uint16
-	ttl, tos     uint8
-	size         int
+	tcp      string
+	port     uint16
+	fromPort uint16
+	id       uint16
+	ttl, tos uint8
+	size     int
+	// segment replaces the TCP numbers, window and payload that a packet has by default.
+	segment      *segment
 	vlan         uint16
 	zeroChecksum bool
 	edit         func(*layers.IPv4)
 	edit6        func(*layers.IPv6)
 	tunnel       *tunnel
+}
+
+type segment struct {
+	seq, ack     uint32
+	size         int
+	windowClosed bool
 }
 
 type tunnel struct {
@@ -110,6 +118,9 @@ func (p packet) headers() (stack []gopacket.SerializableLayer, ip networkLayer) 
 func (p packet) bytes() []byte {
 	stack, ip := p.headers()
 	payload := make([]byte, cmp.Or(p.size, 32))
+	if p.segment != nil {
+		payload = make([]byte, p.segment.size)
+	}
 	for i := range payload {
 		payload[i] = byte(i) + byte(p.id)
 	}
@@ -131,6 +142,12 @@ func (p packet) transport(ip networkLayer) gopacket.SerializableLayer {
 		return udp
 	}
 	tcp := &layers.TCP{SrcPort: layers.TCPPort(fromPort), DstPort: layers.TCPPort(port), Seq: 1000 * uint32(p.id), Window: 512}
+	if s := p.segment; s != nil {
+		tcp.Seq, tcp.Ack = s.seq, s.ack
+		if s.windowClosed {
+			tcp.Window = 0
+		}
+	}
 	for _, flag := range p.tcp {
 		*map[rune]*bool{'S': &tcp.SYN, 'A': &tcp.ACK, 'F': &tcp.FIN, 'R': &tcp.RST, 'P': &tcp.PSH}[flag] = true
 	}

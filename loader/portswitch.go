@@ -46,8 +46,12 @@ func SetPort(ctx context.Context, pinPath string, id model.PortID, on bool) erro
 		if !state.OnlyChosen {
 			return errors.New("the kill switch was worked in the meantime")
 		}
+		detached := state.Mode == Detached
 		state.Mode = On
-		return emptyPinned(pinPath, bpf.ShuntMapResets)
+		if detached {
+			return markStreamsStale(pinPath)
+		}
+		return nil
 	})
 	if err != nil {
 		return err

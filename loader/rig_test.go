@@ -63,6 +63,8 @@ func newRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) *r
 	r.fastPath = load(t, r.settings, hook)
 	// Under some seeds three flows would meet in a bucket, or two senders in a share.
 	r.fastPath.node.Seed = 1
+	// No UDP flow matures during a test, however slow the machine.
+	r.fastPath.node.UdpYouthJiffies = 1 << 30
 	must(t, r.fastPath.writeNode())
 	var err error
 	r.sw, err = r.fastPath.Reset()

@@ -21,7 +21,6 @@ type routerMaps struct {
 	ports       *table[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort]
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
-	resets      resetReader
 	questions   *ringbuf.Reader
 }
 
@@ -29,7 +28,7 @@ type routerMaps struct {
 func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	m := &routerMaps{build: build, kernel: map[string]*ebpf.Map{}, slots: map[model.RouterID]maps.Slot{}}
 	for _, name := range []string{
-		bpf.ShuntMapKillSwitch, bpf.ShuntMapResets, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
+		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapQuestions, bpf.ShuntMapTranslations,
 	} {
 		kernel, err := openPinned(pinPath, name)
@@ -39,7 +38,6 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		}
 		m.kernel[name] = kernel
 	}
-	m.resets.kernel = m.kernel[bpf.ShuntMapResets]
 	var errs [5]error
 	m.generations, errs[0] = m.suspendAll()
 	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)

@@ -138,30 +138,6 @@ func (r *Routers) Remove(id model.RouterID) error {
 	return r.open.remove(id)
 }
 
-// Resets returns, by router, the connections that have become due for expiry since the last call.
-func (r *Routers) Resets() (map[model.RouterID][]maps.Reset, error) {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	if r.open == nil {
-		return nil, nil
-	}
-	if mode, err := readMode(r.open.kernel[bpf.ShuntMapKillSwitch]); err != nil || mode != On {
-		return nil, err
-	}
-	due, err := r.open.resets.due()
-	bySlot := map[maps.Slot][]maps.Reset{}
-	for _, reset := range due {
-		bySlot[reset.Router] = append(bySlot[reset.Router], reset)
-	}
-	byRouter := map[model.RouterID][]maps.Reset{}
-	for id, slot := range r.open.slots {
-		if resets := bySlot[slot]; resets != nil {
-			byRouter[id] = resets
-		}
-	}
-	return byRouter, err
-}
-
 // Close lets go of the maps. Their entries stay in force for a minute, which carries them through a restart.
 func (r *Routers) Close() {
 	r.mutex.Lock()

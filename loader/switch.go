@@ -19,14 +19,13 @@ type Switch struct {
 	macs     *table[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner]
 	peers    *table[netip.Addr, bpf.ShuntPeerKey, bool]
 	dvrMACs  *table[struct{}, bpf.ShuntDvrMacKey, bool]
-	resets   resetReader
 }
 
 // Reset ends every lease and empties the L2 agent's maps, which may hold what an earlier agent left. All traffic
 // takes OVS until the returned Switch has been filled. An earlier Switch must not be used again.
 func (f *FastPath) Reset() (*Switch, error) {
 	kernel := f.collection.Maps
-	s := &Switch{fastPath: f, resets: resetReader{kernel: kernel[bpf.ShuntMapResets]}}
+	s := &Switch{fastPath: f}
 	var errs [6]error
 	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
 	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel, bpf.ShuntMapDevices)
@@ -113,11 +112,3 @@ func (s *Switch) SetPeer(peer netip.Addr, present bool) error {
 
 // RenewTransit ends the leases of all routed flows.
 func (s *Switch) RenewTransit() error { return s.Renew(maps.Slot(bpf.ShuntSlotSLOT_TRANSIT)) }
-
-// Resets returns the connections that have become due for expiry since the last call.
-func (s *Switch) Resets() ([]maps.Reset, error) {
-	if state, err := s.fastPath.KillSwitch(); err != nil || state.Mode != On {
-		return nil, err
-	}
-	return s.resets.due()
-}

@@ -112,7 +112,6 @@ func TestTheSlowPathKeeps(t *testing.T) {
 		frame  []byte
 	}{
 		{"tcp_control", tcp("P")},
-		{"tcp_control", tcp("FA")},
 		{"fragment", ip(func(ip *layers.IPv4) { ip.Flags = layers.IPv4MoreFragments })},
 		{"fragment", ip(func(ip *layers.IPv4) { ip.FragOffset = 8 })},
 		{"ip_options", ip(func(ip *layers.IPv4) {
@@ -139,7 +138,8 @@ func TestTheSlowPathKeeps(t *testing.T) {
 		for _, c := range cases {
 			r.frameMisses(r.red1, c.frame, c.reason)
 		}
-		r.hits(r.red1, localTCP, r.red2, localTCP)      // A FIN ends no lease: the other side may still send.
+		r.hits(r.red1, localTCP, r.red2, localTCP)
+		r.frameMisses(r.red1, tcp("FA"), "tcp_control")
 		for _, size := range []int{1, tenantMTU - 28} { // padded to Ethernet's minimum, and the largest
 			p := localUDP.with(func(p *packet) { p.size = size })
 			r.hits(r.red1, p, r.red2, p)

@@ -5,7 +5,6 @@ import (
 	"reflect"
 	"regexp"
 	"strings"
-	"time"
 
 	"shunt/bpf"
 )
@@ -62,37 +61,6 @@ func DecodeTally(perCPU []bpf.ShuntTally) (sum Tally) {
 		sum.Misses += cpu.Misses
 	}
 	return sum
-}
-
-// Reset is an accelerated TCP connection that one of its ends has reset.
-type Reset struct {
-	// Time is read from CLOCK_MONOTONIC.
-	Time time.Duration
-	// In is the RST as it entered the node and Out as it left. They are equal unless it crossed a router.
-	In, Out Passage
-	// Router is zero if it crossed none.
-	Router Slot
-}
-
-// Passage is a TCP segment on one network.
-type Passage struct {
-	Network             NetworkKey
-	Source, Destination netip.AddrPort
-}
-
-// DecodeReset reads an entry of the map "resets".
-func DecodeReset(key bpf.ShuntFlowKey, value bpf.ShuntReset) Reset {
-	return Reset{
-		Time:   time.Duration(value.Time),
-		In:     decodePassage(value.InputNetwork, key.Tuple),
-		Out:    decodePassage(value.OutputNetwork, value.Output),
-		Router: Slot(value.RouterSlot),
-	}
-}
-
-func decodePassage(network uint64, tuple bpf.ShuntTuple) Passage {
-	source, destination := decodeEndpoints(tuple)
-	return Passage{NetworkKey(network), source, destination}
 }
 
 func decodeEndpoints(tuple bpf.ShuntTuple) (source, destination netip.AddrPort) {

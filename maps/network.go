@@ -49,6 +49,10 @@ type Port struct {
 	*model.Port
 	// Filtered says that OVS checks the port's source addresses.
 	Filtered bool
+	// Zone is where the firewall tracks the port's connections, or zero. Userspace says that this is in the userspace
+	// datapath's own conntrack.
+	Zone      model.Zone
+	Userspace bool
 	// Device is nil if the port has no hooks.
 	Device *Attachment
 	// Transit lets flows bypass the port together with the router behind it.
@@ -131,6 +135,7 @@ func (p Port) device(network NetworkKey) bpf.ShuntDevice {
 	if device.AnySource {
 		return device
 	}
+	device.Zone = bpf.ShuntZone{Id: uint16(p.Zone), Userspace: p.Userspace && p.Zone != 0}
 	for _, source := range p.Sources() {
 		if int(device.SourceCount) == len(device.Sources) {
 			break

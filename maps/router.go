@@ -24,7 +24,7 @@ type RouterEntries struct {
 //
 // Without tcp, TCP stays on the slow path.
 func CompileRouter(router *model.Router, slot Slot, tcp bool) RouterEntries {
-	c := routerCompiler{slot: uint32(slot), tcp: tcp, onLink: map[netip.Prefix]bpf.ShuntRoute{}, RouterEntries: RouterEntries{
+	c := routerCompiler{slot: uint32(slot), key: KeyOfRouter(router.ID), tcp: tcp, onLink: map[netip.Prefix]bpf.ShuntRoute{}, RouterEntries: RouterEntries{
 		Ports:       map[bpf.ShuntEntrance]bpf.ShuntRouterPort{},
 		Routes:      map[bpf.ShuntRouteKey]bpf.ShuntRoute{},
 		FloatingIPs: map[bpf.ShuntNatKey]bpf.ShuntNat{},
@@ -56,6 +56,7 @@ func CompileRouter(router *model.Router, slot Slot, tcp bool) RouterEntries {
 type routerCompiler struct {
 	RouterEntries
 	slot   uint32
+	key    RouterKey
 	tcp    bool
 	onLink map[netip.Prefix]bpf.ShuntRoute
 	// masquerade is for the ports that are added from now on.
@@ -138,7 +139,7 @@ func (c *routerCompiler) addEntrance(port *model.RouterPort, floating netip.Addr
 	route := routeOut(port)
 	entrance := bpf.ShuntEntrance{Port: route.Port}
 	copy(entrance.FloatingIp[:], floating.AsSlice())
-	c.Ports[entrance] = bpf.ShuntRouterPort{Slot: c.slot, Mtu: route.Mtu, TcpAllowed: c.tcp, Masquerade: c.masquerade}
+	c.Ports[entrance] = bpf.ShuntRouterPort{Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, TcpAllowed: c.tcp, Masquerade: c.masquerade}
 }
 
 func (c *routerCompiler) addWayOut(gateway *model.Gateway, relayed bool) {

@@ -18,7 +18,7 @@ type Port struct {
 	Device vswitch.Interface
 	// Verdict is that of all the port's features.
 	Verdict model.Verdict
-	// Zone is the conntrack zone of the port's firewall, or zero.
+	// Zone is the conntrack zone of the port's firewall, or zero if that tracks no connections.
 	Zone model.Zone
 	// Revoking says that a change to the port may not be in force yet.
 	Revoking bool
@@ -28,7 +28,6 @@ type Port struct {
 type writtenPort struct {
 	maps.Port
 	network model.NetworkID
-	sources []model.AddressPair
 	// live says that the device's slot has a generation.
 	live bool
 }
@@ -81,7 +80,8 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	p, wired := s.ports[id]
 	if wired {
 		filtered := s.config.Settings.Firewall != model.NoFirewall && p.Filtered()
-		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered}, network: p.Network, sources: p.Sources()}
+		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered}, network: p.Network}
+		entry.Zone, entry.Userspace = p.Zone, s.usesUserspaceConntrack()
 		w.ports[id] = entry
 		w.network(p.Network).ports[id] = entry
 		s.dirtyNetworks[p.Network] = true

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
-	"shunt/agent/linux/conntrack"
+	"shunt/agent/fastpath/lifetime"
 	"shunt/agent/model"
 	"shunt/loader"
 )
@@ -69,6 +69,7 @@ func (r *Routers) Run(ctx context.Context) error {
 	var group errgroup.Group
 	group.Go(func() error { return r.keepAlive(ctx) })
 	group.Go(func() error { return r.serveNATLookups(ctx) })
+	lifetime.NewKeeper(lifetime.Routers, r.settings.PinPath, r.log).Run(ctx)
 	return group.Wait()
 }
 
@@ -84,7 +85,6 @@ func (r *Routers) keepAlive(ctx context.Context) error {
 			r.refresh()
 		}
 		r.mu.Unlock()
-		r.expireResets()
 	}
 }
 
@@ -107,21 +107,6 @@ func (r *Routers) refresh() {
 	r.absence = absence
 }
 
-func (r *Routers) expireResets() {
-	byRouter, err := r.maps.Resets()
-	for id, resets := range byRouter {
-		err = errors.Join(err, inRouter(id, func(table *conntrack.Table) (err error) {
-			for _, reset := range resets {
-				err = errors.Join(err, expire(table, 0, reset.In))
-			}
-			return err
-		}))
-	}
-	if err != nil {
-		r.log.Warn("reset connections stay in conntrack until they time out", "error", err)
-	}
-}
-
 // Suspend ends a router's leases. It comes before the router's namespace is changed.
 func (r *Routers) Suspend(id model.RouterID) error {
 	r.mu.Lock()
@@ -136,6 +121,9 @@ func (r *Routers) Suspend(id model.RouterID) error {
 // takeCharge ends whatever an earlier agent has left running. It needs the lock.
 func (r *Routers) takeCharge() {
 	r.inCharge = true
+	if !r.settings.Enabled {
+		defer lifetime.NewKeeper(lifetime.Routers, r.settings.PinPath, r.log).Finish()
+	}
 	err := loader.SuspendOtherBuild(r.settings.PinPath)
 	if r.settings.Enabled {
 		r.refresh()

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// tickInterval is how often an agent shows a sign of life, reads the kill switch and expires reset connections.
+	// tickInterval is how often an agent shows a sign of life and reads the kill switch.
 	tickInterval = time.Second
 	// reloadDelay is how long traffic stays on OVS alone after the fast path has failed.
 	reloadDelay = time.Minute
@@ -46,6 +46,9 @@ type Switch struct {
 	peers    map[netip.Addr]bool
 	dvrMACs  *model.DVRMACs
 	arrivals arrivals
+
+	// stopKeeper ends the care of conntrack's entries. It is nil until that has begun.
+	stopKeeper func()
 
 	// programs is nil while none are loaded; loadAt is then when to try.
 	programs *loader.FastPath
@@ -97,7 +100,12 @@ func NewSwitch(config SwitchConfig) *Switch {
 }
 
 // Close leaves the programs attached, so that traffic stays fast through a restart.
-func (s *Switch) Close() { s.letGo("stopping") }
+func (s *Switch) Close() {
+	if s.stopKeeper != nil {
+		s.stopKeeper()
+	}
+	s.letGo("stopping")
+}
 
 func (s *Switch) letGo(reason string) {
 	s.status.reset(nil, reason)
@@ -126,11 +134,15 @@ func (s *Switch) check(err error) {
 // prepare loads the programs and takes charge of their maps when it is time, and reports whether that is done.
 func (s *Switch) prepare(synced bool) bool {
 	settings := s.config.FastPath
+	if s.stopKeeper == nil {
+		s.keepConntrack()
+	}
 	if !settings.Enabled && !s.cleared {
 		s.cleared = true
 		if err := loader.Unload(settings.PinPath); err != nil {
 			s.log.Warn("cannot remove an earlier agent's fast path; it falls idle within a minute", "error", err)
 		}
+		s.stopKeeper()
 	}
 	if settings.Enabled && s.programs == nil && !time.Now().Before(s.loadAt) {
 		s.check(s.load())
@@ -250,9 +262,7 @@ func (s *Switch) Tick() {
 	if s.written == nil {
 		return
 	}
-	resets, err := s.written.maps.Resets()
-	s.expire(resets)
-	s.check(errors.Join(err, s.written.maps.KeepAlive(), s.followKillSwitch(), s.followTaps()))
+	s.check(errors.Join(s.written.maps.KeepAlive(), s.followKillSwitch(), s.followTaps()))
 }
 
 // BridgesChanged has the next Commit look again at the bridges, their NICs and the underlay.

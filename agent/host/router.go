@@ -155,9 +155,7 @@ func (p *pass) apply(ctx context.Context) error {
 	if err := p.applyRules(ctx); err != nil {
 		return err
 	}
-	if p.bypassed() && p.plan.Part != model.PartFloating {
-		p.Untuned = p.ns.Do(func() error { return conntrack.TolerateBypass(true) })
-	}
+	p.tuneConntrack()
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
 	if err := p.revokeConnections(); err != nil {
 		return err
@@ -182,6 +180,20 @@ func (p *pass) apply(ctx context.Context) error {
 		errs = append(errs, p.applyDaemon(ctx, daemon))
 	}
 	return errors.Join(errs...)
+}
+
+// tuneConntrack prepares a namespace for the segments that go around it.
+func (p *pass) tuneConntrack() {
+	if p.plan.Part == model.PartFloating || p.plan.Part == model.PartCentral {
+		return
+	}
+	restore := func() error { return conntrack.RestoreTimeouts(func(model.Zone) bool { return true }) }
+	if err := p.ns.Do(restore); err != nil {
+		p.node.log.Warn("cannot put back conntrack's timeouts, which an earlier release raised", "namespace", p.plan.Name, "error", err)
+	}
+	if p.bypassed() {
+		p.Untuned = p.ns.Do(conntrack.BeLiberal)
+	}
 }
 
 // bypassed reports whether most of the namespace's traffic is to go around it.

@@ -42,6 +42,15 @@
  */
 #define ONLY_VALUE(map) struct map map##_value SEC(".data." #map)
 
+/* CLOCK_MONOTONIC in units of 17 ms, which wraps after two years. */
+#define COARSE_SHIFT 24
+#define COARSE_SECONDS(n) ((n) * 1000000000ULL >> COARSE_SHIFT)
+
+INLINE __u32 coarse_time(void)
+{
+	return bpf_ktime_get_coarse_ns() >> COARSE_SHIFT;
+}
+
 INLINE bool address_equal(const void *a, const void *b)
 {
 	return WORD(a, 0) == WORD(b, 0) && WORD(a, 1) == WORD(b, 1);

@@ -51,8 +51,14 @@ struct flow {
 	/* For people. The counts may miss packets that two cores forward at the same moment. */
 	__u64 packets;
 	__u64 bytes;
-	/* CLOCK_MONOTONIC in nanoseconds. */
-	__u64 confirmed_at;
+	/* By coarse_time. */
+	__u32 confirmed_at;
+	union {
+		/* TCP: the index of the flow's stream. */
+		__u32 stream;
+		/* UDP: when conntrack begins to give the connection its long timeout, in jiffies. Zero if unknown. */
+		__u32 matures;
+	};
 };
 
 _Static_assert(sizeof(struct flow) == 256, "an entry is four cache lines");
@@ -176,6 +182,11 @@ INLINE __u32 renewal_margin(const struct node *node)
 /* How many more leases than twice its own a sender has to see in another's hands before it takes one of them. */
 #define FAIR_LEEWAY 16
 
+INLINE bool has_far_more(__u32 leases, __u32 own_leases)
+{
+	return leases > 2 * own_leases + FAIR_LEEWAY;
+}
+
 /*
  * Returns an entry that a new flow may take, or NULL. A running lease gives way only if its sender has far more of
  * them, so a guest that opens many flows neither displaces the others nor locks them out.
@@ -192,50 +203,54 @@ INLINE struct flow *flow_vacancy(const struct node *node, __u64 hash, __u32 own_
 		return oldest;
 	first_leases = leases_of(node, first->sender, now);
 	second_leases = leases_of(node, second->sender, now);
-	if (MAX(first_leases, second_leases) <= 2 * own_leases + FAIR_LEEWAY)
+	if (!has_far_more(MAX(first_leases, second_leases), own_leases))
 		return NULL;
 	return first_leases >= second_leases ? first : second;
 }
 
-/* Stores a lease, and says whether there was room. */
-INLINE bool flow_store(const struct node *node, const struct flow_key *key, const struct plan *plan, __u64 now)
+/* Says whether a flow has been silent for longer than any lease, so that its next packet may begin a new connection. */
+INLINE bool flow_lapsed(const struct flow *flow)
+{
+	return coarse_time() - flow->confirmed_at > COARSE_SECONDS(10);
+}
+
+/* Stores a lease and returns its entry, or NULL if there is no room. */
+INLINE struct flow *flow_store(const struct node *node, __u64 hash, const struct flow_key *key, const struct plan *plan,
+			       __u64 now)
 {
 	__u16 sender = sender_of(node, key);
 	struct share *share = share_of(node, sender, now);
-	__u64 hash = flow_hash(node, key);
 	struct flow *flow = flow_find(hash, key);
 
 	if (!share)
-		return false;
+		return NULL;
 	if (!flow) {
 		flow = flow_vacancy(node, hash, share->leases, now);
 		if (!flow)
-			return false;
+			return NULL;
 		flow->key = *key;
 		flow->sender = sender;
 		flow->in_stack = false;
 		flow->packets = flow->bytes = 0;
+		flow->matures = 0;
+	} else if (flow_lapsed(flow)) {
+		flow->matures = 0;
 	}
 	share->leases++;
-	flow->confirmed_at = bpf_ktime_get_coarse_ns();
+	flow->confirmed_at = coarse_time();
 	flow->renewal_margin = renewal_margin(node);
 	flow->seal = copy_plan(hash, key, &flow->plan, plan);
-	return true;
+	return flow;
 }
 
-/* Ends the leases of key under every DSCP, and says whether the cache remembered one, running or not. */
-INLINE bool flow_end(__u64 hash, const struct flow_key *key)
+/* Ends the leases of key under every DSCP. */
+INLINE void flow_end(__u64 hash, const struct flow_key *key)
 {
-	bool remembered = false;
-
 	UNROLLED
 	for (__u32 way = 0; way < WAYS; way++) {
 		struct flow *flow = flow_at(hash, way);
 
-		if (flow && same_connection(&flow->key, key)) {
+		if (flow && same_connection(&flow->key, key))
 			flow->plan.expires = 0;
-			remembered = true;
-		}
 	}
-	return remembered;
 }

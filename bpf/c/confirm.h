@@ -2,6 +2,7 @@
 /* Confirming: a packet that leaves the node as predicted earns its flow a lease. */
 #pragma once
 
+#include "datagrams.h"
 #include "note.h"
 #include "tunnelsum.h"
 
@@ -23,6 +24,33 @@ INLINE void copy_rewrite(struct plan *plan, const struct prediction *prediction,
 	plan->rewrite.transit_generation = prediction->transit_generation;
 	macs_copy(plan->rewrite.destination_mac, sent->destination_mac);
 	ends_of(&plan->rewrite.ends, &sent->tuple);
+}
+
+/* Stores a lease with what keeps conntrack true of its flow, and says whether there was room. Overwrites key. */
+INLINE bool grant(const struct node *node, struct flow_key *key, const struct prediction *prediction,
+		  const struct packet *sent, const struct device *output, const struct plan *plan, __u64 now)
+{
+	__u64 hash = flow_hash(node, key);
+	__u32 index = NO_STREAM;
+	struct flow *flow;
+
+	if (key->tuple.protocol == IPPROTO_TCP) {
+		struct stream *stream = streams_open(node, key, sent, output, &index);
+
+		if (!stream)
+			return false;
+		stream->zone = prediction->input_zone;
+		stream->router = prediction->router_key;
+		stream->flow_hash = hash;
+	}
+	flow = flow_store(node, hash, key, plan, now);
+	if (!flow)
+		return false;
+	if (key->tuple.protocol == IPPROTO_TCP)
+		flow->stream = index;
+	else
+		renew_at_maturity(node, flow, &sent->key, key, prediction->written);
+	return true;
 }
 
 /* The packet's key names the place where it leaves. The plan already says how it does: device, tag and tunnel. */
@@ -68,7 +96,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	counted = my_counters();
 	if (!counted)
 		return;
-	if (flow_store(node, &key, plan, now))
+	if (grant(node, &key, &prediction, packet, device, plan, now))
 		counted->leases++;
 	else
 		counted->cache_full++;

@@ -5,6 +5,7 @@
 #include "killswitch.h"
 #include "pace.h"
 #include "predict.h"
+#include "streams.h"
 
 /*
  * An entry point calls its steps one after the other, as global functions: each is then verified once, and has the
@@ -20,14 +21,21 @@ enum step {
 	STEP_PASSED,
 };
 
-/* Returns HIT, and the plan, if the packet may be forwarded now. Sets flow to its entry, or NULL. Changes nothing. */
+/* Says whether a TCP control segment may go by its flow's lease all the same. */
+INLINE bool control_may_hit(const struct flow *flow, const struct packet *packet)
+{
+	return flow && (packet->tcp_flags & (TCP_FIN | TCP_SYN | TCP_RST)) == TCP_RST &&
+	       reset_outruns_conntrack(flow->stream, PORTS(&packet->key.tuple), bpf_ntohl(packet->stamp));
+}
+
+/* Returns HIT, and the plan, if the packet may be forwarded now. Sets flow to its entry, or NULL. */
 INLINE enum outcome look_up(const struct node *node, const struct packet *packet, struct flow **flow,
 			    struct plan *plan)
 {
 	__u64 now = bpf_jiffies64(), hash = flow_hash(node, &packet->key);
 
 	*flow = flow_find(hash, &packet->key);
-	if (is_tcp_control(packet))
+	if (UNLIKELY(is_tcp_control(packet)) && !control_may_hit(*flow, packet))
 		return MISS_tcp_control;
 	if (!*flow || !flow_leased(*flow, hash, &packet->key, now, plan))
 		return MISS_unconfirmed;
@@ -53,6 +61,8 @@ INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct p
 		tally(&router_tallies, &plan->rewrite.router.slot, true);
 	flow->packets++;
 	flow->bytes += bytes;
+	if (packet->key.tuple.protocol == IPPROTO_TCP)
+		stream_hit(flow->stream, packet);
 }
 
 /* The lease runs on, and has time for a few more tries if the packet that is to renew it is lost. */
@@ -76,8 +86,8 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 
 	/* Hides the value from the compiler, which would otherwise prepare this switch at every check of a hit. */
 	asm volatile("" : "+r"(outcome));
-	if (outcome == MISS_switched_off) {
-		count(outcome);
+	if (!switched_on()) {
+		count(MISS_switched_off);
 		return false;
 	}
 	now = bpf_jiffies64();
@@ -96,11 +106,9 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	case MISS_tcp_control:
 		if (packet->tcp_flags & TCP_SYN)
 			expect_more(hash, now);
-		/* After a SYN conntrack has to see the rest of the handshake; after an RST, any sign of life. */
-		if (packet->tcp_flags & (TCP_SYN | TCP_RST) && flow_end(hash, &packet->key) && packet->tcp_flags & TCP_RST) {
-			reset_announce(hash);
-			errand = ERRAND_RECORD_RESET;
-		}
+		/* Conntrack has to see the rest of a handshake, and any sign of life after a FIN or an RST. */
+		if (packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST))
+			flow_end(hash, &packet->key);
 		break;
 	case MISS_not_ip:
 	case MISS_protocol:
@@ -111,8 +119,6 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 		break;
 	}
 
-	if (packet->key.tuple.protocol == IPPROTO_TCP && !(packet->tcp_flags & TCP_RST))
-		reset_withdraw(hash, &packet->key);
 	obstacle = predict(node, packet, errand);
 	count(obstacle && errand == ERRAND_NOTE ? obstacle : outcome);
 	return errand == ERRAND_NOTE && !obstacle;

@@ -22,9 +22,11 @@ struct prediction {
 	__u8 source_mac[6];
 	/* The least of the input's and a router's. The userspace datapath takes in no more than a device's MTU. */
 	__u16 mtu;
+	struct zone input_zone;
 	/* The rest is zero unless the packet crosses a router. */
 	__u32 transit_generation;
 	struct ticket router;
+	__u32 router_key;
 	__u8 hops;
 	/* If the packet leaves the node, it does so from the node's DVR MAC. */
 	bool distributed;

@@ -47,6 +47,10 @@ struct packet {
 	struct flow_key key;
 	/* The TCP sequence number or the UDP length. With the IP id, it tells one packet of a flow from the next. */
 	__u32 stamp;
+	/* These three are for TCP. */
+	__be32 ack;
+	__be16 window;
+	__u16 payload;
 	/* From the IP header to the end of the frame. */
 	__u32 length;
 	/* The largest IP packet that this one becomes on a wire. */
@@ -111,6 +115,9 @@ INLINE enum outcome parse_transport(const struct frame *frame, const void *ip, c
 			return MISS_malformed;
 		header_length = tcp->doff * 4;
 		packet->stamp = tcp->seq;
+		packet->ack = tcp->ack_seq;
+		packet->window = tcp->window;
+		packet->payload = length - header_length;
 		packet->tcp_flags = ((const __u8 *)tcp)[13];
 	} else {
 		return MISS_protocol;

@@ -2,7 +2,7 @@
 /* Predicting, from the compiled maps, what the slow path will make of a packet if it lets it through. */
 #pragma once
 
-#include "resets.h"
+#include "note.h"
 
 enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_TFTP = 69, PORT_DHCP6_CLIENT = 546, PORT_DHCP6_SERVER = 547 };
 
@@ -13,7 +13,6 @@ enum errand {
 	/* Also learn where its source MAC is. */
 	ERRAND_LEARN,
 	ERRAND_NOTE,
-	ERRAND_RECORD_RESET,
 	/* There is no packet: predict, but count and write nothing. */
 	ERRAND_EXPLAIN,
 };
@@ -127,6 +126,7 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	if (!state || !port)
 		return MISS_slow_destination;
 	slot = prediction->router.slot = port->slot;
+	prediction->router_key = port->key;
 	prediction->mtu = MIN(prediction->mtu, port->mtu);
 	if (bpf_ktime_get_coarse_ns() > state->alive_until)
 		return MISS_agent_silent;
@@ -238,6 +238,8 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	prediction.newest_generation = newest;
 	prediction.mtu = MIN(mtu, 0xffff);
 	prediction.input.slot = slot;
+	if (device)
+		prediction.input_zone = device->zone;
 	prediction.input.generation = generation_in(&generations, slot);
 	if (!prediction.input.generation || prediction.input.generation > newest)
 		return MISS_suspended;
@@ -251,10 +253,5 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 		return outcome;
 	if (prediction.router.slot)
 		tally(&router_tallies, &prediction.router.slot, false);
-	if (outcome)
-		return outcome;
-	if (errand == ERRAND_NOTE)
-		return note_write(node, &expected, key, &prediction);
-	reset_record(key, &expected, prediction.router.slot, network);
-	return HIT;
+	return outcome ?: note_write(node, &expected, key, &prediction);
 }

@@ -51,6 +51,8 @@ enum masquerade {
 
 struct router_port {
 	__u32 slot;
+	/* A hash of the router's id, and never zero. Unlike the slot, it outlasts the agent. */
+	__u32 key;
 	enum masquerade masquerade;
 	__u16 mtu;
 	bool tcp_allowed;

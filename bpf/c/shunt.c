@@ -2,7 +2,7 @@
 /*
  * Shunt's fast path. It holds no firewall: it predicts what OVS will do with a packet (predict.h), watches whether
  * OVS does it (confirm.h), and then does the same to the flow's next packets until the lease ends (cache.h). A packet
- * that is not forwarded goes on to OVS unchanged.
+ * that is not forwarded goes on to OVS. What conntrack misses meanwhile is kept for the agents (streams.h).
  */
 #include "explain.h"
 #include "tc.h"
@@ -23,6 +23,7 @@ struct {
 /* Keeps these in the type information, from which the Go side is generated. */
 const struct probe *const exported_probe __attribute__((unused));
 const enum outcome *const exported_outcomes __attribute__((unused));
+const enum stream_flag *const exported_stream_flags __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

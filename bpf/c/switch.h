@@ -26,6 +26,8 @@ struct node {
 	bool tcp_allowed;
 	/* The last change of the kill switch that the agent has followed. */
 	__u32 changes_followed;
+	/* For this long conntrack takes a UDP connection for a single exchange. */
+	__u32 udp_youth_jiffies;
 };
 
 struct {
@@ -113,8 +115,17 @@ struct source {
 	bool ipv6;
 } ALIGNED(8);
 
+/* Where a port's firewall tracks its connections. All zero if it does not. */
+struct zone {
+	__u16 id;
+	/* The zone is in the userspace datapath's own conntrack, which no agent can write. */
+	bool userspace;
+	__u8 zero;
+} ALIGNED(4);
+
 struct device {
 	struct attachment attachment;
+	struct zone zone;
 	/* Port security is off. */
 	bool any_source;
 	/* OVS gives the port's packets this DSCP. */

@@ -188,6 +188,7 @@ INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct f
 
 INLINE int leave_to_ovs(struct __sk_buff *skb, struct packet *packet, enum outcome outcome)
 {
+	stream_observe(this_node(), packet);
 	skb->tc_index = miss(this_node(), packet, outcome) ? 0 : UNNOTED;
 	return TC_PASS;
 }
@@ -200,9 +201,7 @@ __noinline int miss_plain(struct __sk_buff *skb, enum outcome outcome)
 {
 	struct packet packet = {};
 
-	if (outcome != MISS_switched_off)
-		outcome = parse_plain(skb, &packet) ?: outcome;
-	return leave_to_ovs(skb, &packet, outcome);
+	return leave_to_ovs(skb, &packet, parse_plain(skb, &packet) ?: outcome);
 }
 
 __noinline int forward_any(struct __sk_buff *skb)
@@ -360,9 +359,7 @@ __noinline int miss_decapsulated(struct __sk_buff *skb, enum outcome outcome)
 {
 	struct packet packet = {};
 
-	if (outcome != MISS_switched_off)
-		outcome = parse_decapsulated(skb, this_node(), &packet) ?: outcome;
-	return leave_to_ovs(skb, &packet, outcome);
+	return leave_to_ovs(skb, &packet, parse_decapsulated(skb, this_node(), &packet) ?: outcome);
 }
 
 /* On OVS's VXLAN device, where the kernel has checked and removed the outer headers. */

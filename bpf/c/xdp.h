@@ -68,8 +68,6 @@ INLINE int parse_xdp(struct xdp_md *xdp, const struct node *node, struct packet 
 		if (outcome == NOT_VXLAN && !node->uplink_shared)
 			return STEP_PASSED;
 	}
-	if (!switched_on())
-		return MISS_switched_off;
 	if (outcome == NOT_VXLAN) {
 		packet->key.input.ifindex = xdp->ingress_ifindex;
 		return parse_frame(&frame, 0, packet);
@@ -88,7 +86,7 @@ __noinline int forward_xdp(struct xdp_md *xdp)
 	struct packet packet = {};
 	struct flow *flow;
 	struct plan plan;
-	int step = parse_xdp(xdp, node, &packet) ?: look_up(node, &packet, &flow, &plan);
+	int step = !switched_on() ? MISS_switched_off : parse_xdp(xdp, node, &packet) ?: look_up(node, &packet, &flow, &plan);
 	__s32 change;
 
 	if (step)
@@ -100,13 +98,30 @@ __noinline int forward_xdp(struct xdp_md *xdp)
 	return send_xdp(xdp, &plan, &packet);
 }
 
+/*
+ * The userspace datapath's conntrack cannot check the sequence numbers of a connection that it sees only parts of, and
+ * would close it for good at any FIN or RST. It takes one that also has SYN for invalid, which is what its own check
+ * would have found, and the port's firewall drops it.
+ */
+INLINE void mark_invalid(const struct xdp_md *xdp, const struct packet *packet)
+{
+	struct frame frame = frame_of_xdp(xdp);
+	struct tcphdr *tcp = frame.data + packet->front + ip_header_size(packet->key.tuple.ipv6);
+
+	if ((void *)(tcp + 1) <= frame.end)
+		tcp->syn = 1;
+}
+
 __noinline int miss_xdp(struct xdp_md *xdp, enum outcome outcome)
 {
 	struct packet packet = {};
 	int step = parse_xdp(xdp, this_node(), &packet) ?: outcome;
 
-	if (step != STEP_PASSED)
-		miss(this_node(), &packet, step);
+	if (step == STEP_PASSED)
+		return XDP_PASS;
+	if (stream_observe(this_node(), &packet) && switched_on())
+		mark_invalid(xdp, &packet);
+	miss(this_node(), &packet, step);
 	return XDP_PASS;
 }
 

@@ -36,7 +36,7 @@ func shortenTimeouts(cluster *lab.Cluster) error {
 	}
 	for _, member := range cluster.Members {
 		for _, name := range []string{"unacknowledged", "max_retrans"} {
-			if err := member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_"+name, "2"); err != nil {
+			if err := member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_"+name, "12"); err != nil {
 				return err
 			}
 		}

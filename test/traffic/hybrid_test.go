@@ -37,8 +37,8 @@ func TestHybridFirewall(t *testing.T) {
 				c.must(member.Sysctl("net/bridge/bridge-nf-call-iptables", "0"))
 				c.must(member.Sysctl("net/bridge/bridge-nf-call-ip6tables", "0"))
 				// An entry that waits for a bypassed ACK dies in seconds, unless the agent sees to it.
-				c.must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_unacknowledged", "2"))
-				c.must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_max_retrans", "2"))
+				c.must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_unacknowledged", "12"))
+				c.must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_max_retrans", "12"))
 				for _, rule := range otherOwnersRules {
 					c.command(member.Namespace, strings.Fields("iptables "+rule)...)
 				}

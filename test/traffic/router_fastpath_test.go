@@ -79,7 +79,7 @@ func (r *routerLab) preparedNamespace() {
 	r.expectText("rules", r.inside("iptables-save"), true, "--to-source 203.0.113.10\n", "--to-source 203.0.113.2 --random-fully\n")
 	r.must(r.namespace().Do(func() error {
 		for name, want := range map[string]string{
-			"be_liberal": "1", "ignore_invalid_rst": "1", "timeout_unacknowledged": "432000", "timeout_max_retrans": "432000",
+			"be_liberal": "1", "ignore_invalid_rst": "0", "timeout_unacknowledged": "300", "timeout_max_retrans": "300",
 		} {
 			if got, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_tcp_" + name); strings.TrimSpace(string(got)) != want {
 				return fmt.Errorf("%s is %q (%w), want %s", name, got, err, want)

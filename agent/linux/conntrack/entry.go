@@ -28,9 +28,12 @@ const (
 // TCPState is how far conntrack has seen a TCP connection come.
 type TCPState uint8
 
-// Two of the states of linux/netfilter/nf_conntrack_tcp.h.
+// Some of the states of linux/netfilter/nf_conntrack_tcp.h.
 const (
 	Established TCPState = 3
+	// FinWait follows the first FIN, and CloseWait its ACK.
+	FinWait   TCPState = 4
+	CloseWait TCPState = 5
 	// Closed follows an RST.
 	Closed TCPState = 8
 )
