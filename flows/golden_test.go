@@ -15,7 +15,6 @@ import (
 	gocmp "github.com/google/go-cmp/cmp"
 
 	"shunt/agent/model"
-	"shunt/agent/policy"
 )
 
 var update = flag.Bool("update", false, "rewrite the golden files")
@@ -48,7 +47,7 @@ func vmPort(n byte, groups ...*model.SecurityGroup) Port {
 }
 
 func rulesOf(b Integration, ids ConjunctionIDs, rules ...model.Rule) []Flow {
-	return b.ruleFlows(vmPort(11), policy.OfGroups([]*model.SecurityGroup{{Rules: rules}}), ids)
+	return b.Rules(vmPort(11, &model.SecurityGroup{Rules: rules}), ids)
 }
 
 func members(prefixes ...string) (all []model.Member) {
@@ -103,24 +102,24 @@ func TestGoldenFlows(t *testing.T) {
 	for name, flows := range map[string][]Flow{
 		"integration-base":     firewalled.Base(),
 		"integration-networks": networks(firewalled),
-		"port-filtered":        firewalled.Port(pairedPort(), nil),
-		"port-unfiltered":      slices.Concat(firewalled.Port(router, nil), firewalled.Port(unsecured, nil)),
+		"port-filtered":        firewalled.portWithRules(pairedPort(), nil),
+		"port-unfiltered":      slices.Concat(firewalled.portWithRules(router, nil), firewalled.portWithRules(unsecured, nil)),
 		"rules-stateful":       rulesOf(firewalled, ids, sampleRules...),
 		"rules-userspace":      rulesOf(userspace, ids, sampleRules...),
-		"rules-stateless":      firewalled.Port(vmPort(11, &model.SecurityGroup{Rules: sampleRules, Stateless: true}), ids),
+		"rules-stateless":      firewalled.portWithRules(vmPort(11, &model.SecurityGroup{Rules: sampleRules, Stateless: true}), ids),
 		"address-sets": slices.Concat(
 			firewalled.AddressSet(ids["web"], members("10.0.0.21/32", "fd00::21/128")),
 			firewalled.AddressSet(ids["db"], members("10.0.0.21/32", "198.51.100.0/24"))),
 		"address-set-macs": firewalled.AddressSet(ids["web"], []model.Member{{Prefix: prefix("0.0.0.0/0"), MAC: testMAC(21)}}),
-		"no-firewall":      slices.Concat(open.Base(), networks(open), open.Port(pairedPort(), nil), open.Port(router, nil)),
+		"no-firewall":      slices.Concat(open.Base(), networks(open), open.portWithRules(pairedPort(), nil), open.portWithRules(router, nil)),
 		"tunnel": slices.Concat(tunnel.Base(), tunnel.Peer(model.NetworkVXLAN, 2), tunnel.Peer(model.NetworkVXLAN, 3), tunnel.Network(vxlanNetwork),
 			tunnel.Peer(model.NetworkGRE, 4), tunnel.Network(greNetwork), tunnel.Peer(model.NetworkGeneve, 5), tunnel.Network(geneveNetwork),
 			tunnel.Flood(vxlanNetwork, peers, tunnels), tunnel.Remotes(vxlanNetwork, remotes, tunnels)),
 		"physical":        slices.Concat(physical.Base(), physical.Network(vlanNetwork), physical.Network(flatNetwork)),
-		"port-incoming":   firewalled.Port(incoming, nil),
-		"ethertypes":      slices.Concat(permissive.Base(), permissive.Port(vmPort(11), nil)),
-		"egress-direct":   slices.Concat(direct.Base(), networks(direct), direct.Port(bridged, nil), direct.Port(router, nil)),
-		"dvr-integration": slices.Concat(dvr.Base(), dvr.DVRMACs(dvrMACs), networks(dvr), dvr.Port(distributed, nil), dvr.Port(pairedPort(), nil)),
+		"port-incoming":   firewalled.portWithRules(incoming, nil),
+		"ethertypes":      slices.Concat(permissive.Base(), permissive.portWithRules(vmPort(11), nil)),
+		"egress-direct":   slices.Concat(direct.Base(), networks(direct), direct.portWithRules(bridged, nil), direct.portWithRules(router, nil)),
+		"dvr-integration": slices.Concat(dvr.Base(), dvr.DVRMACs(dvrMACs), networks(dvr), dvr.portWithRules(distributed, nil), dvr.portWithRules(pairedPort(), nil)),
 		"dvr-tunnel":      slices.Concat(dvrTunnel.Base(), dvrTunnel.DVRMACs(dvrMACs), dvrTunnel.Network(vxlanNetwork), Leaving(distributed, dvrMACs.Local)),
 		"dvr-physical": slices.Concat(dvrPhysical.Base(), dvrPhysical.DVRMACs(dvrMACs),
 			dvrPhysical.Network(Network{VLAN: distributed.VLAN, Segment: vlanNetwork.Segment}), Leaving(distributed, dvrMACs.Local)),
@@ -171,4 +170,8 @@ func checkWithOVS(t *testing.T, path string) {
 	if err := cmd.Run(); err != nil || complaints.Len() > 0 {
 		t.Errorf("ovs-ofctl does not take %s as it is: %v\n%s", path, err, &complaints)
 	}
+}
+
+func (b Integration) portWithRules(p Port, ids ConjunctionIDs) []Flow {
+	return append(b.Port(p), b.Rules(p, ids)...)
 }

@@ -148,11 +148,10 @@ func (b Integration) Remotes(n Network, patch model.OFPort, remotes []model.Remo
 	return flows
 }
 
-// Port returns a port's flows. ids must cover the port's AddressSets.
-func (b Integration) Port(p Port, ids ConjunctionIDs) []Flow {
+// Port returns a port's flows, apart from those of its Rules.
+func (b Integration) Port(p Port) []Flow {
 	if b.Filters(p) {
-		rules := policy.OfGroups(p.SecurityGroups)
-		return slices.Concat(filteredPort(p, rules.Stateless, b.EtherTypes), b.ruleFlows(p, rules, ids), []Flow{p.admit(tablePacketRate)})
+		return append(filteredPort(p, policy.OfGroups(p.SecurityGroups).Stateless, b.EtherTypes), p.admit(tablePacketRate))
 	}
 	flows := []Flow{p.admit(tablePacketRate)}
 	if p.Filtered() {

@@ -57,7 +57,7 @@ func TestFlowsAgreeWithThePolicy(t *testing.T) {
 		b := Integration{Firewall: model.OVSFirewall, Userspace: rapid.Bool().Draw(t, "userspace")}
 		port, rules := vmPort(1, groups...), policy.OfGroups(groups)
 		ids := NewConjunctionIDs(b.AddressSets(port))
-		flows := b.Port(port, ids)
+		flows := b.portWithRules(port, ids)
 		for set, id := range ids {
 			flows = append(flows, b.AddressSet(id, sets[set])...)
 		}

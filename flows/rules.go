@@ -53,8 +53,12 @@ func (s stage) withRemote(m match, remote model.Member) match {
 	return m
 }
 
-func (b Integration) ruleFlows(p Port, rules policy.Port, ids ConjunctionIDs) []Flow {
-	var flows []Flow
+// Rules returns the flows of a port's security groups, which only ever allow. ids must cover the port's AddressSets.
+func (b Integration) Rules(p Port, ids ConjunctionIDs) (flows []Flow) {
+	if !b.Filters(p) {
+		return nil
+	}
+	rules := policy.OfGroups(p.SecurityGroups)
 	for _, s := range ruleStages {
 		if rules.Stateless {
 			flows = append(flows, b.reassembly(p, s)...)

@@ -74,7 +74,7 @@ func TestFlowsGrowAsRulesPlusMembers(t *testing.T) {
 		for n := range byte(ports) {
 			p := vmPort(n+1, group)
 			p.VLAN += model.LocalVLAN(n)
-			table.Set(Unit(fmt.Sprint(n)), firewalled.Port(p, ids))
+			table.Set(Unit(fmt.Sprint(n)), firewalled.portWithRules(p, ids))
 		}
 		return table.Len()
 	}
@@ -100,7 +100,7 @@ func TestConjunctionIDs(t *testing.T) {
 func TestAddressPairDoesNotTakeAnotherPortsMAC(t *testing.T) {
 	owner, other := vmPort(2), vmPort(1)
 	other.AddressPairs = []model.AddressPair{{MAC: owner.MAC, Prefix: prefix("10.0.0.100/32")}}
-	for line := range strings.Lines(listing(append(firewalled.Port(other, nil), firewalled.Port(owner, nil)...))) {
+	for line := range strings.Lines(listing(append(firewalled.portWithRules(other, nil), firewalled.portWithRules(owner, nil)...))) {
 		if strings.Contains(line, "dl_dst="+owner.MAC.String()) {
 			if !strings.Contains(line, string(setPort(owner.OFPort))) {
 				t.Errorf("the first flow for the MAC does not lead to its owner: %s", line)

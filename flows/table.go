@@ -41,8 +41,9 @@ type claim struct {
 	units   int
 }
 
-// Set replaces a unit's flows, and reports whether the unit lost or changed any that it had.
-func (t *Table) Set(unit Unit, flows []Flow) (withdrew bool) {
+// Set replaces a unit's flows, and reports whether the unit got any that it lacked, and lost any that it had. A flow
+// whose actions change does both.
+func (t *Table) Set(unit Unit, flows []Flow) (added, withdrew bool) {
 	if t.units == nil {
 		t.units, t.claims, t.before = map[Unit][]Entry{}, map[Selector][]claim{}, map[Selector]string{}
 	}
@@ -63,13 +64,14 @@ func (t *Table) Set(unit Unit, flows []Flow) (withdrew bool) {
 			entries[i] = old[at] // Its strings are those that claims holds.
 		} else {
 			t.claim(entry, +1)
+			added = true
 		}
 	}
 	t.units[unit] = entries
 	if len(entries) == 0 {
 		delete(t.units, unit)
 	}
-	return withdrew
+	return added, withdrew
 }
 
 func (t *Table) claim(entry Entry, delta int) {

@@ -77,7 +77,7 @@ func TestSetReportsWithdrawnFlows(t *testing.T) {
 		{"changed actions", []Flow{changed, two}, true},
 		{"removal", nil, true},
 	} {
-		if got := table.Set("unit", step.flows); got != step.want {
+		if _, got := table.Set("unit", step.flows); got != step.want {
 			t.Errorf("%s: withdrew = %t", step.name, got)
 		}
 	}

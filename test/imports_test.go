@@ -19,11 +19,13 @@ const (
 	// ruleset is the part of agent/linux that does no I/O.
 	ruleset  = "agent/linux/iptables/ruleset"
 	hybridfw = "agent/l2/ext/hybridfw"
+	vswitch  = "agent/ovs/vswitch"
 )
 
 var (
-	compilers  = []string{"agent/policy", hybridfw, "flows", "maps", "agent/router", "agent/iptables", ruleset}
+	compilers  = []string{"agent/policy", hybridfw, vswitch, "flows", "maps", "agent/router", "agent/iptables", ruleset}
 	appliers   = []string{hybridfw + "/applier", "loader", "agent/ovs", "agent/host", "agent/linux"}
+	switchPlan = []string{"agent/model", "agent/set", "agent/policy", "flows", vswitch, ruleset, "agent/l2/state", "agent/l2/plan"}
 	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
 )
 
@@ -43,8 +45,6 @@ var mayImport = map[string][]string{
 	"agent/admin":           {"agent/model"},
 	"agent/source/topology": {"agent/model"},
 	"agent/policy":          {"agent/model"},
-	hybridfw:                {"agent/model", "agent/policy", ruleset},
-	hybridfw + "/applier":   {"agent/model", "agent/policy", hybridfw, "agent/linux", ruleset},
 	"flows":                 {"agent/model", "agent/policy"},
 	"agent/router":          {"agent/model"},
 	"agent/iptables":        {"agent/model", ruleset},
@@ -52,15 +52,24 @@ var mayImport = map[string][]string{
 	ruleset:                 {"agent/model"},
 	"maps":                  {"agent/model", "bpf"},
 	"loader":                {"agent/model", "agent/linux", "bpf", "maps"},
-	"agent/ovs":             {"agent/model", "flows", "agent/linux"},
-	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs", "agent/linux", ruleset}, // Routers plug ports into OVS.
-	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps"}, appliers),
-	"agent/l2":              reconciler,
+	"agent/ovs":             {"agent/model", "flows", vswitch, "agent/linux"},
+	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs", vswitch, "agent/linux", ruleset}, // Routers plug ports into OVS.
+	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps", vswitch}, appliers),
+	"agent/l2":              slices.Concat(reconciler, switchPlan),
 	"agent/l3":              reconciler,
 	"agent/process":         {"agent/model", "agent/admin", "agent/config", "agent/oslo", rpc, "agent/source/topology"},
 	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
 	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "agent/linux", "loader"},
 	"test":                  {"agent/model", "agent/admin", "agent/source/topology", "lab"},
+
+	"agent/set":                nil,
+	vswitch:                    {"agent/model", "flows"},
+	"agent/l2/state":           switchPlan,
+	"agent/l2/plan":            switchPlan,
+	"agent/l2/ext":             switchPlan,
+	hybridfw:                   switchPlan,
+	hybridfw + "/applier":      slices.Concat(switchPlan, appliers, []string{"agent/l2", hybridfw}),
+	"agent/l2/ext/qos/applier": slices.Concat(switchPlan, appliers, []string{"agent/l2", "agent/l2/ext"}),
 
 	rpc:               {"agent/model", "agent/oslo"},
 	neutron + "cache": {"agent/model", rpc},

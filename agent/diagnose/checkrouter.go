@@ -28,7 +28,7 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 	c.writable("[DEFAULT] state_path", settings.Metadata.ConfigDir)
 	c.mounts()
 	ready := c.routerPrograms(settings)
-	db := ovs.NewRehearsal(settings.OVS)
+	db := ovs.NewReader(settings.OVS)
 	defer db.Close()
 	if c.database(ctx, db, settings.OVS) {
 		if _, exists := db.Bridge(settings.OVS.IntegrationBridge); exists {

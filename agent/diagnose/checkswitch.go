@@ -24,7 +24,7 @@ func (c *checker) switchNode(ctx context.Context, request Request) {
 	c.writable("[shunt] run_dir", c.RunDir)
 	ready := c.program(SeverityError, "ovs-ofctl", "writes the flows")
 	ready = c.firewallPrograms(settings.Firewall) && ready
-	db := ovs.NewRehearsal(settings.OVS)
+	db := ovs.NewReader(settings.OVS)
 	defer db.Close()
 	if !c.database(ctx, db, settings.OVS) {
 		return

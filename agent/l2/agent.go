@@ -1,11 +1,11 @@
 // Package l2 is the L2 agent's reconcile loop: it makes the node's OVS bridges carry what a Source describes.
 //
-// One goroutine owns all state. Whatever happens, an update, a plugged port, a restart of OVS or a timer, only marks
-// things dirty; reconcile then writes the difference.
+// One goroutine owns all state. Whatever happens, an update, a plugged port, a restart of OVS or a timer, only notes
+// a change. A pass then observes, plans, suspends the fast path of the ports that change, and applies. A barrier
+// follows, after which those ports resume and are reported.
 package l2
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,12 +15,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
+	"shunt/agent/backoff"
 	"shunt/agent/fastpath"
+	"shunt/agent/l2/apply"
+	"shunt/agent/l2/plan"
+	"shunt/agent/l2/state"
 	"shunt/agent/l2/zones"
 	"shunt/agent/model"
-	"shunt/agent/ovs"
-	"shunt/agent/ovs/vswitch"
-	"shunt/flows"
 )
 
 // Source says what the node should carry.
@@ -37,6 +38,8 @@ type Source interface {
 type Options struct {
 	Switch   model.SwitchSettings
 	FastPath model.FastPathSettings
+	// Extensions are the features beyond switching. They keep state, so each list serves one agent.
+	Extensions []plan.Extension
 	// Warnings are repeated in the status.
 	Warnings []string
 	Log      *slog.Logger
@@ -55,159 +58,109 @@ const (
 
 // Agent is the L2 agent.
 type Agent struct {
-	options  Options
-	settings model.SwitchSettings
-	log      *slog.Logger
-	source   Source
-	board    statusBoard
-	// inquiries carries requests for the wiring to the loop.
-	inquiries chan chan<- admin.Wiring
-	watchdog  *admin.Watchdog
-	metrics   *admin.SwitchMetrics
+	options Options
+	log     *slog.Logger
+	source  Source
 
-	db      *ovs.DB
-	switchd *ovs.Switchd
-	// switchdGone is closed when ovs-vswitchd exits, and nil while there is none to watch.
-	switchdGone <-chan struct{}
-
-	desired desiredState
-	dirty   dirtyState
-	// started says that the source has had its first event.
-	started bool
-	// lastError is what the last pass failed with.
-	lastError string
-	// working says that the current pass has found something to write.
-	working  bool
+	state    *state.State
+	plan     *plan.Plan
+	node     *apply.Node
+	fast     *fastpath.Switch
+	guards   zones.Guards
+	barriers barriers
+	reports  reports
 	requests requestLog
 
-	compiler    flows.Integration
-	integration *bridge
-	// tunnel is nil on a node without tunnels.
-	tunnel   *bridge
-	physical map[string]*bridge
-	// outer lists the tunnel bridge and the physical ones.
-	outer []*bridge
-
-	// devices has the integration bridge's interfaces by name.
-	devices      map[string]vswitch.Interface
-	ports        map[model.PortID]*port
-	groupUsers   index[model.GroupID, *port]
-	setUsers     index[model.AddressSetID, *port]
-	conjunctions flows.ConjunctionIDs
-	// failed has the ports that could not be wired, and awaited those that lack an answer or a port number.
-	failed, awaited set[*port]
-
-	networks     map[networkKey]*network
-	networksByID index[model.NetworkID, *network]
-	segmentOwner map[model.Segment]*network
-	vlans        vlanPool
-	tunnels      tunnelState
-
-	qos    qosExtension
-	trunks trunks
-
-	hybrid      hybridFirewall
-	revocations revocations
-	fast        *fastpath.Switch
-	guards      zones.Guards
-	// flusher is nil without a firewall.
-	flusher *zones.Flusher
+	status   sharedStatus
+	watchdog *admin.Watchdog
+	metrics  *admin.SwitchMetrics
+	// inquiries carries requests for the wiring to the loop.
+	inquiries chan chan<- admin.Wiring
+	// lastError is what the last pass failed with, and working says that the current one has something to write.
+	lastError string
+	working   bool
 }
 
 // New returns an agent that has not touched the node yet.
-func New(options Options, source Source) *Agent {
+func New(options Options, source Source) *Agent { return newAgent(options, source, false) }
+
+func newAgent(options Options, source Source, dry bool) *Agent {
 	a := &Agent{
-		options:      options,
-		settings:     options.Switch,
-		log:          options.Log,
-		source:       source,
-		inquiries:    make(chan chan<- admin.Wiring),
-		watchdog:     admin.NewWatchdog(options.StallTimeout),
-		db:           ovs.NewDB(options.Switch.OVS),
-		switchd:      ovs.NewSwitchd(options.Switch.OVS),
-		desired:      newDesiredState(),
-		compiler:     integrationCompiler(options.Switch),
-		devices:      map[string]vswitch.Interface{},
-		ports:        map[model.PortID]*port{},
-		networks:     map[networkKey]*network{},
-		segmentOwner: map[model.Segment]*network{},
-		tunnels:      newTunnelState(),
-		revocations:  newRevocations(),
+		options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
+		watchdog: admin.NewWatchdog(options.StallTimeout), inquiries: make(chan chan<- admin.Wiring),
 	}
-	a.qos.agent, a.trunks.agent = a, a
-	a.declareBridges()
-	a.guards = zones.NewGuards(a.settings, a.db, a.switchd, a.log)
-	if a.settings.Firewall != model.NoFirewall {
-		a.flusher = zones.NewFlusher(a.switchd.Conntrack(a.integration.name, a.settings.OVS.Datapath))
-	}
-	a.fast = a.newFastPath()
+	a.plan = plan.New(a.state, options.Extensions)
+	a.node = apply.New(a.state, a.plan, options.Extensions, dry, a.log)
+	a.guards = zones.NewGuards(options.Switch, a.node.DB, a.node.Switchd, a.log)
+	a.fast = fastpath.NewSwitch(fastpath.SwitchConfig{
+		Settings: options.Switch, FastPath: options.FastPath, DB: a.node.DB, Switchd: a.node.Switchd, Log: a.log,
+	})
 	var fill func() []admin.MapFill
 	if options.FastPath.Enabled {
 		fill = a.mapFill
 	}
 	a.metrics = admin.NewSwitchMetrics(a.Status, fill)
-	a.board.setObstacle(errStarting)
+	a.reports = reports{state: a.state, plan: a.plan, status: &a.status, metrics: a.metrics, log: a.log, ports: map[model.PortID]*portReport{}}
+	a.status.setUnready(errStarting)
 	return a
 }
 
 // Run keeps the bridges in step with the source until ctx ends. It leaves them forwarding.
 func (a *Agent) Run(ctx context.Context) error {
-	defer a.db.Close()
+	defer a.node.DB.Close()
 	defer a.fast.Close()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.loop(ctx, group) })
 	return group.Wait()
 }
 
-// Alive returns nil unless the agent's loop is stuck. An outage of Open vSwitch or of the source does not count: a
-// restart would not mend it. It may be called from any goroutine, and never blocks.
-func (a *Agent) Alive() error { return a.watchdog.Err() }
-
-// Health returns nil unless the loop is stuck, or a daemon of Open vSwitch is dead or hung. While it fails, no port
-// should be bound to the node. It may be called from any goroutine, and never blocks.
-func (a *Agent) Health() error { return cmp.Or(a.Alive(), a.switchd.Err(), a.db.Err()) }
-
 func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 	updates := make(chan model.SwitchUpdate, maxBatch)
 	drift := time.NewTicker(driftInterval)
 	defer drift.Stop()
-	backOff := minRetry
+	delays := backoff.Backoff{Min: minRetry, Max: maxRetry}
 	var retry <-chan time.Time
 	for {
 		start := time.Now()
-		written, err := a.reconcile(ctx)
+		written, err := a.pass(ctx)
 		if ctx.Err() != nil {
 			return nil
 		}
-		if !a.started && errors.Is(err, errNoBridge) {
+		if !a.reports.started && errors.Is(err, apply.ErrNoBridge) {
 			return err
 		}
 		// The source may reach its server over a physical bridge, so it starts only once they have all been tried.
-		first := !a.started && written
+		first := !a.reports.started && written
 		a.describePorts()
-		a.report(written, first)
+		if first || a.reports.started {
+			a.report(written, first)
+		}
 		if first {
 			group.Go(func() error { return a.runSource(ctx, updates) })
 			group.Go(func() error { return a.guards.Run(ctx) })
 		}
+		var unfinished <-chan time.Time
 		if written {
-			a.revocations.start(ctx, group, a.switchd)
-			a.commitFastPath(ctx)
+			a.barriers.start(ctx, group, a.node.Switchd)
+			a.fast.Commit(ctx, a.state.Synced, fastpath.Barriers{Finished: a.barriers.finished, Horizon: a.barriers.horizon()})
+			if a.fast.Unfinished() || len(a.state.Untaken()) > 0 {
+				unfinished = time.After(0)
+			}
 		}
-		a.recordPass(time.Since(start), written, err)
-		a.publish(err)
+		a.publish(time.Since(start), written, err)
 
 		switch {
-		case err == nil && len(a.failed) == 0:
-			retry, backOff = nil, minRetry
+		case err == nil && len(a.plan.Failed()) == 0:
+			retry = nil
+			delays.Reset()
 		case retry == nil:
-			retry, backOff = time.After(backOff), min(2*backOff, maxRetry)
+			retry = time.After(delays.Next())
 		}
 		select {
 		case <-ctx.Done():
 			return nil
 		case update := <-updates:
-			a.board.markBusy()
+			a.status.markBusy()
 			a.accept(update)
 			for range len(updates) {
 				a.accept(<-updates)
@@ -215,26 +168,49 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		case <-a.watchdog.Feed():
 		case answer := <-a.inquiries:
 			answer <- a.wiring()
-		case <-a.db.Changed():
-		case <-a.switchdGone:
+		case <-a.node.DB.Changed():
+		case <-a.node.Gone():
 			a.log.Warn("ovs-vswitchd has gone; its flows will be written again when it is back")
-			a.switchdGone = nil
-			a.invalidateBridges()
-		case err := <-a.revocations.done:
-			a.finishRevocation(err)
+			a.status.markBusy()
+			a.node.LostSwitchd()
+		case err := <-a.barriers.done:
+			if err != nil {
+				a.log.Warn("cannot wait for revalidation; trying again", "error", err)
+			}
+			a.reports.recheck(a.barriers.finish(err))
 		case <-drift.C:
-			a.checkDrift(ctx)
-			a.pruneHolders(ctx)
-			a.hybrid.surveyDue = true
-			a.qos.checkDrift()
+			a.node.CheckDrift(ctx)
 			a.fast.CheckDrift()
 		case <-a.fast.Ticks():
 			a.fast.Tick()
-		case <-a.fastPathUnfinished(written):
+		case <-unfinished:
 		case <-retry:
 			retry = nil
-			a.dirty.ports.addAll(a.failed)
+			a.plan.Retry()
 		}
+	}
+}
+
+// accept takes in an update from the source.
+func (a *Agent) accept(update model.SwitchUpdate) {
+	if update.Synced && !a.state.Synced {
+		a.log.Info("the source has answered for every port", "ports", len(a.state.Ports))
+	}
+	a.state.Accept(update)
+	a.requests.unwritten.Add(update.Requests...)
+	for id := range update.Ports {
+		a.reports.repeat(id)
+	}
+}
+
+// report tells the source what the pass has made of its ports.
+func (a *Agent) report(written, first bool) {
+	event := a.reports.event(written, func(p plan.Outcome) (revoking, held bool) { return a.barriers.has(p.ID), a.node.Holds(p) })
+	if first {
+		event.Capabilities = new(a.state.System.Capabilities)
+	}
+	if first || len(event.Ports)+len(event.Replugged)+len(event.Trunks) > 0 {
+		a.source.Notify(event)
 	}
 }
 

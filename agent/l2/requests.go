@@ -13,28 +13,27 @@ type requestLog struct {
 	written map[uint64]model.Requests
 }
 
-// logApplied is called after each pass. complete says that it has written every bridge.
-func (a *Agent) logApplied(complete bool) {
-	l := &a.requests
-	if complete && a.desired.synced && len(l.unwritten) > 0 {
+// logApplied is called after each pass. complete says that it has written every bridge, with every port known.
+func (l *requestLog) logApplied(log *slog.Logger, complete bool, b *barriers, failedPorts int) {
+	if complete && len(l.unwritten) > 0 {
 		if l.written == nil {
 			l.written = map[uint64]model.Requests{}
 		}
-		due := a.revocations.horizon()
+		due := b.horizon()
 		requests := l.written[due]
 		requests.Add(l.unwritten...)
 		l.written[due], l.unwritten = requests, nil
 	}
 	for due, requests := range l.written {
 		// A barrier that fails is merged with the next, so the count may never be reached.
-		if a.revocations.finished < due && !a.revocations.idle() {
+		if b.finished < due && !b.idle() {
 			continue
 		}
 		var failed slog.Attr
-		if len(a.failed) > 0 {
-			failed = slog.Int("failed_ports", len(a.failed))
+		if failedPorts > 0 {
+			failed = slog.Int("failed_ports", failedPorts)
 		}
-		a.log.Info("the change is in force", requests.Attr(), failed)
+		log.Info("the change is in force", requests.Attr(), failed)
 		delete(l.written, due)
 	}
 }

@@ -1,12 +1,11 @@
 package l2
 
 import (
-	"cmp"
 	"context"
 	"maps"
-	"slices"
 
 	"shunt/agent/admin"
+	"shunt/agent/set"
 )
 
 // Wiring may be called from any goroutine. It waits for the pass that is under way.
@@ -22,23 +21,18 @@ func (a *Agent) Wiring(ctx context.Context) (admin.Wiring, error) {
 
 func (a *Agent) wiring() admin.Wiring {
 	wiring := admin.Wiring{
-		Settings: a.settings, PinPath: a.options.FastPath.PinPath,
-		Groups: maps.Clone(a.desired.groups), AddressSets: maps.Clone(a.desired.addressSets),
+		Settings: a.options.Switch, PinPath: a.options.FastPath.PinPath,
+		Groups: maps.Clone(a.state.Groups), AddressSets: maps.Clone(a.state.AddressSets),
 	}
-	for _, p := range a.ports {
-		if wired := p.wired; wired.Port != nil {
-			wiring.Ports = append(wiring.Ports, admin.WiredPort{Port: wired.Port, Device: p.device.Name, OFPort: wired.OFPort, VLAN: wired.VLAN})
+	for _, id := range set.Sorted(a.state.Ports) {
+		if p := a.plan.Port(id); p.IsWired() {
+			wiring.Ports = append(wiring.Ports, admin.WiredPort{Port: p.Wired.Port, Device: p.Device.Name, OFPort: p.Wired.OFPort, VLAN: p.Wired.VLAN})
 		}
 	}
-	for _, n := range a.networks {
-		network := admin.WiredNetwork{ID: n.id, Segment: n.Segment, VLAN: n.VLAN}
-		if n.Segment.Type.Tunnelled() {
-			forwarding := a.forwardingOf(n)
-			network.Peers, network.Remotes = forwarding.Flood, forwarding.Remotes
+	for _, id := range a.plan.Networks() {
+		for _, s := range a.plan.Segments(id) {
+			wiring.Networks = append(wiring.Networks, admin.WiredNetwork{ID: id, Segment: s.Segment, VLAN: s.VLAN, Peers: s.Flood, Remotes: s.Remotes})
 		}
-		wiring.Networks = append(wiring.Networks, network)
 	}
-	slices.SortFunc(wiring.Ports, func(p, q admin.WiredPort) int { return cmp.Compare(p.ID, q.ID) })
-	slices.SortFunc(wiring.Networks, func(m, n admin.WiredNetwork) int { return cmp.Compare(m.VLAN, n.VLAN) })
 	return wiring
 }

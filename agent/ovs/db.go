@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
@@ -30,8 +31,7 @@ const (
 type DB struct {
 	settings model.OVSSettings
 	changed  chan struct{}
-	// rehearsal is nil unless the client must not write.
-	rehearsal *rehearsal
+	readOnly bool
 
 	connecting sync.Mutex
 	conn       *rpcConn
@@ -83,6 +83,16 @@ func NewDB(settings model.OVSSettings) *DB {
 		replica: newReplica(), advanced: make(chan struct{}),
 	}
 }
+
+// NewReader returns a client that never writes to the server, not even to open its manager port.
+func NewReader(settings model.OVSSettings) *DB {
+	db := NewDB(settings)
+	db.readOnly = true
+	return db
+}
+
+// localSocket is where ovsdb-server listens whether or not its manager port is open.
+func localSocket(settings model.OVSSettings) string { return filepath.Join(settings.RunDir, "db.sock") }
 
 // Changed receives a value when TakeChanges has something new, and when the connection is lost.
 func (db *DB) Changed() <-chan struct{} { return db.changed }
@@ -158,7 +168,7 @@ func (db *DB) dial(ctx context.Context) (net.Conn, error) {
 	if network != "tcp" || !errors.Is(err, syscall.ECONNREFUSED) {
 		return socket, err
 	}
-	if db.rehearsal != nil {
+	if db.readOnly {
 		return dialer.DialContext(ctx, "unix", localSocket(db.settings))
 	}
 	if managerErr := db.openManager(ctx, address); managerErr != nil {
@@ -224,7 +234,7 @@ func (db *DB) monitor(ctx context.Context, conn *rpcConn) error {
 }
 
 func (db *DB) update(m *message) error {
-	if m.Method != "update" || db.rehearsal != nil {
+	if m.Method != "update" {
 		return nil
 	}
 	var params [2]json.RawMessage
@@ -252,9 +262,8 @@ func (db *DB) signal() {
 // Apply commits txn, all or nothing, and waits until ovs-vswitchd has acted on it. The copy then shows the outcome,
 // new OpenFlow port numbers included. An empty txn only makes ovs-vswitchd reconfigure, by raising next_cfg.
 func (db *DB) Apply(ctx context.Context, txn *Txn) error {
-	if db.rehearsal != nil {
-		db.rehearse(txn)
-		return nil
+	if db.readOnly {
+		return errors.New("this client of OVSDB must not write")
 	}
 	conn, err := db.connect(ctx)
 	if err != nil {

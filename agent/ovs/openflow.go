@@ -85,7 +85,7 @@ var (
 
 // SummarizeFlows reads a bridge's flows.
 func (s *Switchd) SummarizeFlows(ctx context.Context, bridge string) (FlowSummary, error) {
-	dump, err := s.ofctl(ctx, nil, "dump-flows", s.socket(bridge))
+	dump, err := s.ofctl(ctx, nil, readProtocols, "dump-flows", s.socket(bridge))
 	if err != nil {
 		return FlowSummary{}, fmt.Errorf("read the flows of %s: %w", bridge, err)
 	}

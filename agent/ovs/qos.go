@@ -43,6 +43,7 @@ func (t *Txn) EnsureBandwidth(db *DB, ports []vswitch.ShapedPort, uplinks []vswi
 	s := shaping{txn: t, replica: db.replica, kept: map[uuid]bool{}}
 	guarantees := map[uint32]queueRow{}
 	for _, p := range ports {
+		t.recordMeters(p.Interface, p.Meters)
 		s.police(p.Interface, p.QoS.Egress)
 		if p.QoS.Ingress.Kbps != 0 {
 			s.ensure(s.ingressLimit(p))
@@ -204,13 +205,4 @@ func (q *qosRow) madeByAgent() bool {
 
 func (t *Txn) delete(table string, id uuid) {
 	t.operations = append(t.operations, operation{Op: "delete", Table: table, Where: where("_uuid", id)})
-}
-
-// notes tells a rehearsal of a change that no later step depends on.
-func (t *Txn) notes(place string, action model.Action, kind, text string) {
-	t.intend(func(s *rehearsal, _ *replica) { s.note(place, action, kind, text) })
-}
-
-func (t *Txn) alters(iface vswitch.Interface, text string) {
-	t.notes(iface.Bridge, model.Alter, "port", iface.Name+" "+text)
 }

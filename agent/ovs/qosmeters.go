@@ -15,7 +15,7 @@ var packetMeter = regexp.MustCompile(`^pktps (?:burst )?(?:stats )?bands= type=d
 
 // Meters returns a bridge's meters. One of any other kind than Meter has the zero value.
 func (s *Switchd) Meters(ctx context.Context, bridge string) (map[flows.MeterID]vswitch.Meter, error) {
-	dump, err := s.ofctl(ctx, nil, "dump-meters", s.socket(bridge))
+	dump, err := s.ofctl(ctx, nil, readProtocols, "dump-meters", s.socket(bridge))
 	if err != nil {
 		return nil, fmt.Errorf("read the meters of %s: %w", bridge, err)
 	}
@@ -66,8 +66,7 @@ func (s *Switchd) DeleteMeter(ctx context.Context, bridge string, id flows.Meter
 	return nil
 }
 
-// RecordMeters notes an interface's meters where the next agent will look for them.
-func (t *Txn) RecordMeters(iface vswitch.Interface, meters flows.Meters) {
+func (t *Txn) recordMeters(iface vswitch.Interface, meters flows.Meters) {
 	if iface.RecordedMeters() == meters {
 		return
 	}

@@ -46,7 +46,7 @@ func runCheck(c *cli.Context) error {
 		Agent: agent, Guessed: c.String("agent") == "", Diff: c.Bool("diff"),
 		Load: func(agent admin.Agent) (process.Inputs, error) { return agentInputs(c, agent) },
 		Switch: func(ctx context.Context, s *process.Settings, read diagnose.ReadPorts) (admin.SwitchPreview, error) {
-			return l2.Preview(ctx, switchOptions(s, noLog), read)
+			return l2.DryRun(ctx, switchOptions(s, noLog), read)
 		},
 		Router: func(ctx context.Context, s *process.Settings, read diagnose.ReadRouters) (admin.RoutingPreview, error) {
 			return l3.Preview(ctx, routerOptions(s, noLog), read)

@@ -53,7 +53,9 @@ func runL2Agent(ctx context.Context, p *agentProcess) error {
 
 // switchOptions are those of the agent, and of its dry run.
 func switchOptions(s *process.Settings, log *slog.Logger) l2.Options {
-	return l2.Options{Switch: s.Switch, FastPath: s.FastPath, StallTimeout: s.Monitoring.StallTimeout, Log: log}
+	return l2.Options{
+		Switch: s.Switch, FastPath: s.FastPath, Extensions: switchExtensions(s.Switch), StallTimeout: s.Monitoring.StallTimeout, Log: log,
+	}
 }
 
 func (p *agentProcess) switchSource() (l2.Source, error) {

@@ -17,6 +17,9 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/l2"
+	"shunt/agent/l2/ext/dvr"
+	"shunt/agent/l2/ext/ovsfw"
+	"shunt/agent/l2/plan"
 	"shunt/agent/model"
 	"shunt/lab"
 	"shunt/lab/labtest"
@@ -141,7 +144,11 @@ func (n *node) startAgent(adjustments ...func(*model.SwitchSettings)) *agent {
 	for _, adjust := range adjustments {
 		adjust(&settings)
 	}
-	a.l2 = l2.New(l2.Options{Log: slog.New(slog.NewTextHandler(n.t.Output(), nil)), Switch: settings}, source{a})
+	options := l2.Options{Log: slog.New(slog.NewTextHandler(n.t.Output(), nil)), Switch: settings, Extensions: []plan.Extension{new(ovsfw.Extension)}}
+	if settings.DistributedRouting {
+		options.Extensions = append(options.Extensions, dvr.Extension{})
+	}
+	a.l2 = l2.New(options, source{a})
 	ctx, cancel := context.WithCancel(n.ctx)
 	ended := make(chan error, 1)
 	go func() { ended <- a.l2.Run(ctx) }()

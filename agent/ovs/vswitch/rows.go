@@ -32,6 +32,14 @@ func (i Interface) PortID() model.PortID { return model.PortID(i.ExternalIDs[Por
 // IsKernelDevice reports whether the interface is an ordinary network device, and not one that OVS makes.
 func (i Interface) IsKernelDevice() bool { return i.Type == "" || i.Type == "system" }
 
+// Supersedes reports whether the interface is newer than another that claims to be the same Neutron port.
+func (i Interface) Supersedes(other Interface) bool {
+	return i.OFPort > other.OFPort || i.OFPort == other.OFPort && i.Name > other.Name
+}
+
+// MaxDeviceName is the kernel's limit on the length of a device's name.
+const MaxDeviceName = 15
+
 // Port is the part of an Interface that a bond's members share.
 type Port struct {
 	Name string

@@ -1,6 +1,28 @@
 package vswitch
 
-import "shunt/agent/model"
+import (
+	"shunt/agent/model"
+	"shunt/flows"
+)
+
+// Rows says what some rows should be. They are written in one transaction, and rows that it does not name stay as they are.
+type Rows struct {
+	Bridges []BridgeSpec
+	Ports   []PortSpec
+	Tags    []Tag
+	// Labels has keys for the external_ids of interfaces that others have made, by the interfaces' names.
+	Labels map[string]map[string]string
+	// RemovedPorts names interfaces whose ports should not exist.
+	RemovedPorts, RemovedBridges []string
+}
+
+// Tag puts the port of an interface into a local VLAN, which may be the dead one.
+type Tag struct {
+	Interface Interface
+	VLAN      model.LocalVLAN
+	// Config has keys for the port's other_config. An empty value stands for an absent key.
+	Config map[string]string
+}
 
 // PortSpec describes a port with one interface.
 type PortSpec struct {
@@ -14,6 +36,10 @@ type PortSpec struct {
 	MTU int
 	// Dead starts the port in the dead VLAN, where it stays until an L2 agent wires it.
 	Dead bool
+	// VLAN makes the port an access port unless it is zero.
+	VLAN model.SegmentID
+	// Config has keys for the port's other_config.
+	Config map[string]string
 }
 
 // VIFExternalIDs returns the external_ids by which an L2 agent recognises a Neutron port.
@@ -37,4 +63,6 @@ type BridgeSpec struct {
 type ShapedPort struct {
 	Interface
 	QoS model.QoS
+	// Meters are recorded on the port, where the next agent will look for them.
+	Meters flows.Meters
 }

@@ -84,11 +84,11 @@ func (d *Dumper) Dump(ctx context.Context, withSets bool) (_ *hybridfw.Firewall,
 	return f, err
 }
 
-// Diff describes what Commit would do.
-func Diff(have, want *hybridfw.Firewall) []model.Change {
+// changes describes what write would do.
+func changes(have, want *hybridfw.Firewall) []model.Change {
 	var all []model.Change
-	add := func(place string, changes ...model.Change) {
-		for _, change := range changes {
+	add := func(place string, found ...model.Change) {
+		for _, change := range found {
 			change.Place = place
 			all = append(all, change)
 		}
@@ -103,8 +103,8 @@ func Diff(have, want *hybridfw.Firewall) []model.Change {
 	return all
 }
 
-// Commit turns have into want. What both allow is allowed throughout. After an error, the state is unknown.
-func Commit(ctx context.Context, have, want *hybridfw.Firewall) error {
+// write turns have into want. What both allow is allowed throughout. After an error, the state is unknown.
+func write(ctx context.Context, have, want *hybridfw.Firewall) error {
 	if err := growSets(have.Sets, want.Sets); err != nil {
 		return err
 	}
