@@ -36,6 +36,10 @@ type Cache struct {
 	now    Moment
 }
 
+func newCache(log *slog.Logger) *Cache {
+	return &Cache{log: log, tables: map[rpc.Resource]anyTable{}, Touched: map[Query]bool{}}
+}
+
 // Tick returns a moment later than all before it.
 func (c *Cache) Tick() Moment {
 	c.now++

@@ -13,20 +13,14 @@ import (
 )
 
 type wirePort struct {
-	Network  string   `json:"network_id"`
-	MAC      string   `json:"mac_address"`
-	AdminUp  *bool    `json:"admin_state_up"`
-	Owner    string   `json:"device_owner"`
-	Status   string   `json:"status"`
-	Groups   []string `json:"security_group_ids"`
-	FixedIPs []rpc.Versioned[struct {
-		IP     string `json:"ip_address"`
-		Subnet string `json:"subnet_id"`
-	}] `json:"fixed_ips"`
-	Pairs []rpc.Versioned[struct {
-		MAC string `json:"mac_address"`
-		IP  string `json:"ip_address"`
-	}] `json:"allowed_address_pairs"`
+	Network  string                       `json:"network_id"`
+	MAC      string                       `json:"mac_address"`
+	AdminUp  *bool                        `json:"admin_state_up"`
+	Owner    string                       `json:"device_owner"`
+	Status   string                       `json:"status"`
+	Groups   []string                     `json:"security_group_ids"`
+	FixedIPs []rpc.Versioned[wireAddress] `json:"fixed_ips"`
+	Pairs    []rpc.Versioned[wireAddress] `json:"allowed_address_pairs"`
 	Security *rpc.Versioned[struct {
 		Enabled *bool `json:"port_security_enabled"`
 	}] `json:"security"`
@@ -35,6 +29,20 @@ type wirePort struct {
 	Bindings            []rpc.Versioned[wireBinding]      `json:"bindings"`
 	DistributedBindings []rpc.Versioned[wireBinding]      `json:"distributed_bindings"`
 	Levels              []rpc.Versioned[wireBindingLevel] `json:"binding_levels"`
+}
+
+// wireAddress is a fixed IP, with Subnet, or an address pair, with MAC.
+type wireAddress struct {
+	IP     string `json:"ip_address"`
+	Subnet string `json:"subnet_id"`
+	MAC    string `json:"mac_address"`
+}
+
+func unwrap[T any](objects []rpc.Versioned[T]) (values []T) {
+	for _, o := range objects {
+		values = append(values, o.Data)
+	}
+	return values
 }
 
 // Port is a port anywhere in the cloud, as this node sees it.
@@ -49,7 +57,7 @@ type Port struct {
 	Host string
 	// Active says that the server's status is ACTIVE.
 	Active bool
-	// Policy is the QoS policy that applies. SubnetIDs is sorted, and set only for a distributed router's interface.
+	// Policy is the QoS policy that applies. SubnetIDs is sorted.
 	Policy    string
 	SubnetIDs []string
 	// Parent says that the port has a trunk, and BindsSubports that the subports are to be bound to this node.
@@ -83,29 +91,33 @@ func DecodePort(o rpc.Object, host string) (*Port, error) {
 	for _, id := range slices.Sorted(slices.Values(w.Groups)) {
 		p.Groups = append(p.Groups, model.GroupID(id))
 	}
-	for _, fixed := range w.FixedIPs {
-		ip, err := rpc.ParseAddr(fixed.Data.IP)
-		if err != nil {
-			return nil, err
-		}
-		p.IPs = append(p.IPs, ip)
-		if p.Distributed() && !slices.Contains(p.SubnetIDs, fixed.Data.Subnet) {
-			p.SubnetIDs = append(p.SubnetIDs, fixed.Data.Subnet)
-		}
+	if p.IPs, p.SubnetIDs, err = decodeFixedIPs(unwrap(w.FixedIPs)); err != nil {
+		return nil, err
 	}
-	slices.Sort(p.SubnetIDs)
-	slices.SortFunc(p.IPs, netip.Addr.Compare)
 	if err := w.bind(p, host); err != nil {
 		return nil, err
 	}
-	p.AddressPairs, err = w.addressPairs()
+	p.AddressPairs, err = decodePairs(unwrap(w.Pairs))
 	return p, err
 }
 
-func (w *wirePort) addressPairs() (pairs []model.AddressPair, skipped error) {
-	for _, pair := range w.Pairs {
-		mac, errMAC := rpc.ParseMAC(pair.Data.MAC)
-		prefix, errIP := rpc.ParsePrefix(pair.Data.IP)
+func decodeFixedIPs(wires []wireAddress) (ips []netip.Addr, subnets []string, err error) {
+	for _, fixed := range wires {
+		ip, err := rpc.ParseAddr(fixed.IP)
+		if err != nil {
+			return nil, nil, err
+		}
+		ips, subnets = append(ips, ip), append(subnets, fixed.Subnet)
+	}
+	slices.SortFunc(ips, netip.Addr.Compare)
+	slices.Sort(subnets)
+	return ips, slices.Compact(subnets), nil
+}
+
+func decodePairs(wires []wireAddress) (pairs []model.AddressPair, skipped error) {
+	for _, pair := range wires {
+		mac, errMAC := rpc.ParseMAC(pair.MAC)
+		prefix, errIP := rpc.ParsePrefix(pair.IP)
 		if err := errors.Join(errMAC, errIP); err != nil {
 			skipped = fmt.Errorf("address pair: %w", err)
 			continue

@@ -39,6 +39,17 @@ type Query struct {
 // For returns the query for one value of the kind's field.
 func (k *Kind) For(id string) Query { return Query{k, id} }
 
+func queriesFor[ID ~string](kind *Kind, ids []ID) (queries []Query) {
+	for _, id := range ids {
+		queries = append(queries, kind.For(string(id)))
+	}
+	return queries
+}
+
+func without[ID ~string](ids []ID, one string) []ID {
+	return slices.DeleteFunc(slices.Clone(ids), func(id ID) bool { return string(id) == one })
+}
+
 // descriptor is all that the cache knows about one resource. Only resource and decode must be set.
 type descriptor[T any] struct {
 	resource rpc.Resource
@@ -60,20 +71,15 @@ type descriptor[T any] struct {
 
 // New returns an empty cache for the node called host.
 func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
-	c := &Cache{log: log, tables: map[rpc.Resource]anyTable{}, Touched: map[Query]bool{}}
+	c := newCache(log)
 	c.Ports = newTable(c, descriptor[Port]{
 		resource: rpc.Port, byID: PortQuery,
-		decode: func(o rpc.Object) (*Port, error) { return DecodePort(o, host) },
-		listedBy: func(p *Port) (queries []Query) {
-			for _, group := range p.Groups {
-				queries = append(queries, MembersQuery.For(string(group)))
-			}
-			return queries
-		},
+		decode:   func(o rpc.Object) (*Port, error) { return DecodePort(o, host) },
+		listedBy: func(p *Port) []Query { return queriesFor(MembersQuery, p.Groups) },
 		// A deleted port cannot be told from one that has left the group, so its other groups stay.
 		unlisted: func(p *Port, q Query) *Port {
 			former := *p
-			former.Groups = slices.DeleteFunc(slices.Clone(p.Groups), func(g model.GroupID) bool { return string(g) == q.ID })
+			former.Groups = without(p.Groups, q.ID)
 			return &former
 		},
 	})

@@ -61,8 +61,8 @@ func (t *Table[T]) Get(id string) *T {
 	return nil
 }
 
-// Revision returns that of an object which Get has.
-func (t *Table[T]) Revision(id string) int64 { return t.entries[id].revision }
+// Revision returns zero for an object that is unknown.
+func (t *Table[T]) Revision(id string) int64 { return cmp.Or(t.entries[id], new(entry[T])).revision }
 
 // In returns the objects that q lists, by their ids. The caller must not change the map.
 func (t *Table[T]) In(q Query) map[string]*T { return t.listed[q] }

@@ -65,6 +65,9 @@ func (c *composition) addQoS() {
 }
 
 func (c *composition) addSubnets() {
+	if !c.source.Distributed() {
+		return
+	}
 	complete := true
 	for _, id := range c.source.SubnetIDs {
 		complete = c.has(cache.SubnetQuery.For(id)) && complete

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -46,11 +45,11 @@ func (s *Source) RouterIDs(ctx context.Context) ([]model.RouterID, error) {
 // Routers returns those of the given routers that are scheduled to this node.
 func (s *Source) Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error) {
 	routers, fetch := s.distributed.begin(ids)
-	if len(fetch) == 0 {
+	if len(fetch.ids) == 0 {
 		// To the server, no ids mean every router.
 		return routers, nil
 	}
-	wires, unreadable, related, err := s.syncRouters(ctx, slices.Sorted(maps.Keys(fetch)))
+	wires, unreadable, related, err := s.syncRouters(ctx, fetch.ids)
 	if err != nil {
 		return nil, err
 	}
@@ -67,7 +66,10 @@ func (s *Source) Routers(ctx context.Context, ids []model.RouterID) ([]*model.Ro
 		router, err := decoder.router(w)
 		if err != nil {
 			router = &model.Router{ID: model.RouterID(w.ID), Invalid: err}
-		} else if err := s.loadNeighbours(ctx, w, fetch[router.ID]); err != nil {
+		} else {
+			fetch.attachments[router.ID] = w.attachments()
+		}
+		if err := s.listNeighbours(ctx, fetch.attachments[router.ID]); err != nil {
 			return nil, err
 		}
 		s.haStates.compare(router.ID, w.HAState)

@@ -1,8 +1,6 @@
 package l3
 
 import (
-	"encoding/json"
-	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
@@ -61,63 +59,6 @@ func TestNodeGetsItsPartOfADistributedRouter(t *testing.T) {
 	if _, err := (routerDecoder{mode: model.ModeLegacy}).router(rpctest.Captured[*wireRouter](t, "router_distributed")); err == nil {
 		t.Error("a legacy agent takes a distributed router")
 	}
-}
-
-func TestNeighboursFollowTheServer(t *testing.T) {
-	var ports []wireSubnetPort
-	if err := json.Unmarshal([]byte(`[
-		{"mac_address": "fa:00:00:00:00:01", "fixed_ips": [{"ip_address": "10.0.0.1"}, {"ip_address": "10.9.0.1"}]},
-		{"mac_address": "fa:00:00:00:00:02", "fixed_ips": [{"ip_address": "10.0.0.2"}], "allowed_address_pairs": [
-			{"ip_address": "10.0.0.1", "mac_address": "fa:00:00:00:00:02"},
-			{"ip_address": "10.0.0.3/32", "mac_address": "fa:00:00:00:00:03"},
-			{"ip_address": "10.0.0.128/25", "mac_address": "fa:00:00:00:00:02"},
-			{"ip_address": "nonsense", "mac_address": "fa:00:00:00:00:02"}]},
-		{"mac_address": "fa:00:00:00:00:09", "fixed_ips": [{"ip_address": "10.0.0.9"}], "device_owner": "network:router_interface"}
-	]`), &ports); err != nil {
-		t.Fatal(err)
-	}
-	key := tableKey{"port", "subnet", netip.MustParsePrefix("10.0.0.0/24")}
-	entries, skipped := decodeNeighbours(ports, key.prefix)
-	rpctest.Expect(t, "something is skipped", skipped != nil, true)
-
-	var cache distributedRouters
-	ids := []model.RouterID{"r"}
-	hear := func(address, mac byte, removed bool) bool {
-		return cache.hear("r", key.subnet, arpChange{netip.AddrFrom4([4]byte{10, 0, 0, address}), model.MAC{0xfa, 5: mac}, removed})
-	}
-	describe := func(routers []*model.Router) (text string) {
-		for _, n := range routers[0].Interfaces[0].Neighbours {
-			text += fmt.Sprintf("%d=%d ", n.Address.As4()[3], n.MAC[5])
-		}
-		return text
-	}
-	answer := []*model.Router{{ID: "r", Distributed: true, Interfaces: []model.RouterPort{{ID: key.port}}}}
-
-	_, fetches := cache.begin(ids)
-	table, _ := cache.table(fetches["r"], key)
-	hear(2, 2, true)
-	hear(4, 4, false)
-	cache.load(table, entries)
-	rpctest.Expect(t, "with the changes heard while loading", describe(cache.finish(fetches, answer)), "1=1 3=3 4=4 ")
-
-	rpctest.Expect(t, "which changes count", []bool{hear(4, 4, false), hear(4, 5, false), hear(4, 4, true), hear(3, 2, true)},
-		[]bool{false, true, false, true})
-	known, fetches := cache.begin(ids)
-	rpctest.Expect(t, "without a fetch", fmt.Sprint(describe(known), len(fetches)), "1=1 4=5 0")
-
-	for _, notice := range []model.RouterNotice{{Changed: ids}, {Networks: []model.NetworkID{"n"}}, {FullSync: true}} {
-		cache.outdate(notice)
-		_, fetches = cache.begin(ids)
-		_, loaded := cache.table(fetches["r"], key)
-		rpctest.Expect(t, "the table is kept", loaded, !notice.FullSync)
-		cache.outdate(notice)
-		cache.finish(fetches, answer)
-		known, fetches = cache.begin(ids)
-		rpctest.Expect(t, "routers kept from an overtaken fetch", len(known), 0)
-		cache.table(fetches["r"], key)
-		cache.finish(fetches, answer)
-	}
-	rpctest.Expect(t, "related routers to fetch", cache.absent([]model.RouterID{"r", "other"}), []model.RouterID{"other"})
 }
 
 func TestHAStatesReachTheServer(t *testing.T) {

@@ -20,6 +20,9 @@ func (s *Source) endpoints() []oslo.Endpoint {
 			}),
 		}},
 	}
+	if s.mode() != model.ModeLegacy {
+		endpoints = append(endpoints, rpc.PushEndpoints(rpc.Port, "", s.portsPushed)...)
+	}
 	if s.node.Extensions.PortForwarding {
 		endpoints = append(endpoints, rpc.PushEndpoints(rpc.PortForwarding, host, s.portForwardingsPushed)...)
 	}
@@ -57,8 +60,8 @@ func (s *Source) methods() map[string]oslo.Method {
 			s.notify(ctx, model.RouterNotice{FullSync: true})
 			return nil
 		}),
-		"add_arp_entry": s.arpMethod(false),
-		"del_arp_entry": s.arpMethod(true),
+		"add_arp_entry": rpc.Ignore,
+		"del_arp_entry": rpc.Ignore,
 		// The network's agent gateways are deleted. Its namespace goes with the last router that uses it.
 		"fipnamespace_delete_on_ext_net": oslo.Handle(func(ctx context.Context, a struct {
 			Network model.NetworkID `json:"ext_net_id"`

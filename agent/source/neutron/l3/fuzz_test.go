@@ -2,6 +2,7 @@ package l3
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"shunt/agent/model"
@@ -23,7 +24,7 @@ func FuzzRouterMessages(f *testing.F) {
 
 		var refused bool
 		if m.Topic != "" {
-			refused = rpctest.Deliver(r.endpoints(), *m) != nil
+			refused = rpctest.Deliver(r.endpoints(), *m) != nil && !strings.Contains(path, "/allowed_address_pairs")
 		} else {
 			r.distributed.outdate(model.RouterNotice{FullSync: true})
 			_, _ = r.RouterIDs(t.Context()) // Any outcome will do.

@@ -2,165 +2,148 @@ package l3
 
 import (
 	"context"
-	"errors"
+	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
-	"strings"
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/cache"
 	"shunt/agent/source/neutron/rpc"
 )
 
-// neighbourTable has the addresses in one subnet of a distributed router's interface. It is fetched once, and then
-// follows add_arp_entry and del_arp_entry.
-type neighbourTable struct {
-	// entries is nil until the table is loaded.
-	entries map[netip.Addr]neighbourEntry
-	// early holds what was heard before that. The server's list may be older.
-	early []arpChange
+// The neighbours of a distributed router are the ports in its subnets. They are listed once, and then follow the pushes
+// of ports. add_arp_entry and del_arp_entry tell too little: nothing of an address or a pair that a port loses, nor of
+// a pair's own MAC, nor of the other ports that have the same pair.
+
+// attachment is one subnet of an interface.
+type attachment struct {
+	port   model.PortID
+	subnet string
+	prefix netip.Prefix
 }
 
-// neighbourEntry has two MACs, which differ for some address pairs. The server's changes name only the port's.
-type neighbourEntry struct{ mac, portMAC model.MAC }
-
-type arpChange struct {
-	address netip.Addr
-	mac     model.MAC
-	removed bool
-}
-
-// apply reports whether the entries have changed.
-func (t *neighbourTable) apply(c arpChange) bool {
-	if t.entries == nil {
-		t.early = append(t.early, c)
-		return false
-	}
-	// An address may have passed to another port by the time that its removal is heard of.
-	samePort := t.entries[c.address].portMAC == c.mac
-	switch {
-	case c.removed && samePort:
-		delete(t.entries, c.address)
-	case !c.removed && !samePort:
-		t.entries[c.address] = neighbourEntry{c.mac, c.mac}
-	default:
-		return false
-	}
-	return true
-}
-
-func (t *neighbourTable) load(entries map[netip.Addr]neighbourEntry) {
-	if t.entries != nil {
-		return
-	}
-	t.entries = entries
-	for _, change := range t.early {
-		t.apply(change)
-	}
-	t.early = nil
-}
-
-// wireSubnetPort is an element of the reply to get_ports_by_subnet.
-type wireSubnetPort struct {
-	Owner    string `json:"device_owner"`
-	MAC      string `json:"mac_address"`
-	FixedIPs []struct {
-		IP string `json:"ip_address"`
-	} `json:"fixed_ips"`
-	Pairs []struct {
-		IP  string `json:"ip_address"`
-		MAC string `json:"mac_address"`
-	} `json:"allowed_address_pairs"`
-}
-
-// unlistedOwners have addresses that are another router's, or that some other port answers for.
-var unlistedOwners = []string{
-	model.OwnerRouterInterface, model.OwnerHAInterface, model.OwnerDistributedInterface,
-	"neutron:LOADBALANCER", "neutron:LOADBALANCERV2",
-}
-
-// decodeNeighbours leaves out what it cannot read, so that one port does not cut off the others. An address that is
-// one port's own and another's address pair leads to its owner.
-func decodeNeighbours(ports []wireSubnetPort, subnet netip.Prefix) (entries map[netip.Addr]neighbourEntry, skipped error) {
-	entries = map[netip.Addr]neighbourEntry{}
-	add := func(ip, mac, portMAC string) {
-		prefix, errIP := rpc.ParsePrefix(ip)
-		own, errOwn := model.ParseMAC(mac)
-		port, errPort := model.ParseMAC(portMAC)
-		if err := errors.Join(errIP, errOwn, errPort); err != nil {
-			skipped = err
-		} else if prefix.IsSingleIP() && subnet.Contains(prefix.Addr()) {
-			entries[prefix.Addr()] = neighbourEntry{own, port}
-		}
-	}
-	ports = slices.DeleteFunc(ports, func(p wireSubnetPort) bool { return slices.Contains(unlistedOwners, p.Owner) })
-	// Several ports may have one address pair, and the server lists them in any order.
-	slices.SortFunc(ports, func(a, b wireSubnetPort) int { return strings.Compare(a.MAC, b.MAC) })
-	for _, port := range ports {
-		for _, pair := range port.Pairs {
-			add(pair.IP, pair.MAC, port.MAC)
-		}
-	}
-	for _, port := range ports {
-		for _, fixed := range port.FixedIPs {
-			add(fixed.IP, port.MAC, port.MAC)
-		}
-	}
-	return entries, skipped
-}
-
-// loadNeighbours fetches the tables that a distributed router does not have yet.
-func (s *Source) loadNeighbours(ctx context.Context, w *wireRouter, fetch *routerFetch) error {
-	if !w.Distributed {
-		return nil
-	}
+// attachments returns those of a distributed router that has been decoded without an error.
+func (w *wireRouter) attachments() (all []attachment) {
 	for _, port := range w.Interfaces {
 		for _, subnet := range port.Subnets {
-			prefix, err := rpc.ParsePrefix(subnet.CIDR)
-			if err != nil {
-				return err
+			if prefix, err := rpc.ParsePrefix(subnet.CIDR); err == nil && w.Distributed {
+				all = append(all, attachment{model.PortID(port.ID), subnet.ID, prefix})
 			}
-			table, loaded := s.distributed.table(fetch, tableKey{model.PortID(port.ID), subnet.ID, prefix})
-			if loaded {
-				continue
-			}
-			ports, err := rpc.CallForList[wireSubnetPort](ctx, s.Client, oslo.Request{
-				Topic: pluginTopic, Method: "get_ports_by_subnet", Version: "1.2",
-				Args: map[string]string{"host": s.node.Host, "subnet_id": subnet.ID},
-			})
-			if err != nil {
-				return err
-			}
-			entries, skipped := decodeNeighbours(ports, prefix)
-			if skipped != nil {
-				s.Log.Warn("ignoring an address of a port", "router", w.ID, "subnet", prefix, "error", skipped)
-			}
-			s.distributed.load(table, entries)
 		}
+	}
+	return all
+}
+
+// listNeighbours fetches the subnets that have not been listed since the last full sync.
+func (s *Source) listNeighbours(ctx context.Context, attachments []attachment) error {
+	for _, a := range attachments {
+		asOf, due, first := s.distributed.beginListing(a.subnet)
+		if !due {
+			continue
+		}
+		if first {
+			// Only a pull shows whether the server pushes ports in a version that is listened for.
+			if _, err := s.Pull(ctx, rpc.Port, "id", []string{string(a.port)}); err != nil {
+				return err
+			}
+		}
+		ports, err := rpc.CallForList[cache.SubnetPort](ctx, s.Client, oslo.Request{
+			Topic: pluginTopic, Method: "get_ports_by_subnet", Version: "1.2",
+			Args: map[string]string{"host": s.node.Host, "subnet_id": a.subnet},
+		})
+		if err != nil {
+			return err
+		}
+		s.distributed.finishListing(a.subnet, ports, asOf)
 	}
 	return nil
 }
 
-// arpMethod serves add_arp_entry or del_arp_entry. They go to every agent, whether it has the router or not.
-func (s *Source) arpMethod(removed bool) oslo.Method {
-	type args struct {
-		Payload struct {
-			Router model.RouterID `json:"router_id"`
-			Entry  struct {
-				IP     string `json:"ip_address"`
-				MAC    string `json:"mac_address"`
-				Subnet string `json:"subnet_id"`
-			} `json:"arp_table"`
+func (d *distributedRouters) beginListing(subnet string) (asOf cache.Moment, due, first bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.ports.Tick(), !d.listed[subnet], len(d.listed) == 0
+}
+
+func (d *distributedRouters) finishListing(subnet string, ports []cache.SubnetPort, asOf cache.Moment) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.ports.Listed(subnet, ports, asOf)
+	if asOf > d.fullSync {
+		d.listed[subnet] = true
+	}
+}
+
+func (s *Source) portsPushed(ctx context.Context, p rpc.Push) error {
+	changed, err := s.distributed.pushed(p)
+	if len(changed) > 0 {
+		s.send(ctx, model.RouterNotice{Changed: changed})
+	}
+	return err
+}
+
+// pushed returns the routers whose neighbours have changed. Most pushes change only a port's status.
+func (d *distributedRouters) pushed(p rpc.Push) (changed []model.RouterID, err error) {
+	news, err := d.ports.Read(rpc.Port, p)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	before := map[string]cache.Neighbour{}
+	for _, o := range p.Objects {
+		before[o.ID] = d.ports.Get(o.ID)
+	}
+	d.ports.Pushed(news)
+	clear(d.ports.Touched)
+	var subnets []string
+	for id, old := range before {
+		if now := d.ports.Get(id); !reflect.DeepEqual(old, now) {
+			subnets = slices.Concat(subnets, old.Subnets, now.Subnets)
 		}
 	}
-	return oslo.Handle(func(ctx context.Context, a args) error {
-		router, entry := a.Payload.Router, a.Payload.Entry
-		address, errAddress := rpc.ParseAddr(entry.IP)
-		mac, errMAC := rpc.ParseMAC(entry.MAC)
-		err := errors.Join(errAddress, errMAC)
-		if err == nil && s.distributed.hear(router, entry.Subnet, arpChange{address, mac, removed}) {
-			s.send(ctx, model.RouterNotice{Changed: []model.RouterID{router}})
+	for id, r := range d.routers {
+		if slices.ContainsFunc(r.attachments, func(a attachment) bool { return slices.Contains(subnets, a.subnet) }) {
+			changed = append(changed, id)
 		}
-		return err
-	})
+	}
+	return changed, err
+}
+
+func (d *distributedRouters) withNeighbours(router *model.Router, attachments []attachment) *model.Router {
+	complete := *router
+	complete.Interfaces = slices.Clone(router.Interfaces)
+	for i := range complete.Interfaces {
+		port, macs := &complete.Interfaces[i], map[netip.Addr]model.MAC{}
+		for _, a := range attachments {
+			if a.port == port.ID {
+				addNeighbours(macs, a.prefix, slices.Collect(d.ports.In(a.subnet)))
+			}
+		}
+		for _, address := range slices.SortedFunc(maps.Keys(macs), netip.Addr.Compare) {
+			port.Neighbours = append(port.Neighbours, model.Neighbour{Address: address, MAC: macs[address]})
+		}
+	}
+	return &complete
+}
+
+// addNeighbours leads an address to its owner. Among ports that have it as an address pair, one that is enabled comes
+// before one that is not, and then the highest MAC decides.
+func addNeighbours(macs map[netip.Addr]model.MAC, subnet netip.Prefix, ports []*cache.Neighbour) {
+	slices.SortFunc(ports, func(a, b *cache.Neighbour) int { return a.MAC.Compare(b.MAC) })
+	for _, enabled := range []bool{false, true} {
+		for _, port := range ports {
+			for _, pair := range port.Pairs {
+				if port.AdminUp == enabled && pair.Prefix.IsSingleIP() && subnet.Contains(pair.Prefix.Addr()) {
+					macs[pair.Prefix.Addr()] = pair.MAC
+				}
+			}
+		}
+	}
+	for _, port := range ports {
+		for _, ip := range port.IPs {
+			if subnet.Contains(ip) {
+				macs[ip] = port.MAC
+			}
+		}
+	}
 }

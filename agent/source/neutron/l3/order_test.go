@@ -13,6 +13,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/rpc"
 	"shunt/test/rpctest"
 )
 
@@ -26,22 +27,71 @@ const (
 type routerServer struct {
 	rpctest.Replay
 	routers map[model.RouterID]fields
-	// away has the routers that are scheduled to another node, and neighbours the MAC at each address.
-	away       map[model.RouterID]bool
-	neighbours map[string]model.MAC
-	// stories may overtake each other, but each keeps its order. ARP entries have no revisions, so those about one
-	// address are one story. Every other notice is its own.
-	stories map[string][]rpctest.Message
-	told    int
+	// away has the routers that are scheduled to another node.
+	away  map[model.RouterID]bool
+	ports map[string]*subnetPort
+	// untold may overtake each other.
+	untold   []rpctest.Message
+	lost     bool
+	revision int
 }
 
-func newRouterServer(t *rapid.T, c rpctest.Conversation) *routerServer {
+// subnetPort is a port in the distributed router's subnet. Pairs have the last bytes of their address and MAC.
+type subnetPort struct {
+	address, mac byte
+	pairs        map[byte]byte
+	up           bool
+	vifType      string
+}
+
+// fields returns the port as get_ports_by_subnet lists it, or as a push has it if wrap makes versioned objects.
+func (p *subnetPort) fields(id string, wrap func(...fields) []fields) fields {
+	var pairs []fields
+	for address, mac := range p.pairs {
+		pairs = append(pairs, fields{"ip_address": fmt.Sprint("10.4.0.", address), "mac_address": model.MAC{2, 5: mac}})
+	}
+	return fields{
+		"id": id, "mac_address": model.MAC{2, 5: p.mac}, "admin_state_up": p.up, "allowed_address_pairs": wrap(pairs...),
+		"fixed_ips": wrap(fields{"ip_address": fmt.Sprint("10.4.0.", p.address), "subnet_id": distributedSubnet}),
+		"bindings":  wrap(fields{"status": "ACTIVE", "vif_type": p.vifType}),
+	}
+}
+
+// savePort deletes the port if p is nil, and returns the push.
+func (s *routerServer) savePort(id string, p *subnetPort) rpctest.Message {
+	if p == nil {
+		delete(s.ports, id)
+		return rpctest.PushOf(rpc.Port, "deleted", fields{"id": id})
+	}
+	s.ports[id] = p
+	s.revision++
+	f := p.fields(id, rpctest.WrapAll)
+	f["revision_number"] = s.revision
+	return rpctest.PushOf(rpc.Port, "updated", f)
+}
+
+// changePort creates, changes or deletes a port. Ports share few addresses, so that their pairs collide.
+func (s *routerServer) changePort(t *rapid.T) {
+	id := rapid.SampledFrom(append(slices.Sorted(maps.Keys(s.ports)), rpctest.UUID(s.revision))).Draw(t, "port")
+	if s.ports[id] != nil && rapid.IntRange(0, 2).Draw(t, "deleted") == 2 {
+		s.send(t, s.savePort(id, nil))
+		return
+	}
+	addresses := rapid.ByteRange(50, 53)
+	s.send(t, s.savePort(id, &subnetPort{
+		address: addresses.Draw(t, "address"), mac: byte(s.revision + 1), up: rapid.Bool().Draw(t, "up"),
+		pairs:   rapid.MapOfN(addresses, rapid.ByteRange(200, 202), 0, 2).Draw(t, "pairs"),
+		vifType: rapid.SampledFrom([]string{"ovs", "ovs", "ovs", "unbound", "binding_failed"}).Draw(t, "binding"),
+	}))
+}
+
+func newRouterServer(t rapid.TB, c rpctest.Conversation) *routerServer {
 	s := &routerServer{
 		Replay: rpctest.Replay{Conversation: c}, routers: map[model.RouterID]fields{}, away: map[model.RouterID]bool{},
-		neighbours: map[string]model.MAC{}, stories: map[string][]rpctest.Message{},
+		ports: map[string]*subnetPort{},
 	}
 	var routers []fields
-	if err := s.Replay.Answer(t.Context(), oslo.Request{Method: "sync_routers"}, &routers); err != nil {
+	if err := s.Replay.Answer(context.Background(), oslo.Request{Method: "sync_routers"}, &routers); err != nil {
 		t.Fatal(err)
 	}
 	for _, r := range routers {
@@ -60,8 +110,10 @@ func (s *routerServer) exchange(ctx context.Context, request oslo.Request, resul
 			}
 		}
 	case "get_ports_by_subnet":
-		for ip, mac := range s.neighbours {
-			list = append(list, fields{"mac_address": mac, "fixed_ips": []fields{{"ip_address": ip}}})
+		for id, p := range s.ports {
+			if p.vifType == "ovs" && request.Args.(map[string]string)["subnet_id"] == distributedSubnet {
+				list = append(list, p.fields(id, func(plain ...fields) []fields { return plain }))
+			}
 		}
 	default:
 		return s.Replay.Answer(ctx, request, result)
@@ -69,45 +121,37 @@ func (s *routerServer) exchange(ctx context.Context, request oslo.Request, resul
 	return json.Unmarshal(rpctest.ToJSON(list), result)
 }
 
-func (s *routerServer) tell(t *rapid.T, story, method string, args fields) {
-	for range rapid.IntRange(1, 2).Draw(t, "copies") {
-		s.told++
-		key := story
-		if key == "" {
-			key = fmt.Sprint(s.told)
-		}
-		s.stories[key] = append(s.stories[key], rpctest.Message{Topic: agentTopic, Method: method, Body: rpctest.ToJSON(args)})
-	}
+func (s *routerServer) tell(t *rapid.T, method string, args fields) {
+	s.send(t, rpctest.Message{Topic: agentTopic, Method: method, Body: rpctest.ToJSON(args)})
+}
+
+// send may lose a message, in which case the periodic full sync comes instead.
+func (s *routerServer) send(t *rapid.T, m rpctest.Message) {
+	copies := rapid.SampledFrom([]int{1, 1, 1, 1, 1, 1, 2, 2, 0}).Draw(t, "copies")
+	s.untold, s.lost = append(s.untold, slices.Repeat([]rpctest.Message{m}, copies)...), s.lost || copies == 0
 }
 
 // change does what one request to the API might.
 func (s *routerServer) change(t *rapid.T) {
 	id := rapid.SampledFrom(slices.Sorted(maps.Keys(s.routers))).Draw(t, "router")
 	switch r, what := s.routers[id], rapid.IntRange(0, 9).Draw(t, "change"); {
-	case what < 4:
-		ip, method := fmt.Sprint("10.4.0.", rapid.IntRange(50, 52).Draw(t, "host")), "del_arp_entry"
-		mac, taken := s.neighbours[ip]
-		if delete(s.neighbours, ip); !taken {
-			mac, method = model.MAC{2, 5: byte(s.told)}, "add_arp_entry"
-			s.neighbours[ip] = mac
-		}
-		entry := fields{"ip_address": ip, "mac_address": mac, "subnet_id": distributedSubnet}
-		s.tell(t, ip, method, fields{"payload": fields{"router_id": distributedID, "arp_table": entry}})
+	case what < 4 || what > 7:
+		s.changePort(t)
 	case what == 4 && s.away[id]:
 		s.away[id] = false
-		s.tell(t, "", "router_added_to_agent", fields{"payload": []model.RouterID{id}})
+		s.tell(t, "router_added_to_agent", fields{"payload": []model.RouterID{id}})
 	case what == 4:
 		s.away[id] = true
-		s.tell(t, "", "router_removed_from_agent", fields{"payload": fields{"router_id": id}})
+		s.tell(t, "router_removed_from_agent", fields{"payload": fields{"router_id": id}})
 	case what == 5 && id != distributedID:
 		delete(s.routers, id)
-		s.tell(t, "", "router_deleted", fields{"router_id": id})
+		s.tell(t, "router_deleted", fields{"router_id": id})
 	case what == 6:
-		s.tell(t, "", "agent_updated", fields{})
+		s.tell(t, "agent_updated", fields{})
 	default:
 		r["enable_snat"] = rapid.Bool().Draw(t, "SNAT")
 		r["_floatingips"].([]any)[0].(fields)["floating_ip_address"] = fmt.Sprint("203.0.113.", rapid.IntRange(20, 23).Draw(t, "floating IP"))
-		s.tell(t, "", "routers_updated", fields{"routers": []model.RouterID{id}})
+		s.tell(t, "routers_updated", fields{"routers": []model.RouterID{id}})
 	}
 }
 
@@ -118,22 +162,21 @@ func TestAnyOrderOfRouterNoticesCompilesAsAFreshStart(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		server, r := newRouterServer(t, c), newRouterRig(t, c)
 		r.notices = make(chan model.RouterNotice, 100)
-		changes, handlers := rapid.IntRange(1, 12).Draw(t, "changes"), r.endpoints()
+		changes, handlers := rapid.IntRange(1, 20).Draw(t, "changes"), r.endpoints()
 		step := func() {
-			if changes > 0 && (len(server.stories) == 0 || rapid.Bool().Draw(t, "the server changes")) {
+			if changes > 0 && (len(server.untold) == 0 || rapid.Bool().Draw(t, "the server changes")) {
 				changes--
 				server.change(t)
-			} else if len(server.stories) > 0 {
-				key := rapid.SampledFrom(slices.Sorted(maps.Keys(server.stories))).Draw(t, "story")
-				if err := rpctest.Deliver(handlers, server.stories[key][0]); err != nil {
+			} else if len(server.untold) > 0 {
+				if err := rpctest.Deliver(handlers, rpctest.TakeAny(t, &server.untold)); err != nil {
 					t.Fatal(err)
 				}
-				if server.stories[key] = server.stories[key][1:]; len(server.stories[key]) == 0 {
-					delete(server.stories, key)
-				}
+			} else if server.lost {
+				server.lost = false
+				r.notify(t.Context(), model.RouterNotice{FullSync: true})
 			}
 		}
-		busy := func() bool { return changes > 0 || len(server.stories) > 0 }
+		busy := func() bool { return changes > 0 || len(server.untold) > 0 || server.lost }
 		r.Exchange = func(ctx context.Context, request oslo.Request, result any) error {
 			err := server.exchange(ctx, request, result)
 			for range rapid.IntRange(0, 2).Draw(t, "steps before the reply") {

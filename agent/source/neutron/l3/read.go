@@ -26,7 +26,10 @@ type Reading struct {
 // Read returns those of the given routers that are scheduled to the node, and changes nothing on the server. It cannot
 // list the node's routers, because the server takes that call for an offer to host more.
 func Read(ctx context.Context, server *rpc.Client, node model.RouterSettings, ids []model.RouterID) (Reading, error) {
-	source := &Source{Client: server, node: node, registered: make(chan struct{}), routers: map[model.RouterID][]string{}}
+	source := newSource(node, server.Log)
+	source.Client = server
+	// No agent takes the notices of related routers.
+	source.notices = nil
 	close(source.registered)
 	reading := Reading{Delegated: map[model.RouterID][]string{}}
 	const chunkSize = 32

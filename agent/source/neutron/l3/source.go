@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"shunt/agent/model"
+	"shunt/agent/source/neutron/cache"
 	"shunt/agent/source/neutron/rpc"
 )
 
@@ -38,16 +39,20 @@ type Source struct {
 
 // New checks the settings.
 func New(settings rpc.Settings, node model.RouterSettings, log *slog.Logger) (*Source, error) {
-	s := &Source{
-		node:       node,
-		registered: make(chan struct{}),
-		notices:    make(chan model.RouterNotice),
-		routers:    map[model.RouterID][]string{},
-	}
-	s.haStates.wake = make(chan struct{}, 1)
+	s := newSource(node, log)
 	var err error
 	s.Client, err = rpc.New("shunt l3-agent on "+node.Host, settings, log, s.endpoints()...)
 	return s, err
+}
+
+func newSource(node model.RouterSettings, log *slog.Logger) *Source {
+	return &Source{
+		node: node, registered: make(chan struct{}), notices: make(chan model.RouterNotice), routers: map[model.RouterID][]string{},
+		distributed: distributedRouters{
+			routers: map[model.RouterID]*distributedRouter{}, ports: cache.NewNeighbours(log), listed: map[string]bool{},
+		},
+		haStates: haStates{wake: make(chan struct{}, 1)},
+	}
 }
 
 // Run sends notices until ctx ends. An outage is never an error, but a server that is too old is.
@@ -92,6 +97,9 @@ func (s *Source) notify(ctx context.Context, notice model.RouterNotice) {
 }
 
 func (s *Source) send(ctx context.Context, notice model.RouterNotice) {
+	if s.notices == nil {
+		return
+	}
 	notice.Request = rpc.RequestID(ctx)
 	select {
 	case s.notices <- notice:
