@@ -31,6 +31,8 @@ type fdb struct {
 	dirty bool
 	// stale says that the server has to be asked for the whole table, and asked that it has been at least once.
 	stale, asked bool
+	// refreshed is when the table last had its turn in a routine refresh.
+	refreshed cache.Moment
 }
 
 type remote struct {
@@ -140,12 +142,20 @@ func (f *fdb) changed() *model.Forwarding {
 	}
 	f.dirty = false
 	next := &model.Forwarding{Flood: slices.SortedFunc(maps.Keys(f.flood), netip.Addr.Compare)}
+	// An address is its latest holder's, even if the removal of an earlier one was never announced.
+	latest := map[netip.Addr]cache.Moment{}
+	for _, r := range f.remotes {
+		for ip, said := range r.ips {
+			latest[ip] = max(latest[ip], said)
+		}
+	}
 	for _, mac := range slices.SortedFunc(maps.Keys(f.remotes), model.MAC.Compare) {
 		if f.distributed[mac] {
 			continue
 		}
 		r := f.remotes[mac]
 		ips := slices.SortedFunc(maps.Keys(r.ips), netip.Addr.Compare)
+		ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool { return r.ips[ip] < latest[ip] })
 		next.Remotes = append(next.Remotes, model.RemotePort{MAC: mac, IPs: ips, Peer: r.peer})
 	}
 	if reflect.DeepEqual(next, f.sent) {

@@ -171,6 +171,7 @@ func (d *database) pullAll(t *rapid.T, r *switchRig) {
 }
 
 // The server goes on changing while pushes and the steps of pulls overtake each other, are repeated and fail.
+// One refresh makes up for the pushes that were lost.
 func TestAnyOrderOfPushesAndPullsCompilesAsAFreshStart(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		firewall, d := firewalls.Draw(t, "firewall"), new(database)
@@ -185,7 +186,10 @@ func TestAnyOrderOfPushesAndPullsCompilesAsAFreshStart(t *testing.T) {
 		}
 		d.pullAll(t, r)
 
-		var pending []func()
+		var (
+			pending []func()
+			lost    bool
+		)
 		hear := func(m rpctest.Message) {
 			if err := r.hear(m); err != nil {
 				t.Fatal(err)
@@ -213,13 +217,15 @@ func TestAnyOrderOfPushesAndPullsCompilesAsAFreshStart(t *testing.T) {
 				changes--
 				d.change(t)
 				for _, m := range d.pushes {
-					for range rapid.IntRange(1, 2).Draw(t, "copies") {
+					copies := rapid.SampledFrom([]int{1, 1, 1, 1, 1, 1, 2, 2, 0}).Draw(t, "copies")
+					lost = lost || copies == 0
+					for range copies {
 						pending = append(pending, func() { hear(m) })
 					}
 				}
 				d.pushes = nil
 			case step == 2 && changes > 0:
-				r.view.refresh()
+				r.refresh(t.Context(), true)
 			case step == 3 && changes > 0:
 				id := model.PortID(rpctest.UUID(rapid.IntRange(1, lastPort).Draw(t, "replugged")))
 				r.set(id, model.PortUnplugged)
@@ -236,7 +242,10 @@ func TestAnyOrderOfPushesAndPullsCompilesAsAFreshStart(t *testing.T) {
 				r.flush()
 			}
 		}
-		d.pullAll(t, r)
+		if d.pullAll(t, r); lost {
+			r.refresh(t.Context(), true)
+			d.pullAll(t, r)
+		}
 
 		fresh := newSwitchRig(t, firewall, true)
 		for id := range r.view.plugged {

@@ -97,7 +97,8 @@ func (s *Source) Run(ctx context.Context, updates chan<- model.SwitchUpdate) err
 	defer cancel()
 	ended := make(chan error, 1)
 	s.tasks.Go(func() {
-		ended <- s.Keep(ctx, s.heartbeat, func() { s.post(ctx, s.resync) }, func() { s.post(ctx, s.view.refresh) })
+		refresh := func(routine bool) { s.post(ctx, func() { s.refresh(ctx, routine) }) }
+		ended <- s.Keep(ctx, s.heartbeat, func() { s.post(ctx, s.resync) }, refresh)
 	})
 
 	retries, sweeps := time.NewTicker(500*time.Millisecond), time.NewTicker(cache.Retention/10)

@@ -41,6 +41,13 @@ func TestForwardingEntries(t *testing.T) {
 		Flood:   []netip.Addr{netip.MustParseAddr(current)},
 		Remotes: []model.RemotePort{{MAC: mac, IPs: []netip.Addr{netip.MustParseAddr("10.0.0.2")}, Peer: netip.MustParseAddr(current)}},
 	})
+	heir := model.MAC{2, 5: 2}
+	change(fdbPeers{current: {{heir.String(), second[1]}}}, nil, 6)
+	rpctest.Expect(t, "after the address was given to another port", f.changed().Remotes, []model.RemotePort{
+		{MAC: mac, Peer: netip.MustParseAddr(current)},
+		{MAC: heir, IPs: []netip.Addr{netip.MustParseAddr(second[1])}, Peer: netip.MustParseAddr(current)},
+	})
+	change(nil, fdbPeers{current: {{heir.String(), second[1]}}}, 6)
 	change(fdbPeers{here: {second}}, nil, 6)
 	rpctest.Expect(t, "after the port came here", f.changed(), &model.Forwarding{Flood: []netip.Addr{netip.MustParseAddr(current)}})
 

@@ -92,16 +92,11 @@ func (v *view) needs(q cache.Query) bool {
 	return needed
 }
 
-// refresh pulls everything again. Until the answers come, the agent keeps what it has.
-func (v *view) refresh() {
-	for q := range v.answered {
-		v.pulls[q.Kind].Add(q.ID)
-	}
-}
-
-// resync is a refresh after which every port is reported again.
+// resync pulls everything again, and then has every port reported again. Meanwhile the agent keeps what it has.
 func (v *view) resync() {
-	v.refresh()
+	for q := range v.answered {
+		v.refetch(q, "")
+	}
 	for _, pulls := range v.pulls {
 		pulls.RetryNow()
 	}

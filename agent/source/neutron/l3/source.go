@@ -63,7 +63,7 @@ func (s *Source) Run(ctx context.Context, notices chan<- model.RouterNotice) err
 	defer cancel()
 	ended := make(chan error, 1)
 	tasks.Go(func() {
-		ended <- s.Keep(ctx, s.heartbeat, func() { s.resync(ctx) }, func() { s.notify(ctx, model.RouterNotice{FullSync: true}) })
+		ended <- s.Keep(ctx, s.heartbeat, func() { s.resync(ctx) }, func(bool) { s.notify(ctx, model.RouterNotice{FullSync: true}) })
 	})
 	tasks.Go(func() { s.reportHAStates(ctx) })
 	for revision := uint64(1); ; revision++ {

@@ -27,14 +27,14 @@ type AgentState struct {
 }
 
 // Keep holds the connection up until ctx ends, or until the server turns out to be too old. It calls resync as beat does,
-// and refresh whenever the server has to be polled.
-func (c *Client) Keep(ctx context.Context, state func() AgentState, resync, refresh func()) error {
+// and refresh as poll does.
+func (c *Client) Keep(ctx context.Context, state func() AgentState, resync func(), refresh func(routine bool)) error {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	tasks.Go(func() { c.conn.Run(ctx) })
-	tasks.Go(func() { c.pollUnknownServer(ctx, refresh) })
+	tasks.Go(func() { c.poll(ctx, func() bool { return c.Status().Connected }, refresh) })
 	return c.beat(ctx, state, resync)
 }
 

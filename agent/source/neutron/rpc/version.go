@@ -79,22 +79,3 @@ func (c *Client) checkVersion(resource Resource, version string) error {
 func (c *Client) pollInterval() time.Duration {
 	return cmp.Or(2*c.Settings.ReportInterval, time.Minute)
 }
-
-// pollUnknownServer calls refresh periodically once the server has shown an unknown version, until ctx ends.
-func (c *Client) pollUnknownServer(ctx context.Context, refresh func()) {
-	ticker := time.NewTicker(c.pollInterval())
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
-		c.mu.Lock()
-		unknown := len(c.unknownVersions) > 0
-		c.mu.Unlock()
-		if unknown {
-			refresh()
-		}
-	}
-}
