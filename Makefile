@@ -64,7 +64,7 @@ lint: $(LINT)
 	@sha256sum --quiet --check bin/generated.sum || { echo 'generated files were out of date; commit the new ones' >&2; exit 1; }
 	$(GO) mod tidy -diff
 	$(LINT) run
-	$(LINT) run --build-tags guest ./test/traffic
+	$(LINT) run --build-tags guest ./loader ./test/...
 
 $(LINT):
 	GOBIN=$(CURDIR)/bin $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
@@ -77,63 +77,50 @@ test-unit:
 	scripts/install-packages lab test
 	$(GO) test -race -count=1 ./...
 
-# These are left to soak-lab, which keeps `make test` under 25 minutes on two cores.
-LONG_TESTS := ^Test(BulkTransfer|IPv6Underlay|BrokerFeatures|SwitchFeaturesBesideTheStockAgent)$$
-LONG_TESTS := $(LONG_TESTS)|^Test(SwitchOutlivesABrokerRestart|RoutersFollowTheSchedulerWhileTheAgentIsAway)$$
-LONG_TESTS := $(LONG_TESTS)|^TestSwitchBesideTheStockAgent$$/false
+# A test's package and build tags choose its suite; test/suites has the rules.
+suite = $$($(GO) run ./test/suites $(1))
 
+# Most of the time goes to one package, and the others fit in beside it.
 test-traffic: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -p 1 -timeout 30m -skip '$(LONG_TESTS)' $$($(GO) list -tags e2e ./test/*/ | grep -v /neutron)
-
-# These take longer than the rest of their package, and the stock agents' own races can fail them.
-STOCK_TESTS := ^Test(SameVerdictsAsStock|TakeoverAndRollback|RoutersOfEveryKind|CheckOnAStockNode)$$
-STOCK_TESTS := $(STOCK_TESTS)|^Test(NodeMovesIntoContainersAndBack|QoSAndTrunksPassBetweenStockAndShunt)$$
-STOCK_TESTS := $(STOCK_TESTS)|^TestRoutersCarryTraffic$$/^beside
+	$(GO) test -count=1 -p 2 -timeout 30m $(call suite,traffic)
 
 test-neutron: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -timeout 45m -skip '$(STOCK_TESTS)|$(LONG_TESTS)' ./test/neutron
+	$(GO) test -count=1 -timeout 45m $(call suite,neutron)
 
+# These take long, and the stock agents' own races can fail them.
 test-stock: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -count=1 -timeout 45m -run '$(STOCK_TESTS)' ./test/neutron
-
-# Each load of the programs takes seconds under emulation. These tests cover what differs from kernel to kernel.
-GUEST_LOADER_TESTS := TestAttachments|TestADeviceWith|TestEncapsulation|TestOnlyXDP|TestFloatingIPs|TestExplain|TestTags|TestTheVerifier
-# The kernel datapath meets the other traffic tests in soak-guest.
-GUEST_TRAFFIC_TESTS := ^Test(BulkTransfer|Conntrack|Firewall|ForwardingWithL2Population|RouterFastPath)$$
+	$(GO) test -count=1 -timeout 45m $(call suite,stock)
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
-	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./loader ./test/traffic
-	scripts/guest bin/loader.test -test.run '$(GUEST_LOADER_TESTS)'
-	cd test/traffic && ../../scripts/guest-suite ../../bin/traffic.test '$(GUEST_TRAFFIC_TESTS)'
+	scripts/guest-suite $(call suite,guest)
 
 # SOAK=10m is how long the chaos lasts. The other parts take about an hour.
 soak: soak-chaos soak-lab soak-guards soak-fuzz soak-guest
 
 soak-chaos: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e,soak -count=1 -v -timeout 0 -run '^TestSoakChaos$$' ./test/neutron
+	$(GO) test -count=1 -v -timeout 0 $(call suite,chaos)
 
 soak-lab: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e,soak -count=1 -p 1 -timeout 45m -run '^TestSoak|$(LONG_TESTS)' -skip '^TestSoakChaos$$' ./test/traffic ./test/neutron
+	$(GO) test -count=1 -p 1 -timeout 60m $(call suite,lab)
 	$(GO) test -tags e2e -count=1 -run '^TestFastPathEqualsSlowPath$$' ./test/traffic -equal.seed 2 -equal.seeds 8 -equal.rounds 2
 
 soak-guards:
 	scripts/install-packages bpf
-	$(GO) test -tags e2e,soak -count=1 -timeout 45m ./bpf
+	$(GO) test -count=1 -timeout 45m $(call suite,guards)
 
 soak-fuzz:
 	scripts/fuzz
 
 soak-guest: build
 	scripts/install-packages lab test guest
-	CGO_ENABLED=0 $(GO) test -tags e2e,guest -c -o bin/ ./test/traffic
-	cd test/traffic && ../../scripts/guest-suite ../../bin/traffic.test -v '$(GUEST_TRAFFIC_TESTS)'
+	scripts/guest-suite $(call suite,guest-long)
 
 clean:
 	rm -rf bin

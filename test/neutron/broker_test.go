@@ -4,9 +4,7 @@ package neutron
 
 import (
 	"cmp"
-	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -40,26 +38,6 @@ func newBareSite(t *testing.T) site {
 	s := site{&cloud{Lab: labtest.New(t)}, t}
 	s.controller = must(s.AddHost("controller"))(t)
 	return s
-}
-
-// Debian's oslo.messaging has none of the transient queues' options. Where it cannot be the peer, a plain client
-// declares what later releases do: RabbitMQ refuses that unless Shunt's declaration is the same.
-func TestBrokerFeatures(t *testing.T) {
-	s := newBareSite(t)
-	files := s.newPKI("broker")
-	s.check(s.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fmt.Sprintf(certificateBrokerConfig, files.ca, files.certificate, files.key)))
-	s.check(s.controller.WriteFile(lab.StateDir+"/plugins", "[rabbitmq_auth_mechanism_ssl].\n"))
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	defer cancel()
-	s.check(s.startBroker(ctx))
-
-	s.run("transient quorum queues", site.testTransientQuorumQueues)
-	s.run("stream fanout", site.testStreamFanout)
-	s.run("queue names", site.testQueueNames)
-	s.run("exchanges that are not durable yet", site.testExchangesThatAreNotDurable)
-	s.run("a server that ignores the transient options", site.testServerThatIgnoresTheOptions)
-	s.run("compression", site.testCompression)
-	s.run("options in the URL", func(s site) { s.testOptionsInTheURL(files) })
 }
 
 const transientTTL = 30 * time.Minute

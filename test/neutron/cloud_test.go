@@ -23,10 +23,10 @@ import (
 	"shunt/lab"
 )
 
-const (
-	// patience bounds each wait. It allows for a busy machine.
-	patience = 2 * time.Minute
+// patience bounds each wait. It allows for a busy machine.
+var patience = 2 * time.Minute
 
+const (
 	apiURL        = "http://10.90.0.1:9696"
 	brokerAddress = "10.90.0.1:5672"
 	// brokerPassword needs percent-encoding in a URL.

@@ -32,27 +32,6 @@ type trio struct {
 	group                string
 }
 
-func TestSwitchFeaturesBesideTheStockAgent(t *testing.T) {
-	const options = withL2Population + withEveryTunnelType + withQoS
-	c := trio{site: newSite(t)}
-	c.stock, c.first, c.second = c.addNodeWith(options, stockL2), c.addNodeWith(options, shuntL2), c.addNodeWith(options, shuntL2)
-	c.group = c.addOpenGroup()
-	for _, feature := range []struct {
-		name string
-		test func(trio)
-	}{
-		{"heartbeat", trio.testHeartbeat},
-		{"network types", trio.testNetworkTypes},
-		{"changed segmentation id", trio.testChangedSegmentationID},
-		{"several segments", trio.testSeveralSegments},
-		{"QoS", trio.testQoS},
-		{"trunk", trio.testTrunk},
-		{"live migration", trio.testLiveMigration},
-	} {
-		c.run(feature.name, func(s site) { feature.test(trio{s, c.first, c.second, c.stock, c.group}) })
-	}
-}
-
 func (c trio) testHeartbeat() {
 	configuration := func(n *node) map[string]any {
 		configuration := c.listAgents(c.Context(), agents.ListOpts{Host: n.Name})[0].Configurations

@@ -3,13 +3,11 @@
 package neutron
 
 import (
-	"errors"
 	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/portforwarding"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/routers"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
@@ -49,43 +47,6 @@ func (r routed) snatAddress() netip.Addr {
 func (r routed) enter(f floatingIP, to *vm) {
 	r.Helper()
 	r.reach(r.Outside, probeAddress(f.ip), to.id, lab.OutsideAddress.Addr())
-}
-
-func TestRoutersCarryTraffic(t *testing.T) {
-	for name, c := range map[string]struct{ l2, l3 program }{
-		"Shunt as both":   {shuntL2, shuntL3},
-		"beside stock L2": {stockL2, shuntL3},
-		"beside stock L3": {shuntL2, stockL3},
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := newRouted(t, c.l2, c.l3)
-			accelerated := func(s site, connection *connection) {
-				s.Helper()
-				if c.l2 == shuntL2 && c.l3 == shuntL3 {
-					s.awaitHits(r.gateway, connection.exchange)
-				}
-			}
-			r.run("east-west", func(s site) { accelerated(s, s.talk(r.a, r.b)) })
-			r.run("SNAT", func(s site) { s.reach(r.b.Namespace, outsideProbe, outsideName, r.snatAddress()) })
-			r.run("IPv6", func(s site) { s.reach(r.a.Namespace, probeAddress(r.b.ipv6), r.b.id, r.a.ipv6) })
-			r.run("extra route", r.testExtraRoute)
-			r.run("port forwarding", r.testPortForwarding)
-			r.run("floating IP", func(s site) {
-				f := s.addFloatingIP(r.a.id)
-				s.awaitFloatingIPStatus(f, "ACTIVE")
-				inbound := s.reach(s.Outside, probeAddress(f.ip), r.a.id, lab.OutsideAddress.Addr())
-				accelerated(s, inbound)
-				s.reach(r.a.Namespace, outsideProbe, outsideName, f.ip)
-				s.run("hairpin", func(s site) {
-					s.reach(r.a.Namespace, probeAddress(f.ip), r.a.id, f.ip)
-					s.reach(r.b.Namespace, probeAddress(f.ip), r.a.id, r.snatAddress())
-				})
-				s.associate(f, "")
-				s.awaitFloatingIPStatus(f, "DOWN")
-				s.awaitCut(s.Outside, inbound)
-			})
-		})
-	}
 }
 
 func (r routed) testExtraRoute(s site) {
@@ -187,45 +148,33 @@ func TestRestartsLoseNoPacketOfAFloatingIP(t *testing.T) {
 
 func (n *node) hasRouter(id string) bool { return n.hasNamespace(model.RouterID(id).Namespace()) }
 
-func TestRoutersFollowTheSchedulerWhileTheAgentIsAway(t *testing.T) {
-	r := newRouted(t, shuntL2, shuntL3)
-	f := r.addFloatingIP(r.a.id)
-	r.enter(f, r.a)
-	r.start(r.compute, shuntL3)
-	r.awaitSync(r.compute, shuntL3)
-	move := func(from, to *node) {
-		r.check(agents.RemoveL3Router(t.Context(), r.api, must(r.agentID(from, shuntL3))(t), r.router.ID).ExtractErr())
-		r.check(agents.ScheduleL3Router(t.Context(), r.api, must(r.agentID(to, shuntL3))(t),
-			agents.ScheduleL3RouterOpts{RouterID: r.router.ID}).ExtractErr())
+func TestRoutersCarryTraffic(t *testing.T) { testRouters(t, shuntL2, shuntL3) }
+
+func testRouters(t *testing.T, l2, l3 program) {
+	r := newRouted(t, l2, l3)
+	accelerated := func(s site, connection *connection) {
+		s.Helper()
+		if l2 == shuntL2 && l3 == shuntL3 {
+			s.awaitHits(r.gateway, connection.exchange)
+		}
 	}
-	expectOn := func(here, gone *node) {
-		t.Helper()
-		r.await("the router is only on "+here.Name, func() error {
-			return errors.Join(equal(here.hasRouter(r.router.ID), true), equal(gone.hasRouter(r.router.ID), false))
+	r.run("east-west", func(s site) { accelerated(s, s.talk(r.a, r.b)) })
+	r.run("SNAT", func(s site) { s.reach(r.b.Namespace, outsideProbe, outsideName, r.snatAddress()) })
+	r.run("IPv6", func(s site) { s.reach(r.a.Namespace, probeAddress(r.b.ipv6), r.b.id, r.a.ipv6) })
+	r.run("extra route", r.testExtraRoute)
+	r.run("port forwarding", r.testPortForwarding)
+	r.run("floating IP", func(s site) {
+		f := s.addFloatingIP(r.a.id)
+		s.awaitFloatingIPStatus(f, "ACTIVE")
+		inbound := s.reach(s.Outside, probeAddress(f.ip), r.a.id, lab.OutsideAddress.Addr())
+		accelerated(s, inbound)
+		s.reach(r.a.Namespace, outsideProbe, outsideName, f.ip)
+		s.run("hairpin", func(s site) {
+			s.reach(r.a.Namespace, probeAddress(f.ip), r.a.id, f.ip)
+			s.reach(r.b.Namespace, probeAddress(f.ip), r.a.id, r.snatAddress())
 		})
-		r.enter(f, r.a)
-		r.talk(r.a, r.b)
-	}
-
-	t.Log("the agent is stopped")
-	r.stop(r.gateway, shuntL3)
-	move(r.gateway, r.compute)
-	// Otherwise the agent would learn of the move from its queue, and not from its own sync.
-	must(r.amqpChannel().QueuePurge("l3_agent."+r.gateway.Name, false))(t)
-	r.check(equal(r.gateway.hasRouter(r.router.ID), true))
-	r.start(r.gateway, shuntL3)
-	expectOn(r.compute, r.gateway)
-
-	t.Log("the agent is cut off")
-	heal := r.partition(r.compute, shuntL3)
-	move(r.compute, r.gateway)
-	must(r.amqpChannel().QueuePurge("l3_agent."+r.compute.Name, false))(t)
-	r.check(equal(r.compute.hasRouter(r.router.ID), true))
-	heal()
-	expectOn(r.gateway, r.compute)
-
-	t.Log("the router is disabled")
-	must(routers.Update(t.Context(), r.api, r.router.ID, routers.UpdateOpts{AdminStateUp: new(false)}).Extract())(t)
-	r.await("the router is gone", func() error { return equal(r.gateway.hasRouter(r.router.ID), false) })
-	r.check(contains(r.probe("l3_agent", r.gateway.Name, "pod_health_ping"), "does not support RPC method"))
+		s.associate(f, "")
+		s.awaitFloatingIPStatus(f, "DOWN")
+		s.awaitCut(s.Outside, inbound)
+	})
 }

@@ -22,7 +22,7 @@ create trigger note_activation after update on ports for each row
 	where new.status = 'ACTIVE' and old.status <> 'ACTIVE'`
 
 // longPatience bounds the waits for many ports or routers.
-const longPatience = 5 * patience
+var longPatience = 5 * patience
 
 // lap is the time that an agent took over something, in seconds.
 type lap struct {

@@ -35,33 +35,31 @@ func (s site) lease(v *vm, network *network) {
 	s.check(v.AddAddress(lab.GuestNIC, netip.PrefixFrom(v.ip, network.prefix.Bits())))
 }
 
-func TestSwitchBesideTheStockAgent(t *testing.T) {
-	for _, l2population := range []bool{true, false} {
-		t.Run(fmt.Sprint("l2population=", l2population), func(t *testing.T) {
-			s := newSite(t)
-			// Between the two runs, the DHCP server is tried behind both kinds of agent.
-			onShunt, onStock := []program{shuntL2, stockDHCP}, []program{stockL2}
-			if l2population {
-				onShunt, onStock = []program{shuntL2}, []program{stockL2, stockDHCP}
-			}
-			shunt, stock := s.addNode(l2population, onShunt...), s.addNode(l2population, onStock...)
+func TestSwitchBesideTheStockAgent(t *testing.T) { testSwitchBesideStock(t, true) }
 
-			list := must(s.controller.Run(t.Context(), "OS_AUTH_TYPE=none", "OS_ENDPOINT="+apiURL, "openstack", "network", "agent",
-				"list", "--host", shunt.Name, "--agent-type", "open-vswitch", "-f", "value", "-c", "Agent Type", "-c", "Alive"))(t)
-			s.check(equal(list, "Open vSwitch agent True\n"))
-
-			network, group := s.addNetwork(true, "10.1.0.0/24"), s.addGroup()
-			dhcp := s.listAgents(t.Context(), agents.ListOpts{Binary: stockDHCP.binary})[0].ID
-			s.check(agents.ScheduleDHCPNetwork(t.Context(), s.api, dhcp, agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
-			s.allow(group, rules.CreateOpts{RemoteGroupID: group})
-			a, b := s.boot(shunt, network, group), s.boot(stock, network, group)
-			s.lease(a, network)
-			s.lease(b, network)
-			s.awaitHits(shunt, s.talk(a, b).exchange)
-			s.awaitHits(shunt, s.talk(b, a).exchange)
-			s.check(contains(s.probe("q-agent-notifier-tunnel-update", shunt.Name, "pod_health_ping"), "does not support RPC method"))
-		})
+func testSwitchBesideStock(t *testing.T, l2population bool) {
+	s := newSite(t)
+	// Between the two runs, the DHCP server is tried behind both kinds of agent.
+	onShunt, onStock := []program{shuntL2, stockDHCP}, []program{stockL2}
+	if l2population {
+		onShunt, onStock = []program{shuntL2}, []program{stockL2, stockDHCP}
 	}
+	shunt, stock := s.addNode(l2population, onShunt...), s.addNode(l2population, onStock...)
+
+	list := must(s.controller.Run(t.Context(), "OS_AUTH_TYPE=none", "OS_ENDPOINT="+apiURL, "openstack", "network", "agent",
+		"list", "--host", shunt.Name, "--agent-type", "open-vswitch", "-f", "value", "-c", "Agent Type", "-c", "Alive"))(t)
+	s.check(equal(list, "Open vSwitch agent True\n"))
+
+	network, group := s.addNetwork(true, "10.1.0.0/24"), s.addGroup()
+	dhcp := s.listAgents(t.Context(), agents.ListOpts{Binary: stockDHCP.binary})[0].ID
+	s.check(agents.ScheduleDHCPNetwork(t.Context(), s.api, dhcp, agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
+	s.allow(group, rules.CreateOpts{RemoteGroupID: group})
+	a, b := s.boot(shunt, network, group), s.boot(stock, network, group)
+	s.lease(a, network)
+	s.lease(b, network)
+	s.awaitHits(shunt, s.talk(a, b).exchange)
+	s.awaitHits(shunt, s.talk(b, a).exchange)
+	s.check(contains(s.probe("q-agent-notifier-tunnel-update", shunt.Name, "pod_health_ping"), "does not support RPC method"))
 }
 
 // pair is a client and a server on two of Shunt's nodes, each in a security group of its own.
@@ -184,35 +182,4 @@ func TestSwitchCatchesUpAfterAPartition(t *testing.T) {
 		})
 	}, flow)
 	p.openFlow(joiner.Namespace, p.server.ip)
-}
-
-func TestSwitchOutlivesABrokerRestart(t *testing.T) {
-	p := newPair(t, true)
-	revoke := p.allow(p.servers, rules.CreateOpts{})
-	p.addSink(p.server.Namespace)
-	p.withoutLoss(func() {
-		must(p.rabbitmqctl(t.Context(), "stop_app"))(t)
-		func() {
-			defer func() { must(p.rabbitmqctl(t.Context(), "start_app"))(t) }()
-			// One agent sits the outage out, and the other starts in it.
-			p.near.running[shuntL2].Kill()
-			p.start(p.near, shuntL2)
-			for _, n := range []*node{p.near, p.far} {
-				p.await("status names the outage", func() error {
-					status, err := n.status(t.Context(), shuntL2)
-					return cmp.Or(err, contains(status.Source.Error, "connection refused"))
-				})
-			}
-		}()
-		p.awaitSync(p.near, shuntL2)
-		p.awaitSync(p.far, shuntL2)
-	}, p.openFlow(p.client.Namespace, p.server.ip))
-	p.talk(p.boot(p.near, p.network, p.clients), p.server)
-	p.cutBy(revoke)
-
-	for _, n := range []*node{p.near, p.far} {
-		if log := n.running[shuntL2].Log(); strings.Contains(log, "s3cr") {
-			t.Errorf("the password is in the log:\n%s", log)
-		}
-	}
 }

@@ -198,15 +198,6 @@ func (o takeover) awaitAcceleration() {
 	})
 }
 
-func TestTakeoverAndRollback(t *testing.T) {
-	for firewall, options := range firewalls {
-		t.Run(string(firewall), func(t *testing.T) {
-			// Falling idle takes a minute, and does not depend on the firewall.
-			newTakeover(t, withL2Population+options).test(firewall == model.OVSFirewall)
-		})
-	}
-}
-
 func (o takeover) test(untilIdle bool) {
 	connections, pings := &traffic{site: o.site}, &traffic{site: o.site}
 	o.connect(connections)

@@ -9,7 +9,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"testing"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -26,15 +25,6 @@ const (
 	// patternSize is a prime, so that a segment in the wrong place cannot hold the right bytes.
 	patternSize = 1_000_003
 )
-
-// A transfer lasts several leases, so its renewals pass OVS among packets that do not.
-func TestBulkTransfer(t *testing.T) {
-	c := newCloud(t, "", lab.Options{})
-	c.ignoreStalls(c.VM("client"))
-	for _, server := range servers {
-		c.step(server, func(c cloud) { c.bulkTransfer(c.open("tcp", server), server) })
-	}
-}
 
 // ignoreStalls keeps a sender from taking a busy machine for a lossy network. It still repeats what is lost or
 // overtaken.
@@ -117,4 +107,11 @@ func (c cloud) tcpInfo(conn net.Conn) (info *unix.TCPInfo) {
 	c.must(raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
 	c.must(err)
 	return info
+}
+
+func (c cloud) bulkTransfers() {
+	c.ignoreStalls(c.VM("client"))
+	for _, server := range servers {
+		c.step(server, func(c cloud) { c.bulkTransfer(c.open("tcp", server), server) })
+	}
 }

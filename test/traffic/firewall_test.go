@@ -20,7 +20,10 @@ import (
 const longLease = 8 * time.Second
 
 func TestFirewall(t *testing.T) {
-	c := newCloud(t, bystanderPorts, lab.Options{L2Population: true, Lease: longLease})
+	newCloud(t, bystanderPorts, lab.Options{L2Population: true, Lease: longLease}).firewall()
+}
+
+func (c cloud) firewall() {
 	c.step("rules", func(c cloud) {
 		c.step("fast path on", cloud.rules)
 		c.Cleanup(func() { c.fastPath("on") })

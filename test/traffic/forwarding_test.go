@@ -10,11 +10,12 @@ import (
 	"shunt/lab"
 )
 
-func TestForwardingWithL2Population(t *testing.T) { testForwarding(t, lab.Options{L2Population: true}) }
-func TestForwardingWithMACLearning(t *testing.T)  { testForwarding(t, lab.Options{}) }
+func TestForwardingWithL2Population(t *testing.T) {
+	newCloud(t, redPorts, lab.Options{L2Population: true}).forwarding()
+}
+func TestForwardingWithMACLearning(t *testing.T) { newCloud(t, redPorts, lab.Options{}).forwarding() }
 
-func testForwarding(t *testing.T, options lab.Options) {
-	c := newCloud(t, redPorts, options)
+func (c cloud) forwarding() {
 	c.step("connections take the fast path", func(c cloud) { c.wantFast(c.openAll()...) })
 	c.step("IPv6 connections do", func(c cloud) { c.wantFast(c.openAll6()...) })
 	c.step("connections opened with the fast path off", cloud.openedWhileOff)

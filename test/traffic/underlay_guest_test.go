@@ -1,4 +1,4 @@
-//go:build e2e && guest
+//go:build e2e && guest && soak
 
 package traffic_test
 
@@ -24,3 +24,5 @@ func TestTaggedAndBondedUnderlay(t *testing.T) {
 		c.wantFast(f)
 	})
 }
+
+func TestKernelIPv6Underlay(t *testing.T) { TestIPv6Underlay(t) }

@@ -1,0 +1,30 @@
+//go:build e2e && guest
+
+package traffic_test
+
+import (
+	"testing"
+
+	"shunt/lab"
+)
+
+// These are the tests that "make test" repeats on the kernel datapath. The longest come first, so that the guests end
+// together.
+
+func TestKernelFastPathEqualsSlowPath(t *testing.T) { TestFastPathEqualsSlowPath(t) }
+
+// Deploying takes most of a minute under emulation, so these share a lab.
+func TestKernelSwitch(t *testing.T) {
+	c := newCloud(t, redPorts+bystanderPorts, lab.Options{L2Population: true, Lease: longLease})
+	c.step("firewall", cloud.firewall)
+	c.step("bulk transfer", cloud.bulkTransfers)
+	c.step("forwarding", cloud.forwarding)
+}
+
+func TestKernelRouterFastPath(t *testing.T) { TestRouterFastPath(t) }
+
+func TestKernelConntrack(t *testing.T) { TestConntrack(t) }
+
+func TestKernelRevocationUnderLoad(t *testing.T) {
+	newStressCloud(t, lab.Options{}).revocationsUnderLoad()
+}
