@@ -1,5 +1,5 @@
-// Package labtest ties labs to tests: it finds the shunt binary, closes a lab when its test ends, and shows the
-// lab's logs if the test failed.
+// Package labtest is the harness of the end-to-end tests. It closes a lab when its test ends, and shows the lab's logs
+// if the test failed. The methods of [T] and [Cluster] fail the test instead of returning errors.
 package labtest
 
 import (
@@ -28,10 +28,7 @@ const (
 // New returns a lab without hosts that lasts as long as the test.
 func New(t testing.TB) *lab.Lab {
 	t.Helper()
-	l, err := lab.New()
-	if err != nil {
-		t.Fatal(err)
-	}
+	l := Value(lab.New())(t)
 	t.Cleanup(func() {
 		if t.Failed() {
 			l.WriteLogs(t.Output(), logLines)
@@ -45,28 +42,17 @@ func New(t testing.TB) *lab.Lab {
 // options.Binary.
 func Deploy(t testing.TB, text string, options lab.Options) *lab.Cluster {
 	t.Helper()
-	file, err := topology.Parse(t.Name(), []byte(text))
-	if err != nil {
-		t.Fatal(err)
-	}
+	file := Value(topology.Parse(t.Name(), []byte(text)))(t)
 	options.Binary = Binary(t)
 	ctx, cancel := context.WithTimeout(t.Context(), deployTimeout)
 	defer cancel()
-	cluster, err := New(t).Deploy(ctx, file, options)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return cluster
+	return Value(New(t).Deploy(ctx, file, options))(t)
 }
 
 // Binary returns the path of the shunt binary: $SHUNT_BIN if that is set, or else one built from this source tree.
 func Binary(t testing.TB) string {
 	t.Helper()
-	path, err := binary()
-	if err != nil {
-		t.Fatal(err)
-	}
-	return path
+	return Value(binary())(t)
 }
 
 var binary = sync.OnceValues(func() (string, error) {

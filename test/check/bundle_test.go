@@ -34,13 +34,13 @@ transport_url = rabbit://neutron:hunter2@broker.invalid/
 `
 )
 
-func testBundle(n node) {
+func testBundle(n operator) {
 	const config, archive = lab.StateDir + "/secretive.conf", lab.StateDir + "/bundle.tar.gz"
-	n.must(n.WriteFile(config, secretive))
+	n.Must(n.WriteFile(config, secretive))
 	n.sh(`ovs-vsctl set Interface br-ex options:psk=hunter2 'external_ids:api-token="a, hunter2"'`)
 	defer n.sh("ovs-vsctl clear Interface br-ex options external_ids")
 	command := n.shunt("bundle --config-file " + lab.ConfigPath + " --config-file " + config + " --topology " + lab.TopologyPath + " --output " + archive)
-	output, succeeded := n.try(append([]string{"OS_DEFAULT__TRANSPORT_URL=rabbit://neutron:hunter2@broker.invalid/"}, command...)...)
+	output, succeeded := n.Try(n.Namespace, append([]string{"OS_DEFAULT__TRANSPORT_URL=rabbit://neutron:hunter2@broker.invalid/"}, command...)...)
 	if !succeeded || strings.Contains(output, "not collected") || strings.Contains(output, "incomplete") {
 		n.Fatal(output)
 	}
@@ -75,16 +75,16 @@ func testBundle(n node) {
 		}
 	}
 
-	output, succeeded = n.try(command...)
+	output, succeeded = n.Try(n.Namespace, command...)
 	if n.expect(output, "file exists"); succeeded || len(n.unpack(archive)) == 0 {
 		n.Error("an archive that existed was not left alone")
 	}
 }
 
-func testBundleOfABrokenNode(n node) {
+func testBundleOfABrokenNode(n operator) {
 	const config, archive = lab.StateDir + "/broken.conf", lab.StateDir + "/broken.tar.gz"
-	n.must(n.WriteFile(config, "[DEFAULT]\nhunter2\n"))
-	output, succeeded := n.try(append([]string{"OVS_RUNDIR=/run/none", "OS_FASTPATH__PIN_PATH=/run/none"},
+	n.Must(n.WriteFile(config, "[DEFAULT]\nhunter2\n"))
+	output, succeeded := n.Try(n.Namespace, append([]string{"OVS_RUNDIR=/run/none", "OS_FASTPATH__PIN_PATH=/run/none"},
 		n.shunt("bundle --run-dir /run/none --config-file "+config+" --output "+archive)...)...)
 	if !succeeded {
 		n.Fatal(output)
@@ -100,34 +100,34 @@ func testBundleOfABrokenNode(n node) {
 }
 
 // unpack returns an archive's files by name, with the profiles decompressed too.
-func (n node) unpack(path string) map[string]string {
+func (n operator) unpack(path string) map[string]string {
 	n.Helper()
 	info, err := os.Stat(n.Path(path))
-	if n.must(err); info.Mode() != 0o600 {
+	if n.Must(err); info.Mode() != 0o600 {
 		n.Errorf("the archive has mode %v", info.Mode())
 	}
 	compressed, err := os.ReadFile(n.Path(path))
-	n.must(err)
+	n.Must(err)
 	parts := map[string]string{}
 	for archive := tar.NewReader(bytes.NewReader(n.gunzip(compressed))); ; {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
 			return parts
 		}
-		n.must(err)
+		n.Must(err)
 		content, err := io.ReadAll(archive)
-		if n.must(err); strings.HasSuffix(header.Name, ".pprof") {
+		if n.Must(err); strings.HasSuffix(header.Name, ".pprof") {
 			content = n.gunzip(content)
 		}
 		parts[strings.TrimPrefix(header.Name, "shunt-bundle/")] = string(content)
 	}
 }
 
-func (n node) gunzip(compressed []byte) []byte {
+func (n operator) gunzip(compressed []byte) []byte {
 	n.Helper()
 	reader, err := gzip.NewReader(bytes.NewReader(compressed))
-	n.must(err)
+	n.Must(err)
 	content, err := io.ReadAll(reader)
-	n.must(err)
+	n.Must(err)
 	return content
 }

@@ -26,9 +26,9 @@ ls /sys/class/net
 cat /proc/self/mounts
 grep . /proc/sys/net/netfilter/nf_conntrack_tcp_* || true`
 
-func testFreshNode(n node) {
+func testFreshNode(n operator) {
 	before := n.sh(footprint)
-	output, succeeded := n.try(n.shunt("check --diff --log-file /run/agent.log" + agentFlags)...)
+	output, succeeded := n.Try(n.Namespace, n.shunt("check --diff --log-file /run/agent.log"+agentFlags)...)
 	if !succeeded {
 		n.Fatal(output)
 	}
@@ -40,7 +40,7 @@ func testFreshNode(n node) {
 	}
 }
 
-func testHealthyNode(n node) {
+func testHealthyNode(n operator) {
 	checkup := n.check("--diff")
 	if checkup.Changes == nil || len(checkup.Changes) > 0 {
 		n.Errorf("the running agents' own work would be changed: %+v", checkup.Changes)
@@ -59,10 +59,10 @@ func testHealthyNode(n node) {
 }
 
 // testDiffForetellsAChange compares the forecast with what the agents then do.
-func testDiffForetellsAChange(n node) {
+func testDiffForetellsAChange(n operator) {
 	const candidate = lab.StateDir + "/candidate.yaml"
 	changed := strings.NewReplacer("ports: 443", "ports: 8443", "203.0.113.12", "203.0.113.14").Replace(cloud)
-	n.must(n.WriteFile(candidate, changed))
+	n.Must(n.WriteFile(candidate, changed))
 	var foretold []string
 	for _, change := range n.check("--diff --topology " + candidate).Changes {
 		if change.Kind == "flow" || change.Kind == "rule" {
@@ -107,30 +107,30 @@ func normalise(line string) string {
 	return line[max(strings.Index(line, "priority="), strings.Index(line, "-A "), 0):]
 }
 
-func (n node) apply(text string) {
+func (n operator) apply(text string) {
 	n.Helper()
 	file, err := topology.Parse("topology", []byte(text))
-	n.must(err)
-	n.must(n.cluster.Apply(n.Context(), file))
+	n.Must(err)
+	n.Must(n.Cluster.Apply(n.Context(), file))
 }
 
 // testDiffFindsDrift stops the agents, which would repair it.
-func testDiffFindsDrift(n node) {
-	n.must(n.L2.Stop(n.Context()))
-	n.must(n.L3.Stop(n.Context()))
+func testDiffFindsDrift(n operator) {
+	n.Must(n.L2.Stop(n.Context()))
+	n.Must(n.L3.Stop(n.Context()))
 	n.sh(`ovs-ofctl add-flow br-int table=60,priority=7,actions=drop
 		ovs-vsctl set Interface vxlan-0a5b0002 options:df_default=false
 		ip netns add qrouter-gone
 		ip -n qrouter-edge address add 10.1.0.99/32 dev $(ip netns exec qrouter-edge ls /sys/class/net | grep ^qr-)
 		ip netns exec qrouter-edge iptables -A neutron-l3-agent-FORWARD -p sctp -j DROP`)
-	output, _ := n.try(n.shunt("check --diff" + agentFlags)...)
+	output, _ := n.Try(n.Namespace, n.shunt("check --diff"+agentFlags)...)
 	n.expect(output, "- flow table=60 priority=7 actions=drop", "~ port vxlan-0a5b0002", "- namespace qrouter-gone", "- address 10.1.0.99/32",
 		"- rule iptables -t filter -A neutron-l3-agent-FORWARD -p sctp -j DROP", "0 to add, 4 to remove, 1 to alter")
 
-	n.must(n.L2.Start(n.Context()))
-	n.must(n.L3.Start(n.Context()))
-	n.must(n.Sync(n.Context()))
-	n.await(func() error {
+	n.Must(n.L2.Start(n.Context()))
+	n.Must(n.L3.Start(n.Context()))
+	n.Must(n.Sync(n.Context()))
+	n.Await(func() error {
 		if changes := n.check("--diff").Changes; len(changes) > 0 {
 			return fmt.Errorf("the agents have left %+v", changes)
 		}

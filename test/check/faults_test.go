@@ -9,6 +9,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const extraConfig = lab.StateDir + "/extra.conf"
@@ -19,32 +20,32 @@ type fault struct {
 	// command must succeed before the fault is staged, and name the cause after. faulty replaces it then, if set.
 	command, faulty []string
 	// stage undoes its work in a cleanup.
-	stage func(node)
+	stage func(operator)
 	cause []string
 	// harmless says that the fault is only a warning, so that the command still exits with 0.
 	harmless bool
 }
 
-func script(do, undo string) func(node) {
-	return func(n node) {
+func script(do, undo string) func(operator) {
+	return func(n operator) {
 		n.sh(do)
 		n.Cleanup(func() { n.sh(undo) })
 	}
 }
 
-func option(text string) func(node) {
-	return func(n node) {
-		n.must(n.WriteFile(extraConfig, text))
-		n.Cleanup(func() { n.must(n.WriteFile(extraConfig, "")) })
+func option(text string) func(operator) {
+	return func(n operator) {
+		n.Must(n.WriteFile(extraConfig, text))
+		n.Cleanup(func() { n.Must(n.WriteFile(extraConfig, "")) })
 	}
 }
 
-func edit(from, to string) func(node) {
-	return func(n node) { n.apply(strings.Replace(cloud, from, to, 1)) }
+func edit(from, to string) func(operator) {
+	return func(n operator) { n.apply(strings.Replace(cloud, from, to, 1)) }
 }
 
-func testFaults(n node) {
-	n.must(n.WriteFile(extraConfig, ""))
+func testFaults(n operator) {
+	n.Must(n.WriteFile(extraConfig, ""))
 	checkL2 := n.shunt("check --agent l2-agent" + agentFlags + "--config-file " + extraConfig)
 	checkL3 := n.shunt("check --agent l3-agent" + agentFlags)
 	status := n.shunt("status")
@@ -88,7 +89,7 @@ func testFaults(n node) {
 		},
 		{
 			name: "lost tunnel address", command: checkL2,
-			stage: func(n node) {
+			stage: func(n operator) {
 				device := strings.Fields(n.sh("ip -brief address show to 10.91.0.1"))[0]
 				device, _, _ = strings.Cut(device, "@")
 				script("ip address del 10.91.0.1/24 dev "+device, "ip address add 10.91.0.1/24 dev "+device)(n)
@@ -112,23 +113,23 @@ func testFaults(n node) {
 		{name: "mirror, by status", command: status, stage: mirror, cause: []string{"bridge br-int has a mirror"}, harmless: true},
 		{
 			name: "stray port", command: checkL2, harmless: true,
-			stage: func(n node) {
+			stage: func(n operator) {
 				_, err := n.Plug(n.Context(), lab.VMSpec{Port: "stray", MAC: model.MAC{0xfa, 0x16, 0x3e, 0, 9, 9}})
-				n.must(err)
+				n.Must(err)
 				n.Cleanup(func() { n.sh("ovs-vsctl del-port tapstray") })
 			},
 			cause: []string{"stray: unbound", "[DEFAULT] host"},
 		},
 		{
-			name: "ovs-vswitchd is down", command: checkL2, stage: func(n node) { n.VSwitchd.Kill() },
+			name: "ovs-vswitchd is down", command: checkL2, stage: func(n operator) { n.VSwitchd.Kill() },
 			cause: []string{"find ovs-vswitchd", "fix: start ovs-vswitchd"},
 		},
 	} {
-		n.Run(f.name, on(n.cluster, f.test))
+		n.Step(f.name, func(c labtest.Cluster) { f.test(operator{c, n.Member}) })
 	}
 }
 
-func (f fault) test(n node) {
+func (f fault) test(n operator) {
 	names := func(output string) bool {
 		for _, cause := range f.cause {
 			if !strings.Contains(output, cause) {
@@ -139,8 +140,8 @@ func (f fault) test(n node) {
 	}
 	// The node may still be recovering from the last fault.
 	n.apply(cloud)
-	n.await(func() error {
-		if output, succeeded := n.try(f.command...); !succeeded || names(output) {
+	n.Await(func() error {
+		if output, succeeded := n.Try(n.Namespace, f.command...); !succeeded || names(output) {
 			return fmt.Errorf("before the fault:\n%s", output)
 		}
 		return nil
@@ -151,8 +152,8 @@ func (f fault) test(n node) {
 	if f.faulty != nil {
 		f.command = f.faulty
 	}
-	n.await(func() error {
-		output, succeeded := n.try(f.command...)
+	n.Await(func() error {
+		output, succeeded := n.Try(n.Namespace, f.command...)
 		if succeeded != f.harmless || !names(output) {
 			return fmt.Errorf("want %q, and success to be %t:\n%s", f.cause, f.harmless, output)
 		}

@@ -4,13 +4,9 @@
 package check
 
 import (
-	"context"
 	"encoding/json"
-	"errors"
-	"os/exec"
 	"strings"
 	"testing"
-	"time"
 
 	"shunt/agent/diagnose"
 	"shunt/lab"
@@ -45,14 +41,10 @@ routers:
       - {address: 203.0.113.12, fixed_ip: 10.1.0.12}
 `
 
-// patience allows for emulation on a busy machine.
-const patience = 2 * time.Minute
-
-// node is node1, as one test sees it.
-type node struct {
-	*testing.T
+// operator runs commands on node1.
+type operator struct {
+	labtest.Cluster
 	*lab.Member
-	cluster *lab.Cluster
 }
 
 func TestOperatorCommands(t *testing.T) {
@@ -72,64 +64,34 @@ func TestOperatorCommands(t *testing.T) {
 	t.Run("faults", on(c, testFaults))
 }
 
-func on(c *lab.Cluster, test func(node)) func(*testing.T) {
-	return func(t *testing.T) { test(node{t, c.Member("node1"), c}) }
+func on(c *lab.Cluster, test func(operator)) func(*testing.T) {
+	return func(t *testing.T) { test(operator{labtest.Adopt(t, c), c.Members[0]}) }
 }
 
-func (n node) must(err error) {
+func (n operator) sh(script string) string {
 	n.Helper()
-	if err != nil {
-		n.Fatal(err)
-	}
+	return n.Shell(n.Namespace, script)
 }
 
-// sh runs a script on the node. It also works in a cleanup.
-func (n node) sh(script string) string {
-	n.Helper()
-	output, err := n.Member.Run(context.WithoutCancel(n.Context()), "sh", "-ec", script)
-	n.must(err)
-	return output
-}
-
-// try runs a command, and returns all that it printed and whether it exited with 0.
-func (n node) try(argv ...string) (output string, succeeded bool) {
-	n.Helper()
-	output, err := n.Member.Run(n.Context(), argv...)
-	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited {
-		n.Fatal(err)
-	}
-	if err != nil {
-		return output + err.Error(), false
-	}
-	return output, true
-}
-
-func (n node) shunt(args string) []string {
+func (n operator) shunt(args string) []string {
 	return append([]string{labtest.Binary(n)}, strings.Fields(args)...)
-}
-
-func (n node) await(check func() error) {
-	n.Helper()
-	ctx, cancel := context.WithTimeout(n.Context(), patience)
-	defer cancel()
-	n.must(lab.Await(ctx, check))
 }
 
 // agentFlags are those that the lab starts the agents with.
 const agentFlags = " --accelerate --config-file " + lab.ConfigPath + " --topology " + lab.TopologyPath + " "
 
 // check runs a check that must find no error.
-func (n node) check(args string) (checkup diagnose.Checkup) {
+func (n operator) check(args string) (checkup diagnose.Checkup) {
 	n.Helper()
-	output, succeeded := n.try(n.shunt("check --json" + agentFlags + args)...)
+	output, succeeded := n.Try(n.Namespace, n.shunt("check --json"+agentFlags+args)...)
 	if !succeeded {
 		n.Fatal(output)
 	}
-	n.must(json.Unmarshal([]byte(output), &checkup))
+	n.Must(json.Unmarshal([]byte(output), &checkup))
 	return checkup
 }
 
-func (n node) expect(output string, wanted ...string) {
+func (n operator) expect(output string, wanted ...string) {
 	n.Helper()
 	for _, want := range wanted {
 		if !strings.Contains(output, want) {

@@ -10,15 +10,15 @@ import (
 )
 
 // checkWith checks the node against another topology and further options.
-func (n node) checkWith(agent, topology, options string) (output string, succeeded bool) {
+func (n operator) checkWith(agent, topology, options string) (output string, succeeded bool) {
 	n.Helper()
 	const candidate = lab.StateDir + "/candidate"
-	n.must(n.WriteFile(candidate+".yaml", topology))
-	n.must(n.WriteFile(candidate+".conf", options))
-	return n.try(n.shunt("check --agent " + agent + agentFlags + "--topology " + candidate + ".yaml --config-file " + candidate + ".conf")...)
+	n.Must(n.WriteFile(candidate+".yaml", topology))
+	n.Must(n.WriteFile(candidate+".conf", options))
+	return n.Try(n.Namespace, n.shunt("check --agent "+agent+agentFlags+"--topology "+candidate+".yaml --config-file "+candidate+".conf")...)
 }
 
-func testAccelerationCount(n node) {
+func testAccelerationCount(n operator) {
 	shunt := strings.Join(n.shunt(""), "")
 	for _, step := range []struct {
 		script         string
@@ -29,7 +29,7 @@ func testAccelerationCount(n node) {
 		{shunt + " fastpath on", 4, 1},
 	} {
 		n.sh(step.script)
-		n.await(func() error {
+		n.Await(func() error {
 			status, err := n.SwitchStatus(n.Context())
 			fast := 0
 			for _, port := range status.Ports {
@@ -42,13 +42,13 @@ func testAccelerationCount(n node) {
 			}
 			return nil
 		})
-		output, _ := n.try(n.shunt("check" + agentFlags)...)
+		output, _ := n.Try(n.Namespace, n.shunt("check"+agentFlags)...)
 		n.expect(output, fmt.Sprint(step.ports, " of 4 wired ports would be accelerated"), fmt.Sprint(step.routers, " of 1 routers would be accelerated"))
 	}
 }
 
 // testChangesToTraffic has the running agent's stateful flows stand for those of Zed's.
-func testChangesToTraffic(n node) {
+func testChangesToTraffic(n operator) {
 	stateless := strings.Replace(cloud, "    rules:", "    stateless: true\n    rules:", 1)
 	for _, c := range []struct {
 		topology, options, want string
@@ -66,8 +66,8 @@ func testChangesToTraffic(n node) {
 }
 
 // testKernelFeatures takes tc's word for what this kernel has.
-func testKernelFeatures(n node) {
-	_, polices := n.try("unshare", "--net", "sh", "-ec", `tc qdisc add dev lo ingress
+func testKernelFeatures(n operator) {
+	_, polices := n.Try(n.Namespace, "unshare", "--net", "sh", "-ec", `tc qdisc add dev lo ingress
 		tc filter add dev lo ingress protocol ip u32 match u32 0 0 police rate 1mbit burst 64k drop`)
 	for agent, limited := range map[string]string{
 		"l2-agent": strings.Replace(cloud, "name: web, node: node1,", "name: web, node: node1, qos: {egress: {kbps: 1000}},", 1),
@@ -84,15 +84,15 @@ func testKernelFeatures(n node) {
 	}
 }
 
-func testWhoseFiles(n node) {
+func testWhoseFiles(n operator) {
 	const path = lab.StateDir + "/routers.ini"
 	for options, want := range map[string]string{
 		"[agent]\nextensions = port_forwarding": "pass --agent l3-agent",
 		"agent_mode = dvr_snat":                 "pass --agent l3-agent",
 		"[agent]\nextensions = qso":             `the nearest name is "qos"`,
 	} {
-		n.must(n.WriteFile(path, "[DEFAULT]\ntransport_url = rabbit://127.0.0.1/\n"+options))
-		output, passed := n.try(n.shunt("check --config-file " + path)...)
+		n.Must(n.WriteFile(path, "[DEFAULT]\ntransport_url = rabbit://127.0.0.1/\n"+options))
+		output, passed := n.Try(n.Namespace, n.shunt("check --config-file "+path)...)
 		if n.expect(output, want); passed || strings.Contains(output, "that Shunt implements") {
 			n.Errorf("with %s:\n%s", options, output)
 		}

@@ -17,7 +17,7 @@ func TestBenchReportsEachChosenWorkload(t *testing.T) {
 	m := newMachine(ctx, t)
 	names := []string{"vxlan-rr", "local-udp", "fip-vxlan-udp"}
 	output, err := m.Run(ctx, labtest.Binary(t), "bench", "--json", "--only", strings.Join(names, ","))
-	must(t, err)
+	labtest.Must(t, err)
 
 	var report struct {
 		Kernel   string `json:"kernel"`
@@ -34,7 +34,7 @@ func TestBenchReportsEachChosenWorkload(t *testing.T) {
 	}
 	decoder := json.NewDecoder(strings.NewReader(output))
 	decoder.DisallowUnknownFields()
-	must(t, decoder.Decode(&report))
+	labtest.Must(t, decoder.Decode(&report))
 	if report.Kernel == "" || report.Datapath == "" || report.Unit != "ns" || len(report.Results) != len(names) {
 		t.Fatalf("incomplete report:\n%s", output)
 	}
@@ -47,7 +47,7 @@ func TestBenchReportsEachChosenWorkload(t *testing.T) {
 			t.Errorf("the overhead ratio of %s does not follow from its costs:\n%s", r.Name, output)
 		}
 	}
-	must(t, m.leftovers(ctx))
+	labtest.Must(t, m.leftovers(ctx))
 }
 
 func TestBenchNamesAnUnknownWorkload(t *testing.T) {

@@ -33,16 +33,16 @@ type machine struct {
 func newMachine(ctx context.Context, t *testing.T) machine {
 	t.Helper()
 	host, err := labtest.New(t).AddHost("machine")
-	must(t, err)
+	labtest.Must(t, err)
 	clean, err := host.Run(ctx, "sh", "-c", inventory)
-	must(t, err)
+	labtest.Must(t, err)
 	return machine{host, clean}
 }
 
 func (m machine) start(t *testing.T, args ...string) *lab.Process {
 	t.Helper()
 	process, err := m.Start("shunt", append([]string{"TMPDIR=/run", labtest.Binary(t)}, args...)...)
-	must(t, err)
+	labtest.Must(t, err)
 	return process
 }
 
@@ -62,7 +62,7 @@ func TestDemoShowsItsScenesAndLeavesNothing(t *testing.T) {
 	m := newMachine(ctx, t)
 	demo := m.start(t, "demo")
 	status, err := demo.Wait(ctx)
-	must(t, err)
+	labtest.Must(t, err)
 	if status != 0 {
 		t.Fatal(demo.Exited())
 	}
@@ -78,14 +78,14 @@ func TestDemoShowsItsScenesAndLeavesNothing(t *testing.T) {
 			t.Errorf("no line of the demo matches %q", line)
 		}
 	}
-	must(t, m.leftovers(ctx))
+	labtest.Must(t, m.leftovers(ctx))
 }
 
 // startedDemo returns a demo whose agents are running.
 func startedDemo(ctx context.Context, t *testing.T, m machine) *lab.Process {
 	t.Helper()
 	demo := m.start(t, "demo")
-	must(t, lab.Await(ctx, func() error {
+	labtest.Must(t, lab.Await(ctx, func() error {
 		if strings.Contains(demo.Log(), "Security groups") {
 			return nil
 		}
@@ -104,18 +104,18 @@ func TestInterruptedDemoLeavesNothing(t *testing.T) {
 	ctx := deadline(t, 10*time.Minute)
 	m := newMachine(ctx, t)
 	demo := startedDemo(ctx, t, m)
-	must(t, demo.Signal(syscall.SIGINT))
+	labtest.Must(t, demo.Signal(syscall.SIGINT))
 	status, err := demo.Wait(ctx)
-	must(t, err)
+	labtest.Must(t, err)
 	if status != 1 || !strings.HasSuffix(demo.Log(), "shunt: interrupted\n") {
 		t.Errorf("want status 1 and \"interrupted\", but %v", demo.Exited())
 	}
-	must(t, m.leftovers(ctx))
+	labtest.Must(t, m.leftovers(ctx))
 }
 
 func TestKilledDemoLeavesNothing(t *testing.T) {
 	ctx := deadline(t, 10*time.Minute)
 	m := newMachine(ctx, t)
 	startedDemo(ctx, t, m).Kill()
-	must(t, lab.Await(deadline(t, time.Minute), func() error { return m.leftovers(ctx) }))
+	labtest.Must(t, lab.Await(deadline(t, time.Minute), func() error { return m.leftovers(ctx) }))
 }

@@ -36,7 +36,8 @@ routers:
     interfaces: [{network: blue, addresses: [10.1.0.1]}]
 `
 
-type site struct {
+// monitored is a node with a Prometheus that scrapes both agents.
+type monitored struct {
 	*lab.Cluster
 	node       *lab.Member
 	l2, l3     endpoint
@@ -48,7 +49,7 @@ func TestMonitoring(t *testing.T) {
 		Accelerate: true, Config: "[DEFAULT]\nperiodic_interval = 1\nenable_metadata_proxy = false",
 	})
 	node := cluster.Member("node")
-	s := site{
+	s := monitored{
 		cluster, node,
 		endpoint{node.Namespace, model.DefaultL2MetricsAddress}, endpoint{node.Namespace, model.DefaultL3MetricsAddress},
 		startPrometheus(t, node),
@@ -63,7 +64,7 @@ func TestMonitoring(t *testing.T) {
 		t.Run("stuck loop", s.testStuck)
 }
 
-func (s site) testState(t *testing.T) {
+func (s monitored) testState(t *testing.T) {
 	for _, e := range []endpoint{s.l2, s.l3} {
 		e.awaitProbe(t, "/healthz", http.StatusOK, "ok")
 		e.awaitProbe(t, "/readyz", http.StatusOK, "ok")
@@ -72,7 +73,7 @@ func (s site) testState(t *testing.T) {
 		e.awaitAtLeast(t, "shunt_reconcile_duration_seconds_count", 1)
 
 		_, body, err := e.get(t.Context(), "/metrics")
-		must(t, err)
+		labtest.Must(t, err)
 		promtool := exec.Command("promtool", "check", "metrics")
 		promtool.Stdin = strings.NewReader(body)
 		if output, err := promtool.CombinedOutput(); err != nil {
@@ -86,26 +87,26 @@ func (s site) testState(t *testing.T) {
 	if wired > 1 {
 		t.Errorf("%g ports were timed, but only the router's was plugged after the agent's start", wired)
 	}
-	must(t, s.Unplug(t.Context(), "b"))
+	labtest.Must(t, s.Unplug(t.Context(), "b"))
 	s.l2.awaitValue(t, `shunt_ports{state="up"}`, 2)
 	start := time.Now()
 	before := s.l2.value(t, "shunt_port_wiring_duration_seconds_sum")
-	must(t, s.Apply(t.Context(), s.Topology))
+	labtest.Must(t, s.Apply(t.Context(), s.Topology))
 	s.l2.awaitValue(t, "shunt_port_wiring_duration_seconds_count", wired+1)
 	if took := s.l2.value(t, "shunt_port_wiring_duration_seconds_sum") - before; took <= 0 || took > time.Since(start).Seconds() {
 		t.Errorf("wiring is said to have taken %g s of %s", took, time.Since(start))
 	}
 }
 
-func (s site) testFastPath(t *testing.T) {
+func (s monitored) testFastPath(t *testing.T) {
 	s.l2.awaitValue(t, "shunt_fastpath_enabled", 1)
 	s.l2.awaitValue(t, `shunt_fastpath_map_capacity{map="flows"}`, model.DefaultMaxFlows)
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), labtest.Patience)
 	defer cancel()
 	flow, err := load.Open(ctx, load.Datagrams, load.Path{
 		Client: s.VM("a").Namespace, Server: s.VM("b").Namespace, Target: netip.AddrPortFrom(s.VM("b").IPv4(), 5000),
 	})
-	must(t, err)
+	labtest.Must(t, err)
 	defer flow.Close()
 	await(t, func() error {
 		if _, err := flow.Run(ctx, 20*time.Millisecond); err != nil {
@@ -117,19 +118,19 @@ func (s site) testFastPath(t *testing.T) {
 		return nil
 	})
 	status, err := s.node.SwitchStatus(ctx)
-	must(t, err)
+	labtest.Must(t, err)
 	s.l2.awaitValue(t, "shunt_fastpath_hits_total", float64(status.FastPath.Hits))
 	s.l2.awaitValue(t, "shunt_fastpath_bytes_total", float64(status.FastPath.Bytes))
 	s.l2.awaitAtLeast(t, "shunt_fastpath_bytes_total", 60*float64(status.FastPath.Hits))
 	s.l2.awaitAtLeast(t, `shunt_fastpath_misses_total{reason="unconfirmed"}`, 1)
 }
 
-func (s site) testQuiet(t *testing.T) {
+func (s monitored) testQuiet(t *testing.T) {
 	logs := map[*lab.Process]string{s.node.L2.Process: s.node.L2.Process.Log(), s.node.L3.Process: s.node.L3.Process.Log()}
 	if log := logs[s.node.L2.Process]; !strings.Contains(log, `msg="a port is unplugged" port=b`) {
 		t.Errorf("a change was not logged:\n%s", log)
 	}
-	must(t, s.Apply(t.Context(), s.Topology))
+	labtest.Must(t, s.Apply(t.Context(), s.Topology))
 	// The router is checked once a second, so twelve checks span one of the bridges too, which come every ten.
 	const checks = "shunt_reconcile_duration_seconds_count"
 	s.l3.awaitAtLeast(t, checks, s.l3.value(t, checks)+12)
@@ -140,7 +141,7 @@ func (s site) testQuiet(t *testing.T) {
 	}
 }
 
-func (s site) testOutage(t *testing.T) {
+func (s monitored) testOutage(t *testing.T) {
 	for _, daemon := range []struct {
 		name    string
 		process *lab.Process
@@ -150,7 +151,7 @@ func (s site) testOutage(t *testing.T) {
 		s.l2.awaitValue(t, connected, 1)
 		failures := s.l2.value(t, "shunt_reconcile_errors_total")
 
-		must(t, daemon.process.Stop(t.Context()))
+		labtest.Must(t, daemon.process.Stop(t.Context()))
 		s.l2.awaitValue(t, connected, 0)
 		s.l2.awaitAtLeast(t, "shunt_reconcile_errors_total", failures+1)
 		s.l2.awaitProbe(t, "/readyz", http.StatusServiceUnavailable, daemon.name)
@@ -159,24 +160,24 @@ func (s site) testOutage(t *testing.T) {
 			return s.prometheus.expectData(fmt.Sprintf(`ALERTS{alertname="ShuntOVSDisconnected",daemon=%q}`, daemon.name))
 		})
 
-		must(t, daemon.start(t.Context()))
+		labtest.Must(t, daemon.start(t.Context()))
 		s.l2.awaitValue(t, connected, 1)
 		s.l2.awaitProbe(t, "/readyz", http.StatusOK, "ok")
 	}
 }
 
 // restart gives an agent more options in the section [shunt], and waits until it is in sync.
-func (s site) restart(t *testing.T, agent *lab.Agent, options string) {
+func (s monitored) restart(t *testing.T, agent *lab.Agent, options string) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), labtest.Patience)
 	defer cancel()
-	must(t, agent.Stop(ctx))
-	must(t, s.node.WriteFile(lab.ConfigPath, read(t, s.node.Path(lab.ConfigPath))+"[shunt]\n"+options+"\n"))
-	must(t, agent.Start(ctx))
-	must(t, s.Sync(ctx))
+	labtest.Must(t, agent.Stop(ctx))
+	labtest.Must(t, s.node.WriteFile(lab.ConfigPath, read(t, s.node.Path(lab.ConfigPath))+"[shunt]\n"+options+"\n"))
+	labtest.Must(t, agent.Start(ctx))
+	labtest.Must(t, s.Sync(ctx))
 }
 
-func (s site) testAddresses(t *testing.T) {
+func (s monitored) testAddresses(t *testing.T) {
 	expectClosed := func(e endpoint) {
 		t.Helper()
 		if _, _, err := e.get(t.Context(), "/healthz"); !errors.Is(err, syscall.ECONNREFUSED) {
@@ -184,7 +185,7 @@ func (s site) testAddresses(t *testing.T) {
 		}
 	}
 	monitor, err := s.AddHost("monitor")
-	must(t, err)
+	labtest.Must(t, err)
 	remote := endpoint{monitor.Namespace, s.node.ManagementIP.String() + ":19703"}
 	expectClosed(remote)
 	s.restart(t, s.node.L3, "l3_metrics_address = "+remote.address)
@@ -196,26 +197,26 @@ func (s site) testAddresses(t *testing.T) {
 
 	s.restart(t, s.node.L3, "l3_metrics_address = "+s.l2.address)
 	status, err := s.node.RoutingStatus(t.Context())
-	must(t, err)
+	labtest.Must(t, err)
 	const warning = "127.0.0.1:19702: bind: address already in use"
 	if !strings.Contains(strings.Join(status.Warnings, "\n"), warning) || !strings.Contains(s.node.L3.Process.Log(), warning) {
 		t.Errorf("the taken port should be in the log and in the warnings %q", status.Warnings)
 	}
 }
 
-func (s site) testStuck(t *testing.T) {
+func (s monitored) testStuck(t *testing.T) {
 	s.restart(t, s.node.L2, "stall_timeout = 2")
 	s.l2.awaitProbe(t, "/healthz", http.StatusOK, "ok")
 
 	// A stopped ovs-vswitchd takes the connection for the next write of flows, and never answers.
-	must(t, s.node.VSwitchd.Signal(syscall.SIGSTOP))
-	must(t, s.node.WriteFile(lab.TopologyPath, strings.Replace(oneNode, "ingress", "ingress, protocol: tcp", 1)))
-	must(t, s.node.L2.Process.Signal(syscall.SIGHUP))
+	labtest.Must(t, s.node.VSwitchd.Signal(syscall.SIGSTOP))
+	labtest.Must(t, s.node.WriteFile(lab.TopologyPath, strings.Replace(oneNode, "ingress", "ingress, protocol: tcp", 1)))
+	labtest.Must(t, s.node.L2.Process.Signal(syscall.SIGHUP))
 	s.l2.awaitProbe(t, "/healthz", http.StatusServiceUnavailable, "stuck")
 	s.l2.awaitProbe(t, "/readyz", http.StatusServiceUnavailable, "stuck")
 	s.l2.awaitValue(t, "shunt_alive", 0)
 
-	must(t, s.node.VSwitchd.Signal(syscall.SIGCONT))
+	labtest.Must(t, s.node.VSwitchd.Signal(syscall.SIGCONT))
 	s.l2.awaitProbe(t, "/healthz", http.StatusOK, "ok")
 	s.l2.awaitProbe(t, "/readyz", http.StatusOK, "ok")
 }

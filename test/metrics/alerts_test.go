@@ -8,21 +8,16 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"shunt/lab/labtest"
 )
 
 const rulesDir = "../../packaging/prometheus"
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func read(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	must(t, err)
+	labtest.Must(t, err)
 	return string(text)
 }
 

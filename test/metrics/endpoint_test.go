@@ -14,9 +14,8 @@ import (
 	"time"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
-
-const patience = 2 * time.Minute
 
 // endpoint is an agent's metrics port, as seen from one namespace.
 type endpoint struct {
@@ -45,11 +44,11 @@ var agentLabel = regexp.MustCompile(`\{agent="l[23]"\}|agent="l[23]",`)
 func (e endpoint) value(t *testing.T, series string) float64 {
 	t.Helper()
 	_, body, err := e.get(t.Context(), "/metrics")
-	must(t, err)
+	labtest.Must(t, err)
 	for line := range strings.SplitSeq(agentLabel.ReplaceAllString(body, ""), "\n") {
 		if text, found := strings.CutPrefix(line, series+" "); found {
 			value, err := strconv.ParseFloat(text, 64)
-			must(t, err)
+			labtest.Must(t, err)
 			return value
 		}
 	}
@@ -60,16 +59,7 @@ func (e endpoint) value(t *testing.T, series string) float64 {
 // await paces its checks, because a scrape reads the whole flow cache.
 func await(t *testing.T, check func() error) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	defer cancel()
-	pace := time.Tick(200 * time.Millisecond)
-	must(t, lab.Await(ctx, func() error {
-		err := check()
-		if err != nil {
-			<-pace
-		}
-		return err
-	}))
+	labtest.T{TB: t, Pace: 200 * time.Millisecond}.Await(check)
 }
 
 func (e endpoint) awaitValue(t *testing.T, series string, want float64) {

@@ -15,6 +15,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const prometheusAddress = "127.0.0.1:9090"
@@ -30,7 +31,7 @@ scrape_configs:
 // needsServer matches the metrics that agents on a topology file lack. test/neutron checks their values.
 var needsServer = regexp.MustCompile(`shunt_(rpc|broker)_`)
 
-func (s site) testDashboard(t *testing.T) {
+func (s monitored) testDashboard(t *testing.T) {
 	for _, query := range dashboardQueries(t) {
 		expectKnownMetrics(t, query)
 		await(t, func() error {
@@ -55,7 +56,7 @@ func dashboardQueries(t *testing.T) (queries []string) {
 			Targets     []struct{ Expr string }
 		}
 	}
-	must(t, json.Unmarshal([]byte(read(t, "../../packaging/grafana/shunt.json")), &dashboard))
+	labtest.Must(t, json.Unmarshal([]byte(read(t, "../../packaging/grafana/shunt.json")), &dashboard))
 	values := []string{"$__rate_interval", "10m"}
 	for _, v := range dashboard.Templating.List {
 		if m := regexp.MustCompile(`^label_values\((.+), (\w+)\)$`).FindStringSubmatch(v.Query); m != nil {
@@ -87,12 +88,12 @@ func startPrometheus(t *testing.T, node *lab.Member) *prometheus {
 	t.Helper()
 	const config = lab.StateDir + "/prometheus.yml"
 	alerts, err := filepath.Abs(rulesDir + "/alerts.yml")
-	must(t, err)
-	must(t, node.WriteFile(config, fmt.Sprintf(prometheusConfig, alerts)))
+	labtest.Must(t, err)
+	labtest.Must(t, node.WriteFile(config, fmt.Sprintf(prometheusConfig, alerts)))
 	process, err := node.Start("prometheus", "prometheus", "--config.file", config,
 		"--storage.tsdb.path", lab.StateDir+"/prometheus", "--web.listen-address", prometheusAddress)
-	must(t, err)
-	p := &prometheus{process, http.Client{Transport: &http.Transport{DialContext: node.Dial, DisableKeepAlives: true}, Timeout: patience}}
+	labtest.Must(t, err)
+	p := &prometheus{process, http.Client{Transport: &http.Transport{DialContext: node.Dial, DisableKeepAlives: true}, Timeout: labtest.Patience}}
 	await(t, func() error { return p.expectData("sum(shunt_ready) == 2") })
 	return p
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 	"shunt/test/container"
 )
 
@@ -20,9 +21,9 @@ const (
 		1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID | 1<<unix.CAP_KILL
 )
 
-func (s *site) startContainer(node *lab.Node, spec container.Spec) *container.Container {
+func (s *freshNodes) startContainer(node *lab.Node, spec container.Spec) *container.Container {
 	s.Helper()
-	return container.Start(s.T, node.Host, spec, "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath)
+	return container.Start(s, node.Host, spec, "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath)
 }
 
 func TestAgentsWorkInTheContainersOfTheRecipes(t *testing.T) {
@@ -31,7 +32,7 @@ func TestAgentsWorkInTheContainersOfTheRecipes(t *testing.T) {
 		"kolla-ansible": container.Kolla, "OpenStack-Helm": container.Helm,
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newSite(t)
+			s := newFreshNodes(t)
 			node := s.nodes[0]
 			l2Spec, l3Spec := recipe(t)
 			s.startContainer(s.nodes[1], l2Spec)
@@ -44,16 +45,16 @@ func TestAgentsWorkInTheContainersOfTheRecipes(t *testing.T) {
 				mask uint64
 			}{{l2, "neutron-openvsw", l2Mask}, {l3, "neutron-l3-agen", l3Mask}, {l3, "haproxy", 0}} {
 				status, err := process.in.Exec(t.Context(), "root", "sh", "-c", `cat /proc/$(pgrep -x "$0")/status`, process.name)
-				check(t, errors.Join(err, hasCapabilities(t, node.Host, status, process.mask)))
+				labtest.Must(t, errors.Join(err, hasCapabilities(t, node.Host, status, process.mask)))
 			}
 
 			// The router and the fast path outlast the containers.
-			namespace := func() string { return shell(t, node.Host, "stat -c '%d %i' /run/netns/qrouter-r1") }
+			namespace := func() string { return labtest.For(t).Shell(node.Namespace, "stat -c '%d %i' /run/netns/qrouter-r1") }
 			before := namespace()
 			l2.Kill()
 			l3.Kill()
-			await(t, "the containers have gone", func() error {
-				return matches(shell(t, node.Host, "pgrep -l 'neutron-|haproxy' || true"), "^$")
+			labtest.For(t).AwaitThat("the containers have gone", func() error {
+				return labtest.Matches(labtest.For(t).Shell(node.Namespace, "pgrep -l 'neutron-|haproxy' || true"), "^$")
 			})
 			s.expectTraffic(s.Outside, floatingIP, false)
 			s.startContainer(node, l2Spec)
@@ -68,7 +69,7 @@ func TestAgentsWorkInTheContainersOfTheRecipes(t *testing.T) {
 
 func TestMissingMountIsNamed(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newFreshNodes(t)
 	node := s.nodes[0]
 	without := func(spec container.Spec, mount string) container.Spec {
 		spec.Mounts = slices.DeleteFunc(slices.Clone(spec.Mounts), func(m string) bool { return m == mount })
@@ -85,9 +86,9 @@ func TestMissingMountIsNamed(t *testing.T) {
 	for _, node := range s.nodes {
 		s.startContainer(node, without(l2, "/sys/fs/bpf"))
 	}
-	await(t, "status says why nothing is accelerated", func() error {
+	labtest.For(t).AwaitThat("status says why nothing is accelerated", func() error {
 		status, err := node.SwitchStatus(t.Context())
-		return errors.Join(err, matches(status.FastPath.Reason, "/sys/fs/bpf/shunt is not on a BPF file system"))
+		return errors.Join(err, labtest.Matches(status.FastPath.Reason, "/sys/fs/bpf/shunt is not on a BPF file system"))
 	})
 	s.expectTraffic(s.vms[1].Namespace, s.vms[0].IPv4(), false)
 }

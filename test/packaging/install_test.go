@@ -29,8 +29,8 @@ func run(t *testing.T, folder string, argv ...string) string {
 // newMachine returns a host on which changes to the system's folders go to memory, where nothing else sees them.
 func newMachine(t *testing.T) *lab.Host {
 	host, err := labtest.New(t).AddHost("machine")
-	check(t, err)
-	shell(t, host, `for folder in usr etc var; do
+	labtest.Must(t, err)
+	labtest.For(t).Shell(host.Namespace, `for folder in usr etc var; do
 		mkdir -p /run/changed/$folder /run/work/$folder
 		mount -n -t overlay -o lowerdir=/$folder,upperdir=/run/changed/$folder,workdir=/run/work/$folder overlay /$folder
 	done`)
@@ -40,23 +40,23 @@ func newMachine(t *testing.T) *lab.Host {
 // expectInstallation checks that nothing was started or enabled, and then that all parts work.
 func expectInstallation(t *testing.T, machine *lab.Host, prefix, commit string) {
 	t.Helper()
-	check(t, matches(shell(t, machine, "pgrep -l shunt || true; find /run/changed -path '*.wants*' -o -path '*/etc/systemd*'"), "^$"))
-	check(t, matches(shell(t, machine, `"$1/bin/shunt" version`, prefix), "Commit +"+commit))
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "pgrep -l shunt || true; find /run/changed -path '*.wants*' -o -path '*/etc/systemd*'"), "^$"))
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `"$1/bin/shunt" version`, prefix), "Commit +"+commit))
 	// systemd-analyze finds the units by name, and checks that their program and manual page are there.
-	check(t, matches(shell(t, machine, "systemd-analyze verify shunt-l2-agent.service shunt-l3-agent.service 2>&1"), "^$"))
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "systemd-analyze verify shunt-l2-agent.service shunt-l3-agent.service 2>&1"), "^$"))
 	for agent, stock := range map[string]string{"l2": "neutron-openvswitch-agent", "l3": "neutron-l3-agent"} {
-		check(t, matches(shell(t, machine, `cat "$1"`, prefix+"/lib/systemd/system/shunt-"+agent+"-agent.service"),
+		labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `cat "$1"`, prefix+"/lib/systemd/system/shunt-"+agent+"-agent.service"),
 			"(?s)\nConflicts="+stock+".service\n.*\nType=notify\nExecStart="+prefix+"/bin/shunt "+agent+"-agent .*\nWatchdogSec="))
 	}
-	check(t, matches(shell(t, machine, `bash -c 'source "$0" && complete -p shunt' "$1/share/bash-completion/completions/shunt"
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `bash -c 'source "$0" && complete -p shunt' "$1/share/bash-completion/completions/shunt"
 		zsh -fc 'autoload -U +X _shunt'`, prefix), "-F _shunt"))
-	check(t, matches(shell(t, machine, `cd /; "$1/bin/shunt" demo`, prefix), "(?s)allowed.*blocked.*reaches web.*Removed the nodes"))
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `cd /; "$1/bin/shunt" demo`, prefix), "(?s)allowed.*blocked.*reaches web.*Removed the nodes"))
 }
 
 // TestInstallations tests the last commit, not the working tree.
 func TestInstallations(t *testing.T) {
 	source, err := filepath.Abs("../..")
-	check(t, err)
+	labtest.Must(t, err)
 	folder := t.TempDir()
 	clone := filepath.Join(folder, "clone")
 	run(t, folder, "git", "clone", "--quiet", "file://"+source, clone)
@@ -70,34 +70,34 @@ func TestInstallations(t *testing.T) {
 	native := deb(runtime.GOARCH)
 
 	run(t, folder, "dpkg-deb", "--raw-extract", deb("arm64"), "arm64")
-	check(t, matches(readFile(t, folder+"/arm64/DEBIAN/control"), `\nVersion: \d.*\nArchitecture: arm64\n`))
+	labtest.Must(t, labtest.Matches(readFile(t, folder+"/arm64/DEBIAN/control"), `\nVersion: \d.*\nArchitecture: arm64\n`))
 	binary, err := elf.Open(folder + "/arm64/usr/bin/shunt")
-	check(t, err)
+	labtest.Must(t, err)
 	defer binary.Close()
 	if binary.Machine != elf.EM_AARCH64 || binary.Section(".interp") != nil {
 		t.Errorf("the package for arm64 holds a binary for %s, or one that is not static", binary.Machine)
 	}
-	check(t, os.RemoveAll(clone))
+	labtest.Must(t, os.RemoveAll(clone))
 	expectManual(t, folder+"/staged here/usr/local/share/doc/shunt")
 	expectManual(t, folder+"/arm64/usr/share/doc/shunt")
 
 	t.Run("make install", func(t *testing.T) {
 		t.Parallel()
 		machine := newMachine(t)
-		shell(t, machine, `tar -C "$1/usr/local" -c . | tar -C /usr/local -x --keep-directory-symlink`, filepath.Join(folder, "staged here"))
+		labtest.For(t).Shell(machine.Namespace, `tar -C "$1/usr/local" -c . | tar -C /usr/local -x --keep-directory-symlink`, filepath.Join(folder, "staged here"))
 		expectInstallation(t, machine, "/usr/local", commit)
 	})
 	t.Run("make deb", func(t *testing.T) {
 		t.Parallel()
 		machine := newMachine(t)
 		// The machine seems to run systemd, and notes what the package asks of it.
-		shell(t, machine, `mkdir -p /run/systemd/system
+		labtest.For(t).Shell(machine.Namespace, `mkdir -p /run/systemd/system
 			printf '#!/bin/sh\necho "$@" >>/run/systemctl.log\n' >/usr/bin/systemctl
 			dpkg --no-triggers --install "$1"`, native)
-		check(t, matches(readFile(t, machine.Path("/run/systemctl.log")), "^daemon-reload\n$"))
+		labtest.Must(t, labtest.Matches(readFile(t, machine.Path("/run/systemctl.log")), "^daemon-reload\n$"))
 		expectInstallation(t, machine, "/usr", commit)
-		shell(t, machine, "dpkg --no-triggers --purge shunt")
-		check(t, matches(shell(t, machine, "find /run/changed/usr -name '*shunt*'; cat /run/systemctl.log"),
+		labtest.For(t).Shell(machine.Namespace, "dpkg --no-triggers --purge shunt")
+		labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "find /run/changed/usr -name '*shunt*'; cat /run/systemctl.log"),
 			"^daemon-reload\ndisable --now shunt-l2-agent.service shunt-l3-agent.service\n(daemon-reload\n)+$"))
 	})
 }

@@ -8,6 +8,8 @@ import (
 	"path"
 	"regexp"
 	"testing"
+
+	"shunt/lab/labtest"
 )
 
 var (
@@ -21,7 +23,7 @@ func expectManual(t *testing.T, folder string) {
 	t.Helper()
 	manual := os.DirFS(folder)
 	wanted := []string{"README.md", "CHANGELOG.md", "docs", "packaging/prometheus/alerts.yml", "packaging/grafana/shunt.json"}
-	check(t, fs.WalkDir(manual, ".", func(page string, _ fs.DirEntry, err error) error {
+	labtest.Must(t, fs.WalkDir(manual, ".", func(page string, _ fs.DirEntry, err error) error {
 		if err == nil && path.Ext(page) == ".md" {
 			for _, link := range relativeLink.FindAllStringSubmatch(readFile(t, path.Join(folder, page)), -1) {
 				wanted = append(wanted, path.Join(path.Dir(page), link[1]))

@@ -43,7 +43,7 @@ type service struct {
 
 // prepareForUnits gives the node an /etc/neutron of its own, with the files that the units name.
 func prepareForUnits(t *testing.T, node *lab.Node) {
-	shell(t, node.Host, `
+	labtest.For(t).Shell(node.Namespace, `
 		mount -n -t tmpfs -o mode=755 tmpfs /etc/neutron
 		cd /etc/neutron
 		mkdir -p agent.conf.d plugins/ml2
@@ -63,35 +63,35 @@ func (u unit) start(t *testing.T, node *lab.Node, without string, args ...string
 	}
 	socket := fmt.Sprint("/run/notify-", time.Now().UnixNano())
 	conn, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: node.Path(socket)})
-	check(t, err)
+	labtest.Must(t, err)
 	t.Cleanup(func() { conn.Close() })
-	check(t, os.Chmod(node.Path(socket), 0o777))
+	labtest.Must(t, os.Chmod(node.Path(socket), 0o777))
 	command := strings.Fields(u["ExecStart"])
 	process, err := node.Start(command[1], slices.Concat([]string{
 		"NOTIFY_SOCKET=" + socket, "WATCHDOG_USEC=600000", "setpriv", "--reuid", u["User"], "--regid", u["Group"], "--init-groups",
 		"--no-new-privs", "--bounding-set", set("CapabilityBoundingSet"),
 		"--inh-caps", set("AmbientCapabilities"), "--ambient-caps", set("AmbientCapabilities"), labtest.Binary(t),
 	}, command[1:], args)...)
-	check(t, err)
+	labtest.Must(t, err)
 	return service{process, conn}
 }
 
 // expect reads notifications until each of the patterns has matched one.
 func (s service) expect(t *testing.T, patterns ...string) {
 	t.Helper()
-	check(t, s.notifications.SetDeadline(time.Now().Add(patience)))
+	labtest.Must(t, s.notifications.SetDeadline(time.Now().Add(labtest.Patience)))
 	for buffer := make([]byte, 4096); len(patterns) > 0; {
 		n, err := s.notifications.Read(buffer)
 		if err != nil {
 			t.Fatalf("%s has not notified %q: %v", s, patterns, errors.Join(err, s.Exited()))
 		}
-		patterns = slices.DeleteFunc(patterns, func(pattern string) bool { return matches(string(buffer[:n]), pattern) == nil })
+		patterns = slices.DeleteFunc(patterns, func(pattern string) bool { return labtest.Matches(string(buffer[:n]), pattern) == nil })
 	}
 }
 
 // drain keeps reading, as systemd does: a sender blocks once ten notifications are waiting.
 func (s service) drain(t *testing.T) (stopping <-chan struct{}) {
-	check(t, s.notifications.SetDeadline(time.Time{}))
+	labtest.Must(t, s.notifications.SetDeadline(time.Time{}))
 	heard := make(chan struct{})
 	go func() {
 		for buffer := make([]byte, 4096); ; {
@@ -114,10 +114,10 @@ func (s service) run(t *testing.T, patterns ...string) (stop func()) {
 	stopping := s.drain(t)
 	return func() {
 		t.Helper()
-		check(t, s.Signal(syscall.SIGTERM))
+		labtest.Must(t, s.Signal(syscall.SIGTERM))
 		select {
 		case <-stopping:
-		case <-time.After(patience):
+		case <-time.After(labtest.Patience):
 			t.Fatalf("%s has not said that it stops", s)
 		}
 		if status, err := s.Wait(t.Context()); status != 0 || err != nil {
@@ -128,7 +128,7 @@ func (s service) run(t *testing.T, patterns ...string) (stop func()) {
 
 func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newFreshNodes(t)
 	node, l2, l3 := s.nodes[0], readUnit(t, admin.L2), readUnit(t, admin.L3)
 	follow := []string{"--topology", lab.TopologyPath}
 	for _, node := range s.nodes {
@@ -146,13 +146,13 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 
 	daemons := func() (pids string) {
 		for _, daemon := range []string{"haproxy", "radvd"} {
-			await(t, daemon+" has given up its privileges", func() error { return hasCapabilities(t, node.Host, s.procStatus(daemon), 0) })
+			labtest.For(t).AwaitThat(daemon+" has given up its privileges", func() error { return hasCapabilities(t, node.Host, s.procStatus(daemon), 0) })
 			pids += readFile(t, node.Path(stateDir+"/external/pids/r1.pid."+daemon))
 		}
 		return pids
 	}
 	before := daemons()
-	owners := shell(t, node.Host, `cd "$1"; stat -c '%U %a %n' ns-metadata-proxy ns-metadata-proxy/* ra ra/* external/pids external/pids/*.haproxy`, stateDir)
+	owners := labtest.For(t).Shell(node.Namespace, `cd "$1"; stat -c '%U %a %n' ns-metadata-proxy ns-metadata-proxy/* ra ra/* external/pids external/pids/*.haproxy`, stateDir)
 	if want := "neutron 755 ns-metadata-proxy\nneutron 444 ns-metadata-proxy/r1.conf\nneutron 755 ra\nneutron 444 ra/r1.radvd.conf\n" +
 		"neutron 755 external/pids\nroot 644 external/pids/r1.pid.haproxy\n"; owners != want {
 		t.Errorf("the files have the owners\n%swant\n%s", owners, want)
@@ -173,10 +173,10 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 	}
 
 	withoutRouter, _, _ := strings.Cut(topology, "routers:")
-	check(t, node.WriteFile(lab.TopologyPath, withoutRouter))
-	check(t, restarted.Signal(syscall.SIGHUP))
-	await(t, "the router and its daemons have gone", func() error {
-		return matches(shell(t, node.Host, `ls /run/netns; pgrep -l 'haproxy|radvd' || true`), "^$")
+	labtest.Must(t, node.WriteFile(lab.TopologyPath, withoutRouter))
+	labtest.Must(t, restarted.Signal(syscall.SIGHUP))
+	labtest.For(t).AwaitThat("the router and its daemons have gone", func() error {
+		return labtest.Matches(labtest.For(t).Shell(node.Namespace, `ls /run/netns; pgrep -l 'haproxy|radvd' || true`), "^$")
 	})
 	stopL3()
 	stopL2()
@@ -195,8 +195,8 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 		}
 		stop := agent.run(t, "^STATUS=in sync$")
 		status, err := node.SwitchStatus(t.Context())
-		check(t, err)
-		check(t, matches(strings.Join(status.Warnings, "\n"), "the fast path lacks "+capability+` \([^)]+\);`))
+		labtest.Must(t, err)
+		labtest.Must(t, labtest.Matches(strings.Join(status.Warnings, "\n"), "the fast path lacks "+capability+` \([^)]+\);`))
 		s.expectTraffic(s.vms[1].Namespace, s.vms[0].IPv4(), false)
 		stop()
 	}
@@ -204,17 +204,17 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 
 func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 	t.Parallel()
-	s := newSiteFor(t, model.HybridFirewall)
+	s := newFreshNodesFor(t, model.HybridFirewall)
 	node, l2, l3 := s.nodes[0], readUnit(t, admin.L2), readUnit(t, admin.L3)
 	prepareForUnits(t, node)
-	check(t, node.WriteFile(lab.TopologyPath, strings.NewReplacer(
+	labtest.Must(t, node.WriteFile(lab.TopologyPath, strings.NewReplacer(
 		"10.91.0.1}", "10.91.0.1, floating_gateways: [{network: public, addresses: [203.0.113.3]}]}",
 		"networks:\n", "networks:\n  - {name: vrrp, type: vxlan, vni: 2}\n",
 		"{direction: ingress}", "{direction: ingress, remote_group: open}, {direction: ingress, protocol: tcp}",
 		"    node: node1\n", "    distributed: true\n    ha: {nodes: [node1], network: vrrp}\n",
 	).Replace(topology)))
 	const options = lab.StateDir + "/features.ini"
-	check(t, node.WriteFile(options, "[DEFAULT]\nha_conntrackd_enabled = true\nha_vrrp_advert_int = 1\n"+
+	labtest.Must(t, node.WriteFile(options, "[DEFAULT]\nha_conntrackd_enabled = true\nha_vrrp_advert_int = 1\n"+
 		"[securitygroup]\nfirewall_driver = iptables_hybrid\n"))
 	follow := []string{"--topology", lab.TopologyPath, "--config-file", options}
 
@@ -229,26 +229,28 @@ func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 		}
 		return err
 	}
-	await(t, "the router is the primary", becomesPrimary)
+	labtest.For(t).AwaitThat("the router is the primary", becomesPrimary)
 	s.expectTraffic(s.Outside, floatingIP, false)
-	check(t, matches(shell(t, node.Host, "iptables-save"), "--match-set"))
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(node.Namespace, "iptables-save"), "--match-set"))
 
-	daemons := func() string { return shell(t, node.Host, "pgrep -l 'keepalived|conntrackd' || true") }
-	await(t, "conntrackd runs", func() error { return matches(daemons(), "^(\\d+ keepalived\n)*\\d+ conntrackd\n(\\d+ keepalived\n)*$") })
+	daemons := func() string { return labtest.For(t).Shell(node.Namespace, "pgrep -l 'keepalived|conntrackd' || true") }
+	labtest.For(t).AwaitThat("conntrackd runs", func() error {
+		return labtest.Matches(daemons(), "^(\\d+ keepalived\n)*\\d+ conntrackd\n(\\d+ keepalived\n)*$")
+	})
 	before := daemons()
 	stopL3()
 	router = l3.start(t, node, "", follow...)
 	router.run(t)
-	await(t, "the router is still the primary", becomesPrimary)
+	labtest.For(t).AwaitThat("the router is still the primary", becomesPrimary)
 	if after := daemons(); after != before {
 		t.Errorf("the daemons were %q, and are %q after a restart", before, after)
 	}
 
 	withoutRouter, _, _ := strings.Cut(topology, "routers:")
-	check(t, node.WriteFile(lab.TopologyPath, withoutRouter))
-	check(t, router.Signal(syscall.SIGHUP))
-	await(t, "the router and its daemons have gone", func() error {
-		return matches(shell(t, node.Host, "ls /run/netns")+daemons(), "^$")
+	labtest.Must(t, node.WriteFile(lab.TopologyPath, withoutRouter))
+	labtest.Must(t, router.Signal(syscall.SIGHUP))
+	labtest.For(t).AwaitThat("the router and its daemons have gone", func() error {
+		return labtest.Matches(labtest.For(t).Shell(node.Namespace, "ls /run/netns")+daemons(), "^$")
 	})
 }
 
@@ -260,7 +262,7 @@ func TestManualListsTheCapabilitiesOfTheUnits(t *testing.T) {
 			t.Errorf("%s: the unit's two sets and the manual differ", agent)
 		}
 		for _, capability := range u.capabilities() {
-			check(t, matches(manual, `\n\| `+row+" \\| `"+capability+"`"))
+			labtest.Must(t, labtest.Matches(manual, `\n\| `+row+" \\| `"+capability+"`"))
 		}
 	}
 }

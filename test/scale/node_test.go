@@ -31,75 +31,62 @@ l2_population = true
 arp_responder = true
 `
 
-// node is the only one of its topology that exists. Its methods fail the benchmark instead of returning errors.
-type node struct {
-	testing.TB
+// loneNode is the only one of its topology that exists. Its methods fail the benchmark instead of returning errors.
+type loneNode struct {
+	labtest.T
 	*lab.Node
 	agents map[admin.Agent]*lab.Process
 }
 
-func newNode(b *testing.B, file *topology.File) *node {
-	n := &node{TB: b, agents: map[admin.Agent]*lab.Process{}}
+func newLoneNode(b *testing.B, file *topology.File) *loneNode {
+	n := &loneNode{T: labtest.T{TB: b, Patience: patience}, agents: map[admin.Agent]*lab.Process{}}
 	var err error
 	n.Node, err = labtest.New(b).AddNode(b.Context(), localNode, localIP)
-	n.check(err)
-	n.check(n.WriteFile(lab.ConfigPath, fmt.Sprintf(config, n.Datapath)))
+	n.Must(err)
+	n.Must(n.WriteFile(lab.ConfigPath, fmt.Sprintf(config, n.Datapath)))
 	n.write(file)
 	return n
 }
 
-func (n *node) check(err error) {
-	n.Helper()
-	if err != nil {
-		n.Fatal(err)
-	}
-}
-
-func (n *node) run(argv ...string) {
-	n.Helper()
-	_, err := n.Run(n.Context(), argv...)
-	n.check(err)
-}
-
-func (n *node) write(file *topology.File) {
+func (n *loneNode) write(file *topology.File) {
 	text, err := file.Marshal()
-	n.check(err)
-	n.check(n.WriteFile(lab.TopologyPath, string(text)))
+	n.Must(err)
+	n.Must(n.WriteFile(lab.TopologyPath, string(text)))
 }
 
-func (n *node) start(agent admin.Agent) {
+func (n *loneNode) start(agent admin.Agent) {
 	process, err := n.Start(string(agent),
 		labtest.Binary(n), string(agent), "--accelerate", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath)
-	n.check(err)
+	n.Must(err)
 	n.agents[agent] = process
 }
 
-func (n *node) stop(agent admin.Agent) {
-	n.check(n.agents[agent].Stop(n.Context()))
+func (n *loneNode) stop(agent admin.Agent) {
+	n.Must(n.agents[agent].Stop(n.Context()))
 	delete(n.agents, agent)
 }
 
 // usage is zero for an agent that does not run.
-func (n *node) usage(process *lab.Process) (usage lab.Usage) {
+func (n *loneNode) usage(process *lab.Process) (usage lab.Usage) {
 	if process != nil {
 		var err error
 		usage, err = process.Usage()
-		n.check(err)
+		n.Must(err)
 	}
 	return usage
 }
 
 // await returns when check first succeeded.
-func (n *node) await(agent admin.Agent, check func() error) time.Time {
+func (n *loneNode) await(agent admin.Agent, check func() error) time.Time {
 	n.Helper()
-	n.check(lab.Poll(n.Context(), 100*time.Millisecond, patience, func() error {
+	n.Must(lab.Poll(n.Context(), 100*time.Millisecond, patience, func() error {
 		return errors.Join(n.agents[agent].Exited(), check())
 	}))
 	return time.Now()
 }
 
 // awaitPorts waits until the L2 agent is in sync, with that many ports up and accelerated.
-func (n *node) awaitPorts(count int) time.Time {
+func (n *loneNode) awaitPorts(count int) time.Time {
 	n.Helper()
 	return n.await(admin.L2, func() error {
 		status, err := n.SwitchStatus(n.Context())
@@ -119,7 +106,7 @@ func (n *node) awaitPorts(count int) time.Time {
 }
 
 // awaitRouters waits until the L3 agent is in sync, with that many routers up and accelerated.
-func (n *node) awaitRouters(count int) time.Time {
+func (n *loneNode) awaitRouters(count int) time.Time {
 	n.Helper()
 	return n.await(admin.L3, func() error {
 		status, err := n.RoutingStatus(n.Context())
@@ -142,7 +129,7 @@ var portUp = regexp.MustCompile(`time=(\S+) .*"a port has changed state" .* stat
 
 // nextPortUp runs plug, and returns when the L2 agent next logged a port as up. Asking for the status often enough to
 // tell would cost a large node more than the port does.
-func (n *node) nextPortUp(plug func()) (at time.Time) {
+func (n *loneNode) nextPortUp(plug func()) (at time.Time) {
 	n.Helper()
 	agent := n.agents[admin.L2]
 	seen := len(agent.Log())

@@ -68,27 +68,27 @@ func BenchmarkScale(b *testing.B) {
 
 func measureSwitch(b *testing.B, ports int) []result {
 	file := switchTopology(ports + 2*morePorts)
-	n := newNode(b, file)
+	n := newLoneNode(b, file)
 	guests, err := n.NewIdleGuests()
-	n.check(err)
+	n.Must(err)
 	prepare := func(from, to int) []string {
 		var specs []lab.VMSpec
 		for _, port := range file.Ports[from:to] {
 			specs = append(specs, lab.VMSpec{Port: model.PortID(port.Name), MAC: port.MAC})
 		}
 		plug, err := guests.Prepare(specs...)
-		n.check(err)
+		n.Must(err)
 		return plug
 	}
-	n.run("ovs-vsctl", "add-br", lab.IntegrationBridge,
+	n.Command(n.Namespace, "ovs-vsctl", "add-br", lab.IntegrationBridge,
 		"--", "set", "Bridge", lab.IntegrationBridge, "datapath_type="+string(n.Datapath), "fail_mode=secure")
-	n.run(prepare(0, ports)...)
+	n.Command(n.Namespace, prepare(0, ports)...)
 
 	results := n.measureSync(admin.L2, "l2", func() time.Time { return n.awaitPorts(ports) })
 	var plugs []result
 	for i := ports; i < ports+morePorts; i++ {
 		plug := prepare(i, i+1)
-		plugs = append(plugs, n.time(admin.L2, func() time.Time { return n.nextPortUp(func() { n.run(plug...) }) }))
+		plugs = append(plugs, n.time(admin.L2, func() time.Time { return n.nextPortUp(func() { n.Command(n.Namespace, plug...) }) }))
 		n.awaitPorts(i + 1)
 	}
 
@@ -98,7 +98,7 @@ func measureSwitch(b *testing.B, ports int) []result {
 	for i := ports + morePorts; i < ports+2*morePorts; i++ {
 		plug := prepare(i, i+1)
 		bare = append(bare, n.time(admin.L2, func() time.Time {
-			n.run(plug...)
+			n.Command(n.Namespace, plug...)
 			return time.Now()
 		}))
 	}
@@ -107,7 +107,7 @@ func measureSwitch(b *testing.B, ports int) []result {
 
 func measureRouting(b *testing.B, routers int) []result {
 	file := routingTopology(routers)
-	n := newNode(b, file)
+	n := newLoneNode(b, file)
 	n.start(admin.L2)
 	n.awaitPorts(0)
 
@@ -122,8 +122,8 @@ func measureRouting(b *testing.B, routers int) []result {
 		n.write(file)
 		plugs = append(plugs, n.time(admin.L3, func() time.Time {
 			return n.nextPortUp(func() {
-				n.check(n.agents[admin.L2].Signal(syscall.SIGHUP))
-				n.check(n.agents[admin.L3].Signal(syscall.SIGHUP))
+				n.Must(n.agents[admin.L2].Signal(syscall.SIGHUP))
+				n.Must(n.agents[admin.L3].Signal(syscall.SIGHUP))
 			})
 		}))
 		n.awaitRouters(routers)
@@ -133,7 +133,7 @@ func measureRouting(b *testing.B, routers int) []result {
 }
 
 // measureSync starts an agent on a node that it has yet to build, and then once more.
-func (n *node) measureSync(agent admin.Agent, prefix string, inSync func() time.Time) []result {
+func (n *loneNode) measureSync(agent admin.Agent, prefix string, inSync func() time.Time) []result {
 	run := func() time.Time {
 		n.start(agent)
 		return inSync()
@@ -147,7 +147,7 @@ func (n *node) measureSync(agent admin.Agent, prefix string, inSync func() time.
 }
 
 // time runs work, which returns the moment at which the agent had done its part.
-func (n *node) time(agent admin.Agent, work func() time.Time) result {
+func (n *loneNode) time(agent admin.Agent, work func() time.Time) result {
 	agentBefore, switchBefore, start := n.usage(n.agents[agent]), n.usage(n.VSwitchd), time.Now()
 	end := work()
 	return result{

@@ -38,7 +38,7 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 		TunnelTypes: []model.NetworkType{model.NetworkVXLAN, model.NetworkGRE, model.NetworkGeneve},
 		Config:      "[DEFAULT]\nagent_mode = dvr_snat\nha_vrrp_advert_int = 1\n[agent]\nenable_distributed_routing = true",
 	})
-	c := &cloud{cluster, cluster.Member("node1"), map[string]*lab.Namespace{"outside": cluster.Outside}, map[string]*inbox{}}
+	c := &tracer{cluster, cluster.Member("node1"), map[string]*lab.Namespace{"outside": cluster.Outside}, map[string]*inbox{}}
 	for _, port := range c.Topology.Ports {
 		if vm := c.VM(port.Name); vm != nil {
 			c.hosts[port.Name] = vm.Namespace
@@ -47,7 +47,7 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 	for name, ns := range c.hosts {
 		c.inboxes[name] = newInbox(t, ns)
 	}
-	await(t, func() error { return c.AwaitFastPath(t.Context(), true) })
+	labtest.For(t).Await(func() error { return c.AwaitFastPath(t.Context(), true) })
 	for _, j := range distributedJourneys {
 		t.Run(j.name, func(t *testing.T) { c.testAllowed(t, j) })
 	}
@@ -56,7 +56,7 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 	t.Run("a bundle has what the trace reads", func(t *testing.T) {
 		const archive = lab.StateDir + "/bundle.tar.gz"
 		_, err := c.node.Shunt(t.Context(), "bundle", "--config-file", lab.ConfigPath, "--output", archive)
-		must(t, err)
+		labtest.Must(t, err)
 		text, err := c.node.Run(t.Context(), "tar", "-xzOf", archive, "shunt-bundle/firewall.txt")
 		if err != nil || !strings.Contains(text, "-A neutron-openvswi-inear") || !strings.Contains(text, "ipset NIPv4clients [10.1.0.11/32]") {
 			t.Errorf("got %v:\n%s", err, text)
@@ -66,13 +66,13 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 }
 
 // Whichever node has won the election, a trace from the other one must lead there.
-func (c *cloud) testStandby(t *testing.T) {
-	await(t, func() error {
+func (c *tracer) testStandby(t *testing.T) {
+	labtest.For(t).Await(func() error {
 		router, err := c.node.OpenNamespace("qrouter-pair")
-		must(t, err)
+		labtest.Must(t, err)
 		defer router.Close()
 		addresses, err := router.Run(t.Context(), "ip", "address")
-		must(t, err)
+		labtest.Must(t, err)
 		want := "forwarded"
 		if strings.Contains(addresses, "10.3.0.1/") {
 			want = "delivered"
@@ -84,16 +84,16 @@ func (c *cloud) testStandby(t *testing.T) {
 	})
 }
 
-func (c *cloud) testHybridRefusals(t *testing.T) {
+func (c *tracer) testHybridRefusals(t *testing.T) {
 	c.expect(t, "dropped", "no egress rule of its security groups (clients)", "--from client --to 10.1.0.12 --port 5000")
 	c.expect(t, "dropped", "no ingress rule of its security groups (servers)", "--from routed --to 10.1.0.12 --port 3306")
 	c.expect(t, "dropped", "spoofed source: 10.1.0.98", "--from client --source 10.1.0.98 --to 10.1.0.12 --port 443")
 	c.expect(t, "dropped", "DHCP server", "--from client --to 10.1.0.12 --proto udp --source-port 67 --port 68")
 
-	run(t, c.node.Namespace, "iptables -I FORWARD -p udp -m physdev --physdev-out tapnear --physdev-is-bridged -m udp --dport 4090 -j DROP")
+	labtest.For(t).Shell(c.node.Namespace, "iptables -I FORWARD -p udp -m physdev --physdev-out tapnear --physdev-is-bridged -m udp --dport 4090 -j DROP")
 	c.expect(t, "dropped", "its groups allow it, but iptables drops it by -A FORWARD -p udp -m physdev", "--from client --to 10.1.0.12 --proto udp --port 4090")
-	run(t, c.node.Namespace, "iptables -I FORWARD -p udp -m length --length 100 -j DROP")
+	labtest.For(t).Shell(c.node.Namespace, "iptables -I FORWARD -p udp -m length --length 100 -j DROP")
 	c.expect(t, "unknown", "length", "--from client --to 10.1.0.12 --proto udp --port 4091")
-	run(t, c.hosts["near"], "ip link set eth0 down")
+	labtest.For(t).Shell(c.hosts["near"], "ip link set eth0 down")
 	c.expect(t, "dropped", "tapnear of port near is missing or down", "--from client --to 10.1.0.12 --port 443")
 }

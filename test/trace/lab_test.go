@@ -4,7 +4,6 @@
 package trace
 
 import (
-	"context"
 	_ "embed"
 	"encoding/json"
 	"net/netip"
@@ -60,29 +59,30 @@ func (r result) leaving() packet {
 	return p
 }
 
-type cloud struct {
+// tracer is a cluster in which every host notes the packets that reach it.
+type tracer struct {
 	*lab.Cluster
 	node    *lab.Member
 	hosts   map[string]*lab.Namespace
 	inboxes map[string]*inbox
 }
 
-func newCloud(t *testing.T) *cloud {
+func newTracer(t *testing.T) *tracer {
 	cluster := labtest.Deploy(t, topology, lab.Options{Accelerate: true, L2Population: true, Lease: 5 * time.Second})
-	c := &cloud{cluster, cluster.Member("node1"), map[string]*lab.Namespace{"outside": cluster.Outside}, map[string]*inbox{}}
+	c := &tracer{cluster, cluster.Member("node1"), map[string]*lab.Namespace{"outside": cluster.Outside}, map[string]*inbox{}}
 	for _, port := range c.Topology.Ports {
 		c.hosts[port.Name] = c.VM(port.Name).Namespace
 	}
 	var err error
 	c.hosts["edge"], err = c.node.OpenNamespace("qrouter-edge")
-	must(t, err)
+	labtest.Must(t, err)
 	for name, ns := range c.hosts {
 		c.inboxes[name] = newInbox(t, ns)
 	}
 	for name, address := range map[string]string{"client": "10.1.0.98/24", "open": "10.1.0.99/24", "outside": "198.51.100.1/32"} {
-		must(t, c.hosts[name].AddAddress(lab.GuestNIC, netip.MustParsePrefix(address)))
+		labtest.Must(t, c.hosts[name].AddAddress(lab.GuestNIC, netip.MustParsePrefix(address)))
 	}
-	await(t, func() error { return c.AwaitFastPath(t.Context(), true) })
+	labtest.For(t).Await(func() error { return c.AwaitFastPath(t.Context(), true) })
 	return c
 }
 
@@ -99,22 +99,8 @@ func traceOn(t *testing.T, node *lab.Member, args ...string) (r result) {
 	return r
 }
 
-func (c *cloud) hits(t *testing.T) uint64 {
+func (c *tracer) hits(t *testing.T) uint64 {
 	status, err := c.node.SwitchStatus(t.Context())
-	must(t, err)
+	labtest.Must(t, err)
 	return status.FastPath.Hits
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func await(t *testing.T, check func() error) {
-	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	defer cancel()
-	must(t, lab.Await(ctx, check))
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // packet is one of the packets in trace's JSON.
@@ -56,25 +57,25 @@ func send(t *testing.T, from *lab.Namespace, p packet) (mark token) {
 	case p.Protocol == "tcp":
 		tcp := &layers.TCP{SrcPort: layers.TCPPort(p.SourcePort), DstPort: layers.TCPPort(p.DestinationPort), SYN: true, Window: 1000}
 		tcp.Seq, header, payload = binary.BigEndian.Uint32(mark[:]), tcp, nil
-		must(t, tcp.SetNetworkLayerForChecksum(ip))
+		labtest.Must(t, tcp.SetNetworkLayerForChecksum(ip))
 	case p.Protocol == "udp":
 		udp := &layers.UDP{SrcPort: layers.UDPPort(p.SourcePort), DstPort: layers.UDPPort(p.DestinationPort)}
 		header = udp
-		must(t, udp.SetNetworkLayerForChecksum(ip))
+		labtest.Must(t, udp.SetNetworkLayerForChecksum(ip))
 	case p.Source.Is4():
 		header = &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(layers.ICMPv4TypeEchoRequest, 0), Id: 1}
 	default:
 		icmp := &layers.ICMPv6{TypeCode: layers.CreateICMPv6TypeCode(layers.ICMPv6TypeEchoRequest, 0)}
 		header, payload = icmp, append([]byte{0, 1, 0, 0}, payload...)
-		must(t, icmp.SetNetworkLayerForChecksum(ip))
+		labtest.Must(t, icmp.SetNetworkLayerForChecksum(ip))
 	}
 	buffer := gopacket.NewSerializeBuffer()
-	must(t, gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, header, gopacket.Payload(payload)))
+	labtest.Must(t, gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, header, gopacket.Payload(payload)))
 	conn, err := from.ListenPacket(rawNetwork(p.Protocol, p.Source.Is6()), p.Source.String())
-	must(t, err)
+	labtest.Must(t, err)
 	defer conn.Close()
 	_, err = conn.WriteTo(buffer.Bytes(), &net.IPAddr{IP: p.Destination.AsSlice()})
-	must(t, err)
+	labtest.Must(t, err)
 	return mark
 }
 
@@ -96,7 +97,7 @@ func newInbox(t *testing.T, ns *lab.Namespace) *inbox {
 	for _, protocol := range []string{"tcp", "udp", "icmp"} {
 		for _, ipv6 := range []bool{false, true} {
 			conn, err := ns.ListenPacket(rawNetwork(protocol, ipv6), "")
-			must(t, err)
+			labtest.Must(t, err)
 			t.Cleanup(func() { conn.Close() })
 			go in.fill(protocol, conn)
 		}
@@ -133,7 +134,7 @@ func (in *inbox) deliver(t *testing.T, from *lab.Namespace, p packet) (got arriv
 	t.Helper()
 	var mark token
 	var sent time.Time
-	await(t, func() error {
+	labtest.For(t).Await(func() error {
 		var arrived bool
 		if got, arrived = in.find(p.Protocol, mark); arrived && !sent.IsZero() {
 			return nil

@@ -16,6 +16,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // A journey is a trace, and the two hosts between which the same packet is really sent.
@@ -82,7 +83,7 @@ var denied = []journey{
 }
 
 // follow traces a journey on node1, and on node2 if it leads there.
-func (c *cloud) follow(t *testing.T, j journey) (first, last result) {
+func (c *tracer) follow(t *testing.T, j journey) (first, last result) {
 	t.Helper()
 	args := strings.Fields(j.args)
 	first = traceOn(t, c.node, args...)
@@ -101,7 +102,7 @@ func (c *cloud) follow(t *testing.T, j journey) (first, last result) {
 }
 
 func TestTrace(t *testing.T) {
-	c := newCloud(t)
+	c := newTracer(t)
 	for _, j := range allowed {
 		t.Run("allowed/"+j.name, func(t *testing.T) { c.testAllowed(t, j) })
 	}
@@ -113,7 +114,7 @@ func TestTrace(t *testing.T) {
 	t.Run("faults", c.testFaults)
 }
 
-func (c *cloud) testAllowed(t *testing.T, j journey) {
+func (c *tracer) testAllowed(t *testing.T, j journey) {
 	first, last := c.follow(t, j)
 	if last.Verdict == "dropped" || first.FastPath.Accelerated != j.fast || first.FastPath.Leased {
 		t.Fatalf("%s; fast path: %+v", last.Verdict, first.FastPath)
@@ -128,7 +129,7 @@ func (c *cloud) testAllowed(t *testing.T, j journey) {
 	}
 	before := c.hits(t)
 	if j.fast {
-		await(t, func() error {
+		labtest.For(t).Await(func() error {
 			if deliver(); c.hits(t) == before || !traceOn(t, c.node, strings.Fields(j.args)...).FastPath.Leased {
 				return errors.New("the flow does not hit, or trace does not see its lease")
 			}
@@ -144,7 +145,7 @@ func (c *cloud) testAllowed(t *testing.T, j journey) {
 	}
 }
 
-func (c *cloud) testDenied(t *testing.T) {
+func (c *tracer) testDenied(t *testing.T) {
 	marks, protocols := map[journey]token{}, map[journey]string{}
 	for _, j := range denied {
 		t.Run(j.name, func(t *testing.T) {
@@ -170,9 +171,9 @@ func (c *cloud) testDenied(t *testing.T) {
 	}
 }
 
-func (c *cloud) testAcceleratedTCP(t *testing.T) {
+func (c *tracer) testAcceleratedTCP(t *testing.T) {
 	listener, err := c.hosts["far"].Listen("tcp", ":443")
-	must(t, err)
+	labtest.Must(t, err)
 	defer listener.Close()
 	go func() {
 		if conn, err := listener.Accept(); err == nil {
@@ -181,14 +182,14 @@ func (c *cloud) testAcceleratedTCP(t *testing.T) {
 		}
 	}()
 	conn, err := c.hosts["client"].Dial(t.Context(), "tcp", "10.1.0.13:443")
-	must(t, err)
+	labtest.Must(t, err)
 	defer conn.Close()
-	must(t, conn.SetDeadline(time.Now().Add(time.Minute)))
+	labtest.Must(t, conn.SetDeadline(time.Now().Add(time.Minute)))
 	before, port := c.hits(t), fmt.Sprint(conn.LocalAddr().(*net.TCPAddr).Port)
-	await(t, func() error {
+	labtest.For(t).Await(func() error {
 		_, writeErr := conn.Write([]byte{1})
 		_, readErr := conn.Read([]byte{0})
-		must(t, errors.Join(writeErr, readErr))
+		labtest.Must(t, errors.Join(writeErr, readErr))
 		fast := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.13", "--port", "443", "--source-port", port).FastPath
 		if !fast.Leased || c.hits(t) == before {
 			return fmt.Errorf("no hit, or no lease: %+v", fast)
@@ -197,7 +198,7 @@ func (c *cloud) testAcceleratedTCP(t *testing.T) {
 	})
 }
 
-func (c *cloud) testTable(t *testing.T) {
+func (c *tracer) testTable(t *testing.T) {
 	got, err := c.node.Shunt(t.Context(), "trace", "--from", "client", "--to", "10.1.0.12", "--proto", "tcp", "--port", "3306")
 	want := `Packet         tcp 10.1.0.11:49152 > 10.1.0.12:3306
   source       port client on tapclient, network blue
@@ -213,7 +214,7 @@ Fast path      yes, once the connection is established
 }
 
 // The second node has no router, so nothing there says which neighbour is the gateway.
-func (c *cloud) testUnknownNextHop(t *testing.T) {
+func (c *tracer) testUnknownNextHop(t *testing.T) {
 	args := []string{"--from", "far", "--to", "10.2.0.11", "--port", "443"}
 	// The flows of earlier cases give the next hop away until their leases end.
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
@@ -232,7 +233,7 @@ func (c *cloud) testUnknownNextHop(t *testing.T) {
 	}
 }
 
-func (c *cloud) testBadRequests(t *testing.T) {
+func (c *tracer) testBadRequests(t *testing.T) {
 	for args, want := range map[string]string{
 		"--from nobody --to 10.1.0.12 --port 1":                    "no such port",
 		"--from o --to 10.1.0.12 --port 1":                         "open, device tapopen",
@@ -248,44 +249,38 @@ func (c *cloud) testBadRequests(t *testing.T) {
 }
 
 // These are faults that the agents know nothing of, or that no topology describes.
-func (c *cloud) testFaults(t *testing.T) {
-	run(t, c.node.Namespace, "ovs-ofctl -O OpenFlow14 add-flow br-int table=82,priority=200,udp,tp_dst=4090,actions=drop")
+func (c *tracer) testFaults(t *testing.T) {
+	labtest.For(t).Shell(c.node.Namespace, "ovs-ofctl -O OpenFlow14 add-flow br-int table=82,priority=200,udp,tp_dst=4090,actions=drop")
 	c.expect(t, "dropped", "none of its rules yields: table=82,priority=200", "--from client --to 10.1.0.12 --proto udp --port 4090")
-	run(t, c.hosts["edge"], "iptables -I FORWARD -p udp --dport 4091 -j DROP")
+	labtest.For(t).Shell(c.hosts["edge"], "iptables -I FORWARD -p udp --dport 4091 -j DROP")
 	c.expect(t, "dropped", "-A FORWARD -p udp -m udp --dport 4091 -j DROP", "--from client --to 10.2.0.11 --proto udp --port 4091")
-	run(t, c.hosts["edge"], "iptables -I FORWARD -p udp -m multiport --dports 4092,4093 -j DROP")
+	labtest.For(t).Shell(c.hosts["edge"], "iptables -I FORWARD -p udp -m multiport --dports 4092,4093 -j DROP")
 	c.expect(t, "unknown", "multiport", "--from client --to 10.2.0.11 --proto udp --port 4092")
-	run(t, c.hosts["plain"], "ip link set eth0 down")
+	labtest.For(t).Shell(c.hosts["plain"], "ip link set eth0 down")
 	c.expect(t, "dropped", "tapplain of port plain is down", "--from client --to 10.1.0.16 --proto udp --port 4000")
 
 	_, err := c.node.Plug(t.Context(), lab.VMSpec{Port: "stray", MAC: model.MAC{2, 5: 1}})
-	must(t, err)
-	must(t, c.Sync(t.Context()))
+	labtest.Must(t, err)
+	labtest.Must(t, c.Sync(t.Context()))
 	c.expect(t, "dropped", "port stray is unbound", "--from tapstray --to 10.1.0.12 --port 443")
 	if r := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.77", "--port", "443"); !strings.Contains(fmt.Sprint(r.Warnings), "stray") {
 		t.Errorf("no warning names the unbound port: %+v", r)
 	}
 
-	must(t, c.Shunt(t.Context(), "fastpath", "off"))
+	labtest.Must(t, c.Shunt(t.Context(), "fastpath", "off"))
 	if fast := traceOn(t, c.node, "--from", "client", "--to", "10.1.0.12", "--port", "443").FastPath; fast.Accelerated || !strings.Contains(fast.Reason, "off") {
 		t.Errorf("with the fast path off: %+v", fast)
 	}
 }
 
 // expect waits until a trace on node1 has a verdict, and a last step that says something.
-func (c *cloud) expect(t *testing.T, verdict, says, args string) {
+func (c *tracer) expect(t *testing.T, verdict, says, args string) {
 	t.Helper()
-	await(t, func() error {
+	labtest.For(t).Await(func() error {
 		r := traceOn(t, c.node, strings.Fields(args)...)
 		if r.Verdict != verdict || !strings.Contains(r.Steps[len(r.Steps)-1].Detail, says) {
 			return fmt.Errorf("want %s and %q; got %+v", verdict, says, r)
 		}
 		return nil
 	})
-}
-
-func run(t *testing.T, ns *lab.Namespace, command string) {
-	t.Helper()
-	_, err := ns.Run(t.Context(), strings.Fields(command)...)
-	must(t, err)
 }
