@@ -55,12 +55,10 @@ func (s *Source) startTunnelSync(ctx context.Context) {
 			peers, err = s.tunnelSync(ctx, kind)
 			return err
 		}, func(err error) {
-			if err != nil {
-				s.tunnelSyncs.Retry(kind, false)
-				return
+			s.tunnelSyncs.Finish(kind, err)
+			if err == nil {
+				s.tunnels.setPeers(kind, peers, asOf)
 			}
-			s.tunnelSyncs.Succeeded(kind)
-			s.tunnels.setPeers(kind, peers, asOf)
 		})
 	}
 }

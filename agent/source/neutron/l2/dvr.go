@@ -51,12 +51,10 @@ func (s *Source) startDVRFetch(ctx context.Context) {
 		return err
 	}, func(err error) {
 		s.dvr.busy = false
-		if err != nil {
-			s.dvr.fetches.Retry(s.node.Host, false)
-			return
+		s.dvr.fetches.Finish(s.node.Host, err)
+		if err == nil {
+			s.dvr.known = macs
 		}
-		s.dvr.fetches.Succeeded(s.node.Host)
-		s.dvr.known = macs
 	})
 }
 

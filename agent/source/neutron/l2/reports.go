@@ -1,7 +1,9 @@
 package l2
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"shunt/agent/model"
@@ -57,6 +59,8 @@ func (r *portReports) note(id model.PortID, state model.PortState) {
 	}
 }
 
+var errRefused = errors.New("the server could not update the port")
+
 // reportBatch is small, because the server takes the ports of a call one by one, a tenth of a second or more each.
 const reportBatch = 25
 
@@ -97,13 +101,13 @@ func (s *Source) startReport(ctx context.Context) {
 		for _, id := range ids {
 			down := slices.Contains(report.down, id)
 			if failed(id) {
-				s.reports.backlog.Retry(id, !rpc.Unreachable(err))
+				s.reports.backlog.Finish(id, cmp.Or(err, errRefused))
 				if down {
 					put(&s.reports.interrupted, id, true)
 				}
 				continue
 			}
-			s.reports.backlog.Succeeded(id)
+			s.reports.backlog.Finish(id, nil)
 			if down && s.reports.states[id] == model.PortUp {
 				s.reports.backlog.Add(id)
 			}

@@ -62,11 +62,7 @@ func (s *Source) startTrunkReport(ctx context.Context) {
 		id, unbound, state := p.sent.Trunk.ID, p.unboundSubports, p.trunkState
 		s.inBackground(ctx, func() error { return s.reportTrunk(ctx, id, unbound, state) }, func(err error) {
 			s.reportingTrunk = false
-			if err != nil {
-				reports.Retry(parent, !rpc.Unreachable(err))
-			} else {
-				reports.Succeeded(parent)
-			}
+			reports.Finish(parent, err)
 		})
 	}
 }

@@ -136,7 +136,7 @@ func (v *view) networkChanged(network model.NetworkID, request model.RequestID) 
 func (v *view) pulled(kind *cache.Kind, ids []string, objects []rpc.Object, asOf cache.Moment) {
 	v.cache.Pulled(kind, ids, objects, asOf)
 	for _, id := range ids {
-		v.pulls[kind].Succeeded(id)
+		v.pulls[kind].Finish(id, nil)
 		if q := (kind.For(id)); v.needs(q) {
 			v.answered[q] = true
 		}
@@ -149,7 +149,7 @@ func (v *view) pulled(kind *cache.Kind, ids []string, objects []rpc.Object, asOf
 func (v *view) pullFailed(kind *cache.Kind, ids []string, err error) {
 	for _, id := range ids {
 		if q := (kind.For(id)); v.needs(q) {
-			v.pulls[kind].Retry(id, !rpc.Unreachable(err))
+			v.pulls[kind].Finish(id, err)
 			v.cache.Touched[q] = true
 		}
 	}

@@ -4,9 +4,11 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"shunt/agent/model"
+	"shunt/agent/oslo"
 	"shunt/test/rpctest"
 )
 
@@ -61,34 +63,36 @@ func TestNodeGetsItsPartOfADistributedRouter(t *testing.T) {
 	}
 }
 
-func TestHAStatesReachTheServer(t *testing.T) {
+func TestHAStatesReachTheServer(t *testing.T) { synctest.Test(t, testHAStates) }
+
+func testHAStates(t *testing.T) {
 	type batch = map[model.RouterID]string
-	var states haStates
-	now := time.Now().Add(time.Hour)
-	take := func(what string, at time.Time, want batch) batch {
+	states := newHAStates()
+	take := func(what string, want batch) batch {
 		t.Helper()
-		got, _ := states.take(at)
+		got := states.take()
 		rpctest.Expect(t, what, got, want)
 		return got
 	}
 	states.set("a", model.HAPrimary)
 	states.set("b", model.HABackup)
-	first := take("the first states", now, batch{"a": "active", "b": "standby"})
+	first := take("the first states", batch{"a": "active", "b": "standby"})
 	states.set("a", model.HABackup)
-	states.failed(first, now.Add(time.Second))
-	take("a change during a failed call", now, batch{"a": "standby"})
-	take("the retry", now.Add(time.Second), batch{"b": "standby"})
+	states.finish(first, oslo.ErrDisconnected)
+	take("a change during a failed call", batch{"a": "standby"})
+	time.Sleep(time.Second)
+	take("the retry", batch{"b": "standby"})
 
 	states.set("a", model.HAPrimary)
 	states.set("b", model.HAPrimary)
 	states.set("a", model.HABackup)
-	take("only the last of several changes", now, batch{"a": "standby", "b": "active"})
+	take("only the last of several changes", batch{"a": "standby", "b": "active"})
 
 	states.compare("a", "standby")
 	states.compare("b", "standby")
-	take("what the server has wrong", now, batch{"b": "active"})
+	take("what the server has wrong", batch{"b": "active"})
 	states.set("a", model.HANone)
 	states.repeat()
-	take("after an outage", now, batch{"b": "active"})
-	take("in the end", now, nil)
+	take("after an outage", batch{"b": "active"})
+	take("in the end", nil)
 }

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"shunt/agent/backoff"
 	"shunt/agent/model"
 	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/rpc"
 )
 
 // vrrp returns nil if the node runs no VRRP for the router.
@@ -46,18 +46,13 @@ func (s *Source) SetHAState(id model.RouterID, state model.HAState) { s.haStates
 
 // reportHAStates runs until ctx ends. One call at a time keeps the states in order, and unlike a cast it shows a loss.
 func (s *Source) reportHAStates(ctx context.Context) {
-	retries := backoff.Backoff{Min: time.Second, Max: 30 * time.Second}
-	for ctx.Err() == nil {
-		batch, next := s.haStates.take(time.Now())
+	for retries := time.Tick(time.Second); ctx.Err() == nil; {
+		batch := s.haStates.take()
 		if len(batch) == 0 {
-			var due <-chan time.Time
-			if !next.IsZero() {
-				due = time.After(time.Until(next))
-			}
 			select {
 			case <-ctx.Done():
 			case <-s.haStates.wake:
-			case <-due:
+			case <-retries:
 			}
 			continue
 		}
@@ -65,12 +60,10 @@ func (s *Source) reportHAStates(ctx context.Context) {
 			Topic: pluginTopic, Method: "update_ha_routers_states", Version: "1.5",
 			Args: map[string]any{"host": s.node.Host, "states": batch},
 		}, nil)
-		if err == nil {
-			retries.Reset()
-		} else if ctx.Err() == nil {
+		if err != nil && ctx.Err() == nil {
 			s.Log.Warn("cannot report the states of HA routers; retrying", "error", err)
-			s.haStates.failed(batch, time.Now().Add(retries.Next()))
 		}
+		s.haStates.finish(batch, err)
 	}
 }
 
@@ -81,34 +74,28 @@ var wireHAStates = map[model.HAState]string{model.HAPrimary: "active", model.HAB
 
 // haStates holds this node's state in each of its HA routers, and knows which the server is yet to be told.
 type haStates struct {
-	// wake says that a report may have become due.
+	// wake says that a state has changed.
 	wake chan struct{}
 
-	mu      sync.Mutex
-	reports map[model.RouterID]haReport
+	mu     sync.Mutex
+	states map[model.RouterID]string
+	untold *rpc.Backlog[model.RouterID]
 }
 
-type haReport struct {
-	state model.HAState
-	// due is zero once the state has been sent.
-	due time.Time
+func newHAStates() *haStates {
+	return &haStates{wake: make(chan struct{}, 1), states: map[model.RouterID]string{}, untold: rpc.NewBacklog[model.RouterID]()}
 }
 
 func (h *haStates) set(id model.RouterID, state model.HAState) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.reports == nil {
-		h.reports = map[model.RouterID]haReport{}
-	}
+	h.untold.Drop(id)
 	if state == model.HANone {
-		delete(h.reports, id)
-	} else {
-		h.schedule(id, state, time.Now())
+		delete(h.states, id)
+		return
 	}
-}
-
-func (h *haStates) schedule(id model.RouterID, state model.HAState, due time.Time) {
-	h.reports[id] = haReport{state, due}
+	h.states[id] = wireHAStates[state]
+	h.untold.Add(id)
 	select {
 	case h.wake <- struct{}{}:
 	default:
@@ -119,8 +106,8 @@ func (h *haStates) schedule(id model.RouterID, state model.HAState, due time.Tim
 func (h *haStates) compare(id model.RouterID, recorded string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if report, ok := h.reports[id]; ok && report.due.IsZero() && wireHAStates[report.state] != recorded {
-		h.schedule(id, report.state, time.Now())
+	if state, ok := h.states[id]; ok && state != recorded {
+		h.untold.Add(id)
 	}
 }
 
@@ -128,35 +115,29 @@ func (h *haStates) compare(id model.RouterID, recorded string) {
 func (h *haStates) repeat() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for id, report := range h.reports {
-		h.schedule(id, report.state, time.Now())
+	h.untold.RetryNow()
+	for id := range h.states {
+		h.untold.Add(id)
 	}
 }
 
-// take returns states that are due. If there are none, next is when one will be, or zero.
-func (h *haStates) take(now time.Time) (batch map[model.RouterID]string, next time.Time) {
+func (h *haStates) take() map[model.RouterID]string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	batch = map[model.RouterID]string{}
-	for id, report := range h.reports {
-		switch {
-		case report.due.IsZero():
-		case !report.due.After(now) && len(batch) < maxHAStates:
-			batch[id], h.reports[id] = wireHAStates[report.state], haReport{state: report.state}
-		case next.IsZero() || report.due.Before(next):
-			next = report.due
-		}
+	batch := map[model.RouterID]string{}
+	for _, id := range h.untold.Take(maxHAStates) {
+		batch[id] = h.states[id]
 	}
-	return batch, next
+	return batch
 }
 
-// failed puts a batch back, but for the routers whose state has changed since.
-func (h *haStates) failed(batch map[model.RouterID]string, retry time.Time) {
+// finish puts a batch that has failed back, but for the routers whose state has changed since.
+func (h *haStates) finish(batch map[model.RouterID]string, err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for id := range batch {
-		if report, ok := h.reports[id]; ok && report.due.IsZero() {
-			h.schedule(id, report.state, retry)
+	for id, state := range batch {
+		if h.states[id] == state {
+			h.untold.Finish(id, err)
 		}
 	}
 }

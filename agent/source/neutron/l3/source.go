@@ -34,7 +34,7 @@ type Source struct {
 	distributed distributedRouters
 	// creatingGateway is held while the server is asked for an agent gateway. Two calls at once could make two.
 	creatingGateway sync.Mutex
-	haStates        haStates
+	haStates        *haStates
 }
 
 // New checks the settings.
@@ -51,7 +51,7 @@ func newSource(node model.RouterSettings, log *slog.Logger) *Source {
 		distributed: distributedRouters{
 			routers: map[model.RouterID]*distributedRouter{}, ports: cache.NewNeighbours(log), listed: map[string]bool{},
 		},
-		haStates: haStates{wake: make(chan struct{}, 1)},
+		haStates: newHAStates(),
 	}
 }
 

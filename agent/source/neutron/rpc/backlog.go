@@ -1,27 +1,30 @@
 package rpc
 
 import (
+	"errors"
 	"time"
 
 	"shunt/agent/backoff"
+	"shunt/agent/oslo"
 )
 
 // Backlog holds the keys that a call is yet to be made for. A key that has failed waits, and is then tried in a call
 // of its own, so that it cannot fail others again.
 type Backlog[K comparable] struct {
 	due    map[K]bool
-	failed map[K]*failure
+	failed map[K]failure
 }
 
 type failure struct {
-	backoff backoff.Backoff
+	count   int
 	retryAt time.Time
+	// suspect says that the key may itself be why the call failed.
 	suspect bool
 }
 
 // NewBacklog returns an empty backlog.
 func NewBacklog[K comparable]() *Backlog[K] {
-	return &Backlog[K]{due: map[K]bool{}, failed: map[K]*failure{}}
+	return &Backlog[K]{due: map[K]bool{}, failed: map[K]failure{}}
 }
 
 // Add makes key due, as soon as any back-off of its own has ended.
@@ -33,24 +36,23 @@ func (b *Backlog[K]) Drop(key K) {
 	delete(b.failed, key)
 }
 
-// Succeeded ends key's back-off.
-func (b *Backlog[K]) Succeeded(key K) { delete(b.failed, key) }
-
 // Has reports whether key is yet to be taken.
 func (b *Backlog[K]) Has(key K) bool { return b.due[key] }
 
 // Failing reports whether the last call for key has failed.
-func (b *Backlog[K]) Failing(key K) bool { return b.failed[key] != nil }
+func (b *Backlog[K]) Failing(key K) bool { return b.failed[key].count > 0 }
 
-// Retry puts key back. It is a suspect if it may itself be why the call failed.
-func (b *Backlog[K]) Retry(key K, suspect bool) {
-	f := b.failed[key]
-	if f == nil {
-		f = &failure{backoff: backoff.Backoff{Min: time.Second, Max: 30 * time.Second}}
-		b.failed[key] = f
+// Finish takes the outcome of a call for key. If that has failed, key is due again after a back-off.
+func (b *Backlog[K]) Finish(key K, err error) {
+	if err == nil {
+		delete(b.failed, key)
+		return
 	}
-	f.retryAt, f.suspect = time.Now().Add(f.backoff.Next()), suspect
-	b.due[key] = true
+	f := b.failed[key]
+	b.due[key], b.failed[key] = true, failure{
+		count: f.count + 1, retryAt: time.Now().Add(backoff.Delay(f.count, time.Second, 30*time.Second)),
+		suspect: !errors.Is(err, oslo.ErrDisconnected) && !errors.Is(err, oslo.ErrNoServer),
+	}
 }
 
 // RetryNow makes every key that waits due at once.
@@ -62,8 +64,8 @@ func (b *Backlog[K]) Take(limit int) []K {
 	now := time.Now()
 	for key := range b.due {
 		switch f := b.failed[key]; {
-		case f != nil && f.retryAt.After(now):
-		case f != nil && f.suspect:
+		case f.retryAt.After(now):
+		case f.suspect:
 			alone = []K{key}
 		default:
 			batch = append(batch, key)

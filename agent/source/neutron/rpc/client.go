@@ -103,11 +103,6 @@ func CallForList[T any](ctx context.Context, c *Client, r oslo.Request) ([]T, er
 	return list, nil
 }
 
-// Unreachable reports whether a call failed whatever its arguments were.
-func Unreachable(err error) bool {
-	return errors.Is(err, oslo.ErrDisconnected) || errors.Is(err, oslo.ErrNoServer)
-}
-
 // Online reports whether the broker is connected.
 func (c *Client) Online() bool { return c.conn.Err() == nil }
 

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"errors"
 	"log/slog"
 	"slices"
 	"testing"
@@ -26,7 +27,7 @@ func TestSuspectsAreRetriedAloneAndLast(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := NewBacklog[int]()
 		for key := range 2 {
-			b.Retry(key, true)
+			b.Finish(key, errors.New("refused"))
 		}
 		if batch := b.Take(10); batch != nil {
 			t.Errorf("%v is taken before its back-off ends", batch)
