@@ -129,7 +129,7 @@ func (r *switchRig) compile() (c rpctest.Compiled) {
 			wired.SecurityGroups = append(wired.SecurityGroups, r.groups[group])
 		}
 		conjunctions := flows.NewConjunctionIDs(bridge.AddressSets(wired))
-		integration.Set(flows.Unit(id), bridge.Port(wired, conjunctions))
+		integration.Set(flows.Unit(id), slices.Concat(bridge.Port(wired), bridge.Rules(wired, conjunctions)))
 		for set, conjunction := range conjunctions {
 			integration.Set(flows.Unit("set "+set), bridge.AddressSet(conjunction, r.sets[set]))
 		}
