@@ -4,6 +4,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"shunt/agent/model"
+	"shunt/maps"
 )
 
 // HookFor returns the hook that suits a datapath.
@@ -29,4 +30,9 @@ func Probe(settings model.FastPathSettings, hook Hook) error {
 	}
 	collection.Close()
 	return nil
+}
+
+// ProbeDevice returns the refusal that Attach would give for a device's traffic control, and attaches nothing.
+func ProbeDevice(settings model.FastPathSettings, hook Hook, ifindex maps.Ifindex) error {
+	return (&FastPath{pinPath: settings.PinPath, hook: hook}).checkNothingSkipped(ifindex)
 }

@@ -246,3 +246,10 @@ func FuzzSettings(f *testing.F) {
 		}
 	})
 }
+
+func TestACommentAfterFreeTextIsPointedOut(t *testing.T) {
+	config := load(t, "[shunt]\nrun_dir = /run/a  # checked\n")
+	if dir, err := config.RunDir(); dir != "/run/a  # checked" || err != nil || !strings.Contains(fmt.Sprint(config.Warnings()), "a line of its own") {
+		t.Errorf("got %q, %v, warnings %q", dir, err, config.Warnings())
+	}
+}

@@ -58,6 +58,10 @@ func (r *reader) option(section, name string) option {
 		o.text = fallback
 	}
 	o.borrowsSecret = e.borrowsSecret
+	// Any other kind refuses such a value.
+	if kind := definitions[o.key].kind; (kind == text || kind == list) && hasComment(o.text) {
+		o.warn("what looks like a comment is part of the value; a comment needs a line of its own")
+	}
 	return o
 }
 
@@ -122,10 +126,14 @@ func (o option) reject(text, want string) {
 		o.fail("%q is continued by an indented line, but must be %s", first, want)
 		return
 	}
-	if strings.Contains(text, " #") || strings.Contains(text, " ;") {
+	if hasComment(text) {
 		want += "; a comment needs a line of its own"
 	}
 	o.fail("%q is not %s", text, want)
+}
+
+func hasComment(value string) bool {
+	return strings.Contains(value, " #") || strings.Contains(value, " ;")
 }
 
 // line returns text that must fit on one line. It never shows the text, so it suits secrets too.

@@ -76,7 +76,7 @@ func (c *checker) traffic(ctx context.Context, db *ovs.DB, reading neutronl2.Rea
 			continue
 		}
 		present := firewalls[iface.OFPort]
-		present.bridged = port.Device == port.ID.SwitchVeth()
+		_, present.bridged = db.Interface(port.ID.SwitchVeth())
 		for _, change := range t.changes(reading.Ports[port.ID], present) {
 			if names[change] == nil {
 				changes = append(changes, change)
@@ -160,6 +160,11 @@ func (t takeover) remoteChange(rule model.Rule, iptables bool) (_ trafficChange,
 	case iptables && t.AddressGroups[rule.RemoteSet]:
 		return trafficChange{SeverityError, fmt.Sprintf(
 			"Zed's agent opens rule %s to every address; it would be open only to address group %s", rule.ID, rule.RemoteSet), fix}, true
+	case (iptables || rule.Direction == model.Egress) && slices.ContainsFunc(t.AddressSets[rule.RemoteSet], func(m model.Member) bool {
+		return m.ByMAC() && model.FamilyOf(m.Prefix.Addr()) == rule.Family
+	}):
+		return trafficChange{SeverityError, fmt.Sprintf("the stock agent may open rule %s to every address, since a member of group %s "+
+			"has an address pair for all; it would be open only to the members", rule.ID, rule.RemoteSet), fix}, true
 	}
 	return trafficChange{}, false
 }

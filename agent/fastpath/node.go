@@ -95,15 +95,16 @@ func (s *Switch) updateNode(ctx context.Context) error {
 	return err
 }
 
-func (s *Switch) showLimits() {
-	w := s.written
+func (s *Switch) showLimits() { s.status.setLimits(s.written.limits()) }
+
+func (w *written) limits() []string {
 	limits := slices.Clone(w.node.limits)
 	for _, ifindex := range slices.Sorted(stdmaps.Keys(w.node.devices)) {
 		if refusal := w.hooks.refused[ifindex]; refusal != "" {
 			limits = append(limits, fmt.Sprintf("traffic through the device with index %d: %s", ifindex, refusal))
 		}
 	}
-	s.status.setLimits(append(limits, slices.Sorted(stdmaps.Keys(w.shortages))...))
+	return append(limits, slices.Sorted(stdmaps.Keys(w.shortages))...)
 }
 
 // nodeReason says why the whole node stays on OVS, if it does.

@@ -166,10 +166,25 @@ func (s *Switch) DryRun() (ports map[model.PortID]admin.Acceleration, limits []s
 	w := &written{node: s.probeNode()}
 	// An agent would make the switches anew if it could not read them.
 	w.hooks.killSwitch, w.portSwitches, _ = loader.ReadSwitches(s.config.FastPath.PinPath)
+	w.hooks.refused = map[maps.Ifindex]string{}
+	probe := func(device maps.Ifindex) {
+		if err := loader.ProbeDevice(s.config.FastPath, loader.HookFor(s.config.Settings.OVS.Datapath), device); err != nil {
+			w.hooks.refused[device] = err.Error()
+		}
+	}
+	for device := range w.node.devices {
+		probe(device)
+	}
 	ports = map[model.PortID]admin.Acceleration{}
 	for id, p := range s.ports {
-		_, verdict := s.evaluate(p, w)
+		input, verdict := s.evaluate(p, w)
+		if input.Ifindex != 0 {
+			probe(input.Ifindex)
+		}
+		if refusal := w.hooks.refused[input.Ifindex]; refusal != "" {
+			verdict = model.StaySlow(refusal)
+		}
 		ports[id] = Acceleration(verdict)
 	}
-	return ports, w.node.limits
+	return ports, w.limits()
 }

@@ -27,6 +27,9 @@ func testAccelerationCount(n operator) {
 		{shunt + " fastpath off --port web", 3, 1},
 		{shunt + " fastpath off", 0, 0},
 		{shunt + " fastpath on", 4, 1},
+		// Moving the switch has the agent look at its devices at once.
+		{"tc qdisc replace dev tapweb clsact; tc filter add dev tapweb ingress pref 7 u32 match u8 1 0; " + shunt + " fastpath on", 3, 1},
+		{"tc filter del dev tapweb ingress pref 7; " + shunt + " fastpath on", 4, 1},
 	} {
 		n.sh(step.script)
 		n.Await(func() error {

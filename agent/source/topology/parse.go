@@ -66,7 +66,7 @@ func parseYAML(name string, text []byte) (*yaml.Node, error) {
 		case errors.Is(err, io.EOF):
 			return root, nil
 		case err != nil:
-			return nil, syntaxError(name, err)
+			return nil, fmt.Errorf("%w%s", syntaxError(name, err), likelyCause(text))
 		case isNull(document.Content[0]):
 		case root != nil:
 			return nil, fmt.Errorf("%s:%d: a second YAML document starts here; a topology is one document", name, document.Line)
@@ -84,6 +84,24 @@ func syntaxError(name string, err error) error {
 		return fmt.Errorf("%s:%s: invalid YAML: %s", name, line, reason)
 	}
 	return fmt.Errorf("%s: invalid YAML: %s", name, reason)
+}
+
+// likelyCause points out what editors and pasting leave behind, which the library's errors do not name.
+func likelyCause(text []byte) string {
+	number := 0
+	for line := range bytes.Lines(text) {
+		number++
+		switch unindented := bytes.TrimLeft(line, " "); {
+		case bytes.HasPrefix(unindented, []byte("#")):
+		case bytes.HasPrefix(unindented, []byte("\t")):
+			return fmt.Sprintf("; line %d is indented with a tab, but YAML needs spaces", number)
+		case bytes.HasPrefix(unindented, []byte("```")):
+			return fmt.Sprintf("; line %d is Markdown, so remove it", number)
+		case bytes.ContainsRune(line, '\u00a0'):
+			return fmt.Sprintf("; line %d has a no-break space, but YAML needs plain ones", number)
+		}
+	}
+	return ""
 }
 
 // A path names a value in the file, as in "ports[2].mac".

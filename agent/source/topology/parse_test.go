@@ -164,3 +164,15 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestSyntaxErrorsNameWhatPastingLeft(t *testing.T) {
+	for text, want := range map[string]string{
+		"nodes:\n\t- name: n\n":                 "line 2 is indented with a tab",
+		"```yaml\nnodes: [{name: n}]\n```\n":    "line 1 is Markdown",
+		"version:\u00a01\nnodes: [{name: n}]\n": "line 1 has a no-break space",
+	} {
+		if _, err := Parse("f", []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %s", text, err, want)
+		}
+	}
+}
