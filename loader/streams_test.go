@@ -185,6 +185,29 @@ func TestAConnectionNamesItsEntries(t *testing.T) {
 	client.wantSeen(maps.Connection{Reset: true})
 }
 
+func TestAConnectionWithoutALeaseIsFollowedToo(t *testing.T) {
+	forEachHook(t, func(t *testing.T, hook Hook) {
+		r := newRouterRig(t, hook)
+		r.track(false)
+		r.router.Gateway.SNAT, r.router.FloatingIPs = true, nil
+		must(t, r.routers.Add(r.router, true))
+		for i, mode := range []Mode{On, Off} {
+			must(t, SetMode(r.settings.PinPath, mode))
+			in := packet{from: vm1, to: endpoint{redGateway.mac, internet}, port: uint16(80 + i)}
+			client, server := r.connect(r.red1, in, r.nic, hop(in, external, endpoint{upstream.mac, internet}))
+			client.wantSlow("A", 0)
+			if c, _ := client.connection(); c.Directions[0].Zone != 7 || c.Directions[0].Router != maps.KeyOfRouter("router") {
+				t.Fatalf("in mode %d the connection looks like %+v", mode, c)
+			}
+			server.transmit("R", segment{seq: server.next + 1})
+			client.wantSeen(maps.Connection{Strays: 1})
+		}
+		if leases := r.counters().Leases; leases != 0 {
+			t.Fatalf("%d leases were granted", leases)
+		}
+	})
+}
+
 func TestOnlyAnRSTThatFitsResets(t *testing.T) {
 	forEachHook(t, func(t *testing.T, hook Hook) {
 		r := newRig(t, hook)

@@ -2,10 +2,9 @@
 /* The decision that every input hook makes: forward by a lease, or leave the packet to the slow path. */
 #pragma once
 
+#include "follow.h"
 #include "killswitch.h"
 #include "pace.h"
-#include "predict.h"
-#include "streams.h"
 
 /*
  * An entry point calls its steps one after the other, as global functions: each is then verified once, and has the
@@ -88,7 +87,7 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	asm volatile("" : "+r"(outcome));
 	if (!switched_on()) {
 		count(MISS_switched_off);
-		return false;
+		return follow_entering(node, packet);
 	}
 	now = bpf_jiffies64();
 	hash = flow_hash(node, &packet->key);
@@ -121,5 +120,7 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 
 	obstacle = predict(node, packet, errand);
 	count(obstacle && errand == ERRAND_NOTE ? obstacle : outcome);
-	return errand == ERRAND_NOTE && !obstacle;
+	if (errand == ERRAND_NOTE && !obstacle)
+		return true;
+	return outcome != MISS_deferred && follow_entering(node, packet);
 }

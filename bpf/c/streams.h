@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /*
  * What conntrack would know of an accelerated TCP connection if it saw every segment. A stream is one direction of the
- * connection, as it enters the node. It is made with the connection's first lease and outlasts it, and every segment
- * updates it, on either path. The agents read the streams, and correct conntrack's entries by them.
+ * connection, as it enters the node. It is made with the connection's first lease at the latest, and outlasts it.
+ * Every segment updates it, on either path. The agents read the streams, and correct conntrack's entries by them.
  *
  * A stream belongs to its input, so a guest cannot write another's. Cores write it without a lock.
  */

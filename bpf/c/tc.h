@@ -401,8 +401,11 @@ __noinline int confirm_sent(struct __sk_buff *skb)
 	struct plan plan = { .ifindex = skb->ifindex };
 	struct packet packet = {};
 
-	if (switched_on() && !parse_sent(skb, node, &packet, &plan) && !is_tcp_control(&packet))
+	if (parse_sent(skb, node, &packet, &plan) || is_tcp_control(&packet))
+		return TC_PASS;
+	if (switched_on())
 		confirm(node, &packet, &plan);
+	follow_sent(node, &packet);
 	return TC_PASS;
 }
 
