@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"unsafe"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -107,11 +108,13 @@ func (vm *VM) Relay() (moved bool) {
 	r := vm.relay
 	for i, from := range r.taps {
 		for {
-			size, err := unix.Read(from, r.buffer)
-			if err != nil {
+			// Go's scheduler is not told of these calls. It would hand the CPU to other threads if they took long.
+			size, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(from), uintptr(unsafe.Pointer(&r.buffer[0])), maxFrame)
+			if errno != 0 {
 				break
 			}
-			_, _ = unix.Write(r.taps[1-i], r.buffer[:size]) // A tap that is down loses the frame, as a NIC would.
+			// A tap that is down loses the frame, as a NIC would.
+			_, _, _ = unix.RawSyscall(unix.SYS_WRITE, uintptr(r.taps[1-i]), uintptr(unsafe.Pointer(&r.buffer[0])), size)
 			moved = true
 		}
 	}

@@ -20,7 +20,8 @@ const crowdClients = 512
 type crowd struct {
 	clients, servers []socket
 	bursts           []burst
-	next             int
+	// next is the flow whose turn it is.
+	next int
 }
 
 type burst struct {
@@ -119,11 +120,19 @@ func (b burst) send(datagram []byte) error {
 }
 
 func (g *Generator) sendCrowd(ctx context.Context) (int, error) {
+	return g.sendInTurn(ctx, datagramBurst)
+}
+
+// sendInTurn sends a datagram in each of the next flows, up to the limit or the end of their burst. It returns how many
+// arrived.
+func (g *Generator) sendInTurn(ctx context.Context, limit int) (int, error) {
 	c := &g.crowd
-	b := c.bursts[c.next]
-	c.next = (c.next + 1) % len(c.bursts)
+	b := c.bursts[c.next/datagramBurst]
+	b.clients = b.clients[c.next%datagramBurst:]
+	b.clients = b.clients[:min(limit, len(b.clients))]
+	c.next = (c.next + len(b.clients)) % g.path.Flows
 	if err := b.send(g.buffer[:datagramBytes]); err != nil {
 		return 0, err
 	}
-	return g.receiveBurst(ctx, b.server)
+	return g.receiveBurst(ctx, b.server, len(b.clients))
 }

@@ -32,6 +32,11 @@ const (
 	Connections
 	// Crowd is Datagrams in Path.Flows flows that take turns. They use the target's port and one more for each 512.
 	Crowd
+	// Queries opens a UDP socket for each operation, sends a query, reads its answer, and closes the socket.
+	Queries
+	// Mix is a server's traffic. An operation is one of Connections, two of Queries, a request on each of ten open
+	// connections, twenty datagrams of Path.Crowd, and one of Bulk.
+	Mix
 )
 
 // BulkBytes is the size of one operation of Bulk.
@@ -56,6 +61,8 @@ type Path struct {
 	// Flows is the size of a Crowd, and Spread the least time over which its flows begin.
 	Flows  int
 	Spread time.Duration
+	// Crowd is the open Crowd whose flows a Mix sends in. The Mix does not close it.
+	Crowd *Generator
 }
 
 // Sample is what one stretch of traffic achieved.
@@ -75,15 +82,19 @@ type Generator struct {
 	path Path
 	// step does a few operations and returns how many were completed.
 	step func(context.Context) (int, error)
-	// listener, client and server are sockets, or closed.
-	listener, client, server socket
-	crowd                    crowd
-	buffer                   []byte
+	// listener takes connections, and resolver answers queries. They and flow's sockets may be closed.
+	listener, resolver socket
+	flow               pair
+	// pool and bulk are the lasting connections of a Mix.
+	pool   []pair
+	bulk   pair
+	crowd  crowd
+	buffer []byte
 }
 
 // Open sets a flow up. It returns once a packet has passed in each direction.
 func Open(ctx context.Context, pattern Pattern, path Path) (*Generator, error) {
-	g := &Generator{path: path, listener: closed, client: closed, server: closed, buffer: make([]byte, bulkBurst)}
+	g := &Generator{path: path, listener: closed, resolver: closed, flow: closedPair, bulk: closedPair, buffer: make([]byte, bulkBurst)}
 	open := g.openStream
 	switch pattern {
 	case Datagrams:
@@ -96,6 +107,10 @@ func Open(ctx context.Context, pattern Pattern, path Path) (*Generator, error) {
 		g.step = g.reconnect
 	case Crowd:
 		open, g.step = g.openCrowd, g.sendCrowd
+	case Queries:
+		open, g.step = g.openQueries, g.query
+	case Mix:
+		open, g.step = g.openMix, g.sendMix
 	}
 	if err := path.Client.Do(func() error { return open(ctx) }); err != nil {
 		g.Close()
@@ -104,7 +119,7 @@ func Open(ctx context.Context, pattern Pattern, path Path) (*Generator, error) {
 	return g, nil
 }
 
-// Run sends as fast as it can for a little over the given time.
+// Run sends as fast as it can for a little over the given time, which must not be zero.
 func (g *Generator) Run(ctx context.Context, duration time.Duration) (sample Sample, err error) {
 	err = g.path.Client.Do(func() error {
 		for start := time.Now(); sample.Elapsed < duration; sample.Elapsed = time.Since(start) {
@@ -130,9 +145,13 @@ func (g *Generator) Run(ctx context.Context, duration time.Duration) (sample Sam
 
 // Close ends the flow.
 func (g *Generator) Close() {
-	g.client.close()
-	g.server.close()
+	g.flow.close()
+	g.bulk.close()
+	for i := range g.pool {
+		g.pool[i].close()
+	}
 	g.listener.close()
+	g.resolver.close()
 	g.crowd.close()
 	for g.relay() {
 		yield()

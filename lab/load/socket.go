@@ -14,6 +14,16 @@ type socket int
 
 const closed socket = -1
 
+// pair is the two ends of a flow.
+type pair struct{ client, server socket }
+
+var closedPair = pair{closed, closed}
+
+func (p *pair) close() {
+	p.client.close()
+	p.server.close()
+}
+
 // newSocket returns a socket of the target's IP version.
 func newSocket(kind int, target netip.AddrPort) (socket, error) {
 	family := unix.AF_INET

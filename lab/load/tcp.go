@@ -18,9 +18,10 @@ var tcpSettings = map[string]string{
 	"net/ipv4/tcp_rmem": "4096 4194304 4194304",
 	"net/ipv4/tcp_wmem": "4096 4194304 4194304",
 	// CUBIC ends its slow start by delay, and TSO sizes its frames by rate.
-	"net/ipv4/tcp_congestion_control": "reno",
-	"net/ipv4/tcp_min_tso_segs":       "64",
-	"net/ipv4/tcp_autocorking":        "0",
+	"net/ipv4/tcp_congestion_control":    "reno",
+	"net/ipv4/tcp_min_tso_segs":          "64",
+	"net/ipv4/tcp_autocorking":           "0",
+	"net/ipv4/tcp_slow_start_after_idle": "0",
 	// Connections in TIME_WAIT would pile up, use up the ports, and make each measurement dearer than the last.
 	"net/ipv4/tcp_max_tw_buckets":  "0",
 	"net/ipv4/tcp_no_metrics_save": "1",
@@ -35,15 +36,19 @@ func (g *Generator) openStream(ctx context.Context) error {
 	if err := g.path.Server.Do(g.listen); err != nil {
 		return err
 	}
+	return g.connectLasting(ctx)
+}
+
+// connectLasting opens a connection that is to carry more than one request.
+func (g *Generator) connectLasting(ctx context.Context) error {
 	if err := g.connect(ctx); err != nil {
 		return err
 	}
 	// Otherwise the end of a burst would wait for an acknowledgement.
-	if err := unix.SetsockoptInt(int(g.client), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1); err != nil {
+	if err := unix.SetsockoptInt(int(g.flow.client), unix.IPPROTO_TCP, unix.TCP_NODELAY, 1); err != nil {
 		return err
 	}
-	_, err := g.request(ctx)
-	return err
+	return g.exchange(ctx, g.flow)
 }
 
 func (g *Generator) listen() (err error) {
@@ -57,10 +62,10 @@ func (g *Generator) listen() (err error) {
 }
 
 func (g *Generator) connect(ctx context.Context) (err error) {
-	if g.client, err = newSocket(unix.SOCK_STREAM, g.path.Target); err != nil {
+	if g.flow.client, err = newSocket(unix.SOCK_STREAM, g.path.Target); err != nil {
 		return err
 	}
-	if err := g.client.connect(g.path.Target); err != nil && !errors.Is(err, unix.EINPROGRESS) {
+	if err := g.flow.client.connect(g.path.Target); err != nil && !errors.Is(err, unix.EINPROGRESS) {
 		return err
 	}
 	return g.poll(ctx, stallTimeout, func() error {
@@ -69,7 +74,7 @@ func (g *Generator) connect(ctx context.Context) (err error) {
 			return unix.EAGAIN
 		}
 		fd, _, err := unix.Accept4(int(g.listener), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-		g.server = socket(fd)
+		g.flow.server = socket(fd)
 		return err
 	})
 }
@@ -96,28 +101,31 @@ func (g *Generator) send(ctx context.Context, from, to socket, size int) error {
 	return nil
 }
 
-func (g *Generator) request(ctx context.Context) (int, error) {
-	if err := g.send(ctx, g.client, g.server, 1); err != nil {
-		return 0, err
+// exchange makes one request on a connection.
+func (g *Generator) exchange(ctx context.Context, connection pair) error {
+	if err := g.send(ctx, connection.client, connection.server, 1); err != nil {
+		return err
 	}
-	return 1, g.send(ctx, g.server, g.client, 1)
+	return g.send(ctx, connection.server, connection.client, 1)
 }
 
+func (g *Generator) request(ctx context.Context) (int, error) { return 1, g.exchange(ctx, g.flow) }
+
 func (g *Generator) sendBulk(ctx context.Context) (int, error) {
-	return bulkBurst / BulkBytes, g.send(ctx, g.client, g.server, bulkBurst)
+	return bulkBurst / BulkBytes, g.send(ctx, g.flow.client, g.flow.server, bulkBurst)
 }
 
 // reconnect closes the open connection, opens the next and makes a request on it.
 func (g *Generator) reconnect(ctx context.Context) (int, error) {
-	g.client.close()
-	size, err := g.receive(ctx, g.server, stallTimeout)
+	g.flow.client.close()
+	size, err := g.receive(ctx, g.flow.server, stallTimeout)
 	if err != nil {
 		return 0, err
 	}
 	if size != 0 {
 		return 0, fmt.Errorf("%d bytes arrived that were never sent", size)
 	}
-	g.server.close()
+	g.flow.server.close()
 	if err := g.connect(ctx); err != nil {
 		return 0, err
 	}
