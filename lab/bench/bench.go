@@ -7,25 +7,27 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/model"
 	"shunt/lab"
-	"shunt/lab/load"
 )
 
 const logLines = 10
 
 // Options say what to measure.
 type Options struct {
-	// Binary is the absolute path of shunt.
+	// Binary is the absolute path of the shunt whose agents are measured.
 	Binary string
 	// Only names the workloads to run. If it is empty, all run.
 	Only []string
 	// Half, if it is 1 or 2, leaves out the other half of the workloads. The halves share no cluster.
 	Half int
 	Unit Unit
+	// Profiles, if it is set, is a folder that gets a profile of each measurement. It needs perf.
+	Profiles string
 	// Progress gets a line for each measurement, and the end of the daemons' logs if one fails.
 	Progress io.Writer
 }
@@ -43,7 +45,7 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 	if len(chosen) == 0 {
 		return nil, fmt.Errorf("none of the chosen workloads is in half %d", options.Half)
 	}
-	if err := requirePrograms(chosen); err != nil {
+	if err := requirePrograms(chosen, options.Profiles != ""); err != nil {
 		return nil, err
 	}
 	var system unix.Utsname
@@ -58,6 +60,7 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 			}
 		}
 	}
+	report.finish()
 	return report, nil
 }
 
@@ -72,7 +75,7 @@ func (r *Report) add(ctx context.Context, s *site, chosen []workload, options Op
 	var results []Result
 	cluster, err := s.deploy(ctx, l, options.Binary)
 	if err == nil {
-		results, err = (&meter{cluster: cluster, unit: options.Unit, progress: options.Progress}).measureAll(ctx, chosen)
+		results, err = (&meter{cluster: cluster, options: options}).measureAll(ctx, chosen)
 	}
 	if err != nil && ctx.Err() == nil {
 		l.WriteLogs(options.Progress, logLines)
@@ -86,36 +89,59 @@ func (m *meter) measureAll(ctx context.Context, chosen []workload) ([]Result, er
 	if err := m.checkConntrackRoom(chosen); err != nil {
 		return nil, err
 	}
-	var shunt, ovs, bare []measurement
-	each := func(path string, into *[]measurement, measure func(context.Context, workload) (measurement, error)) error {
-		for _, w := range chosen {
-			got, err := measure(ctx, w)
-			if err != nil {
-				return fmt.Errorf("measure %s on %s: %w", w.name, path, err)
-			}
-			fmt.Fprintf(m.progress, "%-13s  %-5s  %7.0f %s\n", w.name, path, got.cost, m.unit)
-			*into = append(*into, got)
-		}
-		return nil
-	}
-	if err := each("shunt", &shunt, m.measureShunt); err != nil {
+	shunt, err := m.measureEach(ctx, shuntPath, chosen, m.measureShunt)
+	if err != nil {
 		return nil, err
 	}
 	if err := m.cluster.Shunt(ctx, "fastpath", "detach"); err != nil {
 		return nil, err
 	}
-	if err := each("ovs", &ovs, m.measureOVS); err != nil {
+	ovs, err := m.measureEach(ctx, ovsPath, chosen, m.measureOVS)
+	if err != nil {
 		return nil, err
 	}
-	if err := each("wire", &bare, m.measureWire); err != nil {
+	if err := m.freezeDaemons(); err != nil {
+		return nil, err
+	}
+	bare, err := m.measureEach(ctx, wirePath, chosen, m.measureWire)
+	if err != nil {
 		return nil, err
 	}
 	results := make([]Result, len(chosen))
 	for i, w := range chosen {
-		hitRate := float64(shunt[i].hits) / float64(shunt[i].hits+shunt[i].misses)
-		results[i] = newResult(w.name, bare[i].cost, ovs[i].cost, shunt[i].cost, hitRate)
+		results[i] = newResult(w.name, bare[i].cost, ovs[i].cost, shunt[i].cost, shunt[i].hitRate())
 	}
 	return results, nil
+}
+
+func (m *meter) measureEach(
+	ctx context.Context, on path, chosen []workload, measure func(context.Context, workload) (measurement, error),
+) ([]measurement, error) {
+	m.path = on
+	defer m.closeCrowd()
+	var all []measurement
+	for _, w := range chosen {
+		got, err := measure(ctx, w)
+		if err != nil {
+			return nil, fmt.Errorf("measure %s on %s: %w", w.name, on, err)
+		}
+		fmt.Fprintf(m.options.Progress, "%-13s  %-5s  %7.0f %s%s\n", w.name, on, got.cost, m.options.Unit, got.remark())
+		all = append(all, got)
+	}
+	return all, nil
+}
+
+// freezeDaemons stops the agents and Open vSwitch for good. A wire needs neither, and their work would otherwise count
+// as a part of its cost, and so not as overhead.
+func (m *meter) freezeDaemons() (err error) {
+	for _, member := range m.cluster.Members {
+		for _, daemon := range []*lab.Process{member.L2.Process, member.L3.Process, member.VSwitchd, member.OVSDB} {
+			if daemon != nil {
+				err = errors.Join(err, daemon.Signal(syscall.SIGSTOP))
+			}
+		}
+	}
+	return err
 }
 
 func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, error) {
@@ -131,10 +157,7 @@ func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, erro
 		complaint = fmt.Sprintf("%d packets came by TC", got.queued)
 	case w.unconfirmed && got.hits > 0:
 		complaint = "the fast path was hit"
-	case w.unconfirmed || w.flows >= model.DefaultMaxFlows:
-		// These show what misses cost.
-	// Most of a short connection is its handshakes, which always take OVS.
-	case got.hits == 0 || w.pattern != load.Connections && got.hits < got.operations*9/10:
+	case got.hits < w.leastHits(got.operations):
 		complaint = "the fast path was not hit"
 	}
 	if complaint != "" {

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"shunt/agent/model"
 	"shunt/lab"
@@ -19,13 +19,12 @@ import (
 
 const (
 	setUpTimeout = 3 * time.Minute
-	// warmUp lets OVS install its megaflows, the fast path confirm its flows, and TCP open its window.
-	warmUp = 100 * time.Millisecond
-	// window is a whole lease, so that a flow has to renew one to keep its hit rate.
-	window = model.DefaultLease
-	// The cost is the median of this many slices of the window. The daemons' periodic checks are not per packet, and
-	// in a mean they would weigh on whichever path happened to be measured just then.
-	samples = 20
+	// maskPeriod is a little more than the 4 s after which the kernel datapath sorts its masks by use.
+	maskPeriod = 4300 * time.Millisecond
+	// trickleGap is the pause between the few operations that keep a flow alive while it ages.
+	trickleGap = 100 * time.Millisecond
+	// mixWindow is how long a mix runs.
+	mixWindow = 10 * time.Second
 	// firstPort starts the range that the topology's security group allows.
 	firstPort = 5000
 	// crowdPort starts the part of it that is left to the crowds.
@@ -35,13 +34,26 @@ const (
 	crowdSpread = model.DefaultLease * 3 / 4
 )
 
-// meter measures workloads on a cluster, whichever path carries them.
+// A path is what carries a workload's packets.
+type path string
+
+const (
+	shuntPath path = "shunt"
+	ovsPath   path = "ovs"
+	wirePath  path = "wire"
+)
+
+// meter measures workloads on a cluster.
 type meter struct {
-	cluster  *lab.Cluster
-	unit     Unit
-	progress io.Writer
+	cluster *lab.Cluster
+	options Options
+	path    path
 	// flows counts the measurements. Each has its own port, so that it inherits no connection or lease.
 	flows uint16
+	// crowd, if it is not nil, is open with crowdSize warm flows. They take longer to open than to measure, so they
+	// stay for the next workload.
+	crowd     *load.Generator
+	crowdSize int
 }
 
 type measurement struct {
@@ -51,60 +63,147 @@ type measurement struct {
 	counters
 }
 
-// counters show which way packets took.
-type counters struct {
-	hits, misses uint64
-	// upcalls are packets for which the OVS datapath had no flow.
-	upcalls uint64
-	// strays are frames that were delivered to VMs outside the workload.
-	strays uint64
-	// queued are frames that passed the qdisc of the server's tap, which those from native XDP do not.
-	queued uint64
+// A schedule says how a flow is measured: it ages with next to no traffic, and then runs flat out in slices.
+//
+// The cost is that of the median slice. The daemons' periodic checks are not per packet, and in a short mean they would
+// weigh on whichever path happened to be measured just then. A mix has one long slice, so that they all count.
+type schedule struct {
+	warmUp, age, slice time.Duration
+	// pause comes before each slice. A daemon's check that is under way ends in it, and so spoils one short slice at most.
+	pause  time.Duration
+	slices int
 }
 
-func (c counters) since(old counters) counters {
-	return counters{c.hits - old.hits, c.misses - old.misses, c.upcalls - old.upcalls, c.strays - old.strays, c.queued - old.queued}
+func (m *meter) scheduleOf(w workload) schedule {
+	s := schedule{warmUp: 100 * time.Millisecond, slice: model.DefaultLease / 20, slices: 20}
+	// Counts repeat far better than times. An emulator is slow only while it is busy, so ageing is cheap and slices
+	// are dear. But the share of a crowd's packets that renew a lease depends on their rate.
+	if m.options.Unit == Instructions && (w.pattern != load.Crowd || m.path != shuntPath) {
+		s = schedule{warmUp: 20 * time.Millisecond, slice: 16 * time.Millisecond, pause: trickleGap, slices: 7}
+	}
+	if w.pattern == load.Mix {
+		s.slice, s.slices = mixWindow, 1
+	}
+	switch {
+	case m.path == shuntPath && w.pattern == load.Mix:
+		s.age = model.DefaultLease
+	case m.path == shuntPath:
+		// A flow has to renew its lease to keep its hit rate.
+		s.age = model.DefaultLease - s.slice*time.Duration(s.slices)
+	case m.path == ovsPath && m.cluster.Datapath == model.KernelDatapath:
+		s.age = maskPeriod
+	}
+	return s
 }
 
 func (m *meter) measure(ctx context.Context, w workload) (got measurement, err error) {
-	// An earlier workload's connections would make conntrack dearer for this one.
-	for _, member := range m.cluster.Members {
-		if _, err := member.Run(ctx, "ovs-appctl", "dpctl/flush-conntrack"); err != nil {
+	if w.flows == 0 || w.flows != m.crowdSize {
+		if err := m.startAfresh(ctx, w); err != nil {
 			return got, err
 		}
+	}
+	if w.pattern == load.Crowd {
+		return m.run(ctx, w, m.crowd)
 	}
 	m.flows++
-	path := w.route(m.cluster).path(firstPort + m.flows)
-	if w.pattern == load.Crowd {
-		path = w.route(m.cluster).path(crowdPort)
-		path.Flows, path.Spread = w.flows, crowdSpread
-	}
-	if w.unconfirmed {
+	way := w.route(m.cluster).path(firstPort + m.flows)
+	way.Crowd = m.crowd
+	if w.unconfirmed && m.path != wirePath {
 		defer func() { err = errors.Join(err, m.removeSurprise(ctx)) }()
-		if err := m.addSurprise(ctx, path.Target.Port()); err != nil {
+		if err := m.addSurprise(ctx, way.Target.Port()); err != nil {
 			return got, err
 		}
 	}
-	generator, err := load.Open(ctx, w.pattern, path)
+	generator, err := load.Open(ctx, w.pattern, way)
 	if err != nil {
 		return got, err
 	}
 	defer generator.Close()
-	// Every flow of a crowd gets a turn.
+	return m.run(ctx, w, generator)
+}
+
+// startAfresh ends the connections of earlier workloads, which would make conntrack dearer for this one, and opens its
+// crowd if it has one.
+func (m *meter) startAfresh(ctx context.Context, w workload) (err error) {
+	m.closeCrowd()
+	if err := m.flushConntrack(ctx); err != nil || w.flows == 0 {
+		return err
+	}
+	way := w.route(m.cluster).path(crowdPort)
+	way.Flows, way.Spread = w.flows, crowdSpread
+	if m.crowd, err = load.Open(ctx, load.Crowd, way); err != nil {
+		return err
+	}
+	m.crowdSize = w.flows
+	// A flow is warm once it has been answered and has sent again.
 	for sent := 0; sent <= w.flows; {
-		sample, err := generator.Run(ctx, warmUp)
+		sample, err := m.crowd.Run(ctx, 50*time.Millisecond)
 		if err != nil {
-			return got, err
+			return err
 		}
 		sent += sample.Operations
+	}
+	return nil
+}
+
+func (m *meter) closeCrowd() {
+	if m.crowd != nil {
+		m.crowd.Close()
+	}
+	m.crowd, m.crowdSize = nil, 0
+}
+
+func (m *meter) flushConntrack(ctx context.Context) (err error) {
+	if m.cluster.Datapath != model.KernelDatapath {
+		return m.appctl(ctx, "dpctl/flush-conntrack")
+	}
+	// The kernel has one table for all namespaces, and may track the VMs' own connections in it too.
+	err = m.cluster.Outside.Netlink.ConntrackTableFlush(netlink.ConntrackTable)
+	for _, member := range m.cluster.Members {
+		err = errors.Join(err, member.Netlink.ConntrackTableFlush(netlink.ConntrackTable))
+	}
+	for _, port := range m.cluster.Topology.Ports {
+		err = errors.Join(err, m.cluster.VM(port.Name).Netlink.ConntrackTableFlush(netlink.ConntrackTable))
+	}
+	return err
+}
+
+// appctl gives each node's ovs-vswitchd a command. On the wire they are frozen, and have nothing to do with the cost.
+func (m *meter) appctl(ctx context.Context, command string) error {
+	if m.path == wirePath {
+		return nil
+	}
+	for _, member := range m.cluster.Members {
+		if _, err := member.Run(ctx, "ovs-appctl", command); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *meter) run(ctx context.Context, w workload, generator *load.Generator) (got measurement, err error) {
+	// When its cache of masks fails, the datapath tries one mask after another. The megaflows of earlier traffic stay
+	// for 10 s, and their masks may come first.
+	if err := m.appctl(ctx, "revalidator/purge"); err != nil {
+		return got, err
+	}
+	s := m.scheduleOf(w)
+	if _, err := generator.Run(ctx, s.warmUp); err != nil {
+		return got, err
+	}
+	for start := time.Now(); time.Since(start) < s.age; time.Sleep(trickleGap) {
+		if _, err := generator.Run(ctx, time.Nanosecond); err != nil {
+			return got, err
+		}
 	}
 	before, err := m.count(ctx, w)
 	if err != nil {
 		return got, err
 	}
 	var costs []float64
-	for range samples {
-		sample, err := generator.Run(ctx, window/samples)
+	for range s.slices {
+		time.Sleep(s.pause)
+		sample, err := generator.Run(ctx, s.slice)
 		if err != nil {
 			return got, err
 		}
@@ -115,7 +214,10 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 	got.cost = costs[len(costs)/2]
 	after, err := m.count(ctx, w)
 	got.counters = after.since(before)
-	return got, err
+	if err != nil || m.options.Profiles == "" {
+		return got, err
+	}
+	return got, m.profile(ctx, w, generator, s.slice*time.Duration(s.slices))
 }
 
 // checkConntrackRoom fails if the kernel would evict a crowd's connections. The limit is the whole machine's, so a lab
@@ -136,45 +238,4 @@ func (m *meter) checkConntrackRoom(chosen []workload) error {
 		return fmt.Errorf("%s needs net.netfilter.nf_conntrack_max to be at least %d, not %d", largest.name, needed, limit)
 	}
 	return err
-}
-
-var missedLookups = regexp.MustCompile(`lookups: hit:\d+ missed:(\d+)`)
-
-func (m *meter) count(ctx context.Context, w workload) (c counters, err error) {
-	if c.hits, c.misses, err = m.cluster.Counters(ctx); err != nil {
-		return c, err
-	}
-	for _, member := range m.cluster.Members {
-		output, err := member.Run(ctx, "ovs-appctl", "dpctl/show")
-		if err != nil {
-			return c, err
-		}
-		match := missedLookups.FindStringSubmatch(output)
-		if match == nil {
-			return c, fmt.Errorf("dpctl/show on %s gives no count of missed look-ups: %q", member.Name, output)
-		}
-		missed, err := strconv.ParseUint(match[1], 10, 64)
-		if err != nil {
-			return c, err
-		}
-		c.upcalls += missed
-	}
-	if w.site.direct {
-		if c.queued, err = queuedAt(w.route(m.cluster).server); err != nil {
-			return c, err
-		}
-	}
-	for _, port := range m.cluster.Topology.Ports {
-		if port.Name == w.client || port.Name == w.server {
-			continue
-		}
-		vm := m.cluster.VM(port.Name)
-		device, err := vm.Node.Link(vm.Device)
-		if err != nil {
-			return c, err
-		}
-		// A tap that nobody relays fills up, and then drops.
-		c.strays += device.Attrs().Statistics.TxPackets + device.Attrs().Statistics.TxDropped
-	}
-	return c, nil
 }

@@ -41,6 +41,7 @@ func ReadReport(paths, only []string) (*Report, error) {
 		}
 	}
 	report.Results = slices.DeleteFunc(report.Results, func(r Result) bool { return len(only) > 0 && !slices.Contains(only, r.Name) })
+	report.finish()
 	return report, nil
 }
 
@@ -85,6 +86,10 @@ const (
 
 // captions say what one operation of a workload is.
 var captions = map[string]string{
+	headline:        "Mixed server traffic, VXLAN",
+	"vxlan-dns":     "DNS query, new socket, VXLAN",
+	"fip-crr":       "New TCP connection, floating IP",
+	"dvr-crr":       "New TCP connection, DVR",
 	"vxlan-udp":     "Small UDP packet, VXLAN",
 	"vxlan-rr":      "TCP round trip, VXLAN",
 	"vxlan-bulk":    "TCP bulk, 64 KiB, VXLAN",

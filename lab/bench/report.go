@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
 	"text/tabwriter"
 
 	"shunt/agent/model"
@@ -36,6 +37,8 @@ type Result struct {
 	Shunt float64 `json:"shunt"`
 	// OverheadRatio is (OVS - Wire) / (Shunt - Wire). It is nil if noise has hidden either difference.
 	OverheadRatio *float64 `json:"overhead_ratio"`
+	// EndToEnd is OVS / Shunt.
+	EndToEnd float64 `json:"end_to_end"`
 	// HitRate is the share of the packets seen by the fast path that it forwarded.
 	HitRate float64 `json:"hit_rate"`
 }
@@ -46,6 +49,16 @@ func newResult(name string, wire, ovs, shunt, hitRate float64) Result {
 		r.OverheadRatio = new(round((r.OVS-r.Wire)/(r.Shunt-r.Wire), 3))
 	}
 	return r
+}
+
+// finish puts the headline first, and works out the end-to-end figures, which a saved report may lack.
+func (r *Report) finish() {
+	for i := range r.Results {
+		r.Results[i].EndToEnd = round(r.Results[i].OVS/r.Results[i].Shunt, 3)
+	}
+	if i := slices.IndexFunc(r.Results, func(result Result) bool { return result.Name == headline }); i > 0 {
+		r.Results = slices.Concat(r.Results[i:i+1], r.Results[:i], r.Results[i+1:])
+	}
 }
 
 func round(value float64, decimals int) float64 {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"embed"
 	"errors"
-	"strings"
 
 	"shunt/agent/model"
 	"shunt/agent/source/topology"
@@ -33,14 +32,12 @@ var (
 	// Only one node has native XDP, so the two directions compare it with TC.
 	direct = &site{name: "direct", direct: true, options: lab.Options{NodeConfig: map[string]string{"node2": "[fastpath]\nuplink_xdp = true"}}}
 	hybrid = &site{name: "hybrid", options: lab.Options{Firewall: model.HybridFirewall}}
-	// More ports on the hybrid site would lengthen the iptables chains that its own workload passes.
-	hybridTaps = &site{name: "hybrid-taps", options: hybrid.options}
 )
 
-// The hybrid sites come last: they load br_netfilter, which would weigh on the others' cabling.
-var sites = []*site{basic, ipv6, distributed, direct, hybrid, hybridTaps}
+// The hybrid site comes last: it loads br_netfilter, which would weigh on the others' cabling.
+var sites = []*site{basic, ipv6, distributed, direct, hybrid}
 
-// half is 1 for the basic site, which takes about as long as all others together, and 2 for those.
+// half is 1 for the basic site, which has most workloads, and 2 for the others.
 func (s *site) half() int {
 	if s == basic {
 		return 1
@@ -57,8 +54,11 @@ func (s *site) topology() (*topology.File, error) {
 }
 
 // requirePrograms names all that the workloads' sites would miss.
-func requirePrograms(chosen []workload) error {
+func requirePrograms(chosen []workload, profiling bool) error {
 	programs := lab.Programs{}
+	if profiling {
+		programs["perf"] = "linux-perf"
+	}
 	for _, w := range chosen {
 		file, err := w.site.topology()
 		if err != nil {
@@ -75,12 +75,10 @@ func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Clus
 		return nil, err
 	}
 	options := s.options
-	options.Binary, options.Accelerate, options.L2Population, options.NICs = binary, true, true, map[string]lab.NIC{}
-	for _, port := range file.Ports {
-		// The userspace datapath cannot carry TSO, which is what the taps are for.
-		if (s.direct || strings.HasPrefix(port.Name, "tcp-")) && l.Datapath == model.KernelDatapath {
-			options.NICs[port.Name] = lab.PolledTap
-		}
+	options.Binary, options.Accelerate, options.L2Population = binary, true, true
+	// The userspace datapath cannot carry a tap's offloads.
+	if l.Datapath == model.KernelDatapath {
+		options.NIC = lab.PolledTap
 	}
 	ctx, cancel := context.WithTimeout(ctx, setUpTimeout)
 	defer cancel()

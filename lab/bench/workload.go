@@ -14,13 +14,16 @@ import (
 // outside stands for the machine on the external network where a workload names a port.
 const outside = ""
 
+// headline is the workload that a report shows first.
+const headline = "mix"
+
 type workload struct {
 	name    string
 	site    *site
 	pattern load.Pattern
 	// client and server name ports of the topology. From outside, the server is reached by its floating IP.
 	client, server string
-	// flows is the size of a crowd.
+	// flows is the size of a crowd, or of the one in a mix.
 	flows int
 	// unconfirmed has OVS do something to the packets that the fast path does not predict.
 	unconfirmed bool
@@ -29,28 +32,46 @@ type workload struct {
 }
 
 var workloads = []workload{
-	{name: "vxlan-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
-	{name: "vxlan-rr", site: basic, pattern: load.Requests, client: "tcp-local", server: "tcp-remote"},
-	{name: "vxlan-bulk", site: basic, pattern: load.Bulk, client: "tcp-local", server: "tcp-remote"},
-	{name: "vxlan-crr", site: basic, pattern: load.Connections, client: "tcp-local", server: "tcp-remote"},
-	{name: "local-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-local"},
-	{name: "fip-udp", site: basic, pattern: load.Datagrams, client: outside, server: "udp-local"},
-	{name: "fip-rr", site: basic, pattern: load.Requests, client: outside, server: "tcp-local"},
-	{name: "fip-vxlan-udp", site: basic, pattern: load.Datagrams, client: outside, server: "udp-remote"},
-	{name: "routed-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
-	{name: "vlan-udp", site: basic, pattern: load.Datagrams, client: "udp-vlan1", server: "udp-vlan2"},
-	{name: "snat-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: outside},
-	{name: "miss-udp", site: basic, pattern: load.Datagrams, client: "udp-client", server: "udp-remote", unconfirmed: true},
+	{name: "vxlan-udp", site: basic, pattern: load.Datagrams, client: "client", server: "remote"},
+	{name: "vxlan-rr", site: basic, pattern: load.Requests, client: "client", server: "remote"},
+	{name: "vxlan-bulk", site: basic, pattern: load.Bulk, client: "client", server: "remote"},
+	{name: "vxlan-crr", site: basic, pattern: load.Connections, client: "client", server: "remote"},
+	{name: "vxlan-dns", site: basic, pattern: load.Queries, client: "client", server: "remote"},
+	{name: "local-udp", site: basic, pattern: load.Datagrams, client: "client", server: "local"},
+	{name: "fip-udp", site: basic, pattern: load.Datagrams, client: outside, server: "local"},
+	{name: "fip-rr", site: basic, pattern: load.Requests, client: outside, server: "local"},
+	{name: "fip-crr", site: basic, pattern: load.Connections, client: outside, server: "local"},
+	{name: "fip-vxlan-udp", site: basic, pattern: load.Datagrams, client: outside, server: "remote"},
+	{name: "routed-udp", site: basic, pattern: load.Datagrams, client: "client", server: "routed"},
+	{name: "vlan-udp", site: basic, pattern: load.Datagrams, client: "vlan1", server: "vlan2"},
+	{name: "snat-udp", site: basic, pattern: load.Datagrams, client: "client", server: outside},
+	{name: "miss-udp", site: basic, pattern: load.Datagrams, client: "client", server: "remote", unconfirmed: true},
 	// The crowds come last, because their leases outlast them and would leave the others no room.
-	{name: "vxlan-udp-4k", site: basic, pattern: load.Crowd, client: "udp-client", server: "udp-remote", flows: 1 << 12},
-	{name: "vxlan-udp-64k", site: basic, pattern: load.Crowd, client: "udp-client", server: "udp-remote", flows: 1 << 16},
-	{name: "vxlan6-udp", site: ipv6, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
-	{name: "dvr-udp", site: distributed, pattern: load.Datagrams, client: "udp-client", server: "udp-routed"},
-	{name: "dvr-fip-udp", site: distributed, pattern: load.Datagrams, client: outside, server: "udp-routed"},
+	{name: "vxlan-udp-4k", site: basic, pattern: load.Crowd, client: "client", server: "remote", flows: 1 << 12},
+	{name: "vxlan-udp-64k", site: basic, pattern: load.Crowd, client: "client", server: "remote", flows: 1 << 16},
+	// It follows the crowd of its size, whose flows it takes over.
+	{name: headline, site: basic, pattern: load.Mix, client: "client", server: "remote", flows: 1 << 16},
+	{name: "vxlan6-udp", site: ipv6, pattern: load.Datagrams, client: "client", server: "remote"},
+	{name: "dvr-udp", site: distributed, pattern: load.Datagrams, client: "client", server: "routed"},
+	{name: "dvr-crr", site: distributed, pattern: load.Connections, client: "client", server: "routed"},
+	{name: "dvr-fip-udp", site: distributed, pattern: load.Datagrams, client: outside, server: "routed"},
 	{name: "xdp-udp", site: direct, pattern: load.Datagrams, client: "behind-tc", server: "behind-xdp", native: true},
 	{name: "tc-udp", site: direct, pattern: load.Datagrams, client: "behind-xdp", server: "behind-tc"},
-	{name: "hybrid-udp", site: hybrid, pattern: load.Datagrams, client: "udp-client", server: "udp-remote"},
-	{name: "hybrid-rr", site: hybridTaps, pattern: load.Requests, client: "tcp-local", server: "tcp-remote"},
+	{name: "hybrid-udp", site: hybrid, pattern: load.Datagrams, client: "client", server: "remote"},
+	{name: "hybrid-rr", site: hybrid, pattern: load.Requests, client: "client", server: "remote"},
+}
+
+// leastHits is how many packets of so many operations the fast path must forward for a measurement to be one of it.
+func (w workload) leastHits(operations uint64) uint64 {
+	switch {
+	case w.unconfirmed, w.pattern == load.Queries, w.pattern == load.Crowd && w.flows >= model.DefaultMaxFlows:
+		// These flows are never leased, or their leases end before their next packet.
+		return 0
+	case w.pattern == load.Connections:
+		// Most of a short connection is its handshakes, which take OVS.
+		return 1
+	}
+	return operations * 9 / 10
 }
 
 // Names returns the names of all workloads, in the order in which they run.

@@ -29,6 +29,7 @@ func TestBenchReportsEachChosenWorkload(t *testing.T) {
 			OVS           float64  `json:"ovs"`
 			Shunt         float64  `json:"shunt"`
 			OverheadRatio *float64 `json:"overhead_ratio"`
+			EndToEnd      float64  `json:"end_to_end"`
 			HitRate       float64  `json:"hit_rate"`
 		} `json:"results"`
 	}
@@ -46,6 +47,9 @@ func TestBenchReportsEachChosenWorkload(t *testing.T) {
 			defined && math.Abs(*r.OverheadRatio-(r.OVS-r.Wire)/(r.Shunt-r.Wire)) > 0.001 {
 			t.Errorf("the overhead ratio of %s does not follow from its costs:\n%s", r.Name, output)
 		}
+		if math.Abs(r.EndToEnd-r.OVS/r.Shunt) > 0.001 {
+			t.Errorf("the end-to-end figure of %s does not follow from its costs:\n%s", r.Name, output)
+		}
 	}
 	labtest.Must(t, m.leftovers(ctx))
 }
@@ -55,5 +59,13 @@ func TestBenchNamesAnUnknownWorkload(t *testing.T) {
 	_, err := newMachine(ctx, t).Run(ctx, labtest.Binary(t), "bench", "--only", "local-udp,vxlan-upd")
 	if err == nil || !strings.Contains(err.Error(), `no workload "vxlan-upd"; choose from: vxlan-udp,`) {
 		t.Errorf("got %v, want an error that names the workload and the choices", err)
+	}
+}
+
+func TestBenchNamesMissingAgents(t *testing.T) {
+	ctx := deadline(t, time.Minute)
+	_, err := newMachine(ctx, t).Run(ctx, labtest.Binary(t), "bench", "--agents", "/run/absent")
+	if err == nil || !strings.Contains(err.Error(), `--agents must name a shunt program: exec: "/run/absent"`) {
+		t.Errorf("got %v, want an error that names the flag and the file", err)
 	}
 }

@@ -1,4 +1,3 @@
-# Ports named udp-* get veths, and those named tcp-* get taps.
 nodes:
   - {name: node1, tunnel_address: 10.91.0.1}
   - {name: node2, tunnel_address: 10.91.0.2}
@@ -17,14 +16,12 @@ security_groups:
       - {direction: ingress, protocol: udp, ports: 5000-5999}
 
 ports:
-  - {name: udp-client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
-  - {name: udp-local, node: node1, network: blue, mac: "fa:16:3e:00:01:12", addresses: [10.1.0.12], security_groups: [bench]}
-  - {name: udp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [bench]}
-  - {name: udp-routed, node: node1, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
-  - {name: udp-vlan1, node: node1, network: provider, mac: "fa:16:3e:00:03:11", addresses: [10.3.0.11], security_groups: [bench]}
-  - {name: udp-vlan2, node: node2, network: provider, mac: "fa:16:3e:00:03:12", addresses: [10.3.0.12], security_groups: [bench]}
-  - {name: tcp-local, node: node1, network: blue, mac: "fa:16:3e:00:01:21", addresses: [10.1.0.21], security_groups: [bench]}
-  - {name: tcp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:22", addresses: [10.1.0.22], security_groups: [bench]}
+  - {name: client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
+  - {name: local, node: node1, network: blue, mac: "fa:16:3e:00:01:12", addresses: [10.1.0.12], security_groups: [bench]}
+  - {name: remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [bench]}
+  - {name: routed, node: node1, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
+  - {name: vlan1, node: node1, network: provider, mac: "fa:16:3e:00:03:11", addresses: [10.3.0.11], security_groups: [bench]}
+  - {name: vlan2, node: node2, network: provider, mac: "fa:16:3e:00:03:12", addresses: [10.3.0.12], security_groups: [bench]}
 
 routers:
   - name: router
@@ -36,4 +33,3 @@ routers:
     floating_ips:
       - {address: 203.0.113.12, fixed_ip: 10.1.0.12}
       - {address: 203.0.113.13, fixed_ip: 10.1.0.13}
-      - {address: 203.0.113.21, fixed_ip: 10.1.0.21}

@@ -11,11 +11,12 @@ security_groups:
   - name: bench
     rules:
       - {direction: egress}
+      - {direction: ingress, protocol: tcp, ports: 5000-5999}
       - {direction: ingress, protocol: udp, ports: 5000-5999}
 
 ports:
-  - {name: udp-client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
-  - {name: udp-routed, node: node2, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
+  - {name: client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
+  - {name: routed, node: node2, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
 
 routers:
   - name: router

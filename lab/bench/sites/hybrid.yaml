@@ -9,8 +9,9 @@ security_groups:
   - name: bench
     rules:
       - {direction: egress}
+      - {direction: ingress, protocol: tcp, ports: 5000-5999}
       - {direction: ingress, protocol: udp, ports: 5000-5999}
 
 ports:
-  - {name: udp-client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
-  - {name: udp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [bench]}
+  - {name: client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
+  - {name: remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], security_groups: [bench]}

@@ -12,5 +12,5 @@ security_groups:
       - {direction: ingress, family: ipv6, protocol: udp, ports: 5000-5999}
 
 ports:
-  - {name: udp-client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: ["fd01::11"], security_groups: [bench]}
-  - {name: udp-remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: ["fd01::13"], security_groups: [bench]}
+  - {name: client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: ["fd01::11"], security_groups: [bench]}
+  - {name: remote, node: node2, network: blue, mac: "fa:16:3e:00:01:13", addresses: ["fd01::13"], security_groups: [bench]}
