@@ -71,7 +71,9 @@ func (r wiredRig) deliver(t *testing.T, p packet, through tunnel, tap []int) (qu
 	return queue, buffer[0]
 }
 
-func flowNumber(p packet, n int) packet {
+// nextFlow returns a packet of the nth flow, and ends the leases of the others, which could fill its bucket.
+func (r *rig) nextFlow(p packet, n int) packet {
+	r.eachFlow(func(flow *bpf.ShuntFlow) { flow.Plan.Expires = 0 })
 	return p.with(func(p *packet) { p.fromPort = uint16(30000 + n) })
 }
 
@@ -83,7 +85,7 @@ func TestQueuesOfATapShareDecapsulatedFlows(t *testing.T) {
 		for _, p := range []packet{remoteUDP.reply(), remoteUDP.reply().v6()} {
 			var used [queues]int
 			for n := 0; n < manyFlows && slices.Contains(used[:], 0); n++ {
-				queue, _ := r.deliver(t, flowNumber(p, n), through, tap)
+				queue, _ := r.deliver(t, r.nextFlow(p, n), through, tap)
 				used[queue]++
 			}
 			if slices.Contains(used[:], 0) {
@@ -134,7 +136,7 @@ func TestQueuesOfANICShareEncapsulatedFlows(t *testing.T) {
 	// All flows get the same outer headers, so only the inner ones can spread them.
 	var used [queues]int
 	for n := 0; n < manyFlows && slices.Contains(used[:], 0); n++ {
-		p, buffer := flowNumber(remoteUDP, n), make([]byte, 2048)
+		p, buffer := r.nextFlow(remoteUDP, n), make([]byte, 2048)
 		r.establish(r.red1, p, r.uplink, p.through(toPeer))
 		await(t, "the packet is on the wire", func() bool {
 			_, _ = unix.Write(tap, append(make([]byte, vnetHeader), p.bytes()...))
