@@ -208,6 +208,33 @@ func TestAConnectionWithoutALeaseIsFollowedToo(t *testing.T) {
 	})
 }
 
+func TestOnlyTCPBetweenKnownPlacesHasStreams(t *testing.T) {
+	r := newRig(t, TC)
+	r.establish(r.red1, localUDP, r.red2, localUDP)
+	must(t, SetMode(r.settings.PinPath, Off))
+	r.receive(r.blue1, localUDP.bytes())
+	r.sent(r.blue2, localUDP)
+	r.receive(r.red1, localTCP.bytes())
+	r.sent(r.nic, localTCP)
+	r.viewStreams(func(view StreamView) {
+		for _, c := range view.Connections {
+			t.Errorf("there is the connection %+v", c)
+		}
+	})
+}
+
+// So it is with distributed routers, and after a migration.
+func TestAnAnswerMayComeByAnotherWay(t *testing.T) {
+	r := newRig(t, TC)
+	client, server := r.local(1000)
+	client.next += 1 << 29
+	client.wantFast("A", 100)
+	server.input, server.in.from.mac, server.out.from.mac = r.redOpen, open.mac, open.mac
+	server.wantSlow("A", 0)
+	client.repeat(100)
+	client.wantSeen(maps.Connection{Bulk: true})
+}
+
 func TestOnlyAnRSTThatFitsResets(t *testing.T) {
 	forEachHook(t, func(t *testing.T, hook Hook) {
 		r := newRig(t, hook)
@@ -223,10 +250,11 @@ func TestOnlyAnRSTThatFitsResets(t *testing.T) {
 		r.receive(r.redOpen, client.in.with(func(p *packet) { p.tcp, p.segment = "R", &segment{seq: client.next} }).bytes())
 		r.receive(r.red1, client.in.with(func(p *packet) { p.tcp, p.segment = "A", &segment{seq: 1 << 30, ack: server.next, windowClosed: true} }).bytes())
 		r.receive(r.red1, client.in.with(func(p *packet) { p.tcp, p.segment = "A", &segment{seq: client.next, ack: 1, windowClosed: true} }).bytes())
-		client.wantSeen(maps.Connection{Strays: 4})
+		server.transmit("R", segment{seq: 1})
+		client.wantSeen(maps.Connection{Strays: 5})
 		client.wantSlow("R", 0)
 		client.transmit("R", segment{seq: 12345678})
-		client.wantSeen(maps.Connection{Strays: 4, Reset: true})
+		client.wantSeen(maps.Connection{Strays: 5, Reset: true})
 
 		// With data in flight, an RST may have the number before it or after it.
 		for i, back := range []uint32{0, 100} {
@@ -322,7 +350,10 @@ func TestAnRSTThatConntrackWouldTakeForOldGoesByItsLease(t *testing.T) {
 				view[i].Tuple.SourcePort++
 			}
 		})
-		if client.transmit("A", segment{seq: client.next + 5, size: 100}); client.send("R", 0) {
+		for range 2 {
+			client.transmit("A", segment{seq: client.next, size: 100})
+		}
+		if client.send("R", 0) {
 			t.Fatal("an RST was judged by another connection's stream")
 		}
 		client.wantSeen(maps.Connection{Reset: true, Bulk: true})
@@ -402,7 +433,7 @@ func TestAStreamGivesWayOnlyOnceItHasBeenRead(t *testing.T) {
 		r.viewStreams(func(view StreamView) {
 			for i := range view {
 				view[i] = occupant(i % 4)
-				view[i].Tag = 1
+				view[i].Tag ^= 1
 			}
 		})
 		port++
@@ -421,6 +452,9 @@ func TestAStreamGivesWayOnlyOnceItHasBeenRead(t *testing.T) {
 	}
 	if leased(oneIs(bpf.ShuntStream{Seen: now})) || r.counters().CacheFull == 0 {
 		t.Error("a stream that no agent has read gave way, or the refusal was not counted")
+	}
+	if !leased(oneIs(bpf.ShuntStream{Seen: now, Tag: 1})) { // The tag is flipped to zero.
+		t.Error("a free entry was not taken")
 	}
 	if !leased(oneIs(bpf.ShuntStream{Seen: now - 60*second})) {
 		t.Error("a silent stream did not give way")
@@ -503,6 +537,10 @@ func TestConntrackSeesAUDPConnectionMature(t *testing.T) {
 
 	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
 	renewsAfter(5001, time.Hour/16)
+	age(5001, 11*time.Minute)
+	each(5001, func(flow *bpf.ShuntFlow) { flow.Plan.Expires = 0 })
+	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
+	renewsAfter(5001, usual)
 
 	// Maturity puts no renewal off.
 	node.UdpYouthJiffies = uint32(50 * time.Minute / tick)
