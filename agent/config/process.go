@@ -93,7 +93,7 @@ func (c *Config) RunDir() (string, error) {
 	return r.option("shunt", "run_dir").path(), r.err()
 }
 
-// The lease stays below the 10 s after which OVS forgets an idle flow.
+// The fast path's lease stays below the 10 s after which OVS forgets an idle flow.
 const (
 	minLease    = 100 * time.Millisecond
 	maxLease    = 8 * time.Second

@@ -14,7 +14,7 @@ import (
 	"shunt/maps"
 )
 
-// Talker is a flow that has a lease. Its JSON names are a public interface.
+// Talker is a flow that has a fast-path lease. Its JSON names are a public interface.
 type Talker struct {
 	From        FlowEnd        `json:"from"`
 	To          FlowEnd        `json:"to"`

@@ -11,7 +11,7 @@ import (
 // Router joins networks.
 type Router struct {
 	Name string `yaml:"name"`
-	// Node has the router, or the central part of a distributed one. An HA router names its nodes in HA instead.
+	// Node has the router, or the SNAT namespace of a distributed one. An HA router names its nodes in HA instead.
 	Node string `yaml:"node,omitempty"`
 	// Distributed also puts the router on every node that has a port on one of its networks.
 	Distributed bool `yaml:"distributed,omitempty"`
@@ -30,7 +30,7 @@ type Interface struct {
 	// MAC is derived from the names of router and network when nil.
 	MAC       *model.MAC   `yaml:"mac,omitempty"`
 	Addresses []netip.Addr `yaml:"addresses,flow"`
-	// SNATAddresses are those of a distributed router's central part. By default each subnet's last is taken.
+	// SNATAddresses are those of a distributed router's SNAT namespace. By default each subnet's last is taken.
 	SNATAddresses []netip.Addr `yaml:"snat_addresses,omitempty,flow"`
 	// RAMode and Nameservers are advertised for the IPv6 subnets of Addresses.
 	RAMode      model.RAMode `yaml:"ra_mode,omitempty"`

@@ -97,7 +97,7 @@ func (f *File) placeFloatingIP(r *Router, fixedIP netip.Addr, node string) (plac
 	return model.PlacedCentrally, slices.Contains(r.centralNodes(), node)
 }
 
-// snatPort checks the leg that a distributed router's central part has beside one of its interfaces.
+// snatPort checks the leg that a distributed router's SNAT namespace has beside one of its interfaces.
 func (r *routerChecker) snatPort(port Interface, network *Network, at path) {
 	if !r.router.hasSNATPorts() {
 		if len(port.SNATAddresses) > 0 {

@@ -8,11 +8,11 @@ import (
 	"shunt/agent/model"
 )
 
-// HA puts a router, or the central part of a distributed one, on several nodes, of which one at a time is primary.
+// HA puts a router, or the SNAT namespace of a distributed one, on several nodes, of which one at a time is primary.
 type HA struct {
 	// Nodes are in the order of their priority.
 	Nodes []string `yaml:"nodes,flow"`
-	// Network carries the election. It has no subnets, and HA routers may share it.
+	// Network carries VRRP. It has no subnets, and HA routers may share it.
 	Network string `yaml:"network"`
 	// VRID is derived from the router's name when zero.
 	VRID uint8 `yaml:"vrid,omitempty"`
@@ -34,7 +34,7 @@ func (r *Router) vrid() uint8 {
 	return 1 + digest(r.Name)[0]%255
 }
 
-// vrrp returns nil for a node that has no part in the router's election.
+// vrrp returns nil for a node that has no part in the router's VRRP.
 func (f *File) vrrp(r *Router, node string) *model.VRRP {
 	if r.HA == nil || !slices.Contains(r.HA.Nodes, node) {
 		return nil
@@ -60,7 +60,7 @@ func (r *routerChecker) ha(ha *HA, at path) {
 	case network == nil:
 		return
 	case len(network.Subnets) > 0:
-		r.add(at.key("network"), "%s has subnets; give the election a network of its own, which needs none", network.Name)
+		r.add(at.key("network"), "%s has subnets; give VRRP a network of its own, which needs none", network.Name)
 	case network.Type == model.NetworkLocal:
 		r.add(at.key("network"), "%s is local, so the nodes would not hear each other, and all become primary", network.Name)
 	}
