@@ -28,6 +28,8 @@ type SwitchConfig struct {
 	DB      *ovs.DB
 	Switchd *ovs.Switchd
 	Log     *slog.Logger
+	// Dry keeps the Switch from loading, taking over or removing the programs, which may be a running agent's.
+	Dry bool
 }
 
 // Switch keeps the fast path in step with what the L2 agent has wired. The Set methods only take note, and Commit
@@ -133,6 +135,9 @@ func (s *Switch) check(err error) {
 
 // prepare loads the programs and takes charge of their maps when it is time, and reports whether that is done.
 func (s *Switch) prepare(synced bool) bool {
+	if s.config.Dry {
+		return false
+	}
 	settings := s.config.FastPath
 	if s.stopKeeper == nil {
 		s.keepConntrack()

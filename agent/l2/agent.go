@@ -93,7 +93,7 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 	a.node = apply.New(a.state, a.plan, options.Extensions, dry, a.log)
 	a.guards = zones.NewGuards(options.Switch, a.node.DB, a.node.Switchd, a.log)
 	a.fast = fastpath.NewSwitch(fastpath.SwitchConfig{
-		Settings: options.Switch, FastPath: options.FastPath, DB: a.node.DB, Switchd: a.node.Switchd, Log: a.log,
+		Settings: options.Switch, FastPath: options.FastPath, DB: a.node.DB, Switchd: a.node.Switchd, Log: a.log, Dry: dry,
 	})
 	var fill func() []admin.MapFill
 	if options.FastPath.Enabled {
