@@ -110,7 +110,7 @@ func trackedAddresses(router *model.Router) (addresses []netip.Addr, limited boo
 func SlowSNAT(router *model.Router) (reason string) {
 	switch addresses, limited := trackedAddresses(router); {
 	case len(addresses) > 0 && router.Distributed && router.HostsSNAT:
-		return "they are in the router's central part"
+		return "they are in the router's SNAT namespace"
 	case limited && !router.Distributed:
 		return "one of their addresses has a rate limit"
 	default:
@@ -118,7 +118,7 @@ func SlowSNAT(router *model.Router) (reason string) {
 	}
 }
 
-// addAgentGateway covers the floating IPs of this node's ports. The central part of the router stays slow.
+// addAgentGateway covers the floating IPs of this node's ports. The router's SNAT namespace stays slow.
 func (c *routerCompiler) addAgentGateway(router *model.Router) {
 	if gateway := router.AgentGateway; gateway != nil && gateway.AdminUp {
 		c.addWayOut(gateway, true)

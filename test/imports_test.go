@@ -23,8 +23,8 @@ const (
 )
 
 var (
-	compilers  = []string{"agent/policy", hybridfw, vswitch, "flows", "maps", "agent/router", "agent/iptables", ruleset}
-	appliers   = []string{hybridfw + "/applier", "loader", "agent/ovs", "agent/host", "agent/linux"}
+	compilers  = []string{"agent/policy", hybridfw, vswitch, "flows", "maps", "agent/l3/plan", "agent/l3/ext", ruleset}
+	appliers   = []string{hybridfw + "/applier", "loader", "agent/ovs", "agent/linux"}
 	switchPlan = []string{"agent/model", "agent/set", "agent/policy", "flows", vswitch, ruleset, "agent/l2/state", "agent/l2/plan"}
 	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
 )
@@ -46,17 +46,13 @@ var mayImport = map[string][]string{
 	"agent/source/topology": {"agent/model"},
 	"agent/policy":          {"agent/model"},
 	"flows":                 {"agent/model", "agent/policy"},
-	"agent/router":          {"agent/model"},
-	"agent/iptables":        {"agent/model", ruleset},
 	"agent/linux":           {"agent/model", ruleset},
 	ruleset:                 {"agent/model"},
 	"maps":                  {"agent/model", "bpf"},
 	"loader":                {"agent/model", "agent/linux", "bpf", "maps"},
 	"agent/ovs":             {"agent/model", "flows", vswitch, "agent/linux"},
-	"agent/host":            {"agent/model", "agent/router", "agent/iptables", "agent/ovs", vswitch, "agent/linux", ruleset}, // Routers plug ports into OVS.
 	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps", vswitch}, appliers),
 	"agent/l2":              slices.Concat(reconciler, switchPlan),
-	"agent/l3":              reconciler,
 	"agent/process":         {"agent/model", "agent/admin", "agent/config", "agent/oslo", rpc, "agent/source/topology"},
 	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
 	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "agent/linux", "loader"},
@@ -70,6 +66,11 @@ var mayImport = map[string][]string{
 	hybridfw:                   switchPlan,
 	hybridfw + "/applier":      slices.Concat(switchPlan, appliers, []string{"agent/l2", hybridfw}),
 	"agent/l2/ext/qos/applier": slices.Concat(switchPlan, appliers, []string{"agent/l2", "agent/l2/ext"}),
+
+	"agent/l3":       {"agent/model", "agent/admin", "agent/fastpath", "agent/ovs", "agent/l3/plan", "agent/l3/apply", "maps"},
+	"agent/l3/plan":  {"agent/model", ruleset},
+	"agent/l3/ext":   {"agent/model", "agent/l3/plan", ruleset},
+	"agent/l3/apply": {"agent/model", "agent/l3/plan", "agent/linux", "agent/ovs", vswitch},
 
 	rpc:               {"agent/model", "agent/oslo"},
 	neutron + "cache": {"agent/model", rpc},

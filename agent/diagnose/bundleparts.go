@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"shunt/agent/admin"
-	"shunt/agent/host"
 	"shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
@@ -115,7 +114,7 @@ func (b *bundle) collectNamespaces(ctx context.Context) {
 		b.add("namespaces/", nil, err)
 	}
 	for _, name := range names {
-		b.collect(ctx, "namespaces/"+name+".txt", func(ctx context.Context) (string, error) { return host.DescribeNamespace(ctx, name) })
+		b.collect(ctx, "namespaces/"+name+".txt", func(ctx context.Context) (string, error) { return describeNamespace(ctx, name) })
 	}
 }
 

@@ -7,12 +7,14 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
+	"shunt/agent/l3/ext/metadata"
+	"shunt/agent/l3/ext/radvd"
+	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables"
 	"shunt/agent/linux/netns"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
-	"shunt/agent/router"
 	neutronl3 "shunt/agent/source/neutron/l3"
 )
 
@@ -86,9 +88,9 @@ func (c *checker) routerPrograms(settings model.RouterSettings) bool {
 		ready = c.program(SeverityError, name, "handles the routers' rules") && ready
 	}
 	if settings.Metadata.Enabled {
-		c.program(SeverityError, string(router.HAProxy), "is each router's metadata proxy")
+		c.program(SeverityError, string(metadata.Service), "is each router's metadata proxy")
 	}
-	c.program(SeverityWarning, string(router.Radvd), "is needed by routers with IPv6 subnets")
+	c.program(SeverityWarning, string(radvd.Service), "is needed by routers with IPv6 subnets")
 	if len(c.checkup.Findings) == before {
 		c.pass("programs", "all that routers need are installed")
 	}
@@ -102,9 +104,9 @@ func (c *checker) haPrograms(settings model.HASettings, routers []admin.Router) 
 		severity = SeverityError
 		c.writable("[DEFAULT] ha_confs_path", settings.ConfigDir)
 	}
-	c.program(severity, string(router.Keepalived), "is needed by HA routers")
+	c.program(severity, string(plan.Keepalived), "is needed by HA routers")
 	if settings.Conntrackd.Enabled {
-		c.program(severity, string(router.Conntrackd), "is needed by HA routers, with ha_conntrackd_enabled")
+		c.program(severity, string(plan.Conntrackd), "is needed by HA routers, with ha_conntrackd_enabled")
 	}
 }
 

@@ -18,8 +18,10 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/fastpath"
-	"shunt/agent/host"
+	"shunt/agent/l3/apply"
+	"shunt/agent/l3/plan"
 	"shunt/agent/model"
+	"shunt/agent/ovs"
 )
 
 // Source is where routers come from. model.RouterNotice documents the methods.
@@ -38,6 +40,8 @@ type Source interface {
 type Config struct {
 	Settings model.RouterSettings
 	FastPath model.FastPathSettings
+	// Extensions are the features that routers have beyond routing and floating IPs.
+	Extensions []plan.Extension
 	// Warnings are repeated in status.
 	Warnings []string
 	Log      *slog.Logger
@@ -45,12 +49,16 @@ type Config struct {
 	StallTimeout time.Duration
 }
 
+func (c *Config) compiler() plan.Compiler {
+	return plan.Compiler{Settings: &c.Settings, Accelerated: c.FastPath.Enabled, Extensions: c.Extensions}
+}
+
 // Agent is the L3 agent.
 type Agent struct {
 	config   Config
 	log      *slog.Logger
 	source   Source
-	node     *host.Node
+	node     *apply.Node
 	fast     *fastpath.Routers
 	watchdog *admin.Watchdog
 	metrics  *admin.RoutingMetrics
@@ -67,7 +75,7 @@ type Agent struct {
 	queue *queue
 	// revision is the newest that the source has named, and applied the newest that was wholly in force.
 	revision, applied uint64
-	listing, sweeping chore
+	listing, sweeping task
 	// listedAt is when the last full sync began.
 	listedAt tick
 	// bare says that the node had no router when the agent started, and that the source is yet to be told.
@@ -83,7 +91,7 @@ var maxWorkers = min(32, 4*runtime.GOMAXPROCS(0))
 
 // New returns an agent that has not touched the node yet.
 func New(config Config, source Source) (*Agent, error) {
-	node, err := host.NewNode(&config.Settings, config.FastPath.Enabled, config.Log)
+	node, err := apply.NewNode(config.compiler(), ovs.NewDB(config.Settings.OVS), config.Log)
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +102,7 @@ func New(config Config, source Source) (*Agent, error) {
 	a := &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}), watchdog: admin.NewWatchdog(config.StallTimeout),
-		queue: newQueue(), listing: chore{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
+		queue: newQueue(), listing: task{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
 	}
 	node.OnHAState(a.hearHAState)
 	a.metrics = admin.NewRoutingMetrics(a.Status)
@@ -133,9 +141,9 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 	for a.fatal == nil {
 		now := time.Now()
 		a.dispatch(ctx, now)
-		var retry <-chan time.Time
+		var due <-chan time.Time
 		if at := earliestAfter(now, a.queue.nextRetry(now), a.listing.at, a.sweeping.at); !at.IsZero() {
-			retry = time.After(time.Until(at))
+			due = time.After(time.Until(at))
 		}
 		select {
 		case <-ctx.Done():
@@ -153,7 +161,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 			a.queue.recheckDevices(a.node.ChangedDevices())
 		case <-daemonChecks:
 			a.checkDaemons()
-		case <-retry:
+		case <-due:
 		case <-a.watchdog.Feed():
 		}
 	}
@@ -164,7 +172,7 @@ func (a *Agent) hear(notice model.RouterNotice) {
 	a.revision = max(a.revision, notice.Revision)
 	a.queue.hear(notice)
 	if notice.FullSync {
-		a.listing.due, a.listing.backoff = true, backoff{}
+		a.listing.due, a.listing.retry = true, retry{}
 	}
 }
 
@@ -223,7 +231,7 @@ func (a *Agent) checkDaemons() {
 		if e.working || e.dirty || !e.checkable() {
 			continue
 		}
-		for _, service := range host.DeadDaemons(e.built.plan) {
+		for _, service := range apply.DeadDaemons(e.built.plan) {
 			if a.config.Settings.Daemons.ExitOnDeath {
 				a.fatal = fmt.Errorf("%s of router %s has died, and check_child_processes_action is exit", service, e.id)
 				return

@@ -100,8 +100,7 @@ func newMemorySource(routers ...*model.Router) *memorySource {
 	return s
 }
 
-func startAgent(t *testing.T, source Source) *Agent {
-	t.Helper()
+func testConfig(t *testing.T) Config {
 	dir := t.TempDir()
 	settings := model.RouterSettings{
 		InternalOnlyRouters: true, SyncInterval: 200 * time.Millisecond,
@@ -109,7 +108,12 @@ func startAgent(t *testing.T, source Source) *Agent {
 		Metadata: model.MetadataSettings{Mark: 1, ConfigDir: dir}, Advertisements: model.AdvertisementSettings{ConfigDir: dir},
 		Daemons: model.DaemonSettings{PIDDir: dir}, HA: model.HASettings{ConfigDir: dir}, StateDir: dir,
 	}
-	agent, err := New(Config{Settings: settings, Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))}, source)
+	return Config{Settings: settings, Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))}
+}
+
+func startAgent(t *testing.T, source Source) *Agent {
+	t.Helper()
+	agent, err := New(testConfig(t), source)
 	if err != nil {
 		t.Fatal(err)
 	}

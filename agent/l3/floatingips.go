@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"shunt/agent/l3/plan"
 	"shunt/agent/model"
-	"shunt/agent/router"
 )
 
 type statuses = map[model.FloatingIPID]model.FloatingIPStatus
@@ -15,7 +15,7 @@ type statuses = map[model.FloatingIPID]model.FloatingIPStatus
 // reports holds what the source is to be told about one router's floating IPs. It is kept apart from the work on the
 // router, so that a source that is away holds up no worker.
 type reports struct {
-	chore
+	task
 	// current is the status of each floating IP that the router has.
 	current statuses
 	pending statuses
@@ -32,8 +32,8 @@ func (r *reports) add(id model.FloatingIPID, status model.FloatingIPStatus) {
 
 // lose notes that a floating IP has left the router. Where other nodes have the router too, one of them may serve it
 // now. A report without it then lets the source mark it as down only if it is no longer in use.
-func (r *reports) lose(id model.FloatingIPID, plan *router.Plan) {
-	if plan != nil && (plan.Router.HA || plan.Router.Distributed) {
+func (r *reports) lose(id model.FloatingIPID, built *plan.Plan) {
+	if built != nil && (built.Router.HA || built.Router.Distributed) {
 		delete(r.pending, id)
 		r.due = true
 		return

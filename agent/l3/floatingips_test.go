@@ -5,9 +5,9 @@ import (
 	"net/netip"
 	"testing"
 
-	"shunt/agent/host"
+	"shunt/agent/l3/apply"
+	"shunt/agent/l3/plan"
 	"shunt/agent/model"
-	"shunt/agent/router"
 )
 
 var floatingAddress = netip.MustParseAddr("203.0.113.10")
@@ -21,12 +21,12 @@ func withFloatingIP(fixed string, status model.FloatingIPStatus) *model.Router {
 	return r
 }
 
-func finishJob(t *testing.T, e *entry, want *model.Router, result host.Result) {
+func finishJob(t *testing.T, e *entry, want *model.Router, result apply.Result) {
 	t.Helper()
 	done := outcome{Result: result}
 	if want != nil {
 		var err error
-		if done.plan, err = router.Compile(want, &model.RouterSettings{}, router.Facts{}); err != nil {
+		if done.plan, err = (plan.Compiler{Settings: &model.RouterSettings{}}).Compile(want, plan.Facts{}); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -38,13 +38,13 @@ func TestWhichStatusesAreReported(t *testing.T) {
 	const active, down, failed = model.FloatingIPActive, model.FloatingIPDown, model.FloatingIPError
 	type step struct {
 		want   *model.Router
-		result host.Result
+		result apply.Result
 		// report is nil if there is to be no call.
 		report statuses
 	}
-	ok := host.Result{Translating: true}
-	added := host.Result{Translating: true, Added: []netip.Addr{floatingAddress}}
-	retired := host.Result{Translating: true, Retired: []netip.Addr{floatingAddress}}
+	ok := apply.Result{Translating: true}
+	added := apply.Result{Translating: true, Added: []netip.Addr{floatingAddress}}
+	retired := apply.Result{Translating: true, Retired: []netip.Addr{floatingAddress}}
 	adopted := step{withFloatingIP("10.0.0.5", active), ok, nil}
 	fresh := withFloatingIP("10.0.0.5", down)
 	for name, steps := range map[string][]step{
@@ -52,10 +52,10 @@ func TestWhichStatusesAreReported(t *testing.T) {
 		"come from another node":           {{adopted.want, added, statuses{"f": active}}},
 		"wrong on the server":              {adopted, {fresh, ok, statuses{"f": active}}},
 		"moved":                            {adopted, {withFloatingIP("10.0.0.6", active), ok, statuses{"f": active}}},
-		"failed, then repaired":            {{adopted.want, host.Result{}, statuses{"f": failed}}, {adopted.want, ok, statuses{"f": active}}},
-		"removed at the second try":        {adopted, {withFloatingIP("", ""), host.Result{}, nil}, {withFloatingIP("", ""), retired, statuses{"f": down}}},
+		"failed, then repaired":            {{adopted.want, apply.Result{}, statuses{"f": failed}}, {adopted.want, ok, statuses{"f": active}}},
+		"removed at the second try":        {adopted, {withFloatingIP("", ""), apply.Result{}, nil}, {withFloatingIP("", ""), retired, statuses{"f": down}}},
 		"removed while the agent was away": {{withFloatingIP("", ""), retired, statuses{}}},
-		"its router removed":               {adopted, {nil, host.Result{}, statuses{"f": down}}},
+		"its router removed":               {adopted, {nil, apply.Result{}, statuses{"f": down}}},
 	} {
 		e := &entry{notified: true}
 		for i, step := range steps {
@@ -80,7 +80,7 @@ func TestAFailedReportIsRepeatedUnlessOutdated(t *testing.T) {
 
 func TestAFloatingIPThatChangedRoutersEndsUpActive(t *testing.T) {
 	q := newQueue()
-	finishJob(t, q.entry("new"), withFloatingIP("10.0.0.5", model.FloatingIPActive), host.Result{Translating: true})
+	finishJob(t, q.entry("new"), withFloatingIP("10.0.0.5", model.FloatingIPActive), apply.Result{Translating: true})
 	q.reported(q.entry("old"), statuses{"f": model.FloatingIPDown}, nil)
 	if got := q.entry("new").reports.pending["f"]; got != model.FloatingIPActive {
 		t.Errorf("after the old router's DOWN, the new one reports %q", got)

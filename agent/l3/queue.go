@@ -5,9 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"shunt/agent/host"
+	"shunt/agent/l3/apply"
+	"shunt/agent/l3/plan"
 	"shunt/agent/model"
-	"shunt/agent/router"
 )
 
 // maxChunk is how many routers are fetched in one call. The first are being built while the rest are fetched.
@@ -33,7 +33,7 @@ type entry struct {
 	// notified says that a notice is behind the pending work, which then goes ahead of a full sync.
 	notified bool
 	fetches  int
-	fetch    backoff
+	fetch    retry
 
 	// dirty says that want has not been applied, and recheck that the node is to be compared with it again.
 	dirty, recheck bool
@@ -41,12 +41,12 @@ type entry struct {
 	working, applying bool
 	// served is when a worker last took the router.
 	served    tick
-	work      backoff
-	namespace *host.Router
+	work      retry
+	namespace *apply.Router
 	built     outcome
 
-	reports  reports
-	standing standing
+	reports reports
+	ha      haState
 	// requests has those that the log is yet to name as applied.
 	requests []heardRequest
 }
@@ -92,7 +92,7 @@ func (q *queue) hear(notice model.RouterNotice) {
 		e := q.entry(id)
 		e.learn(nil, q.now())
 		e.hearRequest(notice.Request, e.asOf)
-		e.notified, e.fetch = true, backoff{}
+		e.notified, e.fetch = true, retry{}
 	}
 	changed := func(e *entry) {
 		e.noticed, e.notified, e.fetch.at = q.now(), true, time.Time{}
@@ -154,20 +154,20 @@ func (q *queue) fetched(ids []model.RouterID, asOf tick, routers []*model.Router
 	for _, r := range routers {
 		found[r.ID] = r
 	}
-	var retry time.Time
+	var next time.Time
 	for _, id := range ids {
 		e := q.entries[id]
 		e.fetches--
 		switch {
 		case err == nil:
 			e.learn(found[id], asOf)
-			e.fetch = backoff{}
+			e.fetch = retry{}
 		case e.asked == asOf && e.outdated():
 			e.asked = 0
 			e.fetch.record(err, now)
 			// One time for all lets them be asked for together again.
-			retry = cmp.Or(retry, e.fetch.at)
-			e.fetch.at = retry
+			next = cmp.Or(next, e.fetch.at)
+			e.fetch.at = next
 		}
 	}
 }
@@ -224,8 +224,8 @@ func (q *queue) recheckAll() {
 
 // recheckDevices has the routers checked that have lost one of the named devices, or wait for it to be wired.
 func (q *queue) recheckDevices(lost map[string]bool) {
-	isLost := func(ns *router.Namespace) bool {
-		return slices.ContainsFunc(ns.Devices, func(d router.Device) bool { return lost[d.Name] })
+	isLost := func(ns *plan.Namespace) bool {
+		return slices.ContainsFunc(ns.Devices, func(d plan.Device) bool { return lost[d.Name] })
 	}
 	for _, e := range q.entries {
 		if e.checkable() && slices.ContainsFunc(e.built.plan.Namespaces(), isLost) {
@@ -234,7 +234,7 @@ func (q *queue) recheckDevices(lost map[string]bool) {
 		// A worker may have looked at the port just before it changed.
 		if e.want != nil && e.want.VRRP != nil && (e.working || e.waitsForHAPort()) {
 			if _, changed := lost[e.want.VRRP.Device()]; changed {
-				e.hasten()
+				e.requeue()
 			}
 		}
 	}
@@ -269,7 +269,7 @@ func (q *queue) prune(syncing bool) {
 func (q *queue) nextRetry(now time.Time) time.Time {
 	var next time.Time
 	for _, e := range q.entries {
-		next = earliestAfter(now, next, e.fetch.at, e.work.at, e.reports.at, e.standing.reportAt)
+		next = earliestAfter(now, next, e.fetch.at, e.work.at, e.reports.at, e.ha.reportAt)
 	}
 	return next
 }
@@ -277,11 +277,11 @@ func (q *queue) nextRetry(now time.Time) time.Time {
 func (q *queue) counts() model.RouterCounts {
 	var counts model.RouterCounts
 	for _, e := range q.entries {
-		if plan := e.built.plan; plan != nil {
+		if built := e.built.plan; built != nil {
 			counts.Routers++
-			counts.Interfaces += len(plan.Router.Interfaces)
-			counts.FloatingIPs += len(plan.FloatingIPs)
-			if plan.Router.Gateway != nil {
+			counts.Interfaces += len(built.Router.Interfaces)
+			counts.FloatingIPs += len(built.FloatingIPs)
+			if built.Router.Gateway != nil {
 				counts.Gateways++
 			}
 		}

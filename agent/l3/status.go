@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"shunt/agent/admin"
-	"shunt/agent/router"
+	"shunt/agent/l3/plan"
 )
 
 // inSync leaves out reports: they change nothing on the node.
@@ -52,21 +52,21 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 	default:
 		return status, false
 	}
-	if plan := e.built.plan; plan != nil {
-		describe(&status, plan)
+	if e.built.plan != nil {
+		describe(&status, e.built.plan)
 	}
 	status.Acceleration = a.fast.Status(e.id)
 	return status, true
 }
 
-func describe(status *admin.Router, plan *router.Plan) {
-	r := plan.Router
-	status.Interfaces, status.Gateway, status.FloatingIPs = len(r.Interfaces), r.Gateway != nil, len(plan.FloatingIPs)
-	status.Distributed, status.Central, status.Warnings = r.Distributed, plan.Central != nil, plan.Warnings
-	if e := plan.HA(); e != nil {
+func describe(status *admin.Router, built *plan.Plan) {
+	r := built.Router
+	status.Interfaces, status.Gateway, status.FloatingIPs = len(r.Interfaces), r.Gateway != nil, len(built.FloatingIPs)
+	status.Distributed, status.Central, status.Warnings = r.Distributed, built.SNAT != nil, built.Warnings
+	if e := built.HA(); e != nil {
 		status.HAState = e.State
 		if e.Waiting() {
-			status.Warnings = append(slices.Clone(plan.Warnings), "keepalived is not started until the L2 agent has wired the HA port")
+			status.Warnings = append(slices.Clone(built.Warnings), "keepalived is not started until the L2 agent has wired the HA port")
 		}
 	}
 }

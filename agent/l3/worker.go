@@ -7,26 +7,26 @@ import (
 	"slices"
 	"time"
 
-	"shunt/agent/host"
+	"shunt/agent/l3/apply"
+	"shunt/agent/l3/plan"
 	"shunt/agent/model"
-	"shunt/agent/router"
 )
 
 // job is what a worker needs to see to one router. No two workers have the same router at once.
 type job struct {
 	id        model.RouterID
-	namespace *host.Router
+	namespace *apply.Router
 	// want is nil if the router is to be removed.
 	want *model.Router
 	// previous is the plan that was last applied in this run of the agent, whole or in part, if any.
-	previous *router.Plan
+	previous *plan.Plan
 }
 
 // outcome is what became of a job.
 type outcome struct {
 	// plan is nil if the router was removed, or has never been built.
-	plan *router.Plan
-	host.Result
+	plan *plan.Plan
+	apply.Result
 	// backup says that another node is the HA router's primary, or may be. It is set only for the fast path.
 	backup bool
 	// refusal says why the router was left as it is. Trying again would not help.
@@ -68,45 +68,48 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 
 // work runs on a worker's goroutine. Floating IP statuses are reported only after it has returned.
 func (a *Agent) work(ctx context.Context, job job) outcome {
-	plan, refusal, err := a.compile(ctx, job.namespace, job.want)
+	next, refusal, err := a.config.compile(ctx, job.namespace, job.want)
 	if refusal != nil || err != nil {
 		return outcome{plan: job.previous, refusal: refusal, err: err}
 	}
-	return a.enforce(ctx, job, plan)
+	return a.enforce(ctx, job, next)
 }
 
 // compile returns a nil plan for a router that is not to be on the node.
-func (a *Agent) compile(ctx context.Context, namespace *host.Router, want *model.Router) (plan *router.Plan, refusal, err error) {
+func (c *Config) compile(ctx context.Context, namespace *apply.Router, want *model.Router) (next *plan.Plan, refusal, err error) {
 	switch {
 	case want != nil && want.Invalid != nil:
 		return nil, want.Invalid, nil
-	case want == nil || !a.belongsHere(want):
+	case want == nil || !want.AdminUp || (want.Gateway == nil && !c.Settings.InternalOnlyRouters):
 		return nil, nil, nil
 	}
 	facts, err := namespace.Facts(ctx, want)
 	if err != nil {
 		return nil, nil, err
 	}
-	plan, refusal = router.Compile(want, &a.config.Settings, facts)
-	return plan, refusal, nil
+	next, refusal = c.compiler().Compile(want, facts)
+	return next, refusal, nil
 }
 
-func (a *Agent) belongsHere(r *model.Router) bool {
-	return r.AdminUp && (r.Gateway != nil || a.config.Settings.InternalOnlyRouters)
-}
-
-// enforce is the one place where a router's namespace is changed. A nil plan removes the router.
-func (a *Agent) enforce(ctx context.Context, job job, plan *router.Plan) outcome {
-	if plan == nil {
-		return outcome{err: errors.Join(a.fast.Remove(job.id), job.namespace.Remove(ctx))}
+// enforce is the one place where a router's namespaces are changed. A nil plan removes the router.
+func (a *Agent) enforce(ctx context.Context, job job, next *plan.Plan) outcome {
+	if next == nil {
+		removeErr := a.fast.Remove(job.id)
+		_, err := job.namespace.Diff(ctx, nil).Commit()
+		return outcome{err: errors.Join(removeErr, err)}
 	}
-	// A mere check of a router that has not changed leaves its flows fast.
+	// Only a check that finds the plan the same, and in force, leaves the router's flows fast.
 	var suspendErr error
-	if job.previous == nil || !reflect.DeepEqual(job.previous.Router, plan.Router) {
+	changed := !reflect.DeepEqual(job.previous, next)
+	if changed {
 		suspendErr = a.fast.Suspend(job.id)
 	}
-	result, err := job.namespace.Apply(ctx, plan)
-	done := outcome{plan: plan, Result: result, err: errors.Join(suspendErr, err)}
+	diff := job.namespace.Diff(ctx, next)
+	if !changed && len(diff.Changes()) > 0 {
+		suspendErr = a.fast.Suspend(job.id)
+	}
+	result, err := diff.Commit()
+	done := outcome{plan: next, Result: result, err: errors.Join(suspendErr, err)}
 	done.err = errors.Join(done.err, a.resume(done))
 	return done
 }

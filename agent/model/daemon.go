@@ -17,6 +17,8 @@ type Daemon struct {
 	// Config is empty if the daemon is not to run.
 	Config string
 	Args   []string
+	// Secret says that Config holds a password.
+	Secret bool
 	// NoReload says that a new configuration takes a restart, not SIGHUP. Abrupt has it stopped by SIGKILL alone.
 	NoReload, Abrupt bool
 	// AnyOrder says that the order of the configuration's lines is not worth a reload, and then neither is the lack of

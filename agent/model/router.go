@@ -33,10 +33,10 @@ type Router struct {
 
 	// The rest is set only on a distributed router.
 
-	// SNATPorts are the legs of the router's central part, one in each network of Interfaces. Every node has them,
+	// SNATPorts are the legs of the router's SNAT namespace, one in each network of Interfaces. Every node has them,
 	// and sends there what it cannot route out itself.
 	SNATPorts []RouterPort
-	// HostsSNAT says that the central part is on this node. It is set whenever VRRP is.
+	// HostsSNAT says that the SNAT namespace is on this node. It is set whenever VRRP is.
 	HostsSNAT bool
 	// AgentGateway is this node's own port on the gateway's network, which all its distributed routers share. It is
 	// nil if the node does not reach that network. Its SNAT and Limits mean nothing.

@@ -22,7 +22,7 @@ type HAState string
 
 // The states.
 const (
-	// HANone is the state of a router in whose election the node has no part.
+	// HANone is the state of a router in whose VRRP the node has no part.
 	HANone    HAState = ""
 	HAPrimary HAState = "primary"
 	HABackup  HAState = "backup"

@@ -7,7 +7,7 @@ const (
 	GatewayPrefix   = "qg-"
 	HAPrefix        = "ha-"
 
-	// A distributed router has its central part in a namespace of its own.
+	// A distributed router has its gateway in a namespace of its own.
 	SNATNamespacePrefix = "snat-"
 	SNATPortPrefix      = "sg-"
 
@@ -18,20 +18,6 @@ const (
 	ToRouterPrefix          = "fpr-"
 )
 
-// RouterPart says what one of a router's namespaces is for.
-type RouterPart uint8
-
-// The parts.
-const (
-	// PartWhole is all of a router that is not distributed.
-	PartWhole RouterPart = iota
-	// PartLocal routes for the node's own ports, and translates their floating IPs.
-	PartLocal
-	// PartCentral holds a distributed router's gateway.
-	PartCentral
-	// PartFloating joins the node's local parts to an external network.
-	PartFloating
-)
 
 // deviceNameLength is where Neutron cuts the name of a device.
 const deviceNameLength = 14
@@ -39,7 +25,7 @@ const deviceNameLength = 14
 // Namespace returns the name of the router's network namespace.
 func (id RouterID) Namespace() string { return NamespacePrefix + string(id) }
 
-// SNATNamespace returns the name of the namespace with a distributed router's central part.
+// SNATNamespace returns the name of the namespace with a distributed router's gateway.
 func (id RouterID) SNATNamespace() string { return SNATNamespacePrefix + string(id) }
 
 // FloatingNamespace returns the name of the namespace through which distributed routers reach the network.

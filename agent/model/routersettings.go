@@ -10,7 +10,7 @@ type RouterSettings struct {
 	Host string
 	// Mode is for the source, which derives from it what of a distributed router belongs here.
 	Mode AgentMode
-	// StateDir is state_path. It holds what has been allotted to distributed routers.
+	// StateDir is state_path. It holds what has been allocated to distributed routers.
 	StateDir string
 	OVS      OVSSettings
 	// InterfaceDriver is interface_driver as it was written. Heartbeats repeat it.
@@ -46,9 +46,9 @@ const (
 	ModeLegacy AgentMode = "legacy"
 	// ModeDVR routes for the node's own ports, and serves their floating IPs.
 	ModeDVR AgentMode = "dvr"
-	// ModeDVRSNAT may also host the central parts of distributed routers.
+	// ModeDVRSNAT may also host the SNAT namespaces of distributed routers.
 	ModeDVRSNAT AgentMode = "dvr_snat"
-	// ModeDVRNoExternal reaches no external network, and leaves floating IPs to the central parts.
+	// ModeDVRNoExternal reaches no external network, and leaves floating IPs to the SNAT namespaces.
 	ModeDVRNoExternal AgentMode = "dvr_no_external"
 )
 

@@ -49,7 +49,7 @@ func runCheck(c *cli.Context) error {
 			return l2.DryRun(ctx, switchOptions(s, noLog), read)
 		},
 		Router: func(ctx context.Context, s *process.Settings, read diagnose.ReadRouters) (admin.RoutingPreview, error) {
-			return l3.Preview(ctx, routerOptions(s, noLog), read)
+			return l3.DryRun(ctx, routerOptions(s, noLog), read)
 		},
 	})
 	if c.Bool("json") {

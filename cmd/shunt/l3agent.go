@@ -50,7 +50,7 @@ func runL3Agent(ctx context.Context, p *agentProcess) error {
 
 // routerOptions are those of the agent, and of its dry run.
 func routerOptions(s *process.Settings, log *slog.Logger) l3.Config {
-	return l3.Config{Settings: s.Router, FastPath: s.FastPath, StallTimeout: s.Monitoring.StallTimeout, Log: log}
+	return l3.Config{Settings: s.Router, FastPath: s.FastPath, Extensions: routerExtensions, StallTimeout: s.Monitoring.StallTimeout, Log: log}
 }
 
 func (p *agentProcess) routerSource() (l3.Source, error) {

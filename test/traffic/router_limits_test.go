@@ -68,6 +68,12 @@ func TestRouterRateLimits(t *testing.T) {
 	expect(toFloating, 500)
 	expect(fromFloating, 400)
 	expect(fromGateway, 300)
+
+	qdiscs := func() string { return r.inside("tc", "qdisc") + r.in("snat-r1", "tc", "qdisc") }
+	r.expectText("qdiscs", qdiscs(), true, "htb", "ingress")
+	r.router().FloatingIPs[0].RateLimits, r.router().Gateway.RateLimits = topology.RateLimits{}, topology.RateLimits{}
+	r.apply()
+	r.expectText("qdiscs", qdiscs(), false, "htb", "ingress")
 }
 
 // routerOfferedKbps is low enough for an emulated machine to forward.

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
-	"shunt/agent/host"
 	"shunt/agent/l2/ext/hybridfw"
 	"shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/model"
@@ -24,7 +23,7 @@ type node struct {
 	wiring      admin.Wiring
 	switchd     *ovs.Switchd
 	attachments []ovs.Attachment
-	routers     []*host.RouterView
+	routers     []*routerView
 	// legs has the routers' devices that are plugged into OVS, except those of the ports in standby.
 	legs []*leg
 	// standby has the ports of HA routers whose primary, with the same MACs and addresses, is on another node.
@@ -39,8 +38,8 @@ type node struct {
 
 // leg is a router's device, with the port that it is plugged in as.
 type leg struct {
-	*host.Leg
-	router *host.RouterView
+	*Leg
+	router *routerView
 	port   admin.Port
 }
 
@@ -61,7 +60,7 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 			return nil, err
 		}
 	}
-	if n.routers, err = host.ViewRouters(); err != nil {
+	if n.routers, err = viewRouters(); err != nil {
 		return nil, err
 	}
 	for _, router := range n.routers {
@@ -75,8 +74,8 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 	return n, nil
 }
 
-func (n *node) addLegs(router *host.RouterView) {
-	ha := slices.ContainsFunc(router.Legs, func(l host.Leg) bool { return strings.HasPrefix(l.Name, model.HAPrefix) })
+func (n *node) addLegs(router *routerView) {
+	ha := slices.ContainsFunc(router.Legs, func(l Leg) bool { return strings.HasPrefix(l.Name, model.HAPrefix) })
 	for i := range router.Legs {
 		port, plugged := n.portOn(router.Legs[i].Name)
 		switch l := (&leg{&router.Legs[i], router, port}); {
@@ -94,7 +93,7 @@ func (n *node) otherEnd(device string) *leg {
 	for near, far := range map[string]string{model.ToFloatingPrefix: model.ToRouterPrefix, model.ToRouterPrefix: model.ToFloatingPrefix} {
 		id, found := strings.CutPrefix(device, near)
 		for _, router := range n.routers {
-			if i := slices.IndexFunc(router.Legs, func(l host.Leg) bool { return found && l.Name == far+id }); i >= 0 {
+			if i := slices.IndexFunc(router.Legs, func(l Leg) bool { return found && l.Name == far+id }); i >= 0 {
 				return &leg{Leg: &router.Legs[i], router: router}
 			}
 		}

@@ -6,15 +6,14 @@ import (
 	"fmt"
 	"slices"
 
-	"shunt/agent/host"
-	"shunt/agent/iptables"
+	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables/ruleset"
 )
 
 // passage is a packet inside a router.
 type passage struct {
 	*tracer
-	router *host.RouterView
+	router *routerView
 	rules  ruleset.Ruleset
 	state  ruleset.Packet
 	// redirected says that the packet is for the router, whatever its destination.
@@ -63,7 +62,7 @@ func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
 	return frame{}, nil
 }
 
-func (p *passage) forward(ctx context.Context, way host.Way) (frame, error) {
+func (p *passage) forward(ctx context.Context, way Way) (frame, error) {
 	port, plugged := p.portOn(way.Leg.Name)
 	step := Step{Stage: StageRouter, Router: p.router.ID, Port: port.ID, Network: port.Network}
 	next := p.otherEnd(way.Leg.Name)
@@ -78,7 +77,7 @@ func (p *passage) forward(ctx context.Context, way host.Way) (frame, error) {
 	}
 	// A distributed router sends what needs SNAT back into the sender's network, by a rule that the prediction lacks.
 	if out, _ := p.wired(port.ID); out.Port != nil && out.Distributed() && way.Leg.Name == p.state.In && way.NextHop != p.packet.Destination {
-		p.slow = "it is passed on to the router's central part"
+		p.slow = "it is passed on to the router's SNAT namespace"
 	}
 	p.state.Out = way.Leg.Name
 	if !p.passes("FORWARD", "mangle", "filter") {
@@ -108,7 +107,7 @@ func (p *passage) forward(ctx context.Context, way host.Way) (frame, error) {
 	return f, nil
 }
 
-func describeRouter(router *host.RouterView) string {
+func describeRouter(router *routerView) string {
 	if router.Namespace == router.ID.Namespace() {
 		return "router " + string(router.ID)
 	}
@@ -122,7 +121,7 @@ func (p *passage) passes(chain string, tables ...string) bool {
 		switch step := (Step{Stage: StageRouter, Router: p.router.ID}); {
 		case err != nil:
 			p.end(Unknown, step, "%s: %v", describeRouter(p.router), err)
-		case decision.Drops() && iptables.PurposeOf(decision) == iptables.ForAddressScope:
+		case decision.Drops() && plan.PurposeOf(decision) == plan.ForAddressScope:
 			p.end(Dropped, step, "%s does not forward between networks of different address scopes", describeRouter(p.router))
 		case decision.Drops():
 			p.end(Dropped, step, "%s drops it by the iptables rule %s", describeRouter(p.router), decision)
@@ -137,8 +136,8 @@ func (p *passage) passes(chain string, tables ...string) bool {
 }
 
 func (p *passage) translated(decision ruleset.Decision) {
-	cause := cmp.Or(string(iptables.PurposeOf(decision)), "the iptables rule "+decision.String())
-	if iptables.PurposeOf(decision) == "" || decision.Target == "REDIRECT" {
+	cause := cmp.Or(string(plan.PurposeOf(decision)), "the iptables rule "+decision.String())
+	if plan.PurposeOf(decision) == "" || decision.Target == "REDIRECT" {
 		p.slow = cause + " is not accelerated"
 	}
 	step := Step{Stage: StageNAT, Router: p.router.ID}

@@ -6,10 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -55,13 +57,32 @@ func Current(d model.Daemon) bool {
 	return d.Matches(string(config))
 }
 
+// Exposed reports whether the daemon's file holds a secret that others than its owner can read.
+func Exposed(d model.Daemon) bool {
+	info, err := os.Stat(d.ConfigFile)
+	return d.Secret && err == nil && info.Mode().Perm()&0o077 != 0
+}
+
+// conceal needs no reload. It replaces the file, because only the owner could change its mode.
+func conceal(d model.Daemon) error {
+	if !Exposed(d) {
+		return nil
+	}
+	running, err := os.ReadFile(d.ConfigFile)
+	if err != nil {
+		return err
+	}
+	d.Config = string(running)
+	return writeConfig(d)
+}
+
 // Apply starts, reloads or stops the daemon, so that it runs in ns with its configuration, or not at all.
 func (s Supervisor) Apply(ctx context.Context, ns *netns.Namespace, d model.Daemon) error {
 	switch pid := PID(d); {
 	case d.Config == "":
 		return s.Stop(ctx, d)
 	case pid != 0 && Current(d):
-		return nil
+		return conceal(d)
 	case pid != 0 && !d.NoReload:
 		return s.reload(ctx, d, pid)
 	}
@@ -98,8 +119,16 @@ func Start(ctx context.Context, ns *netns.Namespace, d model.Daemon) error {
 
 // writeConfig makes the file read-only, because radvd refuses one that it could write.
 func writeConfig(d model.Daemon) error {
-	if err := files.Replace(d.ConfigFile, d.Config, 0o444); err != nil {
+	mode := fs.FileMode(0o444)
+	if d.Secret {
+		mode = 0o400
+	}
+	if err := files.Replace(d.ConfigFile, d.Config, mode); err != nil {
 		return fmt.Errorf("write the configuration of %s: %w", d.Service, err)
+	}
+	if folder, err := os.Stat(filepath.Dir(d.ConfigFile)); err == nil && d.Secret {
+		// The folder's owner may run the daemon after this process. Only root can give a file away, or needs to.
+		_ = os.Lchown(d.ConfigFile, int(folder.Sys().(*syscall.Stat_t).Uid), -1)
 	}
 	return nil
 }

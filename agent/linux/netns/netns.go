@@ -118,14 +118,13 @@ func (ns *Namespace) Is(other *Namespace) bool {
 // Close lets go of the namespace.
 func (ns *Namespace) Close() {
 	ns.Handle.Close()
+	ns.Handle = nil // A closed one would send its requests to the process's own namespace.
 	_ = ns.file.Close()
 }
 
-// Do runs f inside the namespace, on one thread. Sockets, files under /proc/sys/net and processes that f opens stay in it.
+// Do runs f inside the namespace. Sockets, files under /proc/sys/net and processes that f opens stay in it.
 func (ns *Namespace) Do(f func() error) error {
 	if ns == Current {
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
 		return f()
 	}
 	return onThrowawayThread(func() error {

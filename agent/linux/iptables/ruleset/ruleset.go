@@ -61,7 +61,7 @@ func Parse(saved string) (Ruleset, error) {
 	return rules, nil
 }
 
-// Foreign names a chain in which someone else judges or counts packets, as "TABLE CHAIN". It returns "" if there is none.
+// Foreign names a chain in which someone else filters or counts packets, as "TABLE CHAIN", or returns "".
 func (o Owner) Foreign(r Ruleset) string {
 	for _, name := range sortedKeys(r) {
 		for _, chainName := range sortedKeys(r[name]) {

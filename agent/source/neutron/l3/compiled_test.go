@@ -9,9 +9,12 @@ import (
 
 	"pgregory.net/rapid"
 
-	"shunt/agent/iptables"
+	"shunt/agent/l3/ext/metadata"
+	"shunt/agent/l3/ext/portforward"
+	"shunt/agent/l3/ext/qos"
+	"shunt/agent/l3/ext/radvd"
+	"shunt/agent/l3/plan"
 	"shunt/agent/model"
-	"shunt/agent/router"
 	fastmaps "shunt/maps"
 	"shunt/test/rpctest"
 )
@@ -55,28 +58,29 @@ func (r *routerRig) compile() (c rpctest.Compiled, built int, err error) {
 func (r *routerRig) compileRouters(routers []*model.Router) (c rpctest.Compiled, built int) {
 	slices.SortFunc(routers, func(a, b *model.Router) int { return strings.Compare(string(a.ID), string(b.ID)) })
 	for _, desired := range routers {
-		facts := router.Facts{
-			IPv6: true, Link: router.Link{Subnet: netip.MustParsePrefix("169.254.64.2/31")}, Priorities: map[netip.Addr]int{}, Connected: true, Electing: true, Primary: true,
+		facts := plan.Facts{
+			IPv6: true, Link: plan.Link{Subnet: netip.MustParsePrefix("169.254.64.2/31")}, Priorities: map[netip.Addr]int{}, Connected: true, Running: true, Primary: true,
 		}
 		for i, floating := range desired.FloatingIPs {
-			facts.Priorities[floating.Address] = router.FirstFloatingPriority + i
+			facts.Priorities[floating.Address] = plan.FirstFloatingPriority + i
 		}
-		plan, err := router.Compile(desired, &r.node, facts)
+		compiler := plan.Compiler{Settings: &r.node, Extensions: []plan.Extension{metadata.Share, radvd.Share, portforward.Share, qos.Share}}
+		p, err := compiler.Compile(desired, facts)
 		if err != nil {
 			continue
 		}
 		built++
-		c.AddData(fastmaps.CompileRouter(plan.Router, 1, true))
-		for _, ns := range plan.Namespaces() {
+		c.AddData(fastmaps.CompileRouter(p.Router, 1, true))
+		for _, ns := range p.Namespaces() {
 			c.AddData(ns.Devices, ns.Routes, ns.Rules)
 			for _, family := range rpctest.Families {
-				c.AddCommands(iptables.L3Agent.Diff(nil, iptables.Compile(ns.View, family, iptables.Options{Settings: &r.node, Part: ns.Part}, nil)))
+				c.AddCommands(plan.Owner.Diff(nil, ns.IPTables[family]))
 			}
 			for _, daemon := range ns.Daemons {
 				c.AddCommands(daemon.Config)
 			}
-			if ns.Election != nil {
-				c.AddCommands(ns.Election.Keepalived.Config)
+			if ns.VRRP != nil {
+				c.AddCommands(ns.VRRP.Keepalived.Config)
 			}
 		}
 	}

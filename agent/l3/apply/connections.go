@@ -1,0 +1,90 @@
+package apply
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"shunt/agent/l3/plan"
+	"shunt/agent/linux/conntrack"
+	"shunt/agent/model"
+)
+
+// revocation is what is known of a namespace's conntrack entries.
+type revocation struct {
+	// checked is true while conntrack is known to hold nothing that the rules have revoked.
+	checked bool
+	// held has the external addresses that the namespace was seen to have or to translate since the last check.
+	held map[netip.Addr]bool
+}
+
+func (p *pass) revocation() *revocation {
+	if p.revocations[p.plan.Name] == nil {
+		p.revocations[p.plan.Name] = &revocation{held: map[netip.Addr]bool{}}
+	}
+	return p.revocations[p.plan.Name]
+}
+
+// compareConnections lists housekeeping only: what conntrack holds is not worth reading until the rules are written.
+func (p *pass) compareConnections() error {
+	if p.plan.Role == plan.Floating {
+		return nil
+	}
+	if p.plan.Role != plan.SNAT {
+		p.step(func() error { p.tuneConntrack(); return nil })
+	}
+	p.step(p.revokeConnections)
+	return nil
+}
+
+// tuneConntrack prepares a namespace for the segments that go around it.
+func (p *pass) tuneConntrack() {
+	restore := func() error { return conntrack.RestoreTimeouts(func(model.Zone) bool { return true }) }
+	if err := p.ns.Do(restore); err != nil {
+		p.node.log.Warn("cannot put back conntrack's timeouts, which an earlier release raised", "namespace", p.plan.Name, "error", err)
+	}
+	if p.node.compiler.Accelerated {
+		p.Untuned = p.ns.Do(conntrack.BeLiberal)
+	}
+}
+
+// revokeConnections deletes the conntrack entries that would carry on a translation whose rule is gone.
+func (p *pass) revokeConnections() error {
+	state := p.revocation()
+	for _, device := range p.plan.Devices {
+		for _, address := range slices.Concat(device.Addresses, device.Virtual) {
+			delete(state.held, address.Addr())
+		}
+	}
+	for _, floating := range p.plan.View.FloatingIPs {
+		delete(state.held, floating.Address)
+	}
+	retired := slices.Collect(maps.Keys(state.held))
+	if state.checked && len(retired) == 0 {
+		return nil
+	}
+	err := p.ns.Do(func() error { return deleteConnections(p.plan.Revoked(retired)) })
+	if state.checked = err == nil; err != nil {
+		return fmt.Errorf("delete revoked connections: %w", err)
+	}
+	clear(state.held)
+	p.Retired = append(p.Retired, retired...)
+	return nil
+}
+
+func deleteConnections(revoked func(plan.Connection) bool) error {
+	var table conntrack.Table
+	defer table.Close()
+	entries, err := table.Find(func(e conntrack.Entry) bool {
+		// Only IPv4 is translated.
+		return e.Original.Source.Addr().Is4() && revoked(plan.Connection{
+			Protocol: e.Original.Protocol, Source: e.Original.Source, Destination: e.Original.Destination,
+			NewSource: e.Reply.Destination, NewDestination: e.Reply.Source,
+		})
+	})
+	for i := 0; err == nil && i < len(entries); i++ {
+		err = table.Delete(entries[i])
+	}
+	return err
+}

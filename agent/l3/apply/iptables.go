@@ -1,0 +1,78 @@
+package apply
+
+import (
+	"cmp"
+	"context"
+
+	"shunt/agent/l3/plan"
+	"shunt/agent/linux/iptables"
+	"shunt/agent/model"
+)
+
+// savedRules is what a namespace's netfilter holds. Reading it takes processes, so it is read once for a Diff.
+type savedRules struct {
+	rules plan.Rulesets
+	// foreign says where there are rules that are not the agent's, if there are any.
+	foreign string
+	err     error
+}
+
+func (p *pass) save(ctx context.Context) *savedRules {
+	if p.ns == nil {
+		return &savedRules{}
+	}
+	if s := p.saved[p.plan.Name]; s != nil {
+		return s
+	}
+	s := &savedRules{rules: plan.Rulesets{}}
+	p.saved[p.plan.Name] = s
+	for _, family := range p.node.families {
+		var saved iptables.Saved
+		if saved, s.err = iptables.Save(ctx, p.ns, family); s.err != nil {
+			return s
+		}
+		s.rules[family] = saved.Rules
+		if chain := plan.Owner.Foreign(saved.Rules); chain != "" {
+			s.foreign = cmp.Or(s.foreign, iptables.Program(family)+" chain "+chain)
+		}
+		if saved.Incomplete {
+			s.foreign = cmp.Or(s.foreign, "tables that "+iptables.Program(family)+"-save cannot read")
+		}
+	}
+	if s.foreign == "" {
+		s.foreign, s.err = iptables.NativeTable(p.ns)
+	}
+	return s
+}
+
+func (p *pass) compareRules(ctx context.Context) error {
+	have := p.save(ctx)
+	if have.err != nil {
+		return have.err
+	}
+	if p.plan.Role != plan.SNAT {
+		p.Foreign = cmp.Or(p.Foreign, have.foreign)
+	}
+	// Neither a distributed router nor a backup has its floating IPs on a device.
+	for _, address := range plan.TranslatedAddresses(have.rules[model.IPv4]) {
+		p.revocation().held[address] = true
+	}
+	for _, family := range p.node.families {
+		script := plan.Owner.Diff(have.rules[family], p.plan.IPTables[family])
+		if script == "" {
+			continue
+		}
+		changes := plan.Owner.Changes(have.rules[family], p.plan.IPTables[family])
+		for i := range changes {
+			changes[i].Text = iptables.Program(family) + " " + changes[i].Text
+		}
+		p.step(func() error {
+			p.revocation().checked = false
+			return iptables.Restore(ctx, p.ns, family, script)
+		}, changes...)
+		if p.plan.Role == plan.Floating {
+			delete(p.saved, p.plan.Name) // Another router may write the same first.
+		}
+	}
+	return nil
+}

@@ -1,0 +1,59 @@
+package apply
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/l3/plan"
+	"shunt/agent/linux/netdev"
+	"shunt/agent/linux/netns"
+	"shunt/agent/model"
+)
+
+// permanentNeighbours returns the link's permanent entries.
+func permanentNeighbours(ns *netns.Namespace, link netlink.Link) ([]model.Neighbour, error) {
+	all, err := netdev.Consistent(func() ([]netlink.Neigh, error) { return ns.NeighList(link.Attrs().Index, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list neighbours: %w", err)
+	}
+	var permanent []model.Neighbour
+	for _, n := range all {
+		if n.State == netlink.NUD_PERMANENT && n.IP != nil && len(n.HardwareAddr) == len(model.MAC{}) {
+			permanent = append(permanent, model.Neighbour{Address: netdev.Addr(n.IP), MAC: model.MAC(n.HardwareAddr)})
+		}
+	}
+	return permanent, nil
+}
+
+func (p *pass) compareNeighbours(device *plan.Device) (err error) {
+	var have []model.Neighbour
+	link := p.links[device.Name]
+	if link != nil {
+		if have, err = permanentNeighbours(p.ns, link); err != nil {
+			return err
+		}
+	}
+	text := func(n model.Neighbour) string {
+		return fmt.Sprintf("%s dev %s lladdr %s", n.Address, device.Name, n.MAC)
+	}
+	entry := func(n model.Neighbour) *netlink.Neigh {
+		return &netlink.Neigh{LinkIndex: link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: n.Address.AsSlice(), HardwareAddr: n.MAC[:]}
+	}
+	set := map[netip.Addr]bool{}
+	for _, n := range missingFrom(have, device.Neighbours) {
+		set[n.Address] = true
+		p.change(model.Add, "neighbour", text(n), func() error { return p.ns.NeighSet(entry(n)) })
+	}
+	for _, n := range missingFrom(device.Neighbours, have) {
+		p.change(model.Remove, "neighbour", text(n), func() error {
+			if set[n.Address] {
+				return nil // It has been replaced, with no moment without an entry.
+			}
+			return unless(unix.ENOENT, p.ns.NeighDel(entry(n)))
+		})
+	}
+	return nil
+}

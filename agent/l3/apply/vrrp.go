@@ -1,0 +1,126 @@
+package apply
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"shunt/agent/l3/plan"
+	"shunt/agent/linux/daemon"
+	"shunt/agent/linux/files"
+	"shunt/agent/model"
+)
+
+func (r *Router) vrrpFacts(ctx context.Context, want *model.Router, facts *plan.Facts) error {
+	if want.VRRP == nil {
+		return nil
+	}
+	device := want.VRRP.Device()
+	return r.read(plan.VRRPNamespace(want), func(p *pass) (err error) {
+		link := p.links[device]
+		if link == nil {
+			return nil
+		}
+		if facts.Running = daemon.PID(plan.FilesOfVRRP(r.id, r.node.settings).Keepalived) != 0; facts.Running {
+			facts.Primary, err = hasAddress(p.ns, plan.VirtualAddress(want.VRRP).Addr())
+			return err
+		}
+		// Without Open vSwitch the port counts as not wired, and the Diff will say why.
+		if r.node.db.Connect(ctx) == nil {
+			iface, _ := r.node.db.Interface(bridgePort(link))
+			facts.Connected = onNetwork(iface)
+		}
+		return nil
+	})
+}
+
+// keepalivedRuns reports whether the namespace's addresses and routes are keepalived's to change.
+func (p *pass) keepalivedRuns() bool { return p.plan.VRRP != nil && p.plan.VRRP.Adopted }
+
+// leaveVRRP stops what is left of VRRP that next does not carry on. next is nil if the router is not to be HA.
+func (d *Diff) leaveVRRP(ctx context.Context, next *plan.VRRP) *stage {
+	left := plan.FilesOfVRRP(d.router.id, d.router.node.settings)
+	stopped := d.addOutside(func(p *pass) {
+		if next == nil || !next.Adopted {
+			p.stopDaemons(ctx, left.Monitor, left.Keepalived, left.Child, left.Conntrackd)
+		}
+	})
+	if next != nil {
+		return stopped
+	}
+	return d.addOutside(func(p *pass) {
+		p.step(func() error { p.stopWatching(); return nil })
+		// Only a folder that either agent has made holds this file.
+		if _, err := os.Stat(left.StateFile); err == nil {
+			p.change(model.Remove, "file", left.Dir, func() error { return os.RemoveAll(left.Dir) })
+		}
+	}, stopped)
+}
+
+func (p *pass) compareVRRP(ctx context.Context) error {
+	v := p.plan.VRRP
+	p.stopDaemons(ctx, v.Monitor) // Two watchers would both write the state file.
+	p.step(func() error { return p.startWatching(ctx) })
+	running, _ := os.ReadFile(v.Keepalived.ConfigFile) // A file that cannot be read names no device.
+	if slices.ContainsFunc(p.plugged, func(device string) bool { return slices.Contains(strings.Fields(string(running)), device) }) {
+		// keepalived does not give a new device the addresses of the one that it replaces. Let a whole node take over.
+		p.stopDaemons(ctx, v.Keepalived, v.Child, v.Conntrackd)
+		p.step(func() error { p.Due = time.Now(); return nil })
+		return nil
+	}
+	// The state file records that conntrackd has been told.
+	p.compareConntrackd(ctx, v, !holds(v.StateFile, string(v.State)))
+	p.compareFile(v.StateFile, string(v.State), 0o644)
+	// keepalived gives up on a configuration that names a missing device.
+	if slices.ContainsFunc(p.plan.Devices, func(d plan.Device) bool { return p.links[d.Name] == nil }) {
+		return nil
+	}
+	if v.HealthCheck != "" {
+		p.compareFile(v.HealthCheckFile, v.HealthCheck, 0o555)
+	}
+	p.compareDaemon(v.Keepalived, func() error { return p.applyKeepalived(ctx, v) })
+	return nil
+}
+
+// holds takes a file that cannot be read for one that differs.
+func holds(path, text string) bool {
+	have, _ := os.ReadFile(path)
+	return string(have) == text
+}
+
+func (p *pass) compareFile(path, text string, mode fs.FileMode) {
+	if !holds(path, text) {
+		p.change(model.Alter, "file", path, func() error { return files.Replace(path, text, mode) })
+	}
+}
+
+func (p *pass) applyKeepalived(ctx context.Context, v *plan.VRRP) error {
+	// A reload restarts the timer of the next advertisement. In a storm of them the primary would fall silent.
+	if info, err := os.Stat(v.Keepalived.ConfigFile); err == nil && v.Adopted && !daemon.Current(v.Keepalived) {
+		pause := p.node.settings.HA.AdvertInterval * 3 / 2
+		if wait := time.Until(info.ModTime().Add(pause)); wait > 0 && wait <= pause {
+			p.Due = time.Now().Add(wait)
+			return nil
+		}
+	}
+	if v.Adopted && daemon.PID(v.Keepalived) == 0 {
+		p.Due = time.Now() // It has just died, and the next pass removes the addresses that it may have left.
+		return nil
+	}
+	if !holds(v.HealthCheckFile, v.HealthCheck) {
+		return errors.New("its health check is not written")
+	}
+	err := p.node.daemons.Apply(ctx, p.ns, v.Keepalived)
+	scripts, _ := fs.Glob(os.DirFS(v.Dir), plan.HealthCheckFiles) // The pattern is well formed.
+	for _, name := range scripts {
+		if script := filepath.Join(v.Dir, name); err == nil && script != v.HealthCheckFile {
+			err = files.Remove(script)
+		}
+	}
+	return err
+}

@@ -1,0 +1,79 @@
+package l3
+
+import (
+	"sync"
+	"time"
+
+	"shunt/agent/fastpath"
+	"shunt/agent/model"
+)
+
+// primaries knows the HA routers of which this node is primary. Its lock is held while the fast path is told of a
+// router, so that a worker cannot put back one that has become backup since it began.
+type primaries struct {
+	sync.Mutex
+	of map[model.RouterID]bool
+}
+
+// haState is a router's HA state, as the loop knows it.
+type haState struct {
+	state, reported model.HAState
+	// reportAt is when state is to be reported, if it differs from reported.
+	reportAt time.Time
+}
+
+// hearHAState is called by a router's watch. It waits for no worker.
+func (a *Agent) hearHAState(id model.RouterID, state model.HAState) {
+	a.primaries.Lock()
+	if state == model.HAPrimary {
+		a.primaries.of[id] = true
+	} else {
+		delete(a.primaries.of, id)
+		if err := a.fast.Suspend(id); err != nil {
+			a.log.Warn("cannot withdraw a backup from the fast path; its flows end with their leases", "router", id, "error", err)
+		}
+	}
+	a.primaries.Unlock()
+	a.onLoop(func() {
+		if state != model.HANone {
+			a.log.Info("the router's HA state is "+string(state), "router", id)
+		}
+		if e := a.queue.entries[id]; e != nil {
+			e.setHAState(state, time.Now().Add(a.config.Settings.HA.AdvertInterval))
+		}
+	})
+}
+
+// setHAState notes a new state. A promotion is reported only if it lasts until confirmed: the server moves the router's
+// ports to each node that claims it, and does not move them back when that node gives way again.
+func (e *entry) setHAState(state model.HAState, confirmed time.Time) {
+	e.ha.state, e.ha.reportAt = state, time.Time{}
+	if state == model.HAPrimary && e.ha.reported == model.HABackup {
+		e.ha.reportAt = confirmed
+	}
+	if state != model.HANone {
+		e.requeue()
+	}
+}
+
+// requeue has the router compiled and applied again, ahead of any full sync.
+func (e *entry) requeue() { e.dirty, e.notified, e.work.at = true, true, time.Time{} }
+
+func (a *Agent) reportHAStates(now time.Time) {
+	for _, e := range a.queue.entries {
+		if s := &e.ha; s.state != s.reported && !s.reportAt.After(now) {
+			s.reported = s.state
+			a.source.SetHAState(e.id, s.state)
+		}
+	}
+}
+
+// resume hands a router whose namespaces have been seen to back to the fast path.
+func (a *Agent) resume(done outcome) error {
+	a.primaries.Lock()
+	defer a.primaries.Unlock()
+	if e := done.plan.HA(); e != nil {
+		done.backup = e.State != model.HAPrimary || !a.primaries.of[done.plan.Router.ID]
+	}
+	return a.fast.Resume(fastpath.Router{Router: done.plan.Router, Verdict: verdictOn(done), TCP: done.Untuned == nil, Changed: done.Changed})
+}

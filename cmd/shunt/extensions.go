@@ -1,0 +1,34 @@
+package main
+
+import (
+	"shunt/agent/l2/ext/dvr"
+	hybridfw "shunt/agent/l2/ext/hybridfw/applier"
+	"shunt/agent/l2/ext/ovsfw"
+	qos "shunt/agent/l2/ext/qos/applier"
+	"shunt/agent/l2/ext/trunk"
+	l2plan "shunt/agent/l2/plan"
+	"shunt/agent/l3/ext/metadata"
+	"shunt/agent/l3/ext/portforward"
+	l3qos "shunt/agent/l3/ext/qos"
+	"shunt/agent/l3/ext/radvd"
+	l3plan "shunt/agent/l3/plan"
+	"shunt/agent/model"
+)
+
+// switchExtensions lists the L2 agent's extensions. Status gives the reason of the first that keeps a port slow.
+func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
+	add := func(on bool, extension l2plan.Extension) {
+		if on {
+			list = append(list, extension)
+		}
+	}
+	add(s.QoS, qos.New())
+	add(true, new(trunk.Extension))
+	add(s.DistributedRouting, dvr.Extension{})
+	add(s.Firewall != model.NoFirewall, new(ovsfw.Extension))
+	add(s.Firewall == model.HybridFirewall, hybridfw.New())
+	return list
+}
+
+// routerExtensions lists the L3 agent's extensions, in the order in which the stock agent has their iptables rules.
+var routerExtensions = []l3plan.Extension{metadata.Share, radvd.Share, portforward.Share, l3qos.Share}
