@@ -395,7 +395,8 @@ INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, s
 	return outcome;
 }
 
-__noinline int confirm_sent(struct __sk_buff *skb)
+/* Not a step of its own: the stack has no room for one more frame. */
+INLINE int confirm_sent(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
 	struct plan plan = { .ifindex = skb->ifindex };
