@@ -90,10 +90,10 @@ func learnLocation(vlan model.LocalVLAN) action {
 
 // learnRemote notes in tableUnicast that the source MAC is behind the input tunnel.
 func learnRemote() action {
-	return actionf("learn(table=%d,priority=1,hard_timeout=%d,cookie=%#x,"+
+	return actionf("learn(table=%d,priority=%d,hard_timeout=%d,cookie=%#x,"+
 		"NXM_OF_VLAN_TCI[0..11],NXM_OF_ETH_DST[]=NXM_OF_ETH_SRC[],"+
 		"load:0->NXM_OF_VLAN_TCI[],load:NXM_NX_TUN_ID[]->NXM_NX_TUN_ID[],output:OXM_OF_IN_PORT[])",
-		tableUnicast, learnedLifetime, learnedCookie)
+		tableUnicast, priorityEntry, learnedLifetime, learnedCookie)
 }
 
 // answerARP turns a request into its reply and sends that back.

@@ -9,19 +9,19 @@ import "shunt/agent/model"
 // dvrBase returns the integration bridge's part that is the same for every network.
 func dvrBase() []Flow {
 	return []Flow{
-		flow(tableRestore, 0, match{}, resubmit(tablePacketRate)),
-		flow(tableToRouter, 0, match{}),
-		flow(tableSortDVR, 0, match{}),
+		flow(tableRestore, priorityDefault, match{}, resubmit(tablePacketRate)),
+		flow(tableToRouter, priorityDefault, match{}),
+		flow(tableSortDVR, priorityDefault, match{}),
 		// NORMAL would learn that the router is behind the patch port.
-		flow(tableClassify, 19, match{routed: true}),
+		flow(tableClassify, priorityRoutedAstray, match{routed: true}),
 	}
 }
 
 // DVRMACs returns the flows that recognise the nodes' DVR MACs in what comes from a patch port.
 func (b Integration) DVRMACs(macs model.DVRMACs) []Flow {
-	flows := []Flow{flow(tableSortDVR, 3, match{dstMAC: mac(macs.Local)}, resubmit(tableToRouter))}
+	flows := []Flow{flow(tableSortDVR, priorityToDVRMAC, match{dstMAC: mac(macs.Local)}, resubmit(tableToRouter))}
 	for _, remote := range macs.Remote {
-		flows = append(flows, flow(tableSortDVR, 2, match{srcMAC: mac(remote)}, setRouted(), resubmit(tableRestore)))
+		flows = append(flows, flow(tableSortDVR, priorityFromDVRMAC, match{srcMAC: mac(remote)}, setRouted(), resubmit(tableRestore)))
 	}
 	return flows
 }
@@ -31,7 +31,7 @@ func routedDelivery(p Port) []Flow {
 	var flows []Flow
 	for _, address := range p.macs() {
 		m := match{routed: true, vlan: tagged(p.VLAN), dstMAC: mac(address)}
-		flows = append(flows, flow(tableClassify, 21-p.borrows(address), m, popVLAN, output(p.OFPort)))
+		flows = append(flows, flow(tableClassify, priorityRoutedToPort-p.borrows(address), m, popVLAN, output(p.OFPort)))
 	}
 	return flows
 }
@@ -44,26 +44,26 @@ func distributedPort(p Port) []Flow {
 	local := match{network: p.VLAN, dstMAC: mac(p.MAC)}
 	flows := []Flow{
 		// The first packet of a filtered port's connection must be committed before, and so comes by tableForward.
-		flow(tableEgressPassed, 85, local, output(p.OFPort)),
-		flow(tableForward, 20, local, untag, output(p.OFPort)),
+		flow(tableEgressPassed, priorityPassToRouter, local, output(p.OFPort)),
+		flow(tableForward, priorityForwardToRouter, local, untag, output(p.OFPort)),
 		// Replies come back on another network, so a remote port may stay unknown for good. It must not be flooded to.
-		flow(tableOutput, 3, match{port: p.OFPort}, resubmit(tableExit)),
-		flow(tableToRouter, 6, match{vlan: tagged(p.VLAN), ether: arp, arpTarget: mac(p.MAC)}, deliver...),
-		flow(tableToRouter, 5, network, deliver...),
+		flow(tableOutput, priorityUnknownOfRouter, match{port: p.OFPort}, resubmit(tableExit)),
+		flow(tableToRouter, priorityARPToRouter, match{vlan: tagged(p.VLAN), ether: arp, arpTarget: mac(p.MAC)}, deliver...),
+		flow(tableToRouter, priorityAnyToRouter, network, deliver...),
 	}
 	// A packet does not say which of a network's routers has sent it. The gateway of its destination is the likeliest.
-	var anyGateway uint16
+	var anyGateway priority
 	for _, subnet := range p.Subnets {
-		var gateway uint16
+		var gateway priority
 		if subnet.Gateway {
 			gateway, anyGateway = 1, 1
 		}
 		if subnet.Prefix.IsValid() {
 			m := match{vlan: tagged(p.VLAN), ether: ipTypeOf(model.FamilyOf(subnet.Prefix.Addr())), dst: subnet.Prefix}
-			flows = append(flows, flow(tableRestore, 22+gateway, m, restore...))
+			flows = append(flows, flow(tableRestore, priorityRestoreBySubnet+gateway, m, restore...))
 		}
 	}
-	return append(flows, flow(tableRestore, 20+anyGateway, network, restore...))
+	return append(flows, flow(tableRestore, priorityRestore+anyGateway, network, restore...))
 }
 
 // Leaving returns the flows, alike on the tunnel bridge and on a physical one, that keep a distributed router's
@@ -72,13 +72,13 @@ func Leaving(p Port, local model.MAC) []Flow {
 	advertisement := icmp6(routerAdvertisement)
 	advertisement.vlan, advertisement.srcMAC = tagged(p.VLAN), mac(p.MAC)
 	flows := []Flow{
-		flow(tableLeaveDVR, 3, advertisement),
-		flow(tableLeaveDVR, 2, match{vlan: tagged(p.VLAN), dstMAC: mac(p.MAC)}),
-		flow(tableLeaveDVR, 1, match{vlan: tagged(p.VLAN), srcMAC: mac(p.MAC)}, setSourceMAC(local), resubmit(tableFromPatch)),
+		flow(tableLeaveDVR, priorityKeepDiscovery, advertisement),
+		flow(tableLeaveDVR, priorityKeepToRouter, match{vlan: tagged(p.VLAN), dstMAC: mac(p.MAC)}),
+		flow(tableLeaveDVR, prioritySwapMAC, match{vlan: tagged(p.VLAN), srcMAC: mac(p.MAC)}, setSourceMAC(local), resubmit(tableFromPatch)),
 	}
 	for _, ip := range p.IPs {
 		if ip.Is4() {
-			flows = append(flows, flow(tableLeaveDVR, 3, match{vlan: tagged(p.VLAN), ether: arp, dst: host(ip)}))
+			flows = append(flows, flow(tableLeaveDVR, priorityKeepDiscovery, match{vlan: tagged(p.VLAN), ether: arp, dst: host(ip)}))
 		}
 	}
 	return flows
@@ -95,7 +95,7 @@ func (b Physical) DVRMACs(macs model.DVRMACs) []Flow {
 func unlearned(table TableID, macs model.DVRMACs, patch model.OFPort) []Flow {
 	var flows []Flow
 	for _, remote := range macs.Remote {
-		flows = append(flows, flow(table, 2, match{srcMAC: mac(remote)}, output(patch)))
+		flows = append(flows, flow(table, priorityFromDVRMAC, match{srcMAC: mac(remote)}, output(patch)))
 	}
 	return flows
 }

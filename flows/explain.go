@@ -60,7 +60,7 @@ func (h Hit) SelectsPort() (port model.OFPort) {
 // Allows reports whether the flow is one that the rules of security groups compile to.
 func (h Hit) Allows() bool {
 	return slices.ContainsFunc(ruleStages[:], func(s stage) bool {
-		return h.Table == s.table && (h.Priority == priorityRule || h.Priority == priorityConjunction) &&
+		return h.Table == s.table && (priority(h.Priority) == priorityRule || priority(h.Priority) == priorityConjunction) &&
 			slices.Equal(h.Actions, []string{string(resubmit(s.accept))})
 	})
 }

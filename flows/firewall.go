@@ -43,34 +43,32 @@ func unruled(permitted []model.EtherType) (ethers []etherType) {
 	return ethers
 }
 
-const priorityCommit = 90
-
 // firewallBase returns the part of the firewall that is the same for every port.
 func firewallBase(permitted []model.EtherType) []Flow {
 	refuse := resubmit(tableDropped)
 	flows := []Flow{
-		flow(tableEgress, 70, icmp6(routerAdvertisement), refuse),
-		flow(tableEgress, 0, match{}, refuse),
-		flow(tableIngress, 100, match{ether: arp}, outputToPort()),
-		flow(tableIngress, 0, match{}, refuse),
+		flow(tableEgress, priorityImpostor, icmp6(routerAdvertisement), refuse),
+		flow(tableEgress, priorityDefault, match{}, refuse),
+		flow(tableIngress, priorityLinkControlIn, match{ether: arp}, outputToPort()),
+		flow(tableIngress, priorityDefault, match{}, refuse),
 		flow(tableDeliver, priorityOnward, match{}, outputToPort()),
-		flow(tableDropped, 0, match{}),
+		flow(tableDropped, priorityDefault, match{}),
 	}
 	for _, table := range []TableID{tableEgressRules, tableIngressRules} {
-		flows = append(flows, flow(table, 50, match{state: ctInvalid}, refuse), flow(table, 0, match{}, refuse))
+		flows = append(flows, flow(table, priorityInvalid, match{state: ctInvalid}, refuse), flow(table, priorityDefault, match{}, refuse))
 	}
 	for _, icmpType := range []uint8{mldQuery, routerAdvertisement, neighborSolicitation, neighborAdvertisement} {
-		flows = append(flows, flow(tableIngress, 100, icmp6(icmpType), outputToPort()))
+		flows = append(flows, flow(tableIngress, priorityLinkControlIn, icmp6(icmpType), outputToPort()))
 	}
 	for _, ether := range unruled(permitted) {
-		flows = append(flows, flow(tableIngress, 100, match{ether: ether}, outputToPort()))
+		flows = append(flows, flow(tableIngress, priorityLinkControlIn, match{ether: ether}, outputToPort()))
 	}
 	for _, ip := range ipTypes {
 		flows = append(flows,
-			flow(tableEgress, 70, dhcpReply(ip), refuse),
+			flow(tableEgress, priorityImpostor, dhcpReply(ip), refuse),
 			flow(tableEgressPassed, priorityCommit, match{state: ctNew, ether: ip}, commit(), resubmit(tableForward)),
-			flow(tableIngress, 95, dhcpReply(ip), outputToPort()),
-			flow(tableIngress, 80, match{ether: ip}, track(tableIngressRules)),
+			flow(tableIngress, priorityDHCPReply, dhcpReply(ip), outputToPort()),
+			flow(tableIngress, priorityTrack, match{ether: ip}, track(tableIngressRules)),
 			flow(tableDeliver, priorityCommit, match{state: ctNew, ether: ip}, commit(), outputToPort()),
 		)
 	}
@@ -80,7 +78,7 @@ func firewallBase(permitted []model.EtherType) []Flow {
 // filteredPort returns the flows that lead a port's packets to its rules, and check where they claim to be from.
 func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 	flows := []Flow{
-		flow(tableClassify, 100, match{inPort: p.OFPort}, setPort(p.OFPort), setNetwork(p.VLAN), resubmit(tableEgress)),
+		flow(tableClassify, priorityFromPort, match{inPort: p.OFPort}, setPort(p.OFPort), setNetwork(p.VLAN), resubmit(tableEgress)),
 	}
 	pass, handOver := resubmit(tableEgressPassed), []action{setPort(p.OFPort), resubmit(tableIngress)}
 	if p.Incoming {
@@ -90,12 +88,12 @@ func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 	for _, address := range p.macs() {
 		shared := p.borrows(address)
 		flows = append(flows,
-			flow(tableClassify, 90-shared, match{vlan: tagged(p.VLAN), dstMAC: mac(address)},
+			flow(tableClassify, priorityToPort-shared, match{vlan: tagged(p.VLAN), dstMAC: mac(address)},
 				setPort(p.OFPort), setNetwork(p.VLAN), popVLAN, resubmit(tableIngress)),
-			flow(tableEgressPassed, 100-shared, match{network: p.VLAN, dstMAC: mac(address)}, handOver...),
+			flow(tableEgressPassed, priorityHandOver-shared, match{network: p.VLAN, dstMAC: mac(address)}, handOver...),
 		)
 		for _, ether := range append(unruled(permitted), numbered(rarp)) {
-			flows = append(flows, flow(tableEgress, 95, match{port: p.OFPort, srcMAC: mac(address), ether: ether}, pass))
+			flows = append(flows, flow(tableEgress, priorityLinkControlOut, match{port: p.OFPort, srcMAC: mac(address), ether: ether}, pass))
 		}
 	}
 
@@ -104,42 +102,42 @@ func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 	if stateless {
 		toRules, ready = resubmit(tableEgressRules), match{port: p.OFPort}
 	}
-	flows = append(flows, flow(tableIngress, 90, ready, resubmit(tableIngressRules)))
+	flows = append(flows, flow(tableIngress, priorityTracked, ready, resubmit(tableIngressRules)))
 
 	from := func(source model.AddressPair, m match) match {
 		m.port, m.srcMAC, m.src = p.OFPort, mac(source.MAC), source.Prefix
 		return m
 	}
 	unconfigured := model.AddressPair{MAC: p.MAC, Prefix: host(netip.IPv4Unspecified())}
-	flows = append(flows, flow(tableEgress, 80, from(unconfigured, dhcpRequest(ipv4)), pass))
+	flows = append(flows, flow(tableEgress, priorityDHCPRequest, from(unconfigured, dhcpRequest(ipv4)), pass))
 	for _, source := range append(p.sources(), linkLocal(p.MAC)) {
 		ip := ipTypeOf(model.FamilyOf(source.Prefix.Addr()))
 		flows = append(flows,
-			flow(tableEgress, 80, from(source, dhcpRequest(ip)), pass),
-			flow(tableEgress, 65, from(source, match{ether: ip}), toRules),
+			flow(tableEgress, priorityDHCPRequest, from(source, dhcpRequest(ip)), pass),
+			flow(tableEgress, priorityOwnSource, from(source, match{ether: ip}), toRules),
 		)
 		if ip == ipv4 {
-			flows = append(flows, flow(tableEgress, 95, from(source, match{ether: arp}), pass))
+			flows = append(flows, flow(tableEgress, priorityLinkControlOut, from(source, match{ether: arp}), pass))
 			continue
 		}
 		for _, icmpType := range []uint8{mldQuery, routerSolicitation, neighborSolicitation} {
-			flows = append(flows, flow(tableEgress, 95, from(source, icmp6(icmpType)), pass))
+			flows = append(flows, flow(tableEgress, priorityLinkControlOut, from(source, icmp6(icmpType)), pass))
 		}
 		for _, address := range p.macs() {
 			m := icmp6(neighborAdvertisement)
 			m.port, m.srcMAC, m.ndTarget = p.OFPort, mac(address), source.Prefix
-			flows = append(flows, flow(tableEgress, 95, m, pass))
+			flows = append(flows, flow(tableEgress, priorityLinkControlOut, m, pass))
 		}
 	}
 	// As with the stock firewall, a router solicitation needs no ingress rule if its sender is on the same node.
 	solicitation := icmp6(routerSolicitation)
 	solicitation.inPort = p.OFPort
-	flows = append(flows, flow(tableIngress, 100, solicitation, outputToPort()))
+	flows = append(flows, flow(tableIngress, priorityLinkControlIn, solicitation, outputToPort()))
 
 	// No rule may let a port advertise an address that is not its own.
 	forged := icmp6(neighborAdvertisement)
 	forged.port = p.OFPort
-	return append(flows, flow(tableEgress, 70, forged, resubmit(tableDropped)))
+	return append(flows, flow(tableEgress, priorityImpostor, forged, resubmit(tableDropped)))
 }
 
 // spoofingGuards returns what protects a port's neighbours when there is no firewall. IP sources are not checked.
@@ -149,11 +147,11 @@ func spoofingGuards(p Port) []Flow {
 	var flows []Flow
 	for _, m := range []match{advertisement, {inPort: p.OFPort, ether: arp}} {
 		m.vlan = noVLAN
-		flows = append(flows, flow(tableInput, 10, m, resubmit(tableARPSpoof)))
+		flows = append(flows, flow(tableInput, priorityCheckNeighbour, m, resubmit(tableARPSpoof)))
 	}
 	sources := p.sources()
 	for _, address := range p.macs() {
-		flows = append(flows, flow(tableMACSpoof, 2, match{inPort: p.OFPort, srcMAC: mac(address)}, resubmit(tablePacketRate)))
+		flows = append(flows, flow(tableMACSpoof, priorityOwnAddress, match{inPort: p.OFPort, srcMAC: mac(address)}, resubmit(tablePacketRate)))
 		sources = append(sources, linkLocal(address))
 	}
 	for _, source := range sources {
@@ -162,7 +160,7 @@ func spoofingGuards(p Port) []Flow {
 			m = advertisement
 			m.ndTarget = source.Prefix
 		}
-		flows = append(flows, flow(tableARPSpoof, 2, m, resubmit(tableMACSpoof)))
+		flows = append(flows, flow(tableARPSpoof, priorityOwnAddress, m, resubmit(tableMACSpoof)))
 	}
 	return flows
 }
@@ -189,7 +187,7 @@ func (p Port) macs() []model.MAC {
 
 // borrows returns what a flow that leads a MAC to the port loses in priority: an address pair must not take away the
 // traffic of the port that owns the MAC.
-func (p Port) borrows(address model.MAC) uint16 {
+func (p Port) borrows(address model.MAC) priority {
 	if address == p.MAC {
 		return 0
 	}

@@ -37,18 +37,6 @@ type Integration struct {
 	Userspace bool
 }
 
-// The priorities of tableLocate. What traffic shows beats what the source says, because MACs move between routers
-// and VRRP peers before any server hears of it.
-const (
-	priorityLearned = 10
-	priorityLocal   = 2
-	priorityRemote  = 1
-)
-
-// priorityOnward is that of a table's default, where it passes packets on. A stock agent that starts puts drops at
-// priority 0 into the firewall's tables, long before it has written its ports' flows.
-const priorityOnward = 1
-
 // Filters reports whether the bridge's flows enforce a port's security groups. Under the hybrid firewall they do so
 // for the ports that iptables cannot see.
 func (b Integration) Filters(p Port) bool {
@@ -68,25 +56,25 @@ func (b Integration) direct() bool {
 // Base returns the flows that the bridge has without any port. It admits nothing.
 func (b Integration) Base() []Flow {
 	flows := []Flow{
-		flow(tableInput, 65535, match{vlan: tagged(model.DeadVLAN)}),
-		flow(tableInput, 0, match{}),
-		flow(tableCanary, 0, match{}),
-		flow(tablePacketRate, 0, match{}, resubmit(tableClassify)),
-		flow(tableClassify, 3, match{}, normal),
+		flow(tableInput, priorityDeadVLAN, match{vlan: tagged(model.DeadVLAN)}),
+		flow(tableInput, priorityDefault, match{}),
+		flow(tableCanary, priorityDefault, match{}),
+		flow(tablePacketRate, priorityDefault, match{}, resubmit(tableClassify)),
+		flow(tableClassify, priorityUnclassified, match{}, normal),
 	}
 	if b.firewalled() {
 		flows = append(flows, firewallBase(b.EtherTypes)...)
 	}
 	if b.Firewall != model.OVSFirewall {
-		flows = append(flows, flow(tableARPSpoof, 0, match{}), flow(tableMACSpoof, 0, match{}))
+		flows = append(flows, flow(tableARPSpoof, priorityDefault, match{}), flow(tableMACSpoof, priorityDefault, match{}))
 	}
 	if b.direct() {
 		flows = append(flows,
 			flow(tableEgressPassed, priorityOnward, match{}, resubmit(tableForward)),
-			flow(tableForward, 10, match{dstMAC: unicast}, resubmit(tableLocate), resubmit(tableOutput)),
-			flow(tableForward, 1, match{}, normal),
-			flow(tableOutput, 0, match{}, normal),
-			flow(tableExit, 0, match{}),
+			flow(tableForward, priorityUnicast, match{dstMAC: unicast}, resubmit(tableLocate), resubmit(tableOutput)),
+			flow(tableForward, priorityOnward, match{}, normal),
+			flow(tableOutput, priorityDefault, match{}, normal),
+			flow(tableExit, priorityDefault, match{}),
 		)
 	}
 	if b.Distributed {
@@ -97,7 +85,7 @@ func (b Integration) Base() []Flow {
 
 // Foreign admits a port that is not Neutron's, such as one that an operator added.
 func (b Integration) Foreign(port model.OFPort) []Flow {
-	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(tablePacketRate))}
+	return []Flow{flow(tableInput, priorityAdmitForeign, match{inPort: port}, resubmit(tablePacketRate))}
 }
 
 // Network returns the flows that connect a network to the patch port towards its segment.
@@ -113,27 +101,27 @@ func (b Integration) Network(n Network, patch model.OFPort) []Flow {
 		m.vlan = tagged(n.VLAN)
 	}
 	if !b.direct() {
-		return []Flow{flow(tableInput, 3, m, append(actions, resubmit(tablePacketRate))...)}
+		return []Flow{flow(tableInput, priorityAdmitNetwork, m, append(actions, resubmit(tablePacketRate))...)}
 	}
 
 	exit := []action{loadVLAN(n.VLAN), output(patch)}
 	flows := []Flow{
-		flow(tableOutput, 10, match{network: n.VLAN, location: patch}, exit...),
-		flow(tableExit, 1, match{network: n.VLAN}, exit...),
+		flow(tableOutput, priorityLocated, match{network: n.VLAN, location: patch}, exit...),
+		flow(tableExit, priorityEntry, match{network: n.VLAN}, exit...),
 	}
 	if b.EgressDirect {
 		flows = append(flows,
-			flow(tableClassify, 10, match{inPort: patch}, resubmit(tableForward)),
-			flow(tableOutput, 2, match{inPort: patch}, normal),
-			flow(tableOutput, 1, match{network: n.VLAN}, exit...),
+			flow(tableClassify, priorityFromPatch, match{inPort: patch}, resubmit(tableForward)),
+			flow(tableOutput, priorityUnknownFromPatch, match{inPort: patch}, normal),
+			flow(tableOutput, priorityUnknownDirect, match{network: n.VLAN}, exit...),
 		)
 	}
 	onward := []action{learnLocation(n.VLAN), resubmit(tablePacketRate)}
 	if b.Distributed {
-		flows = append(flows, flow(tableSortDVR, 1, match{network: n.VLAN}, onward...))
+		flows = append(flows, flow(tableSortDVR, priorityNotRouted, match{network: n.VLAN}, onward...))
 		onward = []action{resubmit(tableSortDVR)}
 	}
-	return append(flows, flow(tableInput, 3, m, slices.Concat(actions, []action{setNetwork(n.VLAN)}, onward)...))
+	return append(flows, flow(tableInput, priorityAdmitNetwork, m, slices.Concat(actions, []action{setNetwork(n.VLAN)}, onward)...))
 }
 
 // Remotes returns the flows that lead to remote ports which have not been heard from lately.
@@ -165,15 +153,15 @@ func (b Integration) Port(p Port) []Flow {
 
 // admit refuses tagged frames: later tables take a tag for the local VLAN.
 func (p Port) admit(next TableID) Flow {
-	return flow(tableInput, 9, match{inPort: p.OFPort, vlan: noVLAN}, resubmit(next))
+	return flow(tableInput, priorityAdmitPort, match{inPort: p.OFPort, vlan: noVLAN}, resubmit(next))
 }
 
 // switchedPort returns the flows that enter a port in the bridge's own MAC table, unless the firewall leads to it.
 func (b Integration) switchedPort(p Port) []Flow {
 	flows := []Flow{
-		flow(tableClassify, 100, match{inPort: p.OFPort},
+		flow(tableClassify, priorityFromPort, match{inPort: p.OFPort},
 			setPort(p.OFPort), setNetwork(p.VLAN), learnLocation(p.VLAN), resubmit(tableEgressPassed)),
-		flow(tableOutput, 10, match{network: p.VLAN, location: p.OFPort}, untag, output(p.OFPort)),
+		flow(tableOutput, priorityLocated, match{network: p.VLAN, location: p.OFPort}, untag, output(p.OFPort)),
 	}
 	switch {
 	case b.Distributed && p.Distributed():
@@ -182,7 +170,7 @@ func (b Integration) switchedPort(p Port) []Flow {
 		flows = append(flows, routedDelivery(p)...)
 	}
 	if !b.EgressDirect {
-		flows = append(flows, flow(tableEgressPassed, 80, match{port: p.OFPort}, normal))
+		flows = append(flows, flow(tableEgressPassed, priorityUnfiltered, match{port: p.OFPort}, normal))
 	}
 	// The MAC of a standby router's port, of a VM that is still migrating or of an address pair may be in use on
 	// another node, so only traffic can locate it. Until then it is tried in both places.
@@ -192,7 +180,7 @@ func (b Integration) switchedPort(p Port) []Flow {
 		case address == p.MAC && !p.NetworkOwned() && !p.Incoming:
 			flows = append(flows, flow(tableLocate, priorityLocal, toPort, setLocation(p.OFPort)))
 		case b.EgressDirect || b.Distributed:
-			flows = append(flows, flow(tableOutput, 5-p.borrows(address), toPort, untag, output(p.OFPort), resubmit(tableExit)))
+			flows = append(flows, flow(tableOutput, priorityHereOrThere-p.borrows(address), toPort, untag, output(p.OFPort), resubmit(tableExit)))
 		}
 	}
 	return flows

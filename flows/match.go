@@ -11,13 +11,13 @@ import (
 // Flow is one OpenFlow rule. Without actions it drops.
 type Flow struct {
 	table    TableID
-	priority uint16
+	priority priority
 	match    match
 	actions  []action
 }
 
-func flow(table TableID, priority uint16, m match, actions ...action) Flow {
-	return Flow{table, priority, m, actions}
+func flow(table TableID, rank priority, m match, actions ...action) Flow {
+	return Flow{table, rank, m, actions}
 }
 
 // Selector picks flows, in the syntax of ovs-ofctl.

@@ -13,16 +13,16 @@ type Physical struct {
 func (b Physical) Base() []Flow {
 	if !b.Distributed {
 		return []Flow{
-			flow(tableInput, 2, match{inPort: b.Patch}),
-			flow(tableInput, 0, match{}, normal),
+			flow(tableInput, priorityLocalVLAN, match{inPort: b.Patch}),
+			flow(tableInput, priorityDefault, match{}, normal),
 		}
 	}
 	return []Flow{
-		flow(tableInput, 2, match{inPort: b.Patch}, resubmit(tableLeaveDVR)),
-		flow(tableInput, 0, match{}, resubmit(tablePhysicalDVR)),
-		flow(tableLeaveDVR, 0, match{}, resubmit(tableFromPatch)),
-		flow(tableFromPatch, 0, match{}),
-		flow(tablePhysicalDVR, 0, match{}, normal),
+		flow(tableInput, priorityLocalVLAN, match{inPort: b.Patch}, resubmit(tableLeaveDVR)),
+		flow(tableInput, priorityDefault, match{}, resubmit(tablePhysicalDVR)),
+		flow(tableLeaveDVR, priorityDefault, match{}, resubmit(tableFromPatch)),
+		flow(tableFromPatch, priorityDefault, match{}),
+		flow(tablePhysicalDVR, priorityDefault, match{}, normal),
 	}
 }
 
@@ -35,5 +35,5 @@ func (b Physical) Network(n Network) []Flow {
 	if n.Segment.Type == model.NetworkVLAN {
 		retag = setVLAN(n.Segment.ID)
 	}
-	return []Flow{flow(table, 4, match{inPort: b.Patch, vlan: tagged(n.VLAN)}, retag, normal)}
+	return []Flow{flow(table, priorityRetag, match{inPort: b.Patch, vlan: tagged(n.VLAN)}, retag, normal)}
 }

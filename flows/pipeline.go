@@ -66,7 +66,7 @@ type register uint8
 const (
 	regMarked   register = 2 // Set once the packet has its DSCP mark.
 	regQueued   register = 4 // Set once the packet has the queue of its minimum bandwidth.
-	regPort     register = 5 // The port whose firewall is judging the packet.
+	regPort     register = 5 // The port whose firewall is evaluating the packet.
 	regNetwork  register = 6 // The local VLAN, which is also the conntrack zone.
 	regLocation register = 8 // The port behind which tableLocate found the destination, or zero.
 	regRouted   register = 9 // Set if another node's distributed router has sent the packet.

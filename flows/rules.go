@@ -13,14 +13,6 @@ import (
 // ports reversed, for the replies. Conntrack only says which of the two a packet is. Permission is therefore never
 // stored in a connection, and ends and returns with the flows.
 
-// The priorities of the rule tables. A flow cannot hold both a conjunction and other actions, so they are kept apart.
-const (
-	priorityReassembly  = 80
-	priorityRule        = 75
-	priorityConjunction = 70
-	priorityRelated     = 60
-)
-
 // stage is the table that holds the rules for the packets that travel in one direction, and the table after it.
 type stage struct {
 	direction     model.Direction
@@ -168,7 +160,7 @@ func (b Integration) AddressSet(id ConjunctionID, members []model.Member) []Flow
 		// A port that has no route to the address which such a member has used sends its replies to a router's MAC.
 		if member.ByMAC() {
 			flows = append(flows,
-				flow(tableDeliver, priorityCommit+1, match{state: ctNew, srcMAC: mac(member.MAC), ether: ip}, commitOpener(member.MAC), outputToPort()),
+				flow(tableDeliver, priorityCommitOpener, match{state: ctNew, srcMAC: mac(member.MAC), ether: ip}, commitOpener(member.MAC), outputToPort()),
 				flow(tableEgressRules, priorityConjunction, match{state: ctReply, opener: member.MAC, ether: ip}, isMember),
 			)
 		}

@@ -30,27 +30,27 @@ func (b Tunnel) Base() []Flow {
 		first = tableLeaveDVR
 	}
 	flows := []Flow{
-		flow(tableInput, 1, match{inPort: b.Patch}, resubmit(first)),
-		flow(tableInput, 0, match{}),
-		flow(tableFromPatch, 0, match{dstMAC: unicast}, resubmit(tableUnicast)),
-		flow(tableFromPatch, 0, match{dstMAC: multicast}, resubmit(tableFlood)),
-		flow(tableFromGRE, 0, match{}),
-		flow(tableFromVXLAN, 0, match{}),
-		flow(tableFromGeneve, 0, match{}),
-		flow(tableLearnRemote, 1, match{}, learnRemote(), output(b.Patch)),
-		flow(tableUnicast, 0, match{}, resubmit(tableFlood)),
-		flow(tableFlood, 0, match{}),
+		flow(tableInput, priorityEntry, match{inPort: b.Patch}, resubmit(first)),
+		flow(tableInput, priorityDefault, match{}),
+		flow(tableFromPatch, priorityDefault, match{dstMAC: unicast}, resubmit(tableUnicast)),
+		flow(tableFromPatch, priorityDefault, match{dstMAC: multicast}, resubmit(tableFlood)),
+		flow(tableFromGRE, priorityDefault, match{}),
+		flow(tableFromVXLAN, priorityDefault, match{}),
+		flow(tableFromGeneve, priorityDefault, match{}),
+		flow(tableLearnRemote, priorityOnward, match{}, learnRemote(), output(b.Patch)),
+		flow(tableUnicast, priorityDefault, match{}, resubmit(tableFlood)),
+		flow(tableFlood, priorityDefault, match{}),
 	}
 	if b.Distributed {
 		flows = append(flows,
-			flow(tableLeaveDVR, 0, match{}, resubmit(tableFromPatch)),
-			flow(tableTunnelDVR, 0, match{}, resubmit(tableLearnRemote)),
+			flow(tableLeaveDVR, priorityDefault, match{}, resubmit(tableFromPatch)),
+			flow(tableTunnelDVR, priorityDefault, match{}, resubmit(tableLearnRemote)),
 		)
 	}
 	if b.ARPResponder {
 		flows = append(flows,
-			flow(tableFromPatch, 1, match{ether: arp, dstMAC: broadcast}, resubmit(tableARPResponder)),
-			flow(tableARPResponder, 0, match{}, resubmit(tableFlood)),
+			flow(tableFromPatch, priorityEntry, match{ether: arp, dstMAC: broadcast}, resubmit(tableARPResponder)),
+			flow(tableARPResponder, priorityDefault, match{}, resubmit(tableFlood)),
 		)
 	}
 	return flows
@@ -58,7 +58,7 @@ func (b Tunnel) Base() []Flow {
 
 // Peer admits a tunnel port.
 func (b Tunnel) Peer(kind model.NetworkType, port model.OFPort) []Flow {
-	return []Flow{flow(tableInput, 1, match{inPort: port}, resubmit(arrivalTables[kind]))}
+	return []Flow{flow(tableInput, priorityEntry, match{inPort: port}, resubmit(arrivalTables[kind]))}
 }
 
 // Network returns the flow that takes a network's packets out of the tunnels.
@@ -68,7 +68,7 @@ func (b Tunnel) Network(n Network) []Flow {
 		next = tableTunnelDVR
 	}
 	return []Flow{
-		flow(arrivalTables[n.Segment.Type], 1, match{tunnelID: &n.Segment.ID}, pushVLAN, setVLAN(n.VLAN), resubmit(next)),
+		flow(arrivalTables[n.Segment.Type], priorityEntry, match{tunnelID: &n.Segment.ID}, pushVLAN, setVLAN(n.VLAN), resubmit(next)),
 	}
 }
 
@@ -84,7 +84,7 @@ func (b Tunnel) Flood(n Network, peers []netip.Addr, tunnels Tunnels) []Flow {
 		return nil
 	}
 	actions := append([]action{popVLAN, setTunnelID(n.Segment.ID)}, outputs...)
-	return []Flow{flow(tableFlood, 1, match{vlan: tagged(n.VLAN)}, actions...)}
+	return []Flow{flow(tableFlood, priorityEntry, match{vlan: tagged(n.VLAN)}, actions...)}
 }
 
 // Remotes returns the flows for the remote ports that l2population has named.
@@ -92,13 +92,13 @@ func (b Tunnel) Remotes(n Network, remotes []model.RemotePort, tunnels Tunnels) 
 	var flows []Flow
 	for _, remote := range remotes {
 		if port := tunnels[remote.Peer]; port != 0 {
-			flows = append(flows, flow(tableUnicast, 2, match{vlan: tagged(n.VLAN), dstMAC: mac(remote.MAC)},
+			flows = append(flows, flow(tableUnicast, priorityPopulated, match{vlan: tagged(n.VLAN), dstMAC: mac(remote.MAC)},
 				popVLAN, setTunnelID(n.Segment.ID), output(port)))
 		}
 		for _, ip := range remote.IPs {
 			if b.ARPResponder && ip.Is4() {
 				request := match{vlan: tagged(n.VLAN), ether: arp, arpRequest: true, dst: host(ip)}
-				flows = append(flows, flow(tableARPResponder, 1, request, answerARP(remote.MAC, ip)...))
+				flows = append(flows, flow(tableARPResponder, priorityEntry, request, answerARP(remote.MAC, ip)...))
 			}
 		}
 	}
