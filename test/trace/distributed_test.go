@@ -51,7 +51,10 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 	for _, j := range distributedJourneys {
 		t.Run(j.name, func(t *testing.T) { c.testAllowed(t, j) })
 	}
-	t.Run("subport", func(t *testing.T) { c.expect(t, "delivered", "port child", "--from routed --to 10.2.0.13 --port 443") })
+	t.Run("subport", func(t *testing.T) {
+		c.expect(t, "delivered", "port child", "--from routed --to 10.2.0.13 --port 443")
+		c.expect(t, "dropped", "port child: no ingress rule", "--from routed --to 10.2.0.13 --port 444")
+	})
 	t.Run("HA router", c.testStandby)
 	t.Run("a bundle has what the trace reads", func(t *testing.T) {
 		const archive = lab.StateDir + "/bundle.tar.gz"

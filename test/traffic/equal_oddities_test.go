@@ -259,7 +259,7 @@ func (m *oddityMaker) tags() {
 	const customer, service = int(layers.EthernetTypeDot1Q), int(layers.EthernetTypeQinQ)
 	tagged("a tag that may be a local VLAN's", customer, 1+m.random.IntN(4))
 	tagged("the VLAN network's tag", customer, m.site.vlan)
-	// On a flat network's NIC, OVS drops this one and passes the next, unless it has cached the drop, which covers both.
+	// On a flat network's NIC, OVS caches one verdict for this one and the next. priorityTags takes them one by one.
 	if m.from.name != "outside" {
 		tagged("a priority tag", customer, 5<<13)
 	}

@@ -171,6 +171,7 @@ func (d *duel) round() {
 		return
 	}
 
+	d.priorityTags(dialogues)
 	d.changePolicy(dialogues)
 	for _, dialogue := range dialogues {
 		for _, way := range dialogue {

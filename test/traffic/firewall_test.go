@@ -41,6 +41,7 @@ func (c cloud) firewall() {
 		c.revocation(func(f *topology.File) { f.SecurityGroup("clients").Rules = nil })
 	})
 	c.step("so does leaving a remote group", cloud.memberLeaves)
+	c.step("fragmented answers", cloud.fragmentedAnswers)
 	c.step("fragments under stateless rules", cloud.statelessFragments)
 	c.step("members that may use any address", cloud.membersByMAC)
 	c.step("connections in transit are revoked by direction", cloud.transit)

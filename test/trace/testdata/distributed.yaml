@@ -37,7 +37,7 @@ ports:
   - {name: geneve2, node: node2, network: over-geneve, mac: "fa:16:3e:00:05:12", addresses: [10.5.0.12], security_groups: [servers]}
   - {name: parent, node: node1, network: blue, mac: "fa:16:3e:00:01:13", addresses: [10.1.0.13], port_security: false,
      subports: [{port: child, vlan: 7}]}
-  - {name: child, node: node1, network: red, mac: "fa:16:3e:00:02:13", addresses: [10.2.0.13], port_security: false}
+  - {name: child, node: node1, network: red, mac: "fa:16:3e:00:02:13", addresses: [10.2.0.13], security_groups: [servers]}
 
 routers:
   - name: edge
