@@ -222,6 +222,9 @@ func (a *Agent) Status() admin.RoutingStatus {
 	if a.onLoop(func() { answer <- a.status() }) {
 		status = <-answer
 	}
+	if err := a.node.Hung(); err != nil {
+		status.Sync.InSync, status.Sync.Error = false, err.Error()
+	}
 	status.Host, status.Source, status.Warnings = a.config.Settings.Host, a.source.Status(), a.config.Warnings
 	return status
 }

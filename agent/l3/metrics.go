@@ -13,7 +13,7 @@ func (a *Agent) Metrics() *admin.RoutingMetrics { return a.metrics }
 // Ready returns nil while the agent would build a new router. One router that fails, or a change that is under way,
 // does not count against it. It may be called from any goroutine, and never waits for the loop.
 func (a *Agent) Ready() error {
-	err := cmp.Or(a.Alive(), a.source.Status().Err())
+	err := cmp.Or(a.Alive(), a.node.Hung(), a.source.Status().Err())
 	if err == nil && !a.caughtUp.Load() {
 		return errors.New("the first sync has not finished")
 	}

@@ -72,7 +72,7 @@ func TestFaultsOfOpenVSwitch(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Setenv("PATH", folder+":"+os.Getenv("PATH"))
-	cluster := labtest.Deploy(t, faultTopology, lab.Options{})
+	cluster := labtest.Deploy(t, faultTopology, lab.Options{Config: "[DEFAULT]\nenable_metadata_proxy = false"})
 	member := cluster.Member("node")
 	for _, step := range []struct {
 		name string
@@ -375,6 +375,11 @@ func (f faults) awaitPage(path, words string) {
 }
 
 func (f faults) daemonsHang() {
+	routed, err := topology.Parse("routed", []byte(faultTopology+
+		"routers: [{name: router, node: node, interfaces: [{network: blue, addresses: [10.1.0.1]}]}]"))
+	f.must(err)
+	f.cluster.Topology.Routers = routed.Routers
+	f.must(f.cluster.Apply(f.ctx, f.cluster.Topology))
 	f.allow(5001)
 	f.awaitOnly(5001, 5002)
 	f.must(f.member.Sync(f.ctx))
@@ -394,6 +399,13 @@ func (f faults) daemonsHang() {
 	soon.awaitPage("/metrics", `shunt_ovs_connected{agent="l2",daemon="ovsdb-server"} 0`)
 	soon.awaitPage("/metrics", `shunt_in_sync{agent="l2"} 0`)
 	soon.awaitPage("/healthz", "ok")
+	soon.await(func() error {
+		status, err := f.RoutingStatus(soon.ctx)
+		if status.Sync.InSync || !strings.Contains(status.Sync.Error, "ovsdb-server does not answer") {
+			return errors.Join(fmt.Errorf("the L3 agent says %+v", status.Sync), err)
+		}
+		return nil
+	})
 
 	signal(syscall.SIGCONT)
 	f.awaitOnly(5002, 5001)

@@ -7,6 +7,7 @@ package apply
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -87,6 +88,15 @@ func (n *Node) Routers() ([]model.RouterID, error) {
 	}
 	slices.Sort(ids)
 	return slices.Compact(ids), nil
+}
+
+// Hung returns an error while ovsdb-server has stopped answering. It may be called from any goroutine.
+func (n *Node) Hung() error {
+	// The connection is made when a router needs it, so its absence says nothing.
+	if err := n.db.Err(); errors.Is(err, ovs.ErrHung) {
+		return err
+	}
+	return nil
 }
 
 // PortsChanged receives a value when ChangedDevices may have something to say.
