@@ -22,8 +22,8 @@ type Request struct {
 	// Load reads an agent's files.
 	Load func(admin.Agent) (process.Inputs, error)
 	// Switch and Router are the agents' dry runs. Each calls read for the state that it should bring about.
-	Switch func(context.Context, *process.Settings, ReadPorts) (admin.SwitchPreview, error)
-	Router func(context.Context, *process.Settings, ReadRouters) (admin.RoutingPreview, error)
+	Switch func(context.Context, *process.Settings, ReadPorts) (admin.SwitchDryRun, error)
+	Router func(context.Context, *process.Settings, ReadRouters) (admin.RoutingDryRun, error)
 }
 
 // ReadPorts answers for the plugged ports.

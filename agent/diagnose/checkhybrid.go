@@ -20,7 +20,7 @@ func (c *checker) firewallPrograms(firewall model.Firewall) bool {
 }
 
 // hybridPlugs finds the ports that are plugged for another firewall than the node's.
-func (c *checker) hybridPlugs(db *ovs.DB, firewall model.Firewall, ports []admin.PortPreview) {
+func (c *checker) hybridPlugs(db *ovs.DB, firewall model.Firewall, ports []admin.PortDryRun) {
 	var direct, leftBehind grouped
 	for _, port := range ports {
 		switch _, bridged := db.Interface(port.ID.SwitchVeth()); {

@@ -174,7 +174,7 @@ var tunnelNames = map[model.NetworkType]string{model.NetworkVXLAN: "VXLAN", mode
 
 // mtus goes by the ports' devices, which Nova gives their network's MTU. Internal ports are left out: OVS does not
 // follow their MTU into a namespace.
-func (c *checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottleneck, ports []admin.PortPreview) {
+func (c *checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottleneck, ports []admin.PortDryRun) {
 	ways := map[string]bottleneck{}
 	for physicalNetwork, bridge := range settings.BridgeMappings {
 		ways[physicalNetwork] = bottleneck{}.narrowedBy(db, bridge)
@@ -195,7 +195,7 @@ func (c *checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottl
 	}
 }
 
-func (c *checker) ports(outcome admin.SwitchPreview) {
+func (c *checker) ports(outcome admin.SwitchDryRun) {
 	const subject = "ports"
 	var unbound, failed, deviceless, slow grouped
 	wired, fast := 0, 0

@@ -54,7 +54,7 @@ type takeover struct {
 }
 
 // traffic names each port that carries traffic, and whose security groups would be enforced differently.
-func (c *checker) traffic(ctx context.Context, db *ovs.DB, reading neutronl2.Reading, ports []admin.PortPreview) {
+func (c *checker) traffic(ctx context.Context, db *ovs.DB, reading neutronl2.Reading, ports []admin.PortDryRun) {
 	const subject = "traffic"
 	bridge := c.Switch.OVS.IntegrationBridge
 	if _, exists := db.Bridge(bridge); !exists {

@@ -10,7 +10,7 @@ import (
 
 // DryRun says what an agent would make of the node. It is the agent's own first pass, with nothing committed. read
 // answers for the plugged ports in one update.
-func DryRun(ctx context.Context, options Options, read func(context.Context, []model.PortID) (model.SwitchUpdate, error)) (result admin.SwitchPreview, _ error) {
+func DryRun(ctx context.Context, options Options, read func(context.Context, []model.PortID) (model.SwitchUpdate, error)) (result admin.SwitchDryRun, _ error) {
 	a := newAgent(options, nil, true)
 	defer a.node.DB.Close()
 	if err := a.node.ReadDB(ctx); err != nil {
@@ -31,7 +31,7 @@ func DryRun(ctx context.Context, options Options, read func(context.Context, []m
 	result.ForwardingKnown = len(options.Switch.Tunnels.Types) == 0 || update.TunnelsSynced
 	for _, id := range ids {
 		p := a.plan.Port(id)
-		var port admin.PortPreview
+		var port admin.PortDryRun
 		port.Port, _ = portStatus(p)
 		if p.IsWired() {
 			port.Filtered, port.Segment, port.Acceleration = p.Wired.Filtered(), p.Wired.Segment, accelerations[id]

@@ -14,8 +14,8 @@ import (
 
 // DryRun says what an agent would make of the node, and changes nothing. read is given the routers that have a
 // namespace, and returns those that belong on the node.
-func DryRun(ctx context.Context, config Config, read func(context.Context, []model.RouterID) ([]*model.Router, error)) (admin.RoutingPreview, error) {
-	var report admin.RoutingPreview
+func DryRun(ctx context.Context, config Config, read func(context.Context, []model.RouterID) ([]*model.Router, error)) (admin.RoutingDryRun, error) {
+	var report admin.RoutingDryRun
 	node, err := apply.NewNode(config.compiler(), ovs.NewReader(config.Settings.OVS), config.Log)
 	if err != nil {
 		return report, err

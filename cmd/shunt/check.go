@@ -45,10 +45,10 @@ func runCheck(c *cli.Context) error {
 	checkup := diagnose.Check(c.Context, diagnose.Request{
 		Agent: agent, Guessed: c.String("agent") == "", Diff: c.Bool("diff"),
 		Load: func(agent admin.Agent) (process.Inputs, error) { return agentInputs(c, agent) },
-		Switch: func(ctx context.Context, s *process.Settings, read diagnose.ReadPorts) (admin.SwitchPreview, error) {
+		Switch: func(ctx context.Context, s *process.Settings, read diagnose.ReadPorts) (admin.SwitchDryRun, error) {
 			return l2.DryRun(ctx, switchOptions(s, noLog), read)
 		},
-		Router: func(ctx context.Context, s *process.Settings, read diagnose.ReadRouters) (admin.RoutingPreview, error) {
+		Router: func(ctx context.Context, s *process.Settings, read diagnose.ReadRouters) (admin.RoutingDryRun, error) {
 			return l3.DryRun(ctx, routerOptions(s, noLog), read)
 		},
 	})

@@ -2,9 +2,9 @@ package admin
 
 import "shunt/agent/model"
 
-// SwitchPreview is what the L2 agent would make of the node if it started now.
-type SwitchPreview struct {
-	Ports []PortPreview
+// SwitchDryRun is what the L2 agent would make of the node if it started now.
+type SwitchDryRun struct {
+	Ports []PortDryRun
 	// Limits are as in FastPath.
 	Limits  []string
 	Changes []model.Change
@@ -13,8 +13,8 @@ type SwitchPreview struct {
 	ForwardingKnown bool
 }
 
-// PortPreview is a plugged port as status would show it, with acceleration on.
-type PortPreview struct {
+// PortDryRun is a plugged port as status would show it, with acceleration on.
+type PortDryRun struct {
 	Port
 	// Segment is zero unless the port would be wired.
 	Segment model.Segment
@@ -22,8 +22,8 @@ type PortPreview struct {
 	Filtered bool
 }
 
-// RoutingPreview is what the L3 agent would make of the node if it started now.
-type RoutingPreview struct {
+// RoutingDryRun is what the L3 agent would make of the node if it started now.
+type RoutingDryRun struct {
 	// Routers are as status would show them, with acceleration on.
 	Routers []Router
 	Changes []model.Change
