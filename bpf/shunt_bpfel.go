@@ -17,12 +17,48 @@ type ShuntAttachment struct {
 	_       structs.HostLayout
 	Network uint64
 	Slot    uint32
-	Mtu     uint32
+	Mtu     uint16
+	Zone    uint16
+}
+
+type ShuntBucket struct {
+	_          structs.HostLayout
+	Status     [7]ShuntStatus
+	InStack    [8]bool
+	Connection [7]ShuntConnection
+	Datagrams  [8]struct {
+		_    structs.HostLayout
+		Tag  uint16
+		Time uint16
+	}
 }
 
 type ShuntBuild struct {
 	_      structs.HostLayout
 	Digest [32]uint8
+}
+
+type ShuntConnection struct {
+	_            structs.HostLayout
+	Key          ShuntConnectionKey
+	Generation   [2]uint32
+	Sent         [2]uint32
+	Acknowledged [2]uint32
+	Packets      [2]uint32
+	Bytes        [2]uint64
+	OpenedAt     uint32
+	TrackedUntil uint32
+}
+
+type ShuntConnectionKey struct {
+	_               structs.HostLayout
+	Source          [16]uint8
+	Destination     [16]uint8
+	DestinationPort uint16
+	SourcePort      uint16
+	Zone            uint16
+	Protocol        uint8
+	Ipv6            bool
 }
 
 type ShuntCounters struct {
@@ -31,6 +67,8 @@ type ShuntCounters struct {
 	Misses    ShuntMisses
 	Leases    uint64
 	CacheFull uint64
+	Opened    uint64
+	TableFull uint64
 	Bytes     uint64
 }
 
@@ -38,10 +76,14 @@ type ShuntDevice struct {
 	_           structs.HostLayout
 	Attachment  ShuntAttachment
 	Zone        ShuntZone
+	Policy      uint32
+	HasPaths    bool
+	SeveralMacs bool
 	AnySource   bool
 	Marks       bool
 	Dscp        uint8
 	SourceCount uint8
+	_           [2]byte
 	Sources     [16]struct {
 		_       structs.HostLayout
 		Address [16]uint8
@@ -50,6 +92,11 @@ type ShuntDevice struct {
 		Ipv6    bool
 		_       [1]byte
 	}
+}
+
+type ShuntDue struct {
+	_      structs.HostLayout
+	Bucket [64]bool
 }
 
 type ShuntDvrMacKey struct {
@@ -94,7 +141,7 @@ type ShuntFlow struct {
 		Rewrites       bool
 		Tunnelled      bool
 		TunnelChecksum bool
-		Zero           uint8
+		Checks         uint8
 		Hops           uint8
 		Dscp           uint8
 		ByLearning     bool
@@ -147,6 +194,15 @@ type ShuntFlowKey struct {
 	Tuple          ShuntTuple
 }
 
+type ShuntImport struct {
+	_            structs.HostLayout
+	Zero         [16]uint8
+	Tuple        ShuntTuple
+	Status       ShuntStatus
+	Zone         uint32
+	TrackedUntil uint32
+}
+
 type ShuntInquiry struct {
 	_          structs.HostLayout
 	AskAt      uint64
@@ -176,6 +232,14 @@ const (
 	ShuntMasqueradeMASQUERADE_TRACKED ShuntMasquerade = 1
 	ShuntMasqueradeMASQUERADE_SLOW    ShuntMasquerade = 2
 )
+
+type ShuntMemberKey struct {
+	_            structs.HostLayout
+	PrefixLength uint32
+	Set          uint32
+	Ipv6         uint32
+	Address      [16]uint8
+}
 
 type ShuntMisses struct {
 	_                  structs.HostLayout
@@ -288,9 +352,21 @@ type ShuntNote struct {
 		RouterKey   uint32
 		Hops        uint8
 		Distributed bool
-		Zero        [6]uint8
+		Checks      uint8
+		Hinted      bool
+		Zero        [4]uint8
 	}
 	Seal uint64
+}
+
+type ShuntOpening struct {
+	_         structs.HostLayout
+	Until     uint32
+	Hint      uint32
+	Quota     int32
+	FirstPort uint16
+	PortCount uint16
+	Timeouts  [16]uint32
 }
 
 type ShuntOutcome uint32
@@ -420,6 +496,31 @@ type ShuntSegmentKey struct {
 	Id      uint32
 }
 
+type ShuntService struct {
+	_      structs.HostLayout
+	Policy uint32
+	Sets   [15]uint32
+}
+
+type ShuntServiceKey struct {
+	_            structs.HostLayout
+	PrefixLength uint32
+	Policy       uint32
+	Egress       bool
+	Ipv6         bool
+	Protocol     uint16
+	Port         [2]uint8
+	Zero         uint16
+}
+
+type ShuntSet uint32
+
+const (
+	ShuntSetSET_NONE       ShuntSet = 0
+	ShuntSetSET_EVERYONE   ShuntSet = 1
+	ShuntSetSET_FIRST_FREE ShuntSet = 2
+)
+
 type ShuntShare struct {
 	_      structs.HostLayout
 	Period uint32
@@ -439,6 +540,50 @@ const (
 	ShuntSlotSLOT_TRANSIT    ShuntSlot = 1
 	ShuntSlotSLOT_FIRST_FREE ShuntSlot = 2
 	ShuntSlotSLOTS           ShuntSlot = 8192
+)
+
+type ShuntStamps struct {
+	_     structs.HostLayout
+	Stamp [16]struct {
+		_    structs.HostLayout
+		Tag  uint16
+		Time uint16
+	}
+}
+
+type ShuntState uint32
+
+const (
+	ShuntStateSTATE_FREE          ShuntState = 0
+	ShuntStateSTATE_CLAIMED       ShuntState = 1
+	ShuntStateSTATE_CLOSED        ShuntState = 2
+	ShuntStateSTATE_RESET         ShuntState = 3
+	ShuntStateSTATE_SYN_SENT      ShuntState = 4
+	ShuntStateSTATE_SYN_RECEIVED  ShuntState = 5
+	ShuntStateSTATE_ESTABLISHED   ShuntState = 6
+	ShuntStateSTATE_HALF_CLOSED   ShuntState = 7
+	ShuntStateSTATE_UDP_UNREPLIED ShuntState = 8
+	ShuntStateSTATE_UDP_REPLIED   ShuntState = 9
+	ShuntStateSTATE_UDP_STREAM    ShuntState = 10
+	ShuntStateSTATES              ShuntState = 16
+)
+
+type ShuntStatus struct {
+	_     structs.HostLayout
+	Seen  uint32
+	Tag   uint16
+	State uint8
+	Flags uint8
+}
+
+type ShuntStatusFlag uint32
+
+const (
+	ShuntStatusFlagSTATUS_HANDED_OVER   ShuntStatusFlag = 1
+	ShuntStatusFlagSTATUS_DUE           ShuntStatusFlag = 2
+	ShuntStatusFlagSTATUS_FIN           ShuntStatusFlag = 4
+	ShuntStatusFlagSTATUS_SYN_AGAIN     ShuntStatusFlag = 16
+	ShuntStatusFlagSTATUS_WINDOW_CLOSED ShuntStatusFlag = 32
 )
 
 type ShuntStream struct {
@@ -496,6 +641,84 @@ type ShuntTuple struct {
 	Zero            uint8
 }
 
+type ShuntWork struct {
+	_      structs.HostLayout
+	Packet struct {
+		_             structs.HostLayout
+		Key           ShuntFlowKey
+		Stamp         uint32
+		Ack           uint32
+		Window        uint16
+		Payload       uint16
+		Length        uint32
+		WireSize      uint32
+		Id            uint16
+		Front         uint8
+		Ttl           uint8
+		Ecn           uint8
+		OuterEcn      uint8
+		OuterChecksum bool
+		Segmented     bool
+		TcpFlags      uint8
+		Hinted        bool
+		_             [2]byte
+	}
+	Plan struct {
+		_       structs.HostLayout
+		Expires uint64
+		Input   struct {
+			_          structs.HostLayout
+			Slot       uint32
+			Generation uint32
+		}
+		Output struct {
+			_          structs.HostLayout
+			Slot       uint32
+			Generation uint32
+		}
+		Ifindex        uint32
+		Mtu            uint16
+		VlanTag        uint16
+		Rewrites       bool
+		Tunnelled      bool
+		TunnelChecksum bool
+		Checks         uint8
+		Hops           uint8
+		Dscp           uint8
+		ByLearning     bool
+		Moves          uint8
+		Rewrite        struct {
+			_      structs.HostLayout
+			Router struct {
+				_          structs.HostLayout
+				Slot       uint32
+				Generation uint32
+			}
+			DestinationMac    [6]uint8
+			SourceMac         [6]uint8
+			TransitGeneration uint32
+			Ends              ShuntEnds
+			Zero              uint32
+		}
+		Tunnel struct {
+			_               structs.HostLayout
+			DestinationMac  [6]uint8
+			SourceMac       [6]uint8
+			Tos             uint8
+			Ttl             uint8
+			DontFragment    bool
+			Ipv6            bool
+			DestinationPort uint16
+			SourcePort      uint16
+			Vni             uint32
+			Source          [16]uint8
+			Destination     [16]uint8
+		}
+	}
+	Zone uint32
+	_    [4]byte
+}
+
 type ShuntZone struct {
 	_         structs.HostLayout
 	Id        uint16
@@ -503,24 +726,40 @@ type ShuntZone struct {
 	Zero      uint8
 }
 
+type ShuntZoneState struct {
+	_         structs.HostLayout
+	Untracked int32
+	Epoch     uint32
+	ReadyIn   uint32
+	Newest    uint32
+	HasDetour bool
+	Zero      [47]uint8
+}
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	ShuntMapBuild               = "build"
+	ShuntMapConnections         = "connections"
 	ShuntMapCounters            = "counters"
 	ShuntMapDevices             = "devices"
+	ShuntMapDueBuckets          = "due_buckets"
 	ShuntMapDvrMacs             = "dvr_macs"
 	ShuntMapFloatingIps         = "floating_ips"
 	ShuntMapFlows               = "flows"
+	ShuntMapFragments           = "fragments"
 	ShuntMapGenerations         = "generations"
+	ShuntMapHeard               = "heard"
 	ShuntMapInquiries           = "inquiries"
 	ShuntMapKillSwitch          = "kill_switch"
 	ShuntMapLearned             = "learned"
 	ShuntMapMacs                = "macs"
+	ShuntMapMembers             = "members"
 	ShuntMapMoves               = "moves"
 	ShuntMapNode                = "node"
 	ShuntMapNotes               = "notes"
+	ShuntMapOpening             = "opening"
 	ShuntMapPeers               = "peers"
 	ShuntMapPortSwitches        = "port_switches"
 	ShuntMapQuestions           = "questions"
@@ -530,26 +769,36 @@ const (
 	ShuntMapRoutes              = "routes"
 	ShuntMapRouting             = "routing"
 	ShuntMapSegments            = "segments"
+	ShuntMapServices            = "services"
 	ShuntMapShares              = "shares"
 	ShuntMapSightings           = "sightings"
 	ShuntMapStreams             = "streams"
 	ShuntMapTallies             = "tallies"
 	ShuntMapTaps                = "taps"
 	ShuntMapTranslations        = "translations"
+	ShuntMapWork                = "work"
+	ShuntMapZones               = "zones"
 	ShuntProgShuntConfirm       = "shunt_confirm"
 	ShuntProgShuntExplain       = "shunt_explain"
+	ShuntProgShuntImport        = "shunt_import"
 	ShuntProgShuntNative        = "shunt_native"
 	ShuntProgShuntPort          = "shunt_port"
 	ShuntProgShuntTunnel        = "shunt_tunnel"
 	ShuntProgShuntUplink        = "shunt_uplink"
 	ShuntProgShuntXdp           = "shunt_xdp"
+	ShuntVarBucketMask          = "bucket_mask"
+	ShuntVarExportedImport      = "exported_import"
 	ShuntVarExportedOutcomes    = "exported_outcomes"
 	ShuntVarExportedProbe       = "exported_probe"
+	ShuntVarExportedSets        = "exported_sets"
 	ShuntVarExportedSlots       = "exported_slots"
+	ShuntVarExportedStates      = "exported_states"
+	ShuntVarExportedStatusFlags = "exported_status_flags"
 	ShuntVarExportedStreamFlags = "exported_stream_flags"
 	ShuntVarFlowMask            = "flow_mask"
 	ShuntVarKillSwitchValue     = "kill_switch_value"
 	ShuntVarNodeValue           = "node_value"
+	ShuntVarOpeningValue        = "opening_value"
 	ShuntVarStreamMask          = "stream_mask"
 )
 
@@ -597,6 +846,7 @@ type ShuntSpecs struct {
 type ShuntProgramSpecs struct {
 	ShuntConfirm *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
 	ShuntExplain *ebpf.ProgramSpec `ebpf:"shunt_explain"`
+	ShuntImport  *ebpf.ProgramSpec `ebpf:"shunt_import"`
 	ShuntNative  *ebpf.ProgramSpec `ebpf:"shunt_native"`
 	ShuntPort    *ebpf.ProgramSpec `ebpf:"shunt_port"`
 	ShuntTunnel  *ebpf.ProgramSpec `ebpf:"shunt_tunnel"`
@@ -609,19 +859,25 @@ type ShuntProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntMapSpecs struct {
 	Build             *ebpf.MapSpec `ebpf:"build"`
+	Connections       *ebpf.MapSpec `ebpf:"connections"`
 	Counters          *ebpf.MapSpec `ebpf:"counters"`
 	Devices           *ebpf.MapSpec `ebpf:"devices"`
+	DueBuckets        *ebpf.MapSpec `ebpf:"due_buckets"`
 	DvrMacs           *ebpf.MapSpec `ebpf:"dvr_macs"`
 	FloatingIps       *ebpf.MapSpec `ebpf:"floating_ips"`
 	Flows             *ebpf.MapSpec `ebpf:"flows"`
+	Fragments         *ebpf.MapSpec `ebpf:"fragments"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
+	Heard             *ebpf.MapSpec `ebpf:"heard"`
 	Inquiries         *ebpf.MapSpec `ebpf:"inquiries"`
 	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
+	Members           *ebpf.MapSpec `ebpf:"members"`
 	Moves             *ebpf.MapSpec `ebpf:"moves"`
 	Node              *ebpf.MapSpec `ebpf:"node"`
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
+	Opening           *ebpf.MapSpec `ebpf:"opening"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
 	Questions         *ebpf.MapSpec `ebpf:"questions"`
@@ -631,25 +887,34 @@ type ShuntMapSpecs struct {
 	Routes            *ebpf.MapSpec `ebpf:"routes"`
 	Routing           *ebpf.MapSpec `ebpf:"routing"`
 	Segments          *ebpf.MapSpec `ebpf:"segments"`
+	Services          *ebpf.MapSpec `ebpf:"services"`
 	Shares            *ebpf.MapSpec `ebpf:"shares"`
 	Sightings         *ebpf.MapSpec `ebpf:"sightings"`
 	Streams           *ebpf.MapSpec `ebpf:"streams"`
 	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
 	Taps              *ebpf.MapSpec `ebpf:"taps"`
 	Translations      *ebpf.MapSpec `ebpf:"translations"`
+	Work              *ebpf.MapSpec `ebpf:"work"`
+	Zones             *ebpf.MapSpec `ebpf:"zones"`
 }
 
 // ShuntVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntVariableSpecs struct {
+	BucketMask          *ebpf.VariableSpec `ebpf:"bucket_mask"`
+	ExportedImport      *ebpf.VariableSpec `ebpf:"exported_import"`
 	ExportedOutcomes    *ebpf.VariableSpec `ebpf:"exported_outcomes"`
 	ExportedProbe       *ebpf.VariableSpec `ebpf:"exported_probe"`
+	ExportedSets        *ebpf.VariableSpec `ebpf:"exported_sets"`
 	ExportedSlots       *ebpf.VariableSpec `ebpf:"exported_slots"`
+	ExportedStates      *ebpf.VariableSpec `ebpf:"exported_states"`
+	ExportedStatusFlags *ebpf.VariableSpec `ebpf:"exported_status_flags"`
 	ExportedStreamFlags *ebpf.VariableSpec `ebpf:"exported_stream_flags"`
 	FlowMask            *ebpf.VariableSpec `ebpf:"flow_mask"`
 	KillSwitchValue     *ebpf.VariableSpec `ebpf:"kill_switch_value"`
 	NodeValue           *ebpf.VariableSpec `ebpf:"node_value"`
+	OpeningValue        *ebpf.VariableSpec `ebpf:"opening_value"`
 	StreamMask          *ebpf.VariableSpec `ebpf:"stream_mask"`
 }
 
@@ -674,19 +939,25 @@ func (o *ShuntObjects) Close() error {
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntMaps struct {
 	Build             *ebpf.Map `ebpf:"build"`
+	Connections       *ebpf.Map `ebpf:"connections"`
 	Counters          *ebpf.Map `ebpf:"counters"`
 	Devices           *ebpf.Map `ebpf:"devices"`
+	DueBuckets        *ebpf.Map `ebpf:"due_buckets"`
 	DvrMacs           *ebpf.Map `ebpf:"dvr_macs"`
 	FloatingIps       *ebpf.Map `ebpf:"floating_ips"`
 	Flows             *ebpf.Map `ebpf:"flows"`
+	Fragments         *ebpf.Map `ebpf:"fragments"`
 	Generations       *ebpf.Map `ebpf:"generations"`
+	Heard             *ebpf.Map `ebpf:"heard"`
 	Inquiries         *ebpf.Map `ebpf:"inquiries"`
 	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
 	Macs              *ebpf.Map `ebpf:"macs"`
+	Members           *ebpf.Map `ebpf:"members"`
 	Moves             *ebpf.Map `ebpf:"moves"`
 	Node              *ebpf.Map `ebpf:"node"`
 	Notes             *ebpf.Map `ebpf:"notes"`
+	Opening           *ebpf.Map `ebpf:"opening"`
 	Peers             *ebpf.Map `ebpf:"peers"`
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
 	Questions         *ebpf.Map `ebpf:"questions"`
@@ -696,30 +967,39 @@ type ShuntMaps struct {
 	Routes            *ebpf.Map `ebpf:"routes"`
 	Routing           *ebpf.Map `ebpf:"routing"`
 	Segments          *ebpf.Map `ebpf:"segments"`
+	Services          *ebpf.Map `ebpf:"services"`
 	Shares            *ebpf.Map `ebpf:"shares"`
 	Sightings         *ebpf.Map `ebpf:"sightings"`
 	Streams           *ebpf.Map `ebpf:"streams"`
 	Tallies           *ebpf.Map `ebpf:"tallies"`
 	Taps              *ebpf.Map `ebpf:"taps"`
 	Translations      *ebpf.Map `ebpf:"translations"`
+	Work              *ebpf.Map `ebpf:"work"`
+	Zones             *ebpf.Map `ebpf:"zones"`
 }
 
 func (m *ShuntMaps) Close() error {
 	return _ShuntClose(
 		m.Build,
+		m.Connections,
 		m.Counters,
 		m.Devices,
+		m.DueBuckets,
 		m.DvrMacs,
 		m.FloatingIps,
 		m.Flows,
+		m.Fragments,
 		m.Generations,
+		m.Heard,
 		m.Inquiries,
 		m.KillSwitch,
 		m.Learned,
 		m.Macs,
+		m.Members,
 		m.Moves,
 		m.Node,
 		m.Notes,
+		m.Opening,
 		m.Peers,
 		m.PortSwitches,
 		m.Questions,
@@ -729,12 +1009,15 @@ func (m *ShuntMaps) Close() error {
 		m.Routes,
 		m.Routing,
 		m.Segments,
+		m.Services,
 		m.Shares,
 		m.Sightings,
 		m.Streams,
 		m.Tallies,
 		m.Taps,
 		m.Translations,
+		m.Work,
+		m.Zones,
 	)
 }
 
@@ -742,13 +1025,19 @@ func (m *ShuntMaps) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntVariables struct {
+	BucketMask          *ebpf.Variable `ebpf:"bucket_mask"`
+	ExportedImport      *ebpf.Variable `ebpf:"exported_import"`
 	ExportedOutcomes    *ebpf.Variable `ebpf:"exported_outcomes"`
 	ExportedProbe       *ebpf.Variable `ebpf:"exported_probe"`
+	ExportedSets        *ebpf.Variable `ebpf:"exported_sets"`
 	ExportedSlots       *ebpf.Variable `ebpf:"exported_slots"`
+	ExportedStates      *ebpf.Variable `ebpf:"exported_states"`
+	ExportedStatusFlags *ebpf.Variable `ebpf:"exported_status_flags"`
 	ExportedStreamFlags *ebpf.Variable `ebpf:"exported_stream_flags"`
 	FlowMask            *ebpf.Variable `ebpf:"flow_mask"`
 	KillSwitchValue     *ebpf.Variable `ebpf:"kill_switch_value"`
 	NodeValue           *ebpf.Variable `ebpf:"node_value"`
+	OpeningValue        *ebpf.Variable `ebpf:"opening_value"`
 	StreamMask          *ebpf.Variable `ebpf:"stream_mask"`
 }
 
@@ -758,6 +1047,7 @@ type ShuntVariables struct {
 type ShuntPrograms struct {
 	ShuntConfirm *ebpf.Program `ebpf:"shunt_confirm"`
 	ShuntExplain *ebpf.Program `ebpf:"shunt_explain"`
+	ShuntImport  *ebpf.Program `ebpf:"shunt_import"`
 	ShuntNative  *ebpf.Program `ebpf:"shunt_native"`
 	ShuntPort    *ebpf.Program `ebpf:"shunt_port"`
 	ShuntTunnel  *ebpf.Program `ebpf:"shunt_tunnel"`
@@ -769,6 +1059,7 @@ func (p *ShuntPrograms) Close() error {
 	return _ShuntClose(
 		p.ShuntConfirm,
 		p.ShuntExplain,
+		p.ShuntImport,
 		p.ShuntNative,
 		p.ShuntPort,
 		p.ShuntTunnel,

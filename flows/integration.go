@@ -35,6 +35,8 @@ type Integration struct {
 	Distributed  bool
 	// Userspace says that the bridge is on the userspace datapath.
 	Userspace bool
+	// Hint is zero unless connections open in the fast path.
+	Hint model.Hint
 }
 
 // Filters reports whether the bridge's flows enforce a port's security groups. Under the hybrid firewall they do so
@@ -139,7 +141,8 @@ func (b Integration) Remotes(n Network, patch model.OFPort, remotes []model.Remo
 // Port returns a port's flows, apart from those of its Rules.
 func (b Integration) Port(p Port) []Flow {
 	if b.Filters(p) {
-		return append(filteredPort(p, policy.OfGroups(p.SecurityGroups).Stateless, b.EtherTypes), p.admit(tablePacketRate))
+		stateless := policy.OfGroups(p.SecurityGroups).Stateless
+		return slices.Concat(filteredPort(p, stateless, b.EtherTypes), b.pastConntrack(p), []Flow{p.admit(tablePacketRate)})
 	}
 	flows := []Flow{p.admit(tablePacketRate)}
 	if p.Filtered() {

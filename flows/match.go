@@ -69,6 +69,7 @@ const (
 type fragments string
 
 const (
+	noFragment    fragments = "no"
 	anyFragment   fragments = "yes"
 	laterFragment fragments = "later"
 )
@@ -118,6 +119,9 @@ type match struct {
 	location      model.OFPort    // regLocation
 	unset         register        // A register other than 0 that still holds zero.
 	routed        bool            // regRouted
+	role          role            // regRole
+	anyRole       bool
+	mark          uint32
 	inPort        model.OFPort
 	tunnelID      *model.SegmentID
 
@@ -161,6 +165,9 @@ func (m match) String() string {
 	f.addIf(m.network != 0, "reg%d=%d", regNetwork, m.network)
 	f.addIf(m.location != 0, "reg%d=%d", regLocation, m.location)
 	f.addIf(m.routed, "reg%d=1", regRouted)
+	f.addIf(m.role != 0, "reg%d=%d", regRole, m.role)
+	f.addIf(m.anyRole, "reg%d=%#x/%#[2]x", regRole, hinted)
+	f.addIf(m.mark != 0, "pkt_mark=%#x", m.mark)
 	f.addIf(m.inPort == localPort, "in_port=LOCAL")
 	f.addIf(m.inPort != 0 && m.inPort != localPort, "in_port=%d", m.inPort)
 	if m.tunnelID != nil {

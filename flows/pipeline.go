@@ -4,7 +4,11 @@
 // or a tunnel peer. A Table merges a bridge's units and says what must be written.
 package flows
 
-import "shunt/agent/model"
+import (
+	"fmt"
+
+	"shunt/agent/model"
+)
 
 // TableID is the number of an OpenFlow table. Where the stock agent has a table for a job, Shunt uses its number.
 type TableID uint8
@@ -64,12 +68,13 @@ type register uint8
 
 // The registers of the integration bridge. The stock agent also uses 3 and 7.
 const (
-	regMarked   register = 2 // Set once the packet has its DSCP mark.
-	regQueued   register = 4 // Set once the packet has the queue of its minimum bandwidth.
-	regPort     register = 5 // The port whose firewall is evaluating the packet.
-	regNetwork  register = 6 // The local VLAN, which is also the conntrack zone.
-	regLocation register = 8 // The port behind which tableLocate found the destination, or zero.
-	regRouted   register = 9 // Set if another node's distributed router has sent the packet.
+	regMarked   register = 2  // Set once the packet has its DSCP mark.
+	regQueued   register = 4  // Set once the packet has the queue of its minimum bandwidth.
+	regPort     register = 5  // The port whose firewall is evaluating the packet.
+	regNetwork  register = 6  // The local VLAN, which is also the conntrack zone.
+	regLocation register = 8  // The port behind which tableLocate found the destination, or zero.
+	regRouted   register = 9  // Set if another node's distributed router has sent the packet.
+	regRole     register = 10 // The role that the fast path has given the packet, or zero.
 )
 
 // Cookie marks the flows that were written together.
@@ -85,6 +90,14 @@ const (
 
 // Learned reports whether the cookie is that of learned flows.
 func (c Cookie) Learned() bool { return c&^learnedVLANBits == learnedCookie }
+
+// Selector selects the flows that have the cookie.
+func (c Cookie) Selector() Selector { return Selector(fmt.Sprintf("cookie=%#x/-1", c)) }
+
+// AllLearned selects every learned flow.
+func AllLearned() Selector {
+	return Selector(fmt.Sprintf("cookie=%#x/%#x", learnedCookie, ^learnedVLANBits))
+}
 
 func learnedCookieOf(vlan model.LocalVLAN) Cookie { return learnedCookie | Cookie(vlan) }
 

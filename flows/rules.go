@@ -2,7 +2,6 @@ package flows
 
 import (
 	"hash/fnv"
-	"math/bits"
 	"slices"
 
 	"shunt/agent/model"
@@ -78,7 +77,7 @@ func (b Integration) Rules(p Port, ids ConjunctionIDs) (flows []Flow) {
 			}
 		}
 	}
-	return flows
+	return b.withTwins(flows)
 }
 
 // repliesTo returns the matches for the replies to the packets of original.
@@ -121,15 +120,9 @@ func (s stage) allow(m match, remote policy.Selector, ids ConjunctionIDs) Flow {
 }
 
 // portMasks covers a range with the fewest aligned blocks.
-func portMasks(ports *model.PortRange) []masked {
-	if ports == nil {
-		return []masked{{}}
-	}
-	var masks []masked
-	for low, end := uint32(ports.Min), uint32(ports.Max)+1; low < end; {
-		size := uint32(1) << min(bits.TrailingZeros32(low), bits.Len32(end-low)-1)
-		masks = append(masks, masked{uint16(low), ^uint16(size - 1)})
-		low += size
+func portMasks(ports *model.PortRange) (masks []masked) {
+	for _, block := range policy.PortBlocks(ports) {
+		masks = append(masks, masked{block.First, block.Mask()})
 	}
 	return masks
 }

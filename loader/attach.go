@@ -71,14 +71,18 @@ func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
 func (f *FastPath) attachTC(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
 	if !f.noTCX {
 		err := pinLink(linkPath(f.pinPath, ifindex, at), ifindex, program, func() (link.Link, error) {
+			f.hooksMade++
 			return link.AttachTCX(link.TCXOptions{Interface: int(ifindex), Program: program, Attach: at.tcx()})
 		})
 		if f.noTCX = errors.Is(err, ebpf.ErrNotSupported); !f.noTCX {
 			return err
 		}
 	}
-	return attachFilter(ifindex, at, program)
+	return attachFilter(ifindex, at, program, func() { f.hooksMade++ })
 }
+
+// HooksMade grows whenever Attach finds a hook missing, which has then missed packets.
+func (f *FastPath) HooksMade() int { return f.hooksMade }
 
 // attachXDP uses generic mode, the one that can redirect to any device.
 func (f *FastPath) attachXDP(ifindex maps.Ifindex, program *ebpf.Program) error {

@@ -55,7 +55,7 @@ func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign
 	return ours, foreign, nil
 }
 
-func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
+func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program, missing func()) error {
 	id, err := programID(program)
 	if err != nil {
 		return err
@@ -65,6 +65,7 @@ func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
 		return err
 	}
 	if ours == nil {
+		missing()
 		if err := addClsact(ifindex); err != nil {
 			return err
 		}

@@ -13,6 +13,7 @@ import (
 type Generations struct {
 	kernel, tallies *ebpf.Map
 	newest          uint32
+	current         map[maps.Slot]uint32
 	// unused is the lowest slot that was never allocated; released lists the free ones below it.
 	unused   maps.Slot
 	released []maps.Slot
@@ -20,7 +21,7 @@ type Generations struct {
 
 // newGenerations suspends every slot, which ends all leases, and takes charge of the map.
 func newGenerations(kernel, tallies *ebpf.Map) (*Generations, error) {
-	g := &Generations{kernel: kernel, tallies: tallies, unused: maps.Slot(bpf.ShuntSlotSLOT_FIRST_FREE)}
+	g := &Generations{kernel: kernel, tallies: tallies, current: map[maps.Slot]uint32{}, unused: maps.Slot(bpf.ShuntSlotSLOT_FIRST_FREE)}
 	if err := kernel.Lookup(bpf.ShuntSlotSLOT_NEWEST, &g.newest); err != nil {
 		return nil, fmt.Errorf("read the newest generation: %w", err)
 	}
@@ -78,9 +79,13 @@ func (g *Generations) Renew(slot maps.Slot) error {
 	return g.put(slot, g.newest)
 }
 
+// Generation returns that of a slot, or zero while it is suspended.
+func (g *Generations) Generation(slot maps.Slot) uint32 { return g.current[slot] }
+
 func (g *Generations) put(slot maps.Slot, generation uint32) error {
 	if err := g.kernel.Put(slot, generation); err != nil {
 		return fmt.Errorf("write generation slot %d: %w", slot, err)
 	}
+	g.current[slot] = generation
 	return nil
 }

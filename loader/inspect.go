@@ -74,7 +74,7 @@ func (i *Inspector) Flows() ([]maps.Flow, error) {
 	var flows []maps.Flow
 	err = scan(i.kernel[bpf.ShuntMapFlows], func(_ uint32, entry *bpf.ShuntFlow) {
 		plan, router := &entry.Plan, entry.Plan.Rewrite.Router
-		if plan.Expires != 0 && maps.Since(entry.ConfirmedAt, now) < lease &&
+		if plan.Expires != 0 && entry.Key.Tuple.Protocol != 0 && maps.Since(entry.ConfirmedAt, now) < lease &&
 			holds(generations, plan.Input.Slot, plan.Input.Generation) && holds(generations, plan.Output.Slot, plan.Output.Generation) &&
 			(plan.Hops == 0 || holds(routerGenerations, router.Slot, router.Generation)) {
 			flows = append(flows, maps.DecodeFlow(entry))
@@ -141,7 +141,7 @@ func (i *Inspector) loadExplain() error {
 	if err != nil {
 		return err
 	}
-	if err := complete(spec, i.kernel[bpf.ShuntMapFlows].MaxEntries()); err != nil {
+	if err := complete(spec, i.kernel[bpf.ShuntMapFlows].MaxEntries(), i.kernel[bpf.ShuntMapConnections].MaxEntries()); err != nil {
 		return err
 	}
 	var loaded struct {

@@ -31,7 +31,7 @@ func (h Hook) programs() []string {
 	if h == XDP {
 		return []string{bpf.ShuntProgShuntXdp, bpf.ShuntProgShuntConfirm}
 	}
-	return []string{bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm}
+	return []string{bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm, bpf.ShuntProgShuntImport}
 }
 
 // FastPath is the loaded programs and their maps. Only KillSwitch, Counters and Tally may be called from several goroutines.
@@ -45,6 +45,8 @@ type FastPath struct {
 	noTCX bool
 	// native says that the uplink has native XDP.
 	native bool
+	// hooksMade counts the TC hooks that were attached where there was none.
+	hooksMade int
 }
 
 // Load loads the programs and pins their maps. Maps that this build pinned earlier are reused as they are, so
@@ -103,11 +105,11 @@ func specFor(settings model.FastPathSettings, hook Hook) (*ebpf.CollectionSpec, 
 			m.Pinning = ebpf.PinByName
 		}
 	}
-	return spec, complete(spec, settings.MaxFlows)
+	return spec, complete(spec, settings.MaxFlows, bucketsFor(settings.MaxConnections))
 }
 
-// complete does to the programs what C cannot say: it sizes the flows and the streams, and binds each ONLY_VALUE to its map.
-func complete(spec *ebpf.CollectionSpec, flows uint32) error {
+// complete does to the programs what C cannot say: it sizes the tables, and binds each ONLY_VALUE to its map.
+func complete(spec *ebpf.CollectionSpec, flows, buckets uint32) error {
 	const onlyValue = ".data."
 	for _, program := range spec.Programs {
 		for i, instruction := range program.Instructions {
@@ -124,7 +126,10 @@ func complete(spec *ebpf.CollectionSpec, flows uint32) error {
 	}
 	spec.Maps[bpf.ShuntMapFlows].MaxEntries = flows
 	spec.Maps[bpf.ShuntMapStreams].MaxEntries = streamsFor(flows)
-	return errors.Join(spec.Variables[bpf.ShuntVarFlowMask].Set(flows-1), spec.Variables[bpf.ShuntVarStreamMask].Set(streamsFor(flows)-1))
+	spec.Maps[bpf.ShuntMapConnections].MaxEntries = buckets
+	spec.Maps[bpf.ShuntMapDueBuckets].MaxEntries = buckets / uint32(len(bpf.ShuntDue{}.Bucket))
+	return errors.Join(spec.Variables[bpf.ShuntVarFlowMask].Set(flows-1), spec.Variables[bpf.ShuntVarStreamMask].Set(streamsFor(flows)-1),
+		spec.Variables[bpf.ShuntVarBucketMask].Set(buckets-1))
 }
 
 func (f *FastPath) initialise(settings model.FastPathSettings) error {

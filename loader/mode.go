@@ -59,7 +59,7 @@ func readKillSwitch(m *ebpf.Map) (KillSwitch, error) {
 }
 
 // SetMode moves the kill switch, and forgets which ports were switched one by one. Packets obey Off and Detached as
-// soon as it returns.
+// soon as it returns, and conntrack then has every connection.
 func SetMode(pinPath string, mode Mode) error {
 	if _, err := changeKillSwitch(pinPath, func(state *KillSwitch) error {
 		if state.Mode == Detached && mode != Detached {
@@ -69,7 +69,10 @@ func SetMode(pinPath string, mode Mode) error {
 		}
 		state.Mode, state.OnlyChosen = mode, false
 		return emptyPinned(pinPath, bpf.ShuntMapPortSwitches)
-	}); err != nil || mode != Detached {
+	}); err != nil || mode == On {
+		return err
+	}
+	if err := HandOverAll(pinPath); err != nil || mode != Detached {
 		return err
 	}
 	return detachAll(pinPath)

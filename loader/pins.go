@@ -135,6 +135,9 @@ func Unload(pinPath string) error {
 	if err != nil {
 		return err
 	}
+	if err := HandOverAll(pinPath); err != nil {
+		return err
+	}
 	if err := detachAll(pinPath); err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 // Switch writes the maps that the L2 agent owns.
 type Switch struct {
 	*Generations
+	*Rules
 	fastPath *FastPath
 	devices  *table[model.NetworkID, maps.Ifindex, bpf.ShuntDevice]
 	segments *table[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment]
@@ -21,13 +22,22 @@ type Switch struct {
 	dvrMACs  *table[struct{}, bpf.ShuntDvrMacKey, bool]
 }
 
-// Reset ends every lease and empties the L2 agent's maps, which may hold what an earlier agent left. All traffic
+// Reset ends every lease, gives conntrack every connection, and empties the L2 agent's maps, which may hold what an earlier agent left. All traffic
 // takes OVS until the returned Switch has been filled. An earlier Switch must not be used again.
 func (f *FastPath) Reset() (*Switch, error) {
 	kernel := f.collection.Maps
 	s := &Switch{fastPath: f}
 	var errs [6]error
 	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
+	// Hints need the maps, so those stay as they are if this fails.
+	connections, err := f.Connections()
+	if err == nil {
+		err = releaseAll(connections)
+	}
+	if err := errors.Join(errs[0], err); err != nil {
+		return nil, err
+	}
+	s.Rules, errs[0] = newRules(kernel)
 	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel, bpf.ShuntMapDevices)
 	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel, bpf.ShuntMapSegments)
 	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel, bpf.ShuntMapMacs)

@@ -18,6 +18,8 @@ type Counters struct {
 	MissReasons map[string]uint64
 	// Leases counts confirmed packets that earned their flow a lease, and CacheFull those that found no room.
 	Leases, CacheFull uint64
+	// Opened counts the connections that have opened, and TableFull the first packets that found no room for one.
+	Opened, TableFull uint64
 }
 
 // DecodeCounters adds up the counters of all CPUs.
@@ -28,6 +30,8 @@ func DecodeCounters(perCPU []bpf.ShuntCounters) Counters {
 		sum.Bytes += cpu.Bytes
 		sum.Leases += cpu.Leases
 		sum.CacheFull += cpu.CacheFull
+		sum.Opened += cpu.Opened
+		sum.TableFull += cpu.TableFull
 		for i, reason := range missReasons {
 			count := reflect.ValueOf(cpu.Misses).Field(1 + i).Uint() // The first field only fixes the layout.
 			sum.MissReasons[reason] += count

@@ -47,11 +47,7 @@ func CompileProbe(p Probe) bpf.ShuntProbe {
 		Output: p.Output.entry(),
 		Key: bpf.ShuntFlowKey{
 			Input: p.Input.entry(), SourceMac: p.SourceMAC, DestinationMac: p.DestinationMAC,
-			Tuple: bpf.ShuntTuple{
-				Source: AddressOf(p.Source.Addr()), SourcePort: p.Source.Port(),
-				Destination: AddressOf(p.Destination.Addr()), DestinationPort: p.Destination.Port(),
-				Protocol: uint8(p.Protocol), Ipv6: p.Source.Addr().Is6(),
-			},
+			Tuple: compileTuple(p.Protocol, p.Source, p.Destination),
 		},
 	}
 }

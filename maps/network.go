@@ -4,6 +4,7 @@ package maps
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"math"
 	"net"
 
 	"shunt/agent/model"
@@ -38,6 +39,8 @@ type Attachment struct {
 type Network struct {
 	ID      model.NetworkID
 	Segment model.Segment
+	// Zone is zero unless connections open on the network.
+	Zone model.Zone
 	// Exit leads to other nodes. It is nil if traffic to and from them stays on OVS.
 	Exit    *Attachment
 	Ports   []Port
@@ -53,6 +56,10 @@ type Port struct {
 	// datapath's own conntrack.
 	Zone      model.Zone
 	Userspace bool
+	// HasPaths says that nothing but its rules sets some of the packets between two MACs apart from others. Policy is
+	// the id of those rules, or zero if the maps lack them.
+	HasPaths bool
+	Policy   uint32
 	// Device is nil if the port has no hooks.
 	Device *Attachment
 	// Transit lets flows bypass the port together with the router behind it.
@@ -76,13 +83,13 @@ func CompileNetwork(network Network) NetworkEntries {
 	}
 	if exit := network.Exit; exit != nil {
 		segment := bpf.ShuntSegmentKey{Ifindex: uint32(exit.Ifindex), Id: uint32(network.Segment.ID)}
-		entries.Segments[segment] = exit.entry(key)
+		entries.Segments[segment] = exit.entry(key, network.Zone)
 	}
 
 	gateways := gatewaysOf(network.Ports)
 	for _, port := range network.Ports {
 		if port.Device != nil {
-			entries.Devices[port.Device.Ifindex] = port.device(key)
+			entries.Devices[port.Device.Ifindex] = port.device(key, network.Zone)
 		}
 		for mac := range port.macs() {
 			owner := port.owner(gateways)
@@ -106,8 +113,8 @@ func macKey(network NetworkKey, mac model.MAC) bpf.ShuntMacKey {
 	return bpf.ShuntMacKey{Network: uint64(network), Mac: mac}
 }
 
-func (a *Attachment) entry(network NetworkKey) bpf.ShuntAttachment {
-	return bpf.ShuntAttachment{Network: uint64(network), Slot: uint32(a.Slot), Mtu: uint32(a.MTU)}
+func (a *Attachment) entry(network NetworkKey, zone model.Zone) bpf.ShuntAttachment {
+	return bpf.ShuntAttachment{Network: uint64(network), Slot: uint32(a.Slot), Mtu: uint16(min(a.MTU, math.MaxUint16)), Zone: uint16(zone)}
 }
 
 func (p Port) macs() map[model.MAC]bool {
@@ -130,8 +137,11 @@ func (p Port) owner(gateways gateways) bpf.ShuntOwner {
 }
 
 // device lists the port's first sources. Packets from those that do not fit take the slow path.
-func (p Port) device(network NetworkKey) bpf.ShuntDevice {
-	device := bpf.ShuntDevice{Attachment: p.Device.entry(network), AnySource: !p.Filtered, Marks: p.QoS.MarkDSCP, Dscp: p.QoS.DSCP}
+func (p Port) device(network NetworkKey, zone model.Zone) bpf.ShuntDevice {
+	device := bpf.ShuntDevice{
+		Attachment: p.Device.entry(network, zone), AnySource: !p.Filtered, Marks: p.QoS.MarkDSCP, Dscp: p.QoS.DSCP,
+		HasPaths: p.HasPaths, Policy: p.Policy, SeveralMacs: len(p.macs()) > 1,
+	}
 	if device.AnySource {
 		return device
 	}

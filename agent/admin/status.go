@@ -111,6 +111,19 @@ type FastPath struct {
 	// Bytes adds up the frames of the hits.
 	Bytes uint64 `json:"bytes"`
 	// Leases counts the leases granted, renewals included, and CacheFull those for which the cache had no room.
-	Leases    uint64 `json:"leases"`
-	CacheFull uint64 `json:"cache_full"`
+	Leases    uint64  `json:"leases"`
+	CacheFull uint64  `json:"cache_full"`
+	Opening   Opening `json:"opening"`
+}
+
+// Opening says whether new connections are accelerated from their first packet.
+type Opening struct {
+	// Enabled is true when they are. Otherwise Reason says why not, unless the whole fast path is off.
+	Enabled bool   `json:"enabled"`
+	Reason  string `json:"reason,omitempty"`
+	// Opened counts such connections, and TableFull the first packets that went to OVS for lack of room.
+	Opened    uint64 `json:"opened"`
+	TableFull uint64 `json:"table_full"`
+	// Disagreements counts the opened connections that the self-check found OVS to refuse.
+	Disagreements uint64 `json:"disagreements"`
 }

@@ -97,17 +97,22 @@ func (s *Switch) followKillSwitch() error {
 	if err != nil || now == w.hooks.killSwitch {
 		return err
 	}
+	mode := w.hooks.killSwitch.Mode
 	w.hooks.killSwitch = now
 	for device := range w.hooks.claimed() {
 		w.hooks.due[device] = true
 	}
 	s.markAll()
 	w.portSwitches, err = s.programs.PortSwitches()
+	if err == nil && mode != now.Mode {
+		err = s.releaseAll()
+	}
+	s.distrustAll()
 	return err
 }
 
 // updateHooks does as much of the outstanding work as fits into one pass.
-func (s *Switch) updateHooks() {
+func (s *Switch) updateHooks() error {
 	h := &s.written.hooks
 	if !h.swept {
 		h.swept, s.policingDue = true, true
@@ -120,12 +125,22 @@ func (s *Switch) updateHooks() {
 	for _, devices := range []map[maps.Ifindex]bool{h.due, h.unchecked} {
 		for device := range devices {
 			if time.Now().After(deadline) {
-				return
+				return nil
 			}
+			made := h.programs.HooksMade()
 			s.updateHook(device)
+			// Only a port that is new to its network is known to have had no part in any opened connection.
+			_, other := h.others[device]
+			missed := h.programs.HooksMade() != made && (other || !h.due[device])
 			delete(devices, device)
+			if missed {
+				if err := s.releaseAll(); err != nil {
+					return err
+				}
+			}
 		}
 	}
+	return nil
 }
 
 func (s *Switch) updateHook(device maps.Ifindex) {

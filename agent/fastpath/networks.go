@@ -13,6 +13,8 @@ import (
 type Network struct {
 	// Segments are those by which it reaches the node. With more than one it stays on OVS.
 	Segments []model.Segment
+	// VLAN is the local VLAN of the one segment.
+	VLAN model.LocalVLAN
 	// Remotes are the ports that l2population has placed behind tunnel peers.
 	Remotes []model.RemotePort
 }
@@ -21,6 +23,12 @@ type Network struct {
 type writtenNetwork struct {
 	ports map[model.PortID]*writtenPort
 	exit  *maps.Attachment
+	// zone is zero unless connections open on the network. inputs are those that have given them hints since they were
+	// last released.
+	zone   model.Zone
+	inputs map[*maps.Attachment]bool
+	// checked is the last connection that the self-check has looked at.
+	checked model.Tuple
 }
 
 // SetNetwork takes note of a network. One without segments has left the node.
@@ -65,6 +73,9 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 	if n := s.networks[id]; len(n.Segments) == 1 {
 		compiled.Segment, compiled.Remotes = n.Segments[0], n.Remotes
 		way = w.node.exits[carrierOf(compiled.Segment)]
+		if w.keeper != nil {
+			compiled.Zone = model.Zone(n.VLAN)
+		}
 	}
 	old := state.exit
 	state.exit, err = s.reattach(old, way.Attachment, way.nic != 0 && w.hooks.refused[way.nic] == "")
@@ -74,6 +85,9 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 	compiled.Exit = state.exit
 	for _, entry := range state.ports {
 		compiled.Ports = append(compiled.Ports, entry.Port)
+	}
+	if err := s.updateZone(state, compiled); err != nil {
+		return err
 	}
 	moved, err := w.maps.SetNetwork(id, maps.CompileNetwork(compiled))
 	s.status.setNetwork(id, err)
@@ -90,6 +104,9 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 
 // withdraw takes all of a network's entries from the maps, and ends its leases. Its ports keep their slots and hooks.
 func (s *Switch) withdraw(id model.NetworkID, n *writtenNetwork) error {
+	if err := s.release(n); err != nil {
+		return err
+	}
 	writer := s.written.maps
 	_, err := writer.SetNetwork(id, maps.NetworkEntries{})
 	for _, entry := range n.ports {

@@ -7,6 +7,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
+	"shunt/agent/policy"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -20,6 +21,10 @@ type Port struct {
 	Verdict model.Verdict
 	// Zone is the conntrack zone of the port's firewall, or zero if that tracks no connections.
 	Zone model.Zone
+	// HasPaths says that nothing but Rules sets some of its packets to one MAC apart from others, so that its connections
+	// may open in the fast path.
+	HasPaths bool
+	Rules    policy.Port
 	// Revoking says that a change to the port may not be in force yet.
 	Revoking bool
 }
@@ -30,6 +35,9 @@ type writtenPort struct {
 	network model.NetworkID
 	// live says that the device's slot has a generation.
 	live bool
+	// index is that of the port's interface on the integration bridge.
+	index  int
+	policy *loader.Policy
 }
 
 // SetPort takes note of a port. The zero Port is one that is not wired, or has gone.
@@ -47,7 +55,11 @@ func (s *Switch) suspendPort(id model.PortID) error {
 		return nil
 	case entry.Device != nil:
 		entry.live = false
-		return w.maps.Suspend(entry.Device.Slot)
+		if err := w.maps.Suspend(entry.Device.Slot); err != nil || keepsItsInput(entry, s.ports[id]) {
+			return err
+		}
+		// Conntrack is about to be flushed of whatever changes hands.
+		return s.release(w.networks[entry.network])
 	case entry.Transit:
 		entry.Transit, w.transitCut = false, true
 		return errors.Join(s.updateNetwork(entry.network), s.endCutTransit())
@@ -80,7 +92,7 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	p, wired := s.ports[id]
 	if wired {
 		filtered := s.config.Settings.Firewall != model.NoFirewall && p.Filtered()
-		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered}, network: p.Network}
+		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered, HasPaths: p.HasPaths}, network: p.Network, index: p.Device.Index}
 		entry.Zone, entry.Userspace = p.Zone, s.usesUserspaceConntrack()
 		w.ports[id] = entry
 		w.network(p.Network).ports[id] = entry
@@ -102,6 +114,15 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	if s.shortOfRoom("some ports", err) {
 		verdict = model.StaySlow(err.Error())
 	} else if err != nil {
+		return err
+	}
+	if entry.Device != nil && entry.Filtered && entry.HasPaths && w.keeper != nil {
+		if entry.policy, err = s.addPolicy(p); err != nil {
+			return err
+		}
+		entry.Policy = cmp.Or(entry.policy, &loader.Policy{}).ID
+	}
+	if err := w.maps.RemovePolicy(old.policy); err != nil {
 		return err
 	}
 	s.status.setPort(id, portStatus{Acceleration(verdict), entry.network, entry.Device}, wired)

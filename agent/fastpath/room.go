@@ -29,5 +29,8 @@ func (s *Switch) retryShortages() {
 		s.markAll()
 		s.markPeers()
 		w.dvrMACs = nil
+		for id := range s.addressSets {
+			s.dirtySets[id] = true
+		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"shunt/agent/admin"
+	"shunt/agent/fastpath/opening"
 	"shunt/agent/model"
 	"shunt/loader"
 	"shunt/maps"
@@ -20,6 +21,9 @@ type sharedStatus struct {
 	ports    map[model.PortID]portStatus
 	// withdrawn says why a network is not in the maps.
 	withdrawn map[model.NetworkID]error
+	// keeper is nil where no connections open.
+	keeper        *opening.Keeper
+	disagreements uint64
 }
 
 type portStatus struct {
@@ -34,6 +38,18 @@ func (b *sharedStatus) reset(programs *loader.FastPath, absence string) {
 	defer b.mu.Unlock()
 	b.programs, b.absence, b.limits, b.ports = programs, absence, nil, map[model.PortID]portStatus{}
 	b.withdrawn = map[model.NetworkID]error{}
+}
+
+func (b *sharedStatus) setKeeper(keeper *opening.Keeper) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.keeper = keeper
+}
+
+func (b *sharedStatus) countDisagreement() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.disagreements++
 }
 
 func (b *sharedStatus) setLimits(limits []string) {
@@ -75,9 +91,20 @@ func (s *Switch) Status(status *admin.SwitchStatus) {
 			fast.Reason, fast.Hook = killSwitch.Mode.Reason(), string(b.programs.Hook())
 			fast.Hits, fast.Misses, fast.MissReasons = counters.Hits, counters.Misses, counters.MissReasons
 			fast.Bytes, fast.Leases, fast.CacheFull = counters.Bytes, counters.Leases, counters.CacheFull
+			fast.Opening.Opened, fast.Opening.TableFull = counters.Opened, counters.TableFull
 		}
 	}
 	fast.Enabled = fast.Reason == ""
+	fast.Opening.Disagreements = b.disagreements
+	switch {
+	case !fast.Enabled:
+	case b.keeper == nil:
+		fast.Opening.Reason = cmp.Or(openingReason(s.config.Settings), "starting")
+	case b.keeper.Opening() && b.keeper.Reason() == "":
+		fast.Opening.Enabled = true
+	default:
+		fast.Opening.Reason = cmp.Or(b.keeper.Reason(), "the agent is reading conntrack or the bridges' flows")
+	}
 	status.FastPath = fast
 	for i := range status.Ports {
 		port := &status.Ports[i]

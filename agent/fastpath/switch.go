@@ -7,9 +7,13 @@ import (
 	"net/netip"
 	"time"
 
+	"shunt/agent/fastpath/opening"
+	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/policy"
+	"shunt/flows"
 	"shunt/loader"
 )
 
@@ -48,6 +52,9 @@ type Switch struct {
 	peers    map[netip.Addr]bool
 	dvrMACs  *model.DVRMACs
 	arrivals arrivals
+	// addressSets and cookies are kept only where connections open.
+	addressSets policy.Sets
+	cookies     map[string]flows.Cookie
 
 	// stopKeeper ends the care of conntrack's entries. It is nil until that has begun.
 	stopKeeper func()
@@ -63,6 +70,7 @@ type Switch struct {
 	dirtyPorts    map[model.PortID]bool
 	dirtyNetworks map[model.NetworkID]bool
 	dirtyPeers    map[netip.Addr]bool
+	dirtySets     map[model.AddressSetID]bool
 	// probeDue says that what lies beyond the integration bridge has to be looked at again.
 	probeDue bool
 	// policingDue says that a qdisc may have come to be in the way of a rate limit, and policingUnapplied that OVS has
@@ -84,6 +92,12 @@ type written struct {
 	transitCut bool
 	// shortages says what has found no room in the maps since the last check for drift, and oldShortages before it.
 	shortages, oldShortages map[string]bool
+
+	// keeper is nil where no connections open. unsettled says that it waits for the hooks of some zone.
+	keeper    *opening.Keeper
+	unsettled bool
+	// disagreement is what the self-check has found.
+	disagreement string
 }
 
 // NewSwitch returns a Switch that has not touched the node yet.
@@ -92,6 +106,7 @@ func NewSwitch(config SwitchConfig) *Switch {
 		config: config, log: config.Log,
 		ports: map[model.PortID]Port{}, networks: map[model.NetworkID]Network{}, peers: map[netip.Addr]bool{},
 		dirtyPorts: map[model.PortID]bool{}, dirtyNetworks: map[model.NetworkID]bool{}, dirtyPeers: map[netip.Addr]bool{},
+		addressSets: policy.Sets{}, dirtySets: map[model.AddressSetID]bool{},
 	}
 	s.status.reset(nil, "acceleration is not configured")
 	if config.FastPath.Enabled {
@@ -101,7 +116,7 @@ func NewSwitch(config SwitchConfig) *Switch {
 	return s
 }
 
-// Close leaves the programs attached, so that traffic stays fast through a restart.
+// Close gives conntrack every connection. It leaves the programs attached, so that traffic stays fast through a restart.
 func (s *Switch) Close() {
 	if s.stopKeeper != nil {
 		s.stopKeeper()
@@ -110,6 +125,7 @@ func (s *Switch) Close() {
 }
 
 func (s *Switch) letGo(reason string) {
+	s.stopOpening()
 	s.status.reset(nil, reason)
 	if s.programs != nil {
 		s.programs.Close()
@@ -123,6 +139,7 @@ func (s *Switch) check(err error) {
 	if err == nil {
 		return
 	}
+	s.stopOpening()
 	if s.programs != nil {
 		_, resetErr := s.programs.Reset() // Ends every lease, even if the programs can no longer be found by their pins.
 		err = errors.Join(err, resetErr)
@@ -160,7 +177,13 @@ func (s *Switch) prepare(synced bool) bool {
 
 func (s *Switch) load() (err error) {
 	hook := loader.HookFor(s.config.Settings.OVS.Datapath)
-	if s.programs, err = loader.Load(s.config.FastPath, hook); err != nil {
+	settings := s.config.FastPath
+	if s.config.Settings.Hint != 0 {
+		if settings.MaxConnections, err = conntrack.Capacity(); err != nil {
+			return err
+		}
+	}
+	if s.programs, err = loader.Load(settings, hook); err != nil {
 		return err
 	}
 	s.status.reset(s.programs, "")
@@ -176,6 +199,12 @@ func (s *Switch) takeOver() error {
 	s.written = &written{
 		maps: writer, hooks: newHooks(s.programs), transitCut: true, shortages: map[string]bool{},
 		ports: map[model.PortID]*writtenPort{}, networks: map[model.NetworkID]*writtenNetwork{},
+	}
+	if hint := s.config.Settings.Hint; hint != 0 {
+		if s.written.keeper, err = opening.Start(s.programs, hint, s.config.Switchd, s.log); err != nil {
+			return err
+		}
+		s.status.setKeeper(s.written.keeper)
 	}
 	s.markAll()
 	s.markPeers()
@@ -225,11 +254,12 @@ func (s *Switch) Commit(ctx context.Context, synced bool, barriers Barriers) {
 		clear(s.dirtyPorts)
 		clear(s.dirtyNetworks)
 		clear(s.dirtyPeers)
+		clear(s.dirtySets)
 	}
 }
 
 func (s *Switch) write(ctx context.Context) error {
-	if err := s.updateNode(ctx); err != nil {
+	if err := errors.Join(s.updateNode(ctx), s.updateAddressSets()); err != nil {
 		return err
 	}
 	for id := range s.dirtyPorts {
@@ -241,11 +271,12 @@ func (s *Switch) write(ctx context.Context) error {
 	if err := errors.Join(s.updatePeers(), s.updateDVRMACs(), s.updateNetworks()); err != nil {
 		return err
 	}
-	s.updateHooks()
+	err := s.updateHooks()
 	s.showLimits()
-	if !s.Idle() {
-		return nil
+	if err != nil || !s.Idle() {
+		return err
 	}
+	s.settleZones()
 	return s.written.maps.Followed(s.written.hooks.killSwitch)
 }
 
@@ -263,10 +294,11 @@ func (s *Switch) Unfinished() bool {
 func (s *Switch) Ticks() <-chan time.Time { return s.ticks }
 
 // Tick shows the programs that the agent is alive, and notices what an operator or a guest has done.
-func (s *Switch) Tick() {
+func (s *Switch) Tick(ctx context.Context) {
 	if s.written == nil {
 		return
 	}
+	s.selfCheck(ctx)
 	s.check(errors.Join(s.written.maps.KeepAlive(), s.followKillSwitch(), s.followTaps()))
 }
 

@@ -85,6 +85,7 @@ type Agent struct {
 func New(options Options, source Source) *Agent { return newAgent(options, source, false) }
 
 func newAgent(options Options, source Source, dry bool) *Agent {
+	options.Switch.Hint = fastpath.HintFor(options.Switch, options.FastPath)
 	a := &Agent{
 		options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
 		watchdog: admin.NewWatchdog(options.StallTimeout), inquiries: make(chan chan<- admin.Wiring),
@@ -142,6 +143,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		var unfinished <-chan time.Time
 		if written {
 			a.barriers.start(ctx, group, a.node.Switchd)
+			a.fast.SetCookies(a.node.Cookies())
 			a.fast.Commit(ctx, a.state.Synced, fastpath.Barriers{Finished: a.barriers.finished, Horizon: a.barriers.horizon()})
 			if a.fast.Unfinished() || len(a.state.Untaken()) > 0 {
 				unfinished = time.After(0)
@@ -182,7 +184,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.node.CheckDrift(ctx)
 			a.fast.CheckDrift()
 		case <-a.fast.Ticks():
-			a.fast.Tick()
+			a.fast.Tick(ctx)
 		case <-unfinished:
 		case <-retry:
 			retry = nil

@@ -40,6 +40,7 @@ func (a *Agent) pass(ctx context.Context) (written bool, err error) {
 		a.fast.BridgesChanged()
 	}
 	a.takeUpdate(ctx, update)
+	a.describePorts()
 	a.fast.Suspend(set.Sorted(a.barriers.staged)...)
 
 	var result apply.Result
@@ -53,6 +54,9 @@ func (a *Agent) takeChanges() {
 	changes := a.state.TakeChanges()
 	a.plan.Note(changes)
 	a.reports.noteChanges(changes)
+	for id := range changes.AddressSets {
+		a.fast.SetAddressSet(id, a.state.AddressSets[id])
+	}
 	for name := range changes.Interfaces {
 		if a.state.Interfaces[name].Bridge != a.state.Settings.OVS.IntegrationBridge {
 			a.fast.BridgesChanged()
@@ -76,7 +80,7 @@ func (a *Agent) takeUpdate(ctx context.Context, update plan.Update) {
 	for id := range update.Networks {
 		var network fastpath.Network
 		for _, segment := range a.plan.Segments(id) {
-			network.Segments, network.Remotes = append(network.Segments, segment.Segment), segment.Remotes
+			network.Segments, network.VLAN, network.Remotes = append(network.Segments, segment.Segment), segment.VLAN, segment.Remotes
 		}
 		a.fast.SetNetwork(id, network)
 	}
@@ -93,7 +97,9 @@ func (a *Agent) describePorts() {
 	for id := range a.reports.due {
 		var described fastpath.Port
 		if p := a.plan.Port(id); p.IsWired() {
-			described = fastpath.Port{Port: p.Wired.Port, Device: p.Device, Verdict: p.Verdict, Zone: p.Zone, Revoking: a.barriers.has(id)}
+			described = fastpath.Port{
+				Port: p.Wired.Port, Device: p.Device, Verdict: p.Verdict, Zone: p.Zone, HasPaths: p.Uniform, Rules: p.Rules, Revoking: a.barriers.has(id),
+			}
 		}
 		a.fast.SetPort(id, described)
 	}

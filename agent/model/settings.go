@@ -69,8 +69,13 @@ type SwitchSettings struct {
 	MACTableSize int
 	// MaxConnections limits the conntrack entries of each network's zone at all times. Zero is no limit.
 	MaxConnections int
-	IGMP           IGMPSettings
+	// Hint is no option. The L2 agent sets it where connections open in the fast path.
+	Hint Hint
+	IGMP IGMPSettings
 }
+
+// Hint is the packet mark by which the fast path tells OVS the role of a packet, which goes into its two lowest bits.
+type Hint uint32
 
 // IGMPSettings says how the integration bridge forwards multicast.
 type IGMPSettings struct {
@@ -122,6 +127,8 @@ type FastPathSettings struct {
 	Lease time.Duration
 	// MaxFlows is the size of the flow cache, a power of two.
 	MaxFlows uint32
+	// MaxConnections is how many connections the table of opened ones is made for.
+	MaxConnections int
 	// UplinkXDP allows native XDP on the uplink, where the kernel datapath is in use.
 	UplinkXDP bool
 }

@@ -112,7 +112,11 @@ func (s *Switchd) SummarizeFlows(ctx context.Context, bridge string) (FlowSummar
 
 // CountFlows returns the number of a bridge's flows that have the cookie.
 func (s *Switchd) CountFlows(ctx context.Context, bridge string, cookie flows.Cookie) (int, error) {
-	reply, err := s.ofctl(ctx, nil, "dump-aggregate", s.socket(bridge), fmt.Sprintf("cookie=%#x/-1", cookie))
+	return s.countFlows(ctx, bridge, cookie.Selector())
+}
+
+func (s *Switchd) countFlows(ctx context.Context, bridge string, selector flows.Selector) (int, error) {
+	reply, err := s.ofctl(ctx, nil, "dump-aggregate", s.socket(bridge), string(selector))
 	if err != nil {
 		return 0, fmt.Errorf("count the flows of %s: %w", bridge, err)
 	}

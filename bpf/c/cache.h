@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
-/* The flow cache: what the slow path was seen to do with a flow, and for how long that may be repeated. */
+/*
+ * The cache of leases: what the slow path was seen to do, and for how long that may be repeated. A flow's lease is for
+ * one direction of one connection, and stands for its permission too. A path's lease is for all that is switched from
+ * one MAC to another, and has a key without a tuple. Each packet on a path needs permission of its own (open.h).
+ */
 #pragma once
 
 #include "router.h"
@@ -17,6 +21,26 @@ struct rewrite {
 	__u32 zero;
 };
 
+/* What a packet has to pass before it may take a path. */
+enum check {
+	CHECK_PATH = 1,
+	/* The rules of the port at that end. */
+	CHECK_INPUT = 2,
+	CHECK_OUTPUT = 4,
+	/* One of them is stateful. */
+	CHECK_CONNECTION = 8,
+};
+
+/* Returns the checks that one end of a path calls for, or zero if it may have no path. A segment has no device. */
+INLINE __u8 checks_at(const struct device *device, enum check rules)
+{
+	if (!device)
+		return CHECK_PATH;
+	if (!device->has_paths)
+		return 0;
+	return CHECK_PATH | (device->any_source ? 0 : rules) | (device->zone.id ? CHECK_CONNECTION : 0);
+}
+
 struct plan {
 	/* In jiffies. */
 	__u64 expires;
@@ -28,7 +52,8 @@ struct plan {
 	bool rewrites;
 	bool tunnelled;
 	bool tunnel_checksum;
-	__u8 zero;
+	/* Zero for a flow. */
+	__u8 checks;
 	/* The number of namespaces that route the flow. */
 	__u8 hops;
 	__u8 dscp;
@@ -58,6 +83,8 @@ struct flow {
 		__u32 stream;
 		/* UDP: when conntrack begins to give the connection its long timeout, in jiffies. Zero if unknown. */
 		__u32 matures;
+		/* A path: that of its network. No port would vouch for a connection in a wrong one. */
+		__u32 zone;
 	};
 };
 
@@ -86,28 +113,38 @@ INLINE __u64 key_transport(const struct flow_key *key)
 	return PORTS(&key->tuple) | (__u64)key->tuple.protocol << 32 | (__u64)key->tuple.ipv6 << 40;
 }
 
-/* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
-INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
+INLINE __u64 path_hash(const struct node *node, const struct flow_key *key)
 {
 	__u64 hash = mix(mix(node->seed, WORD(&key->input, 0)), WORD(key->destination_mac, 0));
 
+	return mix(hash, key_mac_tail(key) | WORD(key->input.peer, 0) << 32);
+}
+
+/* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
+INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
+{
+	__u64 hash = path_hash(node, key);
+
 	/* IPv4 addresses fill half a word, and share one. */
-	hash = mix(hash, key_mac_tail(key) | WORD(key->input.peer, 0) << 32);
 	hash = mix(hash, WORD(key->tuple.source, 0) ^ WORD(key->tuple.destination, 0) << 32);
 	if (key_is_wide(key))
 		hash = mix_words(mix_words(hash, key->input.peer, 2), key->tuple.source + sizeof(__u64), 3);
 	return mix(hash, key_transport(key));
 }
 
-/* Compares everything but the DSCP. What a port's or an IPv4 packet's key leaves zero is zero in its equals. */
+/* What a port's or an IPv4 packet's key leaves zero is zero in its equals. */
+INLINE bool same_path(const struct flow_key *a, const struct flow_key *key)
+{
+	return same_word(&a->input, &key->input) && same_word(a->destination_mac, key->destination_mac) &&
+	       key_mac_tail(a) == key_mac_tail(key) && (key->input.ifindex || address_equal(a->input.peer, key->input.peer));
+}
+
+/* Compares everything but the DSCP. */
 INLINE bool same_connection(const struct flow_key *a, const struct flow_key *key)
 {
-	if (!same_word(&a->input, &key->input) || PORTS(&a->tuple) != PORTS(&key->tuple) ||
-	    !same_word(a->destination_mac, key->destination_mac) || key_mac_tail(a) != key_mac_tail(key) ||
+	if (PORTS(&a->tuple) != PORTS(&key->tuple) || !same_path(a, key) ||
 	    !same_word(a->tuple.source, key->tuple.source) || !same_word(a->tuple.destination, key->tuple.destination) ||
 	    a->tuple.protocol != key->tuple.protocol || a->tuple.ipv6 != key->tuple.ipv6)
-		return false;
-	if (!key->input.ifindex && !address_equal(a->input.peer, key->input.peer))
 		return false;
 	return !key->tuple.ipv6 || (WORD(a->tuple.source, 1) == WORD(key->tuple.source, 1) &&
 				    WORD(a->tuple.destination, 1) == WORD(key->tuple.destination, 1));
@@ -128,6 +165,18 @@ INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
 
 		if (flow && same_connection(&flow->key, key) && flow->key.tuple.dscp == key->tuple.dscp)
 			return flow;
+	}
+	return NULL;
+}
+
+INLINE struct flow *path_find(__u64 hash, const struct flow_key *key)
+{
+	UNROLLED
+	for (__u32 way = 0; way < WAYS; way++) {
+		struct flow *path = flow_at(hash, way);
+
+		if (path && !path->key.tuple.protocol && same_path(&path->key, key) && path->key.tuple.dscp == key->tuple.dscp)
+			return path;
 	}
 	return NULL;
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
-/* Confirming: a packet that leaves the node as predicted earns its flow a lease. */
+/* Confirming: a packet that leaves the node as predicted earns its flow a lease, and its path. */
 #pragma once
 
 #include "datagrams.h"
@@ -53,6 +53,21 @@ INLINE bool grant(const struct node *node, struct flow_key *key, const struct pr
 	return true;
 }
 
+/* Stores the lease of the path that a flow takes. Overwrites the tuple of key. */
+__noinline int grant_path(struct flow_key *key, const struct plan *plan, __u32 zone)
+{
+	const struct node *node = this_node();
+	struct flow *path;
+
+	if (!key || !plan)
+		return 0;
+	key->tuple = (struct tuple){ .dscp = key->tuple.dscp };
+	path = flow_store(node, path_hash(node, key), key, plan, bpf_jiffies64());
+	if (path)
+		path->zone = zone;
+	return 0;
+}
+
 /* The packet's key names the place where it leaves. The plan already says how it does: device, tag and tunnel. */
 INLINE void confirm(const struct node *node, const struct packet *packet, struct plan *plan)
 {
@@ -66,6 +81,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	struct expected seen;
 	struct flow_key key;
 	struct note *note;
+	__u8 checks;
 
 	output = attachment_at(&sent->input, &device);
 	if (!output)
@@ -93,8 +109,17 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	note_spend(note);
 	plan->input = prediction.input;
 	plan->expires = prediction.written + node->lease_jiffies;
+	checks = checks_at(device, CHECK_OUTPUT);
+	if (output->zone && !prediction.hops && prediction.checks && checks) {
+		/* The seen tuple has served, and keeps the key's meanwhile. */
+		seen.tuple = key.tuple;
+		plan->checks = prediction.checks | checks;
+		grant_path(&key, plan, output->zone);
+		plan->checks = 0;
+		key.tuple = seen.tuple;
+	}
 	counted = my_counters();
-	if (!counted)
+	if (!counted || prediction.hinted)
 		return;
 	if (grant(node, &key, &prediction, packet, device, plan, now))
 		counted->leases++;

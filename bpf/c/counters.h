@@ -54,6 +54,9 @@ struct counters {
 	/* Confirmed packets whose flow got a lease, and those whose flow found no room. */
 	__u64 leases;
 	__u64 cache_full;
+	/* Connections that have opened, and first packets whose connection found no room. */
+	__u64 opened;
+	__u64 table_full;
 	/* Of the hits' frames, without tunnel headers and VLAN tags. */
 	__u64 bytes;
 };

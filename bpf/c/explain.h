@@ -22,7 +22,7 @@ int shunt_explain(struct __sk_buff *skb)
 	const struct attachment *output;
 	const struct device *device;
 	enum outcome outcome;
-	struct flow *flow;
+	struct found found = {};
 	struct probe probe;
 	struct plan plan;
 
@@ -36,7 +36,7 @@ int shunt_explain(struct __sk_buff *skb)
 	if (packet.key.tuple.protocol != IPPROTO_TCP && packet.key.tuple.protocol != IPPROTO_UDP)
 		return MISS_protocol;
 
-	outcome = look_up(node, &packet, &flow, &plan);
+	outcome = look_up(node, &packet, &found, &plan, false);
 	if (outcome == HIT || outcome == MISS_renewal)
 		return HIT;
 	outcome = predict(node, &packet, ERRAND_EXPLAIN);

@@ -32,7 +32,7 @@ INLINE bool follow_entering(const struct node *node, const struct packet *packet
 	struct mac_key destination;
 	struct expected expected;
 
-	if (!is_tcp_data(packet) || stream_find(stream_tag(node, key, false)) != NO_STREAM)
+	if (!is_tcp_data(packet) || packet->hinted || stream_find(stream_tag(node, key, false)) != NO_STREAM)
 		return false;
 	input = attachment_at(&key->input, &device);
 	if (!input)

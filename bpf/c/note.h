@@ -30,7 +30,11 @@ struct prediction {
 	__u8 hops;
 	/* If the packet leaves the node, it does so from the node's DVR MAC. */
 	bool distributed;
-	__u8 zero[6];
+	/* What a path from the input needs checked. Zero if it may have none. */
+	__u8 checks;
+	/* The packet is of an opened connection, which needs no lease of its own. */
+	bool hinted;
+	__u8 zero[4];
 };
 
 _Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the seal must cover the largest object");

@@ -18,7 +18,7 @@ struct vlan_tag {
 #define ECN_ECT0 2
 #define ECN_CE 3
 
-enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10 };
+enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10, TCP_URG = 0x20 };
 
 struct tuple {
 	__u8 source[16];
@@ -65,6 +65,8 @@ struct packet {
 	bool outer_checksum;
 	bool segmented;
 	__u8 tcp_flags;
+	/* It takes the slow path with a hint. */
+	bool hinted;
 };
 
 /* A frame as either kind of hook sees it. */

@@ -24,17 +24,22 @@ INLINE bool is_service_port(__u16 port)
 	       (port >= PORT_DHCP6_CLIENT && port <= PORT_DHCP6_SERVER);
 }
 
-INLINE bool device_owns_source(const struct device *device, const struct flow_key *key)
+INLINE bool device_owns(const struct device *device, const __u8 *mac, const __u8 *address, bool ipv6)
 {
 	for (int i = 0; i < MAX_SOURCES && i < device->source_count; i++) {
 		const struct source *source = &device->sources[i];
 
-		if ((WORD(key->tuple.source, 0) & WORD(source->mask, 0)) == WORD(source->address, 0) &&
-		    (WORD(key->tuple.source, 1) & WORD(source->mask, 1)) == WORD(source->address, 1) &&
-		    key->tuple.ipv6 == source->ipv6 && mac_equal(key->source_mac, source->mac))
+		if ((WORD(address, 0) & WORD(source->mask, 0)) == WORD(source->address, 0) &&
+		    (WORD(address, 1) & WORD(source->mask, 1)) == WORD(source->address, 1) &&
+		    ipv6 == source->ipv6 && mac_equal(mac, source->mac))
 			return true;
 	}
 	return false;
+}
+
+INLINE bool device_owns_source(const struct device *device, const struct flow_key *key)
+{
+	return device_owns(device, key->source_mac, key->tuple.source, key->tuple.ipv6);
 }
 
 /*
@@ -240,6 +245,9 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	prediction.input.slot = slot;
 	if (device)
 		prediction.input_zone = device->zone;
+	if (!from_dvr)
+		prediction.checks = checks_at(device, CHECK_INPUT);
+	prediction.hinted = packet->hinted;
 	prediction.input.generation = generation_in(&generations, slot);
 	if (!prediction.input.generation || prediction.input.generation > newest)
 		return MISS_suspended;

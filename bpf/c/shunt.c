@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 /*
- * Shunt's fast path. It holds no firewall: it predicts what OVS will do with a packet (predict.h), watches whether
- * OVS does it (confirm.h), and then does the same to the flow's next packets until the lease ends (cache.h). A packet
- * that is not forwarded goes on to OVS. What conntrack misses meanwhile is kept for the agents (streams.h).
+ * Shunt's fast path. It predicts what OVS will do with a packet (predict.h), watches whether OVS does it (confirm.h), and
+ * then does the same until the lease ends (cache.h): to the flow's next packets, and to those of new connections between
+ * the same MACs that the ports' rules allow (open.h). A packet that is not forwarded goes on to OVS unchanged.
  */
 #include "explain.h"
 #include "tc.h"
@@ -24,6 +24,10 @@ struct {
 const struct probe *const exported_probe __attribute__((unused));
 const enum outcome *const exported_outcomes __attribute__((unused));
 const enum stream_flag *const exported_stream_flags __attribute__((unused));
+const struct import *const exported_import __attribute__((unused));
+const enum state *const exported_states __attribute__((unused));
+const enum status_flag *const exported_status_flags __attribute__((unused));
+const enum set *const exported_sets __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cache.h"
+#include "track.h"
 
 enum stream_flag {
 	STREAM_FIN = 1,
@@ -62,9 +63,6 @@ struct {
 	__type(value, struct stream);
 } streams SEC(".maps");
 
-/* How far a segment's numbers may be from those that were last seen. */
-#define STREAM_WINDOW (1U << 22)
-
 /* By this time the agents have read a stream that has fallen silent. */
 #define STREAM_READ_TIME COARSE_SECONDS(30)
 
@@ -76,11 +74,6 @@ INLINE struct stream *stream_at(__u32 index)
 INLINE __u32 stream_index(__u64 tag, __u32 way)
 {
 	return (tag & stream_mask) ^ way;
-}
-
-INLINE __u32 ports_reversed(const struct tuple *tuple)
-{
-	return PORTS(tuple) << 16 | PORTS(tuple) >> 16;
 }
 
 /*
@@ -231,15 +224,10 @@ INLINE void stream_hit(__u32 index, const struct packet *packet)
 		stream_advance(stream, packet);
 }
 
-INLINE bool is_near(__u32 a, __u32 b)
-{
-	return a - b + STREAM_WINDOW < 2 * STREAM_WINDOW;
-}
-
 /* An RST ends a connection if it has the number that its receiver expects, or follows right behind data in flight. */
 INLINE bool reset_fits(const struct stream *stream, const struct stream *peer, __u32 sequence)
 {
-	return sequence == peer->ack || (sequence == stream->end && sequence - peer->ack < STREAM_WINDOW);
+	return sequence == peer->ack || (sequence == stream->end && sequence - peer->ack < SEQUENCE_WINDOW);
 }
 
 INLINE bool segment_fits(const struct stream *stream, const struct stream *peer, const struct packet *packet)
@@ -266,7 +254,7 @@ __noinline bool reset_outruns_conntrack(__u32 index, __u32 ports, __u32 sequence
 	if (!stream || PORTS(&stream->tuple) != ports)
 		return false;
 	peer = peer_of(stream, index);
-	if (!peer || !reset_fits(stream, peer, sequence) || sequence - stream->first + STREAM_WINDOW < 1U << 30)
+	if (!peer || !reset_fits(stream, peer, sequence) || sequence - stream->first + SEQUENCE_WINDOW < 1U << 30)
 		return false;
 	/* No agent could close the entry for it. */
 	if (stream->zone.userspace | peer->zone.userspace)

@@ -103,7 +103,9 @@ struct attachment {
 	__u64 network;
 	__u32 slot;
 	/* The largest IP packet that may leave here. */
-	__u32 mtu;
+	__u16 mtu;
+	/* The network's zone in the table of connections, or zero if none open on it. */
+	__u16 zone;
 };
 
 #define MAX_SOURCES 16
@@ -126,6 +128,11 @@ struct zone {
 struct device {
 	struct attachment attachment;
 	struct zone zone;
+	/* The id of its rules, or zero if the maps lack them. */
+	__u32 policy;
+	/* Nothing but its rules sets some of the packets between two MACs apart from others, so it may have paths. */
+	bool has_paths;
+	bool several_macs;
 	/* Port security is off. */
 	bool any_source;
 	/* OVS gives the port's packets this DSCP. */

@@ -3,17 +3,20 @@
 #pragma once
 
 #include "confirm.h"
+#include "hints.h"
 #include "input.h"
 #include "rewrite.h"
+#include "work.h"
 
 /* Lets the next filter, and then OVS, have the packet. */
 #define TC_PASS TC_ACT_UNSPEC
 
 /*
- * The tc_index of a packet that has no note, and that the confirming hook need not look at. A redirected one meets
- * that hook too, and must not vouch for itself.
+ * Values of tc_index. A packet that has no note cannot be confirmed. A redirected one meets the confirming hook too, and
+ * must not vouch for itself.
  */
 #define UNNOTED 0x5348
+#define REDIRECTED 0x5349
 
 /* The number of bytes of a frame that the parser may read. */
 INLINE __u32 headers_size(bool ipv6)
@@ -77,9 +80,14 @@ INLINE bool is_ipv4(const struct frame *frame, const __u32 offset)
  * Makes room for the outer headers, and leaves the skb as the kernel's VXLAN device would, so that a flow takes the
  * same queue of the NIC on both paths: it has the inner packet's hash, and has forgotten the queue that it came in by.
  */
-INLINE bool push_tunnel(struct __sk_buff *skb, bool ipv6, __s32 size)
+INLINE bool push_tunnel(struct __sk_buff *skb, struct plan *plan, __s32 size)
 {
-	bpf_get_hash_recalc(skb);
+	__u32 hash = bpf_get_hash_recalc(skb);
+	bool ipv6 = plan->tunnel.ipv6;
+
+	/* A path has only seen the source port of one flow. */
+	if (plan->checks)
+		plan->tunnel.source_port = opening_value.first_port + ((__u64)(hash ^ hash << 16) * opening_value.port_count >> 32);
 	skb->queue_mapping = 0;
 	return !bpf_skb_adjust_room(skb, size, BPF_ADJ_ROOM_MAC,
 				    BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L4_UDP |
@@ -106,14 +114,14 @@ INLINE bool pull_tunnel(struct __sk_buff *skb, const struct packet *packet)
 }
 
 /* Resizing is the only step that can fail, so it comes first and a refused packet is left as it was. */
-INLINE bool resize_skb(struct __sk_buff *skb, const struct plan *plan, const struct packet *packet)
+INLINE bool resize_skb(struct __sk_buff *skb, struct plan *plan, const struct packet *packet)
 {
 	__s32 change = front_of(plan, false) - packet->front;
 
 	if (!change)
 		return true;
 	if (plan->tunnelled)
-		return push_tunnel(skb, plan->tunnel.ipv6, change);
+		return push_tunnel(skb, plan, change);
 	/* The kernel resizes no frame that has a VLAN tag within it. */
 	return packet->front > vxlan_overhead(false) && pull_tunnel(skb, packet);
 }
@@ -167,63 +175,115 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 	if (plan->vlan_tag)
 		bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), plan->vlan_tag);
 
-	skb->tc_index = UNNOTED;
+	skb->tc_index = REDIRECTED;
 	bpf_redirect(plan->ifindex, 0);
 	return STEP_REDIRECTED;
 }
 
-/* Forwards a parsed packet if it has a lease. Sets flow to its entry, or NULL. */
-INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct flow **flow)
+INLINE int forward_permitted(struct __sk_buff *skb, struct packet *packet, struct plan *plan, struct flow *lease)
 {
-	struct plan plan;
-	enum outcome outcome = look_up(this_node(), packet, flow, &plan);
-
-	if (outcome)
-		return outcome;
-	if (!resize_skb(skb, &plan, packet))
+	if (!resize_skb(skb, plan, packet))
 		return MISS_no_headroom;
-	count_hit(*flow, &plan, packet);
-	return forward_skb(skb, &plan, packet);
+	count_hit(lease, plan, packet);
+	return forward_skb(skb, plan, packet);
 }
 
-INLINE int leave_to_ovs(struct __sk_buff *skb, struct packet *packet, enum outcome outcome)
+/* Forwards a packet that a lease serves by the plan in work, or leaves it to the step that admits. */
+INLINE int forward_found(struct __sk_buff *skb, struct packet *packet, struct work *work, const struct found *found, const bool in_work)
 {
-	stream_observe(this_node(), packet);
+	if (!work->plan.checks || passes_at_once(found, packet, &work->plan))
+		return forward_permitted(skb, packet, &work->plan, found->lease);
+	if (!in_work)
+		work->packet = *packet;
+	work->zone = found->lease->zone;
+	return STEP_ADMIT;
+}
+
+__noinline int forward_admitted(struct __sk_buff *skb)
+{
+	struct work *work = my_work();
+
+	return work ? forward_permitted(skb, &work->packet, &work->plan, NULL) : MISS_unconfirmed;
+}
+
+__noinline int admit_work(void)
+{
+	struct work *work = my_work();
+
+	if (!work)
+		return MISS_unconfirmed;
+	if (admit(&work->packet, &work->plan, work->zone))
+		return HIT;
+	return is_tcp_control(&work->packet) ? MISS_tcp_control : MISS_unconfirmed;
+}
+
+INLINE int admit_if_asked(struct __sk_buff *skb, int step)
+{
+	return step == STEP_ADMIT ? admit_work() ?: forward_admitted(skb) : step;
+}
+
+/* Forwards a parsed packet if it has a lease. On the tunnel device it ends the wait of those behind it. */
+INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work, const bool decapsulated)
+{
+	struct found found = {};
+	enum outcome outcome = look_up(this_node(), packet, &found, &work->plan, true);
+	bool *waiting = decapsulated ? in_stack(&found) : NULL;
+
+	if (waiting && *waiting)
+		*waiting = false;
+	return outcome ?: forward_found(skb, packet, work, &found, in_work);
+}
+
+INLINE int leave_to_ovs(struct __sk_buff *skb, struct packet *packet, enum outcome outcome, bool hinted)
+{
+	packet->hinted = hinted;
+	if (!hinted)
+		stream_observe(this_node(), packet);
 	skb->tc_index = miss(this_node(), packet, outcome) ? 0 : UNNOTED;
 	return TC_PASS;
+}
+
+__noinline bool hint_plain(struct __sk_buff *skb)
+{
+	struct work *work = blank_work();
+
+	if (!work)
+		return false;
+	/* OVS takes a tag with nothing but a priority for none. */
+	take_input(skb, &work->packet.key.input);
+	return hint(skb, &work->packet);
 }
 
 /*
  * A miss parses its packet anew. No helper is then ever given the address of a hit's packet, which can stay in
  * registers and lose the fields that only a miss reads.
  */
-__noinline int miss_plain(struct __sk_buff *skb, enum outcome outcome)
+__noinline int miss_plain(struct __sk_buff *skb, enum outcome outcome, bool hinted)
 {
 	struct packet packet = {};
 
-	return leave_to_ovs(skb, &packet, parse_plain(skb, &packet) ?: outcome);
+	return leave_to_ovs(skb, &packet, parse_plain(skb, &packet) ?: outcome, hinted);
 }
 
 __noinline int forward_any(struct __sk_buff *skb)
 {
-	struct packet packet = {};
-	struct flow *flow;
+	struct work *work = blank_work();
 
-	if (!switched_on())
+	if (!work || !switched_on())
 		return MISS_switched_off;
-	return parse_plain(skb, &packet) ?: forward_leased(skb, &packet, &flow);
+	return parse_plain(skb, &work->packet) ?: forward_leased(skb, &work->packet, work, true, false);
 }
 
 /* The same for the usual packet, which the compiler can then assume. */
 __noinline int forward_ipv4(struct __sk_buff *skb)
 {
+	struct work *work = my_work();
 	struct frame frame = frame_of_skb(skb);
 	struct packet packet = {};
-	struct flow *flow;
 
-	if (!switched_on() || !is_ipv4(&frame, 0) || take_input(skb, &packet.key.input) || parse_frame(&frame, 0, &packet))
+	if (!work || !switched_on() || !is_ipv4(&frame, 0) || take_input(skb, &packet.key.input) || parse_frame(&frame, 0, &packet))
 		return STEP_UNUSUAL;
-	return forward_leased(skb, &packet, &flow);
+	return forward_leased(skb, &packet, work, false, false);
 }
 
 INLINE int input_plain(struct __sk_buff *skb)
@@ -234,7 +294,10 @@ INLINE int input_plain(struct __sk_buff *skb)
 		return TC_ACT_REDIRECT;
 	if (step == STEP_UNUSUAL)
 		step = forward_any(skb);
-	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : miss_plain(skb, step);
+	step = admit_if_asked(skb, step);
+	if (step == STEP_REDIRECTED || step == STEP_BROKEN)
+		return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
+	return miss_plain(skb, step, opening_value.hint && hint_plain(skb));
 }
 
 /* On ports, and on the NICs of physical networks. */
@@ -249,46 +312,52 @@ int shunt_port(struct __sk_buff *skb)
  * which counts and predicts them. So do those with a checksum to verify, and GSO packets: TCP loses segments if
  * bpf_skb_adjust_room strips their header.
  */
-INLINE int forward_vxlan(struct __sk_buff *skb, struct packet *packet)
+INLINE int forward_vxlan(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work)
 {
-	struct flow *flow;
-	struct plan plan;
+	struct found found = {};
+	int step = look_up(this_node(), packet, &found, &work->plan, true);
+	bool *waiting = in_stack(&found);
 
-	if (!look_up(this_node(), packet, &flow, &plan) && !packet->segmented && !flow->in_stack && ecn_survives(packet) &&
-	    resize_skb(skb, &plan, packet)) {
-		count_hit(flow, &plan, packet);
-		return forward_skb(skb, &plan, packet);
+	if (!waiting)
+		return STEP_PASSED;
+	if (!step && !packet->segmented && !*waiting && ecn_survives(packet)) {
+		step = forward_found(skb, packet, work, &found, in_work);
+		if (step != MISS_no_headroom)
+			return step;
 	}
-	if (flow)
-		flow->in_stack = true;
+	*waiting = true;
 	return STEP_PASSED;
 }
 
 __noinline int forward_vxlan_any(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
+	struct work *work = blank_work();
 	struct frame frame = frame_of_skb(skb);
-	struct packet packet = {};
-	enum outcome outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, &packet, NULL);
+	enum outcome outcome;
 
+	if (!work)
+		return STEP_PASSED;
+	outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, &work->packet, NULL);
 	if (outcome)
 		return outcome == NOT_VXLAN ? STEP_NOT_VXLAN : STEP_PASSED;
-	if (!switched_on() || packet.outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), &packet))
+	if (!switched_on() || work->packet.outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), &work->packet))
 		return STEP_PASSED;
-	return forward_vxlan(skb, &packet);
+	return forward_vxlan(skb, &work->packet, work, true);
 }
 
 __noinline int forward_vxlan_ipv4(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
+	struct work *work = my_work();
 	struct frame frame = frame_of_skb(skb);
 	struct packet packet = {};
 
-	if (!switched_on() || skb->vlan_present || node->underlay_ipv6 || !is_ipv4(&frame, vxlan_overhead(false)) ||
+	if (!work || !switched_on() || skb->vlan_present || node->underlay_ipv6 || !is_ipv4(&frame, vxlan_overhead(false)) ||
 	    parse_vxlan4(&frame, node, &packet, NULL) || packet.outer_checksum ||
 	    parse_frame(&frame, vxlan_overhead(false), &packet))
 		return STEP_UNUSUAL;
-	return forward_vxlan(skb, &packet);
+	return forward_vxlan(skb, &packet, work, false);
 }
 
 SEC("tc")
@@ -300,6 +369,7 @@ int shunt_uplink(struct __sk_buff *skb)
 		return TC_ACT_REDIRECT;
 	if (step == STEP_UNUSUAL)
 		step = forward_vxlan_any(skb);
+	step = admit_if_asked(skb, step);
 	if (step == STEP_NOT_VXLAN && this_node()->uplink_shared)
 		return input_plain(skb);
 	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : TC_PASS;
@@ -343,32 +413,36 @@ INLINE enum outcome parse_decapsulated(struct __sk_buff *skb, const struct node 
 
 __noinline int forward_decapsulated(struct __sk_buff *skb)
 {
-	struct flow *flow = NULL;
-	struct packet packet = {};
-	int step;
+	struct work *work = blank_work();
 
-	if (!switched_on())
+	if (!work || !switched_on())
 		return MISS_switched_off;
-	step = parse_decapsulated(skb, this_node(), &packet) ?: forward_leased(skb, &packet, &flow);
-	if (flow && flow->in_stack)
-		flow->in_stack = false;
-	return step;
+	return parse_decapsulated(skb, this_node(), &work->packet) ?: forward_leased(skb, &work->packet, work, true, true);
 }
 
-__noinline int miss_decapsulated(struct __sk_buff *skb, enum outcome outcome)
+__noinline bool hint_decapsulated(struct __sk_buff *skb)
+{
+	struct work *work = blank_work();
+
+	return work && parse_tunnel_key(skb, this_node(), &work->packet.key.input) != MISS_unknown_input && hint(skb, &work->packet);
+}
+
+__noinline int miss_decapsulated(struct __sk_buff *skb, enum outcome outcome, bool hinted)
 {
 	struct packet packet = {};
 
-	return leave_to_ovs(skb, &packet, parse_decapsulated(skb, this_node(), &packet) ?: outcome);
+	return leave_to_ovs(skb, &packet, parse_decapsulated(skb, this_node(), &packet) ?: outcome, hinted);
 }
 
 /* On OVS's VXLAN device, where the kernel has checked and removed the outer headers. */
 SEC("tc")
 int shunt_tunnel(struct __sk_buff *skb)
 {
-	int step = forward_decapsulated(skb);
+	int step = admit_if_asked(skb, forward_decapsulated(skb));
 
-	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : miss_decapsulated(skb, step);
+	if (step == STEP_REDIRECTED || step == STEP_BROKEN)
+		return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
+	return miss_decapsulated(skb, step, opening_value.hint && hint_decapsulated(skb));
 }
 
 INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, struct packet *packet,
@@ -399,14 +473,16 @@ INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, s
 INLINE int confirm_sent(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
-	struct plan plan = { .ifindex = skb->ifindex };
-	struct packet packet = {};
+	struct work *work = blank_work();
 
-	if (parse_sent(skb, node, &packet, &plan) || is_tcp_control(&packet))
+	if (!work)
+		return TC_PASS;
+	work->plan = (struct plan){ .ifindex = skb->ifindex };
+	if (parse_sent(skb, node, &work->packet, &work->plan) || is_tcp_control(&work->packet))
 		return TC_PASS;
 	if (switched_on())
-		confirm(node, &packet, &plan);
-	follow_sent(node, &packet);
+		confirm(node, &work->packet, &work->plan);
+	follow_sent(node, &work->packet);
 	return TC_PASS;
 }
 
@@ -414,8 +490,14 @@ INLINE int confirm_sent(struct __sk_buff *skb)
 SEC("tc")
 int shunt_confirm(struct __sk_buff *skb)
 {
-	if (skb->tc_index != UNNOTED)
-		return confirm_sent(skb);
+	__u32 index = skb->tc_index;
+
+	if (UNLIKELY(index != REDIRECTED)) {
+		if (opening_value.hint && skb->ifindex != this_node()->uplink)
+			stamp_delivered(skb);
+		if (index != UNNOTED)
+			return confirm_sent(skb);
+	}
 	skb->tc_index = 0;
 	return TC_PASS;
 }

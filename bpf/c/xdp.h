@@ -84,9 +84,9 @@ __noinline int forward_xdp(struct xdp_md *xdp)
 {
 	const struct node *node = this_node();
 	struct packet packet = {};
-	struct flow *flow;
+	struct found found = {};
 	struct plan plan;
-	int step = !switched_on() ? MISS_switched_off : parse_xdp(xdp, node, &packet) ?: look_up(node, &packet, &flow, &plan);
+	int step = !switched_on() ? MISS_switched_off : parse_xdp(xdp, node, &packet) ?: look_up(node, &packet, &found, &plan, false);
 	__s32 change;
 
 	if (step)
@@ -94,7 +94,7 @@ __noinline int forward_xdp(struct xdp_md *xdp)
 	change = packet.front - front_of(&plan, true);
 	if (change && bpf_xdp_adjust_head(xdp, change))
 		return MISS_no_headroom;
-	count_hit(flow, &plan, &packet);
+	count_hit(found.lease, &plan, &packet);
 	return send_xdp(xdp, &plan, &packet);
 }
 
@@ -166,21 +166,25 @@ int shunt_native(struct xdp_md *xdp)
 	const struct node *node = this_node();
 	struct frame frame = frame_of_xdp(xdp);
 	struct packet packet = {};
-	struct flow *flow;
+	struct found found = {};
 	struct plan plan;
+	bool *waiting, hit;
 
 	if (!switched_on() || parse_vxlan(&frame, node, &packet, NULL) || packet.outer_checksum ||
 	    parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), &packet) || !ecn_survives(&packet) ||
 	    packet.key.tuple.protocol != IPPROTO_UDP || checksum_unfinished(&frame, &packet))
 		return XDP_PASS;
-	if (look_up(node, &packet, &flow, &plan)) {
-		if (flow)
-			flow->in_stack = true;
+	hit = !look_up(node, &packet, &found, &plan, true);
+	waiting = in_stack(&found);
+	if (!waiting)
+		return XDP_PASS;
+	if (!hit) {
+		*waiting = true;
 		return XDP_PASS;
 	}
-	if (flow->in_stack || !bpf_map_lookup_elem(&taps, &plan.ifindex) ||
+	if (*waiting || !bpf_map_lookup_elem(&taps, &plan.ifindex) || (plan.checks && !passes_at_once(&found, &packet, &plan)) ||
 	    bpf_xdp_adjust_head(xdp, packet.front - front_of(&plan, true)))
 		return XDP_PASS;
-	count_hit(flow, &plan, &packet);
+	count_hit(found.lease, &plan, &packet);
 	return send_xdp(xdp, &plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
 }

@@ -33,9 +33,10 @@ func fastPathCommand() *cli.Command {
 			modeCommand("off", loader.Off, "pass every packet to OVS", "the fast path is off; all traffic takes OVS", portFlag()),
 			modeCommand("detach", loader.Detached, "switch off, and take the programs from their devices",
 				"the fast path is detached; all traffic takes OVS"),
+			handOverCommand(),
 		},
 		Action: func(c *cli.Context) error {
-			return fmt.Errorf("say on, off or detach; see %s --help", c.Command.HelpName)
+			return fmt.Errorf("say on, off, detach or hand-over; see %s --help", c.Command.HelpName)
 		},
 	}
 }
@@ -73,6 +74,25 @@ func modeCommand(name string, mode loader.Mode, usage, done string, flags ...cli
 			}
 			_, err = fmt.Fprintln(c.App.Writer, text)
 			return err
+		},
+	}
+}
+
+func handOverCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "hand-over",
+		Usage: "give conntrack the connections that have opened in the fast path",
+		Description: "The L2 agent does this when it stops, and so do off and detach. Run it after the agent was killed, before\n" +
+			"the stock agent starts. The systemd unit does.\n\nExample:\n  shunt fastpath hand-over",
+		Flags:        append(configFlags(), pinPathFlag()),
+		Before:       refuseArguments,
+		OnUsageError: usageError,
+		Action: func(c *cli.Context) error {
+			node, err := locateFastPath(c)
+			if err != nil {
+				return err
+			}
+			return loader.HandOverAll(node.pinPath)
 		},
 	}
 }

@@ -51,6 +51,15 @@ func (n *Node) Stale() (anyBridge, integration bool) {
 	return slices.ContainsFunc(n.present(), func(b *bridge) bool { return b.stale }), n.integration.stale
 }
 
+// Cookies returns the cookie of the agent's flows on each bridge. It is zero for one that has none yet.
+func (n *Node) Cookies() map[string]flows.Cookie {
+	cookies := map[string]flows.Cookie{}
+	for _, b := range n.present() {
+		cookies[b.Name] = b.cookie
+	}
+	return cookies
+}
+
 // dumpBridges reads the stale bridges. A failure on another than the integration bridge is kept in its err.
 func (n *Node) dumpBridges(ctx context.Context) error {
 	if err := n.dumpBridge(ctx, n.integration); err != nil {

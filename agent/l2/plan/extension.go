@@ -7,6 +7,7 @@ import (
 	"shunt/agent/l2/state"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
+	"shunt/agent/policy"
 	"shunt/flows"
 )
 
@@ -22,8 +23,13 @@ type Extension interface {
 type Share struct {
 	// Flows go on the integration bridge, and OuterFlows on the bridge that carries the port's segment.
 	Flows, OuterFlows []flows.Flow
+	// Uniform says that those flows treat all TCP and UDP between two MACs alike. Unless every share with such flows
+	// says so, each connection of the port has to be seen to pass OVS before it is accelerated.
+	Uniform bool
 	// Grants go on the integration bridge too. Adding one must take nothing from any packet that passes without it.
 	Grants []flows.Flow
+	// Rules are the firewall's, by which the fast path may open connections. Grants must allow all that they do.
+	Rules *policy.Port
 	// Zone is the conntrack zone in which the extension tracks the port's connections, if it does.
 	Zone model.Zone
 	// Verdict says whether the fast path reproduces what the extension does to the port. The zero value says no.

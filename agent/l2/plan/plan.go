@@ -62,7 +62,7 @@ func New(s *state.State, extensions []Extension) *Plan {
 		update: Update{Tunnels: map[model.Tunnel]bool{}},
 		pass: Pass{State: s, Compiler: flows.Integration{
 			Firewall: settings.Firewall, EtherTypes: settings.PermittedEtherTypes, EgressDirect: settings.EgressDirect,
-			Distributed: settings.DistributedRouting, Userspace: settings.OVS.Datapath != model.KernelDatapath,
+			Distributed: settings.DistributedRouting, Userspace: settings.OVS.Datapath != model.KernelDatapath, Hint: settings.Hint,
 		}},
 	}
 	p.declareBridges()

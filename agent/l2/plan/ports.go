@@ -9,6 +9,7 @@ import (
 	"shunt/agent/l2/state"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
+	"shunt/agent/policy"
 	"shunt/agent/set"
 	"shunt/flows"
 )
@@ -32,6 +33,8 @@ type Outcome struct {
 	Bridge  *Bridge
 	Zone    model.Zone
 	Verdict model.Verdict
+	Uniform bool
+	Rules   policy.Port
 }
 
 type port struct {
@@ -147,8 +150,8 @@ func (p *Plan) compilePort(entry *port) (narrowed bool) {
 	if entry.compiled {
 		sum, entry.Bridge = p.sumShares(entry.Port), entry.network.bridge
 	}
-	entry.Zone, entry.Verdict = sum.Zone, sum.Verdict
-	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict
+	entry.Zone, entry.Verdict, entry.Uniform, entry.Rules = sum.Zone, sum.Verdict, sum.Uniform, *cmp.Or(sum.Rules, &policy.Port{})
+	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform
 
 	unit := flows.Unit("port " + entry.ID)
 	replace := func(b *Bridge, compiled []flows.Flow) {
@@ -167,7 +170,7 @@ func (p *Plan) compilePort(entry *port) (narrowed bool) {
 }
 
 func (p *Plan) sumShares(port Port) Share {
-	sum := Share{Flows: p.pass.Compiler.Port(port.Wired)}
+	sum := Share{Flows: p.pass.Compiler.Port(port.Wired), Uniform: true}
 	verdicts := []model.Verdict{model.Accelerate()}
 	if port.Wired.Incoming {
 		verdicts[0] = model.StaySlow("its VM is migrating to this node")
@@ -176,6 +179,8 @@ func (p *Plan) sumShares(port Port) Share {
 		share := extension.Port(&p.pass, port)
 		sum.Flows, sum.OuterFlows = append(sum.Flows, share.Flows...), append(sum.OuterFlows, share.OuterFlows...)
 		sum.Grants, sum.Zone = append(sum.Grants, share.Grants...), cmp.Or(sum.Zone, share.Zone)
+		sum.Uniform = sum.Uniform && (share.Uniform || len(share.Flows)+len(share.OuterFlows) == 0)
+		sum.Rules = cmp.Or(sum.Rules, share.Rules)
 		verdicts = append(verdicts, share.Verdict)
 	}
 	sum.Verdict = model.Unanimous(verdicts...)

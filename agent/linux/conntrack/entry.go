@@ -30,10 +30,13 @@ type TCPState uint8
 
 // Some of the states of linux/netfilter/nf_conntrack_tcp.h.
 const (
+	SynSent     TCPState = 1
+	SynReceived TCPState = 2
 	Established TCPState = 3
 	// FinWait follows the first FIN, and CloseWait its ACK.
 	FinWait   TCPState = 4
 	CloseWait TCPState = 5
+	TimeWait  TCPState = 7
 	// Closed follows an RST.
 	Closed TCPState = 8
 )

@@ -19,10 +19,18 @@ import (
 )
 
 // Table is the table of the namespace in which it is first used. The zero Table is ready for one goroutine.
-type Table struct{ socket nfnetlink.Socket }
+type Table struct {
+	socket nfnetlink.Socket
+	writer *writer
+}
 
 // Close may be called on a table that was never used.
-func (t *Table) Close() { t.socket.Close() }
+func (t *Table) Close() {
+	t.socket.Close()
+	if t.writer != nil {
+		unix.Close(t.writer.fd)
+	}
+}
 
 func request(command, flags int, family uint8, data ...*nl.RtAttr) *nl.NetlinkRequest {
 	return nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, command, flags, family, data...)

@@ -23,13 +23,20 @@ type Extension struct {
 // Port returns the flows of a port's rules.
 func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 	share := plan.Share{Grants: pass.Compiler.Rules(p.Wired, e.conjunctions), Verdict: model.Accelerate()}
-	if pass.Compiler.Filters(p.Wired) && !policy.OfGroups(p.Wired.SecurityGroups).Stateless {
+	if !pass.Compiler.Filters(p.Wired) {
+		return share
+	}
+	rules := policy.OfGroups(p.Wired.SecurityGroups)
+	if !rules.Stateless {
 		share.Zone = model.Zone(p.Wired.VLAN)
+	}
+	if pass.Compiler.Hint != 0 {
+		share.Rules = &rules
 	}
 	return share
 }
 
-// Shared returns the flows of the address sets that have changed, come into use or gone out of it.
+// Shared returns the flows of the address sets that have changed, come into use or gone out of it, and those for hints.
 func (e *Extension) Shared(pass *plan.Pass) (shared plan.Shared) {
 	if e.sets == nil {
 		e.sets = map[model.PortID][]model.AddressSetID{}
@@ -53,6 +60,14 @@ func (e *Extension) Shared(pass *plan.Pass) (shared plan.Shared) {
 			grant.Flows = pass.Compiler.AddressSet(conjunction, pass.State.AddressSets[id])
 		}
 		shared.Grants = append(shared.Grants, grant)
+	}
+	if pass.Changed.Config {
+		hints := plan.Grant{Bridge: pass.Integration, Unit: "hints"}
+		// Nothing is accelerated beside hardware offload, and a match on the mark would keep flows from the hardware.
+		if pass.State.System.OtherConfig["hw-offload"] != "true" {
+			hints.Flows = pass.Compiler.Hints()
+		}
+		shared.Grants = append(shared.Grants, hints)
 	}
 	return shared
 }

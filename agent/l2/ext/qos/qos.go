@@ -126,7 +126,7 @@ func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 			*id = 0
 		}
 	}
-	share := plan.Share{Flows: pass.Compiler.QoS(p.Wired, meters), Verdict: model.Accelerate()}
+	share := plan.Share{Flows: pass.Compiler.QoS(p.Wired, meters), Uniform: true, Verdict: model.Accelerate()}
 	switch {
 	case p.Wired.QoS.Limited():
 		share.Verdict = model.StaySlow("its QoS policy has a rate limit or a minimum bandwidth")

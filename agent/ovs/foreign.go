@@ -1,0 +1,45 @@
+package ovs
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+
+	"shunt/flows"
+)
+
+var ruleCount = regexp.MustCompile(`\brules:\d+`)
+
+// FlowsVersion returns a text that changes when a flow of any bridge does: at once if one is added or removed, and
+// within about a second if one is replaced. It costs ovs-vswitchd next to nothing.
+func (s *Switchd) FlowsVersion(ctx context.Context) (string, error) {
+	memory, err := s.Call(ctx, "memory/show")
+	if err != nil {
+		return "", err
+	}
+	changes, err := s.Call(ctx, "coverage/read-counter", "rev_flow_table")
+	return ruleCount.FindString(memory) + " " + changes, err
+}
+
+// CountForeignFlows returns the number of a bridge's flows that neither have the cookie nor were learned. A change
+// while it counts may make that wrong, also negative.
+func (s *Switchd) CountForeignFlows(ctx context.Context, bridge string, cookie flows.Cookie) (int, error) {
+	foreign, err := s.countFlows(ctx, bridge, "")
+	for _, selector := range []flows.Selector{flows.AllLearned(), cookie.Selector()} {
+		var count int
+		if err == nil {
+			count, err = s.countFlows(ctx, bridge, selector)
+		}
+		foreign -= count
+	}
+	return foreign, err
+}
+
+// RulesAllow reports whether the rule tables of a bridge allow a probe.
+func (s *Switchd) RulesAllow(ctx context.Context, bridge string, probe flows.RuleProbe) (bool, error) {
+	trace, err := s.Call(ctx, "ofproto/trace-packet-out", bridge, probe.Flow, probe.Actions)
+	if err != nil {
+		return false, fmt.Errorf("trace %s: %w", probe.Flow, err)
+	}
+	return regexp.MatchString(fmt.Sprintf(`(?m)^ *%d\. `, probe.Allowed), trace)
+}

@@ -1,0 +1,260 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * Hints. Conntrack may not know an opened connection, so a packet of one that takes OVS carries its role in its mark,
+ * and OVS applies its own rules to that role. Any packet may need one, so the parser here reads what the other refuses.
+ */
+#pragma once
+
+#include "open.h"
+
+enum part { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
+
+/* What an IP header and its extensions say besides the tuple. */
+struct layer {
+	/* Of what follows them. */
+	__u32 offset;
+	__u32 length;
+	__u32 id;
+	enum part part;
+};
+
+#define IP_MORE_FRAGMENTS 0x2000
+#define IP_FRAGMENT_OFFSET 0x1fff
+#define MAX_EXTENSIONS 8
+
+INLINE bool read_ipv4(struct __sk_buff *skb, struct tuple *tuple, struct layer *layer)
+{
+	struct iphdr ip;
+	__u16 fragment;
+
+	if (bpf_skb_load_bytes(skb, layer->offset, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
+		return false;
+	WORD(tuple->source, 0) = ip.saddr;
+	WORD(tuple->destination, 0) = ip.daddr;
+	tuple->protocol = ip.protocol;
+	fragment = bpf_ntohs(ip.frag_off);
+	layer->part = fragment & IP_FRAGMENT_OFFSET ? LATER_FRAGMENT : fragment & IP_MORE_FRAGMENTS ? FIRST_FRAGMENT : WHOLE;
+	layer->id = ip.id;
+	layer->offset += ip.ihl * 4;
+	layer->length = bpf_ntohs(ip.tot_len) - ip.ihl * 4;
+	return true;
+}
+
+INLINE bool read_ipv6(struct __sk_buff *skb, struct tuple *tuple, struct layer *layer)
+{
+	union {
+		struct { __be32 version; __be16 length; __u8 next, hop_limit; } fixed;
+		struct { __u8 next, size; __be16 fragment; __u32 id; } extension;
+	} header;
+
+	if (bpf_skb_load_bytes(skb, layer->offset, &header, sizeof(header)) ||
+	    bpf_skb_load_bytes(skb, layer->offset + sizeof(header), tuple->source, 32))
+		return false;
+	tuple->protocol = header.fixed.next;
+	layer->offset += sizeof(struct ipv6hdr);
+	layer->length = bpf_ntohs(header.fixed.length);
+	for (int i = 0; i < MAX_EXTENSIONS && layer->part != LATER_FRAGMENT; i++) {
+		__u8 kind = tuple->protocol;
+		__u32 size;
+
+		if (kind != IPPROTO_HOPOPTS && kind != IPPROTO_ROUTING && kind != IPPROTO_DSTOPTS && kind != IPPROTO_FRAGMENT)
+			break;
+		if (bpf_skb_load_bytes(skb, layer->offset, &header, sizeof(header)))
+			return false;
+		size = sizeof(header) * (kind == IPPROTO_FRAGMENT ? 1 : header.extension.size + 1);
+		if (kind == IPPROTO_FRAGMENT) {
+			layer->id = header.extension.id;
+			layer->part = bpf_ntohs(header.extension.fragment) >> 3 ? LATER_FRAGMENT : FIRST_FRAGMENT;
+		}
+		tuple->protocol = header.extension.next;
+		layer->offset += size;
+		layer->length -= size;
+	}
+	return true;
+}
+
+/* Reads the IP header at the layer's offset, which is of the tuple's version. */
+__noinline bool read_ip(struct __sk_buff *skb, struct tuple *tuple, struct layer *layer)
+{
+	if (!tuple || !layer)
+		return false;
+	layer->part = WHOLE;
+	return tuple->ipv6 ? read_ipv6(skb, tuple, layer) : read_ipv4(skb, tuple, layer);
+}
+
+INLINE bool read_outermost(struct __sk_buff *skb, struct tuple *tuple, struct layer *layer)
+{
+	layer->offset = ETH_HLEN;
+	tuple->ipv6 = skb->protocol == bpf_htons(ETH_P_IPV6);
+	return (tuple->ipv6 || skb->protocol == bpf_htons(ETH_P_IP)) && read_ip(skb, tuple, layer);
+}
+
+INLINE bool read_ports(struct __sk_buff *skb, const struct layer *layer, struct tuple *tuple)
+{
+	__be32 ports;
+
+	if ((tuple->protocol != IPPROTO_TCP && tuple->protocol != IPPROTO_UDP) || layer->part == LATER_FRAGMENT ||
+	    bpf_skb_load_bytes(skb, layer->offset, &ports, sizeof(ports)))
+		return false;
+	PORTS(tuple) = bpf_ntohl(ports);
+	return true;
+}
+
+/* Reads the rest of a TCP or UDP header, and says whether conntrack would find it well formed. */
+INLINE bool read_transport(struct __sk_buff *skb, const struct layer *layer, struct packet *packet)
+{
+	struct tcphdr tcp;
+	struct udphdr udp;
+
+	if (packet->key.tuple.protocol == IPPROTO_UDP)
+		return !bpf_skb_load_bytes(skb, layer->offset, &udp, sizeof(udp)) && bpf_ntohs(udp.len) >= sizeof(udp) &&
+		       (layer->part != WHOLE || bpf_ntohs(udp.len) <= layer->length);
+	if (bpf_skb_load_bytes(skb, layer->offset, &tcp, sizeof(tcp)) || tcp.doff < sizeof(tcp) / 4 || tcp.doff * 4U > layer->length)
+		return false;
+	packet->stamp = tcp.seq;
+	packet->ack = tcp.ack_seq;
+	packet->window = tcp.window;
+	packet->payload = layer->length - tcp.doff * 4;
+	packet->tcp_flags = ((const __u8 *)&tcp)[13];
+	return true;
+}
+
+INLINE bool is_icmp_error(struct __sk_buff *skb, const struct layer *layer, const struct tuple *tuple)
+{
+	/* Unreachable, source quench, redirect, time exceeded and parameter problem. */
+	const __u32 errors = 1 << 3 | 1 << 4 | 1 << 5 | 1 << 11 | 1 << 12;
+	__u8 type;
+
+	if (layer->part != WHOLE || tuple->protocol != (tuple->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP) ||
+	    bpf_skb_load_bytes(skb, layer->offset, &type, sizeof(type)))
+		return false;
+	return tuple->ipv6 ? type < 128 : type < 32 && errors >> type & 1;
+}
+
+#define ICMP_HEADER_SIZE 8
+
+/* A related packet passes no rule, so it must go back to where the packet that it quotes came from. */
+__noinline enum role role_of_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset, __u32 zone)
+{
+	struct layer layer = { .offset = offset + ICMP_HEADER_SIZE };
+	struct tuple quoted = {};
+	struct match match;
+
+	if (!error)
+		return ROLE_UNKNOWN;
+	quoted.ipv6 = error->ipv6;
+	if (!read_ip(skb, &quoted, &layer) || !read_ports(skb, &layer, &quoted) || !address_equal(quoted.source, error->destination))
+		return ROLE_UNKNOWN;
+	return connection_find(connection_hash(zone, &quoted), zone, &quoted, coarse_time(), &match) ? ROLE_RELATED : ROLE_UNKNOWN;
+}
+
+/*
+ * OVS goes by the mark of the fragment that completes a packet. Someone could send the first fragments of two packets
+ * under one id, to have the kernel keep one and the other lend it its role, so a role counts only if it is the only one.
+ * first is the role of a first fragment, or ROLE_RELATED for a later one.
+ */
+__noinline enum role role_of_fragment(const struct tuple *tuple, __u32 zone, __u32 id, enum role first)
+{
+	enum role role = ROLE_UNKNOWN;
+	__u32 now = coarse_time(), roles = 0;
+	__u64 packet;
+
+	if (!tuple)
+		return ROLE_UNKNOWN;
+	/* IPv6 tells fragmented packets apart without their protocol. */
+	packet = mix(pair_hash(zone, tuple->source, tuple->destination, tuple->ipv6), id | (__u64)(tuple->ipv6 ? 0 : tuple->protocol) << 32);
+	for (enum role each = ROLE_ORIGINAL; each <= ROLE_UNKNOWN; each++) {
+		__u64 hash = mix(packet, each);
+		struct stamp *at = fragments_stamp(hash);
+
+		if (!at || each == ROLE_RELATED)
+			continue;
+		if (each == first)
+			stamp(at, hash, now);
+		if (is_stamped(at, hash, now)) {
+			role = each;
+			roles++;
+		}
+	}
+	return roles == 1 ? role : ROLE_UNKNOWN;
+}
+
+/* Says whether a packet is for a local port that has no hooks. Replies from there would get no hints. */
+INLINE bool leaves_the_hooks(__u64 network, const struct flow_key *key)
+{
+	struct mac_key destination = mac_on(network, key->destination_mac);
+	const struct owner *owner = bpf_map_lookup_elem(&macs, &destination);
+
+	return owner && (owner->kind == OWNER_SLOW || owner->kind == OWNER_ROUTER);
+}
+
+/* Returns the role of a TCP or UDP packet. One that OVS will drop for its source address changes no connection. */
+__noinline enum role role_of_packet(const struct packet *packet, __u64 network, __u32 zone, bool from_port, bool spoofed)
+{
+	enum role role = ROLE_UNKNOWN;
+	__u32 now = coarse_time();
+	const struct tuple *tuple;
+	struct match match;
+	__u64 hash;
+
+	if (!packet)
+		return ROLE_UNKNOWN;
+	tuple = &packet->key.tuple;
+	hash = connection_hash(zone, tuple);
+	if (!connection_find(hash, zone, tuple, now, &match))
+		role = ROLE_UNKNOWN;
+	else if (spoofed)
+		return (enum role)match.end;
+	else
+		role = connection_follow(packet, hash, position_of(&match) | leaves_the_hooks(network, &packet->key) * AT_LEAVING, now);
+	/* What arrives for a port gets its stamp only if OVS delivers it, so that a flood which OVS drops leaves none. */
+	if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && from_port)
+		stamp_datagram(hash, now);
+	if (!spoofed)
+		note_if_detour(zone, tuple, now);
+	return role;
+}
+
+/* Gives a packet that has come in by packet->key.input its hint, and says whether it has one. */
+INLINE bool hint(struct __sk_buff *skb, struct packet *packet)
+{
+	struct tuple *tuple = &packet->key.tuple;
+	const struct attachment *input;
+	const struct device *device;
+	enum role role = ROLE_UNKNOWN;
+	struct layer layer = {};
+	__u32 zone;
+
+	input = attachment_at(&packet->key.input, &device);
+	if (!input || !input->zone || !read_outermost(skb, tuple, &layer) ||
+	    bpf_skb_load_bytes(skb, 0, packet->key.destination_mac, 2 * ETH_ALEN))
+		return false;
+	zone = input->zone;
+	if (read_ports(skb, &layer, tuple) && read_transport(skb, &layer, packet))
+		role = role_of_packet(packet, input->network, zone, device,
+				      device && !device->any_source && !device_owns_source(device, &packet->key));
+	else if (is_icmp_error(skb, &layer, tuple))
+		role = role_of_error(skb, tuple, layer.offset, zone);
+	if (layer.part != WHOLE)
+		role = role_of_fragment(tuple, zone, layer.id, layer.part == FIRST_FRAGMENT ? role : ROLE_RELATED);
+	if (role == ROLE_UNKNOWN)
+		return false;
+	skb->mark = opening_value.hint | role;
+	return true;
+}
+
+/* Stamps a datagram that OVS delivers to a port, wherever it has come from. */
+__noinline int stamp_delivered(struct __sk_buff *skb)
+{
+	const struct device *device = bpf_map_lookup_elem(&devices, &(__u32){ skb->ifindex });
+	struct tuple tuple = {};
+	struct layer layer = {};
+	__u16 zone;
+
+	if (!device)
+		return 0;
+	zone = device->attachment.zone;
+	if (read_outermost(skb, &tuple, &layer) && tuple.protocol == IPPROTO_UDP && read_ports(skb, &layer, &tuple))
+		stamp_datagram(connection_hash(zone, &tuple), coarse_time());
+	return 0;
+}

@@ -1,0 +1,222 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * Opening. A path's lease says how packets get from one MAC to another, but not which of them may. The ports at its
+ * ends say that by their rules, once for each connection and generation.
+ */
+#pragma once
+
+#include "predict.h"
+#include "rules.h"
+#include "stamps.h"
+#include "track.h"
+
+enum permission {
+	DENIED,
+	ALLOWED_ONCE,
+	/* For both directions of the connection, until the port's generation changes. */
+	ALLOWED,
+};
+
+/* How a port stands to a packet. */
+enum { AS_SENDER = 1, AS_REPLY = 2 };
+
+/* Asks the filtered port on a device about a packet. A port's connections have one of its own addresses at its end. */
+__noinline enum permission port_permits(const struct packet *packet, __u32 ifindex, __u32 slot, __u32 as)
+{
+	const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
+	bool sends = as & AS_SENDER, stateful, several_macs, replies;
+	const struct tuple *tuple;
+	__u32 policy;
+
+	if (!packet || !device)
+		return DENIED;
+	tuple = &packet->key.tuple;
+	if (!device_owns(device, sends ? packet->key.source_mac : packet->key.destination_mac,
+			 sends ? tuple->source : tuple->destination, tuple->ipv6))
+		return DENIED;
+	policy = READ_ONCE(device->policy);
+	stateful = device->zone.id;
+	several_macs = device->several_macs;
+	/* The kernel may have given the element to another device meanwhile. */
+	if (READ_ONCE(device->attachment.slot) != slot)
+		return DENIED;
+	replies = stateful && as & AS_REPLY;
+	if (!policy_allows(policy, sends != replies, tuple, replies ? tuple->source_port : tuple->destination_port,
+			   sends ? tuple->destination : tuple->source))
+		return DENIED;
+	/* A connection's key has no MACs, so it cannot vouch for a port that may pair the address with a wrong one. */
+	return stateful && !several_macs ? ALLOWED : ALLOWED_ONCE;
+}
+
+/* The bits of ask_ports: the packet may pass, and the input's and the output's answer lasts. */
+enum { PASSES = 1, INPUT_LASTS = 2, OUTPUT_LASTS = 4 };
+
+INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, bool reply)
+{
+	enum permission input = ALLOWED, output = ALLOWED;
+
+	if (plan->checks & CHECK_INPUT)
+		input = port_permits(packet, packet->key.input.ifindex, plan->input.slot, AS_SENDER | reply * AS_REPLY);
+	if (input != DENIED && plan->checks & CHECK_OUTPUT)
+		output = port_permits(packet, plan->ifindex, plan->output.slot, reply * AS_REPLY);
+	if (input == DENIED || output == DENIED)
+		return 0;
+	return PASSES | (input == ALLOWED) * INPUT_LASTS | (output == ALLOWED) * OUTPUT_LASTS;
+}
+
+INLINE bool is_vouched_for(const struct connection *connection, __u64 end, const struct plan *plan)
+{
+	return connection->generation[end] == plan->input.generation && connection->generation[end ^ 1] == plan->output.generation;
+}
+
+INLINE void vouch_for(struct connection *connection, __u64 end, const struct plan *plan, __u32 answers)
+{
+	connection->generation[end] = answers & INPUT_LASTS ? plan->input.generation : 0;
+	connection->generation[end ^ 1] = answers & OUTPUT_LASTS ? plan->output.generation : 0;
+}
+
+INLINE void count_on(struct connection *connection, __u64 end, const struct packet *packet)
+{
+	connection->packets[end]++;
+	connection->bytes[end] += ETH_HLEN + packet->length;
+}
+
+INLINE bool is_for_a_service_port(const struct tuple *tuple)
+{
+	return is_service_port(tuple->source_port) || is_service_port(tuple->destination_port);
+}
+
+/* Says whether a packet is the first of a connection, as far as anyone can tell, and all of its replies will be seen. */
+__noinline bool may_open(const struct packet *packet, __u64 hash, __u32 zone, __u32 now, bool from_filtered)
+{
+	const struct zone_state *state = zone_at(zone);
+	struct bucket *bucket = bucket_of(hash);
+	const struct tuple *tuple;
+
+	if (!packet || !state || !bucket || READ_ONCE(state->ready_in) != READ_ONCE(state->epoch) + 1)
+		return false;
+	tuple = &packet->key.tuple;
+	if (tuple->protocol == IPPROTO_TCP ? control_flags(packet) != TCP_SYN : is_stamped(datagram_stamp(bucket, hash), hash, now))
+		return false;
+	if (is_for_a_service_port(tuple) || address_equal(tuple->source, tuple->destination))
+		return false;
+	return !state->has_detour || !from_filtered || answers_are_heard(zone, tuple, now);
+}
+
+/* Makes the entry for a packet that the ports have allowed, and says whether there was room. */
+__noinline bool connection_open(const struct packet *packet, const struct plan *plan, __u64 hash, __u32 zone, __u32 answers)
+{
+	struct zone_state *state = zone_at(zone);
+	struct counters *counted = my_counters();
+	struct connection *connection = NULL;
+	__u32 now = coarse_time();
+	struct status *at = NULL;
+	bool tcp;
+
+	if (!packet || !plan || !state || !counted)
+		return false;
+	if (READ_ONCE(state->untracked) < READ_ONCE(opening_value.quota))
+		connection = connection_claim(hash, zone, &packet->key.tuple, now, &at);
+	if (!connection) {
+		counted->table_full++;
+		return false;
+	}
+	vouch_for(connection, OPENER, plan, answers);
+	count_on(connection, OPENER, packet);
+	tcp = packet->key.tuple.protocol == IPPROTO_TCP;
+	if (tcp)
+		take_syn(connection, packet);
+	__sync_fetch_and_add(&state->untracked, 1);
+	connection_publish(at, (struct status){ .seen = now, .tag = tag_of(hash), .state = tcp ? STATE_SYN_SENT : STATE_UDP_UNREPLIED });
+	/* TCP is handed over even if it falls silent, and only the agent can notice that. */
+	if (tcp)
+		mark_due(hash);
+	state->newest = hash & bucket_mask;
+	counted->opened++;
+	return true;
+}
+
+INLINE void note_if_detour(__u32 zone, const struct tuple *tuple, __u32 now)
+{
+	const struct zone_state *state = zone_at(zone);
+
+	if (state && state->has_detour)
+		note_heard(zone, tuple, now);
+}
+
+/*
+ * Says whether a packet may take its path, where its connection has not said so already: it is the first, changes the
+ * connection's state, or meets a port whose rules have changed.
+ */
+INLINE bool admit(const struct packet *packet, const struct plan *plan, __u16 zone)
+{
+	const struct tuple *tuple = &packet->key.tuple;
+	struct connection *connection;
+	__u32 now, answers = 0;
+	struct match match;
+	__u64 hash, end;
+
+	if (!(plan->checks & CHECK_CONNECTION))
+		return !is_for_a_service_port(tuple) && ask_ports(packet, plan, false);
+	now = coarse_time();
+	hash = connection_hash(zone, tuple);
+	connection = connection_find(hash, zone, tuple, now, &match);
+	if (!connection || (control_flags(packet) == TCP_SYN && !is_open(match.status) && !(match.status.flags & STATUS_HANDED_OVER))) {
+		if (!may_open(packet, hash, zone, now, plan->checks & CHECK_INPUT))
+			return false;
+		answers = ask_ports(packet, plan, false);
+		if (!answers || !connection_open(packet, plan, hash, zone, answers))
+			return false;
+	} else {
+		end = match.end & 1;
+		if (!is_vouched_for(connection, end, plan)) {
+			answers = ask_ports(packet, plan, end);
+			if (!answers)
+				return false;
+			vouch_for(connection, end, plan, answers);
+		}
+		if (connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY)
+			return false;
+		count_on(connection, end, packet);
+	}
+	note_if_detour(zone, tuple, now);
+	return true;
+}
+
+/* The "packet" that shunt_import is given. */
+struct import {
+	/* The kernel reads these bytes as an Ethernet header. */
+	__u8 zero[16];
+	struct tuple tuple;
+	struct status status;
+	__u32 zone;
+	__u32 tracked_until;
+};
+
+/* A program that is never attached. The agent test-runs it for each UDP connection that conntrack has. */
+SEC("tc")
+int shunt_import(struct __sk_buff *skb)
+{
+	struct connection *connection;
+	__u32 now = coarse_time();
+	struct status *at = NULL;
+	struct import import;
+	struct match match;
+	__u64 hash;
+
+	if (bpf_skb_load_bytes(skb, 0, &import, sizeof(import)))
+		return false;
+	hash = connection_hash(import.zone, &import.tuple);
+	if (connection_find(hash, import.zone, &import.tuple, now, &match))
+		return true;
+	stamp_datagram(hash, now);
+	if (is_for_a_service_port(&import.tuple))
+		return true;
+	connection = connection_claim(hash, import.zone, &import.tuple, now, &at);
+	if (!connection)
+		return true;
+	connection->tracked_until = import.tracked_until;
+	import.status.tag = tag_of(hash);
+	connection_publish(at, import.status);
+	return true;
+}

@@ -1,0 +1,237 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/* What a packet does to its connection, and which role conntrack would give it. OVS's conntrack checks no windows. */
+#pragma once
+
+#include "connections.h"
+
+/* The first four are what a hint can say. */
+enum role {
+	ROLE_ORIGINAL,
+	ROLE_REPLY,
+	/* An ICMP error about a connection. */
+	ROLE_RELATED,
+	ROLE_INVALID,
+	/* The packet is not of this connection. Conntrack may have one with the same addresses and ports. */
+	ROLE_UNKNOWN,
+};
+
+/* How far a segment's numbers may be from those that were last seen. */
+#define SEQUENCE_WINDOW (1U << 22)
+
+/* Conntrack gives a UDP connection its long timeout after this time. One that sends again after the second is handed over. */
+#define UDP_YOUTH COARSE_SECONDS(2)
+#define HAND_OVER_AGE COARSE_SECONDS(1)
+
+INLINE bool is_near(__u32 a, __u32 b)
+{
+	return a - b + SEQUENCE_WINDOW < 2 * SEQUENCE_WINDOW;
+}
+
+INLINE __u8 control_flags(const struct packet *packet)
+{
+	return packet->tcp_flags & (TCP_FIN | TCP_SYN | TCP_RST | TCP_ACK);
+}
+
+/* Takes in the numbers of a segment with an ACK, and says whether they fit. Someone who has to guess them moves nothing. */
+INLINE bool take_numbers(struct connection *c, __u64 end, const struct packet *packet, struct status *status, const __u32 fin)
+{
+	__u32 sequence = bpf_ntohl(packet->stamp), ack = bpf_ntohl(packet->ack), sent = sequence + packet->payload + fin;
+
+	if (!(is_near(sequence, c->sent[end]) || is_near(sequence, c->acknowledged[end ^ 1])) ||
+	    !(is_near(ack, c->acknowledged[end]) || is_near(ack, c->sent[end ^ 1])))
+		return false;
+	if (is_before(c->sent[end], sent))
+		c->sent[end] = sent;
+	if (is_before(c->acknowledged[end], ack))
+		c->acknowledged[end] = ack;
+	status->flags = packet->window ? status->flags & ~STATUS_WINDOW_CLOSED : status->flags | STATUS_WINDOW_CLOSED;
+	return true;
+}
+
+/* A packet either counts, passes without changing anything, or has one of the last two roles. */
+enum effect { COUNTS, IGNORED, REFUSED = ROLE_INVALID, FOREIGN = ROLE_UNKNOWN };
+
+/* Until the responder has answered, its acknowledgement holds the lowest that would answer the SYN. */
+INLINE void take_syn(struct connection *c, const struct packet *packet)
+{
+	c->acknowledged[RESPONDER] = bpf_ntohl(packet->stamp) + 1;
+	c->sent[OPENER] = c->acknowledged[RESPONDER] + packet->payload;
+}
+
+INLINE bool answers_syn(const struct connection *c, const struct packet *packet)
+{
+	return bpf_ntohl(packet->ack) - c->acknowledged[RESPONDER] <= c->sent[OPENER] - c->acknowledged[RESPONDER];
+}
+
+INLINE enum effect follow_syn(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
+{
+	if (!is_open(*status))
+		return FOREIGN;
+	if (status->state != STATE_SYN_SENT && end == RESPONDER)
+		return REFUSED;
+	if (status->state == STATE_SYN_SENT && end == OPENER)
+		take_syn(c, packet);
+	else
+		status->flags |= STATUS_SYN_AGAIN;
+	return COUNTS;
+}
+
+INLINE enum effect follow_syn_ack(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
+{
+	bool again = status->flags & STATUS_SYN_AGAIN, handshake = status->state == STATE_SYN_SENT || status->state == STATE_SYN_RECEIVED;
+
+	if (end == OPENER && !(again && handshake))
+		return REFUSED;
+	if (handshake ? end == RESPONDER && !again && !answers_syn(c, packet) : !again || !is_open(*status))
+		return IGNORED;
+	c->acknowledged[end ^ 1] = c->sent[end] = bpf_ntohl(packet->stamp) + 1;
+	c->acknowledged[end] = bpf_ntohl(packet->ack);
+	if (handshake) {
+		status->state = STATE_SYN_RECEIVED;
+	} else {
+		/* Both ends have forgotten the connection, and have begun another. */
+		c->sent[OPENER] = c->acknowledged[RESPONDER];
+		status->state = STATE_ESTABLISHED;
+		status->flags &= STATUS_HANDED_OVER | STATUS_DUE;
+	}
+	return COUNTS;
+}
+
+/* An RST ends a connection only if its receiver would believe it. One that is merely near provokes a challenge. */
+INLINE enum effect follow_reset(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
+{
+	__u32 sequence = bpf_ntohl(packet->stamp);
+
+	if (!is_open(*status))
+		return IGNORED;
+	if (status->state == STATE_SYN_SENT) {
+		if (end == RESPONDER && !(packet->tcp_flags & TCP_ACK && answers_syn(c, packet)))
+			return IGNORED;
+	} else if (sequence != c->acknowledged[end ^ 1] && sequence != c->sent[end]) {
+		return sequence && is_before(sequence, c->acknowledged[end ^ 1]) ? REFUSED : IGNORED;
+	}
+	status->state = STATE_RESET;
+	return COUNTS;
+}
+
+INLINE enum effect follow_ack(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
+{
+	__u32 fin = packet->tcp_flags & TCP_FIN;
+
+	/* A stray SYN has opened a connection that conntrack has, or the responder still has an old one. */
+	if (status->state == STATE_SYN_SENT)
+		return end == RESPONDER && !fin ? IGNORED : FOREIGN;
+	if (!take_numbers(c, end, packet, status, fin))
+		return IGNORED;
+	if (status->state == STATE_SYN_RECEIVED && (end == OPENER || status->flags & STATUS_SYN_AGAIN)) {
+		status->state = STATE_ESTABLISHED;
+		status->flags &= ~STATUS_SYN_AGAIN;
+	}
+	if (fin && is_open(*status)) {
+		status->flags |= STATUS_FIN << end;
+		status->state = status->flags & STATUS_FIN << (end ^ 1) ? STATE_CLOSED : STATE_HALF_CLOSED;
+	}
+	return COUNTS;
+}
+
+INLINE enum effect follow_tcp(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
+{
+	switch (control_flags(packet)) {
+	case TCP_SYN:
+		return follow_syn(c, end, packet, status);
+	case TCP_SYN | TCP_ACK:
+		return packet->tcp_flags & TCP_URG ? REFUSED : follow_syn_ack(c, end, packet, status);
+	case TCP_RST:
+	case TCP_RST | TCP_ACK:
+		return packet->tcp_flags & TCP_URG ? REFUSED : follow_reset(c, end, packet, status);
+	case TCP_ACK:
+	case TCP_FIN | TCP_ACK:
+		return follow_ack(c, end, packet, status);
+	default:
+		return REFUSED;
+	}
+}
+
+INLINE enum effect follow_udp(const struct connection *c, __u64 end, struct status *status, __u32 now)
+{
+	if (status->state == STATE_UDP_REPLIED && is_before(c->opened_at + UDP_YOUTH, now))
+		status->state = STATE_UDP_STREAM;
+	if (status->state == STATE_UDP_UNREPLIED && end == RESPONDER)
+		status->state = STATE_UDP_REPLIED;
+	if (!(status->flags & STATUS_HANDED_OVER) && is_before(c->opened_at + HAND_OVER_AGE, now))
+		status->flags |= STATUS_DUE;
+	return COUNTS;
+}
+
+/* Says whether a packet leaves its connection in the state that it is in, and takes in its numbers if so. */
+INLINE bool follow_steady(struct connection *c, __u64 end, const struct packet *packet, struct status *status, __u32 now)
+{
+	struct status next = *status;
+
+	if (packet->key.tuple.protocol == IPPROTO_TCP)
+		return status->state == STATE_ESTABLISHED && control_flags(packet) == TCP_ACK && take_numbers(c, end, packet, status, 0);
+	follow_udp(c, end, &next, now);
+	return next.state == status->state && next.flags == status->flags;
+}
+
+/* Where a connection was found: its way, the end that has sent the packet, and whether the packet needs conntrack. */
+enum { AT_WAY = 7, AT_RESPONDER = 8, AT_LEAVING = 16 };
+
+INLINE __u32 position_of(const struct match *match)
+{
+	return match->way | match->end * AT_RESPONDER;
+}
+
+/* The other end, or the agent, has changed the status at the same moment. */
+#define TRY_AGAIN (ROLE_UNKNOWN + 1)
+
+__noinline int try_to_follow(const struct packet *packet, __u64 hash, __u32 position, __u32 now)
+{
+	struct bucket *bucket = bucket_of(hash);
+	__u64 way = position & AT_WAY, end = position / AT_RESPONDER & 1;
+	struct connection *connection;
+	struct status old, new;
+	enum effect effect;
+
+	asm volatile("" : "+r"(way));
+	if (!packet || !bucket || way >= BUCKET_WAYS)
+		return ROLE_UNKNOWN;
+	connection = &bucket->connection[way];
+	new = old = status_at(&bucket->status[way]);
+	if (old.tag != tag_of(hash) || old.state == STATE_CLAIMED)
+		return ROLE_UNKNOWN;
+	if (packet->key.tuple.protocol == IPPROTO_TCP)
+		effect = follow_tcp(connection, end, packet, &new);
+	else
+		effect = follow_udp(connection, end, &new, now);
+	if (old.flags & STATUS_HANDED_OVER && (effect == FOREIGN || position & AT_LEAVING))
+		return status_swap(&bucket->status[way], old, (struct status){}) ? ROLE_UNKNOWN : TRY_AGAIN;
+	if (effect != COUNTS)
+		return effect == IGNORED ? end : effect;
+
+	new.seen = now;
+	if (old.flags & STATUS_HANDED_OVER && new.state != old.state)
+		new.flags |= STATUS_DUE;
+	if (word_of(new) != word_of(old) && !status_swap(&bucket->status[way], old, new))
+		return TRY_AGAIN;
+	if (is_untracked(old) && !is_untracked(new))
+		count_untracked(connection->key.zone, -1);
+	if (new.flags & ~old.flags & STATUS_DUE)
+		mark_due(hash);
+	return end;
+}
+
+/*
+ * Applies a packet to its connection, and returns its role. If conntrack has the connection and has to see the packet,
+ * the table forgets the connection. So it does for AT_LEAVING.
+ */
+INLINE enum role connection_follow(const struct packet *packet, __u64 hash, __u32 position, __u32 now)
+{
+	for (int tries = 0; tries < 4; tries++) {
+		int role = try_to_follow(packet, hash, position, now);
+
+		if (role != TRY_AGAIN)
+			return role;
+	}
+	return position & AT_RESPONDER ? ROLE_REPLY : ROLE_ORIGINAL;
+}

@@ -1,0 +1,344 @@
+package loader
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"shunt/agent/linux/conntrack"
+	"shunt/agent/model"
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+const (
+	// handOverAge is the age from which TCP is handed over. With the agent's interval on top, that is within a second.
+	handOverAge = 750 * time.Millisecond
+	// restTime is how long a connection is silent before data that it has not acknowledged counts as lost.
+	restTime = 2 * time.Second
+	// longestSweep is how long a pass over the whole table takes, unless conntrack's timeouts have been shortened.
+	longestSweep = 20 * time.Second
+	// graceTime is far longer than a program takes over a packet.
+	graceTime = 5 * time.Millisecond
+	// batchSize bounds the connections that wait to be written.
+	batchSize = 1024
+)
+
+func timeoutIn(state maps.State, t conntrack.Timeouts) time.Duration {
+	switch state {
+	case maps.Closed:
+		return t.TimeWait
+	case maps.Reset:
+		return t.Closed
+	case maps.SynSent:
+		return t.SynSent
+	case maps.SynReceived:
+		return t.SynReceived
+	case maps.Established:
+		return t.Established
+	case maps.HalfClosed:
+		return t.CloseWait
+	case maps.UDPUnreplied, maps.UDPReplied:
+		return t.UDP
+	case maps.UDPStream:
+		return t.UDPStream
+	default:
+		return 0
+	}
+}
+
+var conntrackStates = [bpf.ShuntStateSTATES]conntrack.TCPState{
+	maps.Closed: conntrack.TimeWait, maps.Reset: conntrack.Closed, maps.SynSent: conntrack.SynSent,
+	maps.SynReceived: conntrack.SynReceived, maps.Established: conntrack.Established, maps.HalfClosed: conntrack.CloseWait,
+}
+
+// HandOver writes opened connections into the conntrack of the namespace in which it is first used, and keeps the
+// entries true. It belongs to one goroutine.
+//
+// UDP and established TCP stay in the table afterwards. TCP that is handed over in any other state is released: the
+// table forgets it, and conntrack sees the rest for itself.
+type HandOver struct {
+	*Connections
+	Timeouts conntrack.Timeouts
+	table    conntrack.Table
+	// swept is the next bucket of the pass over the table.
+	swept   int
+	pending []write
+	// changed counts the connections that moved on while they were written, and err is the first failure.
+	changed int
+	err     error
+}
+
+type write struct {
+	slot
+	timeout time.Duration
+	release bool
+}
+
+// Close ends the use of conntrack and of the table.
+func (h *HandOver) Close() {
+	h.table.Close()
+	h.Connections.Close()
+}
+
+// left returns the time that conntrack's entry would have left, had it seen every packet.
+func (h *HandOver) left(c maps.Opened) time.Duration {
+	timeout := timeoutIn(c.State, h.Timeouts)
+	if c.State == maps.Established && c.Idle >= min(restTime, h.sweepTime()) {
+		if c.Unanswered {
+			timeout = min(timeout, h.Timeouts.Unacknowledged)
+		}
+		if c.WindowClosed {
+			timeout = min(timeout, h.Timeouts.Retransmitting)
+		}
+	}
+	return timeout - c.Idle
+}
+
+func (h *HandOver) sweepTime() time.Duration {
+	t := h.Timeouts
+	return max(min(longestSweep, t.Established/4, t.Unacknowledged/4, t.Retransmitting/4, t.UDP, t.UDPStream/4), time.Second/4)
+}
+
+// keep queues a connection that is to stay in the table if it can. A UDP entry gets time for two more sweeps, so that
+// a busy one need not be written in each.
+func (h *HandOver) keep(s slot) {
+	w := write{slot: s, timeout: h.left(s.Opened), release: s.Protocol == model.TCP && s.State != maps.Established}
+	if s.Protocol == model.UDP {
+		w.timeout += 2 * h.sweepTime()
+	}
+	h.queue(w)
+}
+
+func (h *HandOver) queue(w write) {
+	h.pending = append(h.pending, w)
+	if len(h.pending) >= batchSize {
+		h.flush()
+	}
+}
+
+// needsAgent leaves out what has closed before conntrack heard of it.
+func needsAgent(status bpf.ShuntStatus) bool {
+	return isOpen(status) || bpf.ShuntStatusFlag(status.Flags)&bpf.ShuntStatusFlagSTATUS_HANDED_OVER != 0
+}
+
+// review does what one connection calls for.
+func (h *HandOver) review(s slot) {
+	left, sweep := h.left(s.Opened), h.sweepTime()
+	switch youngTCP := s.Protocol == model.TCP && !s.HandedOver; {
+	case left <= 0:
+		h.expire(s)
+	case youngTCP && s.Age < handOverAge:
+		h.markDue(s.bucket)
+	case youngTCP || s.Due:
+		h.keep(s)
+	case !s.HandedOver:
+	case s.Protocol == model.UDP:
+		if s.Tracked < min(left, 2*sweep) {
+			h.keep(s)
+		}
+	// A busy connection's entry is only kept from running out. It is made exact when the connection comes to rest.
+	case s.Tracked < left/2 || s.Idle >= sweep && (s.Tracked-left).Abs() > min(2*sweep, left/8)+time.Second:
+		h.keep(s)
+	}
+}
+
+// expire forgets a connection, unless a packet has just come. Conntrack's entry may have longer to live than it should.
+func (h *HandOver) expire(s slot) {
+	if s.HandedOver && s.Protocol == model.TCP && s.Tracked > time.Second {
+		h.queue(write{slot: s, timeout: time.Second, release: true})
+	} else if h.swap(s, s.status, bpf.ShuntStatus{}) {
+		h.uncount(s, s.status)
+	}
+}
+
+func (h *HandOver) uncount(s slot, old bpf.ShuntStatus) {
+	if isOpen(old) && bpf.ShuntStatusFlag(old.Flags)&bpf.ShuntStatusFlagSTATUS_HANDED_OVER == 0 {
+		atomic.AddInt32(&h.zones[s.Zone].Untracked, -1)
+	}
+}
+
+func (h *HandOver) markDue(bucket int) { atomic.OrUint64(&h.due[bucket/8], 1<<(bucket%8*8)) }
+
+// Round hands over what is due, and goes over the part of the table that elapsed calls for.
+func (h *HandOver) Round(elapsed time.Duration) error {
+	now := monotonic()
+	for i := range h.due {
+		if h.due[i] == 0 {
+			continue
+		}
+		for bucket, due := i*8, atomic.SwapUint64(&h.due[i], 0); due != 0; bucket, due = bucket+1, due>>8 {
+			if due&0xff != 0 {
+				h.visit(bucket, now, needsAgent, h.review)
+			}
+		}
+	}
+	h.flush()
+	for range min(len(h.buckets), 1+int(time.Duration(len(h.buckets))*elapsed/h.sweepTime())) {
+		h.visit(h.swept, now, needsAgent, h.review)
+		h.swept = (h.swept + 1) % len(h.buckets)
+	}
+	return h.finish()
+}
+
+// Release gives conntrack every connection of the zones that are picked, and forgets them. None opens there until the
+// zone is trusted again. If it fails, those that conntrack lacks stay in the table.
+func (h *HandOver) Release(picked func(model.Zone) bool) error {
+	distrust := func() {
+		for zone := range model.Zone(len(h.zones)) {
+			if picked(zone) {
+				h.Distrust(zone)
+			}
+		}
+	}
+	distrust()
+	defer distrust()
+	time.Sleep(graceTime)
+	for range 10 {
+		now := monotonic()
+		h.changed = 0
+		for bucket := range h.buckets {
+			h.visit(bucket, now, func(bpf.ShuntStatus) bool { return true }, func(s slot) {
+				switch left := h.left(s.Opened); {
+				case !picked(s.Zone):
+				// The last ACK of one that has just closed may still be on its way.
+				case left <= 0 || !needsAgent(s.status) && s.Idle > restTime:
+					h.expire(s)
+				default:
+					h.queue(write{slot: s, timeout: left, release: true})
+				}
+			})
+		}
+		h.changed = 0
+		if err := h.finish(); err != nil || h.changed == 0 {
+			return err
+		}
+	}
+	return errors.New("connections keep changing while they are written into conntrack")
+}
+
+func (h *HandOver) finish() (err error) {
+	h.flush()
+	err, h.err = h.err, nil
+	return err
+}
+
+func (w write) connection() conntrack.Connection {
+	return conntrack.Connection{
+		Zone: w.Zone, Tuple: w.Tuple, State: conntrackStates[w.State], Timeout: w.timeout, Known: w.HandedOver,
+		Replied: w.State != maps.SynSent && w.State != maps.UDPUnreplied,
+		Assured: w.State == maps.Established || w.State == maps.HalfClosed || w.State == maps.UDPStream,
+	}
+}
+
+func (h *HandOver) flush() {
+	connections := make([]conntrack.Connection, len(h.pending))
+	for i, w := range h.pending {
+		connections[i] = w.connection()
+	}
+	now := monotonic()
+	for i, err := range h.table.Put(connections) {
+		w := h.pending[i]
+		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY) {
+			err = h.resolve(&w)
+		}
+		if err != nil {
+			h.err = cmp.Or(h.err, fmt.Errorf("give conntrack the connection from %s to %s: %w", w.Source, w.Destination, err))
+			continue
+		}
+		h.buckets[w.bucket].Connection[w.way].TrackedUntil = maps.Coarse(now + w.timeout)
+		h.record(w)
+	}
+	h.pending = h.pending[:0]
+}
+
+// resolve deals with an entry that conntrack has already. No UDP connection opens while conntrack may have it, and a
+// whole handshake proves that a TCP one is new, so the table is right. The exception is a SYN that has gone
+// unanswered, which may be a stray in a connection of conntrack's.
+func (h *HandOver) resolve(w *write) error {
+	entry, found, err := h.table.Get(w.Zone, w.Tuple)
+	want := w.connection()
+	switch {
+	case err != nil:
+		return err
+	case !found:
+	case entry.State == conntrack.Established && !want.Assured && !w.HandedOver:
+		w.release = true
+		return nil
+	case entry.Original != w.Tuple:
+		if err := h.table.Delete(entry); err != nil {
+			return err
+		}
+	default:
+		// Conntrack never forgets either.
+		want.Replied, want.Assured = want.Replied || entry.Replied, want.Assured || entry.Assured
+	}
+	want.Known = true
+	return h.table.Put([]conntrack.Connection{want})[0]
+}
+
+// record notes in the table that conntrack has a connection. One that has moved on meanwhile is due again.
+func (h *HandOver) record(w write) {
+	const handedOver, due = uint8(bpf.ShuntStatusFlagSTATUS_HANDED_OVER), uint8(bpf.ShuntStatusFlagSTATUS_DUE)
+	for {
+		old := h.status(w.bucket, w.way)
+		if old.Tag != w.status.Tag || maps.State(old.State) < maps.Closed {
+			return
+		}
+		// A packet may have revived a connection that was written as about to expire.
+		moved := old.State != w.status.State || old.Seen != w.status.Seen && w.Idle >= min(restTime, h.sweepTime())
+		next := old
+		switch {
+		case moved:
+			next.Flags |= handedOver | due
+		case w.release:
+			next = bpf.ShuntStatus{}
+		default:
+			next.Flags = next.Flags&^due | handedOver
+		}
+		if !h.swap(w.slot, old, next) {
+			continue
+		}
+		h.uncount(w.slot, old)
+		if moved {
+			h.changed++
+			h.markDue(w.bucket)
+		}
+		return
+	}
+}
+
+// releaseAll also closes the table.
+func releaseAll(c *Connections) error {
+	h := HandOver{Connections: c}
+	defer h.Close()
+	if c.opening.Hint == 0 {
+		return nil
+	}
+	var err error
+	h.Timeouts, err = conntrack.ReadTimeouts()
+	if err == nil {
+		err = h.Release(func(model.Zone) bool { return true })
+	}
+	if err != nil {
+		return fmt.Errorf("hand the open connections over to conntrack: %w", err)
+	}
+	return nil
+}
+
+// HandOverAll gives conntrack every connection that the programs under pinPath have opened, whichever build they are
+// of. It needs no agent, and does nothing if no programs are loaded.
+func HandOverAll(pinPath string) error {
+	c, err := OpenConnections(pinPath)
+	if errors.Is(err, ErrNotLoaded) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return releaseAll(c)
+}
