@@ -174,7 +174,7 @@ type ShuntFlow struct {
 			Destination     [16]uint8
 		}
 	}
-	Seal          uint64
+	Checksum      uint64
 	RenewalMargin uint32
 	Sender        uint16
 	InStack       bool
@@ -203,19 +203,17 @@ type ShuntImport struct {
 	TrackedUntil uint32
 }
 
-type ShuntInquiry struct {
-	_          structs.HostLayout
-	AskAt      uint64
-	Tag        uint32
-	TimesAsked uint32
-}
-
 type ShuntKillSwitch struct {
 	_          structs.HostLayout
 	Mode       ShuntMode
 	Changes    uint32
 	OnlyChosen bool
 	_          [3]byte
+}
+
+type ShuntLastSeen struct {
+	_    structs.HostLayout
+	Time [32]uint16
 }
 
 type ShuntMacKey struct {
@@ -299,6 +297,17 @@ const (
 	ShuntNatKindNAT_SOURCE      ShuntNatKind = 1
 )
 
+type ShuntNatLookup struct {
+	_      structs.HostLayout
+	Router struct {
+		_          structs.HostLayout
+		Slot       uint32
+		Generation uint32
+	}
+	Ends     ShuntEnds
+	Protocol uint32
+}
+
 type ShuntNode struct {
 	_               structs.HostLayout
 	Seed            uint64
@@ -356,7 +365,7 @@ type ShuntNote struct {
 		Hinted      bool
 		Zero        [4]uint8
 	}
-	Seal uint64
+	Checksum uint64
 }
 
 type ShuntOpening struct {
@@ -426,6 +435,13 @@ type ShuntPeerKey struct {
 	Address [16]uint8
 }
 
+type ShuntPendingLookup struct {
+	_       structs.HostLayout
+	RetryAt uint64
+	Tag     uint32
+	Tries   uint32
+}
+
 type ShuntPlace struct {
 	_       structs.HostLayout
 	Ifindex uint32
@@ -443,17 +459,6 @@ type ShuntProbe struct {
 	Zero   [16]uint8
 	Key    ShuntFlowKey
 	Output ShuntPlace
-}
-
-type ShuntQuestion struct {
-	_      structs.HostLayout
-	Router struct {
-		_          structs.HostLayout
-		Slot       uint32
-		Generation uint32
-	}
-	Ends     ShuntEnds
-	Protocol uint32
 }
 
 type ShuntRoute struct {
@@ -526,11 +531,6 @@ type ShuntShare struct {
 	Period uint32
 	Notes  uint32
 	Leases uint32
-}
-
-type ShuntSightings struct {
-	_    structs.HostLayout
-	Time [32]uint16
 }
 
 type ShuntSlot uint32
@@ -624,7 +624,7 @@ type ShuntTally struct {
 type ShuntTranslation struct {
 	_          structs.HostLayout
 	ValidUntil uint64
-	AskAgainAt uint64
+	RenewAt    uint64
 	Ends       ShuntEnds
 	_          [4]byte
 }

@@ -27,7 +27,7 @@ func (f *FastPath) HasNativeXDP() bool { return f.collection.Programs[bpf.ShuntP
 
 // AdjustNativeXDP adds the short cut from the uplink's driver to real taps to a device that has its hooks, or takes it
 // away if the settings or the device no longer allow it. An error says why the uplink has to make do with TC. A tap
-// joins only while the uplink has the program, so that other nodes are spared the questions to the kernel.
+// joins only while the uplink has the program, so that other nodes are spared the requests to the kernel.
 func (f *FastPath) AdjustNativeXDP(ifindex maps.Ifindex, role Role) error {
 	path, program := linkPath(f.pinPath, ifindex, nativeInput), f.collection.Programs[bpf.ShuntProgShuntNative]
 	switch {

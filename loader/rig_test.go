@@ -243,7 +243,7 @@ func (r *rig) eachFlow(visit func(*bpf.ShuntFlow)) {
 		r.t.Fatal(err)
 	}
 	for i, flow := range flows {
-		if flow.Seal == 0 {
+		if flow.Checksum == 0 {
 			continue
 		}
 		if visit(&flow); flow != flows[i] {

@@ -21,7 +21,7 @@ type routerMaps struct {
 	ports       *table[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort]
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
-	questions   *ringbuf.Reader
+	natLookups  *ringbuf.Reader
 }
 
 // openRouterMaps opens the maps and empties them.
@@ -43,7 +43,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
 	m.routes, errs[2] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
 	m.floatingIPs, errs[3] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
-	m.questions, errs[4] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
+	m.natLookups, errs[4] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
@@ -56,8 +56,8 @@ func (m *routerMaps) suspendAll() (*Generations, error) {
 }
 
 func (m *routerMaps) close() {
-	if m.questions != nil {
-		m.questions.Close()
+	if m.natLookups != nil {
+		m.natLookups.Close()
 	}
 	for _, kernel := range m.kernel {
 		kernel.Close()

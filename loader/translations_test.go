@@ -35,10 +35,10 @@ func (p packet) tuple() model.Tuple {
 	return tuple
 }
 
-// answer plays a conntrack that makes out of in and knows nothing else. It returns the number of questions.
-func (r routerRig) answer(in, out packet, timeout time.Duration) (asked int) {
+// serve plays a conntrack that makes out of in and knows nothing else. It returns the number of look-ups.
+func (r routerRig) serve(in, out packet, timeout time.Duration) (asked int) {
 	r.t.Helper()
-	must(r.t, r.routers.Answer(time.Now(), 100, func(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]model.Translation, error) {
+	must(r.t, r.routers.ServeNATLookups(time.Now(), 100, func(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]model.Translation, error) {
 		if asked += len(tuples); id != r.router.ID {
 			r.t.Errorf("asked about router %s", id)
 		}
@@ -63,11 +63,11 @@ func TestSNATAndPortForwardingFollowConntrack(t *testing.T) {
 					input = r.red2
 				}
 				r.misses(input, in, "untranslated")
-				if r.answer(in, out, time.Minute) != 0 {
-					t.Fatal("a flow's first packet raised a question")
+				if r.serve(in, out, time.Minute) != 0 {
+					t.Fatal("a flow's first packet raised a look-up")
 				}
 				r.misses(input, in, "untranslated")
-				r.answer(in, out, time.Minute)
+				r.serve(in, out, time.Minute)
 				return in, out
 			}
 
@@ -98,7 +98,7 @@ func TestANeighboursTranslatedPacketConfirmsNothing(t *testing.T) {
 	neighbours := masqueradedOut.with(func(p *packet) { p.fromPort++ })
 	r.ask()
 	r.sent(r.nic, neighbours)
-	r.answer(masqueraded, masqueradedOut, time.Minute)
+	r.serve(masqueraded, masqueradedOut, time.Minute)
 	r.misses(r.red2, masqueraded, "unconfirmed")
 	r.sent(r.nic, neighbours)
 	r.establish(r.red2, masqueraded, r.nic, masqueradedOut)
@@ -115,13 +115,13 @@ func TestAnUntranslatedPacketConfirmsNothing(t *testing.T) {
 func TestATranslationEndsWithItsConntrackEntryOrItsRouter(t *testing.T) {
 	r := newSNATRig(t, TC)
 	r.ask()
-	r.answer(masqueraded, masqueradedOut, -time.Second)
+	r.serve(masqueraded, masqueradedOut, -time.Second)
 	r.misses(r.red2, masqueraded, "untranslated")
 
 	must(t, r.routers.Add(r.router, true))
-	r.answer(packet{}, packet{}, 0)
+	r.serve(packet{}, packet{}, 0)
 	r.ask()
-	r.answer(masqueraded, masqueradedOut, time.Minute)
+	r.serve(masqueraded, masqueradedOut, time.Minute)
 	r.establish(r.red2, masqueraded, r.nic, masqueradedOut)
 	must(t, r.routers.Add(r.router, true))
 	r.misses(r.red2, masqueraded, "untranslated")
@@ -130,19 +130,19 @@ func TestATranslationEndsWithItsConntrackEntryOrItsRouter(t *testing.T) {
 func TestATranslationInUseIsAskedForAgainBeforeItEnds(t *testing.T) {
 	r := newSNATRig(t, TC)
 	r.ask()
-	r.answer(masqueraded, masqueradedOut, time.Minute)
-	r.eachTranslation(func(answer *bpf.ShuntTranslation) { answer.AskAgainAt = 0 })
+	r.serve(masqueraded, masqueradedOut, time.Minute)
+	r.eachTranslation(func(entry *bpf.ShuntTranslation) { entry.RenewAt = 0 })
 	r.misses(r.red2, masqueraded, "unconfirmed")
-	if asked := r.answer(masqueraded, masqueradedOut, time.Minute); asked != 1 {
-		t.Fatalf("%d questions, want 1", asked)
+	if asked := r.serve(masqueraded, masqueradedOut, time.Minute); asked != 1 {
+		t.Fatalf("%d look-ups, want 1", asked)
 	}
 }
 
 func (r routerRig) eachTranslation(change func(*bpf.ShuntTranslation)) {
 	kernel := r.fastPath.collection.Maps[bpf.ShuntMapTranslations]
-	must(r.t, scan(kernel, func(question bpf.ShuntQuestion, answer *bpf.ShuntTranslation) {
-		change(answer)
-		must(r.t, kernel.Put(question, answer))
+	must(r.t, scan(kernel, func(lookup bpf.ShuntNatLookup, entry *bpf.ShuntTranslation) {
+		change(entry)
+		must(r.t, kernel.Put(lookup, entry))
 	}))
 }
 
@@ -151,11 +151,11 @@ func TestAPortThatIsForwardedToFTPStaysSlow(t *testing.T) {
 	in := packet{from: farAway, fromPort: 50000, to: endpoint{external.mac, forwarding}, port: 2121, tcp: "A"}
 	r.misses(r.nic, in, "untranslated")
 	r.misses(r.nic, in, "untranslated")
-	r.answer(in, packet{from: viaRed, fromPort: 50000, to: vm2, port: 21}, time.Minute)
+	r.serve(in, packet{from: viaRed, fromPort: 50000, to: vm2, port: 21}, time.Minute)
 	r.misses(r.nic, in, "service_port")
 
 	r.ask()
-	r.answer(masqueraded, masqueradedOut.with(func(p *packet) { p.fromPort = 21 }), time.Minute)
+	r.serve(masqueraded, masqueradedOut.with(func(p *packet) { p.fromPort = 21 }), time.Minute)
 	r.misses(r.red2, masqueraded, "service_port")
 }
 

@@ -13,70 +13,85 @@ import (
 )
 
 const (
-	module = "shunt/"
-	// forAll is the package that any other may import.
-	forAll = "agent/backoff"
-	// ruleset is the part of agent/linux that does no I/O.
+	module   = "shunt/"
+	neutron  = "agent/source/neutron/"
+	rpc      = neutron + "rpc"
+	topology = "agent/source/topology"
 	ruleset  = "agent/linux/iptables/ruleset"
-	hybridfw = "agent/l2/ext/hybridfw"
 	vswitch  = "agent/ovs/vswitch"
+	hybridfw = "agent/l2/ext/hybridfw"
+	qos      = "agent/l2/ext/qos"
 )
 
 var (
-	compilers  = []string{"agent/policy", hybridfw, vswitch, "flows", "maps", "agent/l3/plan", "agent/l3/ext", ruleset}
-	appliers   = []string{hybridfw + "/applier", "loader", "agent/ovs", "agent/linux"}
-	switchPlan = []string{"agent/model", "agent/set", "agent/policy", "flows", vswitch, ruleset, "agent/l2/state", "agent/l2/plan"}
-	reconciler = slices.Concat([]string{"agent/model", "agent/admin", "agent/fastpath"}, compilers, appliers)
+	// forAll are the packages that any other may import.
+	forAll = []string{"agent/model", "agent/set", "agent/backoff"}
+	// switchPlan is what an extension of the L2 agent builds on.
+	switchPlan = []string{"agent/policy", "flows", vswitch, ruleset, "agent/l2/state", "agent/l2/plan"}
+	switchHost = slices.Concat(switchPlan, []string{"agent/ovs", "agent/linux"})
 )
 
-const (
-	neutron = "agent/source/neutron/"
-	rpc     = neutron + "rpc"
-)
+// compilers lists what each pure package, with those below it, may import of this module.
+var compilers = map[string][]string{
+	"agent/model":    nil,
+	"agent/set":      nil,
+	"agent/policy":   nil,
+	ruleset:          nil,
+	"flows":          {"agent/policy"},
+	"maps":           {"agent/policy", "bpf"},
+	vswitch:          {"flows"},
+	"agent/l2/state": {"agent/policy", vswitch},
+	"agent/l2/plan":  switchPlan,
+	"agent/l2/ext":   switchPlan,
+	"agent/l3/plan":  {ruleset},
+	"agent/l3/ext":   {ruleset, "agent/l3/plan"},
+}
 
-// mayImport lists the packages of this module that each package, with those below it, may import. Sources never
-// touch the host, compilers stay pure, and the reconcile loops do not know which source drives them.
-var mayImport = map[string][]string{
-	forAll:                  nil,
-	"agent/model":           nil,
-	"agent/oslo":            nil,
-	"bpf":                   nil,
-	"agent/config":          {"agent/model"},
-	"agent/admin":           {"agent/model"},
-	"agent/source/topology": {"agent/model"},
-	"agent/policy":          {"agent/model"},
-	"flows":                 {"agent/model", "agent/policy"},
-	"agent/linux":           {"agent/model", ruleset},
-	ruleset:                 {"agent/model"},
-	"maps":                  {"agent/model", "bpf"},
-	"loader":                {"agent/model", "agent/linux", "bpf", "maps"},
-	"agent/ovs":             {"agent/model", "flows", vswitch, "agent/linux"},
-	"agent/fastpath":        slices.Concat([]string{"agent/model", "agent/admin", "maps", vswitch}, appliers),
-	"agent/l2":              slices.Concat(reconciler, switchPlan),
-	"agent/process":         {"agent/model", "agent/admin", "agent/config", "agent/oslo", rpc, "agent/source/topology"},
-	"agent/diagnose":        slices.Concat(reconciler, []string{"agent/config", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", "agent/source/topology"}),
-	"lab":                   {"agent/model", "agent/admin", "agent/source/topology", "agent/linux", "loader"},
-	"test":                  {"agent/model", "agent/admin", "agent/source/topology", "lab"},
+// computing is what a compiler may import of the standard library, each with the packages below it. It takes from net
+// the type of a MAC, and from time durations; its caller gives it a logger.
+var computing = []string{
+	"bytes", "cmp", "crypto/sha1", "crypto/sha256", "encoding", "errors", "fmt", "hash", "iter", "log/slog", "maps", "math", "net/netip",
+	"path", "reflect", "regexp", "slices", "strconv", "strings", "time", "unicode",
+}
 
-	"agent/set":                nil,
-	vswitch:                    {"agent/model", "flows"},
-	"agent/l2/state":           switchPlan,
-	"agent/l2/plan":            switchPlan,
-	"agent/l2/ext":             switchPlan,
-	hybridfw:                   switchPlan,
-	hybridfw + "/applier":      slices.Concat(switchPlan, appliers, []string{"agent/l2", hybridfw}),
-	"agent/l2/ext/qos/applier": slices.Concat(switchPlan, appliers, []string{"agent/l2", "agent/l2/ext"}),
+// others lists the same for the remaining packages. Sources never touch the host, only the loops know the fast path,
+// and no loop knows its source or its extensions.
+var others = map[string][]string{
+	"agent/backoff": nil,
+	"agent/oslo":    nil,
+	"agent/config":  nil,
+	"agent/admin":   nil,
+	"bpf":           nil,
 
-	"agent/l3":       {"agent/model", "agent/admin", "agent/fastpath", "agent/ovs", "agent/l3/plan", "agent/l3/apply", "maps"},
-	"agent/l3/plan":  {"agent/model", ruleset},
-	"agent/l3/ext":   {"agent/model", "agent/l3/plan", ruleset},
-	"agent/l3/apply": {"agent/model", "agent/l3/plan", "agent/linux", "agent/ovs", vswitch},
+	topology:          nil,
+	rpc:               {"agent/oslo"},
+	neutron + "cache": {rpc},
+	neutron + "l2":    {"agent/oslo", rpc, neutron + "cache"},
+	neutron + "l3":    {"agent/oslo", rpc, neutron + "cache"},
 
-	rpc:               {"agent/model", "agent/oslo"},
-	neutron + "cache": {"agent/model", rpc},
-	neutron + "l2":    {"agent/model", "agent/oslo", rpc, neutron + "cache"},
-	neutron + "l3":    {"agent/model", "agent/oslo", rpc, neutron + "cache"},
-	"test/rpctest":    {"agent/model", "agent/oslo", rpc},
+	"agent/linux":    {ruleset},
+	"agent/ovs":      {"flows", vswitch, "agent/linux"},
+	"loader":         {"agent/policy", "agent/linux", "bpf", "maps"},
+	"agent/fastpath": {"agent/admin", "agent/policy", "flows", "maps", vswitch, "loader", "agent/ovs", "agent/linux"},
+
+	"agent/l2/zones":      {"agent/admin", "agent/linux", "agent/ovs", vswitch},
+	"agent/l2/apply":      slices.Concat(switchHost, []string{"agent/l2/zones"}),
+	hybridfw + "/applier": slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
+	qos + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
+	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones"},
+	"agent/l3/apply":      {"agent/l3/plan", "agent/linux", "agent/ovs", vswitch},
+	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/l3/plan", "agent/l3/apply"},
+
+	"agent/process": {"agent/admin", "agent/config", "agent/oslo", rpc, topology},
+	"agent/diagnose": slices.Concat(switchHost, []string{
+		"agent/admin", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", topology,
+		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "maps", "loader",
+	}),
+
+	"agent/policy/policytest": {"agent/policy"},
+	"lab":                     {"agent/admin", topology, "agent/linux"},
+	"test":                    {"agent/admin", topology, "lab"},
+	"test/rpctest":            {"agent/oslo", rpc},
 }
 
 func TestPackagesImportOnlyWhatTheyMay(t *testing.T) {
@@ -101,9 +116,11 @@ func TestPackagesImportOnlyWhatTheyMay(t *testing.T) {
 func checkImports(t *testing.T, file string) {
 	owner := ruleFor(path.Dir(file))
 	if owner == "" {
-		t.Errorf("%s: add its package to mayImport", file)
+		t.Errorf("%s: add its package to compilers or to others", file)
 		return
 	}
+	allowed, pure := compilers[owner]
+	allowed = slices.Concat(allowed, others[owner], forAll, []string{owner})
 	syntax, err := parser.ParseFile(token.NewFileSet(), path.Join("..", file), nil, parser.ImportsOnly)
 	if err != nil {
 		t.Fatal(err)
@@ -111,19 +128,24 @@ func checkImports(t *testing.T, file string) {
 	for _, spec := range syntax.Imports {
 		imported, _ := strconv.Unquote(spec.Path.Value)
 		if ours, ok := strings.CutPrefix(imported, module); ok {
-			if rule := ruleFor(ours); rule != owner && rule != forAll && !slices.Contains(mayImport[owner], rule) {
-				t.Errorf("%s imports %s; %s may import only %v", file, ours, owner, mayImport[owner])
+			if !slices.Contains(allowed, ruleFor(ours)) {
+				t.Errorf("%s imports %s; %s may import only %v", file, ours, owner, allowed)
 			}
-		} else if domain, _, _ := strings.Cut(imported, "/"); owner == "agent/model" && strings.Contains(domain, ".") {
-			t.Errorf("%s imports %s; the model may import only the standard library", file, imported)
+		} else if pure && !computes(imported) {
+			t.Errorf("%s imports %s; a compiler may import only what does no I/O", file, imported)
 		}
 	}
 }
 
-// ruleFor returns the key of mayImport that covers a folder, or "".
+func computes(imported string) bool {
+	return imported == "net" || slices.ContainsFunc(computing, func(p string) bool { return imported == p || strings.HasPrefix(imported, p+"/") })
+}
+
+// ruleFor returns the key of compilers or of others that covers a folder, or "".
 func ruleFor(folder string) string {
 	for ; folder != "."; folder = path.Dir(folder) {
-		if _, ok := mayImport[folder]; ok {
+		_, pure := compilers[folder]
+		if _, other := others[folder]; pure || other {
 			return folder
 		}
 	}

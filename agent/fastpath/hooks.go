@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"shunt/agent/model"
+	"shunt/agent/set"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -45,10 +46,10 @@ func (h *hooks) claim(id model.PortID, device maps.Ifindex) {
 	if old == device {
 		return
 	}
-	put(h.deviceOf, id, device, device != 0)
+	set.Store(h.deviceOf, id, device, device != 0)
 	if old != 0 {
 		rest := slices.DeleteFunc(h.portsOn[old], func(other model.PortID) bool { return other == id })
-		put(h.portsOn, old, rest, len(rest) > 0)
+		set.Store(h.portsOn, old, rest, len(rest) > 0)
 		h.due[old] = true
 	}
 	if device != 0 {
@@ -162,7 +163,7 @@ func (s *Switch) updateHook(device maps.Ifindex) {
 	if h.refused[device] == refusal {
 		return
 	}
-	put(h.refused, device, refusal, refusal != "")
+	set.Store(h.refused, device, refusal, refusal != "")
 	if refusal != "" {
 		s.log.Warn("a device stays on OVS", "ifindex", device, "reason", refusal)
 	}

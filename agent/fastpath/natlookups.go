@@ -26,7 +26,7 @@ const lookupWait = 250 * time.Millisecond
 func (r *Routers) serveNATLookups(ctx context.Context) error {
 	failing := false
 	for ctx.Err() == nil {
-		err := r.maps.Answer(time.Now().Add(lookupWait), lookupsAtOnce, translations)
+		err := r.maps.ServeNATLookups(time.Now().Add(lookupWait), lookupsAtOnce, translations)
 		if errors.Is(err, loader.ErrNotLoaded) {
 			time.Sleep(lookupWait)
 			continue

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"shunt/agent/model"
+	"shunt/agent/set"
 	"shunt/maps"
 )
 
@@ -36,13 +37,13 @@ func (s *Switch) SetNetwork(id model.NetworkID, n Network) {
 	if (len(n.Segments) > 1) != (len(s.networks[id].Segments) > 1) {
 		s.markAll()
 	}
-	put(s.networks, id, n, len(n.Segments) > 0)
+	set.Store(s.networks, id, n, len(n.Segments) > 0)
 	s.dirtyNetworks[id] = true
 }
 
 // SetPeer takes note of whether the node has a working VXLAN tunnel to peer.
 func (s *Switch) SetPeer(peer netip.Addr, present bool) {
-	put(s.peers, peer, true, present)
+	set.Store(s.peers, peer, true, present)
 	s.dirtyPeers[peer] = true
 }
 

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/set"
 	"shunt/flows"
 	"shunt/loader"
 	"shunt/maps"
@@ -46,7 +47,7 @@ func openingReason(settings model.SwitchSettings) string {
 // SetAddressSet takes note of the members of an address set. Nil is none.
 func (s *Switch) SetAddressSet(id model.AddressSetID, members []model.Member) {
 	if s.config.Settings.Hint != 0 {
-		put(s.addressSets, id, members, members != nil)
+		set.Store(s.addressSets, id, members, members != nil)
 		s.dirtySets[id] = true
 	}
 }

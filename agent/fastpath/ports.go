@@ -8,6 +8,7 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
 	"shunt/agent/policy"
+	"shunt/agent/set"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -42,7 +43,7 @@ type writtenPort struct {
 
 // SetPort takes note of a port. The zero Port is one that is not wired, or has gone.
 func (s *Switch) SetPort(id model.PortID, p Port) {
-	put(s.ports, id, p, p.Port != nil)
+	set.Store(s.ports, id, p, p.Port != nil)
 	s.dirtyPorts[id] = true
 	s.policingDue = s.policingDue || isPoliced(p.Device) || p.Port != nil && p.QoS.Limited()
 }

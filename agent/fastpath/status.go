@@ -7,6 +7,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/fastpath/opening"
 	"shunt/agent/model"
+	"shunt/agent/set"
 	"shunt/loader"
 	"shunt/maps"
 )
@@ -61,13 +62,13 @@ func (b *sharedStatus) setLimits(limits []string) {
 func (b *sharedStatus) setPort(id model.PortID, status portStatus, wired bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	put(b.ports, id, status, wired)
+	set.Store(b.ports, id, status, wired)
 }
 
 func (b *sharedStatus) setNetwork(id model.NetworkID, withdrawn error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	put(b.withdrawn, id, withdrawn, withdrawn != nil)
+	set.Store(b.withdrawn, id, withdrawn, withdrawn != nil)
 }
 
 // Acceleration returns a verdict as status shows it.

@@ -320,12 +320,3 @@ func (s *Switch) CheckDrift() {
 	s.written.hooks.checkAll()
 	s.retryShortages()
 }
-
-// put stores value under key, or deletes the key.
-func put[K comparable, V any](m map[K]V, key K, value V, present bool) {
-	if present {
-		m[key] = value
-	} else {
-		delete(m, key)
-	}
-}

@@ -18,7 +18,6 @@ const (
 	ToRouterPrefix          = "fpr-"
 )
 
-
 // deviceNameLength is where Neutron cuts the name of a device.
 const deviceNameLength = 14
 

@@ -11,9 +11,9 @@
 #include "translations.h"
 #include "vxlan.h"
 
-/* What the slow path changed in the flow's packets. The tickets are for routed flows, the ends for IPv4. */
+/* What the slow path changed in the flow's packets. The generations are for routed flows, the ends for IPv4. */
 struct rewrite {
-	struct ticket router;
+	struct slot_generation router;
 	__u8 destination_mac[6];
 	__u8 source_mac[6];
 	__u32 transit_generation;
@@ -44,8 +44,8 @@ INLINE __u8 checks_at(const struct device *device, enum check rules)
 struct plan {
 	/* In jiffies. */
 	__u64 expires;
-	struct ticket input;
-	struct ticket output;
+	struct slot_generation input;
+	struct slot_generation output;
 	__u32 ifindex;
 	__u16 mtu;
 	__u16 vlan_tag;
@@ -67,8 +67,8 @@ struct plan {
 struct flow {
 	struct flow_key key;
 	struct plan plan;
-	__u64 seal;
-	/* Hints, outside the seal. In this many last jiffies of the lease, the next packet takes the slow path. */
+	__u64 checksum;
+	/* Hints, outside the checksum. In this many last jiffies of the lease, the next packet takes the slow path. */
 	__u32 renewal_margin;
 	__u16 sender;
 	/* A packet is on its way from the uplink to the tunnel device, and later ones must not overtake it. */
@@ -182,44 +182,44 @@ INLINE struct flow *path_find(__u64 hash, const struct flow_key *key)
 }
 
 /*
- * Copies only the parts that the plan uses, and returns their seal. It clears the others: the verifier cannot tell that
+ * Copies only the parts that the plan uses, and returns their checksum. It clears the others: the verifier cannot tell that
  * they go unread, and before Linux 6.3 it refuses a program that may read stack which it has not written.
  */
 INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
 {
-	hash = copy_sealed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
+	hash = copy_checksummed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
 	if (READ_ONCE(to->rewrites))
-		hash = copy_sealed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
+		hash = copy_checksummed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
 	else
 		clear_words(&to->rewrite, WORDS(to->rewrite));
 	if (!READ_ONCE(to->tunnelled)) {
 		clear_words(&to->tunnel, WORDS(to->tunnel));
 		return hash;
 	}
-	hash = copy_sealed(hash, &to->tunnel, &from->tunnel, offsetof(struct tunnel, source) / sizeof(__u64) + 1);
+	hash = copy_checksummed(hash, &to->tunnel, &from->tunnel, offsetof(struct tunnel, source) / sizeof(__u64) + 1);
 	if (READ_ONCE(to->tunnel.ipv6))
-		return copy_sealed(hash, &WORD(to->tunnel.source, 1), &WORD(from->tunnel.source, 1), 3);
+		return copy_checksummed(hash, &WORD(to->tunnel.source, 1), &WORD(from->tunnel.source, 1), 3);
 	WORD(to->tunnel.source, 1) = WORD(to->tunnel.destination, 1) = 0;
-	return copy_sealed(hash, to->tunnel.destination, from->tunnel.destination, 1);
+	return copy_checksummed(hash, to->tunnel.destination, from->tunnel.destination, 1);
 }
 
-INLINE bool ticket_valid(void *map, const struct ticket *ticket)
+INLINE bool is_current(void *map, const struct slot_generation *held)
 {
-	const __u32 *generation = bpf_map_lookup_elem(map, &ticket->slot);
+	const __u32 *generation = bpf_map_lookup_elem(map, &held->slot);
 
-	return generation && READ_ONCE(*generation) == ticket->generation;
+	return generation && READ_ONCE(*generation) == held->generation;
 }
 
 /* Copies the flow's plan and says whether its lease holds. */
 INLINE bool flow_leased(const struct flow *flow, __u64 hash, const struct flow_key *key, __u64 now, struct plan *plan)
 {
-	if (copy_plan(hash, key, plan, &flow->plan) != READ_ONCE(flow->seal) || now >= plan->expires)
+	if (copy_plan(hash, key, plan, &flow->plan) != READ_ONCE(flow->checksum) || now >= plan->expires)
 		return false;
-	if (!ticket_valid(&generations, &plan->input) || !ticket_valid(&generations, &plan->output))
+	if (!is_current(&generations, &plan->input) || !is_current(&generations, &plan->output))
 		return false;
 	if (plan->by_learning && (__u8)generation_in(&moves, plan->output.slot) != plan->moves)
 		return false;
-	return !plan->hops || (ticket_valid(&router_generations, &plan->rewrite.router) &&
+	return !plan->hops || (is_current(&router_generations, &plan->rewrite.router) &&
 			       generation_in(&generations, SLOT_TRANSIT) == plan->rewrite.transit_generation);
 }
 
@@ -288,7 +288,7 @@ INLINE struct flow *flow_store(const struct node *node, __u64 hash, const struct
 	share->leases++;
 	flow->confirmed_at = coarse_time();
 	flow->renewal_margin = renewal_margin(node);
-	flow->seal = copy_plan(hash, key, &flow->plan, plan);
+	flow->checksum = copy_plan(hash, key, &flow->plan, plan);
 	return flow;
 }
 

@@ -12,7 +12,7 @@
 #pragma once
 
 #include "parse.h"
-#include "seal.h"
+#include "hash.h"
 
 enum state {
 	STATE_FREE,

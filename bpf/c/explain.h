@@ -13,7 +13,7 @@ struct probe {
 	struct place output;
 };
 
-/* Returns HIT for a flow that has a lease, MISS_unconfirmed for one that would get one, or else the obstacle. */
+/* Returns HIT for a flow that has a lease, MISS_unconfirmed for one that would get one, or else the reason. */
 SEC("tc")
 int shunt_explain(struct __sk_buff *skb)
 {
@@ -39,7 +39,7 @@ int shunt_explain(struct __sk_buff *skb)
 	outcome = look_up(node, &packet, &found, &plan, false);
 	if (outcome == HIT || outcome == MISS_renewal)
 		return HIT;
-	outcome = predict(node, &packet, ERRAND_EXPLAIN);
+	outcome = predict(node, &packet, ACTION_EXPLAIN);
 	if (outcome)
 		return outcome;
 	output = attachment_at(&probe.output, &device);

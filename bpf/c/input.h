@@ -155,8 +155,8 @@ INLINE void put_off_renewal(const struct node *node, struct flow *flow, __u64 no
 /* Does what a packet that takes the slow path calls for, and counts it. Returns whether the packet was noted. */
 INLINE bool miss(const struct node *node, struct packet *packet, enum outcome outcome)
 {
-	enum errand errand = ERRAND_TALLY;
-	enum outcome obstacle;
+	enum miss_action action = ACTION_TALLY;
+	enum outcome reason;
 	__u64 now, hash;
 
 	/* Hides the value from the compiler, which would otherwise prepare this switch at every check of a hit. */
@@ -171,11 +171,11 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	case MISS_renewal:
 		put_off_renewal(node, flow_find(hash, &packet->key), now);
 		put_off_renewal(node, path_find(path_hash(node, &packet->key), &packet->key), now);
-		errand = ERRAND_NOTE;
+		action = ACTION_NOTE;
 		break;
 	case MISS_unconfirmed:
 		if (worth_noting(node, &packet->key, hash, now))
-			errand = ERRAND_NOTE;
+			action = ACTION_NOTE;
 		else
 			outcome = MISS_deferred;
 		break;
@@ -189,15 +189,15 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	case MISS_not_ip:
 	case MISS_protocol:
 	case MISS_multicast:
-		errand = ERRAND_LEARN;
+		action = ACTION_LEARN;
 		break;
 	default:
 		break;
 	}
 
-	obstacle = predict(node, packet, errand);
-	count(obstacle && errand == ERRAND_NOTE ? obstacle : outcome);
-	if (errand == ERRAND_NOTE && !obstacle)
+	reason = predict(node, packet, action);
+	count(reason && action == ACTION_NOTE ? reason : outcome);
+	if (action == ACTION_NOTE && !reason)
 		return true;
 	return outcome != MISS_deferred && follow_entering(node, packet);
 }

@@ -16,7 +16,7 @@ struct expected {
 struct prediction {
 	/* In jiffies. A lease runs from here. */
 	__u64 written;
-	struct ticket input;
+	struct slot_generation input;
 	/* The output's generation must not be newer than this, or the packet met its old policy. */
 	__u32 newest_generation;
 	__u8 source_mac[6];
@@ -25,7 +25,7 @@ struct prediction {
 	struct zone input_zone;
 	/* The rest is zero unless the packet crosses a router. */
 	__u32 transit_generation;
-	struct ticket router;
+	struct slot_generation router;
 	__u32 router_key;
 	__u8 hops;
 	/* If the packet leaves the node, it does so from the node's DVR MAC. */
@@ -37,14 +37,14 @@ struct prediction {
 	__u8 zero[4];
 };
 
-_Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the seal must cover the largest object");
+_Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the checksum must cover the largest object");
 
 struct note {
 	struct expected expected;
 	/* The packet as it came in. */
 	struct flow_key key;
 	struct prediction prediction;
-	__u64 seal;
+	__u64 checksum;
 };
 
 /* A note is needed for microseconds. One that is overwritten only costs its flow another slow packet. */
@@ -98,13 +98,13 @@ INLINE enum outcome note_write(const struct node *node, const struct expected *e
 	if (note_fresh(node, old->written, prediction->written) &&
 	    words_equal(&note->expected, expected, WORDS(*expected)) &&
 	    !words_equal(&note->key, key, WORDS(*key))) {
-		note->key.tuple.protocol = 0; /* Breaks the seal, and equals no input's key. */
+		note->key.tuple.protocol = 0; /* Breaks the checksum, and equals no input's key. */
 		old->written = prediction->written;
 		return MISS_contested;
 	}
 	note->expected = *expected;
-	hash = copy_sealed(hash, &note->key, key, WORDS(*key));
-	note->seal = copy_sealed(hash, old, prediction, WORDS(*old));
+	hash = copy_checksummed(hash, &note->key, key, WORDS(*key));
+	note->checksum = copy_checksummed(hash, old, prediction, WORDS(*old));
 	return HIT;
 }
 
@@ -117,8 +117,8 @@ INLINE struct note *note_read(const struct node *node, const struct expected *se
 
 	if (!note || !words_equal(&note->expected, seen, WORDS(*seen)))
 		return NULL;
-	hash = copy_sealed(hash, key, &note->key, WORDS(*key));
-	if (copy_sealed(hash, prediction, &note->prediction, WORDS(*prediction)) != READ_ONCE(note->seal))
+	hash = copy_checksummed(hash, key, &note->key, WORDS(*key));
+	if (copy_checksummed(hash, prediction, &note->prediction, WORDS(*prediction)) != READ_ONCE(note->checksum))
 		return NULL;
 	return note_fresh(node, prediction->written, now) ? note : NULL;
 }

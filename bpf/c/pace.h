@@ -7,25 +7,25 @@
 
 #include "cache.h"
 
-/* A sender may have this many notes in each lease's time, and no questions are asked. */
+/* A sender may have this many notes in each lease's time, whatever its flows are like. */
 #define FREE_NOTES 1024
-#define SIGHTINGS (1 << 18)
+#define LAST_SEEN_ENTRIES (1 << 18)
 
 /* When a packet last missed, in jiffies, by its flow's hash. Flows that collide only look busier than they are. */
-struct sightings {
+struct last_seen {
 	__u16 time[32];
 };
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, SIGHTINGS / 32);
+	__uint(max_entries, LAST_SEEN_ENTRIES / 32);
 	__type(key, __u32);
-	__type(value, struct sightings);
+	__type(value, struct last_seen);
 } sightings SEC(".maps");
 
-INLINE __u16 *sighting_of(__u64 hash)
+INLINE __u16 *last_seen_of(__u64 hash)
 {
-	struct sightings *some = bpf_map_lookup_elem(&sightings, &(__u32){ hash % SIGHTINGS / 32 });
+	struct last_seen *some = bpf_map_lookup_elem(&sightings, &(__u32){ hash % LAST_SEEN_ENTRIES / 32 });
 
 	return some ? &some->time[hash % 32] : NULL;
 }
@@ -33,7 +33,7 @@ INLINE __u16 *sighting_of(__u64 hash)
 /* A SYN announces more packets, so the next one is noted however soon it comes. */
 INLINE void expect_more(__u64 hash, __u64 now)
 {
-	__u16 *last = sighting_of(hash);
+	__u16 *last = last_seen_of(hash);
 
 	if (last)
 		*last = now - 1;
@@ -43,7 +43,7 @@ INLINE void expect_more(__u64 hash, __u64 now)
 INLINE bool worth_noting(const struct node *node, const struct flow_key *key, __u64 hash, __u64 now)
 {
 	struct share *share = share_of(node, sender_of(node, key), now);
-	__u16 *last = sighting_of(hash), pause;
+	__u16 *last = last_seen_of(hash), pause;
 
 	if (!share || !last)
 		return true;

@@ -7,14 +7,14 @@
 enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_TFTP = 69, PORT_DHCP6_CLIENT = 546, PORT_DHCP6_SERVER = 547 };
 
 /* What is left to do for a packet that takes the slow path. */
-enum errand {
+enum miss_action {
 	/* Only count it against its port. */
-	ERRAND_TALLY,
+	ACTION_TALLY,
 	/* Also learn where its source MAC is. */
-	ERRAND_LEARN,
-	ERRAND_NOTE,
+	ACTION_LEARN,
+	ACTION_NOTE,
 	/* There is no packet: predict, but count and write nothing. */
-	ERRAND_EXPLAIN,
+	ACTION_EXPLAIN,
 };
 
 /* DHCP, and the two protocols whose payload OVS's own conntrack can read. */
@@ -89,8 +89,8 @@ INLINE const struct router_port *enter_router(const struct mac_key *port, const 
 
 /* Gives an IPv4 packet the addresses and ports that the router would, and finds its route. */
 INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port,
-				       const struct ticket *router, const struct tuple *in, struct tuple *tuple,
-				       enum errand errand, const struct route **route)
+				       const struct slot_generation *router, const struct tuple *in, struct tuple *tuple,
+				       enum miss_action action, const struct route **route)
 {
 	__u32 slot = router->slot;
 	bool to_floating_ip = translate(slot, NAT_DESTINATION, tuple->destination), masquerades = false;
@@ -107,8 +107,8 @@ INLINE enum outcome predict_translated(const struct node *node, const struct rou
 	if (!masquerades && !(*route)->tracked)
 		return HIT;
 
-	if (!translate_connection(node, router, in, tuple, errand == ERRAND_NOTE))
-		return errand == ERRAND_NOTE ? MISS_untranslated : HIT;
+	if (!translate_connection(node, router, in, tuple, action == ACTION_NOTE))
+		return action == ACTION_NOTE ? MISS_untranslated : HIT;
 	if (is_service_port(tuple->source_port) || is_service_port(tuple->destination_port))
 		return MISS_service_port;
 	if ((*route)->tracked)
@@ -118,7 +118,7 @@ INLINE enum outcome predict_translated(const struct node *node, const struct rou
 
 /* Does to the expected packet what the router behind entrance would do. */
 INLINE enum outcome predict_routed(const struct node *node, const struct mac_key *entrance, const struct tuple *in,
-				   struct expected *expected, struct prediction *prediction, enum errand errand)
+				   struct expected *expected, struct prediction *prediction, enum miss_action action)
 {
 	const struct router_port *port = enter_router(entrance, &expected->tuple, &prediction->hops);
 	const struct routing *state = bpf_map_lookup_elem(&routing, &(__u32){ 0 });
@@ -145,7 +145,7 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	if (tuple->ipv6)
 		route = route_to(slot, true, tuple->destination);
 	else
-		outcome = predict_translated(node, port, &prediction->router, in, tuple, errand, &route);
+		outcome = predict_translated(node, port, &prediction->router, in, tuple, action, &route);
 	if (outcome || !route)
 		return outcome ?: MISS_no_route;
 
@@ -168,7 +168,7 @@ INLINE bool is_from_dvr(const struct node *node, const struct flow_key *key)
 }
 
 INLINE enum outcome predict_destination(const struct node *node, const struct flow_key *key, struct expected *expected,
-					struct prediction *prediction, bool from_dvr, enum errand errand)
+					struct prediction *prediction, bool from_dvr, enum miss_action action)
 {
 	struct mac_key destination = mac_on(expected->network, key->destination_mac);
 	/* Read before the look-up: the agent changes the generation after it has taken a router's port away. */
@@ -189,13 +189,13 @@ INLINE enum outcome predict_destination(const struct node *node, const struct fl
 		return bpf_map_lookup_elem(&learned, &destination) ? HIT : MISS_unknown_destination;
 	if (owner->kind == OWNER_ROUTER) {
 		prediction->transit_generation = transit_generation;
-		return predict_routed(node, &destination, &key->tuple, expected, prediction, errand);
+		return predict_routed(node, &destination, &key->tuple, expected, prediction, action);
 	}
 	return owner->kind == OWNER_SLOW ? MISS_slow_destination : HIT;
 }
 
-/* Runs the errand, and returns what stood in its way, if anything. */
-INLINE enum outcome predict(const struct node *node, struct packet *packet, enum errand errand)
+/* Carries out the miss action, and returns the reason why it could not, if any. */
+INLINE enum outcome predict(const struct node *node, struct packet *packet, enum miss_action action)
 {
 	struct flow_key *key = &packet->key;
 	struct prediction prediction;
@@ -207,7 +207,7 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	__u32 newest, slot, mtu;
 	__u64 network;
 
-	if (errand == ERRAND_TALLY && !may_be_port(&key->input))
+	if (action == ACTION_TALLY && !may_be_port(&key->input))
 		return HIT;
 	/* Read before any look-up, so that whatever the agent changes from here on makes the note too old. */
 	newest = generation_in(&generations, SLOT_NEWEST);
@@ -217,18 +217,18 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	network = input->network;
 	slot = input->slot;
 	mtu = input->mtu;
-	if (may_be_port(&key->input) && errand != ERRAND_EXPLAIN)
+	if (may_be_port(&key->input) && action != ACTION_EXPLAIN)
 		tally(&tallies, &slot, false);
-	if (errand == ERRAND_TALLY)
+	if (action == ACTION_TALLY)
 		return HIT;
 
 	if (!device && is_from_dvr(node, key))
 		from_dvr = true;
 	else if (!device || device->any_source)
-		owned = claim_source_mac(key, input, device, errand != ERRAND_EXPLAIN);
-	else if (errand != ERRAND_LEARN)
+		owned = claim_source_mac(key, input, device, action != ACTION_EXPLAIN);
+	else if (action != ACTION_LEARN)
 		owned = device_owns_source(device, key);
-	if (errand == ERRAND_LEARN)
+	if (action == ACTION_LEARN)
 		return HIT;
 	if (!owned)
 		return MISS_foreign_source;
@@ -256,8 +256,8 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	expect(&expected, network, packet);
 	if (device && device->marks)
 		expected.tuple.dscp = device->dscp;
-	outcome = predict_destination(node, key, &expected, &prediction, from_dvr, errand);
-	if (errand == ERRAND_EXPLAIN)
+	outcome = predict_destination(node, key, &expected, &prediction, from_dvr, action);
+	if (action == ACTION_EXPLAIN)
 		return outcome;
 	if (prediction.router.slot)
 		tally(&router_tallies, &prediction.router.slot, false);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "parse.h"
-#include "seal.h"
+#include "hash.h"
 
 /* The counts are estimates: cores update them without a lock, and two senders may have one share. */
 struct share {

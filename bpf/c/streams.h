@@ -215,7 +215,7 @@ INLINE void stream_advance(struct stream *stream, const struct packet *packet)
 	}
 }
 
-/* The index is not sealed, and the stream may have given way to another. */
+/* The index is outside the checksum, and the stream may have given way to another. */
 INLINE void stream_hit(__u32 index, const struct packet *packet)
 {
 	struct stream *stream = stream_at(index);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
-/* The maps that the L2 agent compiles, and the questions that they answer: whose is this device, where is that MAC? */
+/* The maps that the L2 agent compiles, and the look-ups in them: whose is this device, where is that MAC? */
 #pragma once
 
 #include "counters.h"
@@ -71,7 +71,7 @@ struct {
 	__type(value, struct tally);
 } tallies SEC(".maps");
 
-struct ticket {
+struct slot_generation {
 	__u32 slot;
 	__u32 generation;
 };

@@ -21,7 +21,7 @@ func stackCounters(t *testing.T, ns *lab.Namespace) map[string]int {
 	counters := map[string]int{}
 	for _, file := range []string{"snmp", "netstat"} {
 		var text []byte
-		must(t, ns.Do(func() (err error) {
+		labtest.Must(t, ns.Do(func() (err error) {
 			text, err = os.ReadFile("/proc/thread-self/net/" + file)
 			return err
 		}))
@@ -41,23 +41,23 @@ func TestAMixHoldsWhatItPromises(t *testing.T) {
 	ctx := deadline(t, time.Minute)
 	l := labtest.New(t)
 	client, err := l.AddHost("client")
-	must(t, err)
+	labtest.Must(t, err)
 	server, err := l.AddHost("server")
-	must(t, err)
+	labtest.Must(t, err)
 	path := load.Path{Client: client.Namespace, Server: server.Namespace, Target: netip.AddrPortFrom(server.ManagementIP, 5500), Flows: 1024}
 	crowd, err := load.Open(ctx, load.Crowd, path)
-	must(t, err)
+	labtest.Must(t, err)
 	defer crowd.Close()
 	path.Target, path.Crowd = netip.AddrPortFrom(server.ManagementIP, 5000), crowd
 	mix, err := load.Open(ctx, load.Mix, path)
-	must(t, err)
+	labtest.Must(t, err)
 	defer mix.Close()
 
 	before, operations := stackCounters(t, server.Namespace), 0
 	// That takes the crowd's flows round twice.
 	for operations < 103 {
 		sample, err := mix.Run(ctx, time.Nanosecond)
-		must(t, err)
+		labtest.Must(t, err)
 		operations += sample.Operations
 	}
 	after := stackCounters(t, server.Namespace)

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /*
- * Keyed hashing, and the seals that let all cores share array entries without a lock.
+ * Keyed hashing, and the checksums that let all cores share array entries without a lock.
  *
  * A writer stores an entry and a hash of it. A reader copies the entry to its stack and uses the copy only if the
  * hash agrees, so an entry that was torn by a concurrent write is a miss and never another flow's plan. Unlike a
@@ -37,8 +37,8 @@ INLINE __u64 mix_words(__u64 hash, const void *from, const unsigned int count)
 	return hash;
 }
 
-/* Copies count words, reading each once, and returns their seal. */
-INLINE __u64 copy_sealed(__u64 hash, void *to, const void *from, const unsigned int count)
+/* Copies count words, reading each once, and returns their checksum. */
+INLINE __u64 copy_checksummed(__u64 hash, void *to, const void *from, const unsigned int count)
 {
 	FOR_WORDS(i, count) {
 		__u64 word = READ_ONCE(((const __u64 *)from)[i]);

@@ -17,26 +17,26 @@ import (
 // Translator reads a router's conntrack. It leaves out the tuples that are to stay on the slow path.
 type Translator func(model.RouterID, []model.Tuple) (map[model.Tuple]model.Translation, error)
 
-// Answer waits, until the deadline at most, for the programs to ask how connections are translated, and answers up to
-// limit questions. It returns ErrNotLoaded if there are no maps. Only one goroutine may call it.
-func (r *Routers) Answer(deadline time.Time, limit int, translate Translator) error {
+// ServeNATLookups waits, until the deadline at most, for the programs to ask how connections are translated, and
+// serves up to limit look-ups. It returns ErrNotLoaded if there are no maps. Only one goroutine may call it.
+func (r *Routers) ServeNATLookups(deadline time.Time, limit int, translate Translator) error {
 	r.mutex.Lock()
 	open := r.open
 	r.mutex.Unlock()
 	if open == nil {
 		return ErrNotLoaded
 	}
-	questions, err := readQuestions(open.questions, deadline, limit)
-	if len(questions) == 0 {
+	lookups, err := readLookups(open.natLookups, deadline, limit)
+	if len(lookups) == 0 {
 		return err
 	}
 	bySlot := map[maps.Slot][]model.Tuple{}
-	for _, question := range questions {
-		slot, tuple := maps.DecodeQuestion(question)
+	for _, lookup := range lookups {
+		slot, tuple := maps.DecodeNATLookup(lookup)
 		bySlot[slot] = append(bySlot[slot], tuple)
 	}
 
-	// A question names its router's generation. If the router changes meanwhile, the answer is never looked up.
+	// A look-up names its router's generation. If the router changes meanwhile, the result is never used.
 	asked, found := monotonic(), map[maps.Slot]map[model.Tuple]model.Translation{}
 	for slot, id := range r.routersIn(open, bySlot) {
 		translations, translateErr := translate(id, bySlot[slot])
@@ -45,10 +45,10 @@ func (r *Routers) Answer(deadline time.Time, limit int, translate Translator) er
 
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	for _, question := range questions {
-		slot, tuple := maps.DecodeQuestion(question)
+	for _, lookup := range lookups {
+		slot, tuple := maps.DecodeNATLookup(lookup)
 		if translation, known := found[slot][tuple]; known && r.open == open {
-			if err := open.kernel[bpf.ShuntMapTranslations].Put(question, maps.CompileTranslation(translation, asked)); err != nil {
+			if err := open.kernel[bpf.ShuntMapTranslations].Put(lookup, maps.CompileTranslation(translation, asked)); err != nil {
 				return fmt.Errorf("write the map %s: %w", bpf.ShuntMapTranslations, err)
 			}
 		}
@@ -68,22 +68,22 @@ func (r *Routers) routersIn(open *routerMaps, slots map[maps.Slot][]model.Tuple)
 	return routers
 }
 
-// readQuestions waits for one question, and takes those that are there already as well.
-func readQuestions(ring *ringbuf.Reader, deadline time.Time, limit int) (questions []bpf.ShuntQuestion, err error) {
+// readLookups waits for one look-up, and takes those that are there already as well.
+func readLookups(ring *ringbuf.Reader, deadline time.Time, limit int) (lookups []bpf.ShuntNatLookup, err error) {
 	ring.SetDeadline(deadline)
 	var record ringbuf.Record
-	for more := true; more && len(questions) < limit; more = record.Remaining > 0 {
-		var question bpf.ShuntQuestion
+	for more := true; more && len(lookups) < limit; more = record.Remaining > 0 {
+		var lookup bpf.ShuntNatLookup
 		if err = ring.ReadInto(&record); err == nil {
-			_, err = binary.Decode(record.RawSample, binary.NativeEndian, &question)
+			_, err = binary.Decode(record.RawSample, binary.NativeEndian, &lookup)
 		}
 		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, ringbuf.ErrClosed) {
 			break
 		}
 		if err != nil {
-			return questions, fmt.Errorf("read the map %s: %w", bpf.ShuntMapQuestions, err)
+			return lookups, fmt.Errorf("read the map %s: %w", bpf.ShuntMapQuestions, err)
 		}
-		questions = append(questions, question)
+		lookups = append(lookups, lookup)
 	}
-	return questions, nil
+	return lookups, nil
 }
