@@ -24,7 +24,7 @@ func TestGuaranteesCiteTestsThatExist(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	page, err := fs.ReadFile(root, "docs/guarantees.md")
+	page, err := fs.ReadFile(root, "docs/internals/guarantees.md")
 	if err != nil {
 		t.Fatal(err)
 	}

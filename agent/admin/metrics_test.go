@@ -116,14 +116,14 @@ func TestTheManualListsEveryMetric(t *testing.T) {
 		}
 		rows[name] = fmt.Sprintf("| `%s` | %s | %s | %s | %s |", name, agents, kind, strings.Join(labels, ", "), strings.TrimSuffix(help, "."))
 	}
-	manual, err := os.ReadFile("../../docs/metrics.md")
+	manual, err := os.ReadFile("../../docs/reference/metrics.md")
 	if err != nil {
 		t.Fatal(err)
 	}
 	listed := regexp.MustCompile("(?m)^\\| `shunt_.*").FindAllString(string(manual), -1)
 	slices.Sort(listed)
 	if diff := cmp.Diff(listed, slices.Sorted(maps.Values(rows))); diff != "" || len(rows) == 0 {
-		t.Errorf("-docs/metrics.md +code:\n%s", diff)
+		t.Errorf("-docs/reference/metrics.md +code:\n%s", diff)
 	}
 }
 

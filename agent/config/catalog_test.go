@@ -14,7 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 )
 
-var update = flag.Bool("update", false, "rewrite the tables of docs/options.md")
+var update = flag.Bool("update", false, "rewrite the tables of docs/reference/options.md")
 
 // The stock agents register these through code that they share with the server and its libraries. Shunt has no use for
 // them, and so no definition.
@@ -65,7 +65,7 @@ func optionTables() string {
 }
 
 func TestManualEqualsTheCatalog(t *testing.T) {
-	const path, marker = "../../docs/options.md", "<!-- The rest is written by: go test ./agent/config -update -->\n\n"
+	const path, marker = "../../docs/reference/options.md", "<!-- The rest is written by: go test ./agent/config -update -->\n\n"
 	page, err := os.ReadFile(path)
 	if err != nil {
 		t.Fatal(err)

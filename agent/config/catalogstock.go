@@ -1,6 +1,6 @@
 package config
 
-// The options of the stock agents, from Zed to 2026.1. docs/options.md is made from them.
+// The options of the stock agents, from Zed to 2026.1. docs/reference/options.md is made from them.
 
 const (
 	ownFormat     = "Records are `key=value` or JSON lines"

@@ -1,4 +1,5 @@
-# Alert rules for Shunt's agents, which ShuntAgentDown expects in the job "shunt". docs/metrics.md has the scrape job.
+# Alert rules for Shunt's agents, which ShuntAgentDown expects in the job "shunt".
+# docs/reference/metrics.md has the scrape job.
 groups:
   - name: shunt
     rules:

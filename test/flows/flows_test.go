@@ -144,7 +144,7 @@ func TestLookingIntoTheFastPath(t *testing.T) {
 	})
 
 	step("the commands of the manual", func(n operator) {
-		n.runBlocks("../../docs/bpftool.md")
+		n.runBlocks("../../docs/internals/fastpath.md")
 		n.runBlocks("../../README.md")
 	})
 }

@@ -34,14 +34,14 @@ func TestPromtoolAcceptsTheAlerts(t *testing.T) {
 // The rules' tests make up their series, so they would pass with a metric that no agent has.
 func TestEveryAlertIsTestedAndRestsOnRealMetrics(t *testing.T) {
 	rules, tests := read(t, filepath.Join(rulesDir, "alerts.yml")), read(t, filepath.Join(rulesDir, "alerts_test.yml"))
-	manual := read(t, "../../docs/metrics.md")
+	manual := read(t, "../../docs/reference/metrics.md")
 	alerts := regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(rules, -1)
 	if len(alerts) == 0 {
 		t.Fatal("found no alerts")
 	}
 	for _, alert := range alerts {
 		if !strings.Contains(tests, "alertname: "+alert[1]+"\n") || !strings.Contains(manual, "`"+alert[1]+"`") {
-			t.Errorf("%s must be in alerts_test.yml and in docs/metrics.md", alert[1])
+			t.Errorf("%s must be in alerts_test.yml and in docs/reference/metrics.md", alert[1])
 		}
 	}
 	expectKnownMetrics(t, rules)
@@ -50,7 +50,7 @@ func TestEveryAlertIsTestedAndRestsOnRealMetrics(t *testing.T) {
 // expectKnownMetrics relies on the manual's table, which a test in package admin holds equal to the code.
 func expectKnownMetrics(t *testing.T, queries string) {
 	t.Helper()
-	manual := read(t, "../../docs/metrics.md")
+	manual := read(t, "../../docs/reference/metrics.md")
 	for _, metric := range regexp.MustCompile(`shunt_\w+`).FindAllString(queries, -1) {
 		if !strings.Contains(manual, "| `"+strings.TrimSuffix(metric, "_bucket")+"` |") {
 			t.Errorf("no agent has the metric %s", metric)

@@ -103,7 +103,7 @@ func (p probe) connection() connectionKey {
 	return connectionKey{p.from.tenant, ends[0], ends[1], p.sharedConnection}
 }
 
-// comparable leaves out what Shunt does differently on purpose, which docs/migration.md lists.
+// comparable leaves out what Shunt does differently on purpose, which docs/reference/differences.md lists.
 func (c *parityCloud) comparable(p probe, t topic) bool {
 	if c.firewall != model.OVSFirewall {
 		return true

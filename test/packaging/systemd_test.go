@@ -255,7 +255,7 @@ func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 }
 
 func TestManualListsTheCapabilitiesOfTheUnits(t *testing.T) {
-	manual := readFile(t, "../../docs/packaging.md")
+	manual := readFile(t, "../../docs/guide/install.md")
 	for agent, row := range map[admin.Agent]string{admin.L2: "L2", admin.L3: "L3"} {
 		u := readUnit(t, agent)
 		if u["CapabilityBoundingSet"] != u["AmbientCapabilities"] || strings.Count(manual, "\n| "+row+" | `CAP_") != len(u.capabilities()) {

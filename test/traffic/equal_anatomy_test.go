@@ -163,8 +163,8 @@ func (a anatomy) keeps(change func(anatomy)) bool {
 	return bytes.Equal(changed.frame, a.frame)
 }
 
-// withoutFreedoms returns a copy of a frame without what docs/fastpath.md lets differ, and without the numbers that
-// a kernel on the slow path draws at random.
+// withoutFreedoms returns a copy of a frame without what docs/reference/differences.md lets differ, and without the
+// numbers that a kernel on the slow path draws at random.
 func (a anatomy) withoutFreedoms() anatomy {
 	a = a.clone()
 	if len(a.ip()) < a.headerSize() {

@@ -123,7 +123,7 @@ func TestAliasesCannotExhaustMemory(t *testing.T) {
 }
 
 func TestManualsExamplesAreValid(t *testing.T) {
-	manual, err := os.ReadFile("../../../docs/topology.md")
+	manual, err := os.ReadFile("../../../docs/reference/topology.md")
 	if err != nil {
 		t.Fatal(err)
 	}
