@@ -57,11 +57,13 @@ func (r *barriers) horizon() uint64 {
 	return horizon
 }
 
-// wrote follows each attempt to write the flows.
-func (r *barriers) wrote(result apply.Result) {
-	if result.Written {
-		r.queued.AddAll(r.staged)
-		r.staged = nil
+// wrote follows each attempt to write the flows. A port stays staged while held says that part of its plan is missing.
+func (r *barriers) wrote(result apply.Result, held func(model.PortID) bool) {
+	for id := range r.staged {
+		if result.Written && !held(id) {
+			r.queued.Add(id)
+			delete(r.staged, id)
+		}
 	}
 	r.due = r.due || result.FlowsChanged || len(r.queued) > 0
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"shunt/agent/fastpath"
-	"shunt/agent/l2/apply"
 	"shunt/agent/l2/plan"
 	"shunt/agent/model"
 	"shunt/agent/set"
@@ -43,9 +42,8 @@ func (a *Agent) pass(ctx context.Context) (written bool, err error) {
 	a.describePorts()
 	a.fast.Suspend(set.Sorted(a.barriers.staged)...)
 
-	var result apply.Result
-	result, err = a.node.WriteFlows(ctx, update)
-	a.barriers.wrote(result)
+	result, err := a.node.WriteFlows(ctx, update)
+	a.barriers.wrote(result, func(id model.PortID) bool { return a.node.Holds(a.plan.Port(id)) })
 	return result.Written, err
 }
 
@@ -96,7 +94,7 @@ func (a *Agent) takeUpdate(ctx context.Context, update plan.Update) {
 func (a *Agent) describePorts() {
 	for id := range a.reports.due {
 		var described fastpath.Port
-		if p := a.plan.Port(id); p.IsWired() {
+		if p := a.plan.Port(id); a.plan.Compiled(id) && p.IsWired() {
 			described = fastpath.Port{
 				Port: p.Wired.Port, Device: p.Device, Verdict: p.Verdict, Zone: p.Zone, HasPaths: p.Uniform, Rules: p.Rules, Revoking: a.barriers.has(id),
 			}

@@ -185,7 +185,7 @@ func (r *reports) report(outcome plan.Outcome, progressOf progress) model.PortSt
 	}
 	r.awaited.Put(outcome.ID, !withheld && state == 0 && status.State == admin.PortWaiting)
 	r.due.Put(outcome.ID, held)
-	if revoking && status.State != admin.PortFailed {
+	if revoking && !held && status.State != admin.PortFailed {
 		status.State = admin.PortRevoking
 	}
 	p.fresh = p.fresh && state == 0
