@@ -26,8 +26,7 @@ func (a *Agent) pass(ctx context.Context) (written bool, err error) {
 		a.status.markBusy()
 	}
 
-	tunnelPorts, ofExtensions := a.plan.Devices(time.Now())
-	made, err := a.node.WriteDevices(ctx, tunnelPorts, ofExtensions)
+	made, err := a.node.WriteDevices(ctx, a.plan.Devices(time.Now()))
 	a.reports.noteDevices(made)
 	if err != nil {
 		return false, err

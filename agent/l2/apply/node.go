@@ -188,21 +188,16 @@ func (n *Node) makeDevices(ctx context.Context, purpose string, rows vswitch.Row
 	return nil
 }
 
-// WriteDevices writes the plan's first phase, and returns the extensions' devices that now exist.
-func (n *Node) WriteDevices(ctx context.Context, tunnelPorts plan.Devices, ofExtensions []*plan.Devices) (written []*plan.Devices, err error) {
-	write := func(d plan.Devices) error {
-		return n.makeDevices(ctx, d.Purpose, d.Rows, n.DB.Diff(n.State.Interfaces, d.Rows))
-	}
-	for _, devices := range ofExtensions {
-		if err := write(*devices); err != nil {
+// WriteDevices writes the plan's first phase, and returns the devices that now exist. The pass goes on without the
+// others, so that no revocation waits for them.
+func (n *Node) WriteDevices(ctx context.Context, planned []*plan.Devices) (written []*plan.Devices, err error) {
+	for _, devices := range planned {
+		if err := n.makeDevices(ctx, devices.Purpose, devices.Rows, n.DB.Diff(n.State.Interfaces, devices.Rows)); err != nil {
 			n.failures = errors.Join(n.failures, err)
 			continue
 		}
 		n.plan.Written(devices)
 		written = append(written, devices)
-	}
-	if err := write(tunnelPorts); err != nil {
-		return written, err
 	}
 	return written, n.runStage(ctx, Devices)
 }

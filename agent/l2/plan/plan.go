@@ -32,7 +32,7 @@ type Plan struct {
 
 	// unplaced has the ports that the first phase has yet to look at, and uncompiled those that the second has.
 	unplaced, uncompiled set.Of[model.PortID]
-	// unwritten has each extension's latest devices, by its place in the list, until they are written.
+	// unwritten has each extension's latest devices, by its place in the list, and then the tunnel ports, until they are written.
 	unwritten map[int]*Devices
 	// synced and tunnelsSynced are what the state said in the last pass.
 	synced, tunnelsSynced bool
@@ -97,12 +97,12 @@ func (p *Plan) Pending() bool {
 	return p.state.Synced && len(p.unplaced)+len(p.uncompiled)+len(p.pass.Changed.AddressSets)+len(p.networks.dirty)+len(p.tunnels.dirty) > 0
 }
 
-// Devices is the first phase. Without the tunnel ports that it returns first, no flows may be written. The
-// extensions' devices hold up nothing, and are returned again until Written is called for them.
-func (p *Plan) Devices(now time.Time) (tunnelPorts Devices, ofExtensions []*Devices) {
+// Devices is the first phase. It returns the extensions' devices and the tunnel ports, and does so again until Written
+// is called for them. Meanwhile the flows do without them.
+func (p *Plan) Devices(now time.Time) (planned []*Devices) {
 	// Before the source has answered for every port, what is missing from the state means nothing.
 	if !p.state.Synced {
-		return Devices{}, nil
+		return nil
 	}
 	p.pass.Now = now
 	p.placePorts()
@@ -113,13 +113,17 @@ func (p *Plan) Devices(now time.Time) (tunnelPorts Devices, ofExtensions []*Devi
 			}
 		}
 	}
+	p.unwritten[p.tunnelsPlace()] = p.tunnelPorts()
 	for _, i := range set.Sorted(p.unwritten) {
-		ofExtensions = append(ofExtensions, p.unwritten[i])
+		planned = append(planned, p.unwritten[i])
 	}
-	return p.tunnelPorts(), ofExtensions
+	return planned
 }
 
-// Written notes that an extension's devices exist.
+// tunnelsPlace is the key of the tunnel ports in unwritten.
+func (p *Plan) tunnelsPlace() int { return len(p.extensions) }
+
+// Written notes that devices exist.
 func (p *Plan) Written(devices *Devices) {
 	for i, unwritten := range p.unwritten {
 		if unwritten == devices {

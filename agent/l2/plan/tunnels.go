@@ -170,8 +170,8 @@ func tunnelsOf(kind model.NetworkType, forwarding model.Forwarding) (used []mode
 }
 
 // tunnelPorts returns those that may have to be made or removed.
-func (p *Plan) tunnelPorts() Devices {
-	t, devices := &p.tunnels, Devices{Purpose: "update the tunnel ports"}
+func (p *Plan) tunnelPorts() *Devices {
+	t, devices := &p.tunnels, &Devices{Purpose: "update the tunnel ports"}
 	for n := range p.networks.dirty {
 		if n.Segment.Type.Tunnelled() && p.state.Settings.Tunnels.L2Population {
 			t.setUsed(n, tunnelsOf(n.Segment.Type, p.forwardingOf(n)))
@@ -196,7 +196,9 @@ func (p *Plan) compileTunnels() {
 	for tunnel := range p.tunnels.dirty {
 		p.compileTunnel(tunnel)
 	}
-	p.tunnels.dirty, p.tunnels.made = nil, nil
+	if p.unwritten[p.tunnelsPlace()] == nil {
+		p.tunnels.dirty, p.tunnels.made = nil, nil
+	}
 }
 
 // compileTunnel follows a change of a tunnel port's number.
