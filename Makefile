@@ -97,7 +97,8 @@ test-stock: build
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
-	scripts/guest-suite $(call suite,guest)
+	CGO_ENABLED=0 $(GO) test -count=1 -timeout 30m $(call suite,guest-neutron) & \
+	scripts/guest-suite $(call suite,guest); status=$$?; wait $$! && exit $$status
 
 # SOAK=10m is how long the chaos lasts. The other parts take about an hour.
 soak: soak-chaos soak-lab soak-guards soak-fuzz soak-guest

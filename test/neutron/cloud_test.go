@@ -144,6 +144,15 @@ func (c *cloud) start(ctx context.Context) (err error) {
 	if c.controller, err = c.AddHost("controller"); err != nil {
 		return err
 	}
+	c.api = &gophercloud.ServiceClient{
+		ProviderClient: &gophercloud.ProviderClient{
+			HTTPClient: http.Client{Transport: &http.Transport{DialContext: c.controller.Dial}, Timeout: patience},
+		},
+		Endpoint: apiURL + "/", ResourceBase: apiURL + "/v2.0/",
+	}
+	if inGuest() {
+		return c.relay()
+	}
 	var key string
 	if c.brokerCA, key, err = selfSigned(); err != nil {
 		return err
@@ -164,12 +173,6 @@ func (c *cloud) start(ctx context.Context) (err error) {
 	group.Go(func() error { return c.startDatabase(ctx) })
 	if err := group.Wait(); err != nil {
 		return err
-	}
-	c.api = &gophercloud.ServiceClient{
-		ProviderClient: &gophercloud.ProviderClient{
-			HTTPClient: http.Client{Transport: &http.Transport{DialContext: c.controller.Dial}, Timeout: patience},
-		},
-		Endpoint: apiURL + "/", ResourceBase: apiURL + "/v2.0/",
 	}
 	return c.startServer(ctx)
 }
@@ -258,7 +261,9 @@ func newSite(t testing.TB) site {
 		t.Fatal(err)
 	}
 	s := site{shared, t}
-	s.showLogOnFailure(s.server)
+	if !inGuest() {
+		s.showLogOnFailure(s.server)
+	}
 	return s
 }
 

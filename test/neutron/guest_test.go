@@ -8,15 +8,22 @@ import (
 	"time"
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
+
+	"shunt/agent/model"
 )
 
-// Python is some fifteen times slower under emulation.
-func init() { patience *= 4 }
+// Python is many times slower under emulation.
+func init() { patience *= 3 }
 
 // One node goes from the stock L2 agent to Shunt and back. TestTakeoverAndRollback has tunnels and routers too, but
 // starts three times as many stock agents.
 func TestKernelTakeoverAndRollback(t *testing.T) {
 	o := takeover{site: newSite(t)}
+	if !inGuest() {
+		o.runInGuest(t)
+		return
+	}
+	o.check(equal(o.Datapath, model.KernelDatapath))
 	n := o.addNodeWith("[ovs]\novsdb_timeout = 60\n")
 	o.start(n, stockL2)
 	network, tcp, udp := o.addNetwork(false, "10.1.0.0/24"), o.addGroup(), o.addGroup()

@@ -28,11 +28,13 @@ type suite struct {
 var suites = map[string]suite{
 	"traffic": {"e2e", func(t test) bool { return t.addedBy("e2e") && t.pkg != "test/neutron" }},
 	"neutron": {"e2e", func(t test) bool { return t.addedBy("e2e") && t.pkg == "test/neutron" }},
-	"guest":   {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") }},
-	"stock":   {"e2e,stock", func(t test) bool { return t.addedBy("stock", "e2e") }},
-	"lab":     {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg != "bpf" }},
-	"guards":  {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg == "bpf" }},
-	"chaos":   {"e2e,soak,chaos", func(t test) bool { return t.addedBy("chaos", "e2e", "soak") }},
+	"guest":   {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg != "test/neutron" }},
+	// These start on this machine, which runs the server, and boot their own guest.
+	"guest-neutron": {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg == "test/neutron" }},
+	"stock":         {"e2e,stock", func(t test) bool { return t.addedBy("stock", "e2e") }},
+	"lab":           {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg != "bpf" }},
+	"guards":        {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg == "bpf" }},
+	"chaos":         {"e2e,soak,chaos", func(t test) bool { return t.addedBy("chaos", "e2e", "soak") }},
 	"guest-long": {"e2e,guest,soak", func(t test) bool {
 		repeated := t.pkg == "test/traffic" && t.builds("e2e") && t.builds("e2e", "guest", "soak")
 		return repeated || t.addedBy("guest", "e2e", "soak") && t.addedBy("soak", "e2e", "guest")
