@@ -153,6 +153,8 @@ func (h *HandOver) expire(s slot) {
 		h.queue(write{slot: s, timeout: time.Second, release: true})
 	} else if h.swap(s, s.status, bpf.ShuntStatus{}) {
 		h.uncount(s, s.status)
+	} else {
+		h.changed++
 	}
 }
 
@@ -213,7 +215,6 @@ func (h *HandOver) Release(picked func(model.Zone) bool) error {
 				}
 			})
 		}
-		h.changed = 0
 		if err := h.finish(); err != nil || h.changed == 0 {
 			return err
 		}

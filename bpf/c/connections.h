@@ -345,7 +345,7 @@ INLINE bool may_replace(struct status status, __u32 now)
 	return status.state == STATE_FREE || has_expired(status, now) || (!is_open(status) && !(status.flags & STATUS_HANDED_OVER));
 }
 
-/* Returns the way that a new connection would take, or BUCKET_WAYS. Two cores that open the same one choose the same. */
+/* Returns the way that a new connection would take, or BUCKET_WAYS. */
 __noinline __u32 connection_vacancy(__u64 hash, __u32 now)
 {
 	struct bucket *bucket = bucket_of(hash);
@@ -369,6 +369,28 @@ __noinline __u32 connection_vacancy(__u64 hash, __u32 now)
 	return oldest;
 }
 
+/* Two cores that open one connection at once may claim different ways. At least one of them sees that here. */
+INLINE bool has_twins(const struct bucket *bucket, __u16 tag)
+{
+	__u32 count = 0;
+
+	/* Counts without a branch, which would multiply the verifier's work. */
+	UNROLLED
+	for (int way = 0; way < BUCKET_WAYS; way++) {
+		__u32 difference = READ_ONCE(bucket->status[way].tag) ^ tag;
+
+		asm volatile("" : "+r"(difference));
+		count += (difference - 1) >> 31;
+	}
+	return count > 1;
+}
+
+/* The exchange orders the entry's fields before its status. */
+INLINE void connection_publish(struct status *at, struct status status)
+{
+	__sync_lock_test_and_set((__u64 *)at, word_of(status));
+}
+
 /* Takes an entry for a connection's first packet, and returns it with its key filled in. Sets at to its status. */
 INLINE struct connection *connection_claim(__u64 hash, __u16 zone, const struct tuple *tuple, __u32 now, struct status **at)
 {
@@ -387,6 +409,10 @@ INLINE struct connection *connection_claim(__u64 hash, __u16 zone, const struct 
 	connection = &bucket->connection[way];
 	if (is_untracked(old))
 		count_untracked(connection->key.zone, -1);
+	if (has_twins(bucket, tag_of(hash))) {
+		connection_publish(*at, (struct status){});
+		return NULL;
+	}
 	bucket->in_stack[way] = false;
 	__builtin_memset(connection, 0, sizeof(*connection));
 	address_copy(connection->key.source, tuple->source);
@@ -395,10 +421,4 @@ INLINE struct connection *connection_claim(__u64 hash, __u16 zone, const struct 
 	KIND(&connection->key) = kind_of(zone, tuple);
 	connection->opened_at = now;
 	return connection;
-}
-
-/* The exchange orders the entry's fields before its status. */
-INLINE void connection_publish(struct status *at, struct status status)
-{
-	__sync_lock_test_and_set((__u64 *)at, word_of(status));
 }

@@ -188,7 +188,10 @@ INLINE bool leaves_the_hooks(__u64 network, const struct flow_key *key)
 	return owner && (owner->kind == OWNER_SLOW || owner->kind == OWNER_ROUTER);
 }
 
-/* Returns the role of a TCP or UDP packet. One that OVS will drop for its source address changes no connection. */
+/*
+ * Returns the role of a TCP or UDP packet. One whose source seems spoofed changes no connection. It may be genuine, since
+ * the maps hold only a port's first sources, so it is left to conntrack where that can keep the connection alive.
+ */
 __noinline enum role role_of_packet(const struct packet *packet, __u64 network, __u32 zone, bool from_port, bool spoofed)
 {
 	enum role role = ROLE_UNKNOWN;
@@ -196,23 +199,30 @@ __noinline enum role role_of_packet(const struct packet *packet, __u64 network, 
 	const struct tuple *tuple;
 	struct match match;
 	__u64 hash;
+	bool found;
 
 	if (!packet)
 		return ROLE_UNKNOWN;
 	tuple = &packet->key.tuple;
 	hash = connection_hash(zone, tuple);
-	if (!connection_find(hash, zone, tuple, now, &match))
-		role = ROLE_UNKNOWN;
-	else if (spoofed)
+	found = connection_find(hash, zone, tuple, now, &match);
+	if (found && spoofed && !(match.status.flags & STATUS_HANDED_OVER))
 		return (enum role)match.end;
-	else
+	if (found && !spoofed)
 		role = connection_follow(packet, hash, position_of(&match) | leaves_the_hooks(network, &packet->key) * AT_LEAVING, now);
 	/* What arrives for a port gets its stamp only if OVS delivers it, so that a flood which OVS drops leaves none. */
-	if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && from_port)
+	if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && (from_port || found))
 		stamp_datagram(hash, now);
 	if (!spoofed)
 		note_if_detour(zone, tuple, now);
 	return role;
+}
+
+/* A mark survives decapsulation, so one that looks like a hint may have been meant for the outer packet. */
+INLINE void drop_hint(struct __sk_buff *skb)
+{
+	if ((skb->mark ^ opening_value.hint) <= ROLE_INVALID)
+		skb->mark = 0;
 }
 
 /* Gives a packet that has come in by packet->key.input its hint, and says whether it has one. */

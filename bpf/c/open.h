@@ -21,14 +21,14 @@ enum permission {
 enum { AS_SENDER = 1, AS_REPLY = 2 };
 
 /* Asks the filtered port on a device about a packet. A port's connections have one of its own addresses at its end. */
-__noinline enum permission port_permits(const struct packet *packet, __u32 ifindex, __u32 slot, __u32 as)
+__noinline enum permission port_permits(const struct packet *packet, __u32 ifindex, __u32 slot, __u32 zone, __u32 as)
 {
 	const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
 	bool sends = as & AS_SENDER, stateful, several_macs, replies;
 	const struct tuple *tuple;
 	__u32 policy;
 
-	if (!packet || !device)
+	if (!packet || !device || device->attachment.zone != zone)
 		return DENIED;
 	tuple = &packet->key.tuple;
 	if (!device_owns(device, sends ? packet->key.source_mac : packet->key.destination_mac,
@@ -51,14 +51,14 @@ __noinline enum permission port_permits(const struct packet *packet, __u32 ifind
 /* The bits of ask_ports: the packet may pass, and the input's and the output's answer lasts. */
 enum { PASSES = 1, INPUT_LASTS = 2, OUTPUT_LASTS = 4 };
 
-INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, bool reply)
+INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, __u16 zone, bool reply)
 {
 	enum permission input = ALLOWED, output = ALLOWED;
 
 	if (plan->checks & CHECK_INPUT)
-		input = port_permits(packet, packet->key.input.ifindex, plan->input.slot, AS_SENDER | reply * AS_REPLY);
+		input = port_permits(packet, packet->key.input.ifindex, plan->input.slot, zone, AS_SENDER | reply * AS_REPLY);
 	if (input != DENIED && plan->checks & CHECK_OUTPUT)
-		output = port_permits(packet, plan->ifindex, plan->output.slot, reply * AS_REPLY);
+		output = port_permits(packet, plan->ifindex, plan->output.slot, zone, reply * AS_REPLY);
 	if (input == DENIED || output == DENIED)
 		return 0;
 	return PASSES | (input == ALLOWED) * INPUT_LASTS | (output == ALLOWED) * OUTPUT_LASTS;
@@ -157,26 +157,30 @@ INLINE bool admit(const struct packet *packet, const struct plan *plan, __u16 zo
 	__u64 hash, end;
 
 	if (!(plan->checks & CHECK_CONNECTION))
-		return !is_for_a_service_port(tuple) && ask_ports(packet, plan, false);
+		return !is_for_a_service_port(tuple) && ask_ports(packet, plan, zone, false);
 	now = coarse_time();
 	hash = connection_hash(zone, tuple);
 	connection = connection_find(hash, zone, tuple, now, &match);
 	if (!connection || (control_flags(packet) == TCP_SYN && !is_open(match.status) && !(match.status.flags & STATUS_HANDED_OVER))) {
 		if (!may_open(packet, hash, zone, now, plan->checks & CHECK_INPUT))
 			return false;
-		answers = ask_ports(packet, plan, false);
+		answers = ask_ports(packet, plan, zone, false);
 		if (!answers || !connection_open(packet, plan, hash, zone, answers))
 			return false;
 	} else {
 		end = match.end & 1;
 		if (!is_vouched_for(connection, end, plan)) {
-			answers = ask_ports(packet, plan, end);
+			answers = ask_ports(packet, plan, zone, end);
 			if (!answers)
 				return false;
 			vouch_for(connection, end, plan, answers);
 		}
-		if (connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY)
+		if (connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY) {
+			/* The entry may have gone to another connection while the ports were asked. */
+			if (answers)
+				vouch_for(connection, end, plan, 0);
 			return false;
+		}
 		count_on(connection, end, packet);
 	}
 	note_if_detour(zone, tuple, now);

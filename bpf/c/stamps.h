@@ -19,7 +19,8 @@ INLINE __u16 stamp_time(__u32 time)
 /* A stamp outlasts conntrack's entry for a UDP flow, and the kernel's wait for a missing fragment. */
 INLINE bool stamp_fresh(struct stamp stamp, __u32 now)
 {
-	__u16 life = MIN((opening_value.timeouts[STATE_UDP_STREAM] + COARSE_SECONDS(70)) >> 6, 0x7fff);
+	__u32 timeout = MAX(opening_value.timeouts[STATE_UDP_STREAM], opening_value.timeouts[STATE_UDP_REPLIED]);
+	__u16 life = MIN((timeout + COARSE_SECONDS(70)) >> 6, 0x7fff);
 
 	return stamp.tag && (__u16)(stamp_time(now) + 1 - stamp.time) <= life;
 }

@@ -249,8 +249,11 @@ __noinline bool hint_plain(struct __sk_buff *skb)
 
 	if (!work)
 		return false;
-	/* OVS takes a tag with nothing but a priority for none. */
-	take_input(skb, &work->packet.key.input);
+	drop_hint(skb);
+	/* OVS goes by a tag's VLAN id, whatever its protocol, and takes a tag without one for none. */
+	work->packet.key.input.ifindex = skb->ifindex;
+	if (skb->vlan_present)
+		work->packet.key.input.segment = skb->vlan_tci & VLAN_ID_MASK;
 	return hint(skb, &work->packet);
 }
 
@@ -424,6 +427,7 @@ __noinline bool hint_decapsulated(struct __sk_buff *skb)
 {
 	struct work *work = blank_work();
 
+	drop_hint(skb);
 	return work && parse_tunnel_key(skb, this_node(), &work->packet.key.input) != MISS_unknown_input && hint(skb, &work->packet);
 }
 

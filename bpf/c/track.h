@@ -85,12 +85,11 @@ INLINE enum effect follow_syn_ack(struct connection *c, __u64 end, const struct 
 	if (handshake ? end == RESPONDER && !again && !answers_syn(c, packet) : !again || !is_open(*status))
 		return IGNORED;
 	c->acknowledged[end ^ 1] = c->sent[end] = bpf_ntohl(packet->stamp) + 1;
-	c->acknowledged[end] = bpf_ntohl(packet->ack);
+	c->acknowledged[end] = c->sent[end ^ 1] = bpf_ntohl(packet->ack);
 	if (handshake) {
 		status->state = STATE_SYN_RECEIVED;
 	} else {
 		/* Both ends have forgotten the connection, and have begun another. */
-		c->sent[OPENER] = c->acknowledged[RESPONDER];
 		status->state = STATE_ESTABLISHED;
 		status->flags &= STATUS_HANDED_OVER | STATUS_DUE;
 	}
@@ -192,6 +191,7 @@ __noinline int try_to_follow(const struct packet *packet, __u64 hash, __u32 posi
 	struct connection *connection;
 	struct status old, new;
 	enum effect effect;
+	__u16 zone;
 
 	asm volatile("" : "+r"(way));
 	if (!packet || !bucket || way >= BUCKET_WAYS)
@@ -200,11 +200,13 @@ __noinline int try_to_follow(const struct packet *packet, __u64 hash, __u32 posi
 	new = old = status_at(&bucket->status[way]);
 	if (old.tag != tag_of(hash) || old.state == STATE_CLAIMED)
 		return ROLE_UNKNOWN;
+	/* Once it has closed, the entry may go to another connection at any moment. */
+	zone = READ_ONCE(connection->key.zone);
 	if (packet->key.tuple.protocol == IPPROTO_TCP)
 		effect = follow_tcp(connection, end, packet, &new);
 	else
 		effect = follow_udp(connection, end, &new, now);
-	if (old.flags & STATUS_HANDED_OVER && (effect == FOREIGN || position & AT_LEAVING))
+	if ((effect == FOREIGN && !is_untracked(old)) || (position & AT_LEAVING && old.flags & STATUS_HANDED_OVER))
 		return status_swap(&bucket->status[way], old, (struct status){}) ? ROLE_UNKNOWN : TRY_AGAIN;
 	if (effect != COUNTS)
 		return effect == IGNORED ? end : effect;
@@ -215,15 +217,15 @@ __noinline int try_to_follow(const struct packet *packet, __u64 hash, __u32 posi
 	if (word_of(new) != word_of(old) && !status_swap(&bucket->status[way], old, new))
 		return TRY_AGAIN;
 	if (is_untracked(old) && !is_untracked(new))
-		count_untracked(connection->key.zone, -1);
+		count_untracked(zone, -1);
 	if (new.flags & ~old.flags & STATUS_DUE)
 		mark_due(hash);
 	return end;
 }
 
 /*
- * Applies a packet to its connection, and returns its role. If conntrack has the connection and has to see the packet,
- * the table forgets the connection. So it does for AT_LEAVING.
+ * Applies a packet to its connection, and returns its role. If conntrack has to see the packet, it has to see those that
+ * follow too: the table then forgets the connection, unless that is open and conntrack lacks it.
  */
 INLINE enum role connection_follow(const struct packet *packet, __u64 hash, __u32 position, __u32 now)
 {
