@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"runtime"
 	"slices"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -37,6 +38,8 @@ func passages(t testing.TB, maxFlows uint32) (*rig, []passage) {
 	r := newRouterRig(t, TC, withUplinkXDP, func(settings *model.FastPathSettings) { settings.MaxFlows = maxFlows })
 	r.plugTap()
 	userspace := door{load(t, r.settings, XDP).collection.Programs[bpf.ShuntProgShuntXdp], r.red1}
+	// Loading has undone what the rig had changed in the node.
+	must(t, r.fastPath.writeNode())
 	idleTC, idleXDP := door{assemble(t, ebpf.SchedCLS), r.red1}, door{assemble(t, ebpf.XDP), r.red1}
 	port, tunnel, inbound := r.door(bpf.ShuntProgShuntPort, r.red1), r.tunnelDoor(), remoteUDP.reply()
 	toFloating := packet{from: endpoint{upstream.mac, internet}, to: endpoint{external.mac, floating1}}
@@ -205,6 +208,16 @@ func (r *rig) sharedEntries() map[[2]string][]byte {
 	entries := map[[2]string][]byte{}
 	for name, kernel := range r.fastPath.collection.Maps {
 		if kind := kernel.Type(); kind == ebpf.PerCPUArray || kind == ebpf.RingBuf {
+			continue
+		}
+		if count := int(kernel.MaxEntries()); kernel.Type() == ebpf.Array {
+			values := rawValues(kernel, count)
+			if n, err := kernel.BatchLookup(new(ebpf.MapBatchCursor), make([]uint32, count), values.Interface(), nil); n != count {
+				r.t.Fatal(err)
+			}
+			for i := range count {
+				entries[[2]string{name, strconv.Itoa(i)}] = values.Index(i).Bytes()
+			}
 			continue
 		}
 		keys, err := keysOf(kernel)

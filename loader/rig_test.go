@@ -60,7 +60,7 @@ func newRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) *r
 	for _, change := range adjust {
 		change(&r.settings)
 	}
-	r.fastPath = load(t, r.settings, hook)
+	r.fastPath = loadOrReuse(t, r.settings, hook)
 	// Under some seeds three flows would meet in a bucket, or two senders in a share.
 	r.fastPath.node.Seed = 1
 	// No UDP flow matures during a test, however slow the machine.
