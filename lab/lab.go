@@ -164,15 +164,6 @@ func (l *Lab) AddHost(name string) (*Host, error) {
 	return host, host.AddAddress(ManagementNIC, netip.PrefixFrom(host.ManagementIP, 24))
 }
 
-// AddOutsideVLAN puts Outside on a VLAN of the external network too. The kernel must have the 8021q module.
-func (l *Lab) AddOutsideVLAN(id int, addresses ...netip.Prefix) error {
-	device, err := l.Outside.addVLAN(GuestNIC, id)
-	if err != nil {
-		return err
-	}
-	return l.Outside.AddAddress(device, addresses...)
-}
-
 // WriteLogs writes the last lines of output of every process that was started with Start.
 func (l *Lab) WriteLogs(w io.Writer, lines int) {
 	for _, host := range l.allHosts() {

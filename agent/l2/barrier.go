@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"shunt/agent/backoff"
 	"shunt/agent/l2/apply"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
@@ -85,10 +86,7 @@ func (r *barriers) start(ctx context.Context, group *errgroup.Group, switchd *ov
 	group.Go(func() error {
 		err := switchd.AwaitRevalidation(ctx)
 		if err != nil {
-			select {
-			case <-time.After(barrierRetry):
-			case <-ctx.Done():
-			}
+			backoff.Sleep(ctx, barrierRetry)
 		}
 		r.done <- err
 		return nil

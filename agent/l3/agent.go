@@ -102,7 +102,7 @@ func New(config Config, source Source) (*Agent, error) {
 	a := &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, config.Log),
 		calls: make(chan func()), stopped: make(chan struct{}), watchdog: admin.NewWatchdog(config.StallTimeout),
-		queue: newQueue(), listing: task{due: true}, bare: len(present) == 0, primaries: primaries{of: map[model.RouterID]bool{}},
+		queue: newQueue(), listing: task{due: true}, bare: len(present) == 0,
 	}
 	node.OnHAState(a.hearHAState)
 	a.metrics = admin.NewRoutingMetrics(a.Status)

@@ -2,14 +2,13 @@ package l3
 
 import (
 	"context"
-	"maps"
-	"slices"
 
 	"shunt/agent/admin"
 	"shunt/agent/fastpath"
 	"shunt/agent/l3/apply"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/set"
 )
 
 // DryRun says what an agent would make of the node, and changes nothing. read is given the routers that have a
@@ -36,7 +35,7 @@ func DryRun(ctx context.Context, config Config, read func(context.Context, []mod
 	for _, want := range routers {
 		wanted[want.ID] = want
 	}
-	for _, id := range slices.Sorted(maps.Keys(wanted)) {
+	for _, id := range set.Sorted(wanted) {
 		namespace, status := node.Router(id), admin.Router{ID: id, State: admin.RouterUp}
 		next, refusal, err := config.compile(ctx, namespace, wanted[id])
 		if refusal == nil && err == nil {

@@ -6,13 +6,14 @@ import (
 
 	"shunt/agent/fastpath"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // primaries knows the HA routers of which this node is primary. Its lock is held while the fast path is told of a
 // router, so that a worker cannot put back one that has become backup since it began.
 type primaries struct {
 	sync.Mutex
-	of map[model.RouterID]bool
+	of set.Of[model.RouterID]
 }
 
 // haState is a router's HA state, as the loop knows it.
@@ -25,10 +26,8 @@ type haState struct {
 // hearHAState is called by a router's watch. It waits for no worker.
 func (a *Agent) hearHAState(id model.RouterID, state model.HAState) {
 	a.primaries.Lock()
-	if state == model.HAPrimary {
-		a.primaries.of[id] = true
-	} else {
-		delete(a.primaries.of, id)
+	a.primaries.of.Put(id, state == model.HAPrimary)
+	if state != model.HAPrimary {
 		if err := a.fast.Suspend(id); err != nil {
 			a.log.Warn("cannot withdraw a backup from the fast path; its flows end with their leases", "router", id, "error", err)
 		}
@@ -73,7 +72,7 @@ func (a *Agent) resume(done outcome) error {
 	a.primaries.Lock()
 	defer a.primaries.Unlock()
 	if e := done.plan.HA(); e != nil {
-		done.backup = e.State != model.HAPrimary || !a.primaries.of[done.plan.Router.ID]
+		done.backup = e.State != model.HAPrimary || !a.primaries.of.Has(done.plan.Router.ID)
 	}
 	return a.fast.Resume(fastpath.Router{Router: done.plan.Router, Verdict: verdictOn(done), TCP: done.Untuned == nil, Changed: done.Changed})
 }

@@ -3,11 +3,11 @@ package l3
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"shunt/agent/admin"
 	"shunt/agent/l3/plan"
+	"shunt/agent/set"
 )
 
 // inSync leaves out reports: they change nothing on the node.
@@ -24,7 +24,7 @@ func (a *Agent) status() admin.RoutingStatus {
 	status := admin.RoutingStatus{Routers: []admin.Router{}}
 	status.Sync = admin.Sync{InSync: a.inSync(), Revision: a.applied}
 	failure := cmp.Or(a.listing.err, a.sweeping.err)
-	for _, id := range slices.Sorted(maps.Keys(a.queue.entries)) {
+	for _, id := range set.Sorted(a.queue.entries) {
 		e := a.queue.entries[id]
 		if err := cmp.Or(e.work.err, e.fetch.err, e.reports.err); err != nil && failure == nil {
 			failure = fmt.Errorf("router %s: %w", id, err)

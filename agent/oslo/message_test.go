@@ -57,7 +57,7 @@ func TestRecentIDsAreBounded(t *testing.T) {
 	for i := range len(seen.order) {
 		seen.add(strconv.Itoa(i))
 	}
-	if len(seen.set) != len(seen.order) || !seen.add("first") {
-		t.Errorf("%d ids are kept, want the latest %d", len(seen.set), len(seen.order))
+	if len(seen.known) != len(seen.order) || !seen.add("first") {
+		t.Errorf("%d ids are kept, want the latest %d", len(seen.known), len(seen.order))
 	}
 }

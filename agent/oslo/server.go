@@ -10,6 +10,8 @@ import (
 	"sync"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"shunt/agent/set"
 )
 
 // Endpoint serves the methods of one topic, on the queues TOPIC and TOPIC.SERVER and on the topic's fanout.
@@ -127,7 +129,7 @@ func failureOf(err error) *string {
 // the same request again.
 type recentIDs struct {
 	mu    sync.Mutex
-	set   map[string]bool
+	known set.Of[string]
 	order [1024]string
 	next  int
 }
@@ -136,14 +138,12 @@ type recentIDs struct {
 func (r *recentIDs) add(id string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.set[id] {
+	if r.known.Has(id) {
 		return false
 	}
-	if r.set == nil {
-		r.set = map[string]bool{}
-	}
-	delete(r.set, r.order[r.next])
-	r.set[id], r.order[r.next] = true, id
+	delete(r.known, r.order[r.next])
+	r.known.Add(id)
+	r.order[r.next] = id
 	r.next = (r.next + 1) % len(r.order)
 	return true
 }

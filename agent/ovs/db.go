@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"shunt/agent/backoff"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
 )
@@ -174,16 +175,12 @@ func (db *DB) dial(ctx context.Context) (net.Conn, error) {
 	if managerErr := db.openManager(ctx, address); managerErr != nil {
 		return nil, fmt.Errorf("%w; asking the server to listen there failed too: %w", err, managerErr)
 	}
-	for {
-		select {
-		case <-ctx.Done():
-			return nil, err
-		case <-time.After(managerPoll):
-		}
+	for backoff.Sleep(ctx, managerPoll) {
 		if socket, err := dialer.DialContext(ctx, network, address); err == nil {
 			return socket, nil
 		}
 	}
+	return nil, err
 }
 
 // openManager asks the server, through its Unix socket, to listen on address. Nova plugs ports through it too.

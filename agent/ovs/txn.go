@@ -81,11 +81,6 @@ func (t *Txn) DeletePort(iface vswitch.Interface) {
 	t.mutate("Bridge", where("name", iface.Bridge), mutation{"ports", "delete", uuid(iface.Port.Row)})
 }
 
-// SetMTU requests an MTU for an interface. ovs-vswitchd overrides one that is set on an internal port by other means.
-func (t *Txn) SetMTU(name string, mtu int) {
-	t.update("Interface", where("name", name), row{"mtu_request": mtu})
-}
-
 // deadVLAN makes a port a trunk that carries only the dead VLAN. As access ports, dead ports would reach each other.
 var deadVLAN = row{"tag": model.DeadVLAN, "vlan_mode": "trunk", "trunks": model.DeadVLAN}
 

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
+	"shunt/agent/backoff"
 )
 
 const (
@@ -63,12 +64,7 @@ func NotifySystemd(ctx context.Context, group *errgroup.Group, log *slog.Logger,
 func reportProgress(ctx context.Context, notify func(string), status func() admin.Status) {
 	defer notify(daemon.SdNotifyStopping)
 	poll, reported := startingPoll, ""
-	for start := time.Now(); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(poll):
-		}
+	for start := time.Now(); backoff.Sleep(ctx, poll); {
 		now := status()
 		if line := summary(now); line != reported {
 			notify("STATUS=" + line)

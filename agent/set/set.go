@@ -45,6 +45,13 @@ func (s Of[T]) Has(v T) bool {
 // Sorted returns the keys of a set or a map in order.
 func Sorted[M ~map[K]V, K cmp.Ordered, V any](m M) []K { return slices.Sorted(maps.Keys(m)) }
 
+// Without returns the items that others lacks, in their order, and in time proportional to the two lengths.
+func Without[T comparable](items, others []T) []T {
+	present := make(Of[T], len(others))
+	present.Add(others...)
+	return slices.DeleteFunc(slices.Clone(items), present.Has)
+}
+
 // Index leads from a key to the things that use it. It holds no key that nothing uses.
 type Index[K, V comparable] map[K]Of[V]
 

@@ -15,6 +15,7 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/agent/ovs/vswitch"
+	"shunt/agent/set"
 )
 
 // address is an address in a zone, or the whole zone if addr is the zero value.
@@ -52,21 +53,18 @@ type Flusher struct {
 	table   ovs.Conntrack
 	holders map[address]model.PortID
 	// unrecorded has the addresses whose holder OVSDB may not have yet.
-	unrecorded map[address]bool
+	unrecorded set.Of[address]
 	// taken and released are what is yet to be flushed, before and after the flows are written.
-	taken, released map[address]bool
+	taken, released set.Of[address]
 	// adopted has the ports that an agent which keeps no records has wired, until they are wired again.
-	adopted map[model.PortID]bool
+	adopted set.Of[model.PortID]
 	// pruned is the number of holders that the last Prune left.
 	pruned int
 }
 
 // NewFlusher returns a Flusher that knows of no holder.
 func NewFlusher(table ovs.Conntrack) *Flusher {
-	return &Flusher{
-		table: table, holders: map[address]model.PortID{}, adopted: map[model.PortID]bool{},
-		unrecorded: map[address]bool{}, taken: map[address]bool{}, released: map[address]bool{},
-	}
+	return &Flusher{table: table, holders: map[address]model.PortID{}}
 }
 
 // Restore reads what the last agent recorded on the bridge. wired lists the ports that some agent has wired. One that
@@ -75,14 +73,15 @@ func (f *Flusher) Restore(bridge vswitch.Bridge, wired []model.PortID) {
 	if f == nil {
 		return
 	}
-	recorded := map[model.PortID]bool{}
+	var recorded set.Of[model.PortID]
 	for key, holder := range bridge.ExternalIDs {
 		if a, ok := parseKey(key); ok {
-			f.holders[a], recorded[model.PortID(holder)] = model.PortID(holder), true
+			f.holders[a] = model.PortID(holder)
+			recorded.Add(f.holders[a])
 		}
 	}
 	for _, id := range wired {
-		f.adopted[id] = !recorded[id]
+		f.adopted.Put(id, !recorded.Has(id))
 	}
 }
 
@@ -90,7 +89,7 @@ func (f *Flusher) Restore(bridge vswitch.Bridge, wired []model.PortID) {
 func (f *Flusher) Open(zone model.LocalVLAN) {
 	if f != nil {
 		f.forget(zone)
-		f.taken[address{zone: zone}] = true
+		f.taken.Add(address{zone: zone})
 	}
 }
 
@@ -98,7 +97,7 @@ func (f *Flusher) Open(zone model.LocalVLAN) {
 func (f *Flusher) Close(zone model.LocalVLAN) {
 	if f != nil {
 		f.forget(zone)
-		f.released[address{zone: zone}] = true
+		f.released.Add(address{zone: zone})
 	}
 }
 
@@ -107,7 +106,7 @@ func (f *Flusher) forget(zone model.LocalVLAN) {
 		if a.zone == zone {
 			delete(f.holders, a)
 			delete(f.taken, a)
-			f.unrecorded[a] = true
+			f.unrecorded.Add(a)
 		}
 	}
 }
@@ -123,9 +122,10 @@ func (f *Flusher) Take(zone model.LocalVLAN, port model.PortID, addrs []netip.Ad
 		if holder == port {
 			continue
 		}
-		f.holders[a], f.unrecorded[a] = port, true
-		if held && !f.adopted[port] {
-			f.taken[a] = true
+		f.holders[a] = port
+		f.unrecorded.Add(a)
+		if held && !f.adopted.Has(port) {
+			f.taken.Add(a)
 		}
 	}
 	delete(f.adopted, port)
@@ -133,8 +133,8 @@ func (f *Flusher) Take(zone model.LocalVLAN, port model.PortID, addrs []netip.Ad
 
 // Owes reports whether any of the addresses may still have the connections of an earlier holder.
 func (f *Flusher) Owes(zone model.LocalVLAN, addrs []netip.Addr) bool {
-	return f != nil && (f.taken[address{zone: zone}] ||
-		slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return f.taken[address{zone, addr}] }))
+	return f != nil && (f.taken.Has(address{zone: zone}) ||
+		slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return f.taken.Has(address{zone, addr}) }))
 }
 
 // FlushTaken deletes the connections of what has a new holder. It belongs before the write of that holder's flows.
@@ -155,7 +155,7 @@ func (f *Flusher) FlushReleased(ctx context.Context) error {
 }
 
 // flush goes on after a failure, and returns the first in an order that is the same each time.
-func (f *Flusher) flush(ctx context.Context, pending map[address]bool) (first error) {
+func (f *Flusher) flush(ctx context.Context, pending set.Of[address]) (first error) {
 	for _, a := range slices.SortedFunc(maps.Keys(pending), compare) {
 		var err error
 		if a.addr.IsValid() {
@@ -181,7 +181,7 @@ func (f *Flusher) Record(txn *ovs.Txn, bridge vswitch.Bridge) {
 	changes := map[string]string{}
 	for a := range f.unrecorded {
 		switch holder := string(f.holders[a]); {
-		case f.taken[a]:
+		case f.taken.Has(a):
 		case bridge.ExternalIDs[a.key()] == holder:
 			delete(f.unrecorded, a)
 		default:
@@ -213,7 +213,7 @@ func (f *Flusher) Prune(ctx context.Context, has func(model.PortID, netip.Addr) 
 	}
 	for a := range unused {
 		delete(f.holders, a)
-		f.unrecorded[a] = true
+		f.unrecorded.Add(a)
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/set"
 )
 
 // How full a table is, in percent, when a Guard acts.
@@ -215,7 +216,7 @@ func (guards Guards) Status(status *admin.SwitchStatus) {
 		if err != nil {
 			status.Warnings = append(status.Warnings, err.Error())
 		}
-		for _, zone := range slices.Sorted(maps.Keys(greedy)) {
+		for _, zone := range set.Sorted(greedy) {
 			limited, name := admin.LimitedZone{Zone: zone, Connections: greedy[zone]}, fmt.Sprint("conntrack zone ", zone)
 			if i := slices.IndexFunc(status.Ports, func(p admin.Port) bool { return model.Zone(p.LocalVLAN) == zone }); i >= 0 {
 				limited.Network = status.Ports[i].Network

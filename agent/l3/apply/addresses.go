@@ -13,6 +13,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // addresses returns what was configured on link, without SLAAC addresses and, unless asked, IPv6 link-local ones.
@@ -61,14 +62,14 @@ func (p *pass) compareAddresses(ctx context.Context, device *plan.Device) (err e
 	text := func(address netip.Prefix) string { return fmt.Sprintf("%s dev %s", address, device.Name) }
 	// While keepalived does not run, a virtual address is a leftover that would make this node a second primary.
 	if !p.keepalivedRuns() {
-		for _, address := range missingFrom(device.Addresses, have) {
+		for _, address := range set.Without(have, device.Addresses) {
 			p.change(model.Remove, "address", text(address), func() error {
 				return p.ns.AddrDel(link, &netlink.Addr{IPNet: netdev.IPNet(address)})
 			})
 		}
 	}
 	var added []netip.Addr
-	for _, address := range missingFrom(have, device.Addresses) {
+	for _, address := range set.Without(device.Addresses, have) {
 		addr := &netlink.Addr{IPNet: netdev.IPNet(address)}
 		if address.Addr().Is6() {
 			// The source has allocated the address. If the router's previous node still answers for it, duplicate
@@ -97,13 +98,4 @@ func (p *pass) compareAddresses(ctx context.Context, device *plan.Device) (err e
 		return nil
 	})
 	return nil
-}
-
-// missingFrom returns those of items that set lacks.
-func missingFrom[T comparable](set, items []T) []T {
-	present := make(map[T]bool, len(set))
-	for _, item := range set {
-		present[item] = true
-	}
-	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return present[item] })
 }

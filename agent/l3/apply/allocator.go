@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -16,6 +15,7 @@ import (
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/files"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // allocator hands out the link subnets of distributed routers and the rule priorities of their floating IPs. It keeps
@@ -184,7 +184,7 @@ func (p *pool) save() error {
 		return nil
 	}
 	var text strings.Builder
-	for _, key := range slices.Sorted(maps.Keys(p.entries)) {
+	for _, key := range set.Sorted(p.entries) {
 		fmt.Fprintf(&text, "%s,%s\n", key, p.entries[key])
 	}
 	if err := files.Replace(p.path, text.String(), 0o644); err != nil {

@@ -22,6 +22,7 @@ import (
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
+	"shunt/agent/set"
 )
 
 // announcementPauses come before each round. There are several because a port's flows follow its VLAN, and because
@@ -36,18 +37,16 @@ type announcer struct{ namespace, device string }
 // unannounced holds the addresses that wait for their devices' ports to be wired.
 type unannounced struct {
 	mu sync.Mutex
-	of map[announcer]map[netip.Addr]bool
+	of set.Index[announcer, netip.Addr]
 }
 
 // add reports whether these are the device's first addresses to wait.
 func (u *unannounced) add(a announcer, addrs []netip.Addr) (first bool) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if first = u.of[a] == nil; first {
-		u.of[a] = map[netip.Addr]bool{}
-	}
+	first = u.of[a] == nil
 	for _, addr := range addrs {
-		u.of[a][addr] = true
+		u.of.Add(addr, a)
 	}
 	return first
 }
@@ -70,7 +69,7 @@ func (n *Node) announce(ctx context.Context, namespace, device string, addrs []n
 		n.awaitWiring(ctx, device)
 		addrs := n.unannounced.take(a)
 		for _, pause := range announcementPauses {
-			if !sleep(ctx, pause) {
+			if ctx.Err() != nil || !backoff.Sleep(ctx, pause) {
 				return
 			}
 			err := announceOnce(namespace, device, addrs)
@@ -105,15 +104,6 @@ func (n *Node) unwired(device string) bool {
 
 func onNetwork(iface vswitch.Interface) bool {
 	return iface.Port.Tag != 0 && iface.Port.Tag != model.DeadVLAN
-}
-
-// sleep reports false if ctx has ended.
-func sleep(ctx context.Context, pause time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(pause):
-	}
-	return ctx.Err() == nil
 }
 
 func announceOnce(namespace, device string, addrs []netip.Addr) error {

@@ -11,6 +11,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // permanentNeighbours returns the link's permanent entries.
@@ -42,14 +43,14 @@ func (p *pass) compareNeighbours(device *plan.Device) (err error) {
 	entry := func(n model.Neighbour) *netlink.Neigh {
 		return &netlink.Neigh{LinkIndex: link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: n.Address.AsSlice(), HardwareAddr: n.MAC[:]}
 	}
-	set := map[netip.Addr]bool{}
-	for _, n := range missingFrom(have, device.Neighbours) {
-		set[n.Address] = true
+	var replaced set.Of[netip.Addr]
+	for _, n := range set.Without(device.Neighbours, have) {
+		replaced.Add(n.Address)
 		p.change(model.Add, "neighbour", text(n), func() error { return p.ns.NeighSet(entry(n)) })
 	}
-	for _, n := range missingFrom(device.Neighbours, have) {
+	for _, n := range set.Without(have, device.Neighbours) {
 		p.change(model.Remove, "neighbour", text(n), func() error {
-			if set[n.Address] {
+			if replaced.Has(n.Address) {
 				return nil // It has been replaced, with no moment without an entry.
 			}
 			return unless(unix.ENOENT, p.ns.NeighDel(entry(n)))

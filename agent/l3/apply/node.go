@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -58,7 +57,6 @@ func NewNode(compiler plan.Compiler, db *ovs.DB, log *slog.Logger) (*Node, error
 		compiler: compiler, settings: settings, db: db, log: log,
 		families: families, ipv6: slices.Contains(families, model.IPv6), daemons: daemon.Supervisor{KillScripts: settings.Daemons.KillScripts},
 		allocator: newAllocator(settings.StateDir), floating: map[string]*sync.Mutex{},
-		unannounced: unannounced{of: map[announcer]map[netip.Addr]bool{}},
 	}, nil
 }
 

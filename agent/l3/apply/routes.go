@@ -12,6 +12,7 @@ import (
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // defaultIPv6Metric is what the kernel gives an IPv6 route that names none.
@@ -54,10 +55,10 @@ func (p *pass) compareRouting() error {
 		}
 		p.change(model.Add, "route", describeRoute(key, route.NextHops), func() error { return p.replaceRoute(route) })
 	}
-	for _, rule := range missingFrom(have.rules, p.plan.Rules) {
+	for _, rule := range set.Without(p.plan.Rules, have.rules) {
 		p.change(model.Add, "routing rule", describeRule(rule), func() error { return p.ns.RuleAdd(toNetlinkRule(rule)) })
 	}
-	p.removeRouting(routing{have.routes, missingFrom(p.plan.Rules, have.rules)})
+	p.removeRouting(routing{have.routes, set.Without(have.rules, p.plan.Rules)})
 	return nil
 }
 

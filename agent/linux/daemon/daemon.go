@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/backoff"
 	"shunt/agent/linux/files"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
@@ -183,10 +184,8 @@ func await(ctx context.Context, done func() bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for !done() {
-		select {
-		case <-ctx.Done():
+		if !backoff.Sleep(ctx, poll) {
 			return false
-		case <-time.After(poll):
 		}
 	}
 	return true

@@ -6,6 +6,7 @@ import (
 
 	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // chainPrefix is the prefix of the chains that belong to the L2 agent, stock or Shunt.
@@ -111,7 +112,7 @@ func (r PortRules) Narrows(old PortRules) bool {
 		return true
 	}
 	for name, chain := range r.chains {
-		if old.chains[name] == nil || len(missing(old.chains[name].Rules, chain.Rules)) > 0 {
+		if old.chains[name] == nil || len(set.Without(old.chains[name].Rules, chain.Rules)) > 0 {
 			return true
 		}
 	}

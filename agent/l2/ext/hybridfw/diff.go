@@ -11,6 +11,7 @@ import (
 
 	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // Diff returns the input for iptables-restore that turns have into want, or "". The chains that grow with the number
@@ -58,8 +59,8 @@ func editInPlace(chain string, have, want []string) (edits []string, ok bool) {
 	if slices.Equal(have, want) {
 		return nil, true
 	}
-	gone := missing(have, want)
-	kept := missing(have, gone)
+	gone := set.Without(have, want)
+	kept := set.Without(have, gone)
 	for _, rule := range gone {
 		edits = append(edits, "-D "+chain+" "+rule)
 	}
@@ -71,15 +72,6 @@ func editInPlace(chain string, have, want []string) (edits []string, ok bool) {
 		}
 	}
 	return edits, len(kept) == 0 && len(edits) <= len(want)
-}
-
-// missing returns the items that others lacks, in time proportional to the two lengths.
-func missing[T comparable](items, others []T) []T {
-	present := make(map[T]bool, len(others))
-	for _, other := range others {
-		present[other] = true
-	}
-	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return present[item] })
 }
 
 // Changes describes the effect of Diff's script. It disregards the stock agent's comments.

@@ -4,13 +4,13 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
-	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
 
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 const (
@@ -78,13 +78,13 @@ func DiffMembers(have, want []netip.Prefix) (added, removed []netip.Prefix) {
 	if slices.Equal(have, want) {
 		return nil, nil
 	}
-	return missing(want, have), missing(have, want)
+	return set.Without(want, have), set.Without(have, want)
 }
 
 // SetChanges describes what turns have into want.
 func SetChanges(have, want Sets) []model.Change {
 	var changes []model.Change
-	for _, name := range slices.Sorted(maps.Keys(want)) {
+	for _, name := range set.Sorted(want) {
 		if _, exists := have[name]; !exists {
 			changes = append(changes, model.Change{Action: model.Add, Kind: "ipset", Text: name})
 		}
@@ -96,7 +96,7 @@ func SetChanges(have, want Sets) []model.Change {
 			changes = append(changes, model.Change{Action: model.Remove, Kind: "ipset member", Text: name + " " + member.String()})
 		}
 	}
-	for _, name := range missing(slices.Sorted(maps.Keys(have)), slices.Sorted(maps.Keys(want))) {
+	for _, name := range set.Without(set.Sorted(have), set.Sorted(want)) {
 		changes = append(changes, model.Change{Action: model.Remove, Kind: "ipset", Text: name})
 	}
 	return changes

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"shunt/agent/set"
 )
 
 // TableOrder is the order of writing. Each table is committed by itself. In this order a packet is marked before a
@@ -27,7 +29,7 @@ func (o Owner) DiffTable(have, want Table) []string {
 	// Declaring a chain creates it or empties it.
 	var declarations, edits, deletions []string
 	declare := func(chain string) { declarations = append(declarations, ":"+chain+" - [0:0]") }
-	for _, chain := range sortedKeys(want) {
+	for _, chain := range set.Sorted(want) {
 		switch {
 		case !o.Owns(chain):
 			if have[chain] == nil && !isBuiltIn(chain) {
@@ -41,7 +43,7 @@ func (o Owner) DiffTable(have, want Table) []string {
 			}
 		}
 	}
-	for _, chain := range sortedKeys(have) {
+	for _, chain := range set.Sorted(have) {
 		if !o.Owns(chain) || want[chain] != nil {
 			continue
 		}

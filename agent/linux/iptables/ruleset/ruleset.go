@@ -5,10 +5,11 @@ package ruleset
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
+
+	"shunt/agent/set"
 )
 
 // Owner is one of the programs that keep rules in a namespace.
@@ -63,8 +64,8 @@ func Parse(saved string) (Ruleset, error) {
 
 // Foreign names a chain in which someone else filters or counts packets, as "TABLE CHAIN", or returns "".
 func (o Owner) Foreign(r Ruleset) string {
-	for _, name := range sortedKeys(r) {
-		for _, chainName := range sortedKeys(r[name]) {
+	for _, name := range set.Sorted(r) {
+		for _, chainName := range set.Sorted(r[name]) {
 			chain := r[name][chainName]
 			if o.Owns(chainName) {
 				continue
@@ -115,5 +116,3 @@ func (r Ruleset) Append(table, chain string, rules ...string) {
 	}
 	r[table][chain].Rules = append(r[table][chain].Rules, rules...)
 }
-
-func sortedKeys[V any](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }

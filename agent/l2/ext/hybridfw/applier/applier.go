@@ -6,9 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
-	"slices"
 	"strings"
 
 	"shunt/agent/l2/ext/hybridfw"
@@ -17,6 +15,7 @@ import (
 	"shunt/agent/linux/netns"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // Families returns the IP versions that can be filtered. Guests' IPv6 crosses a bridge even if the node's own devices
@@ -39,7 +38,7 @@ func Describe(ctx context.Context) (string, error) {
 		fmt.Fprintf(&text, "%s = %s\n%s\n", bridgeSysctl(family), value, rules)
 		err = errors.Join(err, saveErr)
 	}
-	for _, name := range slices.Sorted(maps.Keys(sets)) {
+	for _, name := range set.Sorted(sets) {
 		fmt.Fprintf(&text, "ipset %s %v\n", name, sets[name])
 	}
 	return text.String(), err
