@@ -217,6 +217,10 @@ func (f *FastPath) Import(entry conntrack.Entry, timeouts conntrack.Timeouts) er
 		c.State = maps.UDPReplied
 	}
 	c.Idle = max(0, timeoutIn(c.State, timeouts)-entry.Timeout-time.Second)
+	// OVS asks more of these than their role, which is all that a hint says. Without a state they only leave a stamp.
+	if entry.Labelled || entry.Expected || entry.Helped {
+		c.State = bpf.ShuntStateSTATE_FREE
+	}
 	input := maps.CompileImport(c, monotonic())
 	data := unsafe.Slice((*byte)(unsafe.Pointer(&input)), unsafe.Sizeof(input))
 	if _, err := f.collection.Programs[bpf.ShuntProgShuntImport].Run(&ebpf.RunOptions{Data: data}); err != nil {

@@ -214,7 +214,7 @@ int shunt_import(struct __sk_buff *skb)
 	if (connection_find(hash, import.zone, &import.tuple, now, &match))
 		return true;
 	stamp_datagram(hash, now);
-	if (is_for_a_service_port(&import.tuple))
+	if (import.status.state == STATE_FREE || is_for_a_service_port(&import.tuple))
 		return true;
 	connection = connection_claim(hash, import.zone, &import.tuple, now, &at);
 	if (!connection)

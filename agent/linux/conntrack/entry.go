@@ -60,6 +60,8 @@ type Entry struct {
 	// ICMPType and ICMPCode are those of the first packet.
 	ICMPType, ICMPCode uint8
 	Mark               uint32
+	// Labelled says that some bit of the label is set.
+	Labelled bool
 	// Timeout is the time that is left, rounded down to whole seconds.
 	Timeout time.Duration
 	// Expected says that a helper has admitted the connection, and Helped that one reads its packets.
@@ -106,6 +108,8 @@ func decodeEntry(family uint8, attributes nfnetlink.Attributes) Entry {
 		case nl.CTA_STATUS:
 			status := value.Number()
 			entry.Expected, entry.Replied, entry.Assured = status&statusExpected != 0, status&statusSeenReply != 0, status&statusAssured != 0
+		case nl.CTA_LABELS:
+			entry.Labelled = true
 		case ctaHelp:
 			entry.Helped = true
 		case nl.CTA_PROTOINFO:
