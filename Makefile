@@ -19,7 +19,7 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 # The suites compete for processors, and each is laid out to have them to itself.
 .NOTPARALLEL:
 .PHONY: build install deb demo bench bench-control bench-programs generate lint clean
-.PHONY: test test-unit test-traffic test-neutron test-guest test-stock soak soak-chaos soak-lab soak-guards soak-fuzz soak-guest
+.PHONY: test test-unit test-traffic test-neutron test-guest test-stock soak soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
 
 build:
 	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
@@ -45,7 +45,7 @@ bench: build
 	@cat bin/bench.json
 
 bench-programs:
-	$(GO) test -run '^$$' -bench Programs -benchtime 200000x ./loader
+	$(GO) test -run '^$$' -bench 'Programs|Connections' -benchtime 200000x ./loader
 
 bench-control: build
 	scripts/install-packages lab test
@@ -101,7 +101,7 @@ test-guest: build
 	scripts/guest-suite $(call suite,guest); status=$$?; wait $$! && exit $$status
 
 # SOAK=10m is how long the chaos lasts. The other parts take about an hour.
-soak: soak-chaos soak-lab soak-guards soak-fuzz soak-guest
+soak: soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
 
 soak-chaos: build
 	scripts/install-packages lab test
@@ -111,6 +111,9 @@ soak-lab: build
 	scripts/install-packages lab test
 	$(GO) test -count=1 -p 1 -timeout 60m $(call suite,lab)
 	$(GO) test -tags e2e -count=1 -run '^TestFastPathEqualsSlowPath$$' ./test/traffic -equal.seed 2 -equal.seeds 8 -equal.rounds 2
+
+soak-rules:
+	$(GO) test -count=1 -v -run '^TestTheProgramsAgreeWithTheEvaluator$$' ./loader -pairs 1000000
 
 soak-guards:
 	scripts/install-packages bpf

@@ -203,6 +203,56 @@ func BenchmarkPrograms(b *testing.B) {
 	}
 }
 
+// BenchmarkConnections reports the time to open a connection, and that of a hit among a million.
+func BenchmarkConnections(b *testing.B) {
+	const million = 1_000_000
+	r := newOpeningRig(b, func(settings *model.FastPathSettings) { settings.MaxConnections = million })
+	p := passage{entry: r.doorOf(vm1.mac), idle: door{assemble(b, ebpf.SchedCLS), r.red1}, output: r.uplink}
+	// open returns a frame of each of count connections, in no order. A few find no room.
+	open := func(first packet, count int) (frames [][]byte) {
+		r.forgetConnections()
+		for n := 0; len(frames) < count; n++ {
+			if n > 2*count+100 {
+				b.Fatalf("%d of %d connections opened", len(frames), n)
+			}
+			r.OpenFor(9 * time.Second)
+			if frame := nth(first, n).bytes(); p.entry.forwards(b, frame) {
+				frames = append(frames, frame)
+			}
+		}
+		rand.New(rand.NewPCG(1, 1)).Shuffle(count, func(i, j int) { frames[i], frames[j] = frames[j], frames[i] })
+		return frames
+	}
+	measure := func(name string, frames func(count int) [][]byte) {
+		cores := allowedCores(b)
+		for used := 1; used <= min(2, len(cores)); used++ {
+			b.Run(fmt.Sprintf("%s/cores=%d", name, used), func(b *testing.B) {
+				all := frames(used * b.N)
+				shares, times := slices.Collect(slices.Chunk(all, len(all)/used)), make([]float64, used)
+				r.OpenFor(9 * time.Second)
+				onCores(b, cores[:used], func(i int) (err error) {
+					times[i], err = p.time(shares[i], b.N)
+					return err
+				})
+				b.ReportMetric(0, "ns/op")
+				b.ReportMetric(slices.Max(times), "ns/packet")
+			})
+		}
+	}
+	measure("opening", func(count int) [][]byte {
+		defer r.forgetConnections()
+		return open(remoteUDP.withTCP("S", 1, 0), count)
+	})
+	flows := open(remoteUDP, million)
+	// A flow's first packet after its first second asks for the hand-over, which is no plain hit.
+	r.age(2 * time.Second)
+	for _, frame := range flows {
+		r.OpenFor(9 * time.Second)
+		p.entry.forwards(b, frame)
+	}
+	measure("hit/connections=1000000", func(int) [][]byte { return flows })
+}
+
 // sharedEntries returns the values of all maps that are not per CPU, by map and key.
 func (r *rig) sharedEntries() map[[2]string][]byte {
 	entries := map[[2]string][]byte{}

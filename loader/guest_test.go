@@ -11,6 +11,8 @@ func TestKernelPrograms(t *testing.T) {
 	t.Run("ExplainAgreesWithPacketsAndChangesNothing", TestExplainAgreesWithPacketsAndChangesNothing)
 	t.Run("EncapsulationOfEitherVersionInEither", TestEncapsulationOfEitherVersionInEither)
 	t.Run("TheVerifierAcceptsEveryProgram", TestTheVerifierAcceptsEveryProgram)
+	t.Run("TCPStates", TestTCPStates)
+	t.Run("TCPIsHandedOverAndKeptTrue", TestTCPIsHandedOverAndKeptTrue)
 	t.Run("FloatingIPs", TestFloatingIPs)
 	t.Run("Encapsulation", TestEncapsulation)
 	t.Run("OnlyXDPHandlesATunnelsChecksum", TestOnlyXDPHandlesATunnelsChecksum)

@@ -149,7 +149,7 @@ func (p packet) transport(ip networkLayer) gopacket.SerializableLayer {
 		}
 	}
 	for _, flag := range p.tcp {
-		*map[rune]*bool{'S': &tcp.SYN, 'A': &tcp.ACK, 'F': &tcp.FIN, 'R': &tcp.RST, 'P': &tcp.PSH}[flag] = true
+		*map[rune]*bool{'S': &tcp.SYN, 'A': &tcp.ACK, 'F': &tcp.FIN, 'R': &tcp.RST, 'P': &tcp.PSH, 'U': &tcp.URG}[flag] = true
 	}
 	_ = tcp.SetNetworkLayerForChecksum(ip)
 	return tcp

@@ -118,7 +118,9 @@ func (r *rig) write(network maps.Network) {
 
 // skbContext is struct __sk_buff as far as gso_size.
 type skbContext struct {
-	_       [10]uint32
+	_       [2]uint32
+	Mark    uint32
+	_       [7]uint32
 	Ifindex uint32
 	_       [33]uint32
 	GSOSize uint32
