@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
 )
 
@@ -78,7 +79,7 @@ func (n *Namespace) addVLAN(parent string, id int) (string, error) {
 func (n *Namespace) AddAddress(device string, addresses ...netip.Prefix) error {
 	for _, address := range addresses {
 		if err := n.withLink(device, "add "+address.String(), func(link netlink.Link) error {
-			return n.Netlink.AddrReplace(link, &netlink.Addr{IPNet: ipNet(address), Flags: unix.IFA_F_NODAD})
+			return n.Netlink.AddrReplace(link, &netlink.Addr{IPNet: netdev.IPNet(address), Flags: unix.IFA_F_NODAD})
 		}); err != nil {
 			return err
 		}
@@ -88,14 +89,10 @@ func (n *Namespace) AddAddress(device string, addresses ...netip.Prefix) error {
 
 // AddRoute routes a destination through a gateway.
 func (n *Namespace) AddRoute(destination netip.Prefix, gateway netip.Addr) error {
-	if err := n.Netlink.RouteReplace(&netlink.Route{Dst: ipNet(destination), Gw: gateway.AsSlice()}); err != nil {
+	if err := n.Netlink.RouteReplace(&netlink.Route{Dst: netdev.IPNet(destination), Gw: gateway.AsSlice()}); err != nil {
 		return fmt.Errorf("route %s via %s in %s: %w", destination, gateway, n.Name, err)
 	}
 	return nil
-}
-
-func ipNet(prefix netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
 }
 
 // silence keeps the namespace's own stack off a switch port. The userspace datapath only copies a port's frames, so

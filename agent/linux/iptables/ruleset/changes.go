@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"shunt/agent/model"
+	"shunt/agent/set"
 )
 
 // Changes describes the effect of Diff's script. Of a chain that is rewritten, it names only the rules that differ.
@@ -40,18 +41,14 @@ func (o Owner) describeChain(chain string, have, want Table, note func(action mo
 	if !o.Owns(chain) {
 		return
 	}
-	removed, added := without(have.Rules(chain), want.Rules(chain)), without(want.Rules(chain), have.Rules(chain))
+	removed, added := set.Without(have.Rules(chain), want.Rules(chain)), set.Without(want.Rules(chain), have.Rules(chain))
 	for _, rule := range removed {
 		note(model.Remove, "rule", "-A "+chain+" "+rule)
 	}
 	for _, rule := range added {
 		note(model.Add, "rule", "-A "+chain+" "+rule)
 	}
-	if !slices.Equal(without(have.Rules(chain), removed), without(want.Rules(chain), added)) {
+	if !slices.Equal(set.Without(have.Rules(chain), removed), set.Without(want.Rules(chain), added)) {
 		note(model.Alter, "chain", chain+": the order of its rules")
 	}
-}
-
-func without(rules, others []string) []string {
-	return slices.DeleteFunc(slices.Clone(rules), func(rule string) bool { return slices.Contains(others, rule) })
 }
