@@ -169,10 +169,7 @@ func (h *HandOver) markDue(bucket int) { atomic.OrUint64(&h.due[bucket/8], 1<<(b
 // Round hands over what is due, and goes over the part of the table that elapsed calls for.
 func (h *HandOver) Round(elapsed time.Duration) error {
 	now := monotonic()
-	for i := range h.due {
-		if h.due[i] == 0 {
-			continue
-		}
+	for i := nextSet(h.due, 0); i < len(h.due); i = nextSet(h.due, i+1) {
 		for bucket, due := i*8, atomic.SwapUint64(&h.due[i], 0); due != 0; bucket, due = bucket+1, due>>8 {
 			if due&0xff != 0 {
 				h.visit(bucket, now, needsAgent, h.review)
@@ -181,10 +178,22 @@ func (h *HandOver) Round(elapsed time.Duration) error {
 	}
 	h.flush()
 	for range min(len(h.buckets), 1+int(time.Duration(len(h.buckets))*elapsed/h.sweepTime())) {
-		h.visit(h.swept, now, needsAgent, h.review)
-		h.swept = (h.swept + 1) % len(h.buckets)
+		if h.buckets[h.swept].Status != (bpf.ShuntBucket{}).Status {
+			h.visit(h.swept, now, needsAgent, h.review)
+		}
+		h.swept = (h.swept + 1) & (len(h.buckets) - 1)
 	}
 	return h.finish()
+}
+
+// nextSet returns the index of the next word that is not zero. As a function of its own, its loop stays in registers.
+//
+//go:noinline
+func nextSet(words []uint64, index int) int {
+	for index < len(words) && words[index] == 0 {
+		index++
+	}
+	return index
 }
 
 // Release gives conntrack every connection of the zones that are picked, and forgets them. None opens there until the

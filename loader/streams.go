@@ -8,7 +8,6 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"shunt/bpf"
@@ -22,8 +21,8 @@ func streamsFor(flows uint32) uint32 { return min(max(4*flows, 1<<8), 1<<20) }
 // the build that made it.
 type Streams struct {
 	pinPath string
-	kernel  *ebpf.Map
 	pin     os.FileInfo
+	memory  []byte
 }
 
 // OpenStreams returns ErrNotLoaded if no table is pinned.
@@ -36,15 +35,19 @@ func OpenStreams(pinPath string) (*Streams, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer kernel.Close()
 	if kernel.ValueSize() != uint32(unsafe.Sizeof(bpf.ShuntStream{})) {
-		kernel.Close()
 		return nil, errOtherBuild
 	}
-	return &Streams{pinPath: pinPath, kernel: kernel, pin: pin}, nil
+	memory, err := unix.Mmap(kernel.FD(), 0, int(kernel.MaxEntries()*kernel.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("read the map %s: %w", bpf.ShuntMapStreams, err)
+	}
+	return &Streams{pinPath: pinPath, pin: pin, memory: memory}, nil
 }
 
-// Close lets go of the table.
-func (s *Streams) Close() { s.kernel.Close() }
+// Close lets go of the table, and ends the life of its views.
+func (s *Streams) Close() { _ = unix.Munmap(s.memory) }
 
 // Pinned reports whether the table is still the one under the pin path.
 func (s *Streams) Pinned() bool {
@@ -66,24 +69,29 @@ func (s *Streams) Detached() bool {
 // StreamView is the table as the programs write it.
 type StreamView []bpf.ShuntStream
 
-// View maps the table into memory while use runs. That makes a pass over it a matter of milliseconds.
-func (s *Streams) View(use func(StreamView) error) error {
-	memory, err := unix.Mmap(s.kernel.FD(), 0, int(s.kernel.MaxEntries()*s.kernel.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return fmt.Errorf("read the map %s: %w", bpf.ShuntMapStreams, err)
-	}
-	err = use(unsafe.Slice((*bpf.ShuntStream)(unsafe.Pointer(unsafe.SliceData(memory))), s.kernel.MaxEntries()))
-	return errors.Join(err, unix.Munmap(memory))
+// View returns the table. It is mapped into memory, which makes a pass over it a matter of milliseconds.
+func (s *Streams) View() StreamView {
+	return unsafe.Slice((*bpf.ShuntStream)(unsafe.Pointer(&s.memory[0])), len(s.memory)/int(unsafe.Sizeof(bpf.ShuntStream{})))
 }
 
 // Connections yields each open connection with its index.
 func (v StreamView) Connections(yield func(int, maps.Connection) bool) {
 	now := monotonic()
-	for index := range v {
+	for index := v.nextOpen(0); index < len(v); index = v.nextOpen(index + 1) {
 		if v.leads(index) && !yield(index, v.decode(index, now)) {
 			return
 		}
 	}
+}
+
+// nextOpen calls nothing, which makes it several times quicker over an empty table than its caller's loop would be.
+//
+//go:noinline
+func (v StreamView) nextOpen(index int) int {
+	for index < len(v) && !maps.IsOpen(&v[index]) {
+		index++
+	}
+	return index
 }
 
 // Connection returns the open connection that is at an index now.
@@ -118,10 +126,9 @@ func markStreamsStale(pinPath string) error {
 		return err
 	}
 	defer streams.Close()
-	return streams.View(func(view StreamView) error {
-		for i := range view {
-			view[i].Flags |= uint8(bpf.ShuntStreamFlagSTREAM_STALE)
-		}
-		return nil
-	})
+	view := streams.View()
+	for i := range view {
+		view[i].Flags |= uint8(bpf.ShuntStreamFlagSTREAM_STALE)
+	}
+	return nil
 }

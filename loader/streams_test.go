@@ -88,10 +88,7 @@ func (r *rig) viewStreams(use func(StreamView)) {
 	streams, err := OpenStreams(r.settings.PinPath)
 	must(r.t, err)
 	defer streams.Close()
-	must(r.t, streams.View(func(view StreamView) error {
-		use(view)
-		return nil
-	}))
+	use(streams.View())
 }
 
 // connection returns the open connection that the talker's direction belongs to, with that direction first.

@@ -100,16 +100,15 @@ type look struct {
 
 // keep makes one round. If it is the last in which the programs see packets, it does not wait for silence.
 func (k *Keeper) keep(last bool) error {
-	return k.streams.View(func(view loader.StreamView) error {
-		due := k.schedule(view, last)
-		if len(due) == 0 {
-			return nil
-		}
-		return k.tables.each(
-			func(router maps.RouterKey) bool { return due[router] != nil },
-			func(router maps.RouterKey) error { return k.correct(view, due[router]) },
-		)
-	})
+	view := k.streams.View()
+	due := k.schedule(view, last)
+	if len(due) == 0 {
+		return nil
+	}
+	return k.tables.each(
+		func(router maps.RouterKey) bool { return due[router] != nil },
+		func(router maps.RouterKey) error { return k.correct(view, due[router]) },
+	)
 }
 
 // schedule returns the looks that are due, by table. Each counts as made, until correct says otherwise.
