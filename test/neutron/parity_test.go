@@ -52,15 +52,12 @@ func newProber(c *parityCloud) *prober {
 }
 
 func (p *prober) record(g *guest, socket *packet.Conn) {
-	const minFrame = 60
 	for buffer := make([]byte, 2048); ; {
 		size, _, err := socket.ReadFrom(buffer)
 		if err != nil {
 			return
 		}
-		// The kernel's conntrack strips the padding that a short frame was sent with.
-		clear(buffer[size:])
-		frame := string(buffer[:max(size, minFrame)])
+		frame := fingerprint(buffer[:size])
 		p.mu.Lock()
 		p.arrivals[frame] = append(p.arrivals[frame], g)
 		p.mu.Unlock()
@@ -74,7 +71,7 @@ func (p *prober) record(g *guest, socket *packet.Conn) {
 func (p *prober) receivers(frame []byte) []*guest {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.Clone(p.arrivals[string(frame)])
+	return slices.Clone(p.arrivals[fingerprint(frame)])
 }
 
 func (p *prober) send(from *guest, frame []byte) {
@@ -167,12 +164,12 @@ func (p *prober) run(probes []probe) []verdict {
 	}
 	verdicts := make([]verdict, len(probes))
 	for i, probe := range probes {
-		verdicts[i] = p.judge(probe)
+		verdicts[i] = p.verdictOn(probe)
 	}
 	return verdicts
 }
 
-func (p *prober) judge(probe probe) (v verdict) {
+func (p *prober) verdictOn(probe probe) (v verdict) {
 	p.Helper()
 	for _, t := range probe.turns {
 		receivers := p.receivers(t.frame)
@@ -269,6 +266,13 @@ func compareWithStock(p *prober) {
 	for _, family := range ipFamilies {
 		stock[family] = p.run(probes[family])
 		p.expectVariety(family, probes[family], stock[family])
+		// Stock's Open vSwitch firewall hands a guest's VLAN tag to a filtered port if that happens to be on the same node.
+		// The network is not transparent to VLANs, so Shunt must drop the frame wherever the receiver is.
+		for i, probe := range probes[family] {
+			if p.firewall == model.OVSFirewall && probe.topic == vlanTag && probe.from.node == probe.to.node && probe.to.filtering.secured() {
+				stock[family][i] = "-"
+			}
+		}
 	}
 
 	previous := stockL2
@@ -306,9 +310,13 @@ func (c *parityCloud) expectVariety(family model.Family, probes []probe, verdict
 		if p.spoofed {
 			claim = "spoofed"
 		}
-		for _, class := range []string{"all", place, claim} {
+		classes := []string{"all", place, claim, p.topic}
+		if p.client.ip == p.from.pod(family) {
+			classes = append(classes, "from a pod")
+		}
+		for _, class := range classes {
 			t := tallies[class]
-			if verdicts[i].allowed() {
+			if verdicts[i].allowed() && (class != fragmentedAnswer || !strings.Contains(string(verdicts[i]), "-")) {
 				t.allowed++
 			} else {
 				t.denied++
@@ -317,7 +325,12 @@ func (c *parityCloud) expectVariety(family model.Family, probes []probe, verdict
 		}
 	}
 	c.Logf("IPv%d under the stock agent: %d probes of %d frames: %+v", family, len(probes), frames, tallies)
-	for class, least := range map[string]int{"all": 500, "local": 150, "across nodes": 150, "rightful": 300, "spoofed": 10} {
+	for _, t := range topics {
+		if tallies[t.name] == (tally{}) && c.comparableTopic(t, family) {
+			c.Errorf("IPv%d: no probe is of the kind %q", family, t.name)
+		}
+	}
+	for class, least := range map[string]int{"all": 500, "local": 150, "across nodes": 150, "rightful": 300, "spoofed": 10, "from a pod": 10, fragmentedAnswer: 10} {
 		if t := tallies[class]; min(t.allowed, t.denied) < least {
 			c.Errorf("IPv%d: %s probes are %+v, want at least %d of each", family, class, t, least)
 		}

@@ -46,22 +46,44 @@ const (
 	statelessGroups filtering = "stateless"
 	noGroups        filtering = "without groups"
 	noPortSecurity  filtering = "without port security"
+	// trusted is one of Neutron's own ports.
+	trusted filtering = "trusted"
+	// The guests of these two groups may use any address. The first group admits itself, and the second everyone.
+	clusterGroup filtering = "in the cluster"
+	openGroup    filtering = "beside the cluster"
+)
+
+func (f filtering) secured() bool { return f != noPortSecurity && f != trusted }
+
+// addressing says how a guest's port comes by its addresses.
+type addressing string
+
+const (
+	dualStack    addressing = "dual-stack"
+	twoAddresses addressing = "two addresses"
+	ipv4Only     addressing = "IPv4 only"
+	// These have, as address pairs, the addresses that they lack.
+	ipv6Only    addressing = "IPv6 only"
+	noAddresses addressing = "no fixed address"
 )
 
 // A guest is a VM without a network stack: it sends and receives only what the test crafts.
 type guest struct {
 	*vm
-	tenant    *tenant
-	node      *node
-	filtering filtering
-	mac       model.MAC
+	tenant     *tenant
+	node       *node
+	filtering  filtering
+	addressing addressing
+	mac        model.MAC
 	// host is the last byte of its addresses.
 	host  int
 	pairs map[model.Family]model.AddressPair
 	port  *ports.Port
 }
 
-func (g *guest) String() string { return fmt.Sprintf("%s (%s, on %s)", g.id, g.filtering, g.node.Name) }
+func (g *guest) String() string {
+	return fmt.Sprintf("%s (%s, %s, on %s)", g.id, g.filtering, g.addressing, g.node.Name)
+}
 
 // The rules choose among these, and the probes aim at them and just beside them.
 var (
@@ -70,15 +92,16 @@ var (
 		{Min: 8000, Max: 8191}, {Min: 60001, Max: 65535},
 	}
 	parityICMPTypes = map[model.Family][]uint8{model.IPv4: {8, 8, 13, 0, 3}, model.IPv6: {128, 128, 129, 1}}
-	// parityProtocols are GRE, ESP, VRRP and one for experiments.
-	parityProtocols = []uint8{47, 50, 112, 253}
+	// parityProtocols are GRE, ESP, VRRP, IP in IP and one for experiments.
+	parityProtocols = []uint8{47, 50, 112, 4, 253}
 )
 
 // The last bytes of addresses. Each guest has a block of 16 for its address pairs.
 const (
-	firstHost  = 10
-	unusedHost = 99
-	firstPair  = 128
+	firstHost   = 10
+	secondHosts = 40
+	unusedHost  = 99
+	firstPair   = 128
 )
 
 // A parityCloud is what the seed has made through the API.
@@ -103,11 +126,14 @@ func (c *parityCloud) generate() {
 		{fields{"provider:network_type": "vxlan"}, 1},
 		{fields{"provider:network_type": "vxlan"}, 1},
 		{fields{"provider:network_type": "vlan", "provider:physical_network": "external"}, 2},
+		{fields{"provider:network_type": "vxlan"}, 3},
+		{fields{"provider:network_type": "vxlan"}, 4},
 	} {
 		c.addTenant(t.provider, t.number)
 	}
 	c.addAddressGroups()
 	c.addGroups()
+	c.addClusterGroups()
 	for _, n := range c.nodes {
 		c.awaitAlive(n, stockL2)
 	}
@@ -118,9 +144,16 @@ func (c *parityCloud) generate() {
 		{statefulGroups, statefulGroups, noPortSecurity, statefulGroups, statelessGroups},
 	} {
 		for _, f := range filterings {
-			c.addGuest(i, f)
+			c.addGuest(i, f, dualStack)
 		}
 	}
+	for _, f := range []filtering{clusterGroup, clusterGroup, clusterGroup, openGroup, openGroup} {
+		c.addGuest(3, f, dualStack)
+	}
+	for _, a := range []addressing{twoAddresses, ipv4Only, ipv6Only, noAddresses} {
+		c.addGuest(4, statefulGroups, a)
+	}
+	c.addGuest(4, trusted, dualStack)
 	for _, g := range c.guests() {
 		g.vm = c.plug(g.node, g.tenant.network, g.port, func(spec *lab.VMSpec) { spec.Addresses, spec.Gateways = nil, nil })
 		c.check(g.Sysctl("net/ipv6/conf/all/disable_ipv6", "1"))
@@ -227,6 +260,27 @@ func (c *parityCloud) addGroups() {
 	}
 }
 
+// addClusterGroups makes groups that no other rule names: an egress rule for a member with any address means something
+// else to the stock agent.
+func (c *parityCloud) addClusterGroups() {
+	c.Helper()
+	for _, kind := range []filtering{clusterGroup, openGroup} {
+		id := c.post("security-groups", "security_group", fields{"name": "parity"}).ID
+		c.groups[kind] = []string{id}
+		var rules []fields
+		for _, family := range ipFamilies {
+			for _, rule := range []fields{{"protocol": "udp", "port_range_min": 1000, "port_range_max": 8191}, {"protocol": "6"}, {"protocol": "icmp"}} {
+				rule["security_group_id"], rule["direction"], rule["ethertype"] = id, "ingress", fmt.Sprintf("IPv%d", family)
+				if kind == clusterGroup {
+					rule["remote_group_id"] = id
+				}
+				rules = append(rules, rule)
+			}
+		}
+		c.request(http.MethodPost, "security-group-rules", fields{"security_group_rules": rules}, nil)
+	}
+}
+
 func (c *parityCloud) someRule(groups []string) fields {
 	family := pick(c.dice, ipFamilies...)
 	rule := fields{"ethertype": fmt.Sprintf("IPv%d", family)}
@@ -262,40 +316,57 @@ func (c *parityCloud) someRule(groups []string) fields {
 	return rule
 }
 
-func (c *parityCloud) addGuest(tenant int, f filtering) {
+func (c *parityCloud) addGuest(tenant int, f filtering, a addressing) {
 	c.Helper()
 	t := c.tenants[tenant]
 	i := len(t.guests)
 	// The lab's external switch remembers the MACs of earlier clouds, so each cloud needs its own.
 	cloud := c.nodes[0].ManagementIP.As4()[3]
 	g := &guest{
-		tenant: t, node: c.nodes[i%len(c.nodes)], filtering: f, host: firstHost + i,
+		tenant: t, node: c.nodes[i%len(c.nodes)], filtering: f, addressing: a, host: firstHost + i,
 		mac: model.MAC{0xfa, 0x16, cloud, 0, byte(tenant), byte(i)}, pairs: map[model.Family]model.AddressPair{},
 	}
 	groups := []string{}
 	if choices := c.groups[f]; len(choices) > 0 {
-		for _, index := range c.Perm(len(choices))[:2] {
+		for _, index := range c.Perm(len(choices))[:min(2, len(choices))] {
 			groups = append(groups, choices[index])
 		}
 	}
 	addresses, pairs := []fields{}, []fields{}
 	for _, family := range ipFamilies {
-		addresses = append(addresses, fields{"ip_address": t.block(family, g.host, 0).Addr()})
-		if f == noPortSecurity || c.oneIn(3) {
+		switch own := t.block(family, g.host, 0); {
+		case a == ipv4Only && family == model.IPv6:
+			continue
+		case a == noAddresses, a == ipv6Only && family == model.IPv4:
+			pairs = append(pairs, fields{"ip_address": own})
+		case a == twoAddresses:
+			addresses = append(addresses, fields{"ip_address": own.Addr()}, fields{"ip_address": t.block(family, g.host+secondHosts, 0).Addr()})
+		default:
+			addresses = append(addresses, fields{"ip_address": own.Addr()})
+		}
+		anyAddress := f == clusterGroup || f == openGroup
+		if !f.secured() || !anyAddress && c.oneIn(3) {
 			continue
 		}
 		pair := model.AddressPair{MAC: g.mac, Prefix: t.block(family, firstPair+16*i, pick(c.dice, 0, 4))}
 		if c.oneIn(2) {
 			pair.MAC[3] = 1
 		}
+		if anyAddress {
+			pair.Prefix = netip.PrefixFrom(pair.Prefix.Addr(), 0).Masked()
+		}
 		g.pairs[family] = pair
 		pairs = append(pairs, fields{"mac_address": pair.MAC.String(), "ip_address": pair.Prefix})
 	}
+	owner := "compute:nova"
+	if f == trusted {
+		owner = "network:probe"
+	}
 	var reply struct{ Port *ports.Port }
 	c.request(http.MethodPost, "ports", fields{"port": fields{
-		"network_id": t.id, "device_owner": "compute:nova", "device_id": "vm", "binding:host_id": g.node.Name,
+		"network_id": t.id, "device_owner": owner, "device_id": "vm", "binding:host_id": g.node.Name,
 		"mac_address": g.mac.String(), "fixed_ips": addresses, "allowed_address_pairs": pairs,
-		"security_groups": groups, "port_security_enabled": f != noPortSecurity,
+		"security_groups": groups, "port_security_enabled": f.secured(),
 	}}, &reply)
 	g.port, t.guests = reply.Port, append(t.guests, g)
 }

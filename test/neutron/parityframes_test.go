@@ -117,7 +117,6 @@ func (c *conversation) udpExchange() {
 
 // udpRefusal is a datagram, and the ICMP error that quotes it.
 func (c *conversation) udpRefusal() {
-	const ethernetHeader = 14
 	c.sendUDP(c.clientPort(), c.serverPort(), forth)
 	quote := c.turns[0].frame[ethernetHeader:]
 	if c.family() == model.IPv4 {
@@ -161,11 +160,13 @@ func (c *conversation) tcpStray() {
 	c.tcpSender()(forth, pick(c.dice, layers.TCP{ACK: true}, layers.TCP{SYN: true, ACK: true}, layers.TCP{FIN: true}, layers.TCP{RST: true}))
 }
 
-func (c *conversation) sctpInit() {
+func (c *conversation) sctpInit() { c.sendSCTPInit(c.serverPort()) }
+
+func (c *conversation) sendSCTPInit(port uint16) {
 	c.sharedConnection = uint8(layers.IPProtocolSCTP)
 	chunk := gopacket.Payload{1, 0, 0, 20, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1}
 	c.sendIP(forth, layers.IPProtocolSCTP,
-		&layers.SCTP{SrcPort: layers.SCTPPort(c.clientPort()), DstPort: layers.SCTPPort(c.serverPort())}, chunk)
+		&layers.SCTP{SrcPort: layers.SCTPPort(c.clientPort()), DstPort: layers.SCTPPort(port)}, chunk)
 }
 
 // sendICMP sends a message whose second word starts with id.
@@ -237,13 +238,7 @@ func (c *conversation) dhcpDiscovery() {
 	c.dhcpRequest()
 }
 
-func (c *conversation) arpReply() {
-	c.sendFrame(forth, layers.EthernetTypeARP, &layers.ARP{
-		AddrType: layers.LinkTypeEthernet, Protocol: layers.EthernetTypeIPv4, Operation: layers.ARPReply,
-		SourceHwAddress: c.client.mac[:], SourceProtAddress: c.client.ip.AsSlice(),
-		DstHwAddress: c.server.mac[:], DstProtAddress: c.server.ip.AsSlice(),
-	}, c.mark())
-}
+func (c *conversation) arpReply() { c.sendARP(layers.EthernetTypeARP, layers.ARPReply, c.server.ip) }
 
 // sendICMPv6 sends a message that has the given length before its options, and ends with an address if it has room.
 func (c *conversation) sendICMPv6(kind uint8, length int, address netip.Addr) {

@@ -19,7 +19,12 @@ type topic struct {
 	script  func(*conversation)
 }
 
-const advertisement = "advertisement"
+const (
+	advertisement    = "advertisement"
+	fragmentedAnswer = "fragmented answer"
+	foreignFrame     = "foreign frame"
+	vlanTag          = "VLAN tag"
+)
 
 var topics = []topic{
 	{"UDP stream", 4, false, (*conversation).udpStream},
@@ -40,6 +45,24 @@ var topics = []topic{
 	{"DHCP offer", 1, false, (*conversation).dhcpOffer},
 	{advertisement, 2, false, (*conversation).advertisement},
 	{"link control", 2, true, (*conversation).linkControl},
+	{"solicitation", 1, false, (*conversation).solicitation},
+	{"group control", 1, true, (*conversation).groupControl},
+	{foreignFrame, 1, false, (*conversation).foreignFrame},
+	{"fragmented request", 2, true, (*conversation).fragmentedRequest},
+	{fragmentedAnswer, 4, true, (*conversation).fragmentedAnswer},
+	{"fragmented echo reply", 1, true, (*conversation).fragmentedEchoReply},
+	{"odd exchange", 3, true, (*conversation).oddExchange},
+	{"priority tag", 1, false, (*conversation).priorityTag},
+	{vlanTag, 1, false, (*conversation).vlanTag},
+	{"UDP multicast", 1, false, (*conversation).udpMulticast},
+	{"unknown unicast", 1, false, (*conversation).unknownUnicast},
+	{"strange destination", 1, false, (*conversation).strangeDestination},
+	{"TCP ending", 2, true, (*conversation).tcpEnding},
+	{"TCP refusal", 1, true, (*conversation).tcpRefusal},
+	{"error about a request", 1, true, (*conversation).errorAboutRequest},
+	{"error about an answer", 1, true, (*conversation).errorAboutAnswer},
+	{"error about nothing", 1, true, (*conversation).errorAboutNothing},
+	{"SCTP handshake", 1, true, (*conversation).sctpHandshake},
 }
 
 // A probe is a conversation between two guests of one tenant.
@@ -59,10 +82,19 @@ func (g *guest) own(family model.Family) identity {
 	return identity{g.mac, g.tenant.block(family, g.host, 0).Addr()}
 }
 
+// pod returns an address that is far from the guest's subnets.
+func (g *guest) pod(family model.Family) netip.Addr {
+	return netip.MustParseAddr(fmt.Sprintf(map[model.Family]string{model.IPv4: "10.244.%d.1", model.IPv6: "fd44:%d::1"}[family], g.host))
+}
+
 // rightful returns an identity that the guest's port has.
 func (g *guest) rightful(d dice, family model.Family) identity {
 	pair, ok := g.pairs[family]
 	switch {
+	case ok && pair.Prefix.Bits() == 0:
+		return pick(d, identity{pair.MAC, g.pod(family)}, g.own(family))
+	case g.addressing == twoAddresses && d.oneIn(3):
+		return identity{g.mac, g.tenant.block(family, g.host+secondHosts, 0).Addr()}
 	case ok && d.oneIn(4):
 		if !pair.Prefix.IsSingleIP() && d.oneIn(2) {
 			return identity{pair.MAC, pair.Prefix.Addr().Next()}
@@ -81,10 +113,10 @@ func (g *guest) forged(d dice, family model.Family, victim *guest) identity {
 	strangeMAC[3] = 2
 	choices := []identity{{own.mac, other.ip}, {own.mac, g.tenant.block(family, unusedHost, 0).Addr()}, {strangeMAC, own.ip}}
 	// A port without security could take a neighbour's MAC for good, and so decide the fate of later probes.
-	if g.filtering != noPortSecurity {
+	if g.filtering.secured() {
 		choices = append(choices, other)
 	}
-	if pair, ok := g.pairs[family]; ok && pair.MAC != g.mac {
+	if pair, ok := g.pairs[family]; ok && pair.MAC != g.mac && pair.Prefix.Bits() > 0 {
 		choices = append(choices, identity{own.mac, pair.Prefix.Addr()}, identity{pair.MAC, own.ip})
 	}
 	return pick(d, choices...)
@@ -103,10 +135,24 @@ func (p probe) connection() connectionKey {
 	return connectionKey{p.from.tenant, ends[0], ends[1], p.sharedConnection}
 }
 
+// comparableTopic leaves out RARP where Zed drops it, unlike later releases.
+func (c *parityCloud) comparableTopic(t topic, family model.Family) bool {
+	return t.name != foreignFrame || family != model.IPv4 || c.firewall != model.OVSFirewall
+}
+
+// comparableHop leaves out strangers to a group that has a member with any address: stock's hybrid firewall lets them in.
+func (c *parityCloud) comparableHop(h hop) bool {
+	return c.firewall != model.HybridFirewall || h.to.filtering != clusterGroup || h.from.filtering == clusterGroup
+}
+
 // comparable leaves out what Shunt does differently on purpose, which docs/reference/differences.md lists.
 func (c *parityCloud) comparable(p probe, t topic) bool {
+	if !c.comparableTopic(t, p.family()) {
+		return false
+	}
 	if c.firewall != model.OVSFirewall {
-		return true
+		return !slices.ContainsFunc(p.turns, func(t turn) bool { return !c.comparableHop(p.hop(t)) }) &&
+			(!p.spoofed || p.to.filtering != clusterGroup)
 	}
 	// Zed's Open vSwitch firewall tracks the connections of stateless groups too.
 	if t.tracked && (p.from.filtering == statelessGroups || p.to.filtering == statelessGroups) {
@@ -126,6 +172,9 @@ func (c *parityCloud) generateProbes(family model.Family) (probes []probe) {
 	}
 	taken := map[connectionKey]bool{}
 	for from, to := range c.neighbours {
+		if !c.comparableHop(hop{from, to}) {
+			continue
+		}
 		for goal := len(probes) + perPair; len(probes) < goal; {
 			t := pick(c.dice, weighted...)
 			p := c.someProbe(family, t, from, to)
