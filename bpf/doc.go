@@ -3,4 +3,4 @@
 // The generated files are committed, so building Shunt needs no clang. `make generate` renews them.
 package bpf
 
-//go:generate go tool bpf2go -cc clang-14 -strip llvm-strip-14 -target bpfel -type probe -type outcome -type slot -type mode -type owner_kind -type nat_kind -type masquerade -type ends -type misses -type tuple -type flow_key -type stream_flag -type zone -type import -type state -type status -type status_flag -type set -type connection -type connection_key Shunt c/shunt.c -- -O2 -mcpu=v3 -Wall -Wextra -Werror -fno-strict-aliasing -idirafter /usr/include/x86_64-linux-gnu -idirafter /usr/include/aarch64-linux-gnu
+//go:generate go tool bpf2go -cc clang-14 -strip llvm-strip-14 -target bpfel -type probe -type outcome -type admission -type check -type slot -type mode -type owner_kind -type nat_kind -type masquerade -type ends -type misses -type tuple -type flow_key -type stream_flag -type zone -type import -type state -type status -type status_flag -type set -type connection -type connection_key Shunt c/shunt.c -- -O2 -mcpu=v3 -Wall -Wextra -Werror -fno-strict-aliasing -idirafter /usr/include/x86_64-linux-gnu -idirafter /usr/include/aarch64-linux-gnu

@@ -13,6 +13,25 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type ShuntAdmission uint32
+
+const (
+	ShuntAdmissionADMISSION_NONE        ShuntAdmission = 0
+	ShuntAdmissionADMISSION_OPENS       ShuntAdmission = 1
+	ShuntAdmissionADMISSION_FOLLOWS     ShuntAdmission = 2
+	ShuntAdmissionADMISSION_ANSWERS     ShuntAdmission = 3
+	ShuntAdmissionADMISSION_STATELESS   ShuntAdmission = 4
+	ShuntAdmissionADMISSION_STOPPED     ShuntAdmission = 5
+	ShuntAdmissionADMISSION_ROUTED      ShuntAdmission = 6
+	ShuntAdmissionADMISSION_NO_PATHS    ShuntAdmission = 7
+	ShuntAdmissionADMISSION_NOT_READY   ShuntAdmission = 8
+	ShuntAdmissionADMISSION_TRACKED     ShuntAdmission = 9
+	ShuntAdmissionADMISSION_UNHEARD     ShuntAdmission = 10
+	ShuntAdmissionADMISSION_NO_RULE     ShuntAdmission = 11
+	ShuntAdmissionADMISSION_NO_ROOM     ShuntAdmission = 12
+	ShuntAdmissionADMISSION_PATH_LEASED ShuntAdmission = 128
+)
+
 type ShuntAttachment struct {
 	_       structs.HostLayout
 	Network uint64
@@ -37,6 +56,15 @@ type ShuntBuild struct {
 	_      structs.HostLayout
 	Digest [32]uint8
 }
+
+type ShuntCheck uint32
+
+const (
+	ShuntCheckCHECK_PATH       ShuntCheck = 1
+	ShuntCheckCHECK_INPUT      ShuntCheck = 2
+	ShuntCheckCHECK_OUTPUT     ShuntCheck = 4
+	ShuntCheckCHECK_CONNECTION ShuntCheck = 8
+)
 
 type ShuntConnection struct {
 	_            structs.HostLayout
@@ -787,6 +815,7 @@ const (
 	ShuntProgShuntUplink        = "shunt_uplink"
 	ShuntProgShuntXdp           = "shunt_xdp"
 	ShuntVarBucketMask          = "bucket_mask"
+	ShuntVarExportedChecks      = "exported_checks"
 	ShuntVarExportedImport      = "exported_import"
 	ShuntVarExportedOutcomes    = "exported_outcomes"
 	ShuntVarExportedProbe       = "exported_probe"
@@ -903,6 +932,7 @@ type ShuntMapSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntVariableSpecs struct {
 	BucketMask          *ebpf.VariableSpec `ebpf:"bucket_mask"`
+	ExportedChecks      *ebpf.VariableSpec `ebpf:"exported_checks"`
 	ExportedImport      *ebpf.VariableSpec `ebpf:"exported_import"`
 	ExportedOutcomes    *ebpf.VariableSpec `ebpf:"exported_outcomes"`
 	ExportedProbe       *ebpf.VariableSpec `ebpf:"exported_probe"`
@@ -1026,6 +1056,7 @@ func (m *ShuntMaps) Close() error {
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntVariables struct {
 	BucketMask          *ebpf.Variable `ebpf:"bucket_mask"`
+	ExportedChecks      *ebpf.Variable `ebpf:"exported_checks"`
 	ExportedImport      *ebpf.Variable `ebpf:"exported_import"`
 	ExportedOutcomes    *ebpf.Variable `ebpf:"exported_outcomes"`
 	ExportedProbe       *ebpf.Variable `ebpf:"exported_probe"`

@@ -50,37 +50,75 @@ func (i *Inspector) Close() {
 	i.explain.Close()
 }
 
-// Flows returns the flows that have a lease.
-func (i *Inspector) Flows() ([]maps.Flow, error) {
+// cache is the flow cache at one moment.
+type cache struct {
+	// leased has the entries whose leases run, and lapsed the others that enter or leave by a tunnel.
+	leased, lapsed []bpf.ShuntFlow
+	generations    []uint32
+	lease          time.Duration
+}
+
+func (i *Inspector) readCache() (c cache, err error) {
 	var node bpf.ShuntNode
 	if err := i.kernel[bpf.ShuntMapNode].Lookup(only, &node); err != nil {
-		return nil, fmt.Errorf("read the map %s: %w", bpf.ShuntMapNode, err)
+		return c, fmt.Errorf("read the map %s: %w", bpf.ShuntMapNode, err)
 	}
 	tick, err := tickLength()
 	if err != nil {
-		return nil, err
+		return c, err
 	}
-	var generations, routerGenerations []uint32
+	var routerGenerations []uint32
 	if err := errors.Join(
-		scan(i.kernel[bpf.ShuntMapGenerations], func(_ uint32, g *uint32) { generations = append(generations, *g) }),
+		scan(i.kernel[bpf.ShuntMapGenerations], func(_ uint32, g *uint32) { c.generations = append(c.generations, *g) }),
 		scan(i.kernel[bpf.ShuntMapRouterGenerations], func(_ uint32, g *uint32) { routerGenerations = append(routerGenerations, *g) }),
 	); err != nil {
-		return nil, err
+		return c, err
 	}
 	// An entry may be torn, and then name any slot.
 	holds := func(in []uint32, slot, generation uint32) bool { return int(slot) < len(in) && in[slot] == generation }
 
-	now, lease := monotonic(), time.Duration(node.LeaseJiffies)*tick
-	var flows []maps.Flow
+	now := monotonic()
+	c.lease = time.Duration(node.LeaseJiffies) * tick
 	err = scan(i.kernel[bpf.ShuntMapFlows], func(_ uint32, entry *bpf.ShuntFlow) {
 		plan, router := &entry.Plan, entry.Plan.Rewrite.Router
-		if plan.Expires != 0 && entry.Key.Tuple.Protocol != 0 && maps.Since(entry.ConfirmedAt, now) < lease &&
-			holds(generations, plan.Input.Slot, plan.Input.Generation) && holds(generations, plan.Output.Slot, plan.Output.Generation) &&
+		if plan.Expires != 0 && maps.Since(entry.ConfirmedAt, now) < c.lease &&
+			holds(c.generations, plan.Input.Slot, plan.Input.Generation) && holds(c.generations, plan.Output.Slot, plan.Output.Generation) &&
 			(plan.Hops == 0 || holds(routerGenerations, router.Slot, router.Generation)) {
-			flows = append(flows, maps.DecodeFlow(entry))
+			c.leased = append(c.leased, *entry)
+		} else if plan.Tunnelled || entry.Checksum != 0 && entry.Key.Input.Ifindex == 0 {
+			c.lapsed = append(c.lapsed, *entry)
 		}
 	})
-	return flows, err
+	return c, err
+}
+
+// Flows returns what the fast path carries: the flows that have a lease, the paths that need no connections, and each
+// direction of an open connection in which it has forwarded a packet.
+func (i *Inspector) Flows() (flows []maps.Flow, err error) {
+	cached, err := i.readCache()
+	if err != nil {
+		return nil, err
+	}
+	table, err := mapConnections(i.kernel)
+	if err != nil {
+		return nil, err
+	}
+	defer table.Close()
+	opening := table.IsOpening()
+	for _, entry := range cached.leased {
+		if entry.Plan.Checks == 0 || opening && !maps.HasConnections(&entry) {
+			flows = append(flows, maps.DecodeFlow(&entry))
+		}
+	}
+	if !opening {
+		return flows, nil
+	}
+	ends, err := i.readEnds(cached)
+	if err != nil {
+		return nil, err
+	}
+	table.Each(func(c maps.Opened) { flows = append(flows, ends.flowsOf(c)...) })
+	return flows, nil
 }
 
 // Fill says how full one map is.
@@ -98,11 +136,19 @@ func (i *Inspector) Fill() ([]Fill, error) {
 		fill := Fill{Map: name, Capacity: int(m.MaxEntries())}
 		switch {
 		case name == bpf.ShuntMapFlows:
-			flows, err := i.Flows()
+			cached, err := i.readCache()
 			if err != nil {
 				return nil, err
 			}
-			fill.Entries = len(flows)
+			fill.Entries = len(cached.leased)
+		case name == bpf.ShuntMapConnections:
+			table, err := mapConnections(i.kernel)
+			if err != nil {
+				return nil, err
+			}
+			table.Each(func(maps.Opened) { fill.Entries++ })
+			fill.Capacity = table.Capacity()
+			table.Close()
 		case slices.Contains([]ebpf.MapType{ebpf.Array, ebpf.PerCPUArray, ebpf.RingBuf, ebpf.LRUHash}, m.Type()):
 			continue
 		default:
@@ -126,11 +172,11 @@ func (i *Inspector) Explain(probe maps.Probe) (maps.Explanation, error) {
 	if err != nil {
 		return maps.Explanation{}, err
 	}
-	outcome, err := i.explain.Run(&ebpf.RunOptions{Data: data})
+	result, err := i.explain.Run(&ebpf.RunOptions{Data: data})
 	if err != nil {
 		return maps.Explanation{}, fmt.Errorf("run the program that reads the maps: %w", err)
 	}
-	return maps.DecodeExplanation(bpf.ShuntOutcome(outcome)), nil
+	return maps.DecodeExplanation(result), nil
 }
 
 func (i *Inspector) loadExplain() error {

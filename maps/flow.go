@@ -37,9 +37,39 @@ type Explanation struct {
 	// Miss is the reason, as status counts it, for which the flow stays on the slow path. It is empty if the flow is
 	// accelerated as soon as the slow path has let one of its packets through.
 	Miss string
-	// Leased says that this has happened.
+	// Leased says that this has happened, to the flow or to the path that it needs no new connection to take.
 	Leased bool
+	// Admission says whether the packet may take its path, or else why not, and PathLeased that the path has a lease.
+	Admission  Admission
+	PathLeased bool
 }
+
+// Admission says whether a packet may take its path. It is zero if nothing opens on its network, if it misses, or if it
+// goes by a lease of its own.
+type Admission = bpf.ShuntAdmission
+
+// The ways to take a path.
+const (
+	// Opens is for the first packet of a connection.
+	Opens = bpf.ShuntAdmissionADMISSION_OPENS
+	// Follows is for the opener of a connection in the table, and Answers for its responder.
+	Follows = bpf.ShuntAdmissionADMISSION_FOLLOWS
+	Answers = bpf.ShuntAdmissionADMISSION_ANSWERS
+	// Stateless needs no connection.
+	Stateless = bpf.ShuntAdmissionADMISSION_STATELESS
+)
+
+// The reasons why a packet may not take a path.
+const (
+	OpeningStopped = bpf.ShuntAdmissionADMISSION_STOPPED
+	CrossesRouter  = bpf.ShuntAdmissionADMISSION_ROUTED
+	NoPaths        = bpf.ShuntAdmissionADMISSION_NO_PATHS
+	ZoneNotReady   = bpf.ShuntAdmissionADMISSION_NOT_READY
+	MayBeTracked   = bpf.ShuntAdmissionADMISSION_TRACKED
+	AnswersUnheard = bpf.ShuntAdmissionADMISSION_UNHEARD
+	NoRule         = bpf.ShuntAdmissionADMISSION_NO_RULE
+	NoRoom         = bpf.ShuntAdmissionADMISSION_NO_ROOM
+)
 
 // CompileProbe returns the input of the program shunt_explain.
 func CompileProbe(p Probe) bpf.ShuntProbe {
@@ -53,18 +83,24 @@ func CompileProbe(p Probe) bpf.ShuntProbe {
 }
 
 // DecodeExplanation reads the result of the program shunt_explain.
-func DecodeExplanation(outcome bpf.ShuntOutcome) Explanation {
-	switch outcome {
-	case bpf.ShuntOutcomeHIT:
+func DecodeExplanation(result uint32) Explanation {
+	const leased = bpf.ShuntAdmissionADMISSION_PATH_LEASED
+	outcome, admission := bpf.ShuntOutcome(result&0xff), Admission(result>>8)
+	e := Explanation{Admission: admission &^ leased, PathLeased: admission&leased != 0}
+	// The order is that of the input hooks, which predict nothing for a packet that a lease serves.
+	switch {
+	case e.PathLeased && (e.Admission == Follows || e.Admission == Answers || e.Admission == Stateless):
+		e.Leased = true
+	case outcome == bpf.ShuntOutcomeHIT:
 		return Explanation{Leased: true}
-	case bpf.ShuntOutcomeMISS_unconfirmed:
-		return Explanation{}
-	default:
+	case outcome != bpf.ShuntOutcomeMISS_unconfirmed && (!e.PathLeased || e.Admission != Opens):
 		return Explanation{Miss: missReasons[outcome-1]}
 	}
+	return e
 }
 
-// Flow is an entry of the flow cache.
+// Flow is one direction of some traffic that the fast path carries. If its Protocol is zero it is a path, which has
+// MACs but no addresses.
 type Flow struct {
 	Probe
 	DSCP uint8
@@ -73,6 +109,15 @@ type Flow struct {
 	NewSource, NewDestination netip.AddrPort
 	// Packets and Bytes count the hits since the flow entered the cache.
 	Packets, Bytes uint64
+	// Connection is set if the flow is in the table of connections and not in the cache, and Reply if it is the
+	// responder's. The MACs, and a tunnel's peer, are then zero where they are not known.
+	Connection *Opened `json:",omitempty"`
+	Reply      bool    `json:",omitempty"`
+}
+
+// HasConnections reports whether an entry of the map "flows" is a path whose packets count on their connections.
+func HasConnections(entry *bpf.ShuntFlow) bool {
+	return bpf.ShuntCheck(entry.Plan.Checks)&bpf.ShuntCheckCHECK_CONNECTION != 0
 }
 
 // DecodeFlow reads an entry of the map "flows".
@@ -86,7 +131,9 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 		},
 		DSCP: key.Tuple.Dscp, Routed: plan.Hops > 0, Packets: entry.Packets, Bytes: entry.Bytes,
 	}
-	flow.Source, flow.Destination = decodeEndpoints(key.Tuple)
+	if flow.Protocol != model.AnyProtocol {
+		flow.Source, flow.Destination = decodeEndpoints(key.Tuple)
+	}
 	if key.Input.Ifindex == 0 {
 		flow.Input = Place{Segment: model.SegmentID(key.Input.Segment), Peer: decodePeer(key.Input.Peer)}
 	}

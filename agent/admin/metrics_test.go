@@ -34,6 +34,7 @@ func get(handler http.Handler, path string) (int, string) {
 // expositions returns what both agents serve on a node with every feature on, and with that many ports and routers.
 func expositions(size int) (l2, l3 string) {
 	switching := SwitchStatus{FastPath: FastPath{Enabled: true, Hits: 7, Bytes: 700, MissReasons: map[string]uint64{"ttl": 2}}}
+	switching.FastPath.Opening = Opening{Enabled: true, Opened: 5, TableFull: 4, Disagreements: 3}
 	var routing RoutingStatus
 	for i := range size {
 		switching.Ports = append(switching.Ports, Port{ID: model.PortID(fmt.Sprint(i)), State: portStates[i%len(portStates)]})
@@ -57,6 +58,10 @@ func TestValues(t *testing.T) {
 		`shunt_fastpath_hits_total{agent="l2"} 7`,
 		`shunt_fastpath_bytes_total{agent="l2"} 700`,
 		`shunt_fastpath_misses_total{agent="l2",reason="ttl"} 2`,
+		`shunt_fastpath_opening_enabled{agent="l2"} 1`,
+		`shunt_fastpath_connections_opened_total{agent="l2"} 5`,
+		`shunt_fastpath_table_full_total{agent="l2"} 4`,
+		`shunt_fastpath_disagreements_total{agent="l2"} 3`,
 		`shunt_fastpath_map_entries{agent="l2",map="flows"} 3`,
 		`shunt_fastpath_map_capacity{agent="l2",map="flows"} 16`,
 		`shunt_routers{agent="l3",state="failed"} 3`,

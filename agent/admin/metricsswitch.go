@@ -26,6 +26,11 @@ var (
 	fastPathFull    = counterReading("shunt_fastpath_cache_full_total", "Leases for which the flow cache had no room.")
 	mapEntries      = gaugeReading("shunt_fastpath_map_entries", "Entries in use in an eBPF map.", "map")
 	mapCapacity     = gaugeReading("shunt_fastpath_map_capacity", "Entries that an eBPF map can hold.", "map")
+
+	openingEnabled = gaugeReading("shunt_fastpath_opening_enabled", "1 while new connections open in the fast path.")
+	opened         = counterReading("shunt_fastpath_connections_opened_total", "Connections that opened in the fast path.")
+	tableFull      = counterReading("shunt_fastpath_table_full_total", "First packets that took OVS because the table of connections had no room.")
+	disagreements  = counterReading("shunt_fastpath_disagreements_total", "Opened connections that the self-check found OVS to refuse.")
 )
 
 var portStates = []PortState{PortWaiting, PortUnbound, PortDown, PortFailed, PortRevoking, PortUp}
@@ -46,6 +51,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 	m.registry.MustRegister(&reader{[]reading{
 		sourceConnected, inSync, ovsConnected, limitedZones, portsByState, acceleratedPorts,
 		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
+		openingEnabled, opened, tableFull, disagreements,
 	}, func(s scrape) {
 		status, ok := readStatus()
 		if !ok {
@@ -98,6 +104,10 @@ func (s scrape) putFastPath(fast FastPath) {
 	s.put(fastPathBytes, float64(fast.Bytes))
 	s.put(fastPathLeases, float64(fast.Leases))
 	s.put(fastPathFull, float64(fast.CacheFull))
+	s.put(openingEnabled, oneIf(fast.Opening.Enabled))
+	s.put(opened, float64(fast.Opening.Opened))
+	s.put(tableFull, float64(fast.Opening.TableFull))
+	s.put(disagreements, float64(fast.Opening.Disagreements))
 	for reason, count := range fast.MissReasons {
 		s.put(fastPathMisses, float64(count), reason)
 	}

@@ -93,8 +93,8 @@ func (b *bundle) collectMaps(ctx context.Context) {
 	fills, err := inspector.Fill()
 	b.addJSON("maps/fill.json", fills, err)
 	for _, fill := range fills {
-		// Most slots of the flow cache are empty or stale.
-		if fill.Map != "flows" && fill.Entries > 0 {
+		// Most slots of these two are empty or stale.
+		if fill.Map != "flows" && fill.Map != "connections" && fill.Entries > 0 {
 			b.collect(ctx, "maps/"+fill.Map+".json", func(ctx context.Context) (string, error) {
 				return programOutput(ctx, "bpftool", "map", "dump", "pinned", filepath.Join(b.PinPath, fill.Map))
 			})

@@ -14,7 +14,7 @@ import (
 	"shunt/maps"
 )
 
-// Talker is a flow that has a fast-path lease. Its JSON names are a public interface.
+// Talker is a flow that the fast path carries. Its JSON names are a public interface.
 type Talker struct {
 	From        FlowEnd        `json:"from"`
 	To          FlowEnd        `json:"to"`
@@ -22,6 +22,9 @@ type Talker struct {
 	Source      netip.AddrPort `json:"source"`
 	Destination netip.AddrPort `json:"destination"`
 	Routed      bool           `json:"routed"`
+	// The MACs are set for a path, which stands for all TCP and UDP between them. Its Protocol is "any".
+	SourceMAC      model.MAC `json:"source_mac,omitzero"`
+	DestinationMAC model.MAC `json:"destination_mac,omitzero"`
 	// These are set where a router changes the address or the port.
 	NewSource          netip.Addr `json:"new_source,omitzero"`
 	NewSourcePort      uint16     `json:"new_source_port,omitzero"`
@@ -32,9 +35,33 @@ type Talker struct {
 	Bytes            uint64  `json:"bytes"`
 	PacketsPerSecond float64 `json:"packets_per_second"`
 	BitsPerSecond    float64 `json:"bits_per_second"`
+
+	// Connection is set if the fast path tracks the flow's connection itself.
+	Connection *Connection `json:"connection,omitempty"`
+	AllowedBy  []Permit    `json:"allowed_by,omitempty"`
 }
 
-// FlowEnd is where a flow enters or leaves the node: a port, a physical network's NIC, or a tunnel.
+// Connection is the state of a connection in the fast path's table.
+type Connection struct {
+	State string `json:"state"`
+	// Reply says that the flow is the responder's.
+	Reply bool `json:"reply"`
+	// HandedOver says that conntrack has the connection too.
+	HandedOver  bool    `json:"handed_over"`
+	AgeSeconds  float64 `json:"age_seconds"`
+	IdleSeconds float64 `json:"idle_seconds"`
+}
+
+var (
+	stateNames = map[maps.State]string{
+		maps.SynSent: "syn_sent", maps.SynReceived: "syn_received", maps.Established: "established", maps.HalfClosed: "half_closed",
+		maps.UDPUnreplied: "unreplied", maps.UDPReplied: "replied", maps.UDPStream: "replied",
+	}
+	protocolNames = map[model.Protocol]string{model.AnyProtocol: "any", model.TCP: "tcp", model.UDP: "udp"}
+)
+
+// FlowEnd is where a flow enters or leaves the node: a port, a physical network's NIC, or a tunnel. The peer of a
+// connection's tunnel may be unknown.
 type FlowEnd struct {
 	Port   model.PortID    `json:"port,omitempty"`
 	Device string          `json:"device,omitempty"`
@@ -47,6 +74,8 @@ func (e FlowEnd) String() string {
 	switch {
 	case e.Peer.IsValid():
 		return fmt.Sprintf("%s vni %d", e.Peer, e.VNI)
+	case e.VNI != 0:
+		return fmt.Sprintf("vni %d", e.VNI)
 	case e.VLAN != 0:
 		return fmt.Sprintf("%s vlan %d", e.Device, e.VLAN)
 	default:
@@ -54,13 +83,13 @@ func (e FlowEnd) String() string {
 	}
 }
 
-// FlowSample is the flow cache at one moment.
+// FlowSample is what the fast path carries at one moment.
 type FlowSample struct {
 	Time  time.Time
 	Flows []maps.Flow
 }
 
-// SampleFlows reads the flow cache under pinPath.
+// SampleFlows reads the maps under pinPath.
 func SampleFlows(pinPath string) (FlowSample, error) {
 	inspector, err := loader.Inspect(pinPath)
 	if err != nil {
@@ -71,32 +100,46 @@ func SampleFlows(pinPath string) (FlowSample, error) {
 	return FlowSample{time.Now(), flows}, err
 }
 
+// identity is equal for one flow in two samples.
+type identity struct {
+	maps.Probe
+	dscp uint8
+	zone model.Zone
+}
+
+func identityOf(flow maps.Flow) identity {
+	if flow.Connection == nil {
+		return identity{Probe: flow.Probe, dscp: flow.DSCP}
+	}
+	// What is known of a connection's MACs and peer may change.
+	return identity{Probe: maps.Probe{Protocol: flow.Protocol, Source: flow.Source, Destination: flow.Destination}, zone: flow.Connection.Zone}
+}
+
 // Talkers lists the flows of now with their rates since before, the busiest first. ports give devices their names.
 func Talkers(before, now FlowSample, ports []admin.Port) []Talker {
-	type identity struct {
-		maps.Probe
-		dscp uint8
-	}
 	earlier := map[identity]maps.Flow{}
 	for _, flow := range before.Flows {
-		earlier[identity{flow.Probe, flow.DSCP}] = flow
+		earlier[identityOf(flow)] = flow
 	}
 	seconds, endAt := now.Time.Sub(before.Time).Seconds(), flowEnds(ports)
 
 	talkers := make([]Talker, 0, len(now.Flows))
 	for _, flow := range now.Flows {
-		old := earlier[identity{flow.Probe, flow.DSCP}]
+		old := earlier[identityOf(flow)]
 		if old.Packets > flow.Packets {
 			old = maps.Flow{} // The flow left the cache and came back.
 		}
 		talker := Talker{
-			From: endAt(flow.Input), To: endAt(flow.Output), Protocol: "udp",
+			From: endAt(flow.Input), To: endAt(flow.Output), Protocol: protocolNames[flow.Protocol],
 			Source: flow.Source, Destination: flow.Destination, Routed: flow.Routed, Packets: flow.Packets, Bytes: flow.Bytes,
 			PacketsPerSecond: float64(flow.Packets-old.Packets) / seconds,
 			BitsPerSecond:    8 * float64(flow.Bytes-min(old.Bytes, flow.Bytes)) / seconds,
 		}
-		if flow.Protocol == model.TCP {
-			talker.Protocol = "tcp"
+		if flow.Protocol == model.AnyProtocol {
+			talker.SourceMAC, talker.DestinationMAC = flow.SourceMAC, flow.DestinationMAC
+		}
+		if c := flow.Connection; c != nil {
+			talker.Connection = &Connection{stateNames[c.State], flow.Reply, c.HandedOver, c.Age.Seconds(), c.Idle.Seconds()}
 		}
 		if flow.Routed {
 			talker.NewSource, talker.NewSourcePort = changed(flow.Source, flow.NewSource)
@@ -134,7 +177,7 @@ func flowEnds(ports []admin.Port) func(maps.Place) FlowEnd {
 		names[maps.Ifindex(device.Index)] = device.Name
 	}
 	return func(place maps.Place) FlowEnd {
-		if place.Peer.IsValid() {
+		if place.Ifindex == 0 {
 			return FlowEnd{Peer: place.Peer, VNI: place.Segment}
 		}
 		device := cmp.Or(names[place.Ifindex], fmt.Sprintf("if%d", place.Ifindex))

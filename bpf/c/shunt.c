@@ -27,6 +27,7 @@ const enum stream_flag *const exported_stream_flags __attribute__((unused));
 const struct import *const exported_import __attribute__((unused));
 const enum state *const exported_states __attribute__((unused));
 const enum status_flag *const exported_status_flags __attribute__((unused));
+const enum check *const exported_checks __attribute__((unused));
 const enum set *const exported_sets __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 

@@ -202,8 +202,14 @@ INLINE int forward_found(struct __sk_buff *skb, struct packet *packet, struct wo
 __noinline int forward_admitted(struct __sk_buff *skb)
 {
 	struct work *work = my_work();
+	struct flow *path = NULL;
 
-	return work ? forward_permitted(skb, &work->packet, &work->plan, NULL) : MISS_unconfirmed;
+	if (!work)
+		return MISS_unconfirmed;
+	/* A packet without a connection counts on its path. */
+	if (!(work->plan.checks & CHECK_CONNECTION))
+		path = path_find(path_hash(this_node(), &work->packet.key), &work->packet.key);
+	return forward_permitted(skb, &work->packet, &work->plan, path);
 }
 
 __noinline int admit_work(void)

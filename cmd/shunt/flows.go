@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"text/tabwriter"
 	"time"
 
@@ -26,7 +27,8 @@ func flowsCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "flows",
 		Usage: "list the flows that the fast path carries, the busiest first",
-		Description: "Rates are measured over one second. A segmentation-offloaded packet counts once.\n\n" +
+		Description: "Rates are measured over one second. A segmentation-offloaded packet counts once.\n" +
+			"A connection that has opened in the fast path is listed with its state and the rules that allow it.\n\n" +
 			"Example:\n  shunt flows --port 10.1.0.11 --watch",
 		Flags: append(configFlags(), runDirFlag(), pinPathFlag(),
 			&cli.StringFlag{Name: "port", Usage: "only flows from or to `PORT`: an id, a prefix of one, an address or a device name"},
@@ -67,6 +69,13 @@ func listFlows(c *cli.Context) error {
 		talkers := slices.DeleteFunc(diagnose.Talkers(before, now, status.Ports), func(t diagnose.Talker) bool {
 			return only.ID != "" && t.From.Device != only.Device && t.To.Device != only.Device
 		})
+		if slices.ContainsFunc(talkers, func(t diagnose.Talker) bool { return t.Connection != nil }) {
+			wiring, err := admin.Ask[admin.Wiring](c.Context, node.runDir, admin.L2, admin.TopicWiring)
+			if err != nil && !errors.Is(err, admin.ErrNotRunning) && c.Err() == nil {
+				return err
+			}
+			diagnose.NewPolicies(wiring).Annotate(talkers)
+		}
 		if err = showTalkers(c, talkers); !c.Bool("watch") {
 			break
 		}
@@ -97,7 +106,7 @@ func showTalkers(c *cli.Context, talkers []diagnose.Talker) error {
 
 func printTalkers(w io.Writer, talkers []diagnose.Talker) error {
 	if len(talkers) == 0 {
-		_, err := fmt.Fprintln(w, "No flow has a lease.")
+		_, err := fmt.Fprintln(w, "The fast path carries no flow.")
 		return err
 	}
 	translated := func(end netip.AddrPort, to netip.Addr, port uint16) string {
@@ -110,11 +119,21 @@ func printTalkers(w io.Writer, talkers []diagnose.Talker) error {
 		return end.String()
 	}
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "FROM\tTO\tPROTO\tSOURCE\tDESTINATION\tPACKETS\tBYTES\tPACKETS/S\tBIT/S")
+	fmt.Fprintln(table, "FROM\tTO\tPROTO\tSOURCE\tDESTINATION\tPACKETS\tBYTES\tPACKETS/S\tBIT/S\tSTATE\tALLOWED BY")
 	for _, t := range talkers {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", t.From, t.To, t.Protocol,
-			translated(t.Source, t.NewSource, t.NewSourcePort), translated(t.Destination, t.NewDestination, t.NewDestinationPort),
-			scaled(float64(t.Packets)), scaled(float64(t.Bytes)), scaled(t.PacketsPerSecond), scaled(t.BitsPerSecond))
+		source, destination := translated(t.Source, t.NewSource, t.NewSourcePort), translated(t.Destination, t.NewDestination, t.NewDestinationPort)
+		state := "lease"
+		if t.Connection != nil {
+			state = t.Connection.State
+		} else if !t.Source.IsValid() {
+			source, destination, state = t.SourceMAC.String(), t.DestinationMAC.String(), "path"
+		}
+		var rules []string
+		for _, permit := range t.AllowedBy {
+			rules = append(rules, permit.Rule)
+		}
+		printRow(table, t.From.String(), t.To.String(), t.Protocol, source, destination, scaled(float64(t.Packets)), scaled(float64(t.Bytes)),
+			scaled(t.PacketsPerSecond), scaled(t.BitsPerSecond), state, strings.Join(rules, ","))
 	}
 	return table.Flush()
 }

@@ -180,6 +180,9 @@ func printFastPath(w io.Writer, fast admin.FastPath) {
 		state = "off: " + fast.Reason
 	}
 	printField(w, "Fast path", state)
+	if fast.Enabled {
+		printField(w, "Opening", describeOpening(fast.Opening))
+	}
 	for _, limit := range fast.Limits {
 		printField(w, "Limit", limit)
 	}
@@ -197,6 +200,18 @@ func printFastPath(w io.Writer, fast admin.FastPath) {
 			fmt.Fprintf(w, "  %s\t%d\n", reason, count)
 		}
 	}
+}
+
+func describeOpening(opening admin.Opening) string {
+	state := "on"
+	if !opening.Enabled {
+		state = "off: " + opening.Reason
+		if opening.Opened+opening.TableFull+opening.Disagreements == 0 {
+			return state
+		}
+	}
+	return fmt.Sprintf("%s; %d opened, %d found the table full, %d refused by the self-check",
+		state, opening.Opened, opening.TableFull, opening.Disagreements)
 }
 
 func printPorts(w io.Writer, ports []admin.Port) {

@@ -33,7 +33,10 @@ func healthySwitch() admin.SwitchStatus {
 			{ID: "web", Device: "tap1", State: admin.PortUp, Network: "blue", LocalVLAN: 1, Acceleration: admin.Acceleration{Accelerated: true, Hits: 3, Misses: 1}},
 			{ID: "db", Device: "tap2", State: admin.PortUnbound, Acceleration: admin.Acceleration{Reason: "not wired"}},
 		},
-		FastPath: admin.FastPath{Enabled: true, Hook: "tc", Hits: 97, Misses: 3, MissReasons: map[string]uint64{"a": 1, "b": 2, "c": 0}},
+		FastPath: admin.FastPath{
+			Enabled: true, Hook: "tc", Hits: 97, Misses: 3, MissReasons: map[string]uint64{"a": 1, "b": 2, "c": 0},
+			Opening: admin.Opening{Enabled: true, Opened: 12, TableFull: 1},
+		},
 	}
 }
 
@@ -72,6 +75,7 @@ Source error  t.yaml:1: a
 Sync          in sync, revision 3
 Datapath      system
 Fast path     on, tc
+Opening       on; 12 opened, 1 found the table full, 0 refused by the self-check
 Hits          97 (97.0%)
 Misses        3
   b           2

@@ -110,19 +110,42 @@ func printTrace(out io.Writer, result *trace.Result) error {
 		printField(w, "  "+string(step.Stage), step.Detail)
 	}
 	printRow(w, "Verdict", string(result.Verdict))
-	switch fast := result.FastPath; {
-	case fast == nil:
-	case fast.Unknown:
-		printRow(w, "Fast path", "unknown: "+fast.Reason)
-	case fast.Leased:
-		printRow(w, "Fast path", "yes, and the flow is in the cache now")
-	case fast.Accelerated:
-		printRow(w, "Fast path", "yes, once the connection is established")
-	default:
-		printRow(w, "Fast path", "no: "+fast.Reason)
+	if fast := result.FastPath; fast != nil {
+		printRow(w, "Fast path", describeFastPath(fast))
+		for _, permit := range fast.AllowedBy {
+			printRow(w, "Allowed by", permit.String())
+		}
 	}
 	for _, warning := range result.Warnings {
 		printRow(w, "Warning", warning)
 	}
 	return w.Flush()
+}
+
+var openings = map[trace.Opening]string{
+	trace.Opens:     "the connection opens in the fast path",
+	trace.Follows:   "it follows a connection that is open in the fast path",
+	trace.Answers:   "it answers a connection that is open in the fast path",
+	trace.Stateless: "no port on its way is stateful",
+}
+
+func describeFastPath(fast *trace.FastPath) string {
+	switch {
+	case fast.Unknown:
+		return "unknown: " + fast.Reason
+	case !fast.Accelerated:
+		return "no: " + fast.Reason
+	case fast.Opening != "" && !fast.PathLeased:
+		return "yes, once OVS has forwarded a packet between these two MACs: " + openings[fast.Opening]
+	case fast.Opening == trace.Opens || fast.Opening == trace.Stateless:
+		return "yes, from the first packet: " + openings[fast.Opening]
+	case fast.Opening != "":
+		return "yes, " + openings[fast.Opening]
+	case fast.Leased:
+		return "yes, and the flow is in the cache now"
+	case fast.NotOpening != "":
+		return "yes, once the connection is established; it does not open in the fast path: " + fast.NotOpening
+	default:
+		return "yes, once the connection is established"
+	}
 }

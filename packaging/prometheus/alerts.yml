@@ -114,3 +114,18 @@ groups:
         annotations:
           summary: "Flows at {{ $labels.instance }} find no room in the fast path."
           description: "They take Open vSwitch. Raise [fastpath] max_flows."
+
+      - alert: ShuntConnectionTableFull
+        expr: rate(shunt_fastpath_table_full_total[5m]) > 0.05 * rate(shunt_fastpath_connections_opened_total[5m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "New connections at {{ $labels.instance }} find no room in the fast path."
+          description: "They take Open vSwitch. Look for a flood, or raise net.netfilter.nf_conntrack_max."
+
+      - alert: ShuntSelfCheckFailed
+        expr: shunt_fastpath_disagreements_total > 0 and shunt_fastpath_opening_enabled == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The fast path at {{ $labels.instance }} let a connection open that Open vSwitch refuses."
+          description: "New connections take Open vSwitch. `shunt status` names the connection; report it with `shunt bundle`."

@@ -200,3 +200,35 @@ tests:
             exp_annotations:
               summary: "Flows at bad find no room in the fast path."
               description: "They take Open vSwitch. Raise [fastpath] max_flows."
+
+  - interval: 1m
+    input_series:
+      - {series: 'shunt_fastpath_table_full_total{instance="bad"}', values: 0+100x30}
+      - {series: 'shunt_fastpath_table_full_total{instance="good"}', values: 0+10x30}
+      - {series: 'shunt_fastpath_connections_opened_total{instance="bad"}', values: 0+1000x30}
+      - {series: 'shunt_fastpath_connections_opened_total{instance="good"}', values: 0+1000x30}
+    alert_rule_test:
+      - alertname: ShuntConnectionTableFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: "New connections at bad find no room in the fast path."
+              description: "They take Open vSwitch. Look for a flood, or raise net.netfilter.nf_conntrack_max."
+
+  - interval: 1m
+    input_series:
+      - {series: 'shunt_fastpath_disagreements_total{instance="bad"}', values: 0 0 1x30}
+      - {series: 'shunt_fastpath_opening_enabled{instance="bad"}', values: 1 1 0x30}
+      - {series: 'shunt_fastpath_disagreements_total{instance="recovered"}', values: 0 0 1x30}
+      - {series: 'shunt_fastpath_opening_enabled{instance="recovered"}', values: 1 1 0 1x30}
+      - {series: 'shunt_fastpath_disagreements_total{instance="userspace"}', values: 0x30}
+      - {series: 'shunt_fastpath_opening_enabled{instance="userspace"}', values: 0x30}
+    alert_rule_test:
+      - alertname: ShuntSelfCheckFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: "The fast path at bad let a connection open that Open vSwitch refuses."
+              description: "New connections take Open vSwitch. `shunt status` names the connection; report it with `shunt bundle`."

@@ -4,9 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"shunt/agent/admin"
+	"shunt/agent/diagnose"
+	"shunt/agent/model"
+	"shunt/maps"
 )
 
 // missCauses says in words what the counters' names stand for.
@@ -21,6 +25,20 @@ var missCauses = map[string]string{
 	"unknown_destination": "it stays slow until the next hop has been heard from",
 	"slow_destination":    "its next hop or the place where it leaves is not accelerated",
 	"no_route":            "its route is not accelerated",
+}
+
+var openings = map[maps.Admission]Opening{maps.Opens: Opens, maps.Follows: Follows, maps.Answers: Answers, maps.Stateless: Stateless}
+
+// refusals says in words why a connection does not open.
+var refusals = map[maps.Admission]string{
+	maps.OpeningStopped: "opening is off",
+	maps.CrossesRouter:  "it crosses a router",
+	maps.NoPaths:        "a port on its way has more to it than security groups",
+	maps.ZoneNotReady:   "the agent has yet to read what conntrack has of its network",
+	maps.MayBeTracked:   "conntrack may have this flow",
+	maps.AnswersUnheard: "its answers may come through a port without hooks, such as a router's",
+	maps.NoRule:         "the fast path's maps lack the rule that allows it",
+	maps.NoRoom:         "the table of connections has no room",
 }
 
 // askFastPath runs the fast path's prediction. A prediction earns a lease only if the slow path then does the same,
@@ -41,12 +59,46 @@ func (t *tracer) askFastPath(ctx context.Context) *FastPath {
 	case err != nil:
 		return &FastPath{Unknown: true, Reason: err.Error()}
 	case miss == "":
-		return &FastPath{Accelerated: true, Leased: explanation.Leased}
+		return t.accelerated(explanation)
 	case miss == "unknown_destination" && t.probe.DestinationMAC == strangerMAC:
 		return &FastPath{Unknown: true, Reason: "that depends on the next hop's MAC; give it with --via"}
 	default:
 		reasons := append([]string{cmp.Or(missCauses[miss], miss)}, t.limits(ctx)...)
 		return &FastPath{Miss: miss, Reason: strings.Join(reasons, "; ")}
+	}
+}
+
+func (t *tracer) accelerated(e maps.Explanation) *FastPath {
+	fast := &FastPath{Accelerated: true, Leased: e.Leased, Opening: openings[e.Admission], NotOpening: refusals[e.Admission]}
+	if e.Admission == maps.OpeningStopped {
+		fast.NotOpening = cmp.Or(t.status.FastPath.Opening.Reason, fast.NotOpening)
+	}
+	if fast.Opening != "" {
+		tuple := model.Tuple{Protocol: t.probe.Protocol, Source: t.probe.Source, Destination: t.probe.Destination}
+		fast.PathLeased = e.PathLeased
+		fast.AllowedBy = diagnose.NewPolicies(t.wiring).Permits(t.portAt(t.probe.Input), t.portAt(t.probe.Output), tuple, fast.Opening == Answers)
+	}
+	return fast
+}
+
+// portAt returns the port among the packet's ends that is at a place, if one is.
+func (t *tracer) portAt(place maps.Place) model.PortID {
+	port, _ := find(t.status.Ports, func(p admin.Port) bool {
+		return slices.Contains(t.ends, p.ID) && devicePlace(guestDevice(p)) == place
+	})
+	return port.ID
+}
+
+// warnOfAnswer is for a packet that is dropped as a connection's first, but would pass as a reply.
+func (t *tracer) warnOfAnswer() {
+	source, destination := t.Packet.ends()
+	opened := model.Tuple{Protocol: t.Packet.protocol(), Source: destination, Destination: source}
+	if slices.ContainsFunc(t.cached, func(flow maps.Flow) bool {
+		return flow.Connection != nil && !flow.Reply && flow.Connection.Tuple == opened &&
+			flow.Output.Ifindex == t.probe.Input.Ifindex && flow.Output.Segment == t.probe.Input.Segment
+	}) {
+		t.Warnings = append(t.Warnings, fmt.Sprintf("this is the fate of a first packet; %s has a connection to %s open in the fast path, "+
+			"whose replies need no rule of their own", destination, source))
 	}
 }
 

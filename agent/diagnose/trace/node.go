@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
+	"shunt/agent/diagnose"
 	"shunt/agent/l2/ext/hybridfw"
 	"shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/model"
@@ -132,15 +133,7 @@ func (n *node) uplinks(segment model.Segment) []ovs.Attachment {
 	return slices.DeleteFunc(slices.Clone(n.attachments), func(a ovs.Attachment) bool { return a.Bridge != bridge || !a.IsUplink() })
 }
 
-func (n *node) policyOf(p admin.WiredPort) policy.Port {
-	var groups []*model.SecurityGroup
-	for _, id := range p.Groups {
-		if group := n.wiring.Groups[id]; group != nil {
-			groups = append(groups, group)
-		}
-	}
-	return policy.OfGroups(groups)
-}
+func (n *node) policyOf(p admin.WiredPort) policy.Port { return diagnose.PolicyOf(p, n.wiring.Groups) }
 
 func (l *leg) owns(addr netip.Addr) bool {
 	return slices.ContainsFunc(l.Addresses, func(p netip.Prefix) bool { return p.Addr() == addr })

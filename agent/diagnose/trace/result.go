@@ -3,6 +3,7 @@ package trace
 import (
 	"net/netip"
 
+	"shunt/agent/diagnose"
 	"shunt/agent/model"
 )
 
@@ -88,4 +89,25 @@ type FastPath struct {
 	Reason  string `json:"reason,omitempty"`
 	// Miss is the name under which status counts such packets, if the maps gave one.
 	Miss string `json:"miss,omitempty"`
+
+	// Opening is set if the packet needs no lease of its own, but only one for the path between its two MACs.
+	// PathLeased says that the path has one now, and AllowedBy which rules let the packet take it.
+	Opening    Opening           `json:"opening,omitempty"`
+	PathLeased bool              `json:"path_leased,omitempty"`
+	AllowedBy  []diagnose.Permit `json:"allowed_by,omitempty"`
+	// NotOpening says why an accelerated connection has to begin in OVS, on a node where others need not.
+	NotOpening string `json:"not_opening,omitempty"`
 }
+
+// Opening says what a packet is to the fast path's table of connections.
+type Opening string
+
+// The ways in which a packet takes a path.
+const (
+	Opens Opening = "opens"
+	// Follows is from the end that has opened a connection, and Answers from the other.
+	Follows Opening = "follows"
+	Answers Opening = "answers"
+	// Stateless meets no stateful port, and needs no connection.
+	Stateless Opening = "stateless"
+)

@@ -70,7 +70,7 @@ func (t *tracer) startAtPort(port admin.Port, via string) (f frame, err error) {
 	if f.to, err = t.nextHop(f.network, via, false); err == nil && !f.to.known() && via == "" {
 		// A cached flow shows whom the guest really addresses.
 		for _, flow := range t.cached {
-			if flow.Input == t.probe.Input && flow.Destination.Addr() == t.packet.Destination {
+			if flow.Input == t.probe.Input && flow.Destination.Addr() == t.packet.Destination && flow.DestinationMAC != (model.MAC{}) {
 				f.to = t.locate(f.network, flow.DestinationMAC)
 			}
 		}
@@ -125,7 +125,8 @@ func (t *tracer) startElsewhere(request Request) (f frame, err error) {
 	}
 	segment, sender := f.network.Segment, t.resolve(f.network, t.packet.Source)
 	for _, flow := range t.cached {
-		if !sender.peer.IsValid() && flow.Input.Peer.IsValid() && flow.Input.Segment == segment.ID && flow.Source.Addr() == t.packet.Source {
+		if !sender.peer.IsValid() && flow.Input.Peer.IsValid() && flow.Input.Segment == segment.ID && flow.Source.Addr() == t.packet.Source &&
+			flow.SourceMAC != (model.MAC{}) {
 			sender = neighbour{mac: flow.SourceMAC, peer: flow.Input.Peer}
 		}
 	}

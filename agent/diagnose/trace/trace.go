@@ -103,6 +103,8 @@ func Run(ctx context.Context, runDir string, request Request) (*Result, error) {
 	}
 	if t.Verdict == Delivered || t.Verdict == Forwarded {
 		t.FastPath = t.askFastPath(ctx)
+	} else if t.Verdict == Dropped {
+		t.warnOfAnswer()
 	}
 	return &t.Result, nil
 }

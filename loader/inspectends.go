@@ -1,0 +1,165 @@
+package loader
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"time"
+
+	"shunt/agent/model"
+	"shunt/bpf"
+	"shunt/maps"
+)
+
+// ends finds where a connection enters and leaves the node. The table does not say: it has only addresses, and the
+// generations of the ports or segments that have allowed the connection.
+type ends struct {
+	byGeneration map[uint32]*liveInput
+	byZone       map[model.Zone][]*liveInput
+	// heard has what flows through tunnels have shown of far addresses, and paths what paths have shown of far ends.
+	heard map[farAddress]sighting
+	paths map[[2]uint32]sighting
+	lease time.Duration
+}
+
+// liveInput is a port or a segment that is not suspended.
+type liveInput struct {
+	place      maps.Place
+	generation uint32
+	// device is nil for a segment.
+	device *bpf.ShuntDevice
+}
+
+type farAddress struct {
+	vni  model.SegmentID
+	addr netip.Addr
+}
+
+type sighting struct {
+	peer netip.Addr
+	mac  model.MAC
+	age  time.Duration
+}
+
+func (i *Inspector) readEnds(cached cache) (*ends, error) {
+	e := &ends{
+		byGeneration: map[uint32]*liveInput{}, byZone: map[model.Zone][]*liveInput{},
+		heard: map[farAddress]sighting{}, paths: map[[2]uint32]sighting{}, lease: cached.lease,
+	}
+	add := func(attachment bpf.ShuntAttachment, place maps.Place, device *bpf.ShuntDevice) {
+		if generation := cached.generations[attachment.Slot]; generation != 0 {
+			a, zone := &liveInput{place, generation, device}, model.Zone(attachment.Zone)
+			e.byGeneration[generation], e.byZone[zone] = a, append(e.byZone[zone], a)
+		}
+	}
+	err := errors.Join(
+		scan(i.kernel[bpf.ShuntMapDevices], func(ifindex maps.Ifindex, device *bpf.ShuntDevice) {
+			add(device.Attachment, maps.Place{Ifindex: ifindex}, new(*device))
+		}),
+		scan(i.kernel[bpf.ShuntMapSegments], func(key bpf.ShuntSegmentKey, segment *bpf.ShuntAttachment) {
+			add(*segment, maps.Place{Ifindex: maps.Ifindex(key.Ifindex), Segment: model.SegmentID(key.Id)}, nil)
+		}),
+	)
+	now := monotonic()
+	for _, entry := range slices.Concat(cached.leased, cached.lapsed) {
+		e.learn(&entry, maps.Since(entry.ConfirmedAt, now))
+	}
+	return e, err
+}
+
+func (e *ends) learn(entry *bpf.ShuntFlow, age time.Duration) {
+	flow, plan := maps.DecodeFlow(entry), &entry.Plan
+	seen, far := sighting{flow.Input.Peer, flow.SourceMAC, age}, farAddress{flow.Input.Segment, flow.Source.Addr()}
+	between := [2]uint32{plan.Input.Generation, plan.Output.Generation}
+	if !seen.peer.IsValid() {
+		seen, far = sighting{flow.Output.Peer, flow.DestinationMAC, age}, farAddress{flow.Output.Segment, flow.Destination.Addr()}
+		between[0], between[1] = between[1], between[0]
+	}
+	if !seen.peer.IsValid() || flow.Routed {
+		return
+	}
+	if flow.Protocol != model.AnyProtocol {
+		if other, known := e.heard[far]; !known || age < other.age {
+			e.heard[far] = seen
+		}
+		return
+	}
+	// Of several paths, only what they have in common is known to hold for a connection.
+	if other, known := e.paths[between]; known {
+		if other.peer != seen.peer {
+			seen.peer = netip.Addr{}
+		}
+		if other.mac != seen.mac {
+			seen.mac = model.MAC{}
+		}
+	}
+	e.paths[between] = seen
+}
+
+// at returns nil if the port or segment has changed since it allowed the connection. A port that is asked about every
+// packet leaves no generation, and is known by its address.
+func (e *ends) at(zone model.Zone, generation uint32, addr netip.Addr) *liveInput {
+	if generation != 0 {
+		return e.byGeneration[generation]
+	}
+	for _, a := range e.byZone[zone] {
+		if a.device != nil && (a.device.Zone.Id == 0 || a.device.SeveralMacs) && a.macFor(addr) != (model.MAC{}) {
+			return a
+		}
+	}
+	return nil
+}
+
+// macFor returns the MAC with which a filtered port may use an address, or zero.
+func (a *liveInput) macFor(addr netip.Addr) model.MAC {
+	if a.device == nil {
+		return model.MAC{}
+	}
+	for _, source := range a.device.Sources[:a.device.SourceCount] {
+		masked := maps.AddressOf(addr)
+		for i := range masked {
+			masked[i] &= source.Mask[i]
+		}
+		if source.Ipv6 == addr.Is6() && masked == source.Address {
+			return source.Mac
+		}
+	}
+	return model.MAC{}
+}
+
+// flowsOf returns the directions of a connection in which the fast path has forwarded packets, unless its ends have
+// changed since.
+func (e *ends) flowsOf(c maps.Opened) (flows []maps.Flow) {
+	addresses := [2]netip.AddrPort{c.Source, c.Destination}
+	at := [2]*liveInput{e.at(c.Zone, c.Generations[0], c.Source.Addr()), e.at(c.Zone, c.Generations[1], c.Destination.Addr())}
+	if at[0] == nil || at[1] == nil {
+		return nil
+	}
+	var places [2]maps.Place
+	var macs [2]model.MAC
+	for end, a := range at {
+		places[end], macs[end] = a.place, a.macFor(addresses[end].Addr())
+		if a.place.Ifindex != 0 {
+			continue
+		}
+		seen, known := e.heard[farAddress{a.place.Segment, addresses[end].Addr()}]
+		// The path of a connection that has been idle for longer may have left the cache.
+		if !known && c.Idle < e.lease {
+			seen = e.paths[[2]uint32{a.generation, at[end^1].generation}]
+		}
+		places[end].Peer, macs[end] = seen.peer, seen.mac
+	}
+	for end, packets := range c.Packets {
+		if packets == 0 {
+			continue
+		}
+		flows = append(flows, maps.Flow{
+			Probe: maps.Probe{
+				Input: places[end], Output: places[end^1], SourceMAC: macs[end], DestinationMAC: macs[end^1],
+				Protocol: c.Protocol, Source: addresses[end], Destination: addresses[end^1],
+			},
+			Packets: uint64(packets), Bytes: c.Bytes[end], Connection: &c, Reply: end == 1,
+		})
+	}
+	return flows
+}
