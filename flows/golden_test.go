@@ -107,6 +107,7 @@ func TestGoldenFlows(t *testing.T) {
 		"rules-stateful":       rulesOf(firewalled, ids, sampleRules...),
 		"rules-userspace":      rulesOf(userspace, ids, sampleRules...),
 		"rules-stateless":      firewalled.portWithRules(vmPort(11, &model.SecurityGroup{Rules: sampleRules, Stateless: true}), ids),
+		"hints":                slices.Concat(hinting.Hints(), hinting.pastConntrack(pairedPort()), rulesOf(hinting, ids, sampleRules...)),
 		"address-sets": slices.Concat(
 			firewalled.AddressSet(ids["web"], members("10.0.0.21/32", "fd00::21/128")),
 			firewalled.AddressSet(ids["db"], members("10.0.0.21/32", "198.51.100.0/24"))),

@@ -23,14 +23,6 @@ const (
 	roleOriginal = hinted
 )
 
-const (
-	// priorityHint lies above every flow of tableInput that sends a packet on.
-	priorityHint = 65534
-	// These two lie above the flows that lead to conntrack, and below those that decide without a rule.
-	priorityHintedIngress, priorityHintedEgress = 81, 66
-	priorityUntrack                             = 90
-)
-
 var roleOf = map[ctState]role{ctOriginal: roleOriginal, ctReply: roleReply, ctRelated: roleRelated}
 
 // Hints returns the flows that take a packet's role from its mark. They clear the mark, by which the kernel may route.
@@ -39,15 +31,15 @@ func (b Integration) Hints() (flows []Flow) {
 		return nil
 	}
 	for r := roleOriginal; r <= roleInvalid; r++ {
-		flows = append(flows, flow(tableInput, priorityHint, match{mark: uint32(b.Hint) | uint32(r-hinted)},
+		flows = append(flows, flow(tableInput, priorityTakeHint, match{mark: uint32(b.Hint) | uint32(r-hinted)},
 			actionf("set_field:%d->reg%d", r, regRole), "set_field:0->pkt_mark", resubmit(tableInput)))
 	}
-	// Only fragments visit conntrack, which puts them together.
+	// Fragments visit conntrack, which puts them together, and so do packets from link-local addresses. Its word is ignored.
 	for _, s := range ruleStages {
 		flows = append(flows, flow(s.table, priorityUntrack, match{anyRole: true, state: ctTracked}, "ct_clear", resubmit(s.table)))
 	}
 	for _, ip := range ipTypes {
-		flows = append(flows, flow(tableIngress, priorityHintedIngress, match{anyRole: true, ether: ip, fragment: noFragment}, resubmit(tableIngressRules)))
+		flows = append(flows, flow(tableIngress, priorityHintedIn, match{anyRole: true, ether: ip, fragment: noFragment}, resubmit(tableIngressRules)))
 	}
 	return flows
 }
@@ -58,7 +50,7 @@ func (b Integration) pastConntrack(p Port) (flows []Flow) {
 		return nil
 	}
 	for _, source := range p.sources() {
-		flows = append(flows, flow(tableEgress, priorityHintedEgress, match{
+		flows = append(flows, flow(tableEgress, priorityHintedOut, match{
 			anyRole: true, port: p.OFPort, srcMAC: mac(source.MAC), src: source.Prefix,
 			ether: ipTypeOf(model.FamilyOf(source.Prefix.Addr())), fragment: noFragment,
 		}, resubmit(tableEgressRules)))
@@ -66,7 +58,8 @@ func (b Integration) pastConntrack(p Port) (flows []Flow) {
 	return flows
 }
 
-// withTwins adds the twins of the flows that go by conntrack's state.
+// withTwins adds the twins of the flows that go by conntrack's state. The flow of an AddressSet that goes by a
+// connection's label can have none.
 func (b Integration) withTwins(flows []Flow) []Flow {
 	for _, f := range flows {
 		if r := roleOf[f.match.state]; r != 0 && b.Hint != 0 {

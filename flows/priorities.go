@@ -18,6 +18,7 @@ const (
 const (
 	priorityDeadVLAN       priority = 65535
 	priorityMarkDSCP       priority = 65535
+	priorityTakeHint       priority = 65534
 	prioritySetQueue       priority = 200
 	priorityCheckNeighbour priority = 10
 	priorityAdmitPort      priority = 9
@@ -45,6 +46,7 @@ const (
 	priorityLinkControlOut priority = 95
 	priorityDHCPRequest    priority = 80
 	priorityImpostor       priority = 70
+	priorityHintedOut      priority = 66
 	priorityOwnSource      priority = 65
 )
 
@@ -53,12 +55,14 @@ const (
 	priorityLinkControlIn priority = 100
 	priorityDHCPReply     priority = 95
 	priorityTracked       priority = 90
+	priorityHintedIn      priority = 81
 	priorityTrack         priority = 80
 )
 
 // The rules: tableEgressRules and tableIngressRules. A flow cannot hold both a conjunction and other actions, so they
 // are kept apart.
 const (
+	priorityUntrack     priority = 90
 	priorityReassembly  priority = 80
 	priorityRule        priority = 75
 	priorityConjunction priority = 70
