@@ -15,7 +15,7 @@ import (
 )
 
 // streamsFor returns the size of the map "streams". Idle connections keep their streams, but not their flows.
-func streamsFor(flows uint32) uint32 { return min(max(4*flows, 1<<8), 1<<20) }
+func streamsFor(flows uint32) uint32 { return min(max(4*flows, 1<<13), 1<<20) }
 
 // Streams is the programs' table of TCP connections. It stays readable after its pin has gone, and does not depend on
 // the build that made it.

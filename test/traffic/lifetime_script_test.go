@@ -135,7 +135,7 @@ func (p playwright) known() (scripts []script) {
 	with(throughSNAT, 1, strays(serverSide, "RST", strayRST, -1<<30), serverSpeaks)
 	with(throughSNAT, 1, strays(serverSide, "RST", strayRST, 1<<30), serverSpeaks)
 	with(throughSNAT, 1, strays(serverSide, "FIN", strayFIN, 1<<30), serverSpeaks)
-	with(withinNetwork, 1, reopens, serverSpeaks)
+	with(withinNetwork, 1, talks.then(reopens), serverSpeaks)
 	with(toFloatingIP, 1, vanishes(clientSide), act{})
 	for _, step := range []int{p.off, p.dead, lifetimeSteps - 1} {
 		with(toFloatingIP, step, resets(clientSide), act{})
@@ -144,6 +144,7 @@ func (p playwright) known() (scripts []script) {
 		script{way: toFloatingIP, acts: [lifetimeSteps]act{opens.then(serverSpeaks)}, last: serverSpeaks},
 		script{way: toFloatingIP, acts: [lifetimeSteps]act{{name: "stray ACK", run: (*scriptedConn).strayACK}}, shut: true},
 		script{way: throughSNAT, acts: [lifetimeSteps]act{opensUDP.then(talksFor(2600 * time.Millisecond))}, last: serverSpeaks},
+		script{way: throughSNAT, acts: [lifetimeSteps]act{1: opensUDP.then(talksFor(2300 * time.Millisecond))}, last: serverSpeaks},
 	)
 }
 

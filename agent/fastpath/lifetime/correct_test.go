@@ -75,7 +75,7 @@ func TestConntrackIsAskedOnlyWhenThereIsNews(t *testing.T) {
 			each()
 			w.update(c, now)
 			if silent := w.silent(now, longestPause); w.urgent(c) || silent && !w.settled {
-				w.corrected(c, silent)
+				w.corrected(c, now, silent)
 				got++
 			}
 		}
@@ -90,7 +90,7 @@ func TestConntrackIsAskedOnlyWhenThereIsNews(t *testing.T) {
 	looks("a pause", 19, 0, idle)
 	looks("silence", 100, 1, idle)
 	c.Strays++
-	looks("a stray", 100, 2, idle)
+	looks("a stray", 100, 6, idle)
 	c.Reset, c.Progress = true, c.Progress+1
 	looks("an RST", 1, 1, idle)
 	looks("after the RST", 100, 0, idle)

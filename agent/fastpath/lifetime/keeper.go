@@ -136,9 +136,9 @@ func (k *Keeper) schedule(view loader.StreamView, last bool) map[maps.RouterKey]
 			routine++
 		}
 		for _, key := range keys {
-			due[key.router] = append(due[key.router], look{entryKey: key, index: index, id: c.ID, stray: w.strayLooks > 0})
+			due[key.router] = append(due[key.router], look{entryKey: key, index: index, id: c.ID, stray: w.strayUntil > 0})
 		}
-		w.corrected(c, silent)
+		w.corrected(c, now, silent)
 	}
 	stdmaps.DeleteFunc(k.watches, func(_ int, w *watch) bool { return w.round != k.round })
 	return due

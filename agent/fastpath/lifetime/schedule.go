@@ -6,6 +6,9 @@ import (
 	"shunt/maps"
 )
 
+// strayDelay is how long a stray segment may take from the programs to conntrack, through a busy ovs-vswitchd.
+const strayDelay = 5 * time.Second
+
 // A watch is what a Keeper remembers of a connection, so that it asks conntrack only when there is news.
 type watch struct {
 	id, progress uint64
@@ -14,8 +17,8 @@ type watch struct {
 	round uint32
 	// movedAt is when its progress last changed, by the keeper's clock.
 	movedAt time.Duration
-	// strayLooks counts the looks that a stray segment still calls for.
-	strayLooks uint8
+	// A stray segment calls for a look in each round, until one is made at strayUntil or later. That then becomes zero.
+	strayUntil time.Duration
 	// settled says that the entries have been corrected since the connection fell silent, and bulk since it became bulk.
 	settled, bulk bool
 }
@@ -29,21 +32,22 @@ func (w *watch) update(c maps.Connection, now time.Duration) {
 		w.progress, w.movedAt, w.settled = c.Progress, now, false
 	}
 	if w.strays != c.Strays {
-		// The programs see a segment before conntrack does, so the first look may come too early.
-		w.strays, w.strayLooks = c.Strays, 2
+		w.strays, w.strayUntil = c.Strays, now+strayDelay
 	}
 }
 
 // urgent reports whether an entry may have only seconds left, or is to have only those.
 func (w *watch) urgent(c maps.Connection) bool {
-	return w.strayLooks > 0 || c.Reset && !w.settled || c.Bulk && !w.bulk
+	return w.strayUntil > 0 || c.Reset && !w.settled || c.Bulk && !w.bulk
 }
 
 // silent reports whether the connection has come to rest. Until then its own packets keep its entries alive.
 func (w *watch) silent(now, pause time.Duration) bool { return now-w.movedAt >= pause }
 
 // corrected follows a look at the connection's entries.
-func (w *watch) corrected(c maps.Connection, silent bool) {
+func (w *watch) corrected(c maps.Connection, now time.Duration, silent bool) {
 	w.settled, w.bulk = silent || c.Reset, c.Bulk
-	w.strayLooks -= min(w.strayLooks, 1)
+	if now >= w.strayUntil {
+		w.strayUntil = 0
+	}
 }
