@@ -215,6 +215,10 @@ func TestTheUplinkOpensAndServesConnections(t *testing.T) {
 		}
 		r.want(p, forwarded)
 	}
+	// The packet must not ask for the hand-over, however slow the machine.
+	r.age(2 * time.Second)
+	r.want(in, forwarded)
+	r.wantNative(in, true)
 	r.change(vm1, onlyOut)
 	r.wantNative(in, false)
 	if r.receive(r.uplink, in.through(fromPeer).bytes()) != nil {
