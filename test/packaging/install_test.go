@@ -48,6 +48,8 @@ func expectInstallation(t *testing.T, machine *lab.Host, prefix, commit string) 
 		labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `cat "$1"`, prefix+"/lib/systemd/system/shunt-"+agent+"-agent.service"),
 			"(?s)\nConflicts="+stock+".service\n.*\nType=notify\nExecStart="+prefix+"/bin/shunt "+agent+"-agent .*\nWatchdogSec="))
 	}
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `cat "$1/lib/systemd/system/shunt-l2-agent.service"`, prefix),
+		"\nExecStopPost="+prefix+"/bin/shunt fastpath hand-over "))
 	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `bash -c 'source "$0" && complete -p shunt' "$1/share/bash-completion/completions/shunt"
 		zsh -fc 'autoload -U +X _shunt'`, prefix), "-F _shunt"))
 	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `cd /; "$1/bin/shunt" demo`, prefix), "(?s)allowed.*blocked.*reaches web.*Removed the nodes"))

@@ -5,6 +5,7 @@ package packaging
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"os"
 	"slices"
@@ -76,6 +77,17 @@ func (u unit) start(t *testing.T, node *lab.Node, without string, args ...string
 	return service{process, conn}
 }
 
+// afterStop runs what systemd runs after the agent has ended. The unit fails unless that succeeds.
+func (u unit) afterStop(t *testing.T, node *lab.Node) {
+	t.Helper()
+	post := maps.Clone(u)
+	post["ExecStart"] = u["ExecStopPost"]
+	command := post.start(t, node, "")
+	if status, err := command.Wait(t.Context()); status != 0 || err != nil {
+		t.Fatalf("ExecStopPost ended with status %d (%v):\n%s", status, err, command.Log())
+	}
+}
+
 // expect reads notifications until each of the patterns has matched one.
 func (s service) expect(t *testing.T, patterns ...string) {
 	t.Helper()
@@ -135,6 +147,8 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 		prepareForUnits(t, node)
 	}
 
+	l2.afterStop(t, node)
+
 	// Nothing listens on the broker's port.
 	for _, u := range []unit{l2, l3} {
 		u.start(t, node, "").run(t, "^STATUS=neutron: .*refused")()
@@ -163,6 +177,7 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 		t.Errorf("KillMode is %q", mode)
 	}
 	stopL2()
+	l2.afterStop(t, node)
 	stopL3()
 	stopL2 = l2.start(t, node, "", follow...).run(t)
 	restarted := l3.start(t, node, "", follow...)
@@ -252,6 +267,15 @@ func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 	labtest.For(t).AwaitThat("the router and its daemons have gone", func() error {
 		return labtest.Matches(labtest.For(t).Shell(node.Namespace, "ls /run/netns")+daemons(), "^$")
 	})
+}
+
+// With other files than the agent's, the command could look under another pin path, and would find nothing to do.
+func TestTheHandOverAfterAStopReadsTheAgentsFiles(t *testing.T) {
+	u := readUnit(t, admin.L2)
+	want := strings.Fields(strings.Replace(u["ExecStart"], " l2-agent ", " fastpath hand-over ", 1))
+	if got := strings.Fields(u["ExecStopPost"]); !slices.Equal(got, want) {
+		t.Errorf("ExecStopPost is %q, want %q", got, want)
+	}
 }
 
 func TestManualListsTheCapabilitiesOfTheUnits(t *testing.T) {
