@@ -137,13 +137,14 @@ func newMutator(t *testing.T) *mutator {
 	return m
 }
 
-var largeLocal = regexp.MustCompile(`(?m)^\t(struct (?:prediction|expected|probe) \w+;)$`)
+var (
+	functionBody = regexp.MustCompile(`(?ms)^\{$.*?^\}$`)
+	largeLocal   = regexp.MustCompile(`(?m)^\t(struct (?:prediction|expected|probe|plan) \w+;)$`)
+)
 
-// offStack makes room for what the switches spill. No two cores use these variables in a test.
+// offStack makes room for what the switches spill. No two cores give these variables different values in a test.
 func offStack(source string) string {
-	// Members of structures look the same, and come before the first function.
-	first := max(0, strings.Index(source, "\n{\n"))
-	return source[:first] + largeLocal.ReplaceAllString(source[first:], "\tstatic $1")
+	return functionBody.ReplaceAllStringFunc(source, func(body string) string { return largeLocal.ReplaceAllString(body, "\tstatic $1") })
 }
 
 var generateLine = regexp.MustCompile(`go:generate .* -cc (\S+) .* -- (.*)`)
