@@ -97,8 +97,7 @@ test-stock: build
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
-	CGO_ENABLED=0 $(GO) test -count=1 -timeout 30m $(call suite,guest-neutron) & \
-	scripts/guest-suite $(call suite,guest); status=$$?; wait $$! && exit $$status
+	scripts/guest-suite $(call suite,guest)
 
 # SOAK=10m is how long the chaos lasts. The other parts take about an hour.
 soak: soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
@@ -125,6 +124,7 @@ soak-fuzz:
 soak-guest: build
 	scripts/install-packages lab test guest
 	scripts/guest-suite $(call suite,guest-long)
+	CGO_ENABLED=0 $(GO) test -count=1 -timeout 30m $(call suite,guest-neutron)
 
 clean:
 	rm -rf bin
