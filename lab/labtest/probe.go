@@ -2,15 +2,19 @@ package labtest
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"strings"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"shunt/lab"
 )
@@ -125,4 +129,24 @@ func (p *Probe) RoundTrip(request string, limit time.Duration) error {
 			p.Server, p.Source = server, netip.MustParseAddrPort(source)
 		}
 	}
+}
+
+// Echo sends random bytes, and checks that the same come back.
+func (p *Probe) Echo(size int) error {
+	sent, got := make([]byte, size), make([]byte, size)
+	for i := range sent {
+		sent[i] = byte(rand.Uint32())
+	}
+	if err := p.SetDeadline(time.Now().Add(time.Minute)); err != nil {
+		return err
+	}
+	var writer errgroup.Group
+	writer.Go(func() error { _, err := p.Write(sent); return err })
+	if _, err := io.ReadFull(p, got); err != nil {
+		return err
+	}
+	if !bytes.Equal(sent, got) {
+		return fmt.Errorf("%d bytes came back changed from %s", size, p.Server)
+	}
+	return writer.Wait()
 }

@@ -4,7 +4,6 @@ package l2_test
 
 import (
 	"bytes"
-	"context"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -29,10 +28,9 @@ var (
 	flat     = model.Segment{Type: model.NetworkFlat, PhysicalNetwork: "external"}
 )
 
-// cloud is several nodes that share one network, and whose guests send only the frames that a test gives them.
-type cloud struct {
-	*testing.T
-	ctx    context.Context
+// sharedNetwork is several nodes that share one network, and whose guests send only the frames that a test gives them.
+type sharedNetwork struct {
+	labtest.T
 	nodes  []*node
 	agents []*agent
 	guests []*guest
@@ -54,24 +52,19 @@ type guest struct {
 	heard [][]byte
 }
 
-func newCloud(t *testing.T, nodes int) *cloud {
+func newSharedNetwork(t *testing.T, nodes int) *sharedNetwork {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
-	t.Cleanup(cancel)
-	c, l := &cloud{T: t, ctx: ctx, probes: new(int)}, labtest.New(t)
+	c, l := &sharedNetwork{T: labtest.T{TB: t, Patience: 20 * time.Second}, probes: new(int)}, labtest.New(t)
 	for i := range nodes {
-		added, err := l.AddNode(ctx, fmt.Sprint("node", i), netip.Addr{})
-		if err != nil {
-			t.Fatal(err)
-		}
-		c.nodes = append(c.nodes, &node{added, t, ctx})
+		added := labtest.Value(l.AddNode(labtest.For(t).Deadline(), fmt.Sprint("node", i), netip.Addr{}))(t)
+		c.nodes = append(c.nodes, &node{labtest.For(t), added})
 		c.witnesses = append(c.witnesses, c.plug("witness", i, 200+byte(i), "compute:nova"))
 	}
 	return c
 }
 
 // plug adds a guest, whose name gets the number of its node. Guests with one number have the same addresses.
-func (c *cloud) plug(name string, node int, number byte, owner string) *guest {
+func (c *sharedNetwork) plug(name string, node int, number byte, owner string) *guest {
 	c.Helper()
 	n := c.nodes[node]
 	g := &guest{name: fmt.Sprint(name, node), node: node, port: model.Port{
@@ -79,11 +72,11 @@ func (c *cloud) plug(name string, node int, number byte, owner string) *guest {
 		Owner: owner, AdminUp: true, PortSecurity: true, Groups: []model.GroupID{"open"},
 	}}
 	var err error
-	g.vm, err = n.Plug(c.ctx, lab.VMSpec{Port: g.port.ID, MAC: g.port.MAC})
-	n.must(err)
-	n.must(g.vm.Sysctl("net/ipv6/conf/all/disable_ipv6", "1"))
+	g.vm, err = n.Plug(n.Deadline(), lab.VMSpec{Port: g.port.ID, MAC: g.port.MAC})
+	n.Must(err)
+	n.Must(g.vm.Sysctl("net/ipv6/conf/all/disable_ipv6", "1"))
 	g.conn, err = g.vm.ListenFrames(lab.GuestNIC)
-	n.must(err)
+	n.Must(err)
 	c.Cleanup(func() { g.conn.Close() })
 	go g.listen()
 	c.guests = append(c.guests, g)
@@ -110,12 +103,12 @@ func (g *guest) copies(marker []byte) [][]byte {
 }
 
 // with runs a subtest under agents of its own, which start on empty bridges.
-func (c *cloud) with(name string, adjust func(*model.SwitchSettings), run func(*cloud)) {
-	c.Run(name, func(t *testing.T) {
+func (c *sharedNetwork) with(name string, adjust func(*model.SwitchSettings), run func(*sharedNetwork)) {
+	c.Subtest(name, func(t labtest.T) {
 		sub := *c
 		sub.T = t
 		for _, n := range c.nodes {
-			own := &node{n.Node, t, c.ctx}
+			own := &node{labtest.For(t.TB), n.Node}
 			sub.agents = append(sub.agents, own.startAgent(adjust, func(s *model.SwitchSettings) { s.DropFlowsOnStart = true }))
 			own.run("ovs-appctl", "fdb/flush")
 		}
@@ -126,7 +119,7 @@ func (c *cloud) with(name string, adjust func(*model.SwitchSettings), run func(*
 func dvrMAC(node int) model.MAC { return model.MAC{0xfa, 0x16, 0x3f, 5: byte(node)} }
 
 // wire puts every guest on a segment. As l2population does, it names the VMs that are running, and no router's port.
-func (c *cloud) wire(segment model.Segment) {
+func (c *sharedNetwork) wire(segment model.Segment) {
 	c.Helper()
 	in, out := model.Rule{Direction: model.Ingress, Family: model.IPv4}, model.Rule{Direction: model.Egress, Family: model.IPv4}
 	open, client := &model.SecurityGroup{Rules: []model.Rule{in, out}}, &model.SecurityGroup{Rules: []model.Rule{out}}
@@ -188,7 +181,7 @@ func (g *guest) asksFor(ip netip.Addr) frame {
 	return g.raw(everyone, 0x0806, slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, 1}, g.port.MAC[:], g.ip().AsSlice(), make([]byte, 6), ip.AsSlice()))
 }
 
-func (c *cloud) send(from *guest, f frame) (marker []byte) {
+func (c *sharedNetwork) send(from *guest, f frame) (marker []byte) {
 	c.Helper()
 	*c.probes++
 	marker = fmt.Appendf(nil, "<probe %d>", *c.probes)
@@ -199,22 +192,13 @@ func (c *cloud) send(from *guest, f frame) (marker []byte) {
 	return marker
 }
 
-func (c *cloud) await(check func() error) {
-	c.Helper()
-	ctx, cancel := context.WithTimeout(c.ctx, 20*time.Second)
-	defer cancel()
-	if err := lab.Await(ctx, check); err != nil {
-		c.Fatal(err)
-	}
-}
-
 // drain returns when a node's witness has been heard twice on every other node, so that earlier frames have arrived.
-func (c *cloud) drain(node int) {
+func (c *sharedNetwork) drain(node int) {
 	c.Helper()
 	from := c.witnesses[node]
 	for range 2 {
 		var markers [][]byte
-		c.await(func() error {
+		c.Await(func() error {
 			markers = append(markers, c.send(from, from.datagram(everyone, netip.MustParseAddr("10.1.0.255"))))
 			for _, w := range c.witnesses {
 				if w != from && !slices.ContainsFunc(markers, func(m []byte) bool { return len(w.copies(m)) > 0 }) {
@@ -227,7 +211,7 @@ func (c *cloud) drain(node int) {
 }
 
 // probe sends a frame, and returns its marker once all its copies have arrived.
-func (c *cloud) probe(from *guest, f frame) []byte {
+func (c *sharedNetwork) probe(from *guest, f frame) []byte {
 	c.Helper()
 	marker := c.send(from, f)
 	c.drain(from.node)
@@ -235,13 +219,13 @@ func (c *cloud) probe(from *guest, f frame) []byte {
 }
 
 // expect waits until a frame reaches exactly these guests, each once, and returns the first one's copy.
-func (c *cloud) expect(what string, from *guest, f frame, receivers ...*guest) (first []byte) {
+func (c *sharedNetwork) expect(what string, from *guest, f frame, receivers ...*guest) (first []byte) {
 	c.Helper()
 	want := map[string]int{}
 	for _, g := range receivers {
 		want[g.name] = 1
 	}
-	c.await(func() error {
+	c.Await(func() error {
 		marker, got := c.probe(from, f), map[string]int{}
 		for _, g := range c.guests {
 			if copies := g.copies(marker); len(copies) > 0 {
@@ -260,7 +244,7 @@ func (c *cloud) expect(what string, from *guest, f frame, receivers ...*guest) (
 }
 
 // others returns the guests that a broadcast should reach.
-func (c *cloud) others(except ...*guest) []*guest {
+func (c *sharedNetwork) others(except ...*guest) []*guest {
 	return slices.DeleteFunc(slices.Clone(c.guests), func(g *guest) bool { return slices.Contains(except, g) })
 }
 

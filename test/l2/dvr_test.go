@@ -15,7 +15,7 @@ import (
 )
 
 func TestDistributedRouterStaysOnItsNode(t *testing.T) {
-	c := newCloud(t, 2)
+	c := newSharedNetwork(t, 2)
 	var routers []*guest
 	for i := range c.nodes {
 		router := c.plug("router", i, 1, model.OwnerDistributedInterface)
@@ -30,7 +30,7 @@ func TestDistributedRouterStaysOnItsNode(t *testing.T) {
 	for _, kind := range []model.Firewall{model.OVSFirewall, model.NoFirewall} {
 		c.with(string(kind), func(s *model.SwitchSettings) {
 			s.Firewall, s.DistributedRouting, s.Tunnels.ARPResponder = kind, true, true
-		}, func(c *cloud) {
+		}, func(c *sharedNetwork) {
 			for _, segment := range []model.Segment{vxlan, vlan, flat} {
 				c.Log("on", segment.Type)
 				c.wire(segment)
@@ -60,9 +60,9 @@ func TestDistributedRouterStaysOnItsNode(t *testing.T) {
 }
 
 // answersRouter checks the ARP responder, which knows the router only by the node's DVR MAC.
-func (c *cloud) answersRouter(router, target *guest) {
+func (c *sharedNetwork) answersRouter(router, target *guest) {
 	c.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		replies := router.copies(c.probe(router, router.asksFor(target.ip())))
 		if len(replies) != 1 || !bytes.HasPrefix(replies[0], slices.Concat(router.port.MAC[:], target.port.MAC[:])) {
 			return fmt.Errorf("the router's request is answered by %x", replies)
@@ -72,7 +72,7 @@ func (c *cloud) answersRouter(router, target *guest) {
 }
 
 // onTheWire checks that the physical network knows the node's DVR MAC, and not the router's.
-func (c *cloud) onTheWire(router, target *guest) {
+func (c *sharedNetwork) onTheWire(router, target *guest) {
 	c.Helper()
 	c.expect("routed across", router, router.to(target), target)
 	sender, receiver := c.agents[router.node], c.agents[target.node]

@@ -88,18 +88,16 @@ func TestFaultsOfOpenVSwitch(t *testing.T) {
 		{"the daemons hang", faults.daemonsHang},
 	} {
 		t.Run(step.name, func(t *testing.T) {
-			ctx, cancel := context.WithTimeout(t.Context(), 50*time.Second)
-			defer cancel()
-			f := faults{&node{member.Node, t, ctx}, cluster, member, folder}
+			f := faults{&node{labtest.T{TB: t, Patience: 50 * time.Second}, member.Node}, cluster, member, folder}
 			defer f.mend()
-			f.must(cluster.Sync(ctx))
+			f.Must(cluster.Sync(f.Deadline()))
 			step.run(f)
 		})
 	}
 }
 
 func (f faults) write(name, text string) {
-	f.must(os.WriteFile(filepath.Join(f.folder, name), []byte(text), 0o644))
+	f.Must(os.WriteFile(filepath.Join(f.folder, name), []byte(text), 0o644))
 }
 
 func (f faults) fail(pattern, words string) {
@@ -116,10 +114,10 @@ func (f faults) mend() {
 // announce gives the agent the topology, and waits for nothing.
 func (f faults) announce() {
 	text, err := f.cluster.Topology.Marshal()
-	f.must(err)
-	f.must(f.WriteFile(lab.TopologyPath, string(text)))
+	f.Must(err)
+	f.Must(f.WriteFile(lab.TopologyPath, string(text)))
 	if process := f.member.L2.Process; process != nil {
-		f.must(process.Signal(syscall.SIGHUP))
+		f.Must(process.Signal(syscall.SIGHUP))
 	}
 }
 
@@ -136,9 +134,9 @@ func (f faults) allows(port uint16) bool {
 }
 
 func (f faults) awaitOnly(port, not uint16) {
-	f.t.Helper()
-	f.await(func() error {
-		dump, err := f.Run(f.ctx, "ovs-ofctl", "-O", "OpenFlow14", "dump-flows", lab.IntegrationBridge)
+	f.Helper()
+	f.Await(func() error {
+		dump, err := f.Run(f.Deadline(), "ovs-ofctl", "-O", "OpenFlow14", "dump-flows", lab.IntegrationBridge)
 		if !strings.Contains(dump, fmt.Sprintf("tp_dst=%d ", port)) || strings.Contains(dump, fmt.Sprintf("tp_dst=%d ", not)) {
 			return errors.Join(fmt.Errorf("the rule for port %d has not replaced that for %d", port, not), err)
 		}
@@ -147,9 +145,9 @@ func (f faults) awaitOnly(port, not uint16) {
 }
 
 func (f faults) awaitError(words string) (status admin.SwitchStatus) {
-	f.t.Helper()
-	f.await(func() (err error) {
-		if status, err = f.SwitchStatus(f.ctx); err == nil && (status.Sync.InSync || !strings.Contains(status.Sync.Error, words)) {
+	f.Helper()
+	f.Await(func() (err error) {
+		if status, err = f.SwitchStatus(f.Deadline()); err == nil && (status.Sync.InSync || !strings.Contains(status.Sync.Error, words)) {
 			return fmt.Errorf("status does not say %q: %+v", words, status.Sync)
 		}
 		return err
@@ -159,14 +157,14 @@ func (f faults) awaitError(words string) (status admin.SwitchStatus) {
 
 func (f faults) restart() {
 	f.member.L2.Kill()
-	f.must(f.member.L2.Start(f.ctx))
+	f.Must(f.member.L2.Start(f.Deadline()))
 }
 
 func (f faults) physicalBridgeFails() {
 	f.allow(1001)
 	f.awaitOnly(1001, 1002)
 	f.fail("*"+lab.ExternalBridge+".mgmt*", "the socket is broken")
-	f.must(f.RestartOVSDB(f.ctx)) // It makes the agent read every bridge.
+	f.Must(f.RestartOVSDB(f.Deadline())) // It makes the agent read every bridge.
 	f.awaitError("the socket is broken")
 	f.allow(1002)
 	f.awaitOnly(1002, 1001)
@@ -177,14 +175,14 @@ func (f faults) physicalBridgeFails() {
 	f.awaitOnly(1003, 1002)
 	f.awaitError("the socket is broken")
 	f.mend()
-	f.must(f.member.Sync(f.ctx))
+	f.Must(f.member.Sync(f.Deadline()))
 }
 
 // hold returns once a bundle for the integration bridge that begin has caused is waiting.
 func (f faults) hold(begin func()) {
 	f.write("hold", "*add-flows*"+lab.IntegrationBridge+".mgmt*")
 	begin()
-	f.await(func() error {
+	f.Await(func() error {
 		_, err := os.Stat(filepath.Join(f.folder, "holding"))
 		return err
 	})
@@ -204,14 +202,14 @@ func (f faults) writers() (found []string) {
 func (f faults) killedAgentsBundle() {
 	f.hold(func() { f.allow(2001) })
 	if len(f.writers()) == 0 {
-		f.t.Fatal("the ovs-ofctl that is held cannot be seen")
+		f.Fatal("the ovs-ofctl that is held cannot be seen")
 	}
 	f.member.L2.Kill()
 	f.allow(2002)
 	defer f.restart()
-	ctx, cancel := context.WithTimeout(f.ctx, 20*time.Second)
+	ctx, cancel := context.WithTimeout(f.Deadline(), 20*time.Second)
 	defer cancel()
-	f.must(lab.Await(ctx, func() error {
+	f.Must(lab.Await(ctx, func() error {
 		if writers := f.writers(); len(writers) > 0 {
 			return fmt.Errorf("these have outlived the agent: %q", writers)
 		}
@@ -221,17 +219,17 @@ func (f faults) killedAgentsBundle() {
 
 func (f faults) olderAgentsOrphan() {
 	input, err := child.Input("flows", []byte("add table=99,udp,tp_dst=3001,actions=drop\n"))
-	f.must(err)
+	f.Must(err)
 	defer input.Close()
-	orphan := exec.CommandContext(f.ctx, filepath.Join(f.folder, "ovs-ofctl"),
+	orphan := exec.CommandContext(f.Deadline(), filepath.Join(f.folder, "ovs-ofctl"),
 		"--protocols=OpenFlow14", "--no-names", "--bundle", "add-flows", "unix:/run/openvswitch/br-int.mgmt", "-")
 	orphan.Stdin = input
-	f.hold(func() { f.must(f.Enter(orphan.Start)) })
+	f.hold(func() { f.Must(f.Enter(orphan.Start)) })
 	f.restart()
-	f.must(f.member.Sync(f.ctx))
+	f.Must(f.member.Sync(f.Deadline()))
 	f.mend()
 	if err := orphan.Wait(); err == nil || f.allows(3001) {
-		f.t.Errorf("the orphan has committed after the new agent; it ended with %v", err)
+		f.Errorf("the orphan has committed after the new agent; it ended with %v", err)
 	}
 }
 
@@ -255,22 +253,22 @@ func (f faults) bundleInsideTheDaemon() {
 	}
 	commits := func(meanwhile func()) bool {
 		conn, err := net.Dial("unix", f.Path("/run/openvswitch/br-int.mgmt"))
-		f.must(err)
+		f.Must(err)
 		defer conn.Close()
-		f.must(conn.SetDeadline(time.Now().Add(time.Minute)))
+		f.Must(conn.SetDeadline(time.Now().Add(time.Minute)))
 		exchange(conn, message(hello), message(control, 0, 0, 0, 1, 0, open, 0, 0), message(add, append([]byte{0, 0, 0, 1, 0, 0, 0, 0}, flow...)...))
 		meanwhile()
 		exchange(conn, message(control, 0, 0, 0, 1, 0, commit, 0, 0))
 		return f.flows(lab.IntegrationBridge, fmt.Sprint("table=", table)) != ""
 	}
 	if !commits(func() {}) {
-		f.t.Fatal("the bundle does not commit even if nothing happens")
+		f.Fatal("the bundle does not commit even if nothing happens")
 	}
 	if commits(func() {
 		f.restart()
-		f.must(f.member.Sync(f.ctx))
+		f.Must(f.member.Sync(f.Deadline()))
 	}) {
-		f.t.Error("a bundle that was begun before the agent started has committed after its own")
+		f.Error("a bundle that was begun before the agent started has committed after its own")
 	}
 }
 
@@ -284,41 +282,41 @@ func (f faults) connections() int {
 func (f faults) leave() {
 	name := f.cluster.Topology.Ports[1].Name
 	holder, peer := f.cluster.VM(name), f.cluster.VM("peer")
-	f.await(func() error {
+	f.Await(func() error {
 		for from, to := range map[*lab.VM]*lab.VM{holder: peer, peer: holder} {
-			conn, err := from.DialWith(f.ctx, &net.Dialer{LocalAddr: &net.UDPAddr{Port: 4000}}, "udp", fmt.Sprint(to.IPv4(), ":4001"))
-			f.must(err)
+			conn, err := from.DialWith(f.Deadline(), &net.Dialer{LocalAddr: &net.UDPAddr{Port: 4000}}, "udp", fmt.Sprint(to.IPv4(), ":4001"))
+			f.Must(err)
 			_, err = conn.Write([]byte("hello"))
-			f.must(errors.Join(err, conn.Close()))
+			f.Must(errors.Join(err, conn.Close()))
 		}
 		if count := f.connections(); count < 2 {
 			return fmt.Errorf("the address has %d connections", count)
 		}
 		return nil
 	})
-	f.must(f.cluster.Unplug(f.ctx, name))
-	f.await(func() error {
-		status, err := f.SwitchStatus(f.ctx)
+	f.Must(f.cluster.Unplug(f.Deadline(), name))
+	f.Await(func() error {
+		status, err := f.SwitchStatus(f.Deadline())
 		if len(status.Ports) != 1 {
 			return errors.Join(errors.New("the port is still there"), err)
 		}
 		return nil
 	})
 	if f.connections() < 2 {
-		f.t.Fatal("the connections went with the port, whose VM may have migrated")
+		f.Fatal("the connections went with the port, whose VM may have migrated")
 	}
 }
 
 // succeed gives the address to another port, with the same MAC so that the peer need not ask for it.
 func (f faults) succeed() error {
 	f.cluster.Topology.Ports[1].Name += "x"
-	return f.cluster.Apply(f.ctx, f.cluster.Topology)
+	return f.cluster.Apply(f.Deadline(), f.cluster.Topology)
 }
 
 func (f faults) expectFlushed() {
-	f.t.Helper()
+	f.Helper()
 	if count := f.connections(); count > 0 {
-		f.t.Errorf("the new holder has %d connections of the old one", count)
+		f.Errorf("the new holder has %d connections of the old one", count)
 	}
 }
 
@@ -329,38 +327,38 @@ func (f faults) flushFails() {
 	go func() { applied <- f.succeed() }()
 	for _, port := range f.awaitError("no memory").Ports {
 		if up := port.State == admin.PortUp; up != (port.ID == "peer") {
-			f.t.Errorf("while the flush fails, %s is %s", port.ID, port.State)
+			f.Errorf("while the flush fails, %s is %s", port.ID, port.State)
 		}
 	}
 	f.mend()
-	f.must(<-applied)
+	f.Must(<-applied)
 	f.expectFlushed()
 }
 
 func (f faults) oldOVS() {
 	f.leave()
 	f.fail("*ct-flush *", "ovs-ofctl: unknown command 'ct-flush'; use --help for help")
-	f.must(f.succeed())
+	f.Must(f.succeed())
 	f.expectFlushed()
 }
 
 func (f faults) restartBetweenHolders() {
 	f.leave()
 	f.restart()
-	f.must(f.cluster.Apply(f.ctx, f.cluster.Topology))
+	f.Must(f.cluster.Apply(f.Deadline(), f.cluster.Topology))
 	if f.connections() < 2 {
-		f.t.Error("a port that came back has lost its own connections")
+		f.Error("a port that came back has lost its own connections")
 	}
 	f.leave()
 	f.restart()
-	f.must(f.succeed())
+	f.Must(f.succeed())
 	f.expectFlushed()
 }
 
 func (f faults) awaitPage(path, words string) {
-	f.t.Helper()
+	f.Helper()
 	client := http.Client{Transport: &http.Transport{DialContext: f.Dial, DisableKeepAlives: true}}
-	f.await(func() error {
+	f.Await(func() error {
 		response, err := client.Get("http://" + model.DefaultL2MetricsAddress + path)
 		if err != nil {
 			return err
@@ -377,21 +375,19 @@ func (f faults) awaitPage(path, words string) {
 func (f faults) daemonsHang() {
 	routed, err := topology.Parse("routed", []byte(faultTopology+
 		"routers: [{name: router, node: node, interfaces: [{network: blue, addresses: [10.1.0.1]}]}]"))
-	f.must(err)
+	f.Must(err)
 	f.cluster.Topology.Routers = routed.Routers
-	f.must(f.cluster.Apply(f.ctx, f.cluster.Topology))
+	f.Must(f.cluster.Apply(f.Deadline(), f.cluster.Topology))
 	f.allow(5001)
 	f.awaitOnly(5001, 5002)
-	f.must(f.member.Sync(f.ctx))
-	signal := func(signal syscall.Signal) { f.must(errors.Join(f.VSwitchd.Signal(signal), f.OVSDB.Signal(signal))) }
+	f.Must(f.member.Sync(f.Deadline()))
+	signal := func(signal syscall.Signal) { f.Must(errors.Join(f.VSwitchd.Signal(signal), f.OVSDB.Signal(signal))) }
 	signal(syscall.SIGSTOP)
 	defer signal(syscall.SIGCONT)
 	f.allow(5002)
 
-	var cancel context.CancelFunc
-	soon := faults{node: &node{Node: f.Node, t: f.t}}
-	soon.ctx, cancel = context.WithTimeout(f.ctx, 30*time.Second)
-	defer cancel()
+	const limit = 30 * time.Second
+	start, soon := time.Now(), faults{node: &node{labtest.T{TB: f.TB, Patience: limit}, f.Node}}
 	// Only a pass that has ended can say this.
 	soon.awaitError("br-int: ovs-vswitchd does not answer")
 	soon.awaitPage("/readyz", "does not answer")
@@ -399,16 +395,19 @@ func (f faults) daemonsHang() {
 	soon.awaitPage("/metrics", `shunt_ovs_connected{agent="l2",daemon="ovsdb-server"} 0`)
 	soon.awaitPage("/metrics", `shunt_in_sync{agent="l2"} 0`)
 	soon.awaitPage("/healthz", "ok")
-	soon.await(func() error {
-		status, err := f.RoutingStatus(soon.ctx)
+	soon.Await(func() error {
+		status, err := f.RoutingStatus(soon.Deadline())
 		if status.Sync.InSync || !strings.Contains(status.Sync.Error, "ovsdb-server does not answer") {
 			return errors.Join(fmt.Errorf("the L3 agent says %+v", status.Sync), err)
 		}
 		return nil
 	})
+	if took := time.Since(start); took > limit {
+		f.Errorf("the hang has shown only after %v", took)
+	}
 
 	signal(syscall.SIGCONT)
 	f.awaitOnly(5002, 5001)
-	f.must(f.member.Sync(f.ctx))
+	f.Must(f.member.Sync(f.Deadline()))
 	f.awaitPage("/readyz", "ok")
 }

@@ -19,7 +19,7 @@ func TestRecordsOfHoldersStayFew(t *testing.T) {
 	n := newNode(t)
 	db := ovs.NewDB(n.ovsSettings())
 	defer db.Close()
-	n.must(db.Connect(n.ctx))
+	n.Must(db.Connect(n.Deadline()))
 	bridge := func() vswitch.Bridge {
 		b, _ := db.Bridge(lab.ExternalBridge)
 		return b
@@ -29,7 +29,7 @@ func TestRecordsOfHoldersStayFew(t *testing.T) {
 	record := func() []string {
 		var txn ovs.Txn
 		flusher.Record(&txn, bridge())
-		n.must(db.Apply(n.ctx, &txn))
+		n.Must(db.Apply(n.Deadline(), &txn))
 		return slices.Sorted(maps.Keys(bridge().ExternalIDs))
 	}
 	present, talking := netip.MustParseAddr("2001:db8::1"), netip.MustParseAddr("10.1.0.1")
@@ -44,7 +44,7 @@ func TestRecordsOfHoldersStayFew(t *testing.T) {
 	// A UDP datagram from 10.1.0.1 to 10.2.0.2, which is committed and goes nowhere.
 	n.run("ovs-ofctl", "packet-out", lab.ExternalBridge, "in_port=controller "+
 		"packet=fa0000000002fa00000000010800"+"4500001c00000000401166cc0a0100010a020002"+"0009000900080000 actions=ct(commit,zone=7)")
-	n.must(flusher.Prune(n.ctx, func(id model.PortID, _ netip.Addr) bool { return id == "present" }))
+	n.Must(flusher.Prune(n.Deadline(), func(id model.PortID, _ netip.Addr) bool { return id == "present" }))
 	if got, want := record(), []string{"shunt-holder:7:10.1.0.1", "shunt-holder:7:2001:db8::1"}; !slices.Equal(got, want) {
 		t.Errorf("the records are %q, want %q", got, want)
 	}

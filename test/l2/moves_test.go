@@ -11,7 +11,7 @@ import (
 )
 
 func TestMACsThatMove(t *testing.T) {
-	c := newCloud(t, 3)
+	c := newSharedNetwork(t, 3)
 	routers := []*guest{c.plug("router", 0, 1, model.OwnerHAInterface), c.plug("router", 1, 1, model.OwnerHAInterface)}
 	source, destination := c.plug("vm", 0, 10, "compute:nova"), c.plug("vm", 1, 10, "compute:nova")
 
@@ -20,7 +20,7 @@ func TestMACsThatMove(t *testing.T) {
 		"noop":          firewall(model.NoFirewall),
 		"egress direct": func(s *model.SwitchSettings) { s.Firewall, s.EgressDirect = model.NoFirewall, true },
 	} {
-		c.with(name, adjust, func(c *cloud) {
+		c.with(name, adjust, func(c *sharedNetwork) {
 			source.port.AdminUp, destination.port.Incoming = true, true
 			c.wire(vxlan)
 			c.failOver(routers)
@@ -30,7 +30,7 @@ func TestMACsThatMove(t *testing.T) {
 }
 
 // failOver checks that every node follows an HA router's gratuitous ARP, with no word from the source.
-func (c *cloud) failOver(routers []*guest) {
+func (c *sharedNetwork) failOver(routers []*guest) {
 	for _, primary := range []*guest{routers[0], routers[1], routers[0]} {
 		c.probe(primary, primary.asksFor(primary.ip()))
 		for _, client := range c.witnesses {
@@ -40,9 +40,9 @@ func (c *cloud) failOver(routers []*guest) {
 }
 
 // reaches is like expect, but allows further copies.
-func (c *cloud) reaches(from, to *guest) {
+func (c *sharedNetwork) reaches(from, to *guest) {
 	c.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		if len(to.copies(c.probe(from, from.to(to)))) == 0 {
 			return fmt.Errorf("%s does not reach %s", from.name, to.name)
 		}
@@ -50,7 +50,7 @@ func (c *cloud) reaches(from, to *guest) {
 	})
 }
 
-func (c *cloud) migrate(source, destination *guest) {
+func (c *sharedNetwork) migrate(source, destination *guest) {
 	// The destination is wired, but the VM has not moved yet.
 	for _, client := range c.witnesses {
 		c.reaches(client, source)

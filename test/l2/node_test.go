@@ -27,44 +27,25 @@ import (
 
 // node is a lab with one node.
 type node struct {
+	labtest.T
 	*lab.Node
-	t   *testing.T
-	ctx context.Context
 }
 
 func newNode(t *testing.T) *node {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
-	t.Cleanup(cancel)
-	n := &node{t: t, ctx: ctx}
-	var err error
-	n.Node, err = labtest.New(t).AddNode(ctx, "node1", netip.Addr{})
-	n.must(err)
+	n := &node{T: labtest.For(t)}
+	n.Node = labtest.Value(labtest.New(t).AddNode(n.Deadline(), "node1", netip.Addr{}))(t)
 	return n
 }
 
-func (n *node) must(err error) {
-	n.t.Helper()
-	if err != nil {
-		n.t.Fatal(err)
-	}
-}
-
-func (n *node) await(check func() error) {
-	n.t.Helper()
-	n.must(lab.Await(n.ctx, check))
-}
-
 func (n *node) run(argv ...string) string {
-	n.t.Helper()
-	output, err := n.Run(n.ctx, argv...)
-	n.must(err)
-	return strings.TrimSpace(output)
+	n.Helper()
+	return strings.TrimSpace(n.Command(n.Namespace, argv...))
 }
 
 // flows returns a bridge's flows with their cookies, sorted.
 func (n *node) flows(bridge string, filter ...string) string {
-	n.t.Helper()
+	n.Helper()
 	return n.run(append([]string{"ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "--rsort", "dump-flows", bridge}, filter...)...)
 }
 
@@ -77,14 +58,14 @@ func (n *node) ovsSettings() model.OVSSettings {
 
 // plug plugs a VM in, and returns an answer that puts it on a VXLAN network.
 func (n *node) plug(number byte, vni model.SegmentID, groups ...model.GroupID) *model.Port {
-	n.t.Helper()
+	n.Helper()
 	port := &model.Port{
 		ID: model.PortID(fmt.Sprint("vm", number)), MAC: model.MAC{0xfa, 5: number},
 		Network: model.NetworkID(fmt.Sprint("net", vni)), Segment: model.Segment{Type: model.NetworkVXLAN, ID: vni},
 		IPs: []netip.Addr{netip.AddrFrom4([4]byte{10, 1, 0, number})}, AdminUp: true, PortSecurity: true, Groups: groups,
 	}
-	_, err := n.Plug(n.ctx, lab.VMSpec{Port: port.ID, MAC: port.MAC})
-	n.must(err)
+	_, err := n.Plug(n.Deadline(), lab.VMSpec{Port: port.ID, MAC: port.MAC})
+	n.Must(err)
 	return port
 }
 
@@ -131,7 +112,7 @@ func (source) Status() model.SourceStatus { return model.SourceStatus{Kind: "tes
 
 // startAgent returns when the agent has started its source.
 func (n *node) startAgent(adjustments ...func(*model.SwitchSettings)) *agent {
-	n.t.Helper()
+	n.Helper()
 	a := &agent{node: n, running: make(chan struct{}), events: map[model.PortID][]model.PortState{}}
 	settings := model.SwitchSettings{
 		OVS: n.ovsSettings(), Controller: "tcp:127.0.0.1:6633", Firewall: model.OVSFirewall,
@@ -144,33 +125,33 @@ func (n *node) startAgent(adjustments ...func(*model.SwitchSettings)) *agent {
 	for _, adjust := range adjustments {
 		adjust(&settings)
 	}
-	options := l2.Options{Log: slog.New(slog.NewTextHandler(n.t.Output(), nil)), Switch: settings, Extensions: []plan.Extension{new(ovsfw.Extension)}}
+	options := l2.Options{Log: slog.New(slog.NewTextHandler(n.Output(), nil)), Switch: settings, Extensions: []plan.Extension{new(ovsfw.Extension)}}
 	if settings.DistributedRouting {
 		options.Extensions = append(options.Extensions, dvr.Extension{})
 	}
 	a.l2 = l2.New(options, source{a})
-	ctx, cancel := context.WithCancel(n.ctx)
+	ctx, cancel := context.WithCancel(n.Context())
 	ended := make(chan error, 1)
 	go func() { ended <- a.l2.Run(ctx) }()
 	select {
 	case <-a.running:
 	case err := <-ended:
 		cancel()
-		n.t.Fatalf("the agent ended without starting its source: %v", err)
+		n.Fatalf("the agent ended without starting its source: %v", err)
 	}
 	a.stop = sync.OnceFunc(func() {
 		cancel()
 		if err := <-ended; err != nil {
-			n.t.Error(err)
+			n.Error(err)
 		}
 	})
-	n.t.Cleanup(a.stop)
+	n.Cleanup(a.stop)
 	return a
 }
 
 // send returns when the agent has made a pass with the update.
 func (a *agent) send(update model.SwitchUpdate) {
-	a.t.Helper()
+	a.Helper()
 	a.revision++
 	update.Revision = a.revision
 	a.updates <- update
@@ -178,8 +159,8 @@ func (a *agent) send(update model.SwitchUpdate) {
 }
 
 func (a *agent) awaitSync(wanted func(admin.Sync) bool) {
-	a.t.Helper()
-	a.await(func() error {
+	a.Helper()
+	a.Await(func() error {
 		if status := a.l2.Status(); !wanted(status.Sync) {
 			return fmt.Errorf("status is %+v", status)
 		}
@@ -199,8 +180,8 @@ func (a *agent) port(id model.PortID) admin.Port {
 
 // awaitEvents waits until the source has heard exactly these states of a port, since it was last asked.
 func (a *agent) awaitEvents(id model.PortID, want ...model.PortState) {
-	a.t.Helper()
-	a.await(func() error {
+	a.Helper()
+	a.Await(func() error {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		if !slices.Equal(a.events[id], want) {

@@ -14,10 +14,10 @@ import (
 )
 
 func (n *node) openDB() *ovs.DB {
-	n.t.Helper()
+	n.Helper()
 	db := ovs.NewDB(n.ovsSettings())
-	n.t.Cleanup(db.Close)
-	n.must(db.Connect(n.ctx))
+	n.Cleanup(db.Close)
+	n.Must(db.Connect(n.Deadline()))
 	return db
 }
 
@@ -30,9 +30,9 @@ func TestPortsAreAddedAndDeleted(t *testing.T) {
 		ExternalIDs: vswitch.VIFExternalIDs(id, model.MAC{0xfa, 5: 1}),
 	}
 	for range 2 {
-		n.must(db.AddPort(n.ctx, spec))
+		n.Must(db.AddPort(n.Deadline(), spec))
 		link, err := n.Link(spec.Name)
-		n.must(err)
+		n.Must(err)
 		iface, _ := db.Interface(spec.Name)
 		if iface.PortID() != id || iface.Bridge != spec.Bridge || iface.Port.Tag != model.DeadVLAN || iface.Port.Access ||
 			iface.Index != link.Attrs().Index || link.Attrs().MTU != spec.MTU {
@@ -40,7 +40,7 @@ func TestPortsAreAddedAndDeleted(t *testing.T) {
 		}
 	}
 	for range 2 {
-		n.must(db.DeletePort(n.ctx, spec.Name))
+		n.Must(db.DeletePort(n.Deadline(), spec.Name))
 		if _, err := n.Link(spec.Name); err == nil {
 			t.Error("the device is still there")
 		}
@@ -50,7 +50,7 @@ func TestPortsAreAddedAndDeleted(t *testing.T) {
 		"bridge br-typo does not exist":        {Bridge: "br-typo", Name: "qr-2", Type: "internal"},
 		"could not open network device absent": {Bridge: lab.ExternalBridge, Name: "absent"},
 	} {
-		if err := db.AddPort(n.ctx, spec); err == nil || !strings.Contains(err.Error(), cause) {
+		if err := db.AddPort(n.Deadline(), spec); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("got error %v, want %q", err, cause)
 		}
 	}
@@ -63,8 +63,8 @@ func TestViewFollowsTheDatabase(t *testing.T) {
 		t.Helper()
 		db.TakeChanges()
 		n.run(append([]string{"ovs-vsctl", "--no-wait"}, strings.Fields(vsctl)...)...)
-		n.await(func() error {
-			if err := db.Connect(n.ctx); err != nil {
+		n.Await(func() error {
+			if err := db.Connect(n.Deadline()); err != nil {
 				return err
 			}
 			iface, _ := db.Interface(lab.ExternalNIC)
@@ -81,7 +81,7 @@ func TestViewFollowsTheDatabase(t *testing.T) {
 	}
 	follow("br-ex qos=linux-noop rate=0 mirrors=false", "-- --id=@q create QoS type=linux-noop -- set Port ext qos=@q")
 	follow("br-ex qos=other rate=0 mirrors=false", "set QoS ext type=other")
-	n.must(n.RestartOVSDB(n.ctx))
+	n.Must(n.RestartOVSDB(n.Deadline()))
 	follow("br-ex qos=other rate=500 mirrors=true",
 		"set Interface ext ingress_policing_rate=500 -- --id=@m create Mirror name=m -- set Bridge br-ex mirrors=@m")
 	follow("br-new qos= rate=0 mirrors=true", "del-port ext -- add-br br-new -- add-port br-new ext")
@@ -93,7 +93,7 @@ func TestManagerPortIsOpened(t *testing.T) {
 	settings.Connection = "tcp:127.0.0.1:6641"
 	for range 2 {
 		db := ovs.NewDB(settings)
-		n.must(n.Do(func() error { return db.Connect(n.ctx) }))
+		n.Must(n.Do(func() error { return db.Connect(n.Deadline()) }))
 		if _, ok := db.Bridge(lab.ExternalBridge); !ok {
 			t.Error("the database was not loaded")
 		}

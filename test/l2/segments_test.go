@@ -11,11 +11,11 @@ import (
 )
 
 func TestSegmentsAndUnknownUnicast(t *testing.T) {
-	c := newCloud(t, 2)
+	c := newSharedNetwork(t, 2)
 	near, far := c.plug("vm", 0, 10, "compute:nova"), c.plug("vm", 1, 11, "compute:nova")
 	unknown := near.datagram(model.MAC{0xfa, 5: 0x77}, far.ip())
 
-	c.with("a changed provider tag keeps the local VLAN", firewall(model.OVSFirewall), func(c *cloud) {
+	c.with("a changed provider tag keeps the local VLAN", firewall(model.OVSFirewall), func(c *sharedNetwork) {
 		c.wire(vlan)
 		c.reaches(near, far)
 		a, retagged := c.agents[0], vlan
@@ -34,7 +34,7 @@ func TestSegmentsAndUnknownUnicast(t *testing.T) {
 	})
 
 	for _, kind := range []model.Firewall{model.OVSFirewall, model.NoFirewall} {
-		c.with("egress direct with "+string(kind), func(s *model.SwitchSettings) { s.Firewall, s.EgressDirect = kind, true }, func(c *cloud) {
+		c.with("egress direct with "+string(kind), func(s *model.SwitchSettings) { s.Firewall, s.EgressDirect = kind, true }, func(c *sharedNetwork) {
 			c.wire(vlan)
 			c.expect("to a silent local port", c.witnesses[0], c.witnesses[0].to(near), near)
 			c.expect("to a silent remote port", near, near.to(far), far)
@@ -50,7 +50,7 @@ func TestSegmentsAndUnknownUnicast(t *testing.T) {
 		n.run("ovs-vsctl", "add-br", "br-two", "--", "set", "Bridge", "br-two", "datapath_type="+string(n.Datapath))
 	}
 	c.nodes[0].run("ovs-vsctl", "add-port", "br-two", wire.vm.Device, "tag=300")
-	c.with("several segments and mappings", func(s *model.SwitchSettings) { s.BridgeMappings["two"] = "br-two" }, func(c *cloud) {
+	c.with("several segments and mappings", func(s *model.SwitchSettings) { s.BridgeMappings["two"] = "br-two" }, func(c *sharedNetwork) {
 		c.wire(vlan)
 		c.reaches(near, second)
 		second.port.Segment = model.Segment{Type: model.NetworkVLAN, PhysicalNetwork: "two", ID: vlan.ID}
@@ -65,9 +65,9 @@ func TestSegmentsAndUnknownUnicast(t *testing.T) {
 }
 
 func TestPermittedEtherTypes(t *testing.T) {
-	c := newCloud(t, 2)
+	c := newSharedNetwork(t, 2)
 	from, near, far := c.plug("sender", 0, 9, "compute:nova"), c.plug("vm", 0, 10, "compute:nova"), c.plug("vm", 1, 11, "compute:nova")
-	c.with("openvswitch", func(s *model.SwitchSettings) { s.PermittedEtherTypes = []model.EtherType{0x4008, 0x0800} }, func(c *cloud) {
+	c.with("openvswitch", func(s *model.SwitchSettings) { s.PermittedEtherTypes = []model.EtherType{0x4008, 0x0800} }, func(c *sharedNetwork) {
 		c.wire(vxlan)
 		padding := make([]byte, 46)
 		for _, to := range []*guest{near, far} {

@@ -15,12 +15,12 @@ func TestRevalidationIsAwaitedBesideASecondDatapath(t *testing.T) {
 	n.VSwitchd.Kill()
 	var err error
 	n.VSwitchd, err = n.Start("ovs-vswitchd", "ovs-vswitchd", "--enable-dummy", "-vsyslog:off")
-	n.must(err)
+	n.Must(err)
 	n.run("ovs-vsctl", "add-br", "br-other", "--", "set", "Bridge", "br-other", "datapath_type=dummy")
 
 	switchd := ovs.NewSwitchd(n.ovsSettings())
-	if _, err := switchd.Call(n.ctx, "revalidator/wait"); !errors.Is(err, ovs.ErrRefused) {
+	if _, err := switchd.Call(n.Deadline(), "revalidator/wait"); !errors.Is(err, ovs.ErrRefused) {
 		t.Fatalf("OVS was expected to refuse the wait, but the error is %v", err)
 	}
-	n.must(switchd.AwaitRevalidation(n.ctx))
+	n.Must(switchd.AwaitRevalidation(n.Deadline()))
 }

@@ -21,6 +21,8 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 var resultsPath = flag.String("results", os.DevNull, "the file to which BenchmarkAgainstStock writes JSON")
@@ -59,9 +61,9 @@ func compareTimes(name string, stock, shunt lap) comparison {
 
 // BenchmarkAgainstStock times the stock agents and Shunt's, one after the other, against one server.
 func BenchmarkAgainstStock(b *testing.B) {
-	serverLauncher = timedCallsScript + serverLauncher
+	controller.ServerLauncher = timedCallsScript + controller.ServerLauncher
 	s := newSite(b)
-	must(s.sql(s.Context(), recordActivations))(s)
+	labtest.Value(s.controller.SQL(s.Context(), recordActivations))(s)
 	// Both kinds of agent send heartbeats at the default interval.
 	l2, l3 := shuntL2, shuntL3
 	l2.options, l3.options = stockL2.options, stockL3.options
@@ -72,7 +74,7 @@ func BenchmarkAgainstStock(b *testing.B) {
 	shuntRestart, shuntMiB := routing.measure(l3)
 	stockRestart, stockMiB := routing.measure(stockL3)
 
-	text := must(json.MarshalIndent(map[string][]comparison{"results": {
+	text := labtest.Value(json.MarshalIndent(map[string][]comparison{"results": {
 		compareTimes("l2-start", stockSwitch.start, shuntSwitch.start),
 		compareTimes("plug-one", stockSwitch.single, shuntSwitch.single),
 		compareTimes("plug-fifty", stockSwitch.burst, shuntSwitch.burst),
@@ -80,7 +82,7 @@ func BenchmarkAgainstStock(b *testing.B) {
 		{Name: "l2-memory", Stock: rounded(stockSwitch.mib), Shunt: rounded(shuntSwitch.mib), Unit: "MiB"},
 		{Name: "l3-memory", Stock: rounded(stockMiB), Shunt: rounded(shuntMiB), Unit: "MiB"},
 	}}, "", "  "))(s)
-	s.check(os.WriteFile(*resultsPath, append(text, '\n'), 0o644))
+	s.Must(os.WriteFile(*resultsPath, append(text, '\n'), 0o644))
 }
 
 // warmServer has the server compile its queries, for which the first agent to be timed would otherwise pay.
@@ -103,21 +105,21 @@ func (s site) measureSwitch(agent program) (figures switchFigures) {
 	network, group := s.addNetwork(false, "10.1.0.0/24"), s.addGroup()
 	s.allow(group, rules.CreateOpts{RemoteGroupID: group})
 	s.allow(group, rules.CreateOpts{Protocol: rules.ProtocolTCP, PortRangeMin: 22, PortRangeMax: 22})
-	guests := must(n.NewIdleGuests())(s)
+	guests := labtest.Value(n.NewIdleGuests())(s)
 	// prepare makes ports and their devices, and returns their ids and the command that plugs them.
 	prepare := func(count int) (ids, plug []string) {
 		var specs []lab.VMSpec
 		for _, port := range s.createPorts(n, network, group, count) {
 			ids = append(ids, port.ID)
-			specs = append(specs, lab.VMSpec{Port: model.PortID(port.ID), MAC: must(model.ParseMAC(port.MACAddress))(s)})
+			specs = append(specs, lab.VMSpec{Port: model.PortID(port.ID), MAC: labtest.Value(model.ParseMAC(port.MACAddress))(s)})
 		}
-		return ids, must(guests.Prepare(specs...))(s)
+		return ids, labtest.Value(guests.Prepare(specs...))(s)
 	}
 	watch := stopwatch{site: s, node: n}
 
 	first, plug := prepare(1)
 	s.stopWithHelpers(watch, agent)
-	must(n.Run(s.Context(), plug...))(s)
+	labtest.Value(n.Run(s.Context(), plug...))(s)
 	figures.start = watch.time(func() time.Time {
 		s.start(n, agent)
 		return s.activation(first...)
@@ -127,7 +129,7 @@ func (s site) measureSwitch(agent program) (figures switchFigures) {
 		ids, plug := prepare(count)
 		time.Sleep(pause)
 		return watch.time(func() time.Time {
-			must(n.Run(s.Context(), plug...))(s)
+			labtest.Value(n.Run(s.Context(), plug...))(s)
 			return s.activation(ids...)
 		})
 	}
@@ -159,7 +161,7 @@ func (s site) createPorts(n *node, network *network, group string, count int) []
 func (s site) stopWithHelpers(watch stopwatch, agent program) {
 	s.Helper()
 	s.stop(watch.node, agent)
-	s.await("the helpers of "+agent.binary+" have ended", func() error { return equal(watch.usage().MiB, 0) })
+	s.AwaitThat("the helpers of "+agent.binary+" have ended", func() error { return labtest.Equal(watch.usage().MiB, 0) })
 }
 
 // routingNode has routers with a gateway and an interface each. Shunt's L2 agent serves both kinds of L3 agent.
@@ -190,9 +192,9 @@ func (r routingNode) measure(agent program) (restart lap, mib float64) {
 		return r.shuntInSync(r.node.running[agent])
 	}
 	run()
-	r.check(lab.Poll(r.Context(), time.Second, longPatience, func() error {
-		count := must(r.sql(r.Context(), "select count(*) from ports where device_owner like 'network:router%' and status = 'ACTIVE'"))(r)
-		return equal(count, fmt.Sprintln(2*restartedRouters))
+	r.Must(lab.Poll(r.Context(), time.Second, longPatience, func() error {
+		count := labtest.Value(r.controller.SQL(r.Context(), "select count(*) from ports where device_owner like 'network:router%' and status = 'ACTIVE'"))(r)
+		return labtest.Equal(count, fmt.Sprintln(2*restartedRouters))
 	}))
 	r.stopWithHelpers(r.stopwatch, agent)
 	restart = r.time(run)
@@ -207,22 +209,22 @@ var stockRouterDone = regexp.MustCompile(`(\d{4}-\d\d-\d\d [\d:.]+) .*Finished a
 
 // stockInSync returns when the agent logged that it had been through the last of the routers.
 func (r routingNode) stockInSync(agent *lab.Process) (at time.Time) {
-	r.check(lab.Poll(r.Context(), time.Second, longPatience, func() error {
+	r.Must(lab.Poll(r.Context(), time.Second, longPatience, func() error {
 		done := map[string]bool{}
 		for _, match := range stockRouterDone.FindAllStringSubmatch(agent.Log(), -1) {
 			if !done[match[2]] {
-				done[match[2]], at = true, must(time.ParseInLocation(time.DateTime, match[1], time.Local))(r)
+				done[match[2]], at = true, labtest.Value(time.ParseInLocation(time.DateTime, match[1], time.Local))(r)
 			}
 		}
-		return cmp.Or(agent.Exited(), equal(len(done), restartedRouters))
+		return cmp.Or(agent.Exited(), labtest.Equal(len(done), restartedRouters))
 	}))
 	return at
 }
 
 func (r routingNode) shuntInSync(agent *lab.Process) time.Time {
-	r.check(lab.Poll(r.Context(), 20*time.Millisecond, patience, func() error {
+	r.Must(lab.Poll(r.Context(), 20*time.Millisecond, patience, func() error {
 		status, err := r.node.RoutingStatus(r.Context())
-		return cmp.Or(agent.Exited(), err, equal(status.Sync.InSync, true), equal(len(status.Routers), restartedRouters))
+		return cmp.Or(agent.Exited(), err, labtest.Equal(status.Sync.InSync, true), labtest.Equal(len(status.Routers), restartedRouters))
 	}))
 	return time.Now()
 }

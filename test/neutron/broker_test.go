@@ -14,10 +14,11 @@ import (
 	"shunt/agent/oslo"
 	"shunt/lab"
 	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
-const certificateBrokerConfig = `listeners.tcp.1 = ` + brokerAddress + `
-listeners.ssl.1 = ` + brokerTLSAddress + `
+const certificateBrokerConfig = `listeners.tcp.1 = ` + controller.BrokerAddress + `
+listeners.ssl.1 = ` + controller.BrokerTLSAddress + `
 ssl_options.cacertfile = %s
 ssl_options.certfile = %s
 ssl_options.keyfile = %s
@@ -28,15 +29,15 @@ auth_mechanisms.1 = AMQPLAIN
 auth_mechanisms.2 = EXTERNAL
 auth_mechanisms.3 = PLAIN
 default_user = lab
-default_pass = ` + brokerPassword + `
+default_pass = ` + controller.BrokerPassword + `
 log.console = true
 log.file = false
 `
 
 // newBareSite returns a controller on which nothing runs.
 func newBareSite(t *testing.T) site {
-	s := site{&cloud{Lab: labtest.New(t)}, t}
-	s.controller = must(s.AddHost("controller"))(t)
+	s := siteOf(&cloud{Lab: labtest.New(t)}, t)
+	s.controller = labtest.Value(controller.Add(s.Lab, patience))(t)
 	return s
 }
 
@@ -44,13 +45,13 @@ const transientTTL = 30 * time.Minute
 
 func (s site) shout(from client, topic, text string) {
 	s.Helper()
-	s.check(from.Fanout(s.Context(), oslo.Request{Topic: topic, Method: "echo", Args: note{text}}))
+	s.Must(from.Fanout(s.Context(), oslo.Request{Topic: topic, Method: "echo", Args: note{text}}))
 }
 
 func (s site) awaitNotes(notes *transcript, want string) {
 	s.Helper()
-	s.await("the last fanout is heard", func() error { return equal(len(notes.String()) >= len(want), true) })
-	s.check(equal(notes.String(), want))
+	s.AwaitThat("the last fanout is heard", func() error { return labtest.Equal(len(notes.String()) >= len(want), true) })
+	s.Must(labtest.Equal(notes.String(), want))
 }
 
 // hasQueue needs a channel of its own, which the answer "no" closes.
@@ -68,11 +69,11 @@ func (s site) testTransientQuorumQueues() {
 
 	// A stock agent has stopped, and its queues have been filling since.
 	stock := s.amqpChannel()
-	s.check(stock.ExchangeDeclare("raft_fanout", "fanout", true, true, false, false, nil))
+	s.Must(stock.ExchangeDeclare("raft_fanout", "fanout", true, true, false, false, nil))
 	for _, name := range []string{reply, fanout} {
-		must(stock.QueueDeclare(name, true, false, false, false, args))(s)
+		labtest.Value(stock.QueueDeclare(name, true, false, false, false, args))(s)
 	}
-	s.check(stock.QueueBind(fanout, "raft", "raft_fanout", false, nil))
+	s.Must(stock.QueueBind(fanout, "raft", "raft_fanout", false, nil))
 	sender := s.connect(oslo.Config{Exchange: "raft", Queues: oslo.Queues{Quorum: true, TransientQuorum: true}})
 	s.shout(sender, "raft", "stale")
 
@@ -81,12 +82,12 @@ func (s site) testTransientQuorumQueues() {
 	s.shout(sender, "raft", "fresh")
 	s.awaitNotes(notes, "fresh;")
 	for _, name := range []string{reply, fanout} {
-		s.check(equal(must(stock.QueueDeclare(name, true, false, false, false, args))(s).Consumers, 1))
+		s.Must(labtest.Equal(labtest.Value(stock.QueueDeclare(name, true, false, false, false, args))(s).Consumers, 1))
 	}
-	s.check(c.Call(s.Context(), oslo.Request{Topic: "raft", Server: "go", Method: "echo", Args: note{"call"}}, nil))
+	s.Must(c.Call(s.Context(), oslo.Request{Topic: "raft", Server: "go", Method: "echo", Args: note{"call"}}, nil))
 
 	c.stop()
-	s.check(errors.Join(equal(s.hasQueue(reply), false), equal(s.hasQueue(fanout), false), equal(s.hasQueue("raft.go"), true)))
+	s.Must(errors.Join(labtest.Equal(s.hasQueue(reply), false), labtest.Equal(s.hasQueue(fanout), false), labtest.Equal(s.hasQueue("raft.go"), true)))
 }
 
 func (s site) testStreamFanout() {
@@ -106,8 +107,8 @@ func (s site) testStreamFanout() {
 	s.awaitNotes(late, "2;3;4;5;")
 
 	stock := s.amqpChannel()
-	s.check(stock.ExchangeDeclare("river_fanout", "fanout", true, true, false, false, nil))
-	must(stock.QueueDeclare("river_fanout", true, false, false, false, amqp.Table{"x-queue-type": "stream", "x-max-age": "1800s"}))(s)
+	s.Must(stock.ExchangeDeclare("river_fanout", "fanout", true, true, false, false, nil))
+	labtest.Value(stock.QueueDeclare("river_fanout", true, false, false, false, amqp.Table{"x-queue-type": "stream", "x-max-age": "1800s"}))(s)
 
 	// The stream is everybody's.
 	first.stop()
@@ -126,14 +127,14 @@ func (s site) testQueueNames() {
 	expectOneReader := func() {
 		s.Helper()
 		for _, name := range []string{"reply_n2:agent:1", "named_fanout_n2:agent:1", "reply_n2:agent:2", "named_fanout_n2:agent:2"} {
-			queue := must(stock.QueueDeclare(name, false, false, false, false, amqp.Table{"x-expires": int32(1800000)}))(s)
-			s.check(equal(queue.Consumers, 1))
+			queue := labtest.Value(stock.QueueDeclare(name, false, false, false, false, amqp.Table{"x-expires": int32(1800000)}))(s)
+			s.Must(labtest.Equal(queue.Consumers, 1))
 		}
 	}
 	expectOneReader()
 
 	// A new connection keeps the names.
-	must(stock.QueueDelete("named.go", false, false, false))(s)
+	labtest.Value(stock.QueueDelete("named.go", false, false, false))(s)
 	s.awaitConnection(first)
 	expectOneReader()
 	s.shout(namesake, "named", "to both")
@@ -151,13 +152,13 @@ func (s site) testExchangesThatAreNotDurable() {
 }
 
 func (s site) testServerThatIgnoresTheOptions() {
-	python := must(s.controller.Start("peer", s.peer("", "serve", "zed", "python")...))(s)
+	python := labtest.Value(s.controller.Start("peer", s.peer("", "serve", "zed", "python")...))(s)
 	defer python.Kill()
-	s.await("the peer serves", func() error { return cmp.Or(python.Exited(), contains(python.Log(), "serving")) })
+	s.AwaitThat("the peer serves", func() error { return cmp.Or(python.Exited(), labtest.Contains(python.Log(), "serving")) })
 	endpoint, notes := notebook("pushed")
 	c := s.connect(oslo.Config{ServerTopic: "zed", Queues: oslo.Queues{TransientQuorum: true, StreamFanout: true}}, endpoint)
-	s.check(contains(c.log.String(), "the server does not use rabbit_transient_quorum_queue"))
-	must(s.controller.Run(s.Context(), s.peer("", "fanout", "pushed", "", "from Zed")...))(s)
+	s.Must(labtest.Contains(c.log.String(), "the server does not use rabbit_transient_quorum_queue"))
+	labtest.Value(s.controller.Run(s.Context(), s.peer("", "fanout", "pushed", "", "from Zed")...))(s)
 	s.awaitNotes(notes, "from Zed;")
 }
 
@@ -166,33 +167,33 @@ func (s site) testCompression() {
 	s.connect(oslo.Config{}, endpoint)
 	for _, method := range []string{"gzip", "bzip2"} {
 		options := "rpc_response_timeout = 30\n[oslo_messaging_rabbit]\nkombu_compression = " + method + "\n"
-		s.check(contains(must(s.controller.Run(s.Context(), s.peer(options, "call", "squeezed", "go", "fail")...))(s), "out of ink"))
+		s.Must(labtest.Contains(labtest.Value(s.controller.Run(s.Context(), s.peer(options, "call", "squeezed", "go", "fail")...))(s), "out of ink"))
 	}
 }
 
 // The peer and shunt check read one URL: two hosts of which one is down, a virtual host, and TLS in the query.
 func (s site) testOptionsInTheURL(files pki) {
-	must(s.rabbitmqctl(s.Context(), "add_vhost", "cell 1"))(s)
-	must(s.rabbitmqctl(s.Context(), "set_permissions", "-p", "cell 1", "lab", ".*", ".*", ".*"))(s)
+	labtest.Value(s.controller.Rabbitmqctl(s.Context(), "add_vhost", "cell 1"))(s)
+	labtest.Value(s.controller.Rabbitmqctl(s.Context(), "set_permissions", "-p", "cell 1", "lab", ".*", ".*", ".*"))(s)
 	query := "/cell%201?ssl=1&rabbit_quorum_queue=true&ssl_ca_file=" + files.ca
 	certificate := "&ssl_cert_file=" + files.certificate + "&ssl_key_file=" + files.key
-	hosts := "rabbit://" + credentials + "10.90.0.1:1," + credentials + brokerTLSAddress
-	python := must(s.controller.Start("peer", s.peer("transport_url = "+hosts+query+certificate+"\n", "serve", "cell", "python")...))(s)
+	hosts := "rabbit://" + controller.Credentials + "10.90.0.1:1," + controller.Credentials + controller.BrokerTLSAddress
+	python := labtest.Value(s.controller.Start("peer", s.peer("transport_url = "+hosts+query+certificate+"\n", "serve", "cell", "python")...))(s)
 	defer python.Kill()
-	s.await("the peer serves", func() error { return cmp.Or(python.Exited(), contains(python.Log(), "serving")) })
+	s.AwaitThat("the peer serves", func() error { return cmp.Or(python.Exited(), labtest.Contains(python.Log(), "serving")) })
 
-	const loggedIn = "logged in to " + brokerTLSAddress
-	stranger := "rabbit://nobody:wrong-secret@" + brokerTLSAddress + query + certificate
+	const loggedIn = "logged in to " + controller.BrokerTLSAddress
+	stranger := "rabbit://nobody:wrong-secret@" + controller.BrokerTLSAddress + query + certificate
 	for url, want := range map[string]string{
 		hosts + query + certificate: loggedIn,
 		hosts + query + certificate + "&ssl_enforce_hostname_verification=true": loggedIn,
 		stranger + "&rabbit_login_method=EXTERNAL":                              loggedIn,
 		stranger:      "login refused",
-		hosts + query: brokerTLSAddress + ": ",
+		hosts + query: controller.BrokerTLSAddress + ": ",
 		hosts + strings.Replace(query, "queue=true", "queue=false", 1) + certificate: "wrong exchange",
 	} {
 		const path = lab.StateDir + "/url.conf"
-		s.check(s.controller.WriteFile(path, "[DEFAULT]\ntransport_url = "+url+"\n[ovs]\novsdb_timeout = 1\n"))
+		s.Must(s.controller.WriteFile(path, "[DEFAULT]\ntransport_url = "+url+"\n[ovs]\novsdb_timeout = 1\n"))
 		// The check fails in any case: there is no server and no Open vSwitch.
 		output, _ := s.controller.Run(s.Context(), labtest.Binary(s), "check", "--config-file", path)
 		if !strings.Contains(output, want) || want != loggedIn && strings.Contains(output, loggedIn) ||

@@ -15,6 +15,7 @@ import (
 
 	"shunt/lab"
 	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 func TestCheckOnAStockNode(t *testing.T) {
@@ -25,20 +26,20 @@ func TestCheckOnAStockNode(t *testing.T) {
 	v := s.boot(n, network, s.addOpenGroup())
 	f := s.addFloatingIP(v.id)
 	s.awaitFloatingIPStatus(f, "ACTIVE")
-	s.await("the router's ports are active", func() error {
-		all := must(ports.ExtractPorts(must(ports.List(s.api, ports.ListOpts{DeviceID: router.ID}).AllPages(t.Context()))(t)))(t)
-		return equal(slices.ContainsFunc(all, func(p ports.Port) bool { return p.Status != "ACTIVE" }), false)
+	s.AwaitThat("the router's ports are active", func() error {
+		all := labtest.Value(ports.ExtractPorts(labtest.Value(ports.List(s.api, ports.ListOpts{DeviceID: router.ID}).AllPages(t.Context()))(t)))(t)
+		return labtest.Equal(slices.ContainsFunc(all, func(p ports.Port) bool { return p.Status != "ACTIVE" }), false)
 	})
 	check := func(p program, args ...string) (string, error) {
 		return n.Run(t.Context(), append([]string{
-			labtest.Binary(t), "check", "--diff", "--accelerate", "--config-file", commonConfigPath, "--config-file", agentConfigPath,
+			labtest.Binary(t), "check", "--diff", "--accelerate", "--config-file", controller.CommonConfigPath, "--config-file", agentConfigPath,
 			"--config-file", lab.StateDir + "/" + p.binary + ".ini",
 		}, args...)...)
 	}
 	expect := func(output string, wanted ...string) {
 		t.Helper()
 		for _, want := range wanted {
-			if err := contains(output, want); err != nil {
+			if err := labtest.Contains(output, want); err != nil {
 				t.Error(err)
 			}
 		}
@@ -49,7 +50,7 @@ func TestCheckOnAStockNode(t *testing.T) {
 		n.running[p].Kill()
 	}
 	footprint := func() []string {
-		node := must(n.Run(t.Context(), "sh", "-ec", `ovs-vsctl get Open_vSwitch . next_cfg; ovs-vsctl show; find /sys/fs/bpf
+		node := labtest.Value(n.Run(t.Context(), "sh", "-ec", `ovs-vsctl get Open_vSwitch . next_cfg; ovs-vsctl show; find /sys/fs/bpf
 			for bridge in br-int br-tun br-ex; do ovs-ofctl dump-flows --no-stats --rsort $bridge | grep -v hard_timeout; done
 			ip netns exec qrouter-`+router.ID+` iptables-save | grep ^-A`))(t)
 		// OVS takes some seconds to record that the stopped agent's controller has gone.
@@ -58,7 +59,7 @@ func TestCheckOnAStockNode(t *testing.T) {
 			lines = append(lines, fmt.Sprint(agent.Binary, agent.StartedAt, agent.Configurations["extensions"], len(agent.Configurations)))
 		}
 		for _, id := range []string{router.ID, "vm"} {
-			for _, p := range must(ports.ExtractPorts(must(ports.List(s.api, ports.ListOpts{DeviceID: id}).AllPages(t.Context()))(t)))(t) {
+			for _, p := range labtest.Value(ports.ExtractPorts(labtest.Value(ports.List(s.api, ports.ListOpts{DeviceID: id}).AllPages(t.Context()))(t)))(t) {
 				if p.ID == v.id || id == router.ID {
 					lines = append(lines, fmt.Sprint(p.ID, p.Status, p.RevisionNumber))
 				}
@@ -71,19 +72,19 @@ func TestCheckOnAStockNode(t *testing.T) {
 	// A message in the L3 agent's queue must still be there for it.
 	channel, queue := s.amqpChannel(), "l3_agent."+n.Name
 	waiting := func() int {
-		return must(channel.QueueDeclarePassive(queue, false, false, false, false, nil))(t).Messages
+		return labtest.Value(channel.QueueDeclarePassive(queue, false, false, false, false, nil))(t).Messages
 	}
-	s.check(channel.PublishWithContext(t.Context(), "", queue, false, false, amqp.Publishing{Body: []byte("{}")}))
-	s.await("the message waits", func() error { return equal(waiting() > 0, true) })
+	s.Must(channel.PublishWithContext(t.Context(), "", queue, false, false, amqp.Publishing{Body: []byte("{}")}))
+	s.AwaitThat("the message waits", func() error { return labtest.Equal(waiting() > 0, true) })
 
-	output := must(check(stockL2))(t)
+	output := labtest.Value(check(stockL2))(t)
 	t.Log(output)
-	expect(output, "logged in to "+brokerAddress, "neutron-server answers", "3 of 3 plugged ports would be wired",
+	expect(output, "logged in to "+controller.BrokerAddress, "neutron-server answers", "3 of 3 plugged ports would be wired",
 		"- flow table=71", "+ flow table=71", "nw_src="+v.ip.String(), "tunnel peers and remote MACs are left out")
 	if strings.Contains(output, " port tap") {
 		t.Error("the VM's port would be changed")
 	}
-	output = must(check(stockL3))(t)
+	output = labtest.Value(check(stockL3))(t)
 	t.Log(output)
 	expect(output, "1 of 1 routers would be accelerated",
 		"- rule iptables -t nat -A neutron-l3-agent-float-snat -s "+v.ip.String()+"/32 -j SNAT --to-source "+f.ip.String()+" --random-fully\n",
@@ -94,12 +95,12 @@ func TestCheckOnAStockNode(t *testing.T) {
 
 	const wrong = lab.StateDir + "/wrong.conf"
 	for text, cause := range map[string]string{
-		"transport_url = rabbit://lab:guess@" + brokerAddress + "/": "fix: correct the user, password",
-		"control_exchange = openstack":                              "fix: set control_exchange",
+		"transport_url = rabbit://lab:guess@" + controller.BrokerAddress + "/": "fix: correct the user, password",
+		"control_exchange = openstack":                                         "fix: set control_exchange",
 	} {
-		s.check(n.WriteFile(wrong, "[DEFAULT]\n"+text+"\n"))
+		s.Must(n.WriteFile(wrong, "[DEFAULT]\n"+text+"\n"))
 		output, err := check(stockL2, "--config-file", wrong)
-		if expect(output, brokerAddress, cause); err == nil || strings.Contains(output+err.Error(), "guess") {
+		if expect(output, controller.BrokerAddress, cause); err == nil || strings.Contains(output+err.Error(), "guess") {
 			t.Errorf("with %s: %v\n%s", text, err, output)
 		}
 	}

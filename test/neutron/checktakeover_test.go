@@ -12,6 +12,7 @@ import (
 
 	"shunt/lab"
 	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 func TestCheckNamesWhatATakeoverWouldChange(t *testing.T) {
@@ -31,7 +32,7 @@ func TestCheckNamesWhatATakeoverWouldChange(t *testing.T) {
 		return group
 	}
 	check := func(n *node, p program) (string, error) {
-		return n.Run(t.Context(), labtest.Binary(t), "check", "--config-file", commonConfigPath, "--config-file", agentConfigPath,
+		return n.Run(t.Context(), labtest.Binary(t), "check", "--config-file", controller.CommonConfigPath, "--config-file", agentConfigPath,
 			"--config-file", lab.StateDir+"/"+p.binary+".ini")
 	}
 
@@ -66,12 +67,12 @@ func TestCheckNamesWhatATakeoverWouldChange(t *testing.T) {
 		"network_id": s.addNetwork(false, "10.2.0.0/24").id, "ip_version": 6, "subnetpool_id": "prefix_delegation",
 		"ipv6_ra_mode": "slaac", "ipv6_address_mode": "slaac",
 	})
-	s.await("the stock agent has built the router", func() error {
+	s.AwaitThat("the stock agent has built the router", func() error {
 		output, _ := check(openvswitch, stockL3)
-		return contains(output, "1 of 1 routers would be built")
+		return labtest.Contains(output, "1 of 1 routers would be built")
 	})
 	// The stock agent would start a DHCPv6 client, which is not installed.
 	openvswitch.running[stockL3].Kill()
-	must(routers.AddInterface(t.Context(), s.api, router.ID, routers.AddInterfaceOpts{SubnetID: subnet}).Extract())(t)
-	s.check(contains(must(check(openvswitch, stockL3))(t), router.ID+": subnet "+subnet+" uses IPv6 prefix delegation"))
+	labtest.Value(routers.AddInterface(t.Context(), s.api, router.ID, routers.AddInterfaceOpts{SubnetID: subnet}).Extract())(t)
+	s.Must(labtest.Contains(labtest.Value(check(openvswitch, stockL3))(t), router.ID+": subnet "+subnet+" uses IPv6 prefix delegation"))
 }

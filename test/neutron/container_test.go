@@ -10,6 +10,7 @@ import (
 
 	"shunt/lab"
 	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 	"shunt/test/container"
 )
 
@@ -29,9 +30,9 @@ func TestNodeMovesIntoContainersAndBack(t *testing.T) {
 	router := s.addRouter(network)
 	v := s.boot(n, network, s.addOpenGroup())
 	floating := probeAddress(s.addFloatingIP(v.id).ip)
-	enter := func() *connection { return s.reach(s.Outside, floating, v.id, lab.OutsideAddress.Addr()) }
+	enter := func() *labtest.Probe { return s.reach(s.Outside, floating, v.id, lab.OutsideAddress.Addr()) }
 	open := enter()
-	configs := []string{"--config-file", commonConfigPath, "--config-file", agentConfigPath}
+	configs := []string{"--config-file", controller.CommonConfigPath, "--config-file", agentConfigPath}
 
 	// The L2 agent gets kolla-ansible's container, and the L3 agent OpenStack-Helm's, whose probe reads its sockets.
 	l2, _ := container.Kolla(t)
@@ -50,31 +51,31 @@ func TestNodeMovesIntoContainersAndBack(t *testing.T) {
 		s.stop(n, a.stock)
 		a.Container = container.Start(t, n.Host, a.spec, configs...)
 		n.running[a.shunt] = a.Process
-		s.showLogOnFailure(a.Process)
+		s.ShowLogOnFailure(a.Process)
 		s.awaitSync(n, a.shunt)
 	}
-	s.check(open.exchange())
+	s.Must(open.Exchange())
 	accelerated := enter()
-	s.awaitHits(n, accelerated.exchange)
+	s.awaitHits(n, accelerated.Exchange)
 
 	for _, a := range agents {
 		probe := func(user string, argv ...string) error {
 			_, err := a.Exec(t.Context(), user, append([]string{"env", "AGENT=" + a.spec.Program}, argv...)...)
 			return err
 		}
-		s.check(errors.Join(probe(a.spec.User, "sh", "-c", kollaProbe), probe(a.spec.User, "/usr/bin/python3", "-c", helmProbe)))
+		s.Must(errors.Join(probe(a.spec.User, "sh", "-c", kollaProbe), probe(a.spec.User, "/usr/bin/python3", "-c", helmProbe)))
 		if probe("neutron", "sh", "-c", kollaProbe) == nil {
 			t.Errorf("the user neutron sees the sockets of %s, so the recipes need not probe as root", a.spec.Program)
 		}
-		s.check(contains(s.probe(a.topic, n.Name, "pod_health_probe_method_ignore_errors"), "Endpoint does not support RPC"))
+		s.Must(labtest.Contains(s.probe(a.topic, n.Name, "pod_health_probe_method_ignore_errors"), "Endpoint does not support RPC"))
 	}
 
 	// OpenStack-Helm runs this every five minutes.
-	cleanUp := func(argv ...string) { must(n.Run(t.Context(), append(argv, configs...)...))(t) }
+	cleanUp := func(argv ...string) { labtest.Value(n.Run(t.Context(), append(argv, configs...)...))(t) }
 	cleanUp("neutron-netns-cleanup")
-	s.check(accelerated.exchange())
+	s.Must(accelerated.Exchange())
 
-	must(n.Run(t.Context(), labtest.Binary(t), "fastpath", "detach"))(t)
+	labtest.Value(n.Run(t.Context(), labtest.Binary(t), "fastpath", "detach"))(t)
 	for _, a := range agents {
 		a.Kill()
 		s.start(n, a.stock)
@@ -82,7 +83,7 @@ func TestNodeMovesIntoContainersAndBack(t *testing.T) {
 	// A new floating IP works only once the stock L3 agent is in charge, and a new port only once the L2 agent is.
 	second := s.boot(n, network, s.addOpenGroup())
 	s.reach(s.Outside, probeAddress(s.addFloatingIP(second.id).ip), second.id, lab.OutsideAddress.Addr())
-	s.check(errors.Join(open.exchange(), accelerated.exchange()))
+	s.Must(errors.Join(open.Exchange(), accelerated.Exchange()))
 
 	// Shunt builds the router anew after the tools have removed the stock one, and they remove Shunt's as well.
 	s.stop(n, stockL3)
@@ -93,12 +94,12 @@ func TestNodeMovesIntoContainersAndBack(t *testing.T) {
 	s.stop(n, shuntL3)
 	s.stop(n, stockL2)
 	leftovers := func() string {
-		ports := must(n.Run(t.Context(), "ovs-vsctl", "list-ports", lab.IntegrationBridge))(t)
+		ports := labtest.Value(n.Run(t.Context(), "ovs-vsctl", "list-ports", lab.IntegrationBridge))(t)
 		return fmt.Sprint(n.hasRouter(router.ID), strings.Count(ports, "qr-"), strings.Count(ports, "qg-"))
 	}
-	s.check(equal(leftovers(), "true 1 1"))
+	s.Must(labtest.Equal(leftovers(), "true 1 1"))
 	cleanUp("neutron-ovs-cleanup")
-	s.check(equal(leftovers(), "true 0 0"))
+	s.Must(labtest.Equal(leftovers(), "true 0 0"))
 	cleanUp("neutron-netns-cleanup", "--force")
-	s.check(equal(leftovers(), "false 0 0"))
+	s.Must(labtest.Equal(leftovers(), "false 0 0"))
 }

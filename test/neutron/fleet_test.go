@@ -23,6 +23,8 @@ import (
 	neutronl3 "shunt/agent/source/neutron/l3"
 	"shunt/agent/source/neutron/rpc"
 	"shunt/lab"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 const (
@@ -30,7 +32,7 @@ const (
 	// fleetInterval is the default report_interval. Resyncs are spread over half of it.
 	fleetInterval = 30 * time.Second
 
-	fleetBrokerConfig = "listeners.tcp.1 = " + brokerAddress + "\ndefault_user = lab\ndefault_pass = " + brokerPassword +
+	fleetBrokerConfig = "listeners.tcp.1 = " + controller.BrokerAddress + "\ndefault_user = lab\ndefault_pass = " + controller.BrokerPassword +
 		"\nlog.console = true\nlog.console.level = warning\nlog.file = false\n"
 )
 
@@ -73,7 +75,7 @@ type fleet struct {
 // window is held by a test of the rpc package.
 func TestSoakFleetReturnsSpreadOut(t *testing.T) {
 	f := &fleet{site: newBareSite(t)}
-	f.check(f.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fleetBrokerConfig))
+	f.Must(f.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fleetBrokerConfig))
 	start := time.Now()
 	f.startController()
 	for i := range fleetSize / 2 {
@@ -81,11 +83,11 @@ func TestSoakFleetReturnsSpreadOut(t *testing.T) {
 		f.addRouterAgent(fmt.Sprint("network", i))
 	}
 	// This runs before the agents stop, and spares the broker deleting their queues one by one.
-	t.Cleanup(func() { f.broker.KillGroup() })
+	t.Cleanup(func() { f.controller.Broker.KillGroup() })
 	f.awaitAll("has synchronised", &f.synced, start, 1)
 
 	outage := time.Now()
-	f.broker.KillGroup()
+	f.controller.Broker.KillGroup()
 	dials := f.awaitAll("has dialled three times", &f.dials, outage, 3)
 	f.startController()
 	heartbeats := f.awaitAll("has sent a heartbeat", &f.heartbeats, outage, 1)
@@ -114,7 +116,7 @@ func (f *fleet) awaitAll(what string, line *timeline, since time.Time, count int
 	defer cancel()
 	if err := lab.Await(ctx, func() error {
 		times = line.since(since, count)
-		return equal(len(times), fleetSize)
+		return labtest.Equal(len(times), fleetSize)
 	}); err != nil {
 		f.Fatalf("wait until every agent %s: %v", what, err)
 	}
@@ -152,7 +154,7 @@ func busiestSecond(times map[string][]time.Time) (most int) {
 
 func (f *fleet) settings(host string) rpc.Settings {
 	return rpc.Settings{
-		Broker: oslo.Config{TransportURL: transportURL, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+		Broker: oslo.Config{TransportURL: controller.TransportURL, Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
 			f.dials.note(host)
 			return f.controller.Dial(ctx, network, address)
 		}},
@@ -163,7 +165,7 @@ func (f *fleet) settings(host string) rpc.Settings {
 // follow runs a source until the test ends, and hands what it says to hear.
 func follow[T any](s site, run func(context.Context, chan<- T) error, hear func(context.Context, T)) {
 	said := make(chan T)
-	s.background(func(ctx context.Context) {
+	s.Background(func(ctx context.Context) {
 		defer close(said)
 		if err := run(ctx, said); err != nil {
 			s.Error(err)
@@ -178,7 +180,7 @@ func follow[T any](s site, run func(context.Context, chan<- T) error, hear func(
 
 // addSwitchAgent leaves the firewall off, which halves the queues that the broker has to make.
 func (f *fleet) addSwitchAgent(host string) {
-	source := must(neutronl2.New(f.settings(host), model.SwitchSettings{
+	source := labtest.Value(neutronl2.New(f.settings(host), model.SwitchSettings{
 		Host: host, Firewall: model.NoFirewall,
 		Tunnels: model.TunnelSettings{Types: []model.NetworkType{model.NetworkVXLAN}, LocalIP: netip.MustParseAddr("10.91.0.1")},
 	}, slog.New(slog.DiscardHandler)))(f)
@@ -192,7 +194,7 @@ func (f *fleet) addSwitchAgent(host string) {
 
 // addRouterAgent lists the routers at the start and when it is told to, as the L3 agent's loop does.
 func (f *fleet) addRouterAgent(host string) {
-	source := must(neutronl3.New(f.settings(host), model.RouterSettings{Host: host}, slog.New(slog.DiscardHandler)))(f)
+	source := labtest.Value(neutronl3.New(f.settings(host), model.RouterSettings{Host: host}, slog.New(slog.DiscardHandler)))(f)
 	list := func(ctx context.Context) {
 		if lab.Await(ctx, func() error {
 			_, err := source.RouterIDs(ctx)
@@ -201,7 +203,7 @@ func (f *fleet) addRouterAgent(host string) {
 			f.synced.note(host)
 		}
 	}
-	f.background(list)
+	f.Background(list)
 	follow(f.site, source.Run, func(ctx context.Context, notice model.RouterNotice) {
 		if notice.FullSync {
 			list(ctx)
@@ -215,13 +217,13 @@ func (f *fleet) startController() {
 	f.Helper()
 	ctx, cancel := context.WithTimeout(f.Context(), 2*patience)
 	defer cancel()
-	f.check(f.startBroker(ctx))
+	f.Must(f.controller.StartBroker(ctx))
 	channel := f.amqpChannel()
-	f.check(channel.ExchangeDeclare("neutron", amqp.ExchangeTopic, false, false, false, false, nil))
+	f.Must(channel.ExchangeDeclare("neutron", amqp.ExchangeTopic, false, false, false, false, nil))
 	for _, topic := range []string{"q-plugin", "q-l3-plugin", "q-reports-plugin"} {
-		must(channel.QueueDeclare(topic, false, false, false, false, nil))(f)
-		f.check(channel.QueueBind(topic, topic, "neutron", false, nil))
-		calls := must(channel.Consume(topic, "", true, false, false, false, nil))(f)
+		labtest.Value(channel.QueueDeclare(topic, false, false, false, false, nil))(f)
+		f.Must(channel.QueueBind(topic, topic, "neutron", false, nil))
+		calls := labtest.Value(channel.Consume(topic, "", true, false, false, false, nil))(f)
 		go func() {
 			for call := range calls {
 				// An agent that gets no answer fails the test by never being in sync.

@@ -10,6 +10,8 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
 
 	"shunt/agent/model"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 // Python is many times slower under emulation.
@@ -19,11 +21,11 @@ func init() { patience *= 3 }
 // starts three times as many stock agents.
 func TestKernelTakeoverAndRollback(t *testing.T) {
 	o := takeover{site: newSite(t)}
-	if !inGuest() {
-		o.runInGuest(t)
+	if !controller.InGuest() {
+		o.controller.RunInGuest(t, "../../scripts/guest")
 		return
 	}
-	o.check(equal(o.Datapath, model.KernelDatapath))
+	o.Must(labtest.Equal(o.Datapath, model.KernelDatapath))
 	n := o.addNodeWith("[ovs]\novsdb_timeout = 60\n")
 	o.start(n, stockL2)
 	network, tcp, udp := o.addNetwork(false, "10.1.0.0/24"), o.addGroup(), o.addGroup()
@@ -33,21 +35,21 @@ func TestKernelTakeoverAndRollback(t *testing.T) {
 	client, server := o.boot(n, network, tcp), o.boot(n, network, tcp, udp)
 	o.addSink(server.Namespace)
 	busy, idle, datagrams := &traffic{site: o.site}, o.talk(client, server), o.openFlow(client.Namespace, server.ip)
-	busy.repeat(slowly(o.talk(client, server).exchange))
+	busy.repeat(slowly(o.talk(client, server).Exchange))
 
 	o.Log("Shunt takes over")
 	lossless := &traffic{site: o.site}
-	lossless.repeat(slowly(datagrams.exchange))
+	lossless.repeat(slowly(datagrams.Exchange))
 	o.swap(n, stockL2, shuntL2)
 	lossless.end("datagrams during the takeover")
-	o.awaitHits(n, datagrams.exchange)
-	o.awaitHits(n, idle.exchange)
+	o.awaitHits(n, datagrams.Exchange)
+	o.awaitHits(n, idle.Exchange)
 	opened := o.talk(client, server)
-	o.awaitHits(n, opened.exchange)
+	o.awaitHits(n, opened.Exchange)
 
 	o.Log("the stock agent returns, with the programs left attached")
 	o.swap(n, shuntL2, stockL2)
-	o.check(errors.Join(idle.exchange(), opened.exchange()))
+	o.Must(errors.Join(idle.Exchange(), opened.Exchange()))
 	o.talk(client, server)
 	o.expectRevocation(datagrams)
 	busy.end("exchanges over TCP")

@@ -15,6 +15,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // Debian's oslo.messaging has none of the transient queues' options. Where it cannot be the peer, a plain client
@@ -22,11 +23,11 @@ import (
 func TestBrokerFeatures(t *testing.T) {
 	s := newBareSite(t)
 	files := s.newPKI("broker")
-	s.check(s.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fmt.Sprintf(certificateBrokerConfig, files.ca, files.certificate, files.key)))
-	s.check(s.controller.WriteFile(lab.StateDir+"/plugins", "[rabbitmq_auth_mechanism_ssl].\n"))
+	s.Must(s.controller.WriteFile(lab.StateDir+"/rabbitmq.conf", fmt.Sprintf(certificateBrokerConfig, files.ca, files.certificate, files.key)))
+	s.Must(s.controller.WriteFile(lab.StateDir+"/plugins", "[rabbitmq_auth_mechanism_ssl].\n"))
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	s.check(s.startBroker(ctx))
+	s.Must(s.controller.StartBroker(ctx))
 
 	s.run("transient quorum queues", site.testTransientQuorumQueues)
 	s.run("stream fanout", site.testStreamFanout)
@@ -63,16 +64,16 @@ func TestSwitchOutlivesABrokerRestart(t *testing.T) {
 	revoke := p.allow(p.servers, rules.CreateOpts{})
 	p.addSink(p.server.Namespace)
 	p.withoutLoss(func() {
-		must(p.rabbitmqctl(t.Context(), "stop_app"))(t)
+		labtest.Value(p.controller.Rabbitmqctl(t.Context(), "stop_app"))(t)
 		func() {
-			defer func() { must(p.rabbitmqctl(t.Context(), "start_app"))(t) }()
+			defer func() { labtest.Value(p.controller.Rabbitmqctl(t.Context(), "start_app"))(t) }()
 			// One agent sits the outage out, and the other starts in it.
 			p.near.running[shuntL2].Kill()
 			p.start(p.near, shuntL2)
 			for _, n := range []*node{p.near, p.far} {
-				p.await("status names the outage", func() error {
+				p.AwaitThat("status names the outage", func() error {
 					status, err := n.status(t.Context(), shuntL2)
-					return cmp.Or(err, contains(status.Source.Error, "connection refused"))
+					return cmp.Or(err, labtest.Contains(status.Source.Error, "connection refused"))
 				})
 			}
 		}()
@@ -96,14 +97,14 @@ func TestRoutersFollowTheSchedulerWhileTheAgentIsAway(t *testing.T) {
 	r.start(r.compute, shuntL3)
 	r.awaitSync(r.compute, shuntL3)
 	move := func(from, to *node) {
-		r.check(agents.RemoveL3Router(t.Context(), r.api, must(r.agentID(from, shuntL3))(t), r.router.ID).ExtractErr())
-		r.check(agents.ScheduleL3Router(t.Context(), r.api, must(r.agentID(to, shuntL3))(t),
+		r.Must(agents.RemoveL3Router(t.Context(), r.api, labtest.Value(r.agentID(from, shuntL3))(t), r.router.ID).ExtractErr())
+		r.Must(agents.ScheduleL3Router(t.Context(), r.api, labtest.Value(r.agentID(to, shuntL3))(t),
 			agents.ScheduleL3RouterOpts{RouterID: r.router.ID}).ExtractErr())
 	}
 	expectOn := func(here, gone *node) {
 		t.Helper()
-		r.await("the router is only on "+here.Name, func() error {
-			return errors.Join(equal(here.hasRouter(r.router.ID), true), equal(gone.hasRouter(r.router.ID), false))
+		r.AwaitThat("the router is only on "+here.Name, func() error {
+			return errors.Join(labtest.Equal(here.hasRouter(r.router.ID), true), labtest.Equal(gone.hasRouter(r.router.ID), false))
 		})
 		r.enter(f, r.a)
 		r.talk(r.a, r.b)
@@ -113,23 +114,23 @@ func TestRoutersFollowTheSchedulerWhileTheAgentIsAway(t *testing.T) {
 	r.stop(r.gateway, shuntL3)
 	move(r.gateway, r.compute)
 	// Otherwise the agent would learn of the move from its queue, and not from its own sync.
-	must(r.amqpChannel().QueuePurge("l3_agent."+r.gateway.Name, false))(t)
-	r.check(equal(r.gateway.hasRouter(r.router.ID), true))
+	labtest.Value(r.amqpChannel().QueuePurge("l3_agent."+r.gateway.Name, false))(t)
+	r.Must(labtest.Equal(r.gateway.hasRouter(r.router.ID), true))
 	r.start(r.gateway, shuntL3)
 	expectOn(r.compute, r.gateway)
 
 	t.Log("the agent is cut off")
 	heal := r.partition(r.compute, shuntL3)
 	move(r.compute, r.gateway)
-	must(r.amqpChannel().QueuePurge("l3_agent."+r.compute.Name, false))(t)
-	r.check(equal(r.compute.hasRouter(r.router.ID), true))
+	labtest.Value(r.amqpChannel().QueuePurge("l3_agent."+r.compute.Name, false))(t)
+	r.Must(labtest.Equal(r.compute.hasRouter(r.router.ID), true))
 	heal()
 	expectOn(r.gateway, r.compute)
 
 	t.Log("the router is disabled")
-	must(routers.Update(t.Context(), r.api, r.router.ID, routers.UpdateOpts{AdminStateUp: new(false)}).Extract())(t)
-	r.await("the router is gone", func() error { return equal(r.gateway.hasRouter(r.router.ID), false) })
-	r.check(contains(r.probe("l3_agent", r.gateway.Name, "pod_health_ping"), "does not support RPC method"))
+	labtest.Value(routers.Update(t.Context(), r.api, r.router.ID, routers.UpdateOpts{AdminStateUp: new(false)}).Extract())(t)
+	r.AwaitThat("the router is gone", func() error { return labtest.Equal(r.gateway.hasRouter(r.router.ID), false) })
+	r.Must(labtest.Contains(r.probe("l3_agent", r.gateway.Name, "pod_health_ping"), "does not support RPC method"))
 }
 
 func TestSwitchBesideTheStockAgentWithoutL2Population(t *testing.T) { testSwitchBesideStock(t, false) }

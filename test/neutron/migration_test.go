@@ -13,14 +13,15 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 func (s site) awaitPortState(n *node, id string, want admin.PortState) {
 	s.Helper()
-	s.await(fmt.Sprintf("port %s is %s on %s", id, want, n.Name), func() error {
-		for _, port := range must(n.SwitchStatus(s.Context()))(s).Ports {
+	s.AwaitThat(fmt.Sprintf("port %s is %s on %s", id, want, n.Name), func() error {
+		for _, port := range labtest.Value(n.SwitchStatus(s.Context()))(s).Ports {
 			if port.ID == model.PortID(id) {
-				return equal(port.State, want)
+				return labtest.Equal(port.State, want)
 			}
 		}
 		return errors.New("the agent does not list it")
@@ -35,7 +36,7 @@ func (c trio) testLiveMigration() {
 	remote, neighbour := c.boot(c.stock, network, c.group), c.boot(c.first, network, c.group)
 	c.awaitPortStatus(source, "ACTIVE")
 	c.addSink(source.Namespace)
-	c.awaitHits(c.first, c.talk(remote, source).exchange)
+	c.awaitHits(c.first, c.talk(remote, source).Exchange)
 	path := "ports/" + port.ID
 
 	c.Log("the destination is wired while the VM runs on the source")
@@ -50,8 +51,8 @@ func (c trio) testLiveMigration() {
 	}, c.openFlow(remote.Namespace, source.ip), c.openFlow(neighbour.Namespace, source.ip))
 
 	c.Log("the VM resumes, and its binding is activated")
-	c.check(source.Netlink.LinkSetDown(must(source.Link(lab.GuestNIC))(c)))
-	c.check(destination.AddAddress(lab.GuestNIC, source.Addresses...))
+	c.Must(source.Netlink.LinkSetDown(labtest.Value(source.Link(lab.GuestNIC))(c)))
+	c.Must(destination.AddAddress(lab.GuestNIC, source.Addresses...))
 	c.request(http.MethodPut, path+"/bindings/"+c.second.Name+"/activate", nil, nil)
 	c.awaitPortState(c.first, port.ID, admin.PortUnbound)
 	c.awaitPortStatus(destination, "ACTIVE")
@@ -59,17 +60,17 @@ func (c trio) testLiveMigration() {
 	c.talk(neighbour, destination)
 
 	c.Log("the source is cleaned up")
-	c.check(source.Unplug(c.Context()))
+	c.Must(source.Unplug(c.Context()))
 	c.request(http.MethodDelete, path+"/bindings/"+c.first.Name, nil, nil)
 	c.request(http.MethodPut, path, fields{"port": fields{"binding:profile": fields{}}}, nil)
 	c.awaitPortStatus(destination, "ACTIVE")
 	for _, peer := range []*node{c.first, c.stock} {
-		c.await(peer.Name+" sends only to the destination", func() error {
-			tunnel := strings.TrimSpace(must(peer.Run(c.Context(), "ovs-vsctl", "--bare", "--columns=ofport", "find", "Interface",
+		c.AwaitThat(peer.Name+" sends only to the destination", func() error {
+			tunnel := strings.TrimSpace(labtest.Value(peer.Run(c.Context(), "ovs-vsctl", "--bare", "--columns=ofport", "find", "Interface",
 				"type=vxlan", fmt.Sprintf("options:remote_ip=%q", c.second.LocalIP)))(c))
 			for flow := range strings.Lines(c.flows(peer, "br-tun")) {
 				if strings.Contains(flow, "dl_dst="+port.MACAddress) && !strings.Contains(flow, "hard_timeout") {
-					return contains(flow, "output:"+tunnel+"\n")
+					return labtest.Contains(flow, "output:"+tunnel+"\n")
 				}
 			}
 			return errors.New("it has no forwarding entry for the port")

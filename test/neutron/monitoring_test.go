@@ -13,6 +13,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 func TestRequestIDsAndCallMetrics(t *testing.T) {
@@ -28,19 +29,19 @@ func TestRequestIDsAndCallMetrics(t *testing.T) {
 		SecGroupID: group, Direction: rules.DirIngress, EtherType: rules.EtherType4,
 		Protocol: rules.ProtocolTCP, PortRangeMin: 22, PortRangeMax: 22,
 	})
-	s.check(rule.Err)
+	s.Must(rule.Err)
 	s.awaitLogged(n.running[shuntL2], "the change is in force", rule.Header)
 
 	floating := floatingips.Create(s.Context(), s.api, floatingips.CreateOpts{FloatingNetworkID: s.externalNetwork().id, PortID: a.id})
-	s.check(floating.Err)
+	s.Must(floating.Err)
 	s.awaitLogged(n.running[shuntL3], "the router is updated", floating.Header)
 
 	client := http.Client{Transport: &http.Transport{DialContext: n.Dial, DisableKeepAlives: true}, Timeout: patience}
 	for address, method := range map[string]string{model.DefaultL2MetricsAddress: "bulk_pull", model.DefaultL3MetricsAddress: "sync_routers"} {
 		response, err := client.Get("http://" + address + "/metrics")
-		s.check(err)
-		metrics := must(io.ReadAll(response.Body))(s)
-		s.check(response.Body.Close())
+		s.Must(err)
+		metrics := labtest.Value(io.ReadAll(response.Body))(s)
+		s.Must(response.Body.Close())
 		for _, series := range []string{
 			`shunt_broker_connected\{.*\} 1`,
 			`shunt_rpc_duration_seconds_count\{.*method="` + method + `"\} [1-9]`,
@@ -61,5 +62,5 @@ func (s site) awaitLogged(agent *lab.Process, message string, response http.Head
 		s.Fatal("the response has no request id")
 	}
 	line := regexp.MustCompile(`msg="` + message + `".* request_id=\S*` + id)
-	s.await(agent.String()+" has logged "+line.String(), func() error { return equal(line.MatchString(agent.Log()), true) })
+	s.AwaitThat(agent.String()+" has logged "+line.String(), func() error { return labtest.Equal(line.MatchString(agent.Log()), true) })
 }

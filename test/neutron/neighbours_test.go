@@ -11,12 +11,14 @@ import (
 	"testing"
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"shunt/lab/labtest"
 )
 
 // awaitNeighbours waits until the permanent entries of a router's namespace, in 10.1.0.64/26, are exactly those given.
 func (s site) awaitNeighbours(n *node, router string, want ...string) {
 	s.Helper()
-	s.await(fmt.Sprint("the neighbours are ", want), func() error {
+	s.AwaitThat(fmt.Sprint("the neighbours are ", want), func() error {
 		text, err := n.Run(s.Context(), "ip", "-n", "qrouter-"+router, "neighbour", "show", "nud", "permanent", "to", "10.1.0.64/26")
 		var got []string
 		for line := range strings.Lines(text) {
@@ -24,7 +26,7 @@ func (s site) awaitNeighbours(n *node, router string, want ...string) {
 			got = append(got, words[0]+" "+words[slices.Index(words, "lladdr")+1])
 		}
 		slices.Sort(got)
-		return errors.Join(err, equal(fmt.Sprint(got), fmt.Sprint(want)))
+		return errors.Join(err, labtest.Equal(fmt.Sprint(got), fmt.Sprint(want)))
 	})
 }
 
@@ -48,7 +50,7 @@ func TestNeighboursOfADistributedRouterFollowTheirPorts(t *testing.T) {
 	const pairMAC = "02:00:00:00:00:99"
 	goes := s.addNeighbour(n, network, "10.1.0.71", ports.AddressPair{IPAddress: "10.1.0.99", MACAddress: pairMAC})
 	s.awaitNeighbours(n, router, "10.1.0.70 "+stays.MACAddress, "10.1.0.71 "+goes.MACAddress, "10.1.0.99 "+pairMAC)
-	s.check(ports.Delete(s.Context(), s.api, goes.ID).ExtractErr())
+	s.Must(ports.Delete(s.Context(), s.api, goes.ID).ExtractErr())
 	s.awaitNeighbours(n, router, "10.1.0.70 "+stays.MACAddress)
 	s.updatePort(&vm{id: stays.ID}, ports.UpdateOpts{FixedIPs: []ports.IP{{IPAddress: "10.1.0.72"}}})
 	s.awaitNeighbours(n, router, "10.1.0.72 "+stays.MACAddress)

@@ -12,6 +12,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/provider"
+
+	"shunt/lab/labtest"
 )
 
 const withEveryTunnelType = "[agent]\ntunnel_types = vxlan,gre,geneve\n"
@@ -35,7 +37,7 @@ type trio struct {
 func (c trio) testHeartbeat() {
 	configuration := func(n *node) map[string]any {
 		configuration := c.listAgents(c.Context(), agents.ListOpts{Host: n.Name})[0].Configurations
-		c.check(equal(configuration["tunneling_ip"], any(n.LocalIP.String())))
+		c.Must(labtest.Equal(configuration["tunneling_ip"], any(n.LocalIP.String())))
 		delete(configuration, "tunneling_ip")
 		return configuration
 	}
@@ -59,12 +61,12 @@ func (c trio) testChangedSegmentationID() {
 	// The stock agent takes no notice of a network's admin state, so neither may Shunt.
 	c.request(http.MethodPut, "networks/"+network.id, fields{"network": fields{"provider:segmentation_id": 191, "admin_state_up": false}}, nil)
 	for _, n := range []*node{c.first, c.second} {
-		c.await(n.Name+" has changed the VLAN", func() error {
+		c.AwaitThat(n.Name+" has changed the VLAN", func() error {
 			flows := c.flows(n, "br-int")
-			return equal([2]bool{strings.Contains(flows, "dl_vlan=190"), strings.Contains(flows, "dl_vlan=191")}, [2]bool{false, true})
+			return labtest.Equal([2]bool{strings.Contains(flows, "dl_vlan=190"), strings.Contains(flows, "dl_vlan=191")}, [2]bool{false, true})
 		})
 	}
-	c.check(connection.exchange())
+	c.Must(connection.Exchange())
 }
 
 // testSeveralSegments has a first segment that no node is on.
@@ -74,12 +76,12 @@ func (c trio) testSeveralSegments() {
 		provider.Segment{NetworkType: "vlan", PhysicalNetwork: "external", SegmentationID: 192},
 		provider.Segment{NetworkType: "vxlan"})
 	c.talk(c.boot(c.first, network, c.group), c.boot(c.stock, network, c.group))
-	c.check(contains(c.flows(c.first, "br-int"), "dl_vlan=192"))
+	c.Must(labtest.Contains(c.flows(c.first, "br-int"), "dl_vlan=192"))
 }
 
 func (s site) flows(n *node, bridge string) string {
 	s.Helper()
-	return must(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", bridge))(s)
+	return labtest.Value(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", bridge))(s)
 }
 
 func TestTunnelsOfEachTypeWithoutL2Population(t *testing.T) {
@@ -91,7 +93,7 @@ func TestTunnelsOfEachTypeWithoutL2Population(t *testing.T) {
 		network := s.addProviderNetwork(provider.Segment{NetworkType: kind})
 		s.talk(s.boot(first, network, group), s.boot(second, network, group))
 	}
-	types := must(first.Run(t.Context(), "ovs-vsctl", "--bare", "--columns=type", "find", "Interface",
+	types := labtest.Value(first.Run(t.Context(), "ovs-vsctl", "--bare", "--columns=type", "find", "Interface",
 		fmt.Sprintf("options:remote_ip=%q", second.LocalIP)))(t)
-	s.check(equal(strings.Join(slices.Sorted(strings.FieldsSeq(types)), " "), "geneve gre"))
+	s.Must(labtest.Equal(strings.Join(slices.Sorted(strings.FieldsSeq(types)), " "), "geneve gre"))
 }

@@ -15,6 +15,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/lab"
 	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 const agentConfigPath = lab.StateDir + "/agents.ini"
@@ -100,10 +101,10 @@ func (s site) addNode(l2population bool, programs ...program) *node {
 func (s site) addNodeWith(options string, programs ...program) *node {
 	s.Helper()
 	s.nodes++
-	n := &node{must(s.AddNode(s.Context(), fmt.Sprint("node", s.nodes), netip.Addr{}))(s), map[program]*lab.Process{}}
+	n := &node{labtest.Value(s.AddNode(s.Context(), fmt.Sprint("node", s.nodes), netip.Addr{}))(s), map[program]*lab.Process{}}
 	s.Cleanup(func() { s.retire(n) })
-	s.check(n.WriteFile(commonConfigPath, fmt.Sprintf(commonConfig, n.Name, transportURL)))
-	s.check(n.WriteFile(agentConfigPath, fmt.Sprintf(agentConfig, n.Datapath, n.LocalIP)+options))
+	s.Must(n.WriteFile(controller.CommonConfigPath, fmt.Sprintf(controller.CommonConfig, n.Name, controller.TransportURL)))
+	s.Must(n.WriteFile(agentConfigPath, fmt.Sprintf(agentConfig, n.Datapath, n.LocalIP)+options))
 	for _, p := range programs {
 		s.start(n, p)
 		s.awaitAlive(n, p)
@@ -114,7 +115,7 @@ func (s site) addNodeWith(options string, programs ...program) *node {
 // awaitAlive waits until the server lists the agent. A port that is created before that never gets bound.
 func (s site) awaitAlive(n *node, p program) {
 	s.Helper()
-	s.await(p.binary+" is alive on "+n.Name, func() error {
+	s.AwaitThat(p.binary+" is alive on "+n.Name, func() error {
 		if err := n.running[p].Exited(); err != nil {
 			return err
 		}
@@ -140,13 +141,13 @@ func (s site) retire(n *node) {
 	n.OVSDB.Kill()
 	ctx := context.WithoutCancel(s.Context())
 	for _, agent := range s.listAgents(ctx, agents.ListOpts{Host: n.Name}) {
-		s.check(agents.Delete(ctx, s.api, agent.ID).ExtractErr())
+		s.Must(agents.Delete(ctx, s.api, agent.ID).ExtractErr())
 	}
 }
 
 func (s site) listAgents(ctx context.Context, filter agents.ListOpts) []agents.Agent {
 	s.Helper()
-	return must(agents.ExtractAgents(must(agents.List(s.api, filter).AllPages(ctx))(s)))(s)
+	return labtest.Value(agents.ExtractAgents(labtest.Value(agents.List(s.api, filter).AllPages(ctx))(s)))(s)
 }
 
 func (s site) agentID(n *node, p program) (string, error) {
@@ -168,10 +169,10 @@ func (s site) start(n *node, p program) {
 		argv = append(argv, "--accelerate")
 	}
 	options := lab.StateDir + "/" + p.binary + ".ini"
-	s.check(n.WriteFile(options, p.options))
-	argv = append(argv, "--config-file", commonConfigPath, "--config-file", agentConfigPath, "--config-file", options)
-	process := must(n.Start(strings.TrimSpace(p.binary+" "+string(p.shunt)), argv...))(s)
-	s.showLogOnFailure(process)
+	s.Must(n.WriteFile(options, p.options))
+	argv = append(argv, "--config-file", controller.CommonConfigPath, "--config-file", agentConfigPath, "--config-file", options)
+	process := labtest.Value(n.Start(strings.TrimSpace(p.binary+" "+string(p.shunt)), argv...))(s)
+	s.ShowLogOnFailure(process)
 	n.running[p] = process
 }
 
@@ -179,9 +180,9 @@ func (s site) stop(n *node, p program) {
 	s.Helper()
 	ctx, cancel := context.WithTimeout(s.Context(), patience)
 	defer cancel()
-	s.check(n.running[p].Stop(ctx))
+	s.Must(n.running[p].Stop(ctx))
 	if p.shunt != "" {
-		s.check(equal(must(n.running[p].Wait(ctx))(s), 0))
+		s.Must(labtest.Equal(labtest.Value(n.running[p].Wait(ctx))(s), 0))
 	}
 	delete(n.running, p)
 }
@@ -207,7 +208,7 @@ var stockSyncMarks = map[string]string{
 
 func (s site) awaitSync(n *node, p program) {
 	s.Helper()
-	s.await(p.binary+" is in sync on "+n.Name, func() error {
+	s.AwaitThat(p.binary+" is in sync on "+n.Name, func() error {
 		if p.shunt == "" {
 			if mark := stockSyncMarks[p.binary]; !strings.Contains(n.running[p].Log(), mark) {
 				return cmp.Or(n.running[p].Exited(), fmt.Errorf("it has not logged %q", mark))
@@ -234,12 +235,12 @@ func (s site) crash(n *node, p program) {
 func (s site) awaitHits(n *node, traffic func() error) {
 	s.Helper()
 	const burst = 20
-	s.await("the fast path is hit on "+n.Name, func() error {
-		before := must(n.SwitchStatus(s.Context()))(s).FastPath
+	s.AwaitThat("the fast path is hit on "+n.Name, func() error {
+		before := labtest.Value(n.SwitchStatus(s.Context()))(s).FastPath
 		for range burst {
-			s.check(traffic())
+			s.Must(traffic())
 		}
-		after := must(n.SwitchStatus(s.Context()))(s).FastPath
+		after := labtest.Value(n.SwitchStatus(s.Context()))(s).FastPath
 		if after.Hits-before.Hits < burst {
 			return fmt.Errorf("from %+v to %+v", before, after)
 		}
@@ -250,17 +251,17 @@ func (s site) awaitHits(n *node, traffic func() error) {
 // partition cuts the node off from the broker until the returned function is called. Tenant traffic is not affected.
 func (s site) partition(n *node, programs ...program) (heal func()) {
 	s.Helper()
-	s.check(n.Netlink.LinkSetDown(must(n.Link(lab.ManagementNIC))(s)))
-	s.await("both ends have noticed", func() error {
+	s.Must(n.Netlink.LinkSetDown(labtest.Value(n.Link(lab.ManagementNIC))(s)))
+	s.AwaitThat("both ends have noticed", func() error {
 		for _, p := range programs {
-			if must(n.status(s.Context(), p))(s).Source.Connected {
+			if labtest.Value(n.status(s.Context(), p))(s).Source.Connected {
 				return errors.New(string(p.shunt) + " is connected")
 			}
 		}
-		if strings.Contains(must(s.rabbitmqctl(s.Context(), "list_connections", "peer_host"))(s), n.ManagementIP.String()+"\n") {
+		if strings.Contains(labtest.Value(s.controller.Rabbitmqctl(s.Context(), "list_connections", "peer_host"))(s), n.ManagementIP.String()+"\n") {
 			return errors.New("the broker has a connection")
 		}
 		return nil
 	})
-	return func() { s.check(n.SetLinkUp(lab.ManagementNIC)) }
+	return func() { s.Must(n.SetLinkUp(lab.ManagementNIC)) }
 }

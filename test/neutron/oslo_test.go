@@ -20,6 +20,8 @@ import (
 
 	"shunt/agent/oslo"
 	"shunt/lab"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 //go:embed testdata/peer.py
@@ -52,32 +54,12 @@ func (t *transcript) String() string {
 	return t.text.String()
 }
 
-func contains(text, want string) error {
-	if !strings.Contains(text, want) {
-		return fmt.Errorf("no %q in %q", want, text)
-	}
-	return nil
-}
-
-// background runs f until the test ends, or until the returned function is called.
-func (s site) background(f func(context.Context)) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() { f(ctx) })
-	stop = func() {
-		cancel()
-		running.Wait()
-	}
-	s.Cleanup(stop)
-	return stop
-}
-
 func (s site) startClient(config oslo.Config, endpoints ...oslo.Endpoint) client {
 	s.Helper()
-	config.TransportURL, config.Dial = cmp.Or(config.TransportURL, transportURL), s.controller.Dial
+	config.TransportURL, config.Dial = cmp.Or(config.TransportURL, controller.TransportURL), s.controller.Dial
 	log := new(transcript)
-	conn := must(oslo.New(config, slog.New(slog.NewTextHandler(log, nil)), endpoints...))(s)
-	return client{conn, s.background(conn.Run), log}
+	conn := labtest.Value(oslo.New(config, slog.New(slog.NewTextHandler(log, nil)), endpoints...))(s)
+	return client{conn, s.Background(conn.Run), log}
 }
 
 func (s site) connect(config oslo.Config, endpoints ...oslo.Endpoint) client {
@@ -99,27 +81,27 @@ func (s site) awaitConnection(c client) {
 // amqpChannel is a plain AMQP client.
 func (s site) amqpChannel() *amqp.Channel {
 	s.Helper()
-	conn := must(amqp.DialConfig("amqp://"+credentials+brokerAddress+"/", amqp.Config{
+	conn := labtest.Value(amqp.DialConfig("amqp://"+controller.Credentials+controller.BrokerAddress+"/", amqp.Config{
 		Dial: func(network, address string) (net.Conn, error) {
 			return s.controller.Dial(s.Context(), network, address)
 		},
 	}))(s)
 	s.Cleanup(func() { conn.Close() })
-	return must(conn.Channel())(s)
+	return labtest.Value(conn.Channel())(s)
 }
 
 // peer returns the command line of the Python peer, which reads options after the cloud's transport_url.
 func (s site) peer(options string, args ...string) []string {
 	const script, config = lab.StateDir + "/peer.py", lab.StateDir + "/peer.conf"
-	s.check(s.controller.WriteFile(script, peerScript))
-	s.check(s.controller.WriteFile(config, "[DEFAULT]\ntransport_url = "+transportURL+"\n"+options))
+	s.Must(s.controller.WriteFile(script, peerScript))
+	s.Must(s.controller.WriteFile(config, "[DEFAULT]\ntransport_url = "+controller.TransportURL+"\n"+options))
 	return append([]string{"/usr/bin/python3", script, config}, args...)
 }
 
 // probe calls a method as a Kubernetes health probe does, and returns what it got.
 func (s site) probe(topic, server, method string) string {
 	s.Helper()
-	return must(s.controller.Run(s.Context(), s.peer("", "call", topic, server, method)...))(s)
+	return labtest.Value(s.controller.Run(s.Context(), s.peer("", "call", topic, server, method)...))(s)
 }
 
 type note struct {
@@ -142,18 +124,18 @@ func TestCallsToTheServer(t *testing.T) {
 	s := newSite(t)
 	c := s.connect(oslo.Config{MaxMessageSize: 1 << 16})
 	var alive bool
-	s.await("the server answers", func() error { return c.Call(t.Context(), serverIsAlive, &alive) })
-	s.check(equal(alive, true))
+	s.AwaitThat("the server answers", func() error { return c.Call(t.Context(), serverIsAlive, &alive) })
+	s.Must(labtest.Equal(alive, true))
 
 	for class, request := range map[string]oslo.Request{
 		"NoSuchMethod":       {Topic: "q-plugin", Method: "no_such_method"},
 		"UnsupportedVersion": {Topic: "q-plugin", Method: "tunnel_sync", Version: "1.99"},
 		"InvalidInput":       {Topic: "q-plugin", Method: "tunnel_sync", Version: "1.4"},
 	} {
-		s.await("the server raises "+class, func() error {
+		s.AwaitThat("the server raises "+class, func() error {
 			err := c.Call(t.Context(), request, nil)
 			if remote, ok := errors.AsType[*oslo.RemoteError](err); ok {
-				return equal(remote.Class, class)
+				return labtest.Equal(remote.Class, class)
 			}
 			return fmt.Errorf("got %w", err)
 		})
@@ -181,9 +163,9 @@ func TestTalksToOsloMessaging(t *testing.T) {
 	} {
 		s.run(name, func(s site) {
 			options := fmt.Sprintf("control_exchange = %s\n[oslo_messaging_rabbit]\n%s\n", name, c.options)
-			python := must(s.controller.Start("peer", s.peer(options, "serve", name, "python")...))(s)
+			python := labtest.Value(s.controller.Start("peer", s.peer(options, "serve", name, "python")...))(s)
 			defer python.Kill()
-			s.await("the peer serves", func() error { return cmp.Or(python.Exited(), contains(python.Log(), "serving")) })
+			s.AwaitThat("the peer serves", func() error { return cmp.Or(python.Exited(), labtest.Contains(python.Log(), "serving")) })
 			endpoint, notes := notebook(name)
 			client := s.connect(oslo.Config{Exchange: name, Queues: c.queues}, endpoint)
 
@@ -191,13 +173,13 @@ func TestTalksToOsloMessaging(t *testing.T) {
 				return oslo.Request{Topic: name, Server: "python", Method: "echo", Args: note{text}}
 			}
 			var answer string
-			s.check(client.Call(s.Context(), echo("a \"call\" ✓"), &answer))
-			s.check(equal(answer, "a \"call\" ✓"))
-			s.check(client.Cast(s.Context(), echo("a cast")))
-			s.check(client.Fanout(s.Context(), echo("a fanout")))
-			s.await("all have heard", func() error {
-				return errors.Join(contains(python.Log(), "heard a cast"), contains(python.Log(), "heard a fanout"),
-					equal(notes.String(), "a fanout;"))
+			s.Must(client.Call(s.Context(), echo("a \"call\" ✓"), &answer))
+			s.Must(labtest.Equal(answer, "a \"call\" ✓"))
+			s.Must(client.Cast(s.Context(), echo("a cast")))
+			s.Must(client.Fanout(s.Context(), echo("a fanout")))
+			s.AwaitThat("all have heard", func() error {
+				return errors.Join(labtest.Contains(python.Log(), "heard a cast"), labtest.Contains(python.Log(), "heard a fanout"),
+					labtest.Equal(notes.String(), "a fanout;"))
 			})
 
 			ctx, cancel := context.WithTimeout(s.Context(), 300*time.Millisecond)
@@ -206,12 +188,12 @@ func TestTalksToOsloMessaging(t *testing.T) {
 			if !errors.Is(err, context.DeadlineExceeded) {
 				s.Errorf("got %v, want a time-out", err)
 			}
-			s.check(client.Call(s.Context(), echo("after the time-out"), nil))
+			s.Must(client.Call(s.Context(), echo("after the time-out"), nil))
 		})
 	}
 
 	mismatched := s.startClient(oslo.Config{Exchange: "durable"})
-	s.await("the options are named", func() error { return contains(fmt.Sprint(mismatched.Err()), "amqp_durable_queues") })
+	s.AwaitThat("the options are named", func() error { return labtest.Contains(fmt.Sprint(mismatched.Err()), "amqp_durable_queues") })
 }
 
 func TestServesCalls(t *testing.T) {
@@ -223,7 +205,7 @@ func TestServesCalls(t *testing.T) {
 		"fail":            "RuntimeError out of ink",
 		"pod_health_ping": "Endpoint does not support RPC method pod_health_ping",
 	} {
-		s.check(contains(s.probe("served", "go", method), want))
+		s.Must(labtest.Contains(s.probe("served", "go", method), want))
 	}
 }
 
@@ -232,7 +214,7 @@ func TestSurvivesBadAndRepeatedMessages(t *testing.T) {
 	endpoint, notes := notebook("abused")
 	c := s.connect(oslo.Config{MaxMessageSize: 1000}, endpoint)
 	seal := func(message string) string {
-		return string(must(json.Marshal(map[string]string{"oslo.version": "2.0", "oslo.message": message}))(t))
+		return string(labtest.Value(json.Marshal(map[string]string{"oslo.version": "2.0", "oslo.message": message}))(t))
 	}
 	once := seal(`{"method": "echo", "args": {"text": "once"}, "_unique_id": "1"}`)
 	bad := []string{
@@ -242,29 +224,29 @@ func TestSurvivesBadAndRepeatedMessages(t *testing.T) {
 	}
 	channel := s.amqpChannel()
 	for _, body := range append(bad, once, once, seal(`{"method": "echo", "args": {"text": "last"}}`)) {
-		s.check(channel.Publish("neutron", "abused.go", false, false, amqp.Publishing{Body: []byte(body)}))
+		s.Must(channel.Publish("neutron", "abused.go", false, false, amqp.Publishing{Body: []byte(body)}))
 	}
-	s.await("the last is handled", func() error { return contains(notes.String(), "last") })
-	s.check(equal(notes.String(), "once;last;"))
-	s.check(equal(strings.Count(c.log.String(), "message not handled"), len(bad)))
-	s.check(equal(strings.Count(c.log.String(), "connected to the broker"), 1))
+	s.AwaitThat("the last is handled", func() error { return labtest.Contains(notes.String(), "last") })
+	s.Must(labtest.Equal(notes.String(), "once;last;"))
+	s.Must(labtest.Equal(strings.Count(c.log.String(), "message not handled"), len(bad)))
+	s.Must(labtest.Equal(strings.Count(c.log.String(), "connected to the broker"), 1))
 }
 
 func TestMovesOnToTheNextBrokerAndMendsItsQueues(t *testing.T) {
 	s := newSite(t)
 	endpoint, notes := notebook("mended")
-	c := s.connect(oslo.Config{TransportURL: "rabbit://" + credentials + "10.90.0.1:1," + credentials + brokerAddress}, endpoint)
-	must(s.amqpChannel().QueueDelete("mended.go", false, false, false))(t)
+	c := s.connect(oslo.Config{TransportURL: "rabbit://" + controller.Credentials + "10.90.0.1:1," + controller.Credentials + controller.BrokerAddress}, endpoint)
+	labtest.Value(s.amqpChannel().QueueDelete("mended.go", false, false, false))(t)
 	s.awaitConnection(c)
-	s.check(contains(c.log.String(), "connection refused"))
-	s.check(c.Call(t.Context(), oslo.Request{Topic: "mended", Server: "go", Method: "echo", Args: note{"back"}}, nil))
-	s.check(equal(notes.String(), "back;"))
+	s.Must(labtest.Contains(c.log.String(), "connection refused"))
+	s.Must(c.Call(t.Context(), oslo.Request{Topic: "mended", Server: "go", Method: "echo", Args: note{"back"}}, nil))
+	s.Must(labtest.Equal(notes.String(), "back;"))
 }
 
 func TestWrongPasswordIsReportedButNotShown(t *testing.T) {
 	s := newSite(t)
-	c := s.startClient(oslo.Config{TransportURL: "rabbit://lab:wrong-secret@" + brokerAddress})
-	s.await("the refusal is logged", func() error { return contains(c.log.String(), "username or password") })
+	c := s.startClient(oslo.Config{TransportURL: "rabbit://lab:wrong-secret@" + controller.BrokerAddress})
+	s.AwaitThat("the refusal is logged", func() error { return labtest.Contains(c.log.String(), "username or password") })
 	if all := fmt.Sprint(c.log, c.Err(), c.Location()); strings.Contains(all, "wrong-secret") {
 		t.Errorf("the password is in %q", all)
 	}
@@ -272,16 +254,18 @@ func TestWrongPasswordIsReportedButNotShown(t *testing.T) {
 
 func TestStoppingLeavesNoPrivateQueue(t *testing.T) {
 	s := newSite(t)
-	must(s.rabbitmqctl(t.Context(), "add_vhost", "own/host"))(t)
-	must(s.rabbitmqctl(t.Context(), "set_permissions", "-p", "own/host", "lab", ".*", ".*", ".*"))(t)
-	queues := func() string { return must(s.rabbitmqctl(t.Context(), "list_queues", "-p", "own/host", "name"))(t) }
+	labtest.Value(s.controller.Rabbitmqctl(t.Context(), "add_vhost", "own/host"))(t)
+	labtest.Value(s.controller.Rabbitmqctl(t.Context(), "set_permissions", "-p", "own/host", "lab", ".*", ".*", ".*"))(t)
+	queues := func() string {
+		return labtest.Value(s.controller.Rabbitmqctl(t.Context(), "list_queues", "-p", "own/host", "name"))(t)
+	}
 	endpoint, _ := notebook("tidy")
-	c := s.connect(oslo.Config{TransportURL: transportURL + "own%2Fhost"}, endpoint)
+	c := s.connect(oslo.Config{TransportURL: controller.TransportURL + "own%2Fhost"}, endpoint)
 	before := queues()
-	s.check(errors.Join(contains(before, "reply_"), contains(before, "tidy_fanout_")))
+	s.Must(errors.Join(labtest.Contains(before, "reply_"), labtest.Contains(before, "tidy_fanout_")))
 	c.stop()
-	s.await("only the topic's queues are left", func() error {
+	s.AwaitThat("only the topic's queues are left", func() error {
 		after := queues()
-		return errors.Join(equal(len(strings.Fields(after)), 2), contains(after, "tidy\n"), contains(after, "tidy.go\n"))
+		return errors.Join(labtest.Equal(len(strings.Fields(after)), 2), labtest.Contains(after, "tidy\n"), labtest.Contains(after, "tidy.go\n"))
 	})
 }

@@ -15,6 +15,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // testFirstPortsTogether has three ports, since the server sends flood entries unasked only for a node's first two.
@@ -26,7 +27,7 @@ func (c outageCloud) testFirstPortsTogether() {
 	network := c.createNetwork(provider.CreateOptsExt{
 		CreateOptsBuilder: networks.CreateOpts{}, Segments: []provider.Segment{{NetworkType: "vxlan", SegmentationID: vni}},
 	}, true, "10.3.0.0/24")
-	c.check(agents.ScheduleDHCPNetwork(c.Context(), c.api, must(c.agentID(server, stockDHCP))(c),
+	c.Must(agents.ScheduleDHCPNetwork(c.Context(), c.api, labtest.Value(c.agentID(server, stockDHCP))(c),
 		agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
 	var created []*ports.Port
 	for range 3 {
@@ -37,22 +38,22 @@ func (c outageCloud) testFirstPortsTogether() {
 	var guests []*vm
 	func() {
 		agent := c.compute.running[shuntL2]
-		c.check(agent.Signal(syscall.SIGSTOP))
-		defer func() { c.check(agent.Signal(syscall.SIGCONT)) }()
+		c.Must(agent.Signal(syscall.SIGSTOP))
+		defer func() { c.Must(agent.Signal(syscall.SIGCONT)) }()
 		for _, port := range created {
 			guests = append(guests, c.plug(c.compute, network, port))
 		}
 	}()
 	for _, n := range []*node{c.compute, server} {
-		c.await(n.Name+" floods to the other node", func() error {
-			flood := must(n.Run(c.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun", "table=22"))(c)
-			return contains(strings.ReplaceAll(flood, "->tun_id", ""), fmt.Sprintf("%#x,output:", vni))
+		c.AwaitThat(n.Name+" floods to the other node", func() error {
+			flood := labtest.Value(n.Run(c.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun", "table=22"))(c)
+			return labtest.Contains(strings.ReplaceAll(flood, "->tun_id", ""), fmt.Sprintf("%#x,output:", vni))
 		})
 	}
 	for _, v := range guests {
 		c.lease(v, network)
 	}
-	c.awaitHits(c.compute, c.talk(guests[0], guests[1]).exchange)
+	c.awaitHits(c.compute, c.talk(guests[0], guests[1]).Exchange)
 	c.stop(server, stockDHCP)
 }
 
@@ -64,7 +65,7 @@ func (c outageCloud) testFastFlowFollowsMigration() {
 	c.awaitPortStatus(source, "ACTIVE")
 	c.addSink(source.Namespace)
 	f := c.openFlow(c.guest.Namespace, source.ip)
-	c.awaitHits(c.compute, f.exchange)
+	c.awaitHits(c.compute, f.Exchange)
 
 	path := "ports/" + port.ID
 	var destination *vm
@@ -77,15 +78,15 @@ func (c outageCloud) testFastFlowFollowsMigration() {
 
 	// Without traffic the flow's lease would run out by itself.
 	stop := c.keepSending(f)
-	c.check(source.Netlink.LinkSetDown(must(source.Link(lab.GuestNIC))(c)))
+	c.Must(source.Netlink.LinkSetDown(labtest.Value(source.Link(lab.GuestNIC))(c)))
 	arrived := c.addSink(destination.Namespace)
-	c.check(destination.AddAddress(lab.GuestNIC, source.Addresses...))
+	c.Must(destination.AddAddress(lab.GuestNIC, source.Addresses...))
 	c.request(http.MethodPut, path+"/bindings/"+to.Name+"/activate", nil, nil)
-	c.await("the flow reaches the destination", func() error { return equal(arrived.early.Load() > 0, true) })
+	c.AwaitThat("the flow reaches the destination", func() error { return labtest.Equal(arrived.early.Load() > 0, true) })
 	stop()
-	c.awaitHits(to, c.talk(c.guest, destination).exchange)
+	c.awaitHits(to, c.talk(c.guest, destination).Exchange)
 
-	c.check(source.Unplug(c.Context()))
+	c.Must(source.Unplug(c.Context()))
 	c.request(http.MethodDelete, path+"/bindings/"+from.Name, nil, nil)
 	c.request(http.MethodPut, path, fields{"port": fields{"binding:profile": fields{}}}, nil)
 	c.awaitPortStatus(destination, "ACTIVE")

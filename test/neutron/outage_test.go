@@ -20,6 +20,8 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/oslo"
 	"shunt/lab"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 // outageCloud has an HA router on two gateway nodes, and a compute node that no failover touches.
@@ -90,7 +92,7 @@ func (c outageCloud) part(name string, test func(outageCloud)) {
 func (c outageCloud) elected() (primary, backup *node) {
 	c.Helper()
 	primary, backup = c.gateways[0], c.gateways[1]
-	c.await("the router has a primary and a backup", func() error {
+	c.AwaitThat("the router has a primary and a backup", func() error {
 		if primary.inHAState(c.router, model.HAPrimary) != nil {
 			primary, backup = backup, primary
 		}
@@ -103,7 +105,7 @@ func (c outageCloud) elected() (primary, backup *node) {
 func (c outageCloud) fastFlow(from *lab.Namespace, to netip.Addr) flow {
 	c.Helper()
 	f := c.openFlow(from, to)
-	c.awaitHits(c.compute, f.exchange)
+	c.awaitHits(c.compute, f.Exchange)
 	return f
 }
 
@@ -113,7 +115,7 @@ var leadingCookie = regexp.MustCompile(`^ *(cookie=\w+, )?`)
 func (s site) writtenFlows(n *node, bridges ...string) (all []string) {
 	s.Helper()
 	for _, bridge := range bridges {
-		for line := range strings.Lines(must(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "dump-flows", bridge))(s)) {
+		for line := range strings.Lines(labtest.Value(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "dump-flows", bridge))(s)) {
 			if !strings.Contains(line, " hard_timeout=") {
 				all = append(all, bridge+" "+leadingCookie.ReplaceAllString(line, ""))
 			}
@@ -133,12 +135,12 @@ func sameFlows(want, got []string) error {
 // mend undoes damage to the controller, which later tests share. It works in clean-up functions too.
 func (s site) mend(statements string) {
 	s.Helper()
-	must(s.sql(context.WithoutCancel(s.Context()), statements))(s)
+	labtest.Value(s.controller.SQL(context.WithoutCancel(s.Context()), statements))(s)
 }
 
 func (s site) testNoFanoutQueueIsLeft() {
 	fanouts := func(except []string) []string {
-		return slices.DeleteFunc(strings.Fields(must(s.rabbitmqctl(s.Context(), "list_queues", "name"))(s)), func(name string) bool {
+		return slices.DeleteFunc(strings.Fields(labtest.Value(s.controller.Rabbitmqctl(s.Context(), "list_queues", "name"))(s)), func(name string) bool {
 			return !strings.Contains(name, "_fanout_") || slices.Contains(except, name)
 		})
 	}
@@ -156,10 +158,10 @@ func (s site) testNoFanoutQueueIsLeft() {
 	s.awaitSync(n, shuntL2)
 	s.awaitSync(n, shuntL3)
 	own := strings.Join(fanouts(others), " ")
-	s.check(errors.Join(contains(own, "l3_agent_fanout_"), contains(own, "neutron-vo-Port-")))
+	s.Must(errors.Join(labtest.Contains(own, "l3_agent_fanout_"), labtest.Contains(own, "neutron-vo-Port-")))
 	s.stop(n, shuntL2)
 	s.stop(n, shuntL3)
-	s.check(equal(strings.Join(fanouts(others), " "), ""))
+	s.Must(labtest.Equal(strings.Join(fanouts(others), " "), ""))
 }
 
 // testEmptyManagementBridge has a node as a reboot leaves it: its way to the broker is a secure bridge without flows.
@@ -168,23 +170,23 @@ func (c outageCloud) testEmptyManagementBridge() {
 	const script = `ovs-vsctl add-br br-mgmt -- set Bridge br-mgmt datapath_type=$0 -- add-port br-mgmt $1
 		ip address flush dev $1; ip link set $1 arp off; echo 1 >/proc/sys/net/ipv4/conf/$1/rp_filter
 		ip address add $2/24 dev br-mgmt; ip link set br-mgmt up`
-	must(n.Run(c.Context(), "sh", "-ec", script, string(n.Datapath), lab.ManagementNIC, n.ManagementIP.String()))(c)
+	labtest.Value(n.Run(c.Context(), "sh", "-ec", script, string(n.Datapath), lab.ManagementNIC, n.ManagementIP.String()))(c)
 	dialBroker := func() error {
 		ctx, cancel := context.WithTimeout(c.Context(), silence)
 		defer cancel()
-		conn, err := n.Dial(ctx, "tcp", brokerAddress)
+		conn, err := n.Dial(ctx, "tcp", controller.BrokerAddress)
 		if err != nil {
 			return err
 		}
 		return conn.Close()
 	}
-	c.await("the broker is reached over the bridge", dialBroker)
-	must(n.Run(c.Context(), "sh", "-ec", "ovs-vsctl set-fail-mode br-mgmt secure; ovs-ofctl del-flows br-mgmt"))(c)
-	c.await("the bridge forwards nothing", func() error { return equal(dialBroker() == nil, false) })
+	c.AwaitThat("the broker is reached over the bridge", dialBroker)
+	labtest.Value(n.Run(c.Context(), "sh", "-ec", "ovs-vsctl set-fail-mode br-mgmt secure; ovs-ofctl del-flows br-mgmt"))(c)
+	c.AwaitThat("the bridge forwards nothing", func() error { return labtest.Equal(dialBroker() == nil, false) })
 
 	c.start(n, shuntL2)
 	c.awaitSync(n, shuntL2)
-	c.awaitHits(n, c.talk(c.boot(n, c.vlan, c.group), c.tagged).exchange)
+	c.awaitHits(n, c.talk(c.boot(n, c.vlan, c.group), c.tagged).Exchange)
 }
 
 // testLateForwardingEntries holds the server up where a port is reported, which is after it has described the port and
@@ -192,34 +194,34 @@ func (c outageCloud) testEmptyManagementBridge() {
 func (c outageCloud) testLateForwardingEntries() {
 	const holder = "select sleep(600)"
 	sessions := func(condition string) []string {
-		return strings.Fields(must(c.sql(c.Context(), "select id from information_schema.processlist where "+condition))(c))
+		return strings.Fields(labtest.Value(c.controller.SQL(c.Context(), "select id from information_schema.processlist where "+condition))(c))
 	}
 	before := c.writtenFlows(c.compute, "br-tun")
-	c.check(contains(strings.Join(before, ""), "dl_dst="+c.tunnelPeer.MAC.String()))
+	c.Must(labtest.Contains(strings.Join(before, ""), "dl_dst="+c.tunnelPeer.MAC.String()))
 	f := c.fastFlow(c.tunnelPeer.Namespace, c.guest.ip)
 	c.withoutLoss(func() {
-		must(c.controller.Start("table lock", "mariadb", "--no-defaults", "-S", databaseSocket, "neutron",
+		labtest.Value(c.controller.Start("table lock", "mariadb", "--no-defaults", "-S", controller.DatabaseSocket, "neutron",
 			"-e", "lock tables provisioningblocks write; "+holder))(c)
-		c.await("the table is locked", func() error { return equal(len(sessions("info = '"+holder+"'")), 1) })
+		c.AwaitThat("the table is locked", func() error { return labtest.Equal(len(sessions("info = '"+holder+"'")), 1) })
 		func() {
 			defer c.mend("kill " + sessions("info = '" + holder + "'")[0])
 			c.compute.running[shuntL2].Kill()
 			c.start(c.compute, shuntL2)
-			c.await("the server is held up", func() error { return equal(len(sessions("state like 'Waiting for table%'")) > 0, true) })
+			c.AwaitThat("the server is held up", func() error { return labtest.Equal(len(sessions("state like 'Waiting for table%'")) > 0, true) })
 			c.awaitPortState(c.compute, c.guest.id, admin.PortUp)
-			c.awaitHits(c.compute, f.exchange)
-			c.check(sameFlows(before, c.writtenFlows(c.compute, "br-tun")))
-			c.check(equal(must(c.compute.status(c.Context(), shuntL2))(c).Sync.InSync, false))
+			c.awaitHits(c.compute, f.Exchange)
+			c.Must(sameFlows(before, c.writtenFlows(c.compute, "br-tun")))
+			c.Must(labtest.Equal(labtest.Value(c.compute.status(c.Context(), shuntL2))(c).Sync.InSync, false))
 		}()
 		c.awaitSync(c.compute, shuntL2)
 	}, f)
-	c.check(sameFlows(before, c.writtenFlows(c.compute, "br-tun")))
+	c.Must(sameFlows(before, c.writtenFlows(c.compute, "br-tun")))
 }
 
 // inRouter runs a command in the router's namespace.
 func (c outageCloud) inRouter(n *node, script string) string {
 	c.Helper()
-	return must(n.Run(c.Context(), "ip", "netns", "exec", c.router.id.Namespace(), "sh", "-ec", script))(c)
+	return labtest.Value(n.Run(c.Context(), "ip", "netns", "exec", c.router.id.Namespace(), "sh", "-ec", script))(c)
 }
 
 // testFailingRouterUpdate takes a table from the server, so that it cannot describe a router that has changed.
@@ -228,36 +230,36 @@ func (c outageCloud) testFailingRouterUpdate() {
 	const failures = 8
 	primary, _ := c.elected()
 	state := func() string {
-		return c.inRouter(primary, "ip -4 -brief address; ip -4 route; iptables -t nat -S") + must(primary.keepalived(c.router))(c)
+		return c.inRouter(primary, "ip -4 -brief address; ip -4 route; iptables -t nat -S") + labtest.Value(primary.keepalived(c.router))(c)
 	}
 	awaitFailures := func(count int) {
 		c.Helper()
-		c.await("the agent has failed to fetch the router", func() error {
-			return equal(strings.Count(primary.running[shuntL3].Log(), "cannot fetch routers") >= count, true)
+		c.AwaitThat("the agent has failed to fetch the router", func() error {
+			return labtest.Equal(strings.Count(primary.running[shuntL3].Log(), "cannot fetch routers") >= count, true)
 		})
 	}
 	before, f := state(), c.fastFlow(c.Outside, c.floating.ip)
 	c.withoutLoss(func() {
 		func() {
-			must(c.sql(c.Context(), "rename table floatingips to hidden"))(c)
+			labtest.Value(c.controller.SQL(c.Context(), "rename table floatingips to hidden"))(c)
 			defer c.mend("rename table hidden to floatingips")
-			must(c.sql(c.Context(), fmt.Sprintf("insert into routerroutes (destination, nexthop, router_id) values ('172.16.0.0/24', '%s', '%s')",
+			labtest.Value(c.controller.SQL(c.Context(), fmt.Sprintf("insert into routerroutes (destination, nexthop, router_id) values ('172.16.0.0/24', '%s', '%s')",
 				c.guest.ip, c.router.id)))(c)
-			c.check(c.connect(oslo.Config{}).Call(c.Context(), oslo.Request{
+			c.Must(c.connect(oslo.Config{}).Call(c.Context(), oslo.Request{
 				Topic: "l3_agent", Server: primary.Name, Method: "routers_updated", Version: "1.0",
 				Args: fields{"routers": []model.RouterID{c.router.id}},
 			}, nil))
 			awaitFailures(failures)
-			c.check(equal(state(), before))
-			c.awaitRouting(primary, c.router, true, c.openFlow(c.Outside, c.floating.ip).exchange)
+			c.Must(labtest.Equal(state(), before))
+			c.awaitRouting(primary, c.router, true, c.openFlow(c.Outside, c.floating.ip).Exchange)
 
 			c.Log("an agent that starts meanwhile does not take the router for stale")
 			primary.running[shuntL3].Kill()
 			c.start(primary, shuntL3)
 			awaitFailures(2)
-			c.check(equal(state(), before))
+			c.Must(labtest.Equal(state(), before))
 		}()
-		c.await("the update is in force", func() error { return contains(state(), "172.16.0.0/24 via "+c.guest.ip.String()) })
+		c.AwaitThat("the update is in force", func() error { return labtest.Contains(state(), "172.16.0.0/24 via "+c.guest.ip.String()) })
 	}, f)
 }
 
@@ -265,18 +267,18 @@ func (c outageCloud) testChangedMTU() {
 	f := c.fastFlow(c.Outside, c.floating.ip)
 	c.request(http.MethodPut, "networks/"+c.router.first.id, fields{"network": fields{"mtu": 1300}}, nil)
 	for _, n := range c.gateways {
-		c.await(n.Name+" has followed", func() error { return equal(c.inRouter(n, "cat /sys/class/net/qr-*/mtu"), "1300\n") })
+		c.AwaitThat(n.Name+" has followed", func() error { return labtest.Equal(c.inRouter(n, "cat /sys/class/net/qr-*/mtu"), "1300\n") })
 	}
-	c.awaitHits(c.compute, f.exchange)
+	c.awaitHits(c.compute, f.Exchange)
 }
 
 func (c outageCloud) testWithoutBroker() {
 	for _, n := range append(c.gateways[:], c.compute) {
 		c.awaitSync(n, shuntL2)
 	}
-	must(c.rabbitmqctl(c.Context(), "stop_app"))(c)
+	labtest.Value(c.controller.Rabbitmqctl(c.Context(), "stop_app"))(c)
 	func() {
-		defer func() { must(c.rabbitmqctl(c.Context(), "start_app"))(c) }()
+		defer func() { labtest.Value(c.controller.Rabbitmqctl(c.Context(), "start_app"))(c) }()
 		c.part("every flow returns after OVS restarts", outageCloud.testOVSRestarts)
 		c.part("peers follow a failover", outageCloud.testUnreportedFailover)
 		c.part("a starting agent leaves VLAN traffic flowing", outageCloud.testStartWithoutBroker)
@@ -290,32 +292,32 @@ func (c outageCloud) testOVSRestarts() {
 	bridges := []string{lab.IntegrationBridge, "br-tun", lab.ExternalBridge}
 	before := c.writtenFlows(c.compute, bridges...)
 	for _, restart := range []func(context.Context) error{c.compute.RestartOVSDB, c.compute.RestartVSwitchd} {
-		c.check(restart(c.Context()))
-		c.await("the flows are back", func() error { return sameFlows(before, c.writtenFlows(c.compute, bridges...)) })
-		c.awaitHits(c.compute, c.talk(c.tunnelPeer, c.guest).exchange)
-		c.awaitHits(c.compute, c.talk(c.taggedPeer, c.tagged).exchange)
+		c.Must(restart(c.Context()))
+		c.AwaitThat("the flows are back", func() error { return sameFlows(before, c.writtenFlows(c.compute, bridges...)) })
+		c.awaitHits(c.compute, c.talk(c.tunnelPeer, c.guest).Exchange)
+		c.awaitHits(c.compute, c.talk(c.taggedPeer, c.tagged).Exchange)
 	}
 }
 
 func (c outageCloud) testUnreportedFailover() {
 	primary, backup := c.elected()
 	f := c.fastFlow(c.Outside, c.floating.ip)
-	c.awaitRouting(primary, c.router, true, f.exchange)
-	c.check(primary.CutOff(lab.UnderlayNIC, lab.ExternalNIC))
-	c.Cleanup(func() { c.check(primary.Reconnect(lab.UnderlayNIC, lab.ExternalNIC)) })
-	c.await("the backup has taken over", func() error { return backup.inHAState(c.router, model.HAPrimary) })
-	c.await("the flow is answered again", func() error { return f.send(silence) })
-	c.awaitRouting(backup, c.router, true, f.exchange)
-	c.awaitHits(c.compute, f.exchange)
+	c.awaitRouting(primary, c.router, true, f.Exchange)
+	c.Must(primary.CutOff(lab.UnderlayNIC, lab.ExternalNIC))
+	c.Cleanup(func() { c.Must(primary.Reconnect(lab.UnderlayNIC, lab.ExternalNIC)) })
+	c.AwaitThat("the backup has taken over", func() error { return backup.inHAState(c.router, model.HAPrimary) })
+	c.AwaitThat("the flow is answered again", func() error { return f.send(silence) })
+	c.awaitRouting(backup, c.router, true, f.Exchange)
+	c.awaitHits(c.compute, f.Exchange)
 }
 
 func (c outageCloud) testStartWithoutBroker() {
 	c.withoutLoss(func() {
 		c.compute.running[shuntL2].Kill()
 		c.start(c.compute, shuntL2)
-		c.await("the agent has tried the broker", func() error {
+		c.AwaitThat("the agent has tried the broker", func() error {
 			status, err := c.compute.status(c.Context(), shuntL2)
-			return errors.Join(err, contains(status.Source.Error, "connection refused"))
+			return errors.Join(err, labtest.Contains(status.Source.Error, "connection refused"))
 		})
 		// A new connection needs OVS, whatever leases there are.
 		c.talk(c.tagged, c.taggedPeer)
@@ -330,19 +332,19 @@ func (c outageCloud) testHAStatesAreSentAgain() {
 
 	c.Log("the agent reconnects")
 	heal := c.partition(primary, shuntL3)
-	must(c.sql(c.Context(), forget))(c)
+	labtest.Value(c.controller.SQL(c.Context(), forget))(c)
 	heal()
 	c.awaitHAStates(c.router, primary, backup)
 
 	c.Log("the server takes the agent for dead")
 	c.awaitSync(primary, shuntL3)
-	must(c.sql(c.Context(), forget))(c)
+	labtest.Value(c.controller.SQL(c.Context(), forget))(c)
 	heard := len(primary.running[shuntL3].Log())
 	// A heartbeat that is under way overwrites the time, without the server having read it.
-	c.await("the agent hears that it is revived", func() error {
-		notYet := contains(primary.running[shuntL3].Log()[heard:], "agent_status=revived")
+	c.AwaitThat("the agent hears that it is revived", func() error {
+		notYet := labtest.Contains(primary.running[shuntL3].Log()[heard:], "agent_status=revived")
 		if notYet != nil {
-			must(c.sql(c.Context(), "update agents set heartbeat_timestamp = '2000-01-01' where host = '"+primary.Name+"' and topic = 'l3_agent'"))(c)
+			labtest.Value(c.controller.SQL(c.Context(), "update agents set heartbeat_timestamp = '2000-01-01' where host = '"+primary.Name+"' and topic = 'l3_agent'"))(c)
 		}
 		return notYet
 	})

@@ -19,6 +19,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 var paritySeed = flag.Uint64("parity.seed", 1, "chooses the networks, groups and probes that are compared with the stock agent")
@@ -39,11 +40,11 @@ func newProber(c *parityCloud) *prober {
 	c.Helper()
 	p := &prober{parityCloud: c, sockets: map[*guest]*packet.Conn{}, arrivals: map[string][]*guest{}, news: make(chan struct{}, 1)}
 	for _, g := range c.guests() {
-		socket := must(g.ListenFrames(lab.GuestNIC))(c)
+		socket := labtest.Value(g.ListenFrames(lab.GuestNIC))(c)
 		c.Cleanup(func() { socket.Close() })
 		// No barrier waits for a guest that only gets flooded copies, so it may fall behind.
-		c.check(must(socket.SyscallConn())(c).Control(func(fd uintptr) {
-			c.check(unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
+		c.Must(labtest.Value(socket.SyscallConn())(c).Control(func(fd uintptr) {
+			c.Must(unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
 		}))
 		p.sockets[g] = socket
 		go p.record(g, socket)
@@ -76,7 +77,7 @@ func (p *prober) receivers(frame []byte) []*guest {
 
 func (p *prober) send(from *guest, frame []byte) {
 	p.Helper()
-	must(p.sockets[from].WriteTo(frame, &packet.Addr{HardwareAddr: net.HardwareAddr(frame[:6])}))(p)
+	labtest.Value(p.sockets[from].WriteTo(frame, &packet.Addr{HardwareAddr: net.HardwareAddr(frame[:6])}))(p)
 }
 
 // A hop is the way from one guest to another.
@@ -113,7 +114,7 @@ func (p *prober) greet(hops []hop, broadcast bool, limit time.Duration) error {
 func (p *prober) barrier(hops []hop) {
 	p.Helper()
 	for range 3 {
-		p.check(p.greet(hops, false, patience/4))
+		p.Must(p.greet(hops, false, patience/4))
 	}
 }
 
@@ -122,7 +123,7 @@ func (p *prober) awaitPaths() {
 	p.Helper()
 	for from, to := range p.neighbours {
 		for _, broadcast := range []bool{true, false} {
-			p.await("the networks are whole", func() error { return p.greet([]hop{{from, to}}, broadcast, silence) })
+			p.AwaitThat("the networks are whole", func() error { return p.greet([]hop{{from, to}}, broadcast, silence) })
 		}
 	}
 }
@@ -189,8 +190,8 @@ func (p *prober) verdictOn(probe probe) (v verdict) {
 func (p *prober) reset() {
 	p.Helper()
 	for _, n := range p.nodes {
-		must(n.Run(p.Context(), "sh", "-ec", "ovs-appctl revalidator/purge; ovs-appctl dpctl/flush-conntrack"))(p)
-		p.check(n.Netlink.ConntrackTableFlush(netlink.ConntrackTable))
+		labtest.Value(n.Run(p.Context(), "sh", "-ec", "ovs-appctl revalidator/purge; ovs-appctl dpctl/flush-conntrack"))(p)
+		p.Must(n.Netlink.ConntrackTableFlush(netlink.ConntrackTable))
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -203,8 +204,8 @@ func (c *parityCloud) awaitStockAtRest() {
 	for _, n := range c.nodes {
 		agent := n.running[stockL2]
 		old := len(agent.Log())
-		c.await("the stock agent is at rest", func() error {
-			return contains(agent.Log()[old:], "{'regular': {'added': 0, 'updated': 0, 'removed': 0}}")
+		c.AwaitThat("the stock agent is at rest", func() error {
+			return labtest.Contains(agent.Log()[old:], "{'regular': {'added': 0, 'updated': 0, 'removed': 0}}")
 		})
 	}
 }
@@ -219,7 +220,7 @@ func (c *parityCloud) replaceAgents(from, to program) {
 	for _, n := range c.nodes {
 		n.running[from].Kill()
 		if from == stockL2 {
-			must(n.Run(c.Context(), "sh", "-ec", wipeFirewall))(c)
+			labtest.Value(n.Run(c.Context(), "sh", "-ec", wipeFirewall))(c)
 		}
 		c.start(n, to)
 	}
@@ -231,7 +232,7 @@ func (c *parityCloud) replaceAgents(from, to program) {
 func (c *parityCloud) hits() (sum uint64) {
 	c.Helper()
 	for _, n := range c.nodes {
-		sum += must(n.SwitchStatus(c.Context()))(c).FastPath.Hits
+		sum += labtest.Value(n.SwitchStatus(c.Context()))(c).FastPath.Hits
 	}
 	return sum
 }

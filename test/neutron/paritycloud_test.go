@@ -156,7 +156,7 @@ func (c *parityCloud) generate() {
 	c.addGuest(4, trusted, dualStack)
 	for _, g := range c.guests() {
 		g.vm = c.plug(g.node, g.tenant.network, g.port, func(spec *lab.VMSpec) { spec.Addresses, spec.Gateways = nil, nil })
-		c.check(g.Sysctl("net/ipv6/conf/all/disable_ipv6", "1"))
+		c.Must(g.Sysctl("net/ipv6/conf/all/disable_ipv6", "1"))
 		// l2population can miss a peer if a network's first ports come up on two nodes together.
 		if firstOnItsNode := g.host < firstHost+len(c.nodes); firstOnItsNode {
 			c.awaitPortStatus(g.vm, "ACTIVE")

@@ -61,7 +61,7 @@ func (c *conversation) sendFrame(reply bool, kind layers.EthernetType, stack ...
 	from, to := c.ends(reply)
 	stack = append([]gopacket.SerializableLayer{&layers.Ethernet{SrcMAC: from.mac[:], DstMAC: to.mac[:], EthernetType: kind}}, stack...)
 	buffer := gopacket.NewSerializeBuffer()
-	c.check(gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, stack...))
+	c.Must(gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, stack...))
 	c.turns = append(c.turns, turn{reply, buffer.Bytes()})
 }
 
@@ -80,7 +80,7 @@ func (c *conversation) sendIP(reply bool, protocol layers.IPProtocol, stack ...g
 	if summed, ok := stack[0].(interface {
 		SetNetworkLayerForChecksum(gopacket.NetworkLayer) error
 	}); ok {
-		c.check(summed.SetNetworkLayerForChecksum(ip))
+		c.Must(summed.SetNetworkLayerForChecksum(ip))
 	}
 	c.sendFrame(reply, kind, append([]gopacket.SerializableLayer{ip}, stack...)...)
 }

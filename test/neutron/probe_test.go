@@ -3,17 +3,16 @@
 package neutron
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 	"sync/atomic"
 	"time"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const (
@@ -24,85 +23,38 @@ const (
 
 func probeAddress(ip netip.Addr) netip.AddrPort { return netip.AddrPortFrom(ip, probePort) }
 
-// serve answers each line on probePort, over TCP, with a name and the address that the line came from.
+// serve answers TCP on probePort. UDP is left to sinks.
 func (s site) serve(ns *lab.Namespace, name string) {
 	s.Helper()
-	listener := must(ns.Listen("tcp", fmt.Sprint(":", probePort)))(s)
-	ctx := s.Context()
-	s.Cleanup(func() { listener.Close() })
-	go func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			go func() {
-				defer conn.Close()
-				defer context.AfterFunc(ctx, func() { conn.Close() })()
-				for lines := bufio.NewScanner(conn); lines.Scan(); {
-					fmt.Fprintln(conn, name, conn.RemoteAddr().(*net.TCPAddr).IP)
-				}
-			}()
-		}
-	}()
+	s.Serve(ns, name, probePort, "tcp")
 }
 
-// connection is an open TCP connection to serve.
-type connection struct {
-	net.Conn
-	replies *bufio.Reader
-	// server and source are from the last reply.
-	server, source string
-}
-
-func (s site) dial(from *lab.Namespace, to netip.AddrPort) (*connection, error) {
-	ctx, cancel := context.WithTimeout(s.Context(), silence)
-	defer cancel()
-	conn, err := from.Dial(ctx, "tcp", to.String())
-	if err != nil {
-		return nil, err
-	}
-	s.Cleanup(func() { conn.Close() })
-	c := &connection{Conn: conn, replies: bufio.NewReader(conn)}
-	return c, c.exchangeWithin(silence)
-}
-
-func (c *connection) exchange() error { return c.exchangeWithin(patience) }
-
-func (c *connection) exchangeWithin(limit time.Duration) error {
-	if err := c.SetDeadline(time.Now().Add(limit)); err != nil {
-		return err
-	}
-	if _, err := fmt.Fprintln(c); err != nil {
-		return err
-	}
-	line, err := c.replies.ReadString('\n')
-	c.server, c.source, _ = strings.Cut(strings.TrimSpace(line), " ")
-	return err
+func (s site) dial(from *lab.Namespace, to netip.AddrPort) (*labtest.Probe, error) {
+	return s.Probe(from, "tcp", to.String(), silence)
 }
 
 // reach waits until an address leads to the named server, which must see the connection come from source.
-func (s site) reach(from *lab.Namespace, to netip.AddrPort, server string, source netip.Addr) (c *connection) {
+func (s site) reach(from *lab.Namespace, to netip.AddrPort, server string, source netip.Addr) (c *labtest.Probe) {
 	s.Helper()
-	s.await(fmt.Sprintf("%s reaches %s", from.Name, to), func() (err error) {
+	s.AwaitThat(fmt.Sprintf("%s reaches %s", from.Name, to), func() (err error) {
 		if c, err = s.dial(from, to); err != nil {
 			return err
 		}
-		return errors.Join(equal(c.server, server), equal(c.source, source.String()))
+		return errors.Join(labtest.Equal(c.Server, fmt.Sprint(server, ":", probePort)), labtest.Equal(c.Source.Addr(), source))
 	})
 	return c
 }
 
-func (s site) talk(from, to *vm) *connection {
+func (s site) talk(from, to *vm) *labtest.Probe {
 	s.Helper()
 	return s.reach(from.Namespace, probeAddress(to.ip), to.id, from.ip)
 }
 
 // awaitCut waits until an open connection has stopped, and then expects that no new one gets through.
-func (s site) awaitCut(from *lab.Namespace, c *connection) {
+func (s site) awaitCut(from *lab.Namespace, c *labtest.Probe) {
 	s.Helper()
-	s.await("the connection is cut", func() error {
-		if c.exchangeWithin(silence) == nil {
+	s.AwaitThat("the connection is cut", func() error {
+		if c.ExchangeWithin(silence) == nil {
 			return errors.New("it still carries traffic")
 		}
 		return nil
@@ -125,7 +77,7 @@ const early, late = "e", "l"
 
 func (s site) addSink(ns *lab.Namespace) *sink {
 	s.Helper()
-	conn := must(ns.ListenPacket("udp4", fmt.Sprint(":", probePort)))(s)
+	conn := labtest.Value(ns.ListenPacket("udp4", fmt.Sprint(":", probePort)))(s)
 	s.Cleanup(func() { conn.Close() })
 	k := new(sink)
 	go func() {
@@ -151,9 +103,9 @@ type flow struct{ net.Conn }
 
 func (s site) openFlow(from *lab.Namespace, to netip.Addr) flow {
 	s.Helper()
-	f := flow{must(from.Dial(s.Context(), "udp4", probeAddress(to).String()))(s)}
+	f := flow{labtest.Value(from.Dial(s.Context(), "udp4", probeAddress(to).String()))(s)}
 	s.Cleanup(func() { f.Close() })
-	s.await("the flow is answered", func() error { return f.send(silence) })
+	s.AwaitThat("the flow is answered", func() error { return f.send(silence) })
 	return f
 }
 
@@ -169,18 +121,18 @@ func (f flow) send(limit time.Duration) error {
 	return err
 }
 
-func (f flow) exchange() error { return f.send(patience / 4) }
+func (f flow) Exchange() error { return f.send(patience / 4) }
 
 // withoutLoss keeps a datagram of each flow under way while disturb runs, and fails if one is not answered.
 func (s site) withoutLoss(disturb func(), flows ...flow) {
 	s.Helper()
 	var sent int
 	var lost error
-	stop := s.background(func(ctx context.Context) {
+	stop := s.Background(func(ctx context.Context) {
 		pace := time.NewTicker(2 * time.Millisecond)
 		defer pace.Stop()
 		for ; ctx.Err() == nil && lost == nil; <-pace.C {
-			lost = flows[sent%len(flows)].exchange()
+			lost = flows[sent%len(flows)].Exchange()
 			sent++
 		}
 	})
@@ -193,8 +145,8 @@ func (s site) withoutLoss(disturb func(), flows ...flow) {
 
 // keepSending sends on a flow, answered or not, until the returned function is called.
 func (s site) keepSending(f flow) (stop func()) {
-	s.check(f.SetDeadline(time.Time{}))
-	return s.background(func(ctx context.Context) {
+	s.Must(f.SetDeadline(time.Time{}))
+	return s.Background(func(ctx context.Context) {
 		pace := time.NewTicker(2 * time.Millisecond)
 		defer pace.Stop()
 		for ; ctx.Err() == nil; <-pace.C {

@@ -5,6 +5,8 @@ package neutron
 import (
 	"net/http"
 	"strings"
+
+	"shunt/lab/labtest"
 )
 
 // post creates a resource and returns its id.
@@ -24,9 +26,9 @@ type shaping struct {
 func (s site) awaitShaping(n *node, v *vm, want shaping) {
 	s.Helper()
 	vsctl := func(args ...string) string {
-		return strings.Trim(must(n.Run(s.Context(), append([]string{"ovs-vsctl", "--if-exists", "get"}, args...)...))(s), "\"[]\n")
+		return strings.Trim(labtest.Value(n.Run(s.Context(), append([]string{"ovs-vsctl", "--if-exists", "get"}, args...)...))(s), "\"[]\n")
 	}
-	s.await("the port's QoS is applied", func() error {
+	s.AwaitThat("the port's QoS is applied", func() error {
 		got := shaping{
 			egressKbps: vsctl("Interface", v.Device, "ingress_policing_rate"),
 			marksDSCP:  strings.Contains(s.flows(n, "br-int"), "26->ip_dscp"),
@@ -36,7 +38,7 @@ func (s site) awaitShaping(n *node, v *vm, want shaping) {
 				got.ingressBits = vsctl("Queue", queue, "other_config:max-rate")
 			}
 		}
-		return equal(got, want)
+		return labtest.Equal(got, want)
 	})
 }
 

@@ -13,17 +13,18 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // limitsAndPatches lists, in an order that does not depend on who made them, the rows and meters that a node has for
 // QoS, and its patch ports. Columns may be "_uuid,", to tell a row from one that replaced it.
 func (s site) limitsAndPatches(n *node, columns string) string {
 	s.Helper()
-	text := must(n.Run(s.Context(), strings.Fields(fmt.Sprintf(`ovs-vsctl --format=csv --no-headings
+	text := labtest.Value(n.Run(s.Context(), strings.Fields(fmt.Sprintf(`ovs-vsctl --format=csv --no-headings
 		-- --columns=%[1]stype,external_ids,other_config list QoS -- --columns=%[1]sexternal_ids,other_config list Queue
 		-- --columns=name,ingress_policing_rate,ingress_policing_burst find Interface ingress_policing_rate!=0
 		-- --columns=%[1]sname,options,external_ids find Interface type=patch`, columns))...))(s)
-	meters := must(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-meters", lab.IntegrationBridge))(s)
+	meters := labtest.Value(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-meters", lab.IntegrationBridge))(s)
 	lines := append(strings.Split(text, "\n"), strings.Split(strings.Join(strings.Fields(meters), " "), " meter=")[1:]...)
 	slices.Sort(lines)
 	return strings.Join(lines, "\n")
@@ -34,15 +35,15 @@ func TestQoSAndTrunksPassBetweenStockAndShunt(t *testing.T) {
 	n := s.addNodeWith(withQoS, stockL2)
 	native, tagged, group := s.addNetwork(false, "10.1.0.0/24"), s.addNetwork(false, "10.2.0.0/24"), s.addOpenGroup()
 	addPort := func(network *network) *ports.Port {
-		return must(ports.Create(s.Context(), s.api, ports.CreateOpts{NetworkID: network.id, SecurityGroups: &[]string{group}}).Extract())(s)
+		return labtest.Value(ports.Create(s.Context(), s.api, ports.CreateOpts{NetworkID: network.id, SecurityGroups: &[]string{group}}).Extract())(s)
 	}
 	subports := func(port *ports.Port, vlan int) fields {
 		return fields{"sub_ports": []fields{{"port_id": port.ID, "segmentation_type": "vlan", "segmentation_id": vlan}}}
 	}
 	awaitRules := func(meters int) {
-		s.await("the DSCP mark and the meters are in use", func() error {
+		s.AwaitThat("the DSCP mark and the meters are in use", func() error {
 			flows := s.flows(n, lab.IntegrationBridge)
-			return equal([2]int{strings.Count(flows, "26->ip_dscp"), strings.Count(flows, "meter:")}, [2]int{2, meters})
+			return labtest.Equal([2]int{strings.Count(flows, "26->ip_dscp"), strings.Count(flows, "meter:")}, [2]int{2, meters})
 		})
 	}
 
@@ -71,7 +72,7 @@ func TestQoSAndTrunksPassBetweenStockAndShunt(t *testing.T) {
 	t.Log("Shunt takes over, and replaces nothing")
 	before := s.limitsAndPatches(n, "_uuid,")
 	s.withoutLoss(func() { s.swap(n, stockL2, shuntL2) }, flow)
-	s.check(equal(s.limitsAndPatches(n, "_uuid,"), before))
+	s.Must(labtest.Equal(s.limitsAndPatches(n, "_uuid,"), before))
 	awaitRules(1)
 
 	t.Log("Shunt adds a meter and a subport")
@@ -85,7 +86,7 @@ func TestQoSAndTrunksPassBetweenStockAndShunt(t *testing.T) {
 	before = s.limitsAndPatches(n, "")
 	s.swap(n, shuntL2, stockL2)
 	awaitRules(2)
-	s.await("the rows and meters are as Shunt had them", func() error { return equal(s.limitsAndPatches(n, ""), before) })
+	s.AwaitThat("the rows and meters are as Shunt had them", func() error { return labtest.Equal(s.limitsAndPatches(n, ""), before) })
 	connection := s.talk(later, limited)
 	s.request(http.MethodPut, "trunks/"+trunk+"/remove_subports", subports(laterPort, 12), nil)
 	s.awaitCut(later.Namespace, connection)

@@ -17,6 +17,8 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"shunt/agent/oslo"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 // Port's version in other releases.
@@ -40,29 +42,29 @@ type disguise struct {
 func (s site) addDisguise(portVersion string) *disguise {
 	s.Helper()
 	const host = "disguise"
-	must(s.rabbitmqctl(s.Context(), "add_vhost", host))(s)
-	s.Cleanup(func() { must(s.rabbitmqctl(context.Background(), "delete_vhost", host))(s) })
-	must(s.rabbitmqctl(s.Context(), "set_permissions", "-p", host, "lab", ".*", ".*", ".*"))(s)
+	labtest.Value(s.controller.Rabbitmqctl(s.Context(), "add_vhost", host))(s)
+	s.Cleanup(func() { labtest.Value(s.controller.Rabbitmqctl(context.Background(), "delete_vhost", host))(s) })
+	labtest.Value(s.controller.Rabbitmqctl(s.Context(), "set_permissions", "-p", host, "lab", ".*", ".*", ".*"))(s)
 
-	d := &disguise{site: s, options: "[DEFAULT]\ntransport_url = " + transportURL + host + "\n"}
+	d := &disguise{site: s, options: "[DEFAULT]\ntransport_url = " + controller.TransportURL + host + "\n"}
 	d.portVersion.Store(portVersion)
-	d.other = s.connect(oslo.Config{TransportURL: transportURL + host})
+	d.other = s.connect(oslo.Config{TransportURL: controller.TransportURL + host})
 	d.zed = s.connect(oslo.Config{}, oslo.Endpoint{
 		Topic: "neutron-vo-Port-1.7", Version: "1.1", Methods: map[string]oslo.Method{"push": d.passPush},
 	})
-	conn := must(amqp.DialConfig("amqp://"+credentials+brokerAddress+"/"+host, amqp.Config{
+	conn := labtest.Value(amqp.DialConfig("amqp://"+controller.Credentials+controller.BrokerAddress+"/"+host, amqp.Config{
 		Dial: func(network, address string) (net.Conn, error) {
 			return s.controller.Dial(s.Context(), network, address)
 		},
 	}))(s)
 	s.Cleanup(func() { conn.Close() })
-	d.channel = must(conn.Channel())(s)
+	d.channel = labtest.Value(conn.Channel())(s)
 	for _, topic := range []string{"q-plugin", "q-reports-plugin"} {
-		must(d.channel.QueueDeclare(topic, false, true, false, false, nil))(s)
-		s.check(d.channel.QueueBind(topic, topic, "neutron", false, nil))
+		labtest.Value(d.channel.QueueDeclare(topic, false, true, false, false, nil))(s)
+		s.Must(d.channel.QueueBind(topic, topic, "neutron", false, nil))
 		ctx, cancel := context.WithCancel(context.Background())
-		calls := must(d.channel.ConsumeWithContext(ctx, topic, "", true, false, false, false, nil))(s)
-		s.background(func(ended context.Context) {
+		calls := labtest.Value(d.channel.ConsumeWithContext(ctx, topic, "", true, false, false, false, nil))(s)
+		s.Background(func(ended context.Context) {
 			defer context.AfterFunc(ended, cancel)()
 			for call := range calls {
 				if err := d.passCall(ended, topic, call.Body); err != nil && ended.Err() == nil {
@@ -128,11 +130,11 @@ func TestServersOfOtherReleases(t *testing.T) {
 	t.Log("a server older than Zed is refused, and hears no heartbeat")
 	for _, p := range []program{shuntL2, shuntL3} {
 		s.start(n, p)
-		s.await(p.binary+" has given up", func() error { return equal(n.running[p].Exited() != nil, true) })
-		s.check(equal(must(n.running[p].Wait(t.Context()))(t), 1))
-		s.check(contains(n.running[p].Log(), "older than Zed"))
+		s.AwaitThat(p.binary+" has given up", func() error { return labtest.Equal(n.running[p].Exited() != nil, true) })
+		s.Must(labtest.Equal(labtest.Value(n.running[p].Wait(t.Context()))(t), 1))
+		s.Must(labtest.Contains(n.running[p].Log(), "older than Zed"))
 	}
-	s.check(equal(len(s.listAgents(t.Context(), agents.ListOpts{Host: n.Name})), 0))
+	s.Must(labtest.Equal(len(s.listAgents(t.Context(), agents.ListOpts{Host: n.Name})), 0))
 
 	t.Log("a later server's pushes are heard")
 	const warning = "later than this build"
@@ -144,12 +146,12 @@ func TestServersOfOtherReleases(t *testing.T) {
 	connection := s.talk(a, b)
 	s.updatePort(b, ports.UpdateOpts{AdminStateUp: new(false)})
 	s.awaitCut(a.Namespace, connection)
-	s.check(equal(strings.Contains(n.running[shuntL2].Log(), warning), false))
+	s.Must(labtest.Equal(strings.Contains(n.running[shuntL2].Log(), warning), false))
 
 	t.Log("an unknown server is polled")
 	d.portVersion.Store(unknownPort)
 	c := s.boot(n, network, group)
-	s.check(contains(n.running[shuntL2].Log(), warning))
+	s.Must(labtest.Contains(n.running[shuntL2].Log(), warning))
 	s.updatePort(b, ports.UpdateOpts{AdminStateUp: new(true)})
 	s.talk(c, b)
 }

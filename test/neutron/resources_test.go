@@ -23,6 +23,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // fields is a JSON object for the API.
@@ -34,8 +35,8 @@ func (s site) request(method, path string, body, reply any) {
 	response, err := s.api.Request(s.Context(), method, s.api.ServiceURL(path), &gophercloud.RequestOpts{
 		JSONBody: body, JSONResponse: reply, OkCodes: []int{http.StatusOK, http.StatusCreated, http.StatusNoContent},
 	})
-	s.check(err)
-	s.check(response.Body.Close())
+	s.Must(err)
+	s.Must(response.Body.Close())
 }
 
 type network struct {
@@ -73,14 +74,14 @@ func (s site) externalNetwork() *network {
 func (s site) createNetwork(options networks.CreateOptsBuilder, dhcp bool, prefixes ...string) *network {
 	s.Helper()
 	n := &network{prefix: netip.MustParsePrefix(prefixes[0]), dhcp: dhcp}
-	n.id = must(networks.Create(s.Context(), s.api, options).Extract())(s).ID
+	n.id = labtest.Value(networks.Create(s.Context(), s.api, options).Extract())(s).ID
 	for i, prefix := range prefixes {
 		subnet := subnets.CreateOpts{NetworkID: n.id, CIDR: prefix, IPVersion: gophercloud.IPv4, EnableDHCP: &dhcp}
 		if i > 0 {
 			subnet.IPVersion, subnet.EnableDHCP = gophercloud.IPv6, new(true)
 			subnet.IPv6AddressMode, subnet.IPv6RAMode = "slaac", "slaac"
 		}
-		n.subnets = append(n.subnets, must(subnets.Create(s.Context(), s.api, subnet).Extract())(s).ID)
+		n.subnets = append(n.subnets, labtest.Value(subnets.Create(s.Context(), s.api, subnet).Extract())(s).ID)
 	}
 	return n
 }
@@ -88,7 +89,7 @@ func (s site) createNetwork(options networks.CreateOptsBuilder, dhcp bool, prefi
 // addGroup makes a security group that lets everything out and nothing in.
 func (s site) addGroup() string {
 	s.Helper()
-	return must(groups.Create(s.Context(), s.api, groups.CreateOpts{Name: "test"}).Extract())(s).ID
+	return labtest.Value(groups.Create(s.Context(), s.api, groups.CreateOpts{Name: "test"}).Extract())(s).ID
 }
 
 // addOpenGroup makes a security group that lets everything in and out.
@@ -107,8 +108,8 @@ func (s site) allow(group string, rule rules.CreateOpts) (revoke func()) {
 	if rule.EtherType == "" {
 		rule.EtherType = rules.EtherType4
 	}
-	id := must(rules.Create(s.Context(), s.api, rule).Extract())(s).ID
-	return func() { s.check(rules.Delete(s.Context(), s.api, id).ExtractErr()) }
+	id := labtest.Value(rules.Create(s.Context(), s.api, rule).Extract())(s).ID
+	return func() { s.Must(rules.Delete(s.Context(), s.api, id).ExtractErr()) }
 }
 
 type vm struct {
@@ -130,7 +131,7 @@ func (s site) boot(n *node, network *network, groups ...string) *vm {
 func (s site) createPort(n *node, network *network, options ports.CreateOpts) *ports.Port {
 	s.Helper()
 	options.NetworkID, options.DeviceOwner, options.DeviceID = network.id, "compute:nova", "vm"
-	return must(ports.Create(s.Context(), s.api, portsbinding.CreateOptsExt{HostID: n.Name, CreateOptsBuilder: options}).Extract())(s)
+	return labtest.Value(ports.Create(s.Context(), s.api, portsbinding.CreateOptsExt{HostID: n.Name, CreateOptsBuilder: options}).Extract())(s)
 }
 
 // plug starts a VM that answers probes on a port, in the way that the port's binding asks for. The VM has its IPv4
@@ -145,7 +146,7 @@ func (s site) plug(n *node, network *network, port *ports.Port, changes ...func(
 			v.ipv6 = ip
 		}
 	}
-	spec := lab.VMSpec{Port: model.PortID(port.ID), MAC: must(model.ParseMAC(port.MACAddress))(s)}
+	spec := lab.VMSpec{Port: model.PortID(port.ID), MAC: labtest.Value(model.ParseMAC(port.MACAddress))(s)}
 	var binding struct {
 		Port struct {
 			Details struct {
@@ -162,9 +163,9 @@ func (s site) plug(n *node, network *network, port *ports.Port, changes ...func(
 	for _, change := range changes {
 		change(&spec)
 	}
-	v.VM = must(n.Plug(s.Context(), spec))(s)
+	v.VM = labtest.Value(n.Plug(s.Context(), spec))(s)
 	// No test sends to the metadata address, and with this route none can by mistake.
-	s.check(v.Netlink.RouteAdd(&netlink.Route{
+	s.Must(v.Netlink.RouteAdd(&netlink.Route{
 		Type: unix.RTN_PROHIBIT, Dst: &net.IPNet{IP: model.MetadataIPv4.AsSlice(), Mask: net.CIDRMask(32, 32)},
 	}))
 	s.serve(v.Namespace, v.id)
@@ -173,14 +174,14 @@ func (s site) plug(n *node, network *network, port *ports.Port, changes ...func(
 
 func (s site) awaitPortStatus(v *vm, status string) {
 	s.Helper()
-	s.await("port "+v.id+" is "+status, func() error {
-		return equal(must(ports.Get(s.Context(), s.api, v.id).Extract())(s).Status, status)
+	s.AwaitThat("port "+v.id+" is "+status, func() error {
+		return labtest.Equal(labtest.Value(ports.Get(s.Context(), s.api, v.id).Extract())(s).Status, status)
 	})
 }
 
 func (s site) updatePort(v *vm, change ports.UpdateOpts) {
 	s.Helper()
-	must(ports.Update(s.Context(), s.api, v.id, change).Extract())(s)
+	labtest.Value(ports.Update(s.Context(), s.api, v.id, change).Extract())(s)
 }
 
 // addRouter makes a router with a gateway, and an interface on every subnet of the networks.
@@ -201,7 +202,7 @@ func (s site) addRouterOfKind(kind routerKind, networks ...*network) *routers.Ro
 	router := reply.Router
 	for _, network := range networks {
 		for _, subnet := range network.subnets {
-			must(routers.AddInterface(s.Context(), s.api, router.ID, routers.AddInterfaceOpts{SubnetID: subnet}).Extract())(s)
+			labtest.Value(routers.AddInterface(s.Context(), s.api, router.ID, routers.AddInterfaceOpts{SubnetID: subnet}).Extract())(s)
 		}
 	}
 	return router
@@ -215,7 +216,7 @@ type floatingIP struct {
 // addFloatingIP makes a floating IP, which leads nowhere if port is empty.
 func (s site) addFloatingIP(port string) floatingIP {
 	s.Helper()
-	f := must(floatingips.Create(s.Context(), s.api, floatingips.CreateOpts{
+	f := labtest.Value(floatingips.Create(s.Context(), s.api, floatingips.CreateOpts{
 		FloatingNetworkID: s.externalNetwork().id, PortID: port,
 	}).Extract())(s)
 	return floatingIP{f.ID, netip.MustParseAddr(f.FloatingIP)}
@@ -223,12 +224,12 @@ func (s site) addFloatingIP(port string) floatingIP {
 
 func (s site) associate(f floatingIP, port string) {
 	s.Helper()
-	must(floatingips.Update(s.Context(), s.api, f.id, floatingips.UpdateOpts{PortID: &port}).Extract())(s)
+	labtest.Value(floatingips.Update(s.Context(), s.api, f.id, floatingips.UpdateOpts{PortID: &port}).Extract())(s)
 }
 
 func (s site) awaitFloatingIPStatus(f floatingIP, status string) {
 	s.Helper()
-	s.await("floating IP "+f.ip.String()+" is "+status, func() error {
-		return equal(must(floatingips.Get(s.Context(), s.api, f.id).Extract())(s).Status, status)
+	s.AwaitThat("floating IP "+f.ip.String()+" is "+status, func() error {
+		return labtest.Equal(labtest.Value(floatingips.Get(s.Context(), s.api, f.id).Extract())(s).Status, status)
 	})
 }

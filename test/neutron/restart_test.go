@@ -12,6 +12,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 // BenchmarkRouterRestart times a restart of each L3 agent, from the start of its process until it has been through
@@ -26,7 +27,7 @@ func BenchmarkRouterRestart(b *testing.B) {
 	for i := range count {
 		network := s.addNetwork(false, fmt.Sprintf("10.%d.0.0/24", i+1))
 		ids = append(ids, s.addRouter(network).ID)
-		port := must(ports.Create(b.Context(), s.api, ports.CreateOpts{NetworkID: network.id}).Extract())(b)
+		port := labtest.Value(ports.Create(b.Context(), s.api, ports.CreateOpts{NetworkID: network.id}).Extract())(b)
 		floatingIPs = append(floatingIPs, s.addFloatingIP(port.ID))
 	}
 	for _, f := range floatingIPs {
@@ -38,7 +39,7 @@ func BenchmarkRouterRestart(b *testing.B) {
 		stockL3: func() error {
 			log := n.running[stockL3].Log()
 			for _, id := range ids {
-				if contains(log, "Finished a router update for "+id) != nil {
+				if labtest.Contains(log, "Finished a router update for "+id) != nil {
 					return fmt.Errorf("router %s is not finished", id)
 				}
 			}
@@ -55,7 +56,7 @@ func BenchmarkRouterRestart(b *testing.B) {
 					up++
 				}
 			}
-			return equal(status.Sync.InSync && up == count, true)
+			return labtest.Equal(status.Sync.InSync && up == count, true)
 		},
 	}
 	run := func(p program) time.Duration {
@@ -65,7 +66,7 @@ func BenchmarkRouterRestart(b *testing.B) {
 		started := time.Now()
 		s.start(n, p)
 		defer s.stop(n, p)
-		s.check(awaitProcess(ctx, n.running[p], inSync[p]))
+		s.Must(controller.AwaitProcess(ctx, n.running[p], inSync[p]))
 		return time.Since(started)
 	}
 	total := map[program]time.Duration{}

@@ -98,7 +98,7 @@ func (s site) ignoreRedirects(g guests) {
 	s.Helper()
 	for _, v := range []*vm{g.exposed, g.hidden} {
 		for _, device := range []string{"all", lab.GuestNIC} {
-			s.check(v.Sysctl("net/ipv4/conf/"+device+"/accept_redirects", "0"))
+			s.Must(v.Sysctl("net/ipv4/conf/"+device+"/accept_redirects", "0"))
 		}
 	}
 }
@@ -159,7 +159,7 @@ type route struct {
 	source netip.Addr
 }
 
-func (s site) follow(r route) *connection {
+func (s site) follow(r route) *labtest.Probe {
 	s.Helper()
 	return s.reach(r.from, probeAddress(r.to), r.server, r.source)
 }
@@ -205,16 +205,16 @@ func (c *routedCloud) expectTraffic(s site) {
 func (s site) switchFastPath(state string, nodes ...*node) {
 	s.Helper()
 	for _, n := range nodes {
-		must(n.Run(s.Context(), labtest.Binary(s), "fastpath", state))(s)
+		labtest.Value(n.Run(s.Context(), labtest.Binary(s), "fastpath", state))(s)
 	}
 }
 
 // routedPackets counts what the kernel has forwarded in a router's namespace, which the fast path goes around.
 func (s site) routedPackets(n *node, pr *project) (count int) {
 	s.Helper()
-	ns := must(n.OpenNamespace(pr.id.Namespace()))(s)
+	ns := labtest.Value(n.OpenNamespace(pr.id.Namespace()))(s)
 	defer ns.Close()
-	s.check(ns.Do(func() error {
+	s.Must(ns.Do(func() error {
 		text, err := os.ReadFile("/proc/thread-self/net/snmp")
 		if err != nil {
 			return err
@@ -230,12 +230,12 @@ func (s site) routedPackets(n *node, pr *project) (count int) {
 func (s site) awaitRouting(n *node, pr *project, fast bool, traffic func() error) {
 	s.Helper()
 	const burst = 20
-	s.await(fmt.Sprintf("%s routes with fast=%t", n.Name, fast), func() error {
-		hits, routed := must(n.SwitchStatus(s.Context()))(s).FastPath.Hits, s.routedPackets(n, pr)
+	s.AwaitThat(fmt.Sprintf("%s routes with fast=%t", n.Name, fast), func() error {
+		hits, routed := labtest.Value(n.SwitchStatus(s.Context()))(s).FastPath.Hits, s.routedPackets(n, pr)
 		for range burst {
-			s.check(traffic())
+			s.Must(traffic())
 		}
-		after := must(n.SwitchStatus(s.Context()))(s).FastPath
+		after := labtest.Value(n.SwitchStatus(s.Context()))(s).FastPath
 		hits, routed = after.Hits-hits, s.routedPackets(n, pr)-routed
 		if fast && hits >= burst && routed < burst/2 || !fast && hits == 0 && routed >= burst {
 			return nil
@@ -247,17 +247,17 @@ func (s site) awaitRouting(n *node, pr *project, fast bool, traffic func() error
 func (s site) l3AgentID(n *node) string {
 	s.Helper()
 	// The server lists Shunt and the stock agent as one.
-	return must(s.agentID(n, stockL3))(s)
+	return labtest.Value(s.agentID(n, stockL3))(s)
 }
 
 func (s site) schedule(pr *project, n *node) {
 	s.Helper()
-	s.check(agents.ScheduleL3Router(s.Context(), s.api, s.l3AgentID(n), agents.ScheduleL3RouterOpts{RouterID: string(pr.id)}).ExtractErr())
+	s.Must(agents.ScheduleL3Router(s.Context(), s.api, s.l3AgentID(n), agents.ScheduleL3RouterOpts{RouterID: string(pr.id)}).ExtractErr())
 }
 
 func (s site) unschedule(pr *project, n *node) {
 	s.Helper()
-	s.check(agents.RemoveL3Router(s.Context(), s.api, s.l3AgentID(n), string(pr.id)).ExtractErr())
+	s.Must(agents.RemoveL3Router(s.Context(), s.api, s.l3AgentID(n), string(pr.id)).ExtractErr())
 }
 
 // hosts returns the nodes that the router is scheduled to, each with its HA state.
@@ -280,7 +280,7 @@ func (s site) hosts(pr *project) map[string]string {
 // awaitHAStates waits until the API and the nodes themselves agree on who is primary.
 func (s site) awaitHAStates(pr *project, primary *node, backups ...*node) {
 	s.Helper()
-	s.await(fmt.Sprintf("%s is the primary of the %s router", primary.Name, pr), func() error {
+	s.AwaitThat(fmt.Sprintf("%s is the primary of the %s router", primary.Name, pr), func() error {
 		want, errs := map[string]string{primary.Name: "active"}, primary.inHAState(pr, model.HAPrimary)
 		for _, n := range backups {
 			want[n.Name], errs = "standby", errors.Join(errs, n.inHAState(pr, model.HABackup))
@@ -288,14 +288,14 @@ func (s site) awaitHAStates(pr *project, primary *node, backups ...*node) {
 		if errs != nil {
 			return errs
 		}
-		return equal(fmt.Sprint(s.hosts(pr)), fmt.Sprint(want))
+		return labtest.Equal(fmt.Sprint(s.hosts(pr)), fmt.Sprint(want))
 	})
 }
 
 func (n *node) inHAState(pr *project, want model.HAState) error {
 	state, err := os.ReadFile(n.Path(lab.StateDir + "/ha_confs/" + string(pr.id) + "/state"))
 	_, errKeepalived := n.keepalived(pr)
-	return errors.Join(err, errKeepalived, equal(model.HAState(state), want))
+	return errors.Join(err, errKeepalived, labtest.Equal(model.HAState(state), want))
 }
 
 // keepalived returns the pid of the router's daemon.

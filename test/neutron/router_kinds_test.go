@@ -14,6 +14,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // The server takes long to make a router with its VMs, so two routers take turns at being each kind.
@@ -65,7 +66,7 @@ func (c *routedCloud) expectRouting(s site, fast bool) {
 		}
 		routes := s.routes(pr)
 		for _, name := range []string{"east-west on compute", "east-west to peer", "floating IP into compute", "floating IP out of compute"} {
-			s.run(pr.String()+" "+name, func(s site) { s.awaitRouting(router, pr, fast, s.follow(routes[name]).exchange) })
+			s.run(pr.String()+" "+name, func(s site) { s.awaitRouting(router, pr, fast, s.follow(routes[name]).Exchange) })
 		}
 	}
 }
@@ -77,12 +78,12 @@ func (c *routedCloud) testCentralFloatingIPs(s site) {
 	v := c.addVM(s, inner, pr.first)
 	own := s.addFloatingIP(v.id)
 
-	unbound := must(ports.Create(s.Context(), s.api, ports.CreateOpts{NetworkID: pr.second.id}).Extract())(s)
+	unbound := labtest.Value(ports.Create(s.Context(), s.api, ports.CreateOpts{NetworkID: pr.second.id}).Extract())(s)
 	holder, shared := pr.onCompute.hidden, netip.MustParseAddr(unbound.FixedIPs[0].IPAddress)
-	s.check(holder.AddAddress("lo", netip.PrefixFrom(shared, shared.BitLen())))
+	s.Must(holder.AddAddress("lo", netip.PrefixFrom(shared, shared.BitLen())))
 	s.updatePort(holder, ports.UpdateOpts{AllowedAddressPairs: &[]ports.AddressPair{{IPAddress: shared.String()}}})
 	virtual, forwarder := s.addFloatingIP(unbound.ID), s.addFloatingIP("")
-	must(portforwarding.Create(s.Context(), s.api, forwarder.id, portforwarding.CreateOpts{
+	labtest.Value(portforwarding.Create(s.Context(), s.api, forwarder.id, portforwarding.CreateOpts{
 		Protocol: "tcp", ExternalPort: probePort, InternalPort: probePort, InternalPortID: holder.id, InternalIPAddress: holder.ip.String(),
 	}).Extract())(s)
 
@@ -98,10 +99,10 @@ func (c *routedCloud) testCentralFloatingIPs(s site) {
 		tests[name] = func(s site) { s.follow(r) }
 	}
 	s.together(tests)
-	s.check(equal(inner.hasNamespace(model.NetworkID(s.externalNetwork().id).FloatingNamespace()), false))
+	s.Must(labtest.Equal(inner.hasNamespace(model.NetworkID(s.externalNetwork().id).FloatingNamespace()), false))
 
-	s.check(ports.Delete(s.Context(), s.api, v.id).ExtractErr())
-	s.await("the router has left with its last port", func() error { return equal(inner.hasNamespace(pr.id.Namespace()), false) })
+	s.Must(ports.Delete(s.Context(), s.api, v.id).ExtractErr())
+	s.AwaitThat("the router has left with its last port", func() error { return labtest.Equal(inner.hasNamespace(pr.id.Namespace()), false) })
 }
 
 func (c *routedCloud) testLiveMigration(s site) {
@@ -113,19 +114,19 @@ func (c *routedCloud) testLiveMigration(s site) {
 	update := func(change fields) { s.request(http.MethodPut, "ports/"+v.id, fields{"port": change}, nil) }
 
 	update(fields{"binding:profile": fields{"migrating_to": c.central.Name}})
-	s.await("the destination is prepared", func() error {
+	s.AwaitThat("the destination is prepared", func() error {
 		routes, err := c.central.Run(s.Context(), "ip", "-n", model.NetworkID(s.externalNetwork().id).FloatingNamespace(), "route")
-		return errors.Join(err, contains(routes, f.ip.String()+" via "))
+		return errors.Join(err, labtest.Contains(routes, f.ip.String()+" via "))
 	})
-	s.check(must(s.dial(s.Outside, probeAddress(f.ip)))(s).exchange())
+	s.Must(labtest.Value(s.dial(s.Outside, probeAddress(f.ip)))(s).Exchange())
 
-	s.check(v.Unplug(s.Context()))
+	s.Must(v.Unplug(s.Context()))
 	v = s.plug(c.central, pr.first, port)
 	update(fields{"binding:host_id": c.central.Name, "binding:profile": fields{}})
 	s.follow(s.inbound(f, v))
 	s.follow(between(pr.onPeer.exposed, v))
 	s.follow(between(pr.onCompute.hidden, v))
-	s.check(ports.Delete(s.Context(), s.api, v.id).ExtractErr())
+	s.Must(ports.Delete(s.Context(), s.api, v.id).ExtractErr())
 }
 
 // testStockPrimary has the stock node take over the HA routers, and Shunt join them again as the backup.
@@ -135,9 +136,9 @@ func (c *routedCloud) testStockPrimary(s site) {
 	}
 	c.expectPrimary(s, c.peer)
 	for _, pr := range c.projects {
-		s.await("the central part has left", func() error {
+		s.AwaitThat("the central part has left", func() error {
 			_, err := c.central.keepalived(pr)
-			return errors.Join(equal(err != nil, true), equal(c.central.hasNamespace(pr.id.SNATNamespace()), false))
+			return errors.Join(labtest.Equal(err != nil, true), labtest.Equal(c.central.hasNamespace(pr.id.SNATNamespace()), false))
 		})
 		s.schedule(pr, c.central)
 	}
@@ -149,7 +150,7 @@ func (c *routedCloud) testStockPrimary(s site) {
 func (c *routedCloud) testTakeover(s site) {
 	s.addSink(s.Outside)
 	var flows []flow
-	var connections []*connection
+	var connections []*labtest.Probe
 	daemons := map[*project]string{}
 	for _, pr := range c.projects {
 		s.addSink(pr.onPeer.exposed.Namespace)
@@ -158,13 +159,13 @@ func (c *routedCloud) testTakeover(s site) {
 		for _, r := range s.routes(pr) {
 			connections = append(connections, s.follow(r))
 		}
-		daemons[pr] = must(c.peer.keepalived(pr))(s)
+		daemons[pr] = labtest.Value(c.peer.keepalived(pr))(s)
 	}
 	s.withoutLoss(func() {
 		s.stop(c.peer, stockL3)
 		s.stop(c.peer, stockL2)
 		// With the states wrong on record, only a report from the new agent can put them right.
-		must(s.sql(s.Context(), "update ha_router_agent_port_bindings set state = 'standby'"))(s)
+		labtest.Value(s.controller.SQL(s.Context(), "update ha_router_agent_port_bindings set state = 'standby'"))(s)
 		for _, p := range []program{shuntL2, shuntL3} {
 			c.start(c.peer, p)
 			s.awaitSync(c.peer, p)
@@ -172,20 +173,20 @@ func (c *routedCloud) testTakeover(s site) {
 		c.expectPrimary(s, c.peer, c.central)
 	}, flows...)
 	for _, connection := range connections {
-		s.check(connection.exchange())
+		s.Must(connection.Exchange())
 	}
 	for pr, pid := range daemons {
-		s.check(equal(must(c.peer.keepalived(pr))(s), pid))
+		s.Must(labtest.Equal(labtest.Value(c.peer.keepalived(pr))(s), pid))
 	}
 	c.expectTraffic(s)
 
 	s.Log("the server takes the primary's agent for dead")
-	must(s.sql(s.Context(), "update ha_router_agent_port_bindings set state = 'standby'"))(s)
+	labtest.Value(s.controller.SQL(s.Context(), "update ha_router_agent_port_bindings set state = 'standby'"))(s)
 	// A heartbeat that is under way overwrites the time, without the server having read it.
-	s.await("the agent hears that it is revived", func() error {
-		notYet := contains(c.peer.running[shuntL3].Log(), "agent_status=revived")
+	s.AwaitThat("the agent hears that it is revived", func() error {
+		notYet := labtest.Contains(c.peer.running[shuntL3].Log(), "agent_status=revived")
 		if notYet != nil {
-			must(s.sql(s.Context(), "update agents set heartbeat_timestamp = '2000-01-01' where host = '"+c.peer.Name+"' and topic = 'l3_agent'"))(s)
+			labtest.Value(s.controller.SQL(s.Context(), "update agents set heartbeat_timestamp = '2000-01-01' where host = '"+c.peer.Name+"' and topic = 'l3_agent'"))(s)
 		}
 		return notYet
 	})
@@ -201,10 +202,10 @@ func (c *routedCloud) testReboot(s site) {
 	s.stop(c.central, tidy)
 	expectPorts := func(pr *project, want string) {
 		s.Helper()
-		s.await("the HA port is "+want, func() error {
+		s.AwaitThat("the HA port is "+want, func() error {
 			var reply struct{ Ports []struct{ Status string } }
 			s.request(http.MethodGet, fmt.Sprintf("ports?device_id=%s&device_owner=%s&binding:host_id=%s", pr.id, model.OwnerVRRP, c.central.Name), nil, &reply)
-			return equal(fmt.Sprint(reply.Ports), "[{"+want+"}]")
+			return labtest.Equal(fmt.Sprint(reply.Ports), "[{"+want+"}]")
 		})
 	}
 	for _, pr := range c.projects {
@@ -254,13 +255,13 @@ func (c *routedCloud) testConversionToHA(s site) {
 	c.disableRouters(s)
 	// The stock agent cannot convert a router that it still has.
 	dvr := c.project(routerKind{distributed: true})
-	s.await("the stock agent has removed its router", func() error { return equal(c.peer.hasRouter(string(dvr.id)), false) })
+	s.AwaitThat("the stock agent has removed its router", func() error { return labtest.Equal(c.peer.hasRouter(string(dvr.id)), false) })
 	// The server withdraws no l2population entry for an interface that is distributed by the time that it goes down,
 	// and a stock node that keeps the entry sends its gateway's traffic into a tunnel.
-	s.await("the legacy router's interfaces are down", func() error {
+	s.AwaitThat("the legacy router's interfaces are down", func() error {
 		var reply struct{ Ports []struct{ Status string } }
 		s.request(http.MethodGet, "ports?device_owner=network:router_interface&device_id="+string(c.project(routerKind{}).id), nil, &reply)
-		return equal(fmt.Sprint(reply.Ports), "[{DOWN} {DOWN}]")
+		return labtest.Equal(fmt.Sprint(reply.Ports), "[{DOWN} {DOWN}]")
 	})
 	enablePeer(false)
 	c.convert(s)
@@ -277,7 +278,7 @@ func (c *routedCloud) testConversionToHA(s site) {
 func (c *routedCloud) expectPlacement(s site, nodes ...*node) {
 	s.Helper()
 	for _, pr := range c.projects {
-		s.await("the "+pr.String()+" router is where it belongs", func() (errs error) {
+		s.AwaitThat("the "+pr.String()+" router is where it belongs", func() (errs error) {
 			hosts := s.hosts(pr)
 			for _, n := range nodes {
 				_, scheduled := hosts[n.Name]

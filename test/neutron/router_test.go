@@ -14,6 +14,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const outsideName = "outside"
@@ -51,11 +52,11 @@ func (r routed) enter(f floatingIP, to *vm) {
 
 func (r routed) testExtraRoute(s site) {
 	behind := netip.MustParsePrefix("198.51.100.7/32")
-	s.check(r.b.AddAddress("lo", behind))
+	s.Must(r.b.AddAddress("lo", behind))
 	s.updatePort(r.b, ports.UpdateOpts{AllowedAddressPairs: &[]ports.AddressPair{{IPAddress: behind.String()}}})
 	setRoutes := func(routes ...routers.Route) {
 		routes = append([]routers.Route{}, routes...)
-		must(routers.Update(s.Context(), s.api, r.router.ID, routers.UpdateOpts{Routes: &routes}).Extract())(s)
+		labtest.Value(routers.Update(s.Context(), s.api, r.router.ID, routers.UpdateOpts{Routes: &routes}).Extract())(s)
 	}
 	setRoutes(routers.Route{DestinationCIDR: "198.51.100.0/24", NextHop: r.b.ip.String()})
 	connection := s.reach(r.a.Namespace, probeAddress(behind.Addr()), r.b.id, r.a.ip)
@@ -65,15 +66,15 @@ func (r routed) testExtraRoute(s site) {
 
 func (r routed) testPortForwarding(s site) {
 	f := s.addFloatingIP("")
-	forwarding := must(portforwarding.Create(s.Context(), s.api, f.id, portforwarding.CreateOpts{
+	forwarding := labtest.Value(portforwarding.Create(s.Context(), s.api, f.id, portforwarding.CreateOpts{
 		Protocol: "tcp", ExternalPort: 2222, InternalPort: probePort, InternalPortID: r.b.id, InternalIPAddress: r.b.ip.String(),
 	}).Extract())(s)
 	s.reach(s.Outside, netip.AddrPortFrom(f.ip, 2222), r.b.id, lab.OutsideAddress.Addr())
 	s.awaitFloatingIPStatus(f, "ACTIVE")
-	must(portforwarding.Update(s.Context(), s.api, f.id, forwarding.ID, portforwarding.UpdateOpts{ExternalPort: 2223}).Extract())(s)
+	labtest.Value(portforwarding.Update(s.Context(), s.api, f.id, forwarding.ID, portforwarding.UpdateOpts{ExternalPort: 2223}).Extract())(s)
 	connection := s.reach(s.Outside, netip.AddrPortFrom(f.ip, 2223), r.b.id, lab.OutsideAddress.Addr())
 	s.expectBlocked(s.Outside, netip.AddrPortFrom(f.ip, 2222))
-	s.check(portforwarding.Delete(s.Context(), s.api, f.id, forwarding.ID).ExtractErr())
+	s.Must(portforwarding.Delete(s.Context(), s.api, f.id, forwarding.ID).ExtractErr())
 	s.awaitCut(s.Outside, connection)
 	s.awaitFloatingIPStatus(f, "DOWN")
 }
@@ -83,9 +84,9 @@ func (r routed) testPortForwarding(s site) {
 func (s site) watchReports(f floatingIP) (awaitReport func()) {
 	s.Helper()
 	channel := s.amqpChannel()
-	queue := must(channel.QueueDeclare("", false, false, true, false, nil))(s).Name
-	s.check(channel.QueueBind(queue, "q-l3-plugin", "neutron", false, nil))
-	calls := must(channel.Consume(queue, "", true, false, false, false, nil))(s)
+	queue := labtest.Value(channel.QueueDeclare("", false, false, true, false, nil))(s).Name
+	s.Must(channel.QueueBind(queue, "q-l3-plugin", "neutron", false, nil))
+	calls := labtest.Value(channel.Consume(queue, "", true, false, false, false, nil))(s)
 	return func() {
 		s.Helper()
 		for deadline := time.After(patience); ; {
@@ -107,7 +108,7 @@ func TestMovedFloatingIPLeavesTheOldVMBeforeItIsReported(t *testing.T) {
 	r.awaitFloatingIPStatus(f, "ACTIVE")
 	oldVM, newVM := r.addSink(r.a.Namespace), r.addSink(r.b.Namespace)
 	flow := r.openFlow(r.Outside, f.ip)
-	r.awaitHits(r.gateway, flow.exchange)
+	r.awaitHits(r.gateway, flow.Exchange)
 
 	awaitReport := r.watchReports(f)
 	// Without traffic the flow's lease would run out by itself.
@@ -115,13 +116,13 @@ func TestMovedFloatingIPLeavesTheOldVMBeforeItIsReported(t *testing.T) {
 	r.associate(f, r.b.id)
 	awaitReport()
 	stop()
-	r.await("the flow reaches the new VM", func() error {
+	r.AwaitThat("the flow reaches the new VM", func() error {
 		for range 20 {
-			must(flow.Write([]byte(late)))(t)
+			labtest.Value(flow.Write([]byte(late)))(t)
 		}
-		return equal(newVM.late.Load() > 0, true)
+		return labtest.Equal(newVM.late.Load() > 0, true)
 	})
-	r.check(equal(oldVM.late.Load(), 0))
+	r.Must(labtest.Equal(oldVM.late.Load(), 0))
 	r.enter(f, r.b)
 }
 
@@ -141,9 +142,9 @@ func TestRestartsLoseNoPacketOfAFloatingIP(t *testing.T) {
 		r.stop(r.gateway, shuntL3)
 		r.start(r.gateway, shuntL3)
 		r.awaitSync(r.gateway, shuntL3)
-		r.check(connection.exchange())
+		r.Must(connection.Exchange())
 	}, flows...)
-	r.awaitHits(r.gateway, flows[0].exchange)
+	r.awaitHits(r.gateway, flows[0].Exchange)
 }
 
 func (n *node) hasRouter(id string) bool { return n.hasNamespace(model.RouterID(id).Namespace()) }
@@ -152,10 +153,10 @@ func TestRoutersCarryTraffic(t *testing.T) { testRouters(t, shuntL2, shuntL3) }
 
 func testRouters(t *testing.T, l2, l3 program) {
 	r := newRouted(t, l2, l3)
-	accelerated := func(s site, connection *connection) {
+	accelerated := func(s site, connection *labtest.Probe) {
 		s.Helper()
 		if l2 == shuntL2 && l3 == shuntL3 {
-			s.awaitHits(r.gateway, connection.exchange)
+			s.awaitHits(r.gateway, connection.Exchange)
 		}
 	}
 	r.run("east-west", func(s site) { accelerated(s, s.talk(r.a, r.b)) })

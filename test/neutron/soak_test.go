@@ -19,6 +19,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // A call that the server took with it to its death is repeated only after its time-out, which each outage doubles.
@@ -127,7 +128,7 @@ func newSoak(t *testing.T, seed uint64) *soak {
 	revoke := s.allow(closed, rules.CreateOpts{})
 	connection := s.talk(far, guarded)
 	s.trickle(far.Namespace, guarded.ip)
-	s.await("datagrams arrive while they are allowed", func() error { return equal(s.guarded.early.Load() > 0, true) })
+	s.AwaitThat("datagrams arrive while they are allowed", func() error { return labtest.Equal(s.guarded.early.Load() > 0, true) })
 	revoke()
 	s.awaitCut(far.Namespace, connection)
 	s.awaitSync(s.gateway, shuntL2)
@@ -140,9 +141,9 @@ func newSoak(t *testing.T, seed uint64) *soak {
 func (s *soak) keepLogs() {
 	path := filepath.Join(s.ArtifactDir(), "daemons.log")
 	s.Cleanup(func() {
-		file := must(os.Create(path))(s)
+		file := labtest.Value(os.Create(path))(s)
 		s.WriteLogs(file, math.MaxInt32)
-		s.check(file.Close())
+		s.Must(file.Close())
 	})
 }
 
@@ -155,8 +156,8 @@ func (s *soak) note(format string, args ...any) {
 // trickle sends ten datagrams a second to a sink, answered or not, until the returned function is called.
 func (s site) trickle(from *lab.Namespace, to netip.Addr) (stop func()) {
 	s.Helper()
-	conn := must(from.Dial(s.Context(), "udp4", probeAddress(to).String()))(s)
-	return s.background(func(ctx context.Context) {
+	conn := labtest.Value(from.Dial(s.Context(), "udp4", probeAddress(to).String()))(s)
+	return s.Background(func(ctx context.Context) {
 		context.AfterFunc(ctx, func() { conn.Close() })
 		pace := time.NewTicker(100 * time.Millisecond)
 		defer pace.Stop()
@@ -167,9 +168,9 @@ func (s site) trickle(from *lab.Namespace, to netip.Addr) (stop func()) {
 }
 
 func (s *soak) expectTraffic(sub site) {
-	sub.awaitHits(s.survivor, sub.follow(s.paths[0]).exchange)
+	sub.awaitHits(s.survivor, sub.follow(s.paths[0]).Exchange)
 	for _, path := range s.paths[1:] {
-		sub.awaitHits(s.gateway, sub.follow(path).exchange)
+		sub.awaitHits(s.gateway, sub.follow(path).Exchange)
 	}
 }
 
@@ -193,7 +194,7 @@ func (s *soak) everyFault() []fault {
 
 // rage kills daemons during churn, until both the time and the number of faults are reached.
 func (s *soak) rage(length time.Duration, least int) {
-	stop := s.background(s.churn.run)
+	stop := s.Background(s.churn.run)
 	defer stop()
 	for end := time.Now().Add(length); time.Now().Before(end) || least > 0; least-- {
 		if len(s.deck) == 0 {
@@ -204,7 +205,7 @@ func (s *soak) rage(length time.Duration, least int) {
 		s.deck = s.deck[1:]
 		// Nothing waits for the agents, so a fault often meets the recovery from the last one.
 		due := s.churn.count.Load() + 1 + s.random.Int64N(4)
-		s.await("the API takes changes", func() error { return equal(s.churn.count.Load() >= due, true) })
+		s.AwaitThat("the API takes changes", func() error { return labtest.Equal(s.churn.count.Load() >= due, true) })
 		time.Sleep(s.upTo(time.Second))
 		s.note("killing %s", f.victim)
 		f.strike(func() { time.Sleep(s.upTo(3 * time.Second)) })
@@ -221,12 +222,12 @@ func (s *soak) patiently(step func(context.Context) error) {
 	s.Helper()
 	ctx, cancel := context.WithTimeout(s.Context(), 2*patience)
 	defer cancel()
-	s.check(step(ctx))
+	s.Must(step(ctx))
 }
 
 func (s *soak) agentFault(n *node, p program) fault {
 	return fault{string(p.shunt) + " on " + n.Name, func(stayDead func()) {
-		s.check(n.running[p].Exited())
+		s.Must(n.running[p].Exited())
 		n.running[p].Kill()
 		stayDead()
 		s.start(n, p)
@@ -237,7 +238,7 @@ func (s *soak) switchFault(n *node, daemon **lab.Process, start func(context.Con
 	return fault{(*daemon).String(), func(stayDead func()) {
 		s.switches[n].Lock()
 		defer s.switches[n].Unlock()
-		s.check((*daemon).Exited())
+		s.Must((*daemon).Exited())
 		(*daemon).Kill()
 		stayDead()
 		s.patiently(start)
@@ -245,23 +246,23 @@ func (s *soak) switchFault(n *node, daemon **lab.Process, start func(context.Con
 }
 
 func (s *soak) killBroker(stayDead func()) {
-	s.broker.KillGroup()
+	s.controller.Broker.KillGroup()
 	stayDead()
-	s.patiently(s.startBroker)
+	s.patiently(s.controller.StartBroker)
 }
 
 // killServer keeps the server dead until the agents have missed it. It may have died between storing a change and
 // announcing it, and nothing else tells an agent to look.
 func (s *soak) killServer(stayDead func()) {
-	s.server.KillGroup()
+	s.controller.Server.KillGroup()
 	s.eachAgent(func(n *node, p program) {
-		s.await("the server is missed", func() error {
+		s.AwaitThat("the server is missed", func() error {
 			status, err := n.status(s.Context(), p)
-			return errors.Join(err, equal(status.Source.Connected, false))
+			return errors.Join(err, labtest.Equal(status.Source.Connected, false))
 		})
 	})
 	stayDead()
-	s.patiently(s.startServer)
+	s.patiently(s.controller.StartServer)
 }
 
 func (s *soak) eachAgent(visit func(*node, program)) {

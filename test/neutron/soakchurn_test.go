@@ -18,6 +18,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // resource has the fields that churn needs of any of the API's objects.
@@ -126,7 +127,7 @@ func (c *churn) round() {
 
 // clear deletes all that churn has made.
 func (c *churn) clear() {
-	c.soak.await("only what lasts is left", func() error {
+	c.soak.AwaitThat("only what lasts is left", func() error {
 		return c.soak.attempt(func(s site) {
 			for _, removal := range []change{
 				c.removal("", allFloatingIPs, c.delete), c.removal("", vmPorts, c.delete),
@@ -147,7 +148,7 @@ func (c *churn) try(change change) error {
 	if err != nil {
 		c.failed++
 		// These are what a dead server causes.
-		if contains(err.Error(), "connection refused") != nil {
+		if labtest.Contains(err.Error(), "connection refused") != nil {
 			c.soak.note("%s: %.250s", change.name, err)
 		}
 	} else if made {
@@ -175,7 +176,7 @@ func (s site) attempt(steps func(site)) error {
 	l, done := &lenient{TB: s.TB}, make(chan struct{})
 	go func() {
 		defer close(done)
-		steps(site{s.cloud, l})
+		steps(siteOf(s.cloud, l))
 	}()
 	<-done
 	return l.err
@@ -299,7 +300,7 @@ func (c *churn) boot(s site) bool {
 		c.residents[network] = slices.DeleteFunc(c.residents[network], func(other *vm) bool { return other == v })
 		lock.Lock()
 		defer lock.Unlock()
-		s.check(v.Unplug(s.Context()))
+		s.Must(v.Unplug(s.Context()))
 	}
 	return true
 }

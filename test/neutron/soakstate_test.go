@@ -70,13 +70,13 @@ func (s *soak) startAfresh() {
 
 // strip leaves only the VMs' ports. They keep their tags until the flows are gone.
 func (s *soak) strip(n *node) {
-	must(n.Run(s.Context(), "sh", "-ec", `"$0" fastpath detach
+	labtest.Value(n.Run(s.Context(), "sh", "-ec", `"$0" fastpath detach
 		rm -r `+model.DefaultPinPath+`
 		ovs-vsctl del-br br-tun -- del-port phy-br-ex
 		for port in $(ovs-vsctl list-ports br-int | grep -v ^tap); do ovs-vsctl del-port $port; done
 		ip -all netns delete`, labtest.Binary(s)))(s)
 	s.patiently(n.RestartVSwitchd)
-	must(n.Run(s.Context(), "sh", "-ec",
+	labtest.Value(n.Run(s.Context(), "sh", "-ec",
 		`for port in $(ovs-vsctl list-ports br-int); do ovs-vsctl clear Port $port tag vlan_mode other_config; done`))(s)
 }
 
@@ -88,7 +88,7 @@ type stateReader struct {
 
 func (r *stateReader) output(argv ...string) string {
 	r.Helper()
-	return must(r.node.Run(r.Context(), argv...))(r)
+	return labtest.Value(r.node.Run(r.Context(), argv...))(r)
 }
 
 func (r *stateReader) addSorted(part string, lines []string) {
@@ -99,7 +99,7 @@ func (r *stateReader) addSorted(part string, lines []string) {
 func (r *stateReader) table(name, columns string) map[string][]string {
 	text := r.output("ovs-vsctl", "--format=csv", "--data=bare", "--no-headings", "--columns=name,"+columns, "list", name)
 	rows := map[string][]string{}
-	for _, row := range must(csv.NewReader(strings.NewReader(text)).ReadAll())(r) {
+	for _, row := range labtest.Value(csv.NewReader(strings.NewReader(text)).ReadAll())(r) {
 		rows[row[0]] = row[1:]
 	}
 	return rows
@@ -172,7 +172,7 @@ func (r *stateReader) readSwitch() {
 		for line := range strings.Lines(r.output("ovs-ofctl", "-O", "OpenFlow14", "--no-names", "--no-stats", "dump-flows", bridge)) {
 			line = strings.TrimSpace(line)
 			if cookie := flowCookie.FindStringSubmatch(line); cookie != nil {
-				if flows.Cookie(must(strconv.ParseUint(cookie[1], 0, 64))(r)).Learned() {
+				if flows.Cookie(labtest.Value(strconv.ParseUint(cookie[1], 0, 64))(r)).Learned() {
 					continue
 				}
 				line = line[len(cookie[0]):]
@@ -209,7 +209,7 @@ var (
 
 func (r *stateReader) readFastPath() {
 	devices := names{}
-	for _, link := range must(r.node.Netlink.LinkList())(r) {
+	for _, link := range labtest.Value(r.node.Netlink.LinkList())(r) {
 		devices[uint64(link.Attrs().Index)] = link.Attrs().Name
 	}
 	r.addSorted("devices", slices.Collect(maps.Values(devices)))
@@ -226,7 +226,7 @@ func (r *stateReader) readFastPath() {
 		var lines []string
 		for _, name := range compiled {
 			var entries []struct{ Formatted json.RawMessage }
-			r.check(json.Unmarshal([]byte(r.output("bpftool", "--json", "map", "dump", "pinned", model.DefaultPinPath+"/"+name)), &entries))
+			r.Must(json.Unmarshal([]byte(r.output("bpftool", "--json", "map", "dump", "pinned", model.DefaultPinPath+"/"+name)), &entries))
 			for _, entry := range entries {
 				if entry.Formatted == nil {
 					r.Fatalf("bpftool does not name the fields of %s", name)
@@ -255,14 +255,14 @@ func nameSlots(entries []string) []string {
 }
 
 func (r *stateReader) readStatus() {
-	status := must(r.node.SwitchStatus(r.Context()))(r)
+	status := labtest.Value(r.node.SwitchStatus(r.Context()))(r)
 	lines := []string{fmt.Sprintf("fast path: %t %q %q", status.FastPath.Enabled, status.FastPath.Reason, status.FastPath.Limits)}
 	for _, port := range status.Ports {
 		port.LocalVLAN, port.Hits, port.Misses = 0, 0, 0
 		lines = append(lines, fmt.Sprintf("port %+v", port))
 	}
 	if r.node.running[shuntL3] != nil {
-		for _, router := range must(r.node.RoutingStatus(r.Context()))(r).Routers {
+		for _, router := range labtest.Value(r.node.RoutingStatus(r.Context()))(r).Routers {
 			router.Hits, router.Misses = 0, 0
 			lines = append(lines, fmt.Sprintf("router %+v", router))
 		}

@@ -14,6 +14,7 @@ import (
 	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // metrics maps each series, with its labels, to its value.
@@ -24,12 +25,12 @@ func (s site) scrape(n *node, p program) metrics {
 	address := map[admin.Agent]string{admin.L2: model.DefaultL2MetricsAddress, admin.L3: model.DefaultL3MetricsAddress}[p.shunt]
 	client := http.Client{Transport: &http.Transport{DialContext: n.Dial, DisableKeepAlives: true}, Timeout: patience}
 	response, err := client.Get("http://" + address + "/metrics")
-	s.check(err)
+	s.Must(err)
 	defer response.Body.Close()
 	m := metrics{}
-	for line := range strings.Lines(string(must(io.ReadAll(response.Body))(s))) {
+	for line := range strings.Lines(string(labtest.Value(io.ReadAll(response.Body))(s))) {
 		if series, value, found := strings.Cut(line, "} "); found && line[0] != '#' {
-			m[series] = must(strconv.ParseFloat(strings.TrimSpace(value), 64))(s)
+			m[series] = labtest.Value(strconv.ParseFloat(strings.TrimSpace(value), 64))(s)
 		}
 	}
 	return m

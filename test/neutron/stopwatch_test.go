@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 //go:embed testdata/timed_calls.py
@@ -40,7 +41,7 @@ type stopwatch struct {
 
 func (w stopwatch) usage() lab.Usage {
 	w.Helper()
-	return must(w.node.Usage(append(w.bystanders, w.node.OVSDB, w.node.VSwitchd)...))(w)
+	return labtest.Value(w.node.Usage(append(w.bystanders, w.node.OVSDB, w.node.VSwitchd)...))(w)
 }
 
 // time runs work, which returns the moment at which the agent had done its part.
@@ -58,10 +59,10 @@ func (w stopwatch) time(work func() time.Time) lap {
 func (s site) awaitIdleServer() {
 	s.Helper()
 	const window = 300 * time.Millisecond
-	s.check(lab.Poll(s.Context(), 0, longPatience, func() error {
-		before := must(s.controller.Usage())(s)
+	s.Must(lab.Poll(s.Context(), 0, longPatience, func() error {
+		before := labtest.Value(s.controller.Usage())(s)
 		time.Sleep(window)
-		if used := must(s.controller.Usage())(s).CPU - before.CPU; used > window/10 {
+		if used := labtest.Value(s.controller.Usage())(s).CPU - before.CPU; used > window/10 {
 			return fmt.Errorf("the controller is not idle: it used %v in %v", used, window)
 		}
 		return nil
@@ -71,7 +72,7 @@ func (s site) awaitIdleServer() {
 // serving returns for how much of an interval the server was in at least one call.
 func (s site) serving(from, to time.Time) (total time.Duration) {
 	var calls [][2]int64
-	for line := range strings.Lines(s.server.Log()) {
+	for line := range strings.Lines(s.controller.Server.Log()) {
 		var began, ended int64
 		if _, err := fmt.Sscanf(line, "served %d %d", &began, &ended); err == nil {
 			calls = append(calls, [2]int64{began, min(ended, to.UnixNano())})
@@ -93,9 +94,9 @@ func (s site) activation(ids ...string) time.Time {
 		"where port in ('%s') group by port) first", strings.Join(ids, "','"))
 	var active int
 	var last int64
-	s.check(lab.Poll(s.Context(), 300*time.Millisecond, longPatience, func() error {
-		must(fmt.Sscan(must(s.sql(s.Context(), query))(s), &active, &last))(s)
-		return equal(active, len(ids))
+	s.Must(lab.Poll(s.Context(), 300*time.Millisecond, longPatience, func() error {
+		labtest.Value(fmt.Sscan(labtest.Value(s.controller.SQL(s.Context(), query))(s), &active, &last))(s)
+		return labtest.Equal(active, len(ids))
 	}))
 	return time.UnixMicro(last)
 }

@@ -18,6 +18,8 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
+	"shunt/lab/labtest/controller"
 )
 
 // lease has dhclient ask for the VM's address, and gives the VM that address. The client runs no script, and keeps
@@ -25,14 +27,14 @@ import (
 func (s site) lease(v *vm, network *network) {
 	s.Helper()
 	leases := lab.StateDir + "/" + v.id + ".leases"
-	client := must(v.Start("dhclient", "dhclient", "-d", "--no-pid", "-cf", "/dev/null", "-sf", "/bin/true", "-lf", leases, lab.GuestNIC))(s)
+	client := labtest.Value(v.Start("dhclient", "dhclient", "-d", "--no-pid", "-cf", "/dev/null", "-sf", "/bin/true", "-lf", leases, lab.GuestNIC))(s)
 	defer client.Kill()
-	s.showLogOnFailure(client)
-	s.await("the VM has a lease", func() error {
+	s.ShowLogOnFailure(client)
+	s.AwaitThat("the VM has a lease", func() error {
 		text, err := os.ReadFile(v.Node.Path(leases))
-		return cmp.Or(client.Exited(), err, contains(string(text), "fixed-address "+v.ip.String()+";"))
+		return cmp.Or(client.Exited(), err, labtest.Contains(string(text), "fixed-address "+v.ip.String()+";"))
 	})
-	s.check(v.AddAddress(lab.GuestNIC, netip.PrefixFrom(v.ip, network.prefix.Bits())))
+	s.Must(v.AddAddress(lab.GuestNIC, netip.PrefixFrom(v.ip, network.prefix.Bits())))
 }
 
 func TestSwitchBesideTheStockAgent(t *testing.T) { testSwitchBesideStock(t, true) }
@@ -46,20 +48,20 @@ func testSwitchBesideStock(t *testing.T, l2population bool) {
 	}
 	shunt, stock := s.addNode(l2population, onShunt...), s.addNode(l2population, onStock...)
 
-	list := must(s.controller.Run(t.Context(), "OS_AUTH_TYPE=none", "OS_ENDPOINT="+apiURL, "openstack", "network", "agent",
+	list := labtest.Value(s.controller.Run(t.Context(), "OS_AUTH_TYPE=none", "OS_ENDPOINT="+controller.APIURL, "openstack", "network", "agent",
 		"list", "--host", shunt.Name, "--agent-type", "open-vswitch", "-f", "value", "-c", "Agent Type", "-c", "Alive"))(t)
-	s.check(equal(list, "Open vSwitch agent True\n"))
+	s.Must(labtest.Equal(list, "Open vSwitch agent True\n"))
 
 	network, group := s.addNetwork(true, "10.1.0.0/24"), s.addGroup()
 	dhcp := s.listAgents(t.Context(), agents.ListOpts{Binary: stockDHCP.binary})[0].ID
-	s.check(agents.ScheduleDHCPNetwork(t.Context(), s.api, dhcp, agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
+	s.Must(agents.ScheduleDHCPNetwork(t.Context(), s.api, dhcp, agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
 	s.allow(group, rules.CreateOpts{RemoteGroupID: group})
 	a, b := s.boot(shunt, network, group), s.boot(stock, network, group)
 	s.lease(a, network)
 	s.lease(b, network)
-	s.awaitHits(shunt, s.talk(a, b).exchange)
-	s.awaitHits(shunt, s.talk(b, a).exchange)
-	s.check(contains(s.probe("q-agent-notifier-tunnel-update", shunt.Name, "pod_health_ping"), "does not support RPC method"))
+	s.awaitHits(shunt, s.talk(a, b).Exchange)
+	s.awaitHits(shunt, s.talk(b, a).Exchange)
+	s.Must(labtest.Contains(s.probe("q-agent-notifier-tunnel-update", shunt.Name, "pod_health_ping"), "does not support RPC method"))
 }
 
 // pair is a client and a server on two of Shunt's nodes, each in a security group of its own.
@@ -81,10 +83,10 @@ func newPair(t *testing.T, l2population bool) pair {
 }
 
 // open returns an accelerated connection from the client to the server.
-func (p pair) open() *connection {
+func (p pair) open() *labtest.Probe {
 	p.Helper()
 	c := p.talk(p.client, p.server)
-	p.awaitHits(p.far, c.exchange)
+	p.awaitHits(p.far, c.Exchange)
 	return c
 }
 
@@ -108,18 +110,20 @@ func TestChangesThroughTheAPIReachOpenConnections(t *testing.T) {
 
 	t.Log("an address leaves an address group")
 	addresses := addressgroups.UpdateAddressesOpts{Addresses: []string{p.client.ip.String() + "/32"}}
-	group := must(addressgroups.Create(t.Context(), p.api, addressgroups.CreateOpts{Addresses: addresses.Addresses}).Extract())(t)
+	group := labtest.Value(addressgroups.Create(t.Context(), p.api, addressgroups.CreateOpts{Addresses: addresses.Addresses}).Extract())(t)
 	p.allow(p.servers, rules.CreateOpts{RemoteAddressGroupID: group.ID})
-	p.cutBy(func() { must(addressgroups.RemoveAddresses(t.Context(), p.api, group.ID, addresses).Extract())(t) })
+	p.cutBy(func() {
+		labtest.Value(addressgroups.RemoveAddresses(t.Context(), p.api, group.ID, addresses).Extract())(t)
+	})
 
 	t.Log("a rule is deleted unheard, while the server takes the agent for dead")
 	p.allow(p.servers, rules.CreateOpts{Description: "unheard"})
 	p.cutBy(func() {
-		must(p.sql(t.Context(), `
+		labtest.Value(p.controller.SQL(t.Context(), `
 			delete from standardattributes where description = 'unheard';
 			update agents set heartbeat_timestamp = '2000-01-01' where host = '`+p.far.Name+`'`))(t)
 	})
-	p.check(contains(p.far.running[shuntL2].Log(), "agent_status=revived"))
+	p.Must(labtest.Contains(p.far.running[shuntL2].Log(), "agent_status=revived"))
 
 	t.Log("a port is disabled, enabled and deleted")
 	p.allow(p.servers, rules.CreateOpts{})
@@ -127,10 +131,10 @@ func TestChangesThroughTheAPIReachOpenConnections(t *testing.T) {
 	p.awaitPortStatus(p.server, "DOWN")
 	p.updatePort(p.server, ports.UpdateOpts{AdminStateUp: new(true)})
 	p.awaitPortStatus(p.server, "ACTIVE")
-	p.cutBy(func() { p.check(ports.Delete(t.Context(), p.api, p.server.id).ExtractErr()) })
+	p.cutBy(func() { p.Must(ports.Delete(t.Context(), p.api, p.server.id).ExtractErr()) })
 
 	t.Log("a port is unplugged")
-	p.check(p.client.Unplug(t.Context()))
+	p.Must(p.client.Unplug(t.Context()))
 	p.awaitPortStatus(p.client, "DOWN")
 }
 
@@ -146,7 +150,7 @@ func TestSwitchRestartLosesNoPacket(t *testing.T) {
 				p.stop(p.near, shuntL2)
 				p.start(p.near, shuntL2)
 				p.awaitSync(p.near, shuntL2)
-				p.awaitHits(p.far, connection.exchange)
+				p.awaitHits(p.far, connection.Exchange)
 			}, flow)
 		})
 	}
@@ -158,13 +162,13 @@ func TestSwitchCatchesUpAfterAPartition(t *testing.T) {
 	revoke := p.allow(p.servers, rules.CreateOpts{RemoteGroupID: p.clients, Protocol: rules.ProtocolTCP})
 	leaver := p.boot(p.near, p.network, p.clients)
 	knows := func(v *vm) bool {
-		flows := strings.Split(must(p.far.Run(t.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun"))(t), "\n")
+		flows := strings.Split(labtest.Value(p.far.Run(t.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", "br-tun"))(t), "\n")
 		// Flows with a time-out were learned from traffic, and are not l2population's.
 		return slices.ContainsFunc(flows, func(flow string) bool {
 			return strings.Contains(flow, "dl_dst="+v.MAC.String()) && !strings.Contains(flow, "hard_timeout")
 		})
 	}
-	p.await("the far node knows the port", func() error { return equal(knows(leaver), true) })
+	p.AwaitThat("the far node knows the port", func() error { return labtest.Equal(knows(leaver), true) })
 	p.addSink(p.server.Namespace)
 	flow, connection := p.openFlow(p.client.Namespace, p.server.ip), p.open()
 
@@ -172,13 +176,13 @@ func TestSwitchCatchesUpAfterAPartition(t *testing.T) {
 	p.withoutLoss(func() {
 		heal := p.partition(p.far, shuntL2)
 		revoke()
-		p.check(ports.Delete(t.Context(), p.api, leaver.id).ExtractErr())
+		p.Must(ports.Delete(t.Context(), p.api, leaver.id).ExtractErr())
 		joiner = p.boot(p.near, p.network, p.clients)
-		p.check(errors.Join(connection.exchange(), equal(knows(leaver), true)))
+		p.Must(errors.Join(connection.Exchange(), labtest.Equal(knows(leaver), true)))
 		heal()
 		p.awaitCut(p.client.Namespace, connection)
-		p.await("the forwarding entries are current", func() error {
-			return errors.Join(equal(knows(leaver), false), equal(knows(joiner), true))
+		p.AwaitThat("the forwarding entries are current", func() error {
+			return errors.Join(labtest.Equal(knows(leaver), false), labtest.Equal(knows(joiner), true))
 		})
 	}, flow)
 	p.openFlow(joiner.Namespace, p.server.ip)

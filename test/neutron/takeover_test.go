@@ -20,6 +20,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 	"shunt/loader"
 )
 
@@ -34,9 +35,9 @@ type pinger struct {
 
 func (s site) addPinger(from *lab.Namespace, to netip.Addr) *pinger {
 	s.Helper()
-	p := &pinger{conn: must(from.Dial(s.Context(), "ip4:icmp", to.String()))(s).(*net.IPConn)}
+	p := &pinger{conn: labtest.Value(from.Dial(s.Context(), "ip4:icmp", to.String()))(s).(*net.IPConn)}
 	s.Cleanup(func() { p.conn.Close() })
-	s.await(fmt.Sprintf("%s answers a ping from %s", to, from.Name), func() error { return p.ping(silence) })
+	s.AwaitThat(fmt.Sprintf("%s answers a ping from %s", to, from.Name), func() error { return p.ping(silence) })
 	return p
 }
 
@@ -74,7 +75,7 @@ type traffic struct {
 }
 
 func (t *traffic) repeat(exchange func() error) {
-	t.stops = append(t.stops, t.background(func(ctx context.Context) {
+	t.stops = append(t.stops, t.Background(func(ctx context.Context) {
 		pace := time.NewTicker(10 * time.Millisecond)
 		defer pace.Stop()
 		for ; ctx.Err() == nil; <-pace.C {
@@ -103,9 +104,9 @@ func (t *traffic) end(what string) {
 // leases reads the pinned maps, because no agent may be there to ask.
 func (s site) leases(n *node) int {
 	s.Helper()
-	inspector := must(loader.Inspect(n.Path(model.DefaultPinPath)))(s)
+	inspector := labtest.Value(loader.Inspect(n.Path(model.DefaultPinPath)))(s)
 	defer inspector.Close()
-	return len(must(inspector.Flows())(s))
+	return len(labtest.Value(inspector.Flows())(s))
 }
 
 // A takeover is two nodes that start under the stock agents. The router and one VM are on the gateway, and a VM with
@@ -145,9 +146,9 @@ func newTakeover(t *testing.T, options string) takeover {
 // connect opens a connection across VXLAN, and one each way through the floating IP.
 func (o takeover) connect(connections *traffic) {
 	o.Helper()
-	connections.repeat(o.talk(o.near, o.far).exchange)
-	connections.repeat(o.reach(o.Outside, probeAddress(o.floating), o.far.id, lab.OutsideAddress.Addr()).exchange)
-	connections.repeat(o.reach(o.far.Namespace, outsideProbe, outsideName, o.floating).exchange)
+	connections.repeat(o.talk(o.near, o.far).Exchange)
+	connections.repeat(o.reach(o.Outside, probeAddress(o.floating), o.far.id, lab.OutsideAddress.Addr()).Exchange)
+	connections.repeat(o.reach(o.far.Namespace, outsideProbe, outsideName, o.floating).Exchange)
 }
 
 func (o takeover) stopAgents(l2, l3 program) {
@@ -155,10 +156,10 @@ func (o takeover) stopAgents(l2, l3 program) {
 	agents := []*lab.Process{o.gateway.running[l2], o.gateway.running[l3], o.compute.running[l2]}
 	// A stock agent takes seconds to end, so they all get the signal first.
 	for _, agent := range agents {
-		o.check(agent.Signal(syscall.SIGTERM))
+		o.Must(agent.Signal(syscall.SIGTERM))
 	}
 	for _, agent := range agents {
-		o.await(agent.String()+" has ended", func() error { return equal(agent.Exited() != nil, true) })
+		o.AwaitThat(agent.String()+" has ended", func() error { return labtest.Equal(agent.Exited() != nil, true) })
 	}
 }
 
@@ -181,14 +182,14 @@ func (o takeover) startAgents(l2, l3 program) {
 func (o takeover) awaitAcceleration() {
 	o.Helper()
 	const enough = 100
-	o.await("the connections are accelerated", func() error {
+	o.AwaitThat("the connections are accelerated", func() error {
 		hits := map[string]uint64{}
 		for _, n := range []*node{o.gateway, o.compute} {
-			for _, port := range must(n.SwitchStatus(o.Context()))(o).Ports {
+			for _, port := range labtest.Value(n.SwitchStatus(o.Context()))(o).Ports {
 				hits[string(port.ID)] = port.Hits
 			}
 		}
-		for _, router := range must(o.gateway.RoutingStatus(o.Context()))(o).Routers {
+		for _, router := range labtest.Value(o.gateway.RoutingStatus(o.Context()))(o).Routers {
 			hits[string(router.ID)] = router.Hits
 		}
 		if near, far, router := hits[o.near.id], hits[o.far.id], hits[o.router]; min(near, far, router) < enough {
@@ -218,11 +219,11 @@ func (o takeover) test(untilIdle bool) {
 	o.connect(connections)
 	o.addSink(o.near.Namespace)
 	datagrams := o.openFlow(o.far.Namespace, o.near.ip)
-	o.awaitHits(o.gateway, datagrams.exchange)
+	o.awaitHits(o.gateway, datagrams.Exchange)
 
 	o.Log("Shunt stops, and leaves its programs attached")
 	o.stopAgents(shuntL2, shuntL3)
-	o.await("the programs still grant leases", func() error { return equal(min(o.leases(o.gateway), o.leases(o.compute)) > 0, true) })
+	o.AwaitThat("the programs still grant leases", func() error { return labtest.Equal(min(o.leases(o.gateway), o.leases(o.compute)) > 0, true) })
 	pings.end("pings before the stock agents start")
 
 	o.Log("the stock agents return")
@@ -239,8 +240,8 @@ func (o takeover) test(untilIdle bool) {
 		})
 	}
 	o.startAgents(stockL2, stockL3)
-	o.await("the stock agent has been through the router", func() error {
-		return equal(contains(o.gateway.running[stockL3].Log(), "Finished a router update for "+o.router) == nil, true)
+	o.AwaitThat("the stock agent has been through the router", func() error {
+		return labtest.Equal(labtest.Contains(o.gateway.running[stockL3].Log(), "Finished a router update for "+o.router) == nil, true)
 	})
 	o.connect(connections)
 
@@ -248,12 +249,12 @@ func (o takeover) test(untilIdle bool) {
 	o.expectRevocation(datagrams)
 
 	if untilIdle {
-		o.await("the programs are idle", func() error { return equal(o.leases(o.gateway)+o.leases(o.compute), 0) })
+		o.AwaitThat("the programs are idle", func() error { return labtest.Equal(o.leases(o.gateway)+o.leases(o.compute), 0) })
 		o.connect(connections)
 	}
 	pings.end("pings after the stock agents start")
 	for _, p := range pingers {
-		o.check(p.ping(patience / 4))
+		o.Must(p.ping(patience / 4))
 	}
 	connections.end("exchanges over TCP")
 }
@@ -261,9 +262,9 @@ func (o takeover) test(untilIdle bool) {
 // expectRevocation revokes a flow, and keeps it busy until it is no longer answered.
 func (o takeover) expectRevocation(f flow) {
 	o.Helper()
-	o.await("the flow is answered", func() error { return f.send(silence) })
+	o.AwaitThat("the flow is answered", func() error { return f.send(silence) })
 	o.revoke()
-	o.await("the flow is cut", func() error {
+	o.AwaitThat("the flow is cut", func() error {
 		for range 20 {
 			if f.send(silence) != nil {
 				return nil

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // pki names the files of an authority, and of a certificate that it has issued to the user lab at the controller's
@@ -23,9 +24,9 @@ func (s site) newPKI(name string) pki {
 	s.Helper()
 	files := pki{lab.StateDir + "/" + name + "-ca.crt", lab.StateDir + "/" + name + ".crt", lab.StateDir + "/" + name + ".key"}
 	write := func(path, kind string, der []byte) {
-		s.check(s.controller.WriteFile(path, string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))))
+		s.Must(s.controller.WriteFile(path, string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))))
 	}
-	caKey, key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(s), must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(s)
+	caKey, key := labtest.Value(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(s), labtest.Value(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(s)
 	from, until := time.Now().Add(-time.Hour), time.Now().Add(24*time.Hour)
 	ca := &x509.Certificate{
 		Subject: pkix.Name{CommonName: name}, NotBefore: from, NotAfter: until,
@@ -34,8 +35,8 @@ func (s site) newPKI(name string) pki {
 	leaf := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "lab"}, NotBefore: from, NotAfter: until, IPAddresses: []net.IP{{10, 90, 0, 1}},
 	}
-	write(files.ca, "CERTIFICATE", must(x509.CreateCertificate(rand.Reader, ca, ca, &caKey.PublicKey, caKey))(s))
-	write(files.certificate, "CERTIFICATE", must(x509.CreateCertificate(rand.Reader, leaf, ca, &key.PublicKey, caKey))(s))
-	write(files.key, "PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(key))(s))
+	write(files.ca, "CERTIFICATE", labtest.Value(x509.CreateCertificate(rand.Reader, ca, ca, &caKey.PublicKey, caKey))(s))
+	write(files.certificate, "CERTIFICATE", labtest.Value(x509.CreateCertificate(rand.Reader, leaf, ca, &key.PublicKey, caKey))(s))
+	write(files.key, "PRIVATE KEY", labtest.Value(x509.MarshalPKCS8PrivateKey(key))(s))
 	return files
 }

@@ -10,6 +10,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // plugIntoTrunk puts a VM on a trunk's bridge. With a VLAN, the bridge tags its frames as a guest's VLAN device would,
@@ -25,8 +26,8 @@ func (s site) plugIntoTrunk(n *node, bridge string, network *network, port *port
 		argv = append(argv, "--", "set", "Interface", v.Device, "external_ids:iface-id="+port.ID,
 			"external_ids:iface-status=active", fmt.Sprintf("external_ids:attached-mac=%q", port.MACAddress))
 	}
-	must(n.Run(s.Context(), "ovs-vsctl", "del-port", v.Device))(s)
-	must(n.Run(s.Context(), argv...))(s)
+	labtest.Value(n.Run(s.Context(), "ovs-vsctl", "del-port", v.Device))(s)
+	labtest.Value(n.Run(s.Context(), argv...))(s)
 	return v
 }
 
@@ -34,7 +35,7 @@ func (c trio) testTrunk() {
 	native, tagged := c.addNetwork(false, "10.1.0.0/24"), c.addNetwork(false, "10.2.0.0/24")
 	nativePeer, taggedPeer := c.boot(c.stock, native, c.group), c.boot(c.stock, tagged, c.group)
 	addPort := func(network *network) *ports.Port {
-		return must(ports.Create(c.Context(), c.api, ports.CreateOpts{NetworkID: network.id, SecurityGroups: &[]string{c.group}}).Extract())(c)
+		return labtest.Value(ports.Create(c.Context(), c.api, ports.CreateOpts{NetworkID: network.id, SecurityGroups: &[]string{c.group}}).Extract())(c)
 	}
 	parentPort, firstPort, laterPort := addPort(native), addPort(tagged), addPort(tagged)
 	subports := func(port *ports.Port, vlan int) []fields {
@@ -43,10 +44,10 @@ func (c trio) testTrunk() {
 	id := c.post("trunks", "trunk", fields{"port_id": parentPort.ID, "sub_ports": subports(firstPort, 11)})
 	path, bridge := "trunks/"+id, lab.TrunkBridge(model.TrunkID(id))
 	awaitActive := func() {
-		c.await("the trunk is ACTIVE", func() error {
+		c.AwaitThat("the trunk is ACTIVE", func() error {
 			var reply struct{ Trunk struct{ Status string } }
 			c.request(http.MethodGet, path, nil, &reply)
-			return equal(reply.Trunk.Status, "ACTIVE")
+			return labtest.Equal(reply.Trunk.Status, "ACTIVE")
 		})
 	}
 

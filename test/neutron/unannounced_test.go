@@ -12,6 +12,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // A change that is written straight into the database is one whose server has died before announcing it.
@@ -32,12 +33,12 @@ func TestSoakUnannouncedChangesTakeEffect(t *testing.T) {
 	// A member on another node is known only through its group.
 	member := s.boot(s.addNode(true, shuntL2), network, large)
 	floating := s.addFloatingIP(exposed.id)
-	connections := map[string]*connection{
+	connections := map[string]*labtest.Probe{
 		"rule":        s.talk(client, s.boot(n, network, byRule)),
 		"member":      s.talk(member, s.boot(n, network, byGroup)),
 		"floating IP": s.reach(s.Outside, probeAddress(floating.ip), exposed.id, lab.OutsideAddress.Addr()),
 	}
-	must(s.sql(s.Context(), fmt.Sprintf(`delete from securitygrouprules where security_group_id = '%s' and direction = 'ingress';
+	labtest.Value(s.controller.SQL(s.Context(), fmt.Sprintf(`delete from securitygrouprules where security_group_id = '%s' and direction = 'ingress';
 		delete from securitygroupportbindings where port_id = '%s';
 		update floatingips set fixed_port_id = null, fixed_ip_address = null, router_id = null where id = '%s'`,
 		byRule, member.id, floating.id)))(s)
@@ -45,7 +46,7 @@ func TestSoakUnannouncedChangesTakeEffect(t *testing.T) {
 	start := time.Now()
 	for pace := time.Tick(5 * time.Second); len(connections) > 0; <-pace {
 		for what, c := range connections {
-			if c.exchangeWithin(5*silence) != nil {
+			if c.ExchangeWithin(5*silence) != nil {
 				s.Logf("the %s is revoked after %v", what, time.Since(start).Round(time.Second))
 				delete(connections, what)
 			} else if time.Since(start) > bound {

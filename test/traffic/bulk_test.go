@@ -16,6 +16,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const (
@@ -29,22 +30,22 @@ const (
 // ignoreStalls keeps a sender from taking a busy machine for a lossy network. It still repeats what is lost or
 // overtaken.
 func (c cloud) ignoreStalls(vm *lab.VM) {
-	c.must(vm.Sysctl("net/ipv4/tcp_early_retrans", "0"))
+	c.Must(vm.Sysctl("net/ipv4/tcp_early_retrans", "0"))
 	for _, address := range vm.Addresses {
 		// The metric is that of the route which came with the address.
 		metric := map[model.Family]string{model.IPv4: "0", model.IPv6: "256"}[model.FamilyOf(address.Addr())]
-		c.command(vm.Namespace, "ip", "route", "replace", address.Masked().String(), "dev", lab.GuestNIC, "metric", metric, "rto_min", "5s")
+		c.Command(vm.Namespace, "ip", "route", "replace", address.Masked().String(), "dev", lab.GuestNIC, "metric", metric, "rto_min", "5s")
 	}
 }
 
 // bulkTransfer is given a VM at which the data must pass in packets larger than its MTU.
 func (c cloud) bulkTransfer(f *flow, unsegmentedAt string) {
-	hitsBefore, missesBefore, err := c.Counters(c.deadline())
-	c.must(err)
+	hitsBefore, missesBefore, err := c.Counters(c.Deadline())
+	c.Must(err)
 	size, err := transfer(f)
-	c.must(err)
-	hits, misses, err := c.Counters(c.deadline())
-	c.must(err)
+	c.Must(err)
+	hits, misses, err := c.Counters(c.Deadline())
+	c.Must(err)
 	hits, misses = hits-hitsBefore, misses-missesBefore
 	repeated := c.tcpInfo(f.client).Total_retrans
 	c.Logf("%d MiB, %d hits, %d misses, %d retransmissions", size>>20, hits, misses, repeated)
@@ -58,7 +59,7 @@ func (c cloud) bulkTransfer(f *flow, unsegmentedAt string) {
 			c.Errorf("%d segments were sent again", repeated)
 		}
 		link, err := c.VM(unsegmentedAt).Link(lab.GuestNIC)
-		c.must(err)
+		c.Must(err)
 		stats := link.Attrs().Statistics
 		if max(stats.RxBytes/stats.RxPackets, stats.TxBytes/stats.TxPackets) <= uint64(link.Attrs().MTU) {
 			c.Errorf("%s has the counters %+v, so segmentation offload was not in use", unsegmentedAt, stats)
@@ -71,7 +72,7 @@ func transfer(f *flow) (size int, err error) {
 	pattern := make([]byte, patternSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(pattern)
 	end := time.Now().Add(transferTime)
-	if err := errors.Join(f.client.SetDeadline(end.Add(patience)), f.server.SetDeadline(end.Add(patience))); err != nil {
+	if err := errors.Join(f.client.SetDeadline(end.Add(labtest.Patience)), f.server.SetDeadline(end.Add(labtest.Patience))); err != nil {
 		return 0, err
 	}
 	var sender errgroup.Group
@@ -103,9 +104,9 @@ func transfer(f *flow) (size int, err error) {
 func (c cloud) tcpInfo(conn net.Conn) (info *unix.TCPInfo) {
 	c.Helper()
 	raw, err := conn.(*net.TCPConn).SyscallConn()
-	c.must(err)
-	c.must(raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
-	c.must(err)
+	c.Must(err)
+	c.Must(raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
+	c.Must(err)
 	return info
 }
 

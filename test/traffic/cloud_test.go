@@ -5,21 +5,14 @@
 package traffic_test
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
-	"time"
 
-	"shunt/agent/admin"
-	"shunt/agent/source/topology"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )
-
-// patience bounds one wait. It allows for emulation on a busy machine.
-const patience = 3 * time.Minute
 
 // In cloudTopology a client may only open connections and a server may only accept them, so every reply depends on
 // conntrack. UDP port 7 is always open, for barriers. The red network repeats the blue one's addresses and MACs. The
@@ -88,13 +81,8 @@ const (
 // servers names the server on the client's node, and the one across the tunnel.
 var servers = []string{"near", "far"}
 
-// A cloud is a cluster as one test or subtest sees it. Its methods fail that test.
-type cloud struct {
-	*lab.Cluster
-	*testing.T
-	// lastPort is shared by the subtests, so that none meets another's conntrack entries.
-	lastPort *uint16
-}
+// A cloud is a cluster with this package's flows and frames.
+type cloud struct{ labtest.Cluster }
 
 // newCloud deploys cloudTopology and further ports, on taps and with the fast path on.
 func newCloud(t *testing.T, morePorts string, options lab.Options) cloud {
@@ -106,8 +94,8 @@ func newCloud(t *testing.T, morePorts string, options lab.Options) cloud {
 func deployCloud(t *testing.T, text string, options lab.Options) cloud {
 	t.Helper()
 	options.Accelerate, options.NIC = true, lab.Tap
-	c := cloud{labtest.Deploy(t, text, options), t, new(uint16(5000))}
-	c.must(c.AwaitFastPath(c.deadline(), true))
+	c := cloud{labtest.NewCluster(t, text, options)}
+	c.Must(c.AwaitFastPath(c.Deadline(), true))
 	c.openTunnel("client", "far")
 	c.openTunnel("far", "client")
 	return c
@@ -119,8 +107,8 @@ func (c cloud) openTunnel(from, to string) {
 	c.Helper()
 	w := c.wire(from, to)
 	defer w.close()
-	frame := c.udpFrame(identity4(w.from), identity4(w.to), c.port(), 7)
-	c.await(func() error {
+	frame := c.udpFrame(identity4(w.from), identity4(w.to), c.FreshPort(), 7)
+	c.Await(func() error {
 		if w.copies(frame) > 0 {
 			return nil
 		}
@@ -130,74 +118,7 @@ func (c cloud) openTunnel(from, to string) {
 }
 
 func (c cloud) step(name string, run func(cloud)) {
-	c.Run(name, func(t *testing.T) { run(cloud{c.Cluster, t, c.lastPort}) })
-}
-
-// port returns a port that the servers' rules allow and that has not been used.
-func (c cloud) port() uint16 {
-	*c.lastPort++
-	return *c.lastPort
-}
-
-func (c cloud) must(err error) {
-	c.Helper()
-	if err != nil {
-		c.Fatal(err)
-	}
-}
-
-// deadline returns a context for one operation. It works in clean-up functions too.
-func (c cloud) deadline() context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	c.Cleanup(cancel)
-	return ctx
-}
-
-func (c cloud) await(check func() error) {
-	c.Helper()
-	c.must(lab.Await(c.deadline(), check))
-}
-
-func (c cloud) command(at *lab.Namespace, argv ...string) string {
-	c.Helper()
-	output, err := at.Run(c.deadline(), argv...)
-	c.must(err)
-	return output
-}
-
-// edit changes the topology and waits until that is in force. It returns a function that undoes the change.
-func (c cloud) edit(change func(*topology.File)) (undo func()) {
-	c.Helper()
-	before := c.Topology
-	text, err := before.Marshal()
-	c.must(err)
-	after, err := topology.Parse("copy", text)
-	c.must(err)
-	change(after)
-	c.must(c.Apply(c.deadline(), after))
-	undone := false
-	undo = func() {
-		c.Helper()
-		if !undone {
-			undone = true
-			c.must(c.Apply(c.deadline(), before))
-		}
-	}
-	c.Cleanup(undo)
-	return undo
-}
-
-func (c cloud) status(member *lab.Member) admin.SwitchStatus {
-	c.Helper()
-	status, err := member.SwitchStatus(c.deadline())
-	c.must(err)
-	return status
-}
-
-// fastPath moves the kill switch on every node.
-func (c cloud) fastPath(position string) {
-	c.Helper()
-	c.must(c.Shunt(c.deadline(), "fastpath", position))
+	c.Step(name, func(sub labtest.Cluster) { run(cloud{sub}) })
 }
 
 func (c cloud) killAgents() {
@@ -211,16 +132,16 @@ func (c cloud) startAgents() {
 	c.Helper()
 	for _, member := range c.Members {
 		if member.L2.Process == nil {
-			c.must(member.L2.Start(c.deadline()))
+			c.Must(member.L2.Start(c.Deadline()))
 		}
 	}
-	c.must(c.Sync(c.deadline()))
+	c.Must(c.Sync(c.Deadline()))
 }
 
 // conntrack returns the lines of a node's conntrack table for connections to a port.
 func (c cloud) conntrack(member *lab.Member, port uint16) (entries []string) {
 	c.Helper()
-	for line := range strings.Lines(c.command(member.Namespace, "ovs-appctl", "dpctl/dump-conntrack", "-s")) {
+	for line := range strings.Lines(c.Command(member.Namespace, "ovs-appctl", "dpctl/dump-conntrack", "-s")) {
 		if original, _, _ := strings.Cut(line, "reply="); strings.Contains(original, fmt.Sprintf("dport=%d", port)) {
 			entries = append(entries, line)
 		}

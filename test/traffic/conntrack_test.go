@@ -52,8 +52,8 @@ func (c cloud) idleConnections() {
 	// conntrack, and its ACK does not.
 	greeted := func(f *flow) *flow {
 		before := c.hits()
-		c.must(f.carry(f.server, f.client))
-		c.await(func() error {
+		c.Must(f.carry(f.server, f.client))
+		c.Await(func() error {
 			if c.hits() == before {
 				return fmt.Errorf("%s: the ACK of the greeting has not taken the fast path", f.name)
 			}
@@ -69,17 +69,17 @@ func (c cloud) idleConnections() {
 	}
 	time.Sleep(idleTime)
 	for _, f := range serverResumes {
-		c.must(f.carry(f.server, f.client))
-		c.must(f.exchange(1))
+		c.Must(f.carry(f.server, f.client))
+		c.Must(f.exchange(1))
 	}
 	for _, f := range clientResumes {
-		c.must(f.exchange(1))
+		c.Must(f.exchange(1))
 	}
 }
 
 // reused returns the third connection on one 5-tuple. The first two were accelerated until end ended them.
 func (c cloud) reused(server string, end func(*flow)) *flow {
-	from, to := c.endpoint("client", c.port()), c.endpoint(server, c.port())
+	from, to := c.endpoint("client", c.FreshPort()), c.endpoint(server, c.FreshPort())
 	for range 2 {
 		f := c.connect("tcp", from, to)
 		c.wantFast(f)
@@ -93,21 +93,21 @@ func (c cloud) reused(server string, end func(*flow)) *flow {
 // closeInOrder has the server close first, so that the client's port is free at once.
 func (c cloud) closeInOrder(f *flow) {
 	c.Helper()
-	c.must(f.server.Close())
+	c.Must(f.server.Close())
 	if _, err := f.client.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		c.Fatalf("%s: the FIN did not arrive: %v", f.name, err)
 	}
-	c.must(f.client.Close())
+	c.Must(f.client.Close())
 }
 
 func (c cloud) reset(f *flow) {
 	c.Helper()
-	c.must(f.client.(*net.TCPConn).SetLinger(0))
-	c.must(f.client.Close())
+	c.Must(f.client.(*net.TCPConn).SetLinger(0))
+	c.Must(f.client.Close())
 	if _, err := f.server.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
 		c.Fatalf("%s: the RST did not arrive: %v", f.name, err)
 	}
-	c.must(f.server.Close())
+	c.Must(f.server.Close())
 }
 
 var conntrackTimeout = regexp.MustCompile(`timeout=(\d+)`)
@@ -119,7 +119,7 @@ func (c cloud) longLived(port uint16) (count uint64) {
 		for _, entry := range c.conntrack(member, port) {
 			if match := conntrackTimeout.FindStringSubmatch(entry); match != nil {
 				seconds, err := strconv.Atoi(match[1])
-				c.must(err)
+				c.Must(err)
 				if seconds > 120 {
 					count++
 				}
@@ -130,12 +130,12 @@ func (c cloud) longLived(port uint16) (count uint64) {
 }
 
 func (c cloud) resetsExpire() {
-	port := c.port()
+	port := c.FreshPort()
 	var flows []*flow
 	var entries uint64
 	for _, server := range servers {
 		for range 5 {
-			f := c.connect("tcp", c.endpoint("client", c.port()), c.endpoint(server, port))
+			f := c.connect("tcp", c.endpoint("client", c.FreshPort()), c.endpoint(server, port))
 			c.wantFast(f)
 			flows, entries = append(flows, f), entries+f.nodes
 		}
@@ -151,7 +151,7 @@ func (c cloud) resetsExpire() {
 
 func (c cloud) awaitNoneLongLived(port uint16) {
 	c.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		if left := c.longLived(port); left > 0 {
 			return fmt.Errorf("%d entries of reset connections are here to stay", left)
 		}
@@ -185,8 +185,8 @@ func (e *craftedEnd) transmit(segment layers.TCP, payload string) {
 
 func (c cloud) craftedEnd(from, to string) *craftedEnd {
 	vm := c.VM(from)
-	c.must(vm.Sysctl("net/ipv4/ip_forward", "0"))
-	return &craftedEnd{wire: c.wire(from, to), identity: identity{vm.MAC, c.pairAddress(vm)}, port: c.port(), next: 1000}
+	c.Must(vm.Sysctl("net/ipv4/ip_forward", "0"))
+	return &craftedEnd{wire: c.wire(from, to), identity: identity{vm.MAC, c.pairAddress(vm)}, port: c.FreshPort(), next: 1000}
 }
 
 func (c cloud) lateReset() {

@@ -13,17 +13,17 @@ func (d *duel) priorityTags(dialogues []dialogue) {
 	way := dialogues[i][0]
 	tagged := func(priority byte) (arrived bool) {
 		for _, member := range d.Members {
-			d.command(member.Namespace, "ovs-appctl", "revalidator/purge")
+			d.Command(member.Namespace, "ovs-appctl", "revalidator/purge")
 		}
 		a := d.packet(way, 64)
-		d.must(d.transmit(way.from, slices.Concat(a.frame[:12], []byte{0x81, 0, priority << 5, 0}, a.frame[12:])))
+		d.Must(d.transmit(way.from, slices.Concat(a.frame[:12], []byte{0x81, 0, priority << 5, 0}, a.frame[12:])))
 		for range 3 {
 			d.deliver(way, d.packet(way, 64).keptSlow())
 		}
 		return slices.ContainsFunc(d.watch.take(a.number()), func(s sighting) bool { return s.at == way.to })
 	}
 	for _, position := range []string{"off", "on"} {
-		if d.fastPath(position); position == "on" {
+		if d.FastPath(position); position == "on" {
 			d.awaitLease(way)
 		}
 		if empty, priority := tagged(0), tagged(5); !empty || priority {

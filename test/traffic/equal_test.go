@@ -89,7 +89,7 @@ type dialogue [2]*direction
 func newDuel(t *testing.T, s *site) *duel {
 	text := s.nextRound()
 	d := &duel{
-		cloud: cloud{Cluster: labtest.Deploy(t, text, s.options()), T: t}, site: s,
+		cloud: cloud{labtest.NewCluster(t, text, s.options())}, site: s,
 		watch: &watch{seen: map[uint16][]sighting{}, news: make(chan struct{}, 1)},
 		hosts: map[string]*lookout{}, routerMACs: map[string]model.MAC{}, knownMACs: map[model.MAC]bool{},
 	}
@@ -98,13 +98,13 @@ func newDuel(t *testing.T, s *site) *duel {
 			t.Logf("the topology of round %d:\n%s", s.round, text)
 		}
 	})
-	d.must(d.Outside.AddAddress(lab.GuestNIC, siteOutsideIPv6))
+	d.Must(d.Outside.AddAddress(lab.GuestNIC, siteOutsideIPv6))
 	d.addHost("outside", d.Outside)
 	for _, vm := range s.vms {
 		ns := d.VM(vm.name).Namespace
 		link, err := ns.Link(lab.GuestNIC)
-		d.must(err)
-		d.must(ns.Netlink.LinkSetMTU(link, 2000)) // A guest is free to exceed its network's.
+		d.Must(err)
+		d.Must(ns.Netlink.LinkSetMTU(link, 2000)) // A guest is free to exceed its network's.
 		d.addHost(vm.name, ns)
 	}
 	d.underlay, d.physical = d.wiretap(lab.UnderlayNIC), d.wiretap(lab.ExternalNIC)
@@ -115,37 +115,37 @@ func newDuel(t *testing.T, s *site) *duel {
 	}
 	// What the router does must not depend on the clock: it reports every error, and keeps the ports that it has drawn.
 	ns, err := d.Members[s.routerNode-1].OpenNamespace("qrouter-r1")
-	d.must(err)
+	d.Must(err)
 	for key, value := range map[string]string{
 		"ipv4/icmp_ratemask": "0", "ipv6/icmp/ratemask": "\n",
 		"netfilter/nf_conntrack_udp_timeout": "3600", "netfilter/nf_conntrack_udp_timeout_stream": "3600",
 		"netfilter/nf_conntrack_generic_timeout": "3600",
 	} {
-		d.must(ns.Sysctl("net/"+key, value))
+		d.Must(ns.Sysctl("net/"+key, value))
 	}
-	d.must(d.AwaitFastPath(d.deadline(), true))
+	d.Must(d.AwaitFastPath(d.Deadline(), true))
 	return d
 }
 
 // addHost takes a host's routes away, so that its kernel answers nothing but ARP and neighbour discovery.
 func (d *duel) addHost(name string, ns *lab.Namespace) {
-	d.must(ns.Sysctl("net/ipv6/conf/"+lab.GuestNIC+"/accept_ra", "0"))
+	d.Must(ns.Sysctl("net/ipv6/conf/"+lab.GuestNIC+"/accept_ra", "0"))
 	link, err := ns.Link(lab.GuestNIC)
-	d.must(err)
+	d.Must(err)
 	routes, err := ns.Netlink.RouteList(link, netlink.FAMILY_ALL)
-	d.must(err)
+	d.Must(err)
 	for _, route := range routes {
-		d.must(ns.Netlink.RouteDel(&route))
+		d.Must(ns.Netlink.RouteDel(&route))
 	}
 	conn, err := ns.ListenFrames(lab.GuestNIC)
-	d.must(err)
+	d.Must(err)
 	mac := model.MAC(link.Attrs().HardwareAddr)
 	d.hosts[name], d.knownMACs[mac] = d.watch.add(d.cloud, name, mac, conn), true
 }
 
 func (d *duel) wiretap(network string) *lookout {
 	conn, err := d.Wiretap(network)
-	d.must(err)
+	d.Must(err)
 	return d.watch.add(d.cloud, network, model.MAC{}, conn)
 }
 
@@ -162,9 +162,9 @@ func (d *duel) round() {
 	}
 	hits := d.hits()
 	// OVS may treat a packet otherwise the first time, as when it has yet to learn a MAC.
-	d.fastPath("off")
+	d.FastPath("off")
 	first, _ := d.playAndListen(dialogues, d.playUnderLeases, false, firstQuiet)
-	d.fastPath("on")
+	d.FastPath("on")
 	frames := d.compare(dialogues, d.playUnderLeases, first)
 	d.Logf("round %d: %d variants of %d connections' packets came to %d frames, with %d hits", d.site.round, oddities, len(dialogues), frames, d.hits()-hits)
 	if d.Failed() {
@@ -225,8 +225,8 @@ func (d *duel) transmit(from *lookout, frame []byte) error {
 // deliver sends a packet until it arrives, and returns where it was seen.
 func (d *duel) deliver(way *direction, a anatomy) []sighting {
 	d.Helper()
-	for limit := 20 * time.Millisecond; limit < patience/2; limit *= 2 {
-		d.must(d.transmit(way.from, a.frame))
+	for limit := 20 * time.Millisecond; limit < labtest.Patience/2; limit *= 2 {
+		d.Must(d.transmit(way.from, a.frame))
 		if route, arrived := d.watch.arrival(a.number(), way.to, limit); arrived {
 			return route
 		}
@@ -305,7 +305,7 @@ func (d *duel) openDialogue(plan itinerary) dialogue {
 			continue
 		}
 		// The underlay's lookout may be behind the receiver's.
-		d.await(func() error {
+		d.Await(func() error {
 			for _, seen := range d.deliver(way, way.sample) {
 				if seen.at == d.underlay && !d.isFloodedCopy(way, seen) {
 					way.tunnelled = &seen.anatomy
@@ -343,7 +343,7 @@ func (d *duel) hitsOnEveryNode(way *direction, oddities []oddity) error {
 
 func (d *duel) awaitLease(way *direction) {
 	d.deliver(way, d.packet(way, 64))
-	d.await(func() error { return d.hitsOnEveryNode(way, nil) })
+	d.Await(func() error { return d.hitsOnEveryNode(way, nil) })
 }
 
 // sendPaced sends no more at once than the userspace datapath's queues hold. An oversize frame goes alone: that
@@ -410,7 +410,7 @@ func (d *duel) changePolicy(dialogues []dialogue) {
 	for _, way := range ways {
 		d.awaitLease(way)
 	}
-	ctx, stop := context.WithCancel(d.deadline())
+	ctx, stop := context.WithCancel(d.Deadline())
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	defer stop()
@@ -423,8 +423,8 @@ func (d *duel) changePolicy(dialogues []dialogue) {
 		}
 	})
 	next, err := topology.Parse("the next round", []byte(d.site.nextRound()))
-	d.must(err)
-	d.must(d.Apply(d.deadline(), next))
+	d.Must(err)
+	d.Must(d.Apply(d.Deadline(), next))
 }
 
 // An echo is what came of one oddity: how often each frame was seen, as text that begins with the place. A frame that
@@ -509,7 +509,7 @@ const (
 // compare plays the dialogues' oddities on both paths, and returns the number of frames that they agree on.
 //
 // Nothing says when OVS has finished with a packet, and a busy one drops some. So a connection on which the paths
-// differ is played again, with more patience. That forgives only loss and delay: any frame that was ever seen with
+// differ is played again, with more labtest.Patience. That forgives only loss and delay: any frame that was ever seen with
 // the fast path on must also have been seen with it off, here or earlier.
 func (d *duel) compare(dialogues []dialogue, play duelPlay, earlier map[uint16]echo) (frames int) {
 	slowFrames, fastFrames := map[string]bool{}, map[string]string{}
@@ -524,9 +524,9 @@ func (d *duel) compare(dialogues []dialogue, play duelPlay, earlier map[uint16]e
 			d.Logf("playing %d connections again, first for %s", len(dialogues), complaints[0])
 		}
 		fast, void := d.playAndListen(dialogues, play, true, quiet)
-		d.fastPath("off")
+		d.FastPath("off")
 		slow, _ := d.playAndListen(dialogues, play, false, quiet)
-		d.fastPath("on")
+		d.FastPath("on")
 
 		complaints = nil
 		dialogues = slices.DeleteFunc(slices.Clone(dialogues), func(dialogue dialogue) bool {

@@ -52,12 +52,12 @@ type watch struct {
 func (w *watch) add(c cloud, name string, mac model.MAC, conn *packet.Conn) *lookout {
 	c.Helper()
 	raw, err := conn.SyscallConn()
-	c.must(err)
-	c.must(raw.Control(func(fd uintptr) {
+	c.Must(err)
+	c.Must(raw.Control(func(fd uintptr) {
 		err = errors.Join(unix.SetsockoptInt(int(fd), unix.SOL_PACKET, unix.PACKET_AUXDATA, 1),
 			unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 4<<20))
 	}))
-	c.must(err)
+	c.Must(err)
 	at := &lookout{name, mac, conn}
 	var reading sync.WaitGroup
 	reading.Go(func() {

@@ -20,8 +20,8 @@ func TestALargeRemoteGroup(t *testing.T) {
 	const members, rules = 2000, 10
 	c := newCloud(t, bystanderPorts, lab.Options{L2Population: true, Lease: longLease})
 	node := c.Member("node1")
-	table := func() []string { return (&switchLab{c.Cluster, t, c.deadline(), node}).flows() }
-	c.edit(func(f *topology.File) {
+	table := func() []string { return (&switchLab{c.On(node.Name)}).flows() }
+	c.Edit(func(f *topology.File) {
 		f.SecurityGroups = append(f.SecurityGroups, topology.SecurityGroup{Name: "friends"})
 		f.Port("client").SecurityGroups = []string{"clients", "barrier", "friends"}
 		f.SecurityGroup("servers").Rules = nil
@@ -31,7 +31,7 @@ func TestALargeRemoteGroup(t *testing.T) {
 			})
 		}
 	})
-	member, bystander := c.open("udp", "near"), c.connect("udp", c.endpoint("other", c.port()), c.endpoint("bare", c.port()))
+	member, bystander := c.open("udp", "near"), c.connect("udp", c.endpoint("other", c.FreshPort()), c.endpoint("bare", c.FreshPort()))
 	c.wantFast(member, bystander)
 	few, small := table(), *c.Topology
 	change := func(file topology.File) {
@@ -39,7 +39,7 @@ func TestALargeRemoteGroup(t *testing.T) {
 		c.during([]*flow{member, bystander}, func() {
 			*c.Topology = file
 			c.announce(node)
-			c.must(node.Sync(c.deadline()))
+			c.Must(node.Sync(c.Deadline()))
 		})
 		// At most a lease has been renewed.
 		if after := c.tallies()["other"]; after.Misses-before.Misses > max(2, (after.Hits-before.Hits)/20) {

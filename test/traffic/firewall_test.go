@@ -26,8 +26,8 @@ func TestFirewall(t *testing.T) {
 func (c cloud) firewall() {
 	c.step("rules", func(c cloud) {
 		c.step("fast path on", cloud.rules)
-		c.Cleanup(func() { c.fastPath("on") })
-		c.fastPath("off")
+		c.Cleanup(func() { c.FastPath("on") })
+		c.FastPath("off")
 		c.step("fast path off", cloud.rules)
 	})
 	c.step("only replies pass without a rule", cloud.stateful)
@@ -92,24 +92,24 @@ func (c cloud) probeRules(from, to string) verdicts {
 		"TCP to the first port of a range":  c.synFrame(from4, to4, 1001),
 		"TCP to the middle of a range":      c.synFrame(from4, to4, 1024),
 		"TCP to the last port of a range":   c.synFrame(from4, to4, 1030),
-		"UDP over IPv6 to a range's first":  c.udpFrame(from6, to6, c.port(), 2001),
-		"UDP over IPv6 to a range's last":   c.udpFrame(from6, to6, c.port(), 2030),
+		"UDP over IPv6 to a range's first":  c.udpFrame(from6, to6, c.FreshPort(), 2001),
+		"UDP over IPv6 to a range's last":   c.udpFrame(from6, to6, c.FreshPort(), 2030),
 		"ICMP of the allowed type and code": c.icmpFrame(from4, to4, echoRequest, 0),
 	}
 	v.dropped = frames{
 		"TCP below a range":             c.synFrame(from4, to4, 1000),
 		"TCP above a range":             c.synFrame(from4, to4, 1031),
-		"UDP to a TCP range":            c.udpFrame(from4, to4, c.port(), 1024),
+		"UDP to a TCP range":            c.udpFrame(from4, to4, c.FreshPort(), 1024),
 		"IPv6 to an IPv4 range":         c.synFrame(from6, to6, 1024),
-		"IPv4 to an IPv6 range":         c.udpFrame(from4, to4, c.port(), 2001),
-		"UDP over IPv6 above its range": c.udpFrame(from6, to6, c.port(), 2031),
+		"IPv4 to an IPv6 range":         c.udpFrame(from4, to4, c.FreshPort(), 2001),
+		"UDP over IPv6 above its range": c.udpFrame(from6, to6, c.FreshPort(), 2031),
 		"ICMP of another type":          c.icmpFrame(from4, to4, timestampRequest, 0),
 	}
 	bySource := frames{
-		"IPv4 by remote prefix":   c.udpFrame(from4, to4, c.port(), 3000),
+		"IPv4 by remote prefix":   c.udpFrame(from4, to4, c.FreshPort(), 3000),
 		"IPv6 by remote prefix":   c.synFrame(from6, to6, 3000),
 		"IPv4 by remote group":    c.synFrame(from4, to4, 4000),
-		"IPv6 by remote group":    c.udpFrame(from6, to6, c.port(), 4000),
+		"IPv6 by remote group":    c.udpFrame(from6, to6, c.FreshPort(), 4000),
 		"ICMPv6 by remote prefix": c.icmpFrame(from6, to6, echoRequestV6, 0),
 	}
 	if from == "client" {
@@ -128,11 +128,11 @@ func (c cloud) rules() {
 			}
 		}
 	}
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		f.SecurityGroup("servers").Rules = []topology.Rule{{Direction: model.Ingress}, {Direction: model.Ingress, Family: topology.IPv6}}
 	})
 	probe(func(v verdicts) { v.wantPassed(v.dropped) })
-	c.edit(restrictServers)
+	c.Edit(restrictServers)
 	probe(func(v verdicts) {
 		v.wantPassed(v.passed)
 		v.wantDropped(v.dropped)
@@ -143,18 +143,18 @@ func (c cloud) stateful() {
 	for _, server := range servers {
 		out, back := c.wire("client", server), c.wire(server, "client")
 		for _, identify := range []func(*lab.VM) identity{identity4, identity6} {
-			client, server, from, to := identify(out.from), identify(out.to), c.port(), c.port()
+			client, server, from, to := identify(out.from), identify(out.to), c.FreshPort(), c.FreshPort()
 			reply := frames{"a reply": c.udpFrame(server, client, to, from)}
 			back.wantDropped(reply)
 			out.wantPassed(frames{"a request": c.udpFrame(client, server, from, to)})
 			back.wantPassed(reply)
-			back.wantDropped(frames{"a reply from another port": c.udpFrame(server, client, c.port(), from)})
+			back.wantDropped(frames{"a reply from another port": c.udpFrame(server, client, c.FreshPort(), from)})
 		}
 	}
 }
 
 func (c cloud) stateless() {
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		rules := append(slices.Clone(f.SecurityGroup("barrier").Rules),
 			topology.Rule{Direction: model.Ingress, Protocol: topology.UDP},
 			topology.Rule{Direction: model.Egress, Protocol: topology.UDP, Ports: topology.PortRange{Min: 6000, Max: 6000}})
@@ -162,7 +162,7 @@ func (c cloud) stateless() {
 		f.Port("far").SecurityGroups = []string{"stateless"}
 	})
 	out, back := c.wire("client", "far"), c.wire("far", "client")
-	client, server, port := identity4(out.from), identity4(out.to), c.port()
+	client, server, port := identity4(out.from), identity4(out.to), c.FreshPort()
 	out.wantPassed(frames{"a request": c.udpFrame(client, server, 6000, port), "another": c.udpFrame(client, server, 6001, port)})
 	back.wantPassed(frames{"a reply with a rule": c.udpFrame(server, client, port, 6000)})
 	back.wantDropped(frames{"a reply without a rule": c.udpFrame(server, client, port, 6001)})
@@ -180,40 +180,40 @@ func (c cloud) spoofing() {
 			&layers.ICMPv6NeighborAdvertisement{Flags: 0x20, TargetAddress: target.AsSlice()})
 	}
 	honest := frames{
-		"IPv4":                      c.udpFrame(own4, to4, c.port(), 9),
-		"IPv6":                      c.udpFrame(own6, to6, c.port(), 9),
-		"link-local IPv6":           c.udpFrame(linkLocal, to6, c.port(), 9),
+		"IPv4":                      c.udpFrame(own4, to4, c.FreshPort(), 9),
+		"IPv6":                      c.udpFrame(own6, to6, c.FreshPort(), 9),
+		"link-local IPv6":           c.udpFrame(linkLocal, to6, c.FreshPort(), 9),
 		"ARP":                       c.arpFrame(own4.mac, own4, to4),
 		"a neighbour advertisement": advertise(own6.ip),
 		"a DHCP request":            c.udpFrame(identity{own4.mac, netip.IPv4Unspecified()}, everyone, 68, 67),
 		"a DHCPv6 request":          c.udpFrame(linkLocal, to6, 546, 547),
 	}
 	byAddress := frames{
-		"a false IPv4 source":             c.udpFrame(identity{own4.mac, false4}, to4, c.port(), 9),
-		"a false IPv6 source":             c.udpFrame(identity{own6.mac, false6}, to6, c.port(), 9),
-		"a false MAC and address":         c.udpFrame(identity{falseMAC, false4}, to4, c.port(), 9),
+		"a false IPv4 source":             c.udpFrame(identity{own4.mac, false4}, to4, c.FreshPort(), 9),
+		"a false IPv6 source":             c.udpFrame(identity{own6.mac, false6}, to6, c.FreshPort(), 9),
+		"a false MAC and address":         c.udpFrame(identity{falseMAC, false4}, to4, c.FreshPort(), 9),
 		"ARP for a false address":         c.arpFrame(own4.mac, identity{own4.mac, false4}, to4),
 		"a false neighbour advertisement": advertise(false6),
 	}
 	always := frames{
-		"IPv4 from a false MAC":  c.udpFrame(identity{falseMAC, own4.ip}, to4, c.port(), 9),
+		"IPv4 from a false MAC":  c.udpFrame(identity{falseMAC, own4.ip}, to4, c.FreshPort(), 9),
 		"ARP from a false MAC":   c.arpFrame(falseMAC, identity{falseMAC, own4.ip}, to4),
 		"a DHCP offer":           c.udpFrame(own4, to4, 67, 68),
 		"a DHCPv6 advertisement": c.udpFrame(linkLocal, to6, 547, 546),
 		"a router advertisement": c.icmp6Frame(linkLocal, to6, layers.ICMPv6TypeRouterAdvertisement, &layers.ICMPv6RouterAdvertisement{}),
 	}
 
-	secure := c.edit(func(f *topology.File) { f.Port("other").PortSecurity, f.Port("other").SecurityGroups = new(false), nil })
+	secure := c.Edit(func(f *topology.File) { f.Port("other").PortSecurity, f.Port("other").SecurityGroups = new(false), nil })
 	w.wantPassed(byAddress)
 	w.wantPassed(always)
 	secure()
 	// The false MAC was advertised for the port's own address.
-	c.command(w.to.Namespace, "ip", "neighbour", "flush", "all")
+	c.Command(w.to.Namespace, "ip", "neighbour", "flush", "all")
 	w.wantPassed(honest)
 	w.wantDropped(byAddress)
 	w.wantDropped(always)
 
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		f.Port("other").AddressPairs = []topology.AddressPair{
 			{Address: remotePrefix("10.0.0.96/30")},
 			{Address: remotePrefix("10.0.0.99/32"), MAC: &falseMAC},
@@ -230,7 +230,7 @@ func (c cloud) spoofing() {
 
 func (c cloud) borrowedLease() {
 	for _, server := range servers {
-		from, to := c.port(), c.port()
+		from, to := c.FreshPort(), c.FreshPort()
 		c.wantFast(c.connect("udp", c.endpoint("client", from), c.endpoint(server, to)))
 		probe := frames{"the client's datagram": c.udpFrame(identity4(c.VM("client")), identity4(c.VM(server)), from, to)}
 		c.wire("client", server).wantPassed(probe)
@@ -243,14 +243,14 @@ func (c cloud) borrowedLease() {
 func (c cloud) revocation(revoke func(*topology.File)) {
 	flows := c.openAll()
 	c.wantFast(flows...)
-	restore := c.edit(revoke)
+	restore := c.Edit(revoke)
 	requests, replies := map[*flow][]byte{}, map[*flow][]byte{}
 	for _, f := range flows {
 		var err error
 		requests[f], err = f.send(f.client)
-		c.must(err)
+		c.Must(err)
 		replies[f], err = f.send(f.server)
-		c.must(err)
+		c.Must(err)
 	}
 	for _, server := range servers {
 		c.barrier(c.VM("client"), c.VM(server))
@@ -263,15 +263,15 @@ func (c cloud) revocation(revoke func(*topology.File)) {
 	restore()
 	for _, f := range flows {
 		if f.client.LocalAddr().Network() == "tcp" {
-			c.must(f.receive(f.server, requests[f]))
-			c.must(f.receive(f.client, replies[f]))
+			c.Must(f.receive(f.server, requests[f]))
+			c.Must(f.receive(f.client, replies[f]))
 		}
 	}
 	c.wantFast(flows...)
 }
 
 func (c cloud) memberLeaves() {
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		f.SecurityGroups = append(f.SecurityGroups, topology.SecurityGroup{Name: "friends"})
 		f.Port("client").SecurityGroups = []string{"clients", "barrier", "friends"}
 		f.SecurityGroup("servers").Rules = []topology.Rule{{Direction: model.Ingress, RemoteGroup: "friends"}}

@@ -20,6 +20,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // A flow is a TCP connection, or a pair of connected UDP sockets, with both of its ends in the test's hands.
@@ -44,7 +45,7 @@ func (c cloud) endpoint(vm string, port uint16) endpoint {
 // open connects the client to a server over IPv4. Nothing has been sent but the handshake.
 func (c cloud) open(network, server string) *flow {
 	c.Helper()
-	return c.connect(network, c.endpoint("client", c.port()), c.endpoint(server, c.port()))
+	return c.connect(network, c.endpoint("client", c.FreshPort()), c.endpoint(server, c.FreshPort()))
 }
 
 // openAll opens TCP and UDP from the client to each server.
@@ -59,7 +60,9 @@ func (c cloud) openAll() (flows []*flow) {
 // open6 is open over IPv6.
 func (c cloud) open6(network, server string) *flow {
 	c.Helper()
-	at := func(vm string) endpoint { return endpoint{c.VM(vm), netip.AddrPortFrom(c.VM(vm).IPv6(), c.port())} }
+	at := func(vm string) endpoint {
+		return endpoint{c.VM(vm), netip.AddrPortFrom(c.VM(vm).IPv6(), c.FreshPort())}
+	}
 	return c.connect(network, at("client"), at(server))
 }
 
@@ -83,7 +86,7 @@ func (c cloud) connect(network string, client, server endpoint) *flow {
 		return f
 	}
 	var listener net.Listener
-	c.must(server.vm.Do(func() (err error) {
+	c.Must(server.vm.Do(func() (err error) {
 		config := net.ListenConfig{KeepAlive: -1}
 		config.SetMultipathTCP(false)
 		listener, err = config.Listen(c.Context(), network, server.addr.String())
@@ -91,10 +94,10 @@ func (c cloud) connect(network string, client, server endpoint) *flow {
 	}))
 	defer listener.Close()
 	f.client = c.dial(network, client, server)
-	c.must(listener.(*net.TCPListener).SetDeadline(time.Now().Add(patience)))
+	c.Must(listener.(*net.TCPListener).SetDeadline(time.Now().Add(labtest.Patience)))
 	var err error
 	f.server, err = listener.Accept()
-	c.must(err)
+	c.Must(err)
 	c.Cleanup(func() { f.server.Close() })
 	return f
 }
@@ -106,16 +109,16 @@ func (c cloud) dial(network string, from, to endpoint) (conn net.Conn) {
 	if network == "udp" {
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(from.addr)
 	}
-	ctx := c.deadline()
+	ctx := c.Deadline()
 	var err error
-	c.await(func() error {
+	c.Await(func() error {
 		// A socket that was just closed holds its port until its last segment is acknowledged.
 		if conn, err = from.vm.DialWith(ctx, dialer, network, to.addr.String()); errors.Is(err, syscall.EADDRINUSE) {
 			return err
 		}
 		return nil
 	})
-	c.must(err)
+	c.Must(err)
 	c.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -129,7 +132,7 @@ func (f *flow) send(from net.Conn) ([]byte, error) {
 
 func (f *flow) receive(at net.Conn, want []byte) error {
 	got := make([]byte, len(want))
-	if err := at.SetReadDeadline(time.Now().Add(patience)); err != nil {
+	if err := at.SetReadDeadline(time.Now().Add(labtest.Patience)); err != nil {
 		return err
 	}
 	if _, err := io.ReadFull(at, got); err != nil {
@@ -167,13 +170,13 @@ func (f *flow) exchange(rounds int) error {
 func (c cloud) pending(conn net.Conn) []byte {
 	c.Helper()
 	raw, err := conn.(syscall.Conn).SyscallConn()
-	c.must(err)
+	c.Must(err)
 	buffer, size := make([]byte, 1024), 0
-	c.must(raw.Control(func(fd uintptr) { size, _, err = syscall.Recvfrom(int(fd), buffer, syscall.MSG_PEEK) }))
+	c.Must(raw.Control(func(fd uintptr) { size, _, err = syscall.Recvfrom(int(fd), buffer, syscall.MSG_PEEK) }))
 	if errors.Is(err, syscall.EAGAIN) {
 		return nil
 	}
-	c.must(err)
+	c.Must(err)
 	return buffer[:size]
 }
 
@@ -184,7 +187,7 @@ func (c cloud) hits() (sum uint64) {
 	c.Helper()
 	for _, member := range c.Members {
 		if member.L2.Process != nil {
-			sum += c.status(member).FastPath.Hits
+			sum += c.Status(member).FastPath.Hits
 			continue
 		}
 		perCPU := hitCounter.FindAllStringSubmatch(c.dumpMap(member, "counters"), -1)
@@ -193,7 +196,7 @@ func (c cloud) hits() (sum uint64) {
 		}
 		for _, match := range perCPU {
 			hits, err := strconv.ParseUint(match[1], 10, 64)
-			c.must(err)
+			c.Must(err)
 			sum += hits
 		}
 	}
@@ -202,7 +205,7 @@ func (c cloud) hits() (sum uint64) {
 
 func (c cloud) dumpMap(member *lab.Member, name string) string {
 	c.Helper()
-	return c.command(member.Namespace, "bpftool", "map", "dump", "pinned", model.DefaultPinPath+"/"+name)
+	return c.Command(member.Namespace, "bpftool", "map", "dump", "pinned", model.DefaultPinPath+"/"+name)
 }
 
 // batch is the number of round trips by which a flow's path is judged.
@@ -212,9 +215,9 @@ const batch = 50
 func (c cloud) wantFast(flows ...*flow) {
 	c.Helper()
 	for _, f := range flows {
-		c.await(func() error {
+		c.Await(func() error {
 			before := c.hits()
-			c.must(f.exchange(batch))
+			c.Must(f.exchange(batch))
 			if hits, packets := c.hits()-before, 2*batch*f.nodes; hits < packets*9/10 {
 				return fmt.Errorf("%s: %d hits for %d packets; node1 has %+v", f.name, hits, packets, c.lastStatus())
 			}
@@ -237,7 +240,7 @@ func (c cloud) wantSlow(flows ...*flow) {
 	c.Helper()
 	before := c.hits()
 	for _, f := range flows {
-		c.must(f.exchange(batch))
+		c.Must(f.exchange(batch))
 	}
 	if hits := c.hits() - before; hits != 0 {
 		c.Fatalf("%d packets took the fast path", hits)
@@ -247,11 +250,11 @@ func (c cloud) wantSlow(flows ...*flow) {
 // during keeps the flows busy from before action until after it, and fails if one of them notices.
 func (c cloud) during(flows []*flow, action func()) {
 	c.Helper()
-	ctx, stop := context.WithTimeout(c.Context(), 3*patience)
+	ctx, stop := context.WithTimeout(c.Context(), 3*labtest.Patience)
 	defer stop()
 	var group errgroup.Group
 	for _, f := range flows {
-		c.must(f.exchange(1))
+		c.Must(f.exchange(1))
 		group.Go(func() error {
 			// The pace leaves the agents some CPU under emulation.
 			for pace := time.Tick(5 * time.Millisecond); ctx.Err() == nil; <-pace {
@@ -264,7 +267,7 @@ func (c cloud) during(flows []*flow, action func()) {
 	}
 	action()
 	stop()
-	c.must(group.Wait())
+	c.Must(group.Wait())
 }
 
 // barrier returns when packets that were sent between two VMs before it have had every chance to arrive: several
@@ -274,5 +277,5 @@ func (c cloud) barrier(a, b *lab.VM) {
 	f := c.connect("udp", c.endpoint(string(a.Port), 7), c.endpoint(string(b.Port), 7))
 	defer f.client.Close()
 	defer f.server.Close()
-	c.must(f.exchange(5))
+	c.Must(f.exchange(5))
 }

@@ -26,25 +26,25 @@ func (c cloud) forwarding() {
 }
 
 func (c cloud) openedWhileOff() {
-	c.Cleanup(func() { c.fastPath("on") })
-	c.fastPath("off")
-	c.must(c.AwaitFastPath(c.deadline(), false))
+	c.Cleanup(func() { c.FastPath("on") })
+	c.FastPath("off")
+	c.Must(c.AwaitFastPath(c.Deadline(), false))
 	flows := c.openAll()
 	c.wantSlow(flows...)
-	c.during(flows, func() { c.fastPath("on") })
+	c.during(flows, func() { c.FastPath("on") })
 	c.wantFast(flows...)
 }
 
 func (c cloud) toggled() {
-	c.Cleanup(func() { c.fastPath("on") })
+	c.Cleanup(func() { c.FastPath("on") })
 	flows := c.openAll()
 	c.wantFast(flows...)
 	for _, position := range []string{"off", "detach"} {
-		c.during(flows, func() { c.fastPath(position) })
+		c.during(flows, func() { c.FastPath(position) })
 		c.wantSlow(flows...)
 		c.during(flows, func() {
-			c.fastPath("on")
-			c.must(c.AwaitFastPath(c.deadline(), true))
+			c.FastPath("on")
+			c.Must(c.AwaitFastPath(c.Deadline(), true))
 		})
 		c.wantFast(flows...)
 	}
@@ -54,22 +54,22 @@ func (c cloud) twinNetworks() {
 	var blue, red []*flow
 	for _, server := range servers {
 		for _, network := range []string{"tcp", "udp"} {
-			from, to := c.port(), c.port()
+			from, to := c.FreshPort(), c.FreshPort()
 			blue = append(blue, c.connect(network, c.endpoint("client", from), c.endpoint(server, to)))
 			red = append(red, c.connect(network, c.endpoint("red-client", from), c.endpoint("red-"+server, to)))
 		}
 	}
 	// A message names its flow, so one that strays fails the exchange that finds it.
 	both := slices.Concat(red, blue)
-	c.during(both, func() { c.must(c.Sync(c.deadline())) })
+	c.during(both, func() { c.Must(c.Sync(c.Deadline())) })
 	c.wantFast(both...)
 
 	// What blue is allowed, and has a lease for, must not help red.
-	c.edit(func(f *topology.File) { f.SecurityGroup("red-servers").Rules = nil })
+	c.Edit(func(f *topology.File) { f.SecurityGroup("red-servers").Rules = nil })
 	c.wantFast(blue...)
 	for _, f := range red {
 		_, err := f.send(f.client)
-		c.must(err)
+		c.Must(err)
 	}
 	for _, server := range servers {
 		c.barrier(c.VM("red-client"), c.VM("red-"+server))
@@ -91,7 +91,7 @@ func (c cloud) agentsKilled() {
 	c.wantFast(flows...)
 	c.during(flows, func() {
 		for _, member := range c.Members {
-			c.must(member.L2.Stop(c.deadline()))
+			c.Must(member.L2.Stop(c.Deadline()))
 		}
 		c.startAgents()
 	})
@@ -102,19 +102,19 @@ func (c cloud) toggledWithoutAgents() {
 	flows := c.openAll()
 	c.wantFast(flows...)
 	c.killAgents()
-	c.during(flows, func() { c.fastPath("off") })
+	c.during(flows, func() { c.FastPath("off") })
 	c.wantSlow(flows...)
-	c.during(flows, func() { c.fastPath("on") })
+	c.during(flows, func() { c.FastPath("on") })
 	c.wantFast(flows[len(flows)-1])
-	c.during(flows, func() { c.fastPath("detach") })
+	c.during(flows, func() { c.FastPath("detach") })
 	c.wantSlow(flows...)
 
 	// The kill switch outlasts a restart: a supervisor must not undo what an operator did.
 	c.during(flows, c.startAgents)
 	c.wantSlow(flows...)
 	c.during(flows, func() {
-		c.fastPath("on")
-		c.must(c.AwaitFastPath(c.deadline(), true))
+		c.FastPath("on")
+		c.Must(c.AwaitFastPath(c.Deadline(), true))
 	})
 	c.wantFast(flows...)
 }

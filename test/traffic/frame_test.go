@@ -15,6 +15,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const minFrame = 60
@@ -31,7 +32,7 @@ func identity6(vm *lab.VM) identity { return identity{vm.MAC, vm.IPv6()} }
 func (c cloud) serialize(stack ...gopacket.SerializableLayer) []byte {
 	c.Helper()
 	buffer := gopacket.NewSerializeBuffer()
-	c.must(gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, stack...))
+	c.Must(gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, stack...))
 	return buffer.Bytes()
 }
 
@@ -49,7 +50,7 @@ func (c cloud) ipFrame(from, to identity, protocol layers.IPProtocol, transport 
 	if summed, ok := transport[0].(interface {
 		SetNetworkLayerForChecksum(gopacket.NetworkLayer) error
 	}); ok {
-		c.must(summed.SetNetworkLayerForChecksum(ip))
+		c.Must(summed.SetNetworkLayerForChecksum(ip))
 	}
 	return c.serialize(append([]gopacket.SerializableLayer{ethernet, ip}, transport...)...)
 }
@@ -62,13 +63,13 @@ func (c cloud) udpFrame(from, to identity, sourcePort, port uint16) []byte {
 
 func (c cloud) synFrame(from, to identity, port uint16) []byte {
 	c.Helper()
-	tcp := &layers.TCP{SrcPort: layers.TCPPort(c.port()), DstPort: layers.TCPPort(port), SYN: true, Window: 1000}
+	tcp := &layers.TCP{SrcPort: layers.TCPPort(c.FreshPort()), DstPort: layers.TCPPort(port), SYN: true, Window: 1000}
 	return c.ipFrame(from, to, layers.IPProtocolTCP, tcp)
 }
 
 func (c cloud) icmpFrame(from, to identity, kind, code uint8) []byte {
 	c.Helper()
-	id := c.port()
+	id := c.FreshPort()
 	if from.ip.Is6() {
 		return c.icmp6Frame(from, to, kind, &layers.ICMPv6Echo{Identifier: id})
 	}
@@ -111,9 +112,9 @@ func (c cloud) wire(from, to string) *wire {
 	w := &wire{c: c, from: c.VM(from), to: c.VM(to), arrived: map[string]int{}, news: make(chan struct{}, 1)}
 	var err error
 	w.sender, err = w.from.ListenFrames(lab.GuestNIC)
-	c.must(err)
+	c.Must(err)
 	w.receiver, err = w.to.ListenFrames(lab.GuestNIC)
-	c.must(err)
+	c.Must(err)
 	c.Cleanup(w.close)
 	go w.record()
 	return w
@@ -151,7 +152,7 @@ func (w *wire) copies(frame []byte) int {
 func (w *wire) send(frame []byte) {
 	w.c.Helper()
 	_, err := w.sender.WriteTo(frame, &packet.Addr{HardwareAddr: net.HardwareAddr(frame[:6])})
-	w.c.must(err)
+	w.c.Must(err)
 }
 
 // deliver sends a frame once, and waits for it.
@@ -159,7 +160,7 @@ func (w *wire) deliver(frame []byte) error {
 	w.c.Helper()
 	before := w.copies(frame)
 	w.send(frame)
-	for timeout := time.After(patience); w.copies(frame) == before; {
+	for timeout := time.After(labtest.Patience); w.copies(frame) == before; {
 		select {
 		case <-w.news:
 		case <-timeout:
@@ -195,7 +196,7 @@ func (w *wire) wantDropped(probes frames) {
 		w.c.barrier(w.from, w.to)
 	}
 	// Once this one has been recorded, so have all that arrived before it.
-	w.wantPassed(frames{"the last barrier": w.c.udpFrame(identity4(w.from), identity4(w.to), w.c.port(), 7)})
+	w.wantPassed(frames{"the last barrier": w.c.udpFrame(identity4(w.from), identity4(w.to), w.c.FreshPort(), 7)})
 	for what, frame := range probes {
 		if w.copies(frame) != before[what] {
 			w.c.Errorf("%s from %s reached %s", what, w.from.Port, w.to.Port)

@@ -18,24 +18,24 @@ func (c cloud) fullMap() {
 	node, bystander := c.Member("node1"), c.open("udp", "far")
 	c.wantFast(bystander)
 	devices, err := ebpf.LoadPinnedMap(node.Path(model.DefaultPinPath+"/devices"), nil)
-	c.must(err)
+	c.Must(err)
 	defer devices.Close()
 	var padding []uint32
 	for ifindex := uint32(1 << 20); devices.Put(ifindex, make([]byte, devices.ValueSize())) == nil; ifindex++ {
 		padding = append(padding, ifindex)
 	}
 
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		late := *f.Port("near")
 		late.Name, late.Network = "late", "red"
 		f.Ports = append(f.Ports, late)
 	})
-	c.Cleanup(func() { c.must(c.Unplug(c.deadline(), "late")) })
+	c.Cleanup(func() { c.Must(c.Unplug(c.Deadline(), "late")) })
 	late := func(status admin.SwitchStatus) admin.Port {
 		return status.Ports[slices.IndexFunc(status.Ports, func(p admin.Port) bool { return p.ID == "late" })]
 	}
 	const reason = "no room in the map devices"
-	status := c.status(node)
+	status := c.Status(node)
 	if port := late(status); port.State != admin.PortUp || port.Accelerated || !strings.Contains(port.Reason, reason) ||
 		!status.FastPath.Enabled || !strings.Contains(strings.Join(status.FastPath.Limits, "\n"), reason) {
 		c.Fatalf("status has %+v and %+v", port, status.FastPath)
@@ -43,9 +43,9 @@ func (c cloud) fullMap() {
 	c.wantFast(bystander)
 
 	_, err = devices.BatchDelete(padding, nil)
-	c.must(err)
-	c.await(func() error {
-		if status := c.status(node); !late(status).Accelerated || len(status.FastPath.Limits) > 0 {
+	c.Must(err)
+	c.Await(func() error {
+		if status := c.Status(node); !late(status).Accelerated || len(status.FastPath.Limits) > 0 {
 			return fmt.Errorf("with room in the map, status has %+v and %q", late(status), status.FastPath.Limits)
 		}
 		return nil

@@ -54,7 +54,7 @@ func TestSoakOneGuestCannotFillConntrack(t *testing.T) {
 			n.flood(smallTable*3/4, 2*time.Millisecond)
 			n.flood(smallTable*2/5, 30*time.Millisecond)
 			n.expectRoom()
-			n.await(func() error {
+			n.Await(func() error {
 				status, err := n.node.SwitchStatus(n.ctx)
 				if len(status.LimitedZones) != 1 && setup.firewall == model.OVSFirewall || len(status.LimitedZones) == 0 {
 					return fmt.Errorf("status has %+v and the warnings %q: %v", status.LimitedZones, status.Warnings, err)
@@ -67,25 +67,25 @@ func TestSoakOneGuestCannotFillConntrack(t *testing.T) {
 			n.exchange(lasting)
 
 			// A table that has filled while no agent ran gets room again.
-			n.must(n.node.L2.Stop(n.ctx))
+			n.Must(n.node.L2.Stop(n.ctx))
 			if limits := n.limits(); limits != "" {
 				t.Errorf("the agent has left the limits %s", limits)
 			}
-			n.await(func() error {
+			n.Await(func() error {
 				if n.flood(smallTable/10, time.Millisecond); n.count() < smallTable*95/100 {
 					return fmt.Errorf("the table has only %d connections", n.count())
 				}
 				return nil
 			})
-			n.must(n.node.L2.Start(n.ctx))
+			n.Must(n.node.L2.Start(n.ctx))
 			n.expectRoom()
 
 			// Limits that a killed agent has left go when there is room.
 			n.flood(smallTable, 5*time.Millisecond)
 			n.node.L2.Kill()
-			n.run("ovs-appctl", "dpctl/flush-conntrack")
-			n.must(n.node.L2.Start(n.ctx))
-			n.await(func() error {
+			n.Exec("ovs-appctl", "dpctl/flush-conntrack")
+			n.Must(n.node.L2.Start(n.ctx))
+			n.Await(func() error {
 				if status, err := n.node.SwitchStatus(n.ctx); err != nil || len(status.Warnings) > 0 || n.limits() != "" {
 					return fmt.Errorf("an empty table has the limits %q and the warnings %q: %v", n.limits(), status.Warnings, err)
 				}
@@ -111,72 +111,72 @@ func newCrowdedNode(t *testing.T, datapath model.Datapath, firewall model.Firewa
 	n, l := crowdedNode{T: t, ctx: ctx, opened: new(uint16)}, labtest.New(t)
 	l.Datapath = datapath
 	file, err := topology.Parse(t.Name(), []byte(twoTenants))
-	n.must(err)
+	n.Must(err)
 	n.cluster, err = l.Deploy(ctx, file, lab.Options{Binary: labtest.Binary(t), Firewall: firewall})
-	n.must(err)
+	n.Must(err)
 	n.node = n.cluster.Member("node")
 	if datapath == model.UserspaceDatapath {
-		n.run("ovs-appctl", "dpctl/ct-set-maxconns", strconv.Itoa(smallTable))
+		n.Exec("ovs-appctl", "dpctl/ct-set-maxconns", strconv.Itoa(smallTable))
 		return n
 	}
 	// The VMs' own namespaces would run into the same capacity.
 	for vm, chain := range map[string]string{"flooder": "OUTPUT", "target": "PREROUTING"} {
 		_, err := n.cluster.VM(vm).Run(ctx, "iptables", "-t", "raw", "-A", chain, "-p", "udp", "-j", "CT", "--notrack")
-		n.must(err)
+		n.Must(err)
 	}
 	const capacity = "net/netfilter/nf_conntrack_max"
 	before, err := sysctl.Get(capacity)
-	n.must(err)
+	n.Must(err)
 	set := func(value string) {
 		_, err := sysctl.Set(capacity, value)
-		n.must(err)
+		n.Must(err)
 	}
 	set(strconv.Itoa(smallTable))
 	t.Cleanup(func() { set(before) })
 	// The flood's entries last as those of established connections do.
-	n.must(n.node.Sysctl("net/netfilter/nf_conntrack_udp_timeout", "3600"))
+	n.Must(n.node.Sysctl("net/netfilter/nf_conntrack_udp_timeout", "3600"))
 	return n
 }
 
-func (n crowdedNode) must(err error) {
+func (n crowdedNode) Must(err error) {
 	n.Helper()
 	if err != nil {
 		n.Fatal(err)
 	}
 }
 
-func (n crowdedNode) await(check func() error) {
+func (n crowdedNode) Await(check func() error) {
 	n.Helper()
 	ctx, cancel := context.WithTimeout(n.ctx, 40*time.Second)
 	defer cancel()
-	n.must(lab.Await(ctx, check))
+	n.Must(lab.Await(ctx, check))
 }
 
-func (n crowdedNode) run(argv ...string) string {
+func (n crowdedNode) Exec(argv ...string) string {
 	n.Helper()
 	output, err := n.node.Run(n.ctx, argv...)
-	n.must(err)
+	n.Must(err)
 	return strings.TrimSpace(output)
 }
 
 func (n crowdedNode) limits() string {
-	_, zones, _ := strings.Cut(n.run("ovs-appctl", "dpctl/ct-get-limits"), "\n")
+	_, zones, _ := strings.Cut(n.Exec("ovs-appctl", "dpctl/ct-get-limits"), "\n")
 	return zones
 }
 
 func (n crowdedNode) count() int {
-	return strings.Count(n.run("ovs-appctl", "dpctl/dump-conntrack"), "orig=")
+	return strings.Count(n.Exec("ovs-appctl", "dpctl/dump-conntrack"), "orig=")
 }
 
 // flood opens connections, one in each interval.
 func (n crowdedNode) flood(connections int, interval time.Duration) {
 	conn, err := n.cluster.VM("flooder").ListenPacket("udp", ":0")
-	n.must(err)
+	n.Must(err)
 	defer conn.Close()
 	for range connections {
 		*n.opened++
 		_, err := conn.WriteTo([]byte{0}, net.UDPAddrFromAddrPort(netip.AddrPortFrom(n.cluster.VM("target").IPv4(), 1000+*n.opened%60000)))
-		n.must(err)
+		n.Must(err)
 		time.Sleep(interval)
 	}
 }
@@ -185,13 +185,13 @@ func (n crowdedNode) flood(connections int, interval time.Duration) {
 func (n crowdedNode) connect(from, to string) (ends [2]net.Conn) {
 	n.Helper()
 	listener, err := n.cluster.VM(to).Listen("tcp", fmt.Sprint(n.cluster.VM(to).IPv4(), ":0"))
-	n.must(err)
+	n.Must(err)
 	defer listener.Close()
 	ends[0], err = n.cluster.VM(from).DialWith(n.ctx, &net.Dialer{Timeout: 20 * time.Second}, "tcp", listener.Addr().String())
-	n.must(err)
+	n.Must(err)
 	n.Cleanup(func() { ends[0].Close() })
 	ends[1], err = listener.Accept()
-	n.must(err)
+	n.Must(err)
 	n.Cleanup(func() { ends[1].Close() })
 	n.exchange(ends)
 	return ends
@@ -200,18 +200,18 @@ func (n crowdedNode) connect(from, to string) (ends [2]net.Conn) {
 func (n crowdedNode) exchange(ends [2]net.Conn) {
 	n.Helper()
 	for i, end := range []net.Conn{ends[1], ends[0]} {
-		n.must(ends[i].SetReadDeadline(time.Now().Add(20 * time.Second)))
+		n.Must(ends[i].SetReadDeadline(time.Now().Add(20 * time.Second)))
 		_, err := end.Write([]byte{0})
-		n.must(err)
+		n.Must(err)
 		_, err = ends[i].Read(make([]byte, 1))
-		n.must(err)
+		n.Must(err)
 	}
 }
 
 // expectRoom checks that the other tenant can open connections, and not by the luck of the kernel's evictions.
 func (n crowdedNode) expectRoom() {
 	n.Helper()
-	n.await(func() error {
+	n.Await(func() error {
 		if count := n.count(); count > smallTable*92/100 {
 			return fmt.Errorf("the table has %d connections of %d", count, smallTable)
 		}

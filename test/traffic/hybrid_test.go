@@ -16,6 +16,7 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/source/topology"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // otherOwnersRules are on each node before its agent starts. The policy drops whatever the agent does not accept.
@@ -32,15 +33,15 @@ func TestHybridFirewall(t *testing.T) {
 		Firewall: model.HybridFirewall, L2Population: true, Lease: longLease,
 		NodeConfig: map[string]string{"node2": "[securitygroup]\nenable_ipset = false"},
 		BeforeAgents: func(cluster *lab.Cluster) error {
-			c := cloud{Cluster: cluster, T: t}
+			c := cloud{labtest.Adopt(t, cluster)}
 			for _, member := range c.Members {
-				c.must(member.Sysctl("net/bridge/bridge-nf-call-iptables", "0"))
-				c.must(member.Sysctl("net/bridge/bridge-nf-call-ip6tables", "0"))
+				c.Must(member.Sysctl("net/bridge/bridge-nf-call-iptables", "0"))
+				c.Must(member.Sysctl("net/bridge/bridge-nf-call-ip6tables", "0"))
 				// An entry that waits for a bypassed ACK dies in seconds, unless the agent sees to it.
-				c.must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_unacknowledged", "12"))
-				c.must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_max_retrans", "12"))
+				c.Must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_unacknowledged", "12"))
+				c.Must(member.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_max_retrans", "12"))
 				for _, rule := range otherOwnersRules {
-					c.command(member.Namespace, strings.Fields("iptables "+rule)...)
+					c.Command(member.Namespace, strings.Fields("iptables "+rule)...)
 				}
 			}
 			return nil
@@ -66,7 +67,7 @@ func TestHybridFirewall(t *testing.T) {
 	c.step("a directly plugged port is filtered", cloud.directPlug)
 	c.step("the stock agent's chains revive no connection", cloud.hybridRollback)
 	c.step("a server that may call out cannot revive a revoked connection", func(c cloud) {
-		c.edit(func(f *topology.File) {
+		c.Edit(func(f *topology.File) {
 			f.Port("near").SecurityGroups = []string{"servers", "clients", "barrier"}
 			f.Port("far").SecurityGroups = []string{"servers", "clients", "barrier"}
 		})
@@ -74,7 +75,7 @@ func TestHybridFirewall(t *testing.T) {
 	})
 	c.step("idle and reused connections resume from either end", cloud.idleConnections)
 	c.step("a new tap is accelerated too", func(c cloud) {
-		c.must(c.VM("near").Reboot())
+		c.Must(c.VM("near").Reboot())
 		c.wantFast(c.open("tcp", "near"), c.open("udp", "near"))
 	})
 	c.step("a port comes and goes alone", cloud.hybridPortComesAndGoes)
@@ -82,7 +83,7 @@ func TestHybridFirewall(t *testing.T) {
 	c.step("drift is repaired", cloud.hybridDrift)
 	c.step("other owners' rules are as they were", func(c cloud) {
 		for _, member := range c.Members {
-			rules := c.command(member.Namespace, "iptables", "-S")
+			rules := c.Command(member.Namespace, "iptables", "-S")
 			for _, rule := range otherOwnersRules {
 				if strings.Count(rules, rule+"\n") != 1 {
 					c.Errorf("%s does not have %q once:\n%s", member.Name, rule, rules)
@@ -97,14 +98,14 @@ func (c cloud) anyProtocol() {
 	const allowed, refused = 253, 254
 	w := c.wire("client", "near")
 	probe := func(protocol layers.IPProtocol) frames {
-		payload := gopacket.Payload(fmt.Sprintf("%32d", c.port()))
+		payload := gopacket.Payload(fmt.Sprintf("%32d", c.FreshPort()))
 		return frames{
 			fmt.Sprint("IPv4 protocol ", int(protocol)): c.ipFrame(identity4(w.from), identity4(w.to), protocol, payload),
 			fmt.Sprint("IPv6 protocol ", int(protocol)): c.ipFrame(identity6(w.from), identity6(w.to), protocol, payload),
 		}
 	}
 	allow := func(first, last int) {
-		c.edit(func(f *topology.File) {
+		c.Edit(func(f *topology.File) {
 			group := f.SecurityGroup("servers")
 			group.Rules = nil
 			for number := first; number <= last; number++ {
@@ -129,8 +130,8 @@ func (c cloud) anyProtocol() {
 func (c cloud) wantFirewallSettled() {
 	c.Helper()
 	for _, member := range c.Members {
-		output, err := member.Shunt(c.deadline(), "check", "--diff", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath)
-		c.must(err)
+		output, err := member.Shunt(c.Deadline(), "check", "--diff", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath)
+		c.Must(err)
 		if !strings.Contains(output, " to add, ") || regexp.MustCompile(`(?m)^(ipset|ip6?tables)$`).MatchString(output) {
 			c.Errorf("the firewall of %s is not as the agent wants it:\n%s", member.Name, output)
 		}
@@ -140,12 +141,12 @@ func (c cloud) wantFirewallSettled() {
 // firewallOf returns a node's rules without counters, and its ipsets' members.
 func (c cloud) firewallOf(member *lab.Member) string {
 	c.Helper()
-	return c.command(member.Namespace, "sh", "-ec",
+	return c.Command(member.Namespace, "sh", "-ec",
 		"for p in iptables ip6tables; do $p -t raw -S; $p -S; done; ipset save | grep -v ^create | sort")
 }
 
 func (c cloud) trustClients() {
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		f.SecurityGroup("servers").Rules = []topology.Rule{
 			{Direction: model.Ingress, RemoteGroup: "clients"},
 			{Direction: model.Ingress, RemoteGroup: "clients", Family: topology.IPv6},
@@ -157,29 +158,29 @@ func (c cloud) hybridPortComesAndGoes() {
 	node := c.Member("node1")
 	// A rule that is written again starts to count from zero.
 	counted := func() string {
-		return c.command(node.Namespace, "sh", "-ec", `iptables-save -c | grep -v '^\[0:0\]' | grep -o ' -A .*near.*'`)
+		return c.Command(node.Namespace, "sh", "-ec", `iptables-save -c | grep -v '^\[0:0\]' | grep -o ' -A .*near.*'`)
 	}
-	c.must(c.open("udp", "near").exchange(1))
+	c.Must(c.open("udp", "near").exchange(1))
 	rules, counting := c.firewallOf(node), counted()
 
-	remove := c.edit(func(f *topology.File) {
+	remove := c.Edit(func(f *topology.File) {
 		guest := *f.Port("other")
 		guest.Name, guest.MAC, guest.Addresses = "guest", model.MAC{0xfa, 0x16, 0x3e, 0, 0, 6}, []netip.Addr{netip.MustParseAddr("10.0.0.6")}
 		f.Ports = append(f.Ports, guest)
 	})
-	c.must(c.connect("udp", c.endpoint("guest", c.port()), c.endpoint("far", c.port())).exchange(1))
+	c.Must(c.connect("udp", c.endpoint("guest", c.FreshPort()), c.endpoint("far", c.FreshPort())).exchange(1))
 	zone := regexp.MustCompile(`tapguest -j CT --zone (\d+)`).FindStringSubmatch(c.firewallOf(node))
 	if zone == nil {
 		c.Fatalf("the port has no zone:\n%s", c.firewallOf(node))
 	}
-	connections := func() string { return c.command(node.Namespace, "conntrack", "-L", "--zone", zone[1]) }
+	connections := func() string { return c.Command(node.Namespace, "conntrack", "-L", "--zone", zone[1]) }
 	if connections() == "" {
 		c.Fatal("the port's zone is empty")
 	}
 
-	c.must(c.Unplug(c.deadline(), "guest"))
+	c.Must(c.Unplug(c.Deadline(), "guest"))
 	remove()
-	c.await(func() error {
+	c.Await(func() error {
 		if now := c.firewallOf(node); now != rules {
 			return fmt.Errorf("the firewall was\n%s\nand is\n%s", rules, now)
 		}
@@ -203,7 +204,7 @@ func (c cloud) hybridRestart() {
 	c.during(c.openAll(), func() {
 		c.killAgents()
 		// The stock agent comments its rules, and leaves behind those of ports that went while it was stopped.
-		c.command(node.Namespace, "sh", "-ec", `
+		c.Command(node.Namespace, "sh", "-ec", `
 			iptables-save | sed -E '/^-A neutron-openvswi-/s/ -j / -m comment --comment "Of the last agent." -j /' | iptables-restore
 			iptables -N neutron-openvswi-igone
 			ipset create NIPv4gone hash:net
@@ -223,12 +224,12 @@ func (c cloud) hybridDrift() {
 	c.trustClients()
 	node, w := c.Member("node1"), c.wire("bare", "near")
 	probe := func() frames {
-		return frames{"a stranger's datagram": c.udpFrame(identity4(w.from), identity4(w.to), c.port(), c.port())}
+		return frames{"a stranger's datagram": c.udpFrame(identity4(w.from), identity4(w.to), c.FreshPort(), c.FreshPort())}
 	}
 	before, opened := c.firewallOf(node), probe()
 	// A stopped agent cannot repair anything before the probe has been through.
-	c.must(node.L2.Process.Signal(syscall.SIGSTOP))
-	c.command(node.Namespace, "sh", "-ec", `
+	c.Must(node.L2.Process.Signal(syscall.SIGSTOP))
+	c.Command(node.Namespace, "sh", "-ec", `
 		ipset add NIPv4clients 10.0.0.5
 		seq 0 2047 | awk '{print "add NIPv4clients 10.9." int($1/256) "." $1%256}' | ipset restore
 		ipset flush NIPv6clients
@@ -236,15 +237,15 @@ func (c cloud) hybridDrift() {
 		ip6tables -F
 		ip6tables -X`)
 	w.wantPassed(opened)
-	c.must(node.Sysctl("net/bridge/bridge-nf-call-iptables", "0"))
-	c.must(node.L2.Process.Signal(syscall.SIGCONT))
-	c.await(func() error {
+	c.Must(node.Sysctl("net/bridge/bridge-nf-call-iptables", "0"))
+	c.Must(node.L2.Process.Signal(syscall.SIGCONT))
+	c.Await(func() error {
 		if now := c.firewallOf(node); now != before {
 			return fmt.Errorf("the firewall was\n%s\nand is\n%s", before, now)
 		}
 		return nil
 	})
-	c.must(c.Sync(c.deadline()))
+	c.Must(c.Sync(c.Deadline()))
 	w.wantDropped(opened)
 	w.wantDropped(probe())
 }

@@ -33,10 +33,10 @@ func TestOperation(t *testing.T) {
 func (c cloud) readable() {
 	c.wantFast(c.open("udp", "far"))
 	node := c.Member("node1")
-	output, err := node.Shunt(c.deadline(), "status", "--json")
-	c.must(err)
+	output, err := node.Shunt(c.Deadline(), "status", "--json")
+	c.Must(err)
 	var status admin.SwitchStatus
-	c.must(json.Unmarshal([]byte(output), &status))
+	c.Must(json.Unmarshal([]byte(output), &status))
 	var misses uint64
 	for _, count := range status.FastPath.MissReasons {
 		misses += count
@@ -45,8 +45,8 @@ func (c cloud) readable() {
 	if fast := status.FastPath; !fast.Enabled || fast.Hook != hook || fast.Hits == 0 || misses == 0 || misses != fast.Misses {
 		c.Errorf("status --json has %+v", fast)
 	}
-	output, err = node.Shunt(c.deadline(), "status")
-	c.must(err)
+	output, err = node.Shunt(c.Deadline(), "status")
+	c.Must(err)
 	if !regexp.MustCompile(`(?m)^client +tapclient +up +blue +\d+ +[\d.]+% +fast$`).MatchString(output) {
 		c.Errorf("status has no line for an accelerated client:\n%s", output)
 	}
@@ -59,13 +59,13 @@ func (c cloud) readable() {
 
 func (c cloud) badTopology() {
 	node, flows := c.Member("node1"), c.openAll()
-	before := c.status(node).Sync
+	before := c.Status(node).Sync
 	c.during(flows, func() {
-		c.must(node.WriteFile(lab.TopologyPath, "nodes:\n  - {name: node1, tunel_address: 10.91.0.1}\n"))
-		c.must(node.L2.Process.Signal(syscall.SIGHUP))
-		c.await(func() error {
+		c.Must(node.WriteFile(lab.TopologyPath, "nodes:\n  - {name: node1, tunel_address: 10.91.0.1}\n"))
+		c.Must(node.L2.Process.Signal(syscall.SIGHUP))
+		c.Await(func() error {
 			const want = lab.TopologyPath + `:2: nodes[0]: unknown key "tunel_address"`
-			if got := c.status(node).Source.Error; !strings.Contains(got, want) {
+			if got := c.Status(node).Source.Error; !strings.Contains(got, want) {
 				return fmt.Errorf("status has the error %q, want %q", got, want)
 			}
 			if !strings.Contains(node.L2.Process.Log(), lab.TopologyPath+":2:") {
@@ -75,19 +75,19 @@ func (c cloud) badTopology() {
 		})
 	})
 	c.wantFast(c.open("tcp", "far"))
-	if got := c.status(node).Sync; got != before {
+	if got := c.Status(node).Sync; got != before {
 		c.Errorf("sync is %+v, and was %+v", got, before)
 	}
-	c.must(c.Apply(c.deadline(), c.Topology))
-	if got := c.status(node).Source.Error; got != "" {
+	c.Must(c.Apply(c.Deadline(), c.Topology))
+	if got := c.Status(node).Source.Error; got != "" {
 		c.Errorf("after a good file, status still has %q", got)
 	}
 }
 
 func (c cloud) servicePorts() {
-	c.edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = []topology.Rule{{Direction: model.Ingress}} })
+	c.Edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = []topology.Rule{{Direction: model.Ingress}} })
 	to := func(network string, port uint16) *flow {
-		return c.connect(network, c.endpoint("client", c.port()), c.endpoint("far", port))
+		return c.connect(network, c.endpoint("client", c.FreshPort()), c.endpoint("far", port))
 	}
 	c.wantSlow(to("tcp", 21), to("udp", 69))
 	c.wantFast(to("udp", 70))
@@ -99,16 +99,16 @@ func (c cloud) staysSlow(reason string, set, unset []string, whileSet func()) {
 	node := c.Member("node1")
 	affected := c.open("udp", "near")
 	c.wantFast(affected)
-	c.command(node.Namespace, append([]string{"ovs-vsctl"}, set...)...)
-	undo := func() { c.command(node.Namespace, append([]string{"ovs-vsctl"}, unset...)...) }
+	c.Command(node.Namespace, append([]string{"ovs-vsctl"}, set...)...)
+	undo := func() { c.Command(node.Namespace, append([]string{"ovs-vsctl"}, unset...)...) }
 	c.Cleanup(undo)
-	c.await(func() error {
-		for _, port := range c.status(node).Ports {
+	c.Await(func() error {
+		for _, port := range c.Status(node).Ports {
 			if port.ID == "near" && !port.Accelerated && strings.Contains(port.Reason, reason) {
 				return nil
 			}
 		}
-		return fmt.Errorf("status does not blame a %s: %+v", reason, c.status(node).Ports)
+		return fmt.Errorf("status does not blame a %s: %+v", reason, c.Status(node).Ports)
 	})
 	whileSet()
 	c.wantSlow(affected)
@@ -128,8 +128,8 @@ func (c cloud) rateLimited() {
 			if c.Datapath != model.KernelDatapath {
 				return
 			}
-			c.await(func() error {
-				filters := c.command(c.Member("node1").Namespace, "tc", "filter", "show", "dev", device, "ingress")
+			c.Await(func() error {
+				filters := c.Command(c.Member("node1").Namespace, "tc", "filter", "show", "dev", device, "ingress")
 				if !strings.Contains(filters, "police") {
 					return fmt.Errorf("OVS's policer is not on the device, which has:\n%s", filters)
 				}
@@ -146,8 +146,8 @@ func (c cloud) mirrored() {
 		[]string{"clear", "Bridge", lab.IntegrationBridge, "mirrors"},
 		func() {
 			// OVS 3.1 does not give a new mirror to the flows that its datapath has already.
-			c.command(c.Member("node1").Namespace, "ovs-appctl", "revalidator/purge")
-			frame := c.udpFrame(identity4(c.VM("client")), identity4(c.VM("near")), c.port(), c.port())
+			c.Command(c.Member("node1").Namespace, "ovs-appctl", "revalidator/purge")
+			frame := c.udpFrame(identity4(c.VM("client")), identity4(c.VM("near")), c.FreshPort(), c.FreshPort())
 			mirror := c.wire("client", "bare")
 			for range 5 {
 				mirror.wantPassed(frames{"a mirrored copy": frame})
@@ -158,14 +158,14 @@ func (c cloud) mirrored() {
 func (c cloud) unusablePinPath() {
 	const notBPF = lab.StateDir + "/pins"
 	node := c.Member("node1")
-	c.fastPath("detach")
-	c.must(node.L2.Stop(c.deadline()))
+	c.FastPath("detach")
+	c.Must(node.L2.Stop(c.Deadline()))
 	config, err := os.ReadFile(node.Path(lab.ConfigPath))
-	c.must(err)
-	c.must(node.WriteFile(lab.ConfigPath, string(config)+"[fastpath]\npin_path = "+notBPF+"\n"))
+	c.Must(err)
+	c.Must(node.WriteFile(lab.ConfigPath, string(config)+"[fastpath]\npin_path = "+notBPF+"\n"))
 	c.startAgents()
 
-	if fast := c.status(node).FastPath; fast.Enabled || !strings.Contains(fast.Reason, notBPF) {
+	if fast := c.Status(node).FastPath; fast.Enabled || !strings.Contains(fast.Reason, notBPF) {
 		c.Errorf("status has %+v", fast)
 	}
 	if !strings.Contains(node.L2.Process.Log(), notBPF) {
@@ -173,9 +173,11 @@ func (c cloud) unusablePinPath() {
 	}
 	c.wantSlow(c.openAll()...)
 	w := c.wire("client", "near")
-	port := c.port()
-	probe := func() frames { return frames{"UDP": c.udpFrame(identity4(w.from), identity4(w.to), c.port(), port)} }
+	port := c.FreshPort()
+	probe := func() frames {
+		return frames{"UDP": c.udpFrame(identity4(w.from), identity4(w.to), c.FreshPort(), port)}
+	}
 	w.wantPassed(probe())
-	c.edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
+	c.Edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
 	w.wantDropped(probe())
 }

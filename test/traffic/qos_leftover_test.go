@@ -20,11 +20,11 @@ ports:
 // Before Linux 6.6 the hooks leave a qdisc where OVS puts its policer.
 func TestRateLimitOnATapThatWasAccelerated(t *testing.T) {
 	options := lab.Options{Accelerate: true, NIC: lab.Tap, Config: "[agent]\nextensions = qos"}
-	c := cloud{Cluster: labtest.Deploy(t, leftoverTopology, options), T: t, lastPort: new(uint16(5000))}
-	c.must(c.AwaitFastPath(c.deadline(), true))
-	c.wantFast(c.connect("tcp", c.endpoint("vm", c.port()), c.endpoint("sink", c.port())))
+	c := cloud{labtest.NewCluster(t, leftoverTopology, options)}
+	c.Must(c.AwaitFastPath(c.Deadline(), true))
+	c.wantFast(c.connect("tcp", c.endpoint("vm", c.FreshPort()), c.endpoint("sink", c.FreshPort())))
 	agent := c.Member("node1").L2
-	c.must(agent.Stop(c.deadline()))
+	c.Must(agent.Stop(c.Deadline()))
 	agent.Accelerate = false
 	c.startAgents()
 

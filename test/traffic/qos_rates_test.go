@@ -69,21 +69,21 @@ func (s *stream) receive(socket net.Conn) {
 // bursts and fill queues, or fall on a moment when the machine cannot keep up.
 func (c cloud) measure(loads []load, judge func(l load, offered, arrived float64) bool) {
 	c.Helper()
-	ctx, stop := context.WithCancel(c.deadline())
+	ctx, stop := context.WithCancel(c.Deadline())
 	var senders sync.WaitGroup
 	defer senders.Wait()
 	defer stop()
 	streams := make([]stream, len(loads))
 	for i, l := range loads {
-		f := c.connect("udp", c.endpoint(l.from, c.port()), c.endpoint(l.to, c.port()))
+		f := c.connect("udp", c.endpoint(l.from, c.FreshPort()), c.endpoint(l.to, c.FreshPort()))
 		socket, err := f.client.(*net.UDPConn).SyscallConn()
-		c.must(err)
+		c.Must(err)
 		streams[i].load = l
 		go streams[i].receive(f.server)
 		senders.Go(func() { streams[i].send(ctx, socket) })
 	}
 	var report string
-	c.await(func() error {
+	c.Await(func() error {
 		start := time.Now()
 		for i := range streams {
 			streams[i].sent.Store(0)

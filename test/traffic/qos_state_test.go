@@ -51,12 +51,12 @@ func (c cloud) qosState() []string {
 
 func (c cloud) ofctl1(command string, arguments ...string) string {
 	c.Helper()
-	return c.command(c.Member("node1").Namespace, append([]string{"ovs-ofctl", "-O", "OpenFlow13", command, lab.IntegrationBridge}, arguments...)...)
+	return c.Command(c.Member("node1").Namespace, append([]string{"ovs-ofctl", "-O", "OpenFlow13", command, lab.IntegrationBridge}, arguments...)...)
 }
 
 func (c cloud) wantQoSState(want []string) {
 	c.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		if diff := cmp.Diff(want, c.qosState()); diff != "" {
 			return errors.New("the switch's QoS differs (-want +got):\n" + diff)
 		}
@@ -72,7 +72,7 @@ func TestQoSRowsAndMeters(t *testing.T) {
 	onlyNoop := c.qosState()
 	wantMetered := func(c cloud) {
 		c.Helper()
-		c.await(func() error {
+		c.Await(func() error {
 			if flows := c.ofctl1("dump-flows", "table=59"); !strings.Contains(flows, "meter:77") {
 				return fmt.Errorf("no flow uses the meter:\n%s", flows)
 			}
@@ -80,7 +80,7 @@ func TestQoSRowsAndMeters(t *testing.T) {
 		})
 	}
 
-	c.must(node.L2.Stop(c.deadline()))
+	c.Must(node.L2.Stop(c.Deadline()))
 	c.vsctl1(fmt.Sprintf(stockQoS, lab.ExternalNIC, c.vsctl1("get Interface tapgold ofport")))
 	c.ofctl1("add-meter", "meter=77,pktps,band=type=drop,rate=5000")
 	stock := c.qosState()
@@ -103,28 +103,28 @@ func TestQoSRowsAndMeters(t *testing.T) {
 		c.wantQoSState(stock)
 	})
 	c.step("meters return after a restart of ovs-vswitchd", func(c cloud) {
-		c.must(node.RestartVSwitchd(c.deadline()))
+		c.Must(node.RestartVSwitchd(c.Deadline()))
 		c.wantQoSState(stock)
 		wantMetered(c)
 	})
 	c.step("rows and meters go with the port and with the policy", func(c cloud) {
 		c.setQoS(policies{"vm": allLimits["vm"]})
-		c.must(c.Unplug(c.deadline(), "vm"))
+		c.Must(c.Unplug(c.Deadline(), "vm"))
 		c.wantQoSState(onlyNoop)
 	})
 	c.step("a meter that cannot be made holds up no port", func(c cloud) {
-		c.must(node.L2.Stop(c.deadline()))
+		c.Must(node.L2.Stop(c.Deadline()))
 		c.vsctl1("set Port tapgold other_config:gold_egress=4294901761") // OpenFlow reserves that number.
 		c.Topology.Ports = c.Topology.Ports[1:]
 		c.setQoS(policies{"gold": "egress: {kpps: 1}"})
-		c.must(node.L2.Start(c.deadline()))
-		c.await(func() error {
-			if sync := c.status(node).Sync; !strings.Contains(sync.Error, "packet rate of port gold") || c.node1Port("gold").State != admin.PortUp {
+		c.Must(node.L2.Start(c.Deadline()))
+		c.Await(func() error {
+			if sync := c.Status(node).Sync; !strings.Contains(sync.Error, "packet rate of port gold") || c.node1Port("gold").State != admin.PortUp {
 				return fmt.Errorf("the status is %+v, and the port's %+v", sync, c.node1Port("gold"))
 			}
 			return nil
 		})
-		c.must(c.connect("udp", c.endpoint("gold", c.port()), c.endpoint("bronze", c.port())).exchange(1))
+		c.Must(c.connect("udp", c.endpoint("gold", c.FreshPort()), c.endpoint("bronze", c.FreshPort())).exchange(1))
 		c.setQoS(nil)
 	})
 	c.step("Nova's row outlives a limit", func(c cloud) {
@@ -137,7 +137,7 @@ func TestQoSRowsAndMeters(t *testing.T) {
 		if got := c.vsctl1("--bare --columns=_uuid list QoS"); got != noop {
 			c.Errorf("the QoS rows are %q, want only %s", got, noop)
 		}
-		if qdisc := c.command(node.Namespace, "tc", "qdisc", "show", "dev", "tapbronze"); strings.Contains(qdisc, "htb") {
+		if qdisc := c.Command(node.Namespace, "tc", "qdisc", "show", "dev", "tapbronze"); strings.Contains(qdisc, "htb") {
 			c.Errorf("the device is still limited: %s", qdisc)
 		}
 	})

@@ -41,8 +41,8 @@ ports:
 func newQoSCloud(t *testing.T) cloud {
 	t.Helper()
 	options := lab.Options{Accelerate: true, Config: "[agent]\nextensions = qos"}
-	c := cloud{Cluster: labtest.Deploy(t, qosTopology, options), T: t, lastPort: new(uint16(5000))}
-	c.must(c.AwaitFastPath(c.deadline(), true))
+	c := cloud{labtest.NewCluster(t, qosTopology, options)}
+	c.Must(c.AwaitFastPath(c.Deadline(), true))
 	c.openTunnel("vm", "peer")
 	c.openTunnel("peer", "vm")
 	return c
@@ -57,15 +57,15 @@ func (c cloud) setQoS(want policies) {
 	for i := range c.Topology.Ports {
 		port := &c.Topology.Ports[i]
 		port.QoS = topology.QoS{}
-		c.must(yaml.Unmarshal([]byte(want[port.Name]), &port.QoS))
+		c.Must(yaml.Unmarshal([]byte(want[port.Name]), &port.QoS))
 	}
-	c.must(c.Apply(c.deadline(), c.Topology))
+	c.Must(c.Apply(c.Deadline(), c.Topology))
 }
 
 // node1Port returns what node1 says of a port.
 func (c cloud) node1Port(id model.PortID) admin.Port {
 	c.Helper()
-	ports := c.status(c.Member("node1")).Ports
+	ports := c.Status(c.Member("node1")).Ports
 	if i := slices.IndexFunc(ports, func(p admin.Port) bool { return p.ID == id }); i >= 0 {
 		return ports[i]
 	}
@@ -75,23 +75,23 @@ func (c cloud) node1Port(id model.PortID) admin.Port {
 // vsctl1 runs ovs-vsctl on node1. No argument may hold a space.
 func (c cloud) vsctl1(arguments string) string {
 	c.Helper()
-	return strings.TrimSpace(c.command(c.Member("node1").Namespace, strings.Fields("ovs-vsctl "+arguments)...))
+	return strings.TrimSpace(c.Command(c.Member("node1").Namespace, strings.Fields("ovs-vsctl "+arguments)...))
 }
 
 func TestQoS(t *testing.T) {
 	c := newQoSCloud(t)
-	f := c.connect("udp", c.endpoint("vm", c.port()), c.endpoint("peer", c.port()))
+	f := c.connect("udp", c.endpoint("vm", c.FreshPort()), c.endpoint("peer", c.FreshPort()))
 	c.wantFast(f)
 
 	c.step("DSCP", func(c cloud) {
 		out, in := c.wire("vm", "peer"), c.wire("peer", "vm")
-		port := c.port() // One flow goes on through the changes, so that it has a lease when each comes.
+		port := c.FreshPort() // One flow goes on through the changes, so that it has a lease when each comes.
 		c.wantMark(out, port, guestDSCP)
 		for _, mark := range []uint8{46, 0} {
 			c.setQoS(policies{"vm": fmt.Sprintf("dscp: %d", mark)})
 			c.wantMark(out, port, mark)
 		}
-		c.wantMark(in, c.port(), guestDSCP)
+		c.wantMark(in, c.FreshPort(), guestDSCP)
 		c.setQoS(nil)
 		c.wantMark(out, port, guestDSCP)
 	})
@@ -120,7 +120,7 @@ func TestQoS(t *testing.T) {
 	c.step("back on the fast path without limits", func(c cloud) {
 		c.setQoS(nil)
 		// TCP comes first, since a device may lose packets while it gets the hooks' qdisc back.
-		c.wantFast(c.connect("tcp", c.endpoint("vm", c.port()), c.endpoint("peer", c.port())), f)
+		c.wantFast(c.connect("tcp", c.endpoint("vm", c.FreshPort()), c.endpoint("peer", c.FreshPort())), f)
 	})
 }
 
@@ -134,13 +134,13 @@ func (c cloud) wantMark(w *wire, port uint16, mark uint8) {
 	for _, ends := range [][2]identity{{identity4(w.from), identity4(w.to)}, {identity6(w.from), identity6(w.to)}} {
 		plain := c.udpFrame(ends[0], ends[1], port, port)
 		sent, want := c.withDSCP(plain, ends[0].ip, guestDSCP), c.withDSCP(plain, ends[0].ip, mark)
-		c.await(func() error {
+		c.Await(func() error {
 			const packets, nodes = 10, 2
 			before, hitsBefore := w.copies(want), c.hits()
 			for range packets {
 				w.send(sent)
 			}
-			c.await(func() error {
+			c.Await(func() error {
 				if got := w.copies(want) - before; got != packets {
 					return fmt.Errorf("%d of %d packets from %s have arrived with DSCP %d", got, packets, ends[0].ip, mark)
 				}

@@ -19,11 +19,11 @@ func (r *routerLab) lateFloatingGateway() {
 	node2 := r.on("node2")
 	gateways := r.Topology.Node("node2").FloatingGateways
 	r.Topology.Node("node2").FloatingGateways = nil
-	r.apply()
+	r.Reapply()
 	node2.expectNamespaces("qrouter-r1")
-	r.must(node2.node1.L2.Stop(r.deadline()))
+	r.Must(node2.Here.L2.Stop(r.Deadline()))
 	r.Topology.Node("node2").FloatingGateways = gateways
-	r.apply()
+	r.Reapply()
 	node2.expectNamespaces("fip-public", "qrouter-r1")
 	// The agent that has added the addresses is not the one that will see the port wired.
 	node2.restart(func() {})
@@ -32,9 +32,9 @@ func (r *routerLab) lateFloatingGateway() {
 	// The outside sends nothing to these, so only an announcement can put its entries right.
 	addresses := []string{"203.0.113.11", "203.0.113.102"}
 	uplink, err := r.Outside.Link(lab.GuestNIC)
-	r.must(err)
+	r.Must(err)
 	for _, address := range addresses {
-		r.must(r.Outside.Netlink.NeighSet(&netlink.Neigh{
+		r.Must(r.Outside.Netlink.NeighSet(&netlink.Neigh{
 			LinkIndex: uplink.Attrs().Index, IP: netip.MustParseAddr(address).AsSlice(),
 			HardwareAddr: []byte{2, 0, 0, 0, 0, 1}, State: netlink.NUD_STALE,
 		}))

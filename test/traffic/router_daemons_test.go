@@ -27,9 +27,9 @@ const routerKillScripts = lab.StateDir + "/kill"
 
 // pid returns the process in a daemon's pidfile, or "" if that is not such a daemon.
 func (r *routerLab) pid(daemon string) string {
-	text, _ := os.ReadFile(r.node1.Path(lab.StateDir + "/external/pids/r1.pid." + daemon))
+	text, _ := os.ReadFile(r.Here.Path(lab.StateDir + "/external/pids/r1.pid." + daemon))
 	pid := strings.TrimSpace(string(text))
-	if commandLine, _ := os.ReadFile(r.node1.Path("/proc/" + pid + "/cmdline")); pid == "" || !strings.Contains(string(commandLine), daemon) {
+	if commandLine, _ := os.ReadFile(r.Here.Path("/proc/" + pid + "/cmdline")); pid == "" || !strings.Contains(string(commandLine), daemon) {
 		return ""
 	}
 	return pid
@@ -38,17 +38,17 @@ func (r *routerLab) pid(daemon string) string {
 // solicit returns what the router advertises to a VM, in words.
 func (r *routerLab) solicit(vm *lab.VM) (string, error) {
 	link, err := vm.Link(lab.GuestNIC)
-	r.must(err)
+	r.Must(err)
 	conn, err := vm.ListenPacket("ip6:ipv6-icmp", "::")
-	r.must(err)
+	r.Must(err)
 	defer conn.Close()
-	r.must(ipv6.NewPacketConn(conn).SetMulticastHopLimit(ndp.HopLimit))
+	r.Must(ipv6.NewPacketConn(conn).SetMulticastHopLimit(ndp.HopLimit))
 	solicitation, err := ndp.MarshalMessage(&ndp.RouterSolicitation{})
-	r.must(err)
+	r.Must(err)
 	if _, err := conn.WriteTo(solicitation, &net.IPAddr{IP: net.IPv6linklocalallrouters, Zone: fmt.Sprint(link.Attrs().Index)}); err != nil {
 		return "", err
 	}
-	r.must(conn.SetDeadline(time.Now().Add(time.Second)))
+	r.Must(conn.SetDeadline(time.Now().Add(time.Second)))
 	for buffer := make([]byte, 1500); ; {
 		n, _, err := conn.ReadFrom(buffer)
 		if err != nil {
@@ -88,8 +88,8 @@ func (r *routerLab) advertisements() {
 		{model.RASLAAC, []netip.Addr{netip.MustParseAddr("fd00::53")}, "dns=[fd00::53] managed=false other=false mtu=1450 prefix=fd00:2:: autonomous=true"},
 	} {
 		port.RAMode, port.Nameservers = test.mode, test.nameservers
-		r.apply()
-		r.await(func() error {
+		r.Reapply()
+		r.Await(func() error {
 			if got, err := r.solicit(vm); got != test.want {
 				return errors.Join(err, fmt.Errorf("%s: advertised %q, want %q", test.mode, got, test.want))
 			}
@@ -103,21 +103,21 @@ func (r *routerLab) advertisements() {
 	r.reaches("near", "tcp", configured, "green2", "fd00:1::10")
 	// The VM would go on choosing that address as its source.
 	link, err := vm.Link(lab.GuestNIC)
-	r.must(err)
-	r.must(vm.Sysctl("net/ipv6/conf/"+lab.GuestNIC+"/autoconf", "0"))
+	r.Must(err)
+	r.Must(vm.Sysctl("net/ipv6/conf/"+lab.GuestNIC+"/autoconf", "0"))
 	address, err := netlink.ParseAddr(configured + "/64")
-	r.must(err)
-	r.must(vm.Netlink.AddrDel(link, address))
+	r.Must(err)
+	r.Must(vm.Netlink.AddrDel(link, address))
 }
 
 // askMetadata calls the proxy on its own port, from inside the router, and returns what the metadata agent was told.
 func (r *routerLab) askMetadata() (string, error) {
-	conn, err := r.namespace().Dial(r.deadline(), "tcp", "127.0.0.1:9697")
+	conn, err := r.namespace().Dial(r.Deadline(), "tcp", "127.0.0.1:9697")
 	if err != nil {
 		return "", err
 	}
 	defer conn.Close()
-	r.must(conn.SetDeadline(time.Now().Add(30 * time.Second)))
+	r.Must(conn.SetDeadline(time.Now().Add(30 * time.Second)))
 	if _, err := io.WriteString(conn, "GET /latest HTTP/1.1\r\nHost: metadata\r\nX-Neutron-Router-ID: forged\r\nX-Neutron-Network-ID: forged\r\n\r\n"); err != nil {
 		return "", err
 	}
@@ -133,8 +133,8 @@ func (r *routerLab) askMetadata() (string, error) {
 // expectMetadata stands in for the metadata agent, and checks that the proxy reaches it.
 func (r *routerLab) expectMetadata() {
 	r.Helper()
-	listener, err := net.Listen("unix", r.node1.Path(lab.StateDir+"/metadata_proxy"))
-	r.must(err)
+	listener, err := net.Listen("unix", r.Here.Path(lab.StateDir+"/metadata_proxy"))
+	r.Must(err)
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		header := request.Header
 		fmt.Fprint(w, request.URL, header["X-Neutron-Router-Id"], header["X-Neutron-Network-Id"], header["X-Forwarded-For"])
@@ -145,7 +145,7 @@ func (r *routerLab) expectMetadata() {
 	mark := []string{"OUTPUT", "-t", "mangle", "-o", "lo", "-p", "tcp", "--dport", "9697", "-j", "MARK", "--set-xmark", "0x1/0xffff"}
 	r.inside(append([]string{"iptables", "-A"}, mark...)...)
 	defer r.inside(append([]string{"iptables", "-D"}, mark...)...)
-	r.await(func() error {
+	r.Await(func() error {
 		if got, err := r.askMetadata(); !strings.HasPrefix(got, "/latest [r1] [] [") || !strings.HasSuffix(got, "127.0.0.1]") {
 			return errors.Join(err, fmt.Errorf("the metadata agent got %q", got))
 		}
@@ -163,17 +163,17 @@ func (r *routerLab) metadataProxy() {
 
 	// The router itself can be reached, but not on the proxy's port.
 	control, err := r.namespace().Listen("tcp", ":9698")
-	r.must(err)
+	r.Must(err)
 	defer control.Close()
 	for from, address := range map[string]string{"near": "10.1.0.1", "outside": "203.0.113.2"} {
 		connect := func(port string, limit time.Duration) error {
-			conn, err := r.at(from).DialWith(r.deadline(), &net.Dialer{Timeout: limit}, "tcp", address+":"+port)
+			conn, err := r.At(from).DialWith(r.Deadline(), &net.Dialer{Timeout: limit}, "tcp", address+":"+port)
 			if err != nil {
 				return err
 			}
 			return conn.Close()
 		}
-		r.await(func() error { return connect("9698", 2*time.Second) })
+		r.Await(func() error { return connect("9698", 2*time.Second) })
 		if connect("9697", routerSilence) == nil {
 			r.Errorf("%s reaches the proxy's port directly", from)
 		}
@@ -183,8 +183,8 @@ func (r *routerLab) metadataProxy() {
 func (r *routerLab) respawn() {
 	for _, daemon := range []string{"haproxy", "radvd"} {
 		old := r.pid(daemon)
-		r.run("sh", "-c", `kill -9 "$0"`, old)
-		r.await(func() error {
+		r.Exec("sh", "-c", `kill -9 "$0"`, old)
+		r.Await(func() error {
 			if pid := r.pid(daemon); pid == "" || pid == old {
 				return fmt.Errorf("%s has not been started again", daemon)
 			}
@@ -198,16 +198,16 @@ func (r *routerLab) killScripts() {
 	const record = lab.StateDir + "/signals"
 	for _, daemon := range []string{"haproxy", "radvd"} {
 		script := routerKillScripts + "/" + daemon + "-kill"
-		r.must(r.node1.WriteFile(script, "#!/bin/sh\necho "+daemon+` "$@" >>`+record+"\nkill -\"$1\" \"$2\"\n"))
-		r.must(os.Chmod(r.node1.Path(script), 0o755))
+		r.Must(r.Here.WriteFile(script, "#!/bin/sh\necho "+daemon+` "$@" >>`+record+"\nkill -\"$1\" \"$2\"\n"))
+		r.Must(os.Chmod(r.Here.Path(script), 0o755))
 	}
-	defer os.RemoveAll(r.node1.Path(routerKillScripts))
+	defer os.RemoveAll(r.Here.Path(routerKillScripts))
 	want := fmt.Sprintf("radvd HUP %s\nhaproxy 15 %s\nradvd 9 %[1]s\n", r.pid("radvd"), r.pid("haproxy"))
 	r.router().Interface("green").RAMode = model.RAStateful
-	r.apply()
+	r.Reapply()
 	r.Topology.Routers = nil
-	r.apply()
-	if got, err := os.ReadFile(r.node1.Path(record)); string(got) != want {
+	r.Reapply()
+	if got, err := os.ReadFile(r.Here.Path(record)); string(got) != want {
 		r.Errorf("the scripts were called with %q (%v), want %q", got, err, want)
 	}
 	r.expectNoRouter()

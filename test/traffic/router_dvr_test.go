@@ -30,7 +30,7 @@ func newDistributedLab(t *testing.T) *routerLab {
 		addFloatingGateways(file)
 		file.Router("r1").Distributed = true
 	})
-	r.must(r.AwaitFastPath(r.deadline(), true))
+	r.Must(r.AwaitFastPath(r.Deadline(), true))
 	return r
 }
 
@@ -67,30 +67,30 @@ func (r *routerLab) distributedFlowsGoAround() {
 		{"near", "203.0.113.1", "outside", "203.0.113.10"},
 	} {
 		r.accelerated(r.reaches(path[0], "udp", path[1], path[2], path[3]))
-		r.must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).echo(256 << 10))
+		r.Must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).Echo(256 << 10))
 	}
 	// This need not be fast, but must not be taken for a flow that leaves by the node's own gateway.
-	r.must(r.reaches("green2", "tcp", "198.18.0.1", "outside", "203.0.113.2").echo(256 << 10))
+	r.Must(r.reaches("green2", "tcp", "198.18.0.1", "outside", "203.0.113.2").Echo(256 << 10))
 }
 
 func (r *routerLab) expectNamespaces(want ...string) {
 	r.Helper()
-	if got := strings.Fields(r.run("ls", "/run/netns")); !slices.Equal(got, want) {
-		r.Fatalf("%s has the namespaces %q, want %q", r.node1.Name, got, want)
+	if got := strings.Fields(r.Exec("ls", "/run/netns")); !slices.Equal(got, want) {
+		r.Fatalf("%s has the namespaces %q, want %q", r.Here.Name, got, want)
 	}
 }
 
 func (r *routerLab) withoutCentralPart() {
 	r.expectNamespaces("fip-public", "qrouter-r1", "snat-r1")
 	r.on("node2").expectNamespaces("fip-public", "qrouter-r1")
-	if here, there := r.routerStatus(), r.on("node2").routerStatus(); !here.Distributed || !here.Central || there.Central {
+	if here, there := r.RouterStatus("r1"), r.on("node2").RouterStatus("r1"); !here.Distributed || !here.Central || there.Central {
 		r.Errorf("status is %+v on node1 and %+v on node2", here, there)
 	}
-	r.must(r.node1.CutOff())
+	r.Must(r.Here.CutOff())
 	r.reaches("far", "tcp", "10.2.0.11", "green2", "10.1.0.11")
 	r.reaches("far", "tcp", "198.18.0.1", "outside", "203.0.113.11")
 	r.blocked("green2", "198.18.0.1")
-	r.must(r.node1.Reconnect())
+	r.Must(r.Here.Reconnect())
 	r.reaches("green2", "tcp", "198.18.0.1", "outside", "203.0.113.2")
 }
 
@@ -105,20 +105,20 @@ func (r *routerLab) distributedFloatingIPChanges() {
 	r.awaitFloatingIPOn("node1", "203.0.113.10")
 	r.expectText("conntrack", r.inside("cat", "/proc/net/nf_conntrack"), true, "=203.0.113.10 ")
 	r.router().FloatingIPs[0].FixedIP = r.VM("green2").IPv4()
-	r.apply()
+	r.Reapply()
 	r.expectText("conntrack", r.inside("cat", "/proc/net/nf_conntrack"), false, "=203.0.113.10 ")
 	// The outside sends nothing meanwhile, so only an announcement can teach it.
 	r.awaitFloatingIPOn("node2", "203.0.113.10")
-	if r.alive(inbound); inbound.server != "green2:7000" {
-		r.Fatalf("an open flow still reaches %s", inbound.server)
+	if r.alive(inbound); inbound.Server != "green2:7000" {
+		r.Fatalf("an open flow still reaches %s", inbound.Server)
 	}
 	r.reaches("near", "tcp", "198.18.0.1", "outside", "203.0.113.2")
 
 	r.router().FloatingIPs = r.router().FloatingIPs[1:]
-	r.apply()
+	r.Reapply()
 	r.broken(inbound)
 	r.alive(bystander)
 	node2 := r.on("node2")
-	r.expectText("node2", node2.inside("ip", "rule")+node2.in("fip-public", "ip", "route")+node2.run("cat", lab.StateDir+"/fip-priorities"),
+	r.expectText("node2", node2.inside("ip", "rule")+node2.in("fip-public", "ip", "route")+node2.Exec("cat", lab.StateDir+"/fip-priorities"),
 		false, "10.2.0.11", "203.0.113.10 ", "203.0.113.10,")
 }

@@ -16,12 +16,13 @@ import (
 	"golang.org/x/net/ipv4"
 
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 func TestRouterFastPath(t *testing.T) {
 	// With the longest lease, a flow that was not cut off would still be fast when the test looks.
 	r := newRouterLab(t, lab.Options{Accelerate: true, L2Population: true, NIC: lab.Tap, Lease: 8 * time.Second})
-	r.must(r.AwaitFastPath(r.deadline(), true))
+	r.Must(r.AwaitFastPath(r.Deadline(), true))
 	r.step("the namespace is prepared", (*routerLab).preparedNamespace)
 	r.step("routed and translated flows go around the namespace", (*routerLab).flowsGoAround)
 	r.step("frames come out as the namespace writes them", (*routerLab).equalFrames)
@@ -38,7 +39,7 @@ func TestRouterFastPath(t *testing.T) {
 func (r *routerLab) received(ns *lab.Namespace) (sum uint64) {
 	r.Helper()
 	links, err := ns.Netlink.LinkList()
-	r.must(err)
+	r.Must(err)
 	for _, link := range links {
 		sum += link.Attrs().Statistics.RxPackets
 	}
@@ -50,7 +51,7 @@ func (r *routerLab) received(ns *lab.Namespace) (sum uint64) {
 func (r *routerLab) awaitBypass(what string, packets uint64, send func()) {
 	r.Helper()
 	ns := r.namespace()
-	r.await(func() error {
+	r.Await(func() error {
 		hits, received := r.hits(), r.received(ns)
 		send()
 		if hits, received = r.hits()-hits, r.received(ns)-received; hits < packets*9/10 || received > packets/10 {
@@ -62,9 +63,9 @@ func (r *routerLab) awaitBypass(what string, packets uint64, send func()) {
 
 const routedBatch = 10
 
-func (r *routerLab) accelerated(conn *routedConn) *routedConn {
+func (r *routerLab) accelerated(conn *labtest.Probe) *labtest.Probe {
 	r.Helper()
-	r.awaitBypass(fmt.Sprint(conn.RemoteAddr().Network(), " to ", conn.server), 2*routedBatch, func() {
+	r.awaitBypass(fmt.Sprint(conn.RemoteAddr().Network(), " to ", conn.Server), 2*routedBatch, func() {
 		for range routedBatch {
 			r.alive(conn)
 		}
@@ -73,11 +74,11 @@ func (r *routerLab) accelerated(conn *routedConn) *routedConn {
 }
 
 func (r *routerLab) preparedNamespace() {
-	if status := r.routerStatus(); !status.Accelerated || status.Reason != "" {
+	if status := r.RouterStatus("r1"); !status.Accelerated || status.Reason != "" {
 		r.Fatalf("the router is %+v", status)
 	}
 	r.expectText("rules", r.inside("iptables-save"), true, "--to-source 203.0.113.10\n", "--to-source 203.0.113.2 --random-fully\n")
-	r.must(r.namespace().Do(func() error {
+	r.Must(r.namespace().Do(func() error {
 		for name, want := range map[string]string{
 			"be_liberal": "1", "ignore_invalid_rst": "0", "timeout_unacknowledged": "300", "timeout_max_retrans": "300",
 		} {
@@ -100,11 +101,11 @@ func (r *routerLab) flowsGoAround() {
 		{"far", "10.2.0.11", "green2", "10.1.0.11"},
 	} {
 		r.accelerated(r.reaches(path[0], "udp", path[1], path[2], path[3]))
-		r.must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).echo(256 << 10))
+		r.Must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).Echo(256 << 10))
 	}
 	// The last six are translated as the router's conntrack chooses.
 	r.forwardPorts()
-	r.apply()
+	r.Reapply()
 	for _, path := range [][5]string{
 		{"near", "udp", "203.0.113.11", "far", "203.0.113.10"},
 		{"near", "tcp", "203.0.113.10", "near", "203.0.113.10"},
@@ -116,12 +117,12 @@ func (r *routerLab) flowsGoAround() {
 		{"outside", "tcp", "203.0.113.20:22", "green1", "203.0.113.1"},
 	} {
 		conn := r.reaches(path[0], path[1], path[2], path[3], path[4])
-		source := conn.source
-		if r.accelerated(conn); conn.source != source {
-			r.Fatalf("%s saw the source change from %s to %s", conn.server, source, conn.source)
+		source := conn.Source
+		if r.accelerated(conn); conn.Source != source {
+			r.Fatalf("%s saw the source change from %s to %s", conn.Server, source, conn.Source)
 		}
 		if path[1] == "tcp" {
-			r.must(conn.echo(256 << 10))
+			r.Must(conn.Echo(256 << 10))
 		}
 	}
 }
@@ -129,20 +130,20 @@ func (r *routerLab) flowsGoAround() {
 // provoke sends on conn until an ICMP error about it arrives, and describes that.
 func (r *routerLab) provoke(at string, conn net.Conn, size int) (description string) {
 	r.Helper()
-	listener, err := r.at(at).ListenPacket("ip4:icmp", "0.0.0.0")
-	r.must(err)
+	listener, err := r.At(at).ListenPacket("ip4:icmp", "0.0.0.0")
+	r.Must(err)
 	defer listener.Close()
-	r.await(func() error {
+	r.Await(func() error {
 		// A write may only return the error that an earlier one caused.
 		_, _ = conn.Write(make([]byte, size))
-		r.must(listener.SetDeadline(time.Now().Add(time.Second)))
+		r.Must(listener.SetDeadline(time.Now().Add(time.Second)))
 		buffer := make([]byte, 1500)
 		n, from, err := listener.ReadFrom(buffer)
 		if err != nil {
 			return err
 		}
 		message, err := icmp.ParseMessage(1, buffer[:n])
-		r.must(err)
+		r.Must(err)
 		const quotedAddresses = 8 + 12
 		local, remote := conn.LocalAddr().(*net.UDPAddr), conn.RemoteAddr().(*net.UDPAddr)
 		if want := append(local.IP.To4(), remote.IP.To4()...); !bytes.HasPrefix(buffer[quotedAddresses:n], want) {
@@ -167,12 +168,12 @@ func (r *routerLab) icmpErrors() {
 		{"green1", "10.1.0.11", "far", "10.2.0.10", "10.2.0.1"},
 	} {
 		from, to, server, source, firstHop := path[0], path[1], path[2], path[3], path[4]
-		port := int(r.port())
+		port := int(r.FreshPort())
 		stop := r.serve(server, port)
 		conn := r.accelerated(r.reaches(from, "udp", fmt.Sprint(to, ":", port), fmt.Sprint(server, ":", port), source))
-		r.must(ipv4.NewConn(conn.Conn).SetTTL(1))
+		r.Must(ipv4.NewConn(conn.Conn).SetTTL(1))
 		expect(r.provoke(from, conn, 10), "time exceeded/0 from "+firstHop)
-		r.must(ipv4.NewConn(conn.Conn).SetTTL(2))
+		r.Must(ipv4.NewConn(conn.Conn).SetTTL(2))
 		r.accelerated(conn)
 		stop()
 		expect(r.provoke(from, conn, 10), "destination unreachable/3 from "+to)
@@ -182,11 +183,11 @@ func (r *routerLab) icmpErrors() {
 	conn := r.accelerated(r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1"))
 	expect(r.provoke("outside", conn, 1472), "destination unreachable/4 from 203.0.113.10")
 	routes, err := r.Outside.Netlink.RouteGet(netip.MustParseAddr("203.0.113.10").AsSlice())
-	if r.must(err); routes[0].MTU != 1450 {
+	if r.Must(err); routes[0].MTU != 1450 {
 		r.Errorf("the outside has learnt the MTU %d, want 1450", routes[0].MTU)
 	}
 	large := strings.Repeat("x", 1471) + "\n"
-	r.await(func() error { return conn.roundTrip(large, 2*time.Second) })
+	r.Await(func() error { return conn.RoundTrip(large, 2*time.Second) })
 }
 
 func (r *routerLab) movedWhileFast() {
@@ -198,12 +199,12 @@ func (r *routerLab) movedWhileFast() {
 		outbound := r.accelerated(r.reaches(vm, "udp", "203.0.113.1", "outside", address))
 		heir := []string{"spare", "green2"}[i]
 		floating.FixedIP = r.VM(heir).IPv4()
-		r.apply()
-		if r.alive(inbound); inbound.server != heir+":7000" {
-			r.Fatalf("an open flow still reaches %s", inbound.server)
+		r.Reapply()
+		if r.alive(inbound); inbound.Server != heir+":7000" {
+			r.Fatalf("an open flow still reaches %s", inbound.Server)
 		}
-		if r.alive(outbound); outbound.source.Addr().String() != "203.0.113.2" {
-			r.Fatalf("the old VM still sends as %s", outbound.source)
+		if r.alive(outbound); outbound.Source.Addr().String() != "203.0.113.2" {
+			r.Fatalf("the old VM still sends as %s", outbound.Source)
 		}
 		r.broken(stream)
 		r.accelerated(inbound)
@@ -212,20 +213,20 @@ func (r *routerLab) movedWhileFast() {
 
 func (r *routerLab) unforwardedWhileFast() {
 	r.forwardPorts()
-	r.apply()
+	r.Reapply()
 	conn := r.accelerated(r.reaches("outside", "udp", "203.0.113.20:1005", "spare", "203.0.113.1"))
 	floating := &r.router().FloatingIPs[len(r.router().FloatingIPs)-1]
 	floating.PortForwardings = floating.PortForwardings[:1]
-	r.apply()
+	r.Reapply()
 	r.broken(conn)
 }
 
 func (r *routerLab) scopedWhileFast() {
 	r.Topology.Network("blue").AddressScope, r.Topology.Network("green").AddressScope = "one", "one"
-	r.apply()
+	r.Reapply()
 	conn := r.accelerated(r.reaches("green2", "udp", "10.1.0.12", "spare", "10.2.0.11"))
 	r.Topology.Network("green").AddressScope = "another"
-	r.apply()
+	r.Reapply()
 	r.broken(conn)
 }
 
@@ -233,14 +234,14 @@ func (r *routerLab) fastVLAN() {
 	r.useVLANGateway()
 	for address, vm := range map[string]string{"192.0.2.10": "near", "192.0.2.11": "far"} {
 		r.accelerated(r.reaches("tagged", "udp", address, vm, "192.0.2.1"))
-		r.must(r.accelerated(r.reaches("tagged", "tcp", address, vm, "192.0.2.1")).echo(256 << 10))
+		r.Must(r.accelerated(r.reaches("tagged", "tcp", address, vm, "192.0.2.1")).Echo(256 << 10))
 	}
 }
 
 func (r *routerLab) restartsWhileFast() {
 	conn := r.accelerated(r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1"))
 	r.withoutLoss(func() {
-		r.node1.L3.Kill()
+		r.Here.L3.Kill()
 		r.accelerated(r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1"))
 		r.restart(func() {})
 		r.killAgents()
@@ -254,8 +255,8 @@ func (r *routerLab) foreignRulesWhileFast() {
 	r.restart(func() {})
 	conn := r.accelerated(r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1"))
 	r.inside("iptables", "-A", "FORWARD", "-d", "10.1.0.10")
-	r.await(func() error {
-		if status := r.routerStatus(); status.Accelerated || !strings.Contains(status.Reason, "filter FORWARD") {
+	r.Await(func() error {
+		if status := r.RouterStatus("r1"); status.Accelerated || !strings.Contains(status.Reason, "filter FORWARD") {
 			return fmt.Errorf("the router is %+v", status)
 		}
 		return nil

@@ -53,7 +53,7 @@ func (r *routerLab) snat() {
 	open := r.reaches("green1", "tcp", "198.18.0.1", "outside", "203.0.113.2")
 	r.reaches("green2", "udp", "203.0.113.1", "outside", "203.0.113.2")
 	r.router().Gateway.SNAT = new(false)
-	r.apply()
+	r.Reapply()
 	r.broken(open)
 	r.reaches("green1", "tcp", "198.18.0.1", "outside", "10.2.0.10")
 	r.reaches("near", "tcp", "198.18.0.1", "outside", "203.0.113.10")
@@ -73,12 +73,12 @@ func (r *routerLab) floatingIPs() {
 	// The outside has a wrong neighbour entry, which only a gratuitous ARP can put right: nothing is sent to it.
 	address := netip.MustParseAddr("198.51.100.10")
 	uplink, err := r.Outside.Link(lab.GuestNIC)
-	r.must(err)
-	r.must(r.Outside.Netlink.NeighSet(&netlink.Neigh{
+	r.Must(err)
+	r.Must(r.Outside.Netlink.NeighSet(&netlink.Neigh{
 		LinkIndex: uplink.Attrs().Index, IP: address.AsSlice(), HardwareAddr: []byte{2, 0, 0, 0, 0, 1}, State: netlink.NUD_STALE,
 	}))
 	r.router().FloatingIPs = append(r.router().FloatingIPs, topology.FloatingIP{Address: address, FixedIP: r.VM("green2").IPv4()})
-	r.apply()
+	r.Reapply()
 	r.awaitNeighbor(address, r.desired().Gateway.MAC.String())
 	r.reaches("outside", "tcp", address.String(), "green2", "198.51.100.1")
 	r.expectText("routes", r.inside("ip", "route"), true, "198.51.100.0/24 dev "+r.desired().Gateway.Device()+" proto static scope link")
@@ -87,7 +87,7 @@ func (r *routerLab) floatingIPs() {
 // awaitNeighbor waits until the outside has learnt an address's MAC.
 func (r *routerLab) awaitNeighbor(address netip.Addr, mac string) {
 	r.Helper()
-	r.await(func() error {
+	r.Await(func() error {
 		neighbors, err := r.Outside.Netlink.NeighList(0, netlink.FAMILY_ALL)
 		for _, neighbor := range neighbors {
 			if neighbor.IP.Equal(address.AsSlice()) && neighbor.HardwareAddr.String() == mac {
@@ -103,17 +103,17 @@ func (r *routerLab) floatingIPChanges() {
 	outbound := r.reaches("near", "tcp", "198.18.0.1", "outside", "203.0.113.10")
 	bystander := r.reaches("far", "tcp", "198.18.0.1", "outside", "203.0.113.11")
 	r.router().FloatingIPs[0].FixedIP = r.VM("spare").IPv4()
-	r.apply()
-	if r.alive(inbound); inbound.server != "spare:7000" {
-		r.Fatalf("an open flow still reaches %s", inbound.server)
+	r.Reapply()
+	if r.alive(inbound); inbound.Server != "spare:7000" {
+		r.Fatalf("an open flow still reaches %s", inbound.Server)
 	}
 	r.broken(outbound)
 
 	outbound = r.reaches("spare", "tcp", "198.18.0.1", "outside", "203.0.113.10")
 	r.router().FloatingIPs = r.router().FloatingIPs[1:]
-	r.apply()
+	r.Reapply()
 	flows, err := r.namespace().Netlink.ConntrackTableList(netlink.ConntrackTable, netlink.FAMILY_V4)
-	r.must(err)
+	r.Must(err)
 	r.expectText("conntrack", fmt.Sprint(flows), true, "=203.0.113.11 ")
 	r.expectText("conntrack", fmt.Sprint(flows), false, "=203.0.113.10 ")
 	r.expectText("addresses", r.inside("ip", "address"), false, "203.0.113.10")
@@ -141,7 +141,7 @@ func (r *routerLab) portForwarding() {
 	r.serve("green2", 7004)
 	r.serve("green2", 7009)
 	r.forwardPorts()
-	r.apply()
+	r.Reapply()
 	single := r.reaches("outside", "tcp", "203.0.113.20:22", "green1", "203.0.113.1")
 	shifted := r.reaches("outside", "tcp", "203.0.113.20:1004", "green2:7004", "203.0.113.1")
 	r.reaches("outside", "tcp", "203.0.113.20:1000", "green2:7000", "203.0.113.1")
@@ -152,7 +152,7 @@ func (r *routerLab) portForwarding() {
 
 	floating := &r.router().FloatingIPs[2]
 	floating.PortForwardings = floating.PortForwardings[1:]
-	r.apply()
+	r.Reapply()
 	r.broken(single)
 	r.blocked("outside", "203.0.113.20:22")
 	r.alive(shifted)
@@ -167,22 +167,22 @@ func (r *routerLab) addRoute(destination, via string) {
 func (r *routerLab) extraRoutes() {
 	// Each of these two holds all the addresses behind the routes.
 	for _, vm := range []string{"spare", "green2"} {
-		r.must(r.VM(vm).AddAddress("lo", netip.MustParsePrefix("172.16.0.1/24"), netip.MustParsePrefix("fd00:99::1/128")))
+		r.Must(r.VM(vm).AddAddress("lo", netip.MustParsePrefix("172.16.0.1/24"), netip.MustParsePrefix("fd00:99::1/128")))
 	}
 	r.addRoute("172.16.0.0/24", "10.1.0.12")
 	r.addRoute("fd00:99::/64", "fd00:1::12")
-	r.apply()
+	r.Reapply()
 	r.reaches("green1", "tcp", "172.16.0.1", "spare", "10.2.0.10")
 	r.reaches("green1", "tcp", "fd00:99::1", "spare", "fd00:2::10")
 
 	r.addRoute("172.16.0.0/24", "10.2.0.11")
 	r.addRoute("fd00:99::/64", "fd00:2::11")
-	r.apply()
+	r.Reapply()
 	r.expectText("routes", r.inside("ip", "-6", "route"), true, "nexthop via fd00:1::12", "nexthop via fd00:2::11")
 	served := map[string]bool{}
 	for host := 1; host < 255 && len(served) < 2; host++ {
 		if conn, err := r.dial("green1", "tcp", fmt.Sprint("172.16.0.", host), 10*time.Second); err == nil {
-			served[conn.server] = true
+			served[conn.Server] = true
 		}
 	}
 	if len(served) != 2 {
@@ -190,11 +190,11 @@ func (r *routerLab) extraRoutes() {
 	}
 
 	r.router().Routes = r.router().Routes[2:]
-	r.apply()
+	r.Reapply()
 	r.reaches("near", "tcp", "172.16.0.1", "green2", "10.1.0.10")
 	r.reaches("near", "tcp", "fd00:99::1", "green2", "fd00:1::10")
 	r.router().Routes = nil
-	r.apply()
+	r.Reapply()
 	r.expectText("routes", r.inside("sh", "-c", "ip route; ip -6 route"), false, "172.16.", "fd00:99:")
 }
 
@@ -204,7 +204,7 @@ func (r *routerLab) addressScopes() {
 	r.Topology.Network("blue").AddressScope = "private"
 	r.Topology.Network("green").AddressScope = "routable"
 	r.Topology.Network("public").AddressScope = "routable"
-	r.apply()
+	r.Reapply()
 	r.blocked("spare", "10.2.0.10")
 	r.blocked("green1", "10.1.0.10")
 	r.blocked("near", "fd00:2::10")
@@ -216,7 +216,7 @@ func (r *routerLab) addressScopes() {
 	open := r.reaches("spare", "tcp", "198.18.0.1", "outside", "203.0.113.2")
 
 	r.Topology.Network("green").AddressScope = "private"
-	r.apply()
+	r.Reapply()
 	r.reaches("spare", "tcp", "10.2.0.10", "green1", "10.1.0.12")
 	r.alive(open)
 }
@@ -228,7 +228,7 @@ func (r *routerLab) useVLANGateway() {
 	r.router().FloatingIPs = []topology.FloatingIP{
 		{Address: address("192.0.2.10"), FixedIP: r.VM("near").IPv4()}, {Address: address("192.0.2.11"), FixedIP: r.VM("far").IPv4()},
 	}
-	r.apply()
+	r.Reapply()
 }
 
 func (r *routerLab) vlanGateway() {
@@ -236,20 +236,20 @@ func (r *routerLab) vlanGateway() {
 	r.useVLANGateway()
 	r.reaches("tagged", "tcp", "192.0.2.11", "far", "192.0.2.1")
 	r.reaches("green1", "tcp", "192.0.2.1", "tagged", "192.0.2.2")
-	r.expectText("devices and ports", r.inside("ip", "link")+r.run("ovs-vsctl", "list-ports", lab.IntegrationBridge), false, old)
+	r.expectText("devices and ports", r.inside("ip", "link")+r.Exec("ovs-vsctl", "list-ports", lab.IntegrationBridge), false, old)
 }
 
 func (r *routerLab) mtuChange() {
 	open := r.reaches("near", "tcp", "10.2.0.10", "green1", "10.1.0.10")
 	r.Topology.Network("green").MTU = 1300
 	r.Topology.Network("public").MTU = 1400
-	r.apply()
+	r.Reapply()
 	router, ns := r.desired(), r.namespace()
 	for device, want := range map[string]int{
 		router.Interfaces[0].InterfaceDevice(): 1450, router.Interfaces[1].InterfaceDevice(): 1300, router.Gateway.Device(): 1400,
 	} {
 		link, err := ns.Link(device)
-		r.must(err)
+		r.Must(err)
 		if link.Attrs().MTU != want {
 			r.Errorf("%s has the MTU %d, want %d", device, link.Attrs().MTU, want)
 		}
@@ -260,30 +260,30 @@ func (r *routerLab) mtuChange() {
 func (r *routerLab) adminDown() {
 	r.everyPathWorks()
 	r.router().Interface("green").AdminUp = new(false)
-	r.apply()
+	r.Reapply()
 	r.blocked("near", "10.2.0.11")
 	r.expectText("devices", r.inside("ip", "link"), false, r.desired().Interfaces[1].InterfaceDevice())
 	r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1")
 
 	r.router().Interface("green").AdminUp, r.router().Gateway.AdminUp = nil, new(false)
-	r.apply()
+	r.Reapply()
 	r.reaches("near", "tcp", "10.2.0.11", "green2", "10.1.0.10")
 	r.blocked("outside", "203.0.113.11")
 
 	r.router().Gateway.AdminUp, r.router().AdminUp = nil, new(false)
-	r.apply()
+	r.Reapply()
 	r.blocked("near", "10.2.0.11")
 	r.expectNoRouter()
 
 	r.router().AdminUp = nil
-	r.apply()
+	r.Reapply()
 	r.everyPathWorks()
 }
 
 // expectNoRouter checks that nothing of any router is left on node1.
 func (r *routerLab) expectNoRouter() {
 	r.Helper()
-	left := r.run("sh", "-c", "ip netns; ovs-vsctl list-ports br-int; ip link; find "+lab.StateDir+"; cat /proc/[0-9]*/comm; true")
+	left := r.Exec("sh", "-c", "ip netns; ovs-vsctl list-ports br-int; ip link; find "+lab.StateDir+"; cat /proc/[0-9]*/comm; true")
 	r.expectText("node1", left, false, "qrouter-", "qr-", "qg-", "r1.", "haproxy\n")
 }
 
@@ -293,7 +293,7 @@ func (r *routerLab) reschedule() {
 	mac := r.desired().Gateway.MAC
 	mac[5]++
 	r.router().Node, r.router().Gateway.MAC = "node2", &mac
-	r.apply()
+	r.Reapply()
 	r.awaitNeighbor(netip.MustParseAddr("203.0.113.11"), mac.String())
 	r.awaitNeighbor(netip.MustParseAddr("2001:db8::2"), mac.String())
 	r.everyPathWorks()

@@ -17,6 +17,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // A routedEnd is one end of a path through the router.
@@ -51,14 +52,14 @@ func (r *routerLab) routedEnd(name string, router model.MAC, peer string) *route
 	end := &routedEnd{name: name, router: router, peer: netip.MustParseAddr(peer)}
 	if name == "outside" {
 		link, err := r.Outside.Link(lab.GuestNIC)
-		r.must(err)
+		r.Must(err)
 		end.identity = identity{model.MAC(link.Attrs().HardwareAddr), lab.OutsideAddress.Addr()}
 	} else {
 		end.identity = identity4(r.VM(name))
 	}
 	var err error
-	end.frames, err = r.at(name).ListenFrames(lab.GuestNIC)
-	r.must(err)
+	end.frames, err = r.At(name).ListenFrames(lab.GuestNIC)
+	r.Must(err)
 	r.Cleanup(func() { end.frames.Close() })
 	return end
 }
@@ -74,10 +75,10 @@ func (r *routerLab) crafted(name string, from, to *routedEnd, transport gopacket
 		switch transport := transport.(type) {
 		case *layers.UDP:
 			ip.Protocol = layers.IPProtocolUDP
-			r.must(transport.SetNetworkLayerForChecksum(ip))
+			r.Must(transport.SetNetworkLayerForChecksum(ip))
 		case *layers.TCP:
 			ip.Protocol = layers.IPProtocolTCP
-			r.must(transport.SetNetworkLayerForChecksum(ip))
+			r.Must(transport.SetNetworkLayerForChecksum(ip))
 		}
 		ethernet := &layers.Ethernet{SrcMAC: source.mac[:], DstMAC: destination.mac[:], EthernetType: layers.EthernetTypeIPv4}
 		return r.serialize(ethernet, ip, transport, gopacket.Payload(append(fmt.Appendf(nil, "%-64s", name), tail...)))
@@ -85,7 +86,7 @@ func (r *routerLab) crafted(name string, from, to *routedEnd, transport gopacket
 	frame := build(from.identity, identity{from.router, from.peer}, 64)
 	return routedProbe{name: name, to: to, frame: frame, want: build(identity{to.router, to.peer}, to.identity, 63), send: func() {
 		_, err := from.frames.WriteTo(frame, &packet.Addr{HardwareAddr: from.router[:]})
-		r.must(err)
+		r.Must(err)
 	}}
 }
 
@@ -99,7 +100,7 @@ func (p routedProbe) withoutUDPChecksum() routedProbe {
 func (r *routerLab) arrival(probe routedProbe) []byte {
 	r.Helper()
 	probe.send()
-	r.must(probe.to.frames.SetReadDeadline(time.Now().Add(patience)))
+	r.Must(probe.to.frames.SetReadDeadline(time.Now().Add(labtest.Patience)))
 	for frame := make([]byte, 2048); ; {
 		size, _, err := probe.to.frames.ReadFrom(frame)
 		if err != nil {
@@ -132,7 +133,7 @@ func finishUDPChecksum(frame []byte) {
 
 // probesBetween opens a flow of each kind from a to b, and returns probes for both of its directions.
 func (r *routerLab) probesBetween(a, b *routedEnd) (probes []routedProbe) {
-	udpPort, tcpPort, socketPort := layers.UDPPort(r.port()), layers.TCPPort(r.port()), int(r.port())+1000
+	udpPort, tcpPort, socketPort := layers.UDPPort(r.FreshPort()), layers.TCPPort(r.FreshPort()), int(r.FreshPort())+1000
 	segment := func(syn, ack bool, sequence, acknowledged uint32) *layers.TCP {
 		return &layers.TCP{SrcPort: tcpPort, DstPort: tcpPort, SYN: syn, ACK: ack, Seq: sequence, Ack: acknowledged, Window: 60000}
 	}
@@ -147,8 +148,8 @@ func (r *routerLab) probesBetween(a, b *routedEnd) (probes []routedProbe) {
 		sum := r.crafted(name("UDP summing to zero"), from, to, udp, 0, 0).want[udpChecksumOffset:][:2]
 		next := [2]uint32{1065, 2065}
 
-		conn, err := r.at(from.name).DialWith(r.deadline(), &net.Dialer{LocalAddr: &net.UDPAddr{Port: socketPort}}, "udp4", fmt.Sprint(from.peer, ":", socketPort))
-		r.must(err)
+		conn, err := r.At(from.name).DialWith(r.Deadline(), &net.Dialer{LocalAddr: &net.UDPAddr{Port: socketPort}}, "udp4", fmt.Sprint(from.peer, ":", socketPort))
+		r.Must(err)
 		r.Cleanup(func() { conn.Close() })
 		probes = append(probes,
 			r.crafted(name("TCP"), from, to, segment(false, true, next[i], next[1-i])),
@@ -157,7 +158,7 @@ func (r *routerLab) probesBetween(a, b *routedEnd) (probes []routedProbe) {
 			r.crafted(name("UDP summing to zero"), from, to, udp, sum...),
 			routedProbe{name: name("a socket's UDP"), to: to, send: func() {
 				_, err := fmt.Fprintf(conn, "%-64s", name("a socket's UDP"))
-				r.must(err)
+				r.Must(err)
 			}})
 	}
 	return probes
@@ -166,12 +167,12 @@ func (r *routerLab) probesBetween(a, b *routedEnd) (probes []routedProbe) {
 func (r *routerLab) equalFrames() {
 	for _, name := range []string{"outside", "near", "far", "green1"} {
 		const rules = `for p in tcp udp; do iptables $0 INPUT -p $p --dport $1 -j DROP; done`
-		r.command(r.at(name), "sh", "-ec", rules, "-A", craftedPorts)
-		r.Cleanup(func() { r.command(r.at(name), "sh", "-ec", rules, "-D", craftedPorts) })
+		r.Command(r.At(name), "sh", "-ec", rules, "-A", craftedPorts)
+		r.Cleanup(func() { r.Command(r.At(name), "sh", "-ec", rules, "-D", craftedPorts) })
 	}
 	router := r.desired()
 	public, blue, green := router.Gateway.MAC, router.Interfaces[0].MAC, router.Interfaces[1].MAC
-	r.fastPath("off")
+	r.FastPath("off")
 	var probes []routedProbe
 	for _, ends := range [][2]*routedEnd{
 		{r.routedEnd("outside", public, "203.0.113.10"), r.routedEnd("near", blue, "203.0.113.1")},
@@ -189,7 +190,7 @@ func (r *routerLab) equalFrames() {
 	if r.hits() != hits {
 		r.Fatal("the fast path was hit while it was off")
 	}
-	r.fastPath("on")
+	r.FastPath("on")
 	for i, probe := range probes {
 		r.awaitBypass(probe.name, 4, func() {
 			for range 4 {

@@ -20,6 +20,7 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/source/topology"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 const (
@@ -58,7 +59,7 @@ func newHALab(t *testing.T, accelerate bool) *routerLab {
 
 func TestRouterHA(t *testing.T) {
 	r := newHALab(t, true)
-	r.must(r.AwaitFastPath(r.deadline(), true))
+	r.Must(r.AwaitFastPath(r.Deadline(), true))
 	r.step("the primary carries every path, and the backup is silent", (*routerLab).primaryAndBackup)
 	r.step("keepalived waits for its port to be wired", (*routerLab).unwiredHAPort)
 	r.step("restarts cause no failover", (*routerLab).haRestarts)
@@ -89,11 +90,11 @@ func TestRouterConversions(t *testing.T) {
 		if kind.ha {
 			router.Node, router.HA = "", electedOnTwoNodes(1)
 		}
-		r.apply()
+		r.Reapply()
 		if kind.ha {
 			r.elected()
-		} else if pid := r.keepalived("r1"); pid != "" || r.run("ls", haFiles) != "" {
-			t.Errorf("%s: left are keepalived %q and the files %q", kind.name, pid, r.run("ls", haFiles))
+		} else if pid := r.keepalived("r1"); pid != "" || r.Exec("ls", haFiles) != "" {
+			t.Errorf("%s: left are keepalived %q and the files %q", kind.name, pid, r.Exec("ls", haFiles))
 		}
 		r.haPaths()
 		if !kind.distributed {
@@ -119,12 +120,12 @@ func (r *routerLab) haPaths() {
 
 // is returns nil if the node is in the election, and status and the state file agree that it has that state.
 func (r *routerLab) is(want model.HAState) error {
-	recorded, err := os.ReadFile(r.node1.Path(haFiles + "r1/state"))
-	if status := r.routerStatus(); status.HAState != want || string(recorded) != string(want) || len(status.Warnings) > 0 {
-		return errors.Join(err, fmt.Errorf("%s is not %s: its state file has %q, and status %+v", r.node1.Name, want, recorded, status))
+	recorded, err := os.ReadFile(r.Here.Path(haFiles + "r1/state"))
+	if status := r.RouterStatus("r1"); status.HAState != want || string(recorded) != string(want) || len(status.Warnings) > 0 {
+		return errors.Join(err, fmt.Errorf("%s is not %s: its state file has %q, and status %+v", r.Here.Name, want, recorded, status))
 	}
 	if len(strings.Fields(r.keepalived("r1"))) != 2 {
-		return fmt.Errorf("keepalived does not run on %s", r.node1.Name)
+		return fmt.Errorf("keepalived does not run on %s", r.Here.Name)
 	}
 	return nil
 }
@@ -133,13 +134,13 @@ func (r *routerLab) is(want model.HAState) error {
 func (r *routerLab) elected() (primary, backup *routerLab) {
 	r.Helper()
 	primary, backup = r.on("node1"), r.on("node2")
-	r.await(func() error {
+	r.Await(func() error {
 		if primary.is(model.HAPrimary) != nil {
 			primary, backup = backup, primary
 		}
 		return errors.Join(primary.is(model.HAPrimary), backup.is(model.HABackup))
 	})
-	r.must(r.Sync(r.deadline()))
+	r.Must(r.Sync(r.Deadline()))
 	return primary, backup
 }
 
@@ -147,7 +148,7 @@ func (r *routerLab) elected() (primary, backup *routerLab) {
 func (r *routerLab) keepalived(router string) string {
 	var pids []string
 	for _, file := range []string{".pid.keepalived", ".pid.keepalived-vrrp"} {
-		text, _ := os.ReadFile(r.node1.Path(haFiles + router + file))
+		text, _ := os.ReadFile(r.Here.Path(haFiles + router + file))
 		pids = append(pids, strings.Fields(string(text))...)
 	}
 	return strings.Join(pids, " ")
@@ -187,11 +188,11 @@ func (r *routerLab) withoutFailover(disturb func()) {
 	}
 	var monitors []*lab.Process
 	for _, node := range []*routerLab{primary, backup} {
-		monitor, err := node.node1.Start("monitor", "ip", "-n", "qrouter-r1", "-4", "monitor", "address")
-		r.must(err)
+		monitor, err := node.Here.Start("monitor", "ip", "-n", "qrouter-r1", "-4", "monitor", "address")
+		r.Must(err)
 		defer monitor.Kill()
 		// The monitor listens once it has shown this address.
-		r.await(func() error {
+		r.Await(func() error {
 			node.inside("sh", "-c", "ip address add 127.0.0.2/8 dev lo; ip address del 127.0.0.2/8 dev lo")
 			if monitor.Log() == "" {
 				return errors.New("the monitor shows nothing")
@@ -214,11 +215,11 @@ func (r *routerLab) haRestarts() {
 	r.withoutFailover(func() {
 		for _, name := range []string{"node1", "node2"} {
 			node := r.on(name)
-			written := node.run("stat", "-c", "%y", haFiles+"r1/keepalived.conf")
+			written := node.Exec("stat", "-c", "%y", haFiles+"r1/keepalived.conf")
 			node.expectNoChange()
-			node.node1.L3.Kill()
+			node.Here.L3.Kill()
 			node.restart(func() {})
-			if now := node.run("stat", "-c", "%y", haFiles+"r1/keepalived.conf"); now != written {
+			if now := node.Exec("stat", "-c", "%y", haFiles+"r1/keepalived.conf"); now != written {
 				r.Errorf("%s has rewritten keepalived's configuration", name)
 			}
 		}
@@ -235,12 +236,12 @@ func (r *routerLab) applyWithoutWaiting() {
 		return count
 	}
 	want := reloads() + 2*len(r.Members)
-	ctx, cancel := context.WithCancel(r.deadline())
+	ctx, cancel := context.WithCancel(r.Deadline())
 	var apply sync.WaitGroup
 	defer apply.Wait()
 	defer cancel()
 	apply.Go(func() { _ = r.Apply(ctx, r.Topology) })
-	r.await(func() error {
+	r.Await(func() error {
 		if got := reloads(); got < want {
 			return fmt.Errorf("%d agents have not read the topology", want-got)
 		}
@@ -262,7 +263,7 @@ func (r *routerLab) haStorm() {
 			router.FloatingIPs[2].Address = netip.AddrFrom4([4]byte{203, 0, 113, 40 + i})
 			r.applyWithoutWaiting()
 		}
-		r.apply()
+		r.Reapply()
 		r.reaches("outside", "tcp", "203.0.113.59", "spare", "203.0.113.1")
 	})
 	r.expectText("addresses", primary.inside("ip", "address"), false, "203.0.113.4", "203.0.113.58", "10.2.0.1/")
@@ -273,9 +274,9 @@ func (r *routerLab) haStorm() {
 func (r *routerLab) cutOff(primary *routerLab) {
 	r.Helper()
 	flow := r.reaches("remote", "udp", "203.0.113.1", "outside", "203.0.113.2")
-	r.must(primary.node1.CutOff())
+	r.Must(primary.Here.CutOff())
 	start := time.Now()
-	r.await(func() error { return flow.exchange(200 * time.Millisecond) })
+	r.Await(func() error { return flow.ExchangeWithin(200 * time.Millisecond) })
 	outage := time.Since(start)
 	r.Logf("traffic was back after %v", outage)
 	if limit := 3*advertInterval + 2*time.Second; outage < advertInterval || outage > limit {
@@ -284,21 +285,21 @@ func (r *routerLab) cutOff(primary *routerLab) {
 }
 
 // snatConnection opens a connection, and waits until the backup knows of it.
-func (r *routerLab) snatConnection(backup *routerLab) *routedConn {
+func (r *routerLab) snatConnection(backup *routerLab) *labtest.Probe {
 	r.Helper()
 	conn := r.reaches("remote", "tcp", "198.18.0.1", "outside", "203.0.113.2")
 	namespace := "qrouter-r1"
 	if r.router().Distributed {
 		namespace = "snat-r1"
 	}
-	r.await(func() error {
+	r.Await(func() error {
 		entries := backup.in(namespace, "cat", "/proc/net/nf_conntrack")
 		for entry := range strings.Lines(entries) {
-			if strings.Contains(entry, "ESTABLISHED") && strings.Contains(entry, fmt.Sprintf("dport=%d ", conn.source.Port())) {
+			if strings.Contains(entry, "ESTABLISHED") && strings.Contains(entry, fmt.Sprintf("dport=%d ", conn.Source.Port())) {
 				return nil
 			}
 		}
-		return fmt.Errorf("the backup does not know the connection from %s:\n%s", conn.source, entries)
+		return fmt.Errorf("the backup does not know the connection from %s:\n%s", conn.Source, entries)
 	})
 	return conn
 }
@@ -309,10 +310,10 @@ func (r *routerLab) failover() {
 	r.cutOff(primary)
 	r.alive(conn)
 	r.reaches("outside", "tcp", "203.0.113.12", "exposed", "203.0.113.1")
-	r.await(func() error { return backup.is(model.HAPrimary) })
+	r.Await(func() error { return backup.is(model.HAPrimary) })
 	r.reaches("remote", "tcp", "2001:db8:ffff::1", "outside", "fd00:2::20")
 
-	r.must(primary.node1.Reconnect())
+	r.Must(primary.Here.Reconnect())
 	primary, backup = r.elected()
 	r.haPaths()
 	r.alive(conn)
@@ -325,7 +326,7 @@ func (r *routerLab) acceleratedPrimary() {
 	expect := func(primary, backup *routerLab) {
 		r.Helper()
 		primary.accelerated(r.reaches("outside", "tcp", "203.0.113.12", "exposed", "203.0.113.1"))
-		if fast, slow := primary.routerStatus(), backup.routerStatus(); !fast.Accelerated || slow.Accelerated {
+		if fast, slow := primary.RouterStatus("r1"), backup.RouterStatus("r1"); !fast.Accelerated || slow.Accelerated {
 			r.Errorf("the primary is %+v, and the backup %+v", fast, slow)
 		}
 	}
@@ -334,8 +335,8 @@ func (r *routerLab) acceleratedPrimary() {
 	// keepalived hands over at once when it is stopped, and the agent starts it again as a backup.
 	stopped := strings.Fields(primary.keepalived("r1"))[0]
 	said := primary.multicastReports()
-	primary.run("sh", "-c", "kill $0", stopped)
-	r.await(func() error {
+	primary.Exec("sh", "-c", "kill $0", stopped)
+	r.Await(func() error {
 		if slices.Contains(strings.Fields(primary.keepalived("r1")), stopped) {
 			return errors.New("keepalived is still ending")
 		}
@@ -360,21 +361,21 @@ func (r *routerLab) unattendedFailover() {
 		r.alive(conn)
 		r.reaches("outside", "tcp", "203.0.113.12", "exposed", "203.0.113.1")
 	})
-	r.await(func() error { return backup.is(model.HAPrimary) })
-	r.expectText("the agent's log", backup.node1.L3.Process.Log(), true, "HA state is primary")
+	r.Await(func() error { return backup.is(model.HAPrimary) })
+	r.expectText("the agent's log", backup.Here.L3.Process.Log(), true, "HA state is primary")
 	r.reaches("remote", "tcp", "2001:db8:ffff::1", "outside", "fd00:2::20")
-	r.must(primary.node1.Reconnect())
+	r.Must(primary.Here.Reconnect())
 }
 
 func (r *routerLab) unwiredHAPort() {
-	r.must(r.node1.L2.Stop(r.deadline()))
+	r.Must(r.Here.L2.Stop(r.Deadline()))
 	r.Topology.Routers = append(r.Topology.Routers, topology.Router{Name: "r2", HA: electedOnTwoNodes(2)})
-	r.apply()
+	r.Reapply()
 	// By the time that node2 has won the election, node1 would have won its own.
 	holds := func(node *routerLab) bool {
 		return strings.Contains(node.in("qrouter-r2", "ip", "address"), "169.254.0.2/")
 	}
-	r.await(func() error {
+	r.Await(func() error {
 		if !holds(r.on("node2")) {
 			return errors.New("node2 is not primary")
 		}
@@ -383,8 +384,8 @@ func (r *routerLab) unwiredHAPort() {
 	if pid := r.keepalived("r2"); pid != "" || holds(r) {
 		r.Fatalf("node1 has joined the election, with keepalived %q", pid)
 	}
-	r.must(r.node1.L2.Start(r.deadline()))
-	r.await(func() error {
+	r.Must(r.Here.L2.Start(r.Deadline()))
+	r.Await(func() error {
 		if r.keepalived("r2") == "" {
 			return errors.New("node1 has not joined the election")
 		}
@@ -396,8 +397,8 @@ func (r *routerLab) killedKeepalived() {
 	primary, _ := r.elected()
 	pids := primary.keepalived("r1")
 	// Stopped first, neither process can clean up after the other.
-	primary.run("sh", "-c", "kill -STOP $0; kill -KILL $0", pids)
-	r.await(func() error { return primary.is(model.HABackup) })
+	primary.Exec("sh", "-c", "kill -STOP $0; kill -KILL $0", pids)
+	r.Await(func() error { return primary.is(model.HABackup) })
 	_, backup := r.elected()
 	if now := primary.keepalived("r1"); now == "" || now == pids {
 		r.Errorf("keepalived was %q, and is %q", pids, now)
@@ -408,7 +409,7 @@ func (r *routerLab) killedKeepalived() {
 
 func (r *routerLab) lostHADevice() {
 	primary, _ := r.elected()
-	primary.run("ovs-vsctl", "del-port", r.desired().Gateway.Device())
+	primary.Exec("ovs-vsctl", "del-port", r.desired().Gateway.Device())
 	r.haPaths()
 	r.elected()
 }
@@ -420,13 +421,13 @@ func (r *routerLab) awaitPings() {
 		for _, name := range []string{"node1", "node2"} {
 			var count int
 			_, err := fmt.Sscanf(r.on(name).inside("grep", "Icmp6InEchoReplies", "/proc/net/snmp6"), "Icmp6InEchoReplies %d", &count)
-			r.must(err)
+			r.Must(err)
 			sum += count
 		}
 		return sum
 	}
 	want := answers() + 3
-	r.await(func() error {
+	r.Await(func() error {
 		if got := answers(); got < want {
 			return fmt.Errorf("the health check has had %d answers, want %d; is ping installed?", got, want)
 		}
@@ -445,24 +446,24 @@ func (r *routerLab) healthCheck() {
 	r.withoutFailover(r.awaitPings)
 
 	primary, backup := r.elected()
-	r.must(primary.node1.CutOff(lab.ExternalNIC))
-	r.await(func() error { return errors.Join(primary.is(model.HABackup), backup.is(model.HAPrimary)) })
+	r.Must(primary.Here.CutOff(lab.ExternalNIC))
+	r.Await(func() error { return errors.Join(primary.is(model.HABackup), backup.is(model.HAPrimary)) })
 	r.reaches("remote", "tcp", "198.18.0.1", "outside", "203.0.113.2")
-	r.must(primary.node1.Reconnect(lab.ExternalNIC))
+	r.Must(primary.Here.Reconnect(lab.ExternalNIC))
 }
 
 // agentMemory returns the KiB that the L3 agent has resident.
 func (r *routerLab) agentMemory() (kib int) {
 	r.Helper()
-	processes, err := filepath.Glob(r.node1.Path("/proc") + "/[0-9]*")
-	r.must(err)
+	processes, err := filepath.Glob(r.Here.Path("/proc") + "/[0-9]*")
+	r.Must(err)
 	for _, process := range processes {
 		if commandLine, _ := os.ReadFile(process + "/cmdline"); strings.Contains(string(commandLine), "\x00l3-agent\x00") {
 			status, err := os.ReadFile(process + "/status")
-			r.must(err)
+			r.Must(err)
 			_, rest, _ := strings.Cut(string(status), "VmRSS:")
 			_, err = fmt.Sscan(rest, &kib)
-			r.must(err)
+			r.Must(err)
 			return kib
 		}
 	}
@@ -475,12 +476,12 @@ func (r *routerLab) addPrimaries(count int) {
 	r.Helper()
 	for range count {
 		number := len(r.Topology.Routers)
-		ha := &topology.HA{Nodes: []string{r.node1.Name}, Network: "election", VRID: uint8(10 + number)}
+		ha := &topology.HA{Nodes: []string{r.Here.Name}, Network: "election", VRID: uint8(10 + number)}
 		r.Topology.Routers = append(r.Topology.Routers, topology.Router{Name: fmt.Sprint("extra", number), HA: ha})
 	}
-	r.apply()
-	r.await(func() error {
-		status, err := r.node1.RoutingStatus(r.deadline())
+	r.Reapply()
+	r.Await(func() error {
+		status, err := r.Here.RoutingStatus(r.Deadline())
 		for _, router := range status.Routers {
 			if router.HAState != model.HAPrimary {
 				err = fmt.Errorf("not primary: %+v", router)
@@ -488,7 +489,7 @@ func (r *routerLab) addPrimaries(count int) {
 		}
 		return err
 	})
-	r.must(r.Sync(r.deadline()))
+	r.Must(r.Sync(r.Deadline()))
 }
 
 // haMemory leaves its routers in the topology.

@@ -51,28 +51,28 @@ func TestRouterHasNoHistory(t *testing.T) {
 		}},
 	} {
 		change.edit(r.router())
-		r.apply()
+		r.Reapply()
 		r.expectFresh(change.name)
 	}
 
 	original, err := topology.Parse("original", r.original)
-	r.must(err)
-	r.must(r.Apply(r.deadline(), original))
+	r.Must(err)
+	r.Must(r.Apply(r.Deadline(), original))
 	routes()
 	r.router().Node, r.router().HA = "", electedOnTwoNodes(1)
-	r.apply()
+	r.Reapply()
 	primary, _ := r.elected()
 	primary.passwordIsHidden()
 
-	r.must(primary.node1.WriteFile(haFiles+"r1/ha_check_script_9.sh", "# For an earlier virtual router ID.\n"))
+	r.Must(primary.Here.WriteFile(haFiles+"r1/ha_check_script_9.sh", "# For an earlier virtual router ID.\n"))
 	r.router().Routes = r.router().Routes[1:]
-	r.apply()
-	r.expectText("the HA files", primary.run("ls", haFiles+"r1"), false, "ha_check_script_9.sh")
+	r.Reapply()
+	r.expectText("the HA files", primary.Exec("ls", haFiles+"r1"), false, "ha_check_script_9.sh")
 
 	primary.restart(func() {
-		primary.run("sh", "-c", "kill -9 "+strings.Join(strings.Fields(primary.keepalived("r1")), " "))
-		r.router().Node, r.router().HA, r.router().Routes = primary.node1.Name, nil, nil
-		r.apply()
+		primary.Exec("sh", "-c", "kill -9 "+strings.Join(strings.Fields(primary.keepalived("r1")), " "))
+		r.router().Node, r.router().HA, r.router().Routes = primary.Here.Name, nil, nil
+		r.Reapply()
 	})
 	primary.expectFresh("it is no longer HA, and its keepalived was killed")
 }
@@ -80,15 +80,15 @@ func TestRouterHasNoHistory(t *testing.T) {
 // passwordIsHidden also starts from the mode that the stock agent gives the file.
 func (r *routerLab) passwordIsHidden() {
 	exposed := func(when string) {
-		if files := r.run("find", lab.StateDir, "-type", "f", "-perm", "/077", "-exec", "grep", "-l", "auth_pass secret", "{}", ";"); files != "" {
+		if files := r.Exec("find", lab.StateDir, "-type", "f", "-perm", "/077", "-exec", "grep", "-l", "auth_pass secret", "{}", ";"); files != "" {
 			r.Errorf("%s, others can read the password in %s", when, files)
 		}
 	}
 	const config = haFiles + "r1/keepalived.conf"
-	r.expectText("keepalived.conf", r.run("cat", config), true, "auth_pass secret")
+	r.expectText("keepalived.conf", r.Exec("cat", config), true, "auth_pass secret")
 	exposed("in a new router")
 	before := r.keepalived("r1")
-	r.restart(func() { r.run("chmod", "644", config) })
+	r.restart(func() { r.Exec("chmod", "644", config) })
 	exposed("in an adopted router")
 	if after := r.keepalived("r1"); after != before {
 		r.Errorf("keepalived was %s, and is %s", before, after)
@@ -99,10 +99,10 @@ func (r *routerLab) expectFresh(after string) {
 	r.Helper()
 	changed, routers := r.routerState(), r.Topology.Routers
 	r.Topology.Routers = nil
-	r.apply()
+	r.Reapply()
 	r.expectNamespaces()
 	r.Topology.Routers = routers
-	r.apply()
+	r.Reapply()
 	if diff := cmp.Diff(r.routerState(), changed); diff != "" {
 		r.Errorf("%s: -fresh +changed:\n%s", after, diff)
 	}
@@ -126,13 +126,13 @@ func (r *routerLab) routerState() []string {
 		ovs-vsctl list-ports br-int
 		cd ` + lab.StateDir + `; find . -path '*r1*'; cat ra/* ns-metadata-proxy/* 2>/dev/null || true`
 	// The kernel gives a device its link-local address when it notices the carrier, which can take it a second.
-	r.await(func() error {
-		for line := range strings.Lines(r.run("ip", "-all", "netns", "exec", "ip", "-br", "address")) {
+	r.Await(func() error {
+		for line := range strings.Lines(r.Exec("ip", "-all", "netns", "exec", "ip", "-br", "address")) {
 			if fields := strings.Fields(line); len(fields) > 1 && strings.Contains(fields[0], "-") && !strings.Contains(line, "fe80:") {
 				return fmt.Errorf("%s has no link-local address", fields[0])
 			}
 		}
 		return nil
 	})
-	return slices.Sorted(strings.Lines(incidental.ReplaceAllString(r.run("sh", "-c", script)+"\n", "")))
+	return slices.Sorted(strings.Lines(incidental.ReplaceAllString(r.Exec("sh", "-c", script)+"\n", "")))
 }

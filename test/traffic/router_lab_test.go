@@ -3,19 +3,13 @@
 package traffic_test
 
 import (
-	"bufio"
-	"context"
-	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/source/topology"
 	"shunt/lab"
@@ -65,7 +59,6 @@ const routerProbePort = 7000
 // which only default routes lead to, and routes to the tenant networks.
 type routerLab struct {
 	cloud
-	node1 *lab.Member
 	// original is the topology that each step starts from.
 	original []byte
 }
@@ -78,23 +71,16 @@ func newRouterLab(t *testing.T, options lab.Options) *routerLab {
 // newRouterLabWith is newRouterLab for a variant of routerTopology.
 func newRouterLabWith(t *testing.T, options lab.Options, vary func(*topology.File)) *routerLab {
 	t.Helper()
-	file, err := topology.Parse("routerTopology", []byte(routerTopology))
-	if err != nil {
-		t.Fatal(err)
-	}
+	file := labtest.Value(topology.Parse("routerTopology", []byte(routerTopology)))(t)
 	vary(file)
-	text, err := file.Marshal()
-	if err != nil {
-		t.Fatal(err)
-	}
+	text := labtest.Value(file.Marshal())(t)
 	// Under emulation, ovs-vswitchd can take longer than the default to make a port.
 	options.Config += "\n[ovs]\novsdb_timeout = 60"
-	cluster := labtest.Deploy(t, string(text), options)
-	r := &routerLab{cloud{cluster, t, new(uint16(5000))}, cluster.Member("node1"), text}
-	r.must(r.Outside.AddAddress(lab.GuestNIC, netip.MustParsePrefix("2001:db8::1/64"), netip.MustParsePrefix("198.51.100.1/24")))
-	r.must(r.Outside.AddAddress("lo", netip.MustParsePrefix("198.18.0.1/32"), netip.MustParsePrefix("2001:db8:ffff::1/128")))
-	r.must(r.Outside.AddRoute(netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddr("203.0.113.2")))
-	r.must(r.Outside.AddRoute(netip.MustParsePrefix("fd00::/16"), netip.MustParseAddr("2001:db8::2")))
+	r := &routerLab{cloud{labtest.NewCluster(t, string(text), options)}, text}
+	r.Must(r.Outside.AddAddress(lab.GuestNIC, netip.MustParsePrefix("2001:db8::1/64"), netip.MustParsePrefix("198.51.100.1/24")))
+	r.Must(r.Outside.AddAddress("lo", netip.MustParsePrefix("198.18.0.1/32"), netip.MustParsePrefix("2001:db8:ffff::1/128")))
+	r.Must(r.Outside.AddRoute(netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddr("203.0.113.2")))
+	r.Must(r.Outside.AddRoute(netip.MustParsePrefix("fd00::/16"), netip.MustParseAddr("2001:db8::2")))
 	r.serve("outside", routerProbePort)
 	for _, port := range r.Topology.Ports {
 		r.serve(port.Name, routerProbePort)
@@ -105,38 +91,21 @@ func newRouterLabWith(t *testing.T, options lab.Options, vary func(*topology.Fil
 // step runs a part of a test, and then puts the topology back. The parts share the cluster, so a failure ends them all.
 func (r *routerLab) step(name string, run func(*routerLab)) {
 	r.Helper()
-	if !r.Run(name, func(t *testing.T) { run(&routerLab{cloud{r.Cluster, t, r.lastPort}, r.node1, r.original}) }) {
-		r.FailNow()
-	}
+	r.Stage(name, func(sub labtest.Cluster) { run(&routerLab{cloud{sub}, r.original}) })
 	if have, _ := r.Topology.Marshal(); string(have) != string(r.original) {
 		original, err := topology.Parse("original", r.original)
-		r.must(err)
-		r.must(r.Apply(r.deadline(), original))
+		r.Must(err)
+		r.Must(r.Apply(r.Deadline(), original))
 	}
 }
 
 // on returns the lab with another node in the place of node1.
-func (r *routerLab) on(node string) *routerLab {
-	other := *r
-	other.node1 = r.Member(node)
-	return &other
-}
-
-func (r *routerLab) apply() {
-	r.Helper()
-	r.must(r.Apply(r.deadline(), r.Topology))
-}
+func (r *routerLab) on(node string) *routerLab { return &routerLab{cloud{r.On(node)}, r.original} }
 
 func (r *routerLab) router() *topology.Router { return r.Topology.Router("r1") }
 
 // desired returns the router with its ports' IDs and MACs, which the topology derives.
 func (r *routerLab) desired() *model.Router { return r.Topology.Desired(r.router()) }
-
-// run runs a command on node1.
-func (r *routerLab) run(argv ...string) string {
-	r.Helper()
-	return strings.TrimSpace(r.command(r.node1.Namespace, argv...))
-}
 
 // inside runs a command in the router's namespace, the way that an operator would.
 func (r *routerLab) inside(argv ...string) string {
@@ -146,151 +115,53 @@ func (r *routerLab) inside(argv ...string) string {
 
 func (r *routerLab) in(namespace string, argv ...string) string {
 	r.Helper()
-	return r.run(slices.Concat([]string{"ip", "netns", "exec", namespace}, argv)...)
+	return r.Exec(slices.Concat([]string{"ip", "netns", "exec", namespace}, argv)...)
 }
 
 func (r *routerLab) namespace() *lab.Namespace {
 	r.Helper()
-	ns, err := r.node1.OpenNamespace("qrouter-r1")
-	r.must(err)
+	ns, err := r.Here.OpenNamespace("qrouter-r1")
+	r.Must(err)
 	r.Cleanup(ns.Close)
 	return ns
-}
-
-func (r *routerLab) routerStatus() admin.Router {
-	r.Helper()
-	status, err := r.node1.RoutingStatus(r.deadline())
-	r.must(err)
-	i := slices.IndexFunc(status.Routers, func(router admin.Router) bool { return router.ID == "r1" })
-	if i < 0 {
-		r.Fatalf("status lacks the router: %+v", status)
-	}
-	return status.Routers[i]
 }
 
 // restart stops node1's L3 agent, runs meanwhile, and starts the agent again.
 func (r *routerLab) restart(meanwhile func()) {
 	r.Helper()
-	r.must(r.node1.L3.Stop(r.deadline()))
+	r.Must(r.Here.L3.Stop(r.Deadline()))
 	meanwhile()
-	r.must(r.node1.L3.Start(r.deadline()))
-	r.must(r.Sync(r.deadline()))
+	r.Must(r.Here.L3.Start(r.Deadline()))
+	r.Must(r.Sync(r.Deadline()))
 }
 
-// at returns the namespace of a VM, or of the "outside".
-func (r *routerLab) at(name string) *lab.Namespace {
-	if name == "outside" {
-		return r.Outside
-	}
-	return r.VM(name).Namespace
-}
-
-// serve answers on a port until it is stopped or the test ends. It greets a TCP client with
-// "NAME:PORT from SOURCE" and then echoes, and answers a datagram with the same greeting and the datagram.
 func (r *routerLab) serve(name string, port int) (stop func()) {
 	r.Helper()
-	greeting := func(client net.Addr) []byte {
-		return fmt.Appendf(nil, "%s:%d from %s\n", name, port, client)
-	}
-	listener, err := r.at(name).Listen("tcp", fmt.Sprint(":", port))
-	r.must(err)
-	datagrams, err := r.at(name).ListenPacket("udp", fmt.Sprint(":", port))
-	r.must(err)
-	stop = func() { listener.Close(); datagrams.Close() }
-	r.Cleanup(stop)
-	go func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			go func() {
-				defer conn.Close()
-				defer context.AfterFunc(r.Context(), func() { conn.Close() })()
-				_, _ = conn.Write(greeting(conn.RemoteAddr()))
-				_, _ = io.Copy(conn, conn)
-			}()
-		}
-	}()
-	go func() {
-		for buffer := make([]byte, 1<<16); ; {
-			n, client, err := datagrams.ReadFrom(buffer)
-			if err != nil {
-				return
-			}
-			_, _ = datagrams.WriteTo(append(greeting(client), buffer[:n]...), client)
-		}
-	}()
-	return stop
-}
-
-// routedConn is a connection to a server of routerLab.serve.
-type routedConn struct {
-	net.Conn
-	reader *bufio.Reader
-	// server is "NAME:PORT", and source the client's address as that server last saw it.
-	server string
-	source netip.AddrPort
-	sent   int
+	return r.Serve(r.At(name), name, port, "tcp", "udp")
 }
 
 // dial takes "ADDRESS" or "ADDRESS:PORT". It returns once the server has answered.
-func (r *routerLab) dial(from, network, to string, limit time.Duration) (*routedConn, error) {
+func (r *routerLab) dial(from, network, to string, limit time.Duration) (*labtest.Probe, error) {
 	if addr, err := netip.ParseAddr(to); err == nil {
 		to = netip.AddrPortFrom(addr, routerProbePort).String()
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), limit)
-	defer cancel()
-	conn, err := r.at(from).Dial(ctx, network, to)
-	if err != nil {
-		return nil, err
-	}
-	c := &routedConn{Conn: conn, reader: bufio.NewReaderSize(conn, 1<<16)}
-	if err := c.exchange(limit); err != nil {
-		return nil, errors.Join(err, conn.Close())
-	}
-	r.Cleanup(func() { conn.Close() })
-	return c, nil
-}
-
-func (c *routedConn) exchange(limit time.Duration) error {
-	c.sent++
-	return c.roundTrip(fmt.Sprintf("request %d\n", c.sent), limit)
-}
-
-// roundTrip sends one line, and waits for it to come back.
-func (c *routedConn) roundTrip(request string, limit time.Duration) error {
-	if err := c.SetDeadline(time.Now().Add(limit)); err != nil {
-		return err
-	}
-	if _, err := io.WriteString(c, request); err != nil {
-		return err
-	}
-	for {
-		line, err := c.reader.ReadString('\n')
-		if err != nil || line == request {
-			return err
-		}
-		if server, source, ok := strings.Cut(strings.TrimSpace(line), " from "); ok {
-			c.server, c.source = server, netip.MustParseAddrPort(source)
-		}
-	}
+	return r.Probe(r.At(from), network, to, limit)
 }
 
 // reaches waits until a new connection is answered by the server of that name, and checks the source that it sees.
-func (r *routerLab) reaches(from, network, to, server, source string) (conn *routedConn) {
+func (r *routerLab) reaches(from, network, to, server, source string) (conn *labtest.Probe) {
 	r.Helper()
 	if !strings.Contains(server, ":") {
 		server = fmt.Sprint(server, ":", routerProbePort)
 	}
-	r.await(func() (err error) {
+	r.Await(func() (err error) {
 		if conn, err = r.dial(from, network, to, 2*time.Second); err != nil {
 			return fmt.Errorf("%s to %s: %w", from, to, err)
 		}
 		return nil
 	})
-	if conn.server != server || conn.source.Addr().String() != source {
-		r.Fatalf("%s to %s by %s reached %s from %s, want %s from %s", from, to, network, conn.server, conn.source, server, source)
+	if conn.Server != server || conn.Source.Addr().String() != source {
+		r.Fatalf("%s to %s by %s reached %s from %s, want %s from %s", from, to, network, conn.Server, conn.Source, server, source)
 	}
 	return conn
 }
@@ -301,20 +172,20 @@ const routerSilence = 700 * time.Millisecond
 func (r *routerLab) blocked(from, to string) {
 	r.Helper()
 	if conn, err := r.dial(from, "tcp", to, routerSilence); err == nil {
-		r.Fatalf("%s to %s reached %s", from, to, conn.server)
+		r.Fatalf("%s to %s reached %s", from, to, conn.Server)
 	}
 }
 
-func (r *routerLab) broken(conn *routedConn) {
+func (r *routerLab) broken(conn *labtest.Probe) {
 	r.Helper()
-	if err := conn.exchange(routerSilence); err == nil {
-		r.Fatalf("the connection to %s still reaches %s", conn.RemoteAddr(), conn.server)
+	if err := conn.ExchangeWithin(routerSilence); err == nil {
+		r.Fatalf("the connection to %s still reaches %s", conn.RemoteAddr(), conn.Server)
 	}
 }
 
-func (r *routerLab) alive(conn *routedConn) {
+func (r *routerLab) alive(conn *labtest.Probe) {
 	r.Helper()
-	r.must(conn.exchange(30 * time.Second))
+	r.Must(conn.ExchangeWithin(30 * time.Second))
 }
 
 // everyPathWorks tries one connection of each kind.

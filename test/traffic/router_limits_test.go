@@ -29,7 +29,7 @@ func TestRouterRateLimits(t *testing.T) {
 			return fmt.Errorf("%s to %s: %.0f kbit/s of %d offered, want about %d", f.from, f.to, got, routerOfferedKbps, kbps)
 		}
 		// A machine that stalls delivers too little, and gets another try. It never delivers too much.
-		r.await(func() error {
+		r.Await(func() error {
 			if got = r.deliveredKbps(f.from, f.to, netip.MustParseAddr(f.address)); got < 0.75*want {
 				return wrong()
 			}
@@ -46,7 +46,7 @@ func TestRouterRateLimits(t *testing.T) {
 
 	r.router().FloatingIPs[0].RateLimits = topology.RateLimits{Ingress: limit(200), Egress: limit(400)}
 	r.router().Gateway.RateLimits.Egress = limit(300)
-	r.apply()
+	r.Reapply()
 	expect(toFloating, 200)
 	expect(fromFloating, 400)
 	expect(fromGateway, 300)
@@ -54,15 +54,15 @@ func TestRouterRateLimits(t *testing.T) {
 	r.expectNoChange()
 
 	r.router().FloatingIPs[0].RateLimits = topology.RateLimits{Ingress: limit(500)}
-	r.apply()
+	r.Reapply()
 	expect(toFloating, 500)
 	expect(fromFloating, routerOfferedKbps)
 
 	r.router().Distributed = true
 	r.router().FloatingIPs[0].RateLimits.Egress = limit(400)
-	r.apply()
+	r.Reapply()
 	// Under emulation the floating IP may have been announced before its new port was wired.
-	r.command(r.Outside, "ip", "neighbour", "flush", "all")
+	r.Command(r.Outside, "ip", "neighbour", "flush", "all")
 	r.everyPathWorks()
 	r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1")
 	expect(toFloating, 500)
@@ -72,7 +72,7 @@ func TestRouterRateLimits(t *testing.T) {
 	qdiscs := func() string { return r.inside("tc", "qdisc") + r.in("snat-r1", "tc", "qdisc") }
 	r.expectText("qdiscs", qdiscs(), true, "htb", "ingress")
 	r.router().FloatingIPs[0].RateLimits, r.router().Gateway.RateLimits = topology.RateLimits{}, topology.RateLimits{}
-	r.apply()
+	r.Reapply()
 	r.expectText("qdiscs", qdiscs(), false, "htb", "ingress")
 }
 
@@ -89,11 +89,11 @@ func (r *routerLab) deliveredKbps(from, to string, address netip.Addr) float64 {
 		duration  = 3 * time.Second
 		gap       = time.Second * frameBits / (1000 * routerOfferedKbps)
 	)
-	sink, err := r.at(to).ListenPacket("udp4", netip.AddrPortFrom(netip.IPv4Unspecified(), port).String())
-	r.must(err)
+	sink, err := r.At(to).ListenPacket("udp4", netip.AddrPortFrom(netip.IPv4Unspecified(), port).String())
+	r.Must(err)
 	defer sink.Close()
-	conn, err := r.at(from).Dial(r.deadline(), "udp4", netip.AddrPortFrom(address, port).String())
-	r.must(err)
+	conn, err := r.At(from).Dial(r.Deadline(), "udp4", netip.AddrPortFrom(address, port).String())
+	r.Must(err)
 	defer conn.Close()
 	arrived := make(chan int)
 	go func() {
@@ -109,9 +109,9 @@ func (r *routerLab) deliveredKbps(from, to string, address netip.Addr) float64 {
 	for due := time.Duration(0); due < duration; due += gap {
 		time.Sleep(time.Until(start.Add(due)))
 		_, err := conn.Write(make([]byte, payload))
-		r.must(err)
+		r.Must(err)
 	}
 	elapsed := time.Since(start)
-	r.must(sink.SetReadDeadline(time.Now().Add(routerSilence)))
+	r.Must(sink.SetReadDeadline(time.Now().Add(routerSilence)))
 	return float64(<-arrived) * frameBits / 1000 / elapsed.Seconds()
 }

@@ -3,11 +3,8 @@
 package traffic_test
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"io"
-	"math/rand/v2"
 	"net/netip"
 	"os"
 	"strings"
@@ -23,10 +20,10 @@ import (
 // configure adds options to node1's configuration, for agents that start before the step ends.
 func (r *routerLab) configure(text string) {
 	r.Helper()
-	old, err := os.ReadFile(r.node1.Path(lab.ConfigPath))
-	r.must(err)
-	r.must(r.node1.WriteFile(lab.ConfigPath, string(old)+text+"\n"))
-	r.Cleanup(func() { r.must(r.node1.WriteFile(lab.ConfigPath, string(old))) })
+	old, err := os.ReadFile(r.Here.Path(lab.ConfigPath))
+	r.Must(err)
+	r.Must(r.Here.WriteFile(lab.ConfigPath, string(old)+text+"\n"))
+	r.Cleanup(func() { r.Must(r.Here.WriteFile(lab.ConfigPath, string(old))) })
 }
 
 func (r *routerLab) foreignState() {
@@ -37,7 +34,7 @@ func (r *routerLab) foreignState() {
 	r.inside("sh", "-ec", `printf %s "$0" | iptables-restore --noflush; ip route add 172.30.0.0/16 via 10.1.0.12`, rules)
 	r.forwardPorts()
 	r.Topology.Network("green").AddressScope, r.Topology.Network("blue").AddressScope = "one", "one"
-	r.apply()
+	r.Reapply()
 	r.expectText("the namespace", r.inside("sh", "-c", "iptables-save; ip route"), true,
 		"-A FORWARD -j neutron-filter-top\n-A FORWARD -j neutron-meter-FORWARD\n-A FORWARD -j neutron-l3-agent-FORWARD\n",
 		"-A neutron-meter-FORWARD -s 10.1.0.0/24\n", "172.30.0.0/16 via 10.1.0.12")
@@ -70,13 +67,13 @@ func (r *routerLab) withoutLoss(disturb func()) {
 	}
 	for vm, address := range map[string]string{"near": "203.0.113.10", "far": "203.0.113.11"} {
 		datagrams, stream := r.reaches("outside", "udp", address, vm, "203.0.113.1"), r.reaches("outside", "tcp", address, vm, "203.0.113.1")
-		repeat(func() error { return datagrams.exchange(30 * time.Second) })
-		repeat(func() error { return stream.echo(4 << 10) })
+		repeat(func() error { return datagrams.ExchangeWithin(30 * time.Second) })
+		repeat(func() error { return stream.Echo(4 << 10) })
 	}
 	disturb()
 	for _, count := range rounds {
 		from := count.Load()
-		r.await(func() error {
+		r.Await(func() error {
 			if now := count.Load(); now < from+5 && now < 1<<40 {
 				return fmt.Errorf("traffic has stalled after %d rounds", now)
 			}
@@ -84,27 +81,7 @@ func (r *routerLab) withoutLoss(disturb func()) {
 		})
 	}
 	stop()
-	r.must(group.Wait())
-}
-
-// echo sends random bytes, and checks that the same come back.
-func (c *routedConn) echo(size int) error {
-	sent, got := make([]byte, size), make([]byte, size)
-	for i := range sent {
-		sent[i] = byte(rand.Uint32())
-	}
-	if err := c.SetDeadline(time.Now().Add(time.Minute)); err != nil {
-		return err
-	}
-	var writer errgroup.Group
-	writer.Go(func() error { _, err := c.Write(sent); return err })
-	if _, err := io.ReadFull(c.reader, got); err != nil {
-		return err
-	}
-	if !bytes.Equal(sent, got) {
-		return fmt.Errorf("%d bytes came back changed from %s", size, c.server)
-	}
-	return writer.Wait()
+	r.Must(group.Wait())
 }
 
 // expectNoChange restarts the L3 agent, and checks that it finds nothing to write.
@@ -112,7 +89,7 @@ func (r *routerLab) expectNoChange() {
 	r.Helper()
 	identity := func() string {
 		links, err := r.namespace().Netlink.LinkList()
-		r.must(err)
+		r.Must(err)
 		text := "haproxy " + r.pid("haproxy") + " radvd " + r.pid("radvd")
 		for _, link := range links {
 			text += fmt.Sprint(" ", link.Attrs().Name, " ", link.Attrs().Index)
@@ -124,7 +101,7 @@ func (r *routerLab) expectNoChange() {
 	if after := identity(); after != before {
 		r.Errorf("the router had %s, and now has %s", before, after)
 	}
-	r.expectText("the agent's log", r.node1.L3.Process.Log(), false, "the router is updated", "repaired", "ERROR")
+	r.expectText("the agent's log", r.Here.L3.Process.Log(), false, "the router is updated", "repaired", "ERROR")
 }
 
 func (r *routerLab) restarts() {
@@ -136,15 +113,15 @@ func (r *routerLab) restarts() {
 	r.addRoute("fd00:99::/64", "fd00:2::11")
 	r.Topology.Network("green").AddressScope, r.Topology.Network("public").AddressScope = "routable", "routable"
 	r.Topology.Network("blue").AddressScope = "private"
-	r.apply()
-	r.expectText("the agent's log", r.node1.L3.Process.Log(), true, "the router is updated")
+	r.Reapply()
+	r.expectText("the agent's log", r.Here.L3.Process.Log(), true, "the router is updated")
 	r.withoutLoss(func() {
 		r.expectNoChange()
-		r.node1.L3.Kill()
+		r.Here.L3.Kill()
 		r.restart(func() {})
-		r.node1.L2.Kill()
-		r.must(r.node1.L2.Start(r.deadline()))
-		r.must(r.Sync(r.deadline()))
+		r.Here.L2.Kill()
+		r.Must(r.Here.L2.Start(r.Deadline()))
+		r.Must(r.Sync(r.Deadline()))
 	})
 }
 
@@ -153,19 +130,19 @@ func (r *routerLab) staleState() {
 		{Network: "green", Addresses: []netip.Addr{netip.MustParseAddr("10.2.0.2")}},
 	}}
 	r.Topology.Routers = append(r.Topology.Routers, second)
-	r.apply()
+	r.Reapply()
 	open := r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1")
 	stale := []string{"qrouter-r2", "r2.", "qr-rebooted", "203.0.113.10",
 		r.Topology.Desired(&second).Interfaces[0].InterfaceDevice(), r.desired().Interfaces[1].InterfaceDevice()}
 	look := func() string {
-		return r.run("sh", "-c", "ip netns; ovs-vsctl list-ports br-int; ip -n qrouter-r1 address; find "+lab.StateDir)
+		return r.Exec("sh", "-c", "ip netns; ovs-vsctl list-ports br-int; ip -n qrouter-r1 address; find "+lab.StateDir)
 	}
 	r.restart(func() {
-		r.run("sh", "-ec", "ip netns add qdhcp-other; ovs-vsctl add-port br-int qr-rebooted -- set Interface qr-rebooted type=internal external_ids:iface-id=rebooted")
+		r.Exec("sh", "-ec", "ip netns add qdhcp-other; ovs-vsctl add-port br-int qr-rebooted -- set Interface qr-rebooted type=internal external_ids:iface-id=rebooted")
 		r.expectText("node1", look(), true, stale...)
 		r.Topology.Routers = r.Topology.Routers[:1]
 		r.router().Interfaces, r.router().FloatingIPs = r.router().Interfaces[:1], r.router().FloatingIPs[1:]
-		r.apply()
+		r.Reapply()
 	})
 	left := look()
 	r.expectText("node1", left, false, stale...)
@@ -180,25 +157,25 @@ func (r *routerLab) repair() {
 	router := r.desired()
 	recovers := func() {
 		// While a port is missing, what was meant for it takes the default route.
-		r.await(func() error {
+		r.Await(func() error {
 			conn, err := r.dial("near", "tcp", "10.2.0.11", 2*time.Second)
-			if err == nil && conn.source.Addr() != r.VM("near").IPv4() {
-				err = fmt.Errorf("the connection came from %s", conn.source)
+			if err == nil && conn.Source.Addr() != r.VM("near").IPv4() {
+				err = fmt.Errorf("the connection came from %s", conn.Source)
 			}
 			return err
 		})
-		r.must(r.Sync(r.deadline()))
+		r.Must(r.Sync(r.Deadline()))
 		r.everyPathWorks()
 	}
-	r.run("ovs-vsctl", "del-port", router.Interfaces[1].InterfaceDevice())
+	r.Exec("ovs-vsctl", "del-port", router.Interfaces[1].InterfaceDevice())
 	recovers()
-	r.must(r.node1.RestartVSwitchd(r.deadline()))
+	r.Must(r.Here.RestartVSwitchd(r.Deadline()))
 	recovers()
 
 	r.configure("[DEFAULT]\nperiodic_interval = 2")
 	r.restart(func() {})
 	r.inside("sh", "-ec", "ip address del 203.0.113.11/32 dev $0; ip route del default; iptables -t nat -F", router.Gateway.Device())
-	r.await(func() error {
+	r.Await(func() error {
 		if rules := r.inside("iptables", "-t", "nat", "-S"); !strings.Contains(rules, "--to-source") {
 			return fmt.Errorf("the rules have not come back:\n%s", rules)
 		}
@@ -206,8 +183,8 @@ func (r *routerLab) repair() {
 	})
 	r.everyPathWorks()
 
-	r.run("ip", "netns", "delete", "qrouter-r1")
-	r.apply()
+	r.Exec("ip", "netns", "delete", "qrouter-r1")
+	r.Reapply()
 	r.everyPathWorks()
 	r.expectMetadata()
 }
@@ -216,26 +193,26 @@ func (r *routerLab) veth() {
 	r.configure("[DEFAULT]\novs_use_veth = true")
 	r.restart(func() {})
 	r.everyPathWorks()
-	r.must(r.reaches("outside", "tcp", "203.0.113.10", "near", "203.0.113.1").echo(100 << 10))
-	r.expectText("ports", r.run("ovs-vsctl", "list-ports", lab.IntegrationBridge), false, "qr-", "qg-")
+	r.Must(r.reaches("outside", "tcp", "203.0.113.10", "near", "203.0.113.1").Echo(100 << 10))
+	r.expectText("ports", r.Exec("ovs-vsctl", "list-ports", lab.IntegrationBridge), false, "qr-", "qg-")
 	r.expectNoChange()
 
 	peer := strings.Replace(r.desired().Interfaces[1].InterfaceDevice(), "qr-", "tap", 1)
 	r.Topology.Network("green").MTU = 1300
-	r.apply()
-	r.expectText("the bridge's end", r.run("ip", "address", "show", peer), true, "mtu 1300")
-	r.expectText("the bridge's end", r.run("ip", "address", "show", peer), false, "inet")
+	r.Reapply()
+	r.expectText("the bridge's end", r.Exec("ip", "address", "show", peer), true, "mtu 1300")
+	r.expectText("the bridge's end", r.Exec("ip", "address", "show", peer), false, "inet")
 	r.router().Interfaces = r.router().Interfaces[:1]
-	r.apply()
-	r.expectText("devices and ports", r.run("sh", "-c", "ip link; ovs-vsctl list-ports br-int"), false, peer)
+	r.Reapply()
+	r.expectText("devices and ports", r.Exec("sh", "-c", "ip link; ovs-vsctl list-ports br-int"), false, peer)
 }
 
 func (r *routerLab) endings() {
 	r.configure("[DEFAULT]\ncleanup_on_shutdown = true\n[agent]\ncheck_child_processes_action = exit")
 	r.restart(func() {})
-	agent := r.node1.L3
-	r.run("sh", "-c", `kill -9 "$0"`, r.pid("haproxy"))
-	if code, err := agent.Process.Wait(r.deadline()); code != 1 {
+	agent := r.Here.L3
+	r.Exec("sh", "-c", `kill -9 "$0"`, r.pid("haproxy"))
+	if code, err := agent.Process.Wait(r.Deadline()); code != 1 {
 		r.Fatalf("the agent ended with status %d (%v)", code, err)
 	}
 	r.expectText("the agent's log", agent.Process.Log(), true, "haproxy of router r1 has died")
@@ -243,6 +220,6 @@ func (r *routerLab) endings() {
 
 	agent.Kill()
 	r.restart(func() {})
-	r.must(agent.Stop(r.deadline()))
+	r.Must(agent.Stop(r.Deadline()))
 	r.expectNoRouter()
 }

@@ -36,7 +36,7 @@ func TestSoakDeletionsComeBackInTime(t *testing.T) {
 	for _, firewall := range []model.Firewall{model.OVSFirewall, model.HybridFirewall} {
 		t.Run(string(firewall), func(t *testing.T) {
 			r := newRouterLab(t, lab.Options{Accelerate: true, L2Population: true, Firewall: firewall})
-			r.must(r.AwaitFastPath(r.deadline(), true))
+			r.Must(r.AwaitFastPath(r.Deadline(), true))
 			r.openTunnel("near", "far")
 			r.openTunnel("far", "near")
 			r.step("flows, a tag, rules and hooks", func(r *routerLab) {
@@ -62,17 +62,17 @@ func TestSoakDeletionsComeBackInTime(t *testing.T) {
 func (r *routerLab) comesBack(deletion string) {
 	look := func() []string {
 		// Whatever a failing command would have printed is missed in the comparison.
-		text, _ := r.node1.Run(r.deadline(), "sh", "-c", belongings, model.DefaultPinPath)
+		text, _ := r.Here.Run(r.Deadline(), "sh", "-c", belongings, model.DefaultPinPath)
 		return strings.Split(text, "\n")
 	}
 	signal := func(signal syscall.Signal) {
-		r.must(r.node1.L2.Process.Signal(signal))
-		r.must(r.node1.L3.Process.Signal(signal))
+		r.Must(r.Here.L2.Process.Signal(signal))
+		r.Must(r.Here.L3.Process.Signal(signal))
 	}
 	before := look()
 	// Stopped agents cannot repair anything before the loss has been seen.
 	signal(syscall.SIGSTOP)
-	r.run("sh", "-ec", deletion, model.DefaultPinPath)
+	r.Exec("sh", "-ec", deletion, model.DefaultPinPath)
 	if cmp.Equal(before, look()) {
 		r.Error("the deletion does not show")
 	}
@@ -81,14 +81,14 @@ func (r *routerLab) comesBack(deletion string) {
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(r.Context(), model.RepairBound)
 	defer cancel()
-	r.must(lab.Await(ctx, func() error {
+	r.Must(lab.Await(ctx, func() error {
 		if difference := cmp.Diff(before, look()); difference != "" {
 			return fmt.Errorf("node1 is not as before (-) but as now (+):\n%s", difference)
 		}
 		return nil
 	}))
 	r.Logf("back after %s", time.Since(start).Round(100*time.Millisecond))
-	r.must(r.Sync(r.deadline()))
+	r.Must(r.Sync(r.Deadline()))
 	r.everyPathWorks()
 	r.switched()
 	r.accelerated(r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1"))

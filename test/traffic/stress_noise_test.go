@@ -56,9 +56,9 @@ const noiseBurst = 64
 func (c cloud) noise(from, to string, period int) *noise {
 	c.Helper()
 	sender, err := c.VM(from).ListenFrames(lab.GuestNIC)
-	c.must(err)
+	c.Must(err)
 	sink, err := c.VM(to).ListenFrames(lab.GuestNIC)
-	c.must(err)
+	c.Must(err)
 	c.Cleanup(func() { sender.Close(); sink.Close() })
 	frame := c.udpFrame(identity4(c.VM(from)), identity{c.VM(to).MAC, c.pairAddress(c.VM(to))}, 0, 0)
 	clear(frame[frameChecksum:][:2])
@@ -74,7 +74,7 @@ func (n *noise) burst(limit time.Duration) (arrived int) {
 		offer(n.sender, n.frame)
 		n.next = (n.next + 1) % n.period
 	}
-	n.c.must(n.sink.SetReadDeadline(time.Now().Add(limit)))
+	n.c.Must(n.sink.SetReadDeadline(time.Now().Add(limit)))
 	for got := make([]byte, minFrame); arrived < noiseBurst; {
 		if _, _, err := n.sink.ReadFrom(got); err != nil {
 			break
@@ -102,7 +102,7 @@ func (c cloud) tallies() map[string]admin.Acceleration {
 	c.Helper()
 	all := map[string]admin.Acceleration{}
 	for _, member := range c.Members {
-		for _, port := range c.status(member).Ports {
+		for _, port := range c.Status(member).Ports {
 			all[string(port.ID)] = port.Acceleration
 		}
 	}
@@ -134,7 +134,7 @@ func (c cloud) connections() (flows []*flow, exchange func(rounds int)) {
 	return flows, func(rounds int) {
 		c.Helper()
 		for _, f := range flows {
-			c.must(f.exchange(rounds))
+			c.Must(f.exchange(rounds))
 		}
 	}
 }
@@ -143,7 +143,7 @@ func (c cloud) connections() (flows []*flow, exchange func(rounds int)) {
 func (c cloud) mapMemory(member *lab.Member) (sum uint64) {
 	c.Helper()
 	pins, err := os.ReadDir(member.Path(model.DefaultPinPath))
-	c.must(err)
+	c.Must(err)
 	for _, pin := range slices.DeleteFunc(pins, os.DirEntry.IsDir) {
 		charged, _ := c.pinnedMap(member, pin.Name()).Memlock()
 		sum += charged
@@ -168,8 +168,8 @@ func (c cloud) manyFlows(count int) {
 	type state struct{ agent, maps, full uint64 }
 	look := func(member *lab.Member) state {
 		agent, err := member.L2.Process.AnonymousMemory()
-		c.must(err)
-		return state{agent, c.mapMemory(member), c.status(member).FastPath.CacheFull}
+		c.Must(err)
+		return state{agent, c.mapMemory(member), c.Status(member).FastPath.CacheFull}
 	}
 	var before []state
 	for _, member := range c.Members {
@@ -178,7 +178,7 @@ func (c cloud) manyFlows(count int) {
 
 	// No flow of the noise has a second packet, so every hit is a neighbour's. The ports' tallies leave out the tunnel.
 	hits, packets, start := c.hits(), crossings(), time.Now()
-	c.must(c.hitsOver(0.9, func() {
+	c.Must(c.hitsOver(0.9, func() {
 		c.during(amid, func() { c.noise("other", "far", 2*count).deliver(count, func() { exchange(1) }) })
 	}))
 	if hits, packets = c.hits()-hits, crossings()-packets; hits <= packets*9/10 {
@@ -205,7 +205,7 @@ func (c cloud) cacheHeld() {
 	n := c.noise("other", "far", 4*smallCache)
 	n.deliver(n.period, func() {})
 	_, exchange := c.connections()
-	c.await(func() error {
+	c.Await(func() error {
 		return c.hitsOver(0.9, func() { n.deliver(smallCache, func() { exchange(1) }) })
 	})
 }
@@ -214,7 +214,7 @@ func (c cloud) cacheHeld() {
 func (c cloud) changingRules() {
 	const changes, rounds = 30, 40
 	node := c.Member("node1")
-	c.edit(func(f *topology.File) {
+	c.Edit(func(f *topology.File) {
 		f.SecurityGroups = append(f.SecurityGroups, topology.SecurityGroup{Name: "changing"})
 		f.Port("other").SecurityGroups = []string{"changing", "barrier"}
 	})
@@ -222,9 +222,9 @@ func (c cloud) changingRules() {
 	c.wantFast(flows...)
 	var allowed uint16
 	start, pace := time.Now(), time.Tick(100*time.Millisecond)
-	c.must(c.hitsOver(0.99, func() {
+	c.Must(c.hitsOver(0.99, func() {
 		for i := range changes {
-			allowed = c.port()
+			allowed = c.FreshPort()
 			rule := topology.Rule{Direction: model.Ingress, Protocol: topology.UDP, Ports: topology.PortRange{Min: allowed, Max: allowed}}
 			if i%2 == 0 {
 				rule.RemoteGroup = "servers"
@@ -237,22 +237,22 @@ func (c cloud) changingRules() {
 	}))
 	c.Logf("%.1f changes a second", changes/time.Since(start).Seconds())
 
-	c.must(c.Apply(c.deadline(), c.Topology))
+	c.Must(c.Apply(c.Deadline(), c.Topology))
 	w := c.wire("bare", "other")
-	w.wantPassed(frames{"what the last rule allows": c.udpFrame(identity4(w.from), identity4(w.to), c.port(), allowed)})
-	w.wantDropped(frames{"what the one before it allowed": c.udpFrame(identity4(w.from), identity4(w.to), c.port(), allowed-1)})
+	w.wantPassed(frames{"what the last rule allows": c.udpFrame(identity4(w.from), identity4(w.to), c.FreshPort(), allowed)})
+	w.wantDropped(frames{"what the one before it allowed": c.udpFrame(identity4(w.from), identity4(w.to), c.FreshPort(), allowed-1)})
 }
 
 // announce returns once the L2 agent has taken the topology up, without waiting for it to be in force.
 func (c cloud) announce(member *lab.Member) {
 	c.Helper()
 	text, err := c.Topology.Marshal()
-	c.must(err)
-	before := c.status(member).Sync.Revision
-	c.must(member.WriteFile(lab.TopologyPath, string(text)))
-	c.must(member.L2.Process.Signal(syscall.SIGHUP))
-	c.await(func() error {
-		if c.status(member).Sync.Revision == before {
+	c.Must(err)
+	before := c.Status(member).Sync.Revision
+	c.Must(member.WriteFile(lab.TopologyPath, string(text)))
+	c.Must(member.L2.Process.Signal(syscall.SIGHUP))
+	c.Await(func() error {
+		if c.Status(member).Sync.Revision == before {
 			return fmt.Errorf("%s is still at revision %d", member.Name, before)
 		}
 		return nil
@@ -264,28 +264,28 @@ func TestConnectionLimit(t *testing.T) {
 	c := newStressCloud(t, lab.Options{Config: fmt.Sprintf("[shunt]\nmax_network_connections = %d", limit)})
 	node := c.Member("node1")
 	// The limits are not in OVSDB.
-	c.must(node.RestartVSwitchd(c.deadline()))
-	c.await(func() error {
-		if limits := c.command(node.Namespace, "ovs-appctl", "dpctl/ct-get-limits", "zone=1"); !strings.Contains(limits, fmt.Sprint("limit=", limit)) {
+	c.Must(node.RestartVSwitchd(c.Deadline()))
+	c.Await(func() error {
+		if limits := c.Command(node.Namespace, "ovs-appctl", "dpctl/ct-get-limits", "zone=1"); !strings.Contains(limits, fmt.Sprint("limit=", limit)) {
 			return fmt.Errorf("OVS has the limits %q", limits)
 		}
 		return nil
 	})
-	c.must(c.Sync(c.deadline()))
+	c.Must(c.Sync(c.Deadline()))
 	if c.Datapath == model.UserspaceDatapath { // The kernel's table is the whole machine's.
-		c.command(node.Namespace, "ovs-appctl", "dpctl/ct-set-maxconns", fmt.Sprint(2*limit))
+		c.Command(node.Namespace, "ovs-appctl", "dpctl/ct-set-maxconns", fmt.Sprint(2*limit))
 	}
 	open := c.open("tcp", "near")
-	c.must(open.exchange(1))
+	c.Must(open.exchange(1))
 
 	n := c.noise("other", "near", 1<<20)
 	n.deliver(noiseBurst, func() {})
 	for range 4 * limit / noiseBurst {
 		n.burst(50 * time.Millisecond)
 	}
-	c.must(c.connect("tcp", c.endpoint("red-client", c.port()), c.endpoint("red-near", c.port())).exchange(batch))
-	c.must(open.exchange(batch))
-	table := c.command(node.Namespace, "ovs-appctl", "dpctl/dump-conntrack")
+	c.Must(c.connect("tcp", c.endpoint("red-client", c.FreshPort()), c.endpoint("red-near", c.FreshPort())).exchange(batch))
+	c.Must(open.exchange(batch))
+	table := c.Command(node.Namespace, "ovs-appctl", "dpctl/dump-conntrack")
 	if count := strings.Count(table, fmt.Sprintf("dst=%s,", c.pairAddress(c.VM("near")))); count > limit {
 		c.Errorf("the noise has %d connections, over the limit of %d", count, limit)
 	}

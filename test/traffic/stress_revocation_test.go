@@ -46,7 +46,7 @@ func (c cloud) revocationsUnderLoad() {
 		c.cutUnderLoad(own, func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
 	})
 	c.step("a group member", func(c cloud) {
-		c.edit(func(f *topology.File) {
+		c.Edit(func(f *topology.File) {
 			f.SecurityGroups = append(f.SecurityGroups, topology.SecurityGroup{Name: "friends"})
 			f.Port("client").SecurityGroups = []string{"clients", "friends"}
 			f.Port("other").SecurityGroups = []string{"clients", "friends"}
@@ -56,7 +56,7 @@ func (c cloud) revocationsUnderLoad() {
 	})
 	c.step("an address pair", func(c cloud) {
 		pair := c.pairAddress(c.VM("client"))
-		c.must(c.VM("client").AddAddress(lab.GuestNIC, netip.PrefixFrom(pair, pair.BitLen())))
+		c.Must(c.VM("client").AddAddress(lab.GuestNIC, netip.PrefixFrom(pair, pair.BitLen())))
 		c.cutUnderLoad(pair, func(f *topology.File) { f.Port("client").AddressPairs = nil })
 	})
 	c.step("a port", func(c cloud) {
@@ -70,8 +70,8 @@ func (c cloud) revocationsUnderLoad() {
 func (c cloud) openFrom(source netip.Addr) (flows []*flow) {
 	c.Helper()
 	for _, server := range servers {
-		from := endpoint{c.VM("client"), netip.AddrPortFrom(source, c.port())}
-		flows = append(flows, c.connect("udp", from, c.endpoint(server, c.port())))
+		from := endpoint{c.VM("client"), netip.AddrPortFrom(source, c.FreshPort())}
+		flows = append(flows, c.connect("udp", from, c.endpoint(server, c.FreshPort())))
 	}
 	return flows
 }
@@ -84,7 +84,7 @@ func (c cloud) cutUnderLoad(source netip.Addr, revoke func(*topology.File)) {
 		// An address pair says what a port may send from, and nothing about what it may be sent.
 		t.lanes = []*lane{t.lanes[0], t.lanes[2]}
 	}
-	t.wantCut(c.switchReporters(), func() { c.edit(revoke) })
+	t.wantCut(c.switchReporters(), func() { c.Edit(revoke) })
 }
 
 // reusedPort has the servers go on answering a client whose place another port has taken.
@@ -94,7 +94,7 @@ func (c cloud) reusedPort() {
 	first.awaitFast()
 	first.stop()
 
-	c.must(c.HandOver(c.deadline(), "client", "heir"))
+	c.Must(c.HandOver(c.Deadline(), "client", "heir"))
 	var answers []*lane
 	for _, f := range flows {
 		own, server := netip.MustParseAddrPort(f.client.LocalAddr().String()), netip.MustParseAddrPort(f.server.LocalAddr().String())
@@ -102,9 +102,9 @@ func (c cloud) reusedPort() {
 		answers = append(answers, c.lane(f.server, f.client, f.nodes))
 	}
 	c.torrent(answers).wantCut(c.switchReporters(), func() {
-		c.edit(func(f *topology.File) { f.Port("client").Name = "heir" })
+		c.Edit(func(f *topology.File) { f.Port("client").Name = "heir" })
 	})
-	c.Cleanup(func() { c.must(c.Unplug(c.deadline(), "heir")) })
+	c.Cleanup(func() { c.Must(c.Unplug(c.Deadline(), "heir")) })
 	// The same answers arrive, and are fast, once the heir has asked for them itself.
 	c.torrent(c.bothWays(flows...)).awaitFast()
 }
@@ -112,7 +112,7 @@ func (c cloud) reusedPort() {
 // addNetwork gives node1 a network with a client and a server, and returns its local VLAN.
 func (c cloud) addNetwork(name string, vni model.SegmentID) (vlan model.LocalVLAN, remove func()) {
 	c.Helper()
-	undo := c.edit(func(f *topology.File) {
+	undo := c.Edit(func(f *topology.File) {
 		f.Networks = append(f.Networks, topology.Network{Name: name, Type: model.NetworkVXLAN, VNI: vni})
 		for _, original := range []string{"client", "near"} {
 			port := *f.Port(original)
@@ -120,18 +120,18 @@ func (c cloud) addNetwork(name string, vni model.SegmentID) (vlan model.LocalVLA
 			f.Ports = append(f.Ports, port)
 		}
 	})
-	ports := c.status(c.Member("node1")).Ports
+	ports := c.Status(c.Member("node1")).Ports
 	vlan = ports[slices.IndexFunc(ports, func(p admin.Port) bool { return p.Network == model.NetworkID(name) })].LocalVLAN
 	return vlan, func() {
-		c.must(c.Unplug(c.deadline(), name+"-client"))
-		c.must(c.Unplug(c.deadline(), name+"-near"))
+		c.Must(c.Unplug(c.Deadline(), name+"-client"))
+		c.Must(c.Unplug(c.Deadline(), name+"-near"))
 		undo()
 	}
 }
 
 // reusedVLAN has a network leave while the agent is dead, so that nothing is cleaned up after it.
 func (c cloud) reusedVLAN() {
-	node, from, to := c.Member("node1"), c.port(), c.port()
+	node, from, to := c.Member("node1"), c.FreshPort(), c.FreshPort()
 	vlan, remove := c.addNetwork("old", 300)
 	c.wantFast(c.connect("tcp", c.endpoint("old-client", from), c.endpoint("old-near", to)))
 	segment := &layers.TCP{SrcPort: layers.TCPPort(to), DstPort: layers.TCPPort(from), ACK: true, Window: 1000}
@@ -157,7 +157,7 @@ func (c cloud) reusedVLAN() {
 func newStressRouterLab(t *testing.T) *routerLab {
 	t.Helper()
 	r := newRouterLab(t, lab.Options{Accelerate: true, L2Population: true, Lease: longLease})
-	r.must(r.AwaitFastPath(r.deadline(), true))
+	r.Must(r.AwaitFastPath(r.Deadline(), true))
 	return r
 }
 
@@ -172,7 +172,7 @@ func TestFloatingIPRevocationUnderLoad(t *testing.T) {
 func (r *routerLab) floatingLanes() (lanes []*lane) {
 	r.Helper()
 	for i, vm := range []string{"near", "far"} {
-		outside, inside := netip.AddrPortFrom(netip.MustParseAddr("203.0.113.1"), r.port()), r.endpoint(vm, r.port())
+		outside, inside := netip.AddrPortFrom(netip.MustParseAddr("203.0.113.1"), r.FreshPort()), r.endpoint(vm, r.FreshPort())
 		floating := netip.AddrPortFrom(r.router().FloatingIPs[i].Address, inside.addr.Port())
 		lanes = append(lanes, r.bothWays(&flow{
 			client: r.cloud.dial("udp", endpoint{&lab.VM{Namespace: r.Outside}, outside}, endpoint{addr: floating}),
@@ -182,7 +182,7 @@ func (r *routerLab) floatingLanes() (lanes []*lane) {
 	}
 	// Under emulation, a torrent would leave the router no time to find its neighbours.
 	for _, l := range lanes {
-		r.await(func() error {
+		r.Await(func() error {
 			offer(l.from, make([]byte, 8))
 			if l.drain(); l.arrived.Load() == 0 {
 				return fmt.Errorf("%s: nothing arrives", l.name)
@@ -197,7 +197,7 @@ func (r *routerLab) floatingLanes() (lanes []*lane) {
 func (r *routerLab) wantFloatingIPsCut(t *torrent) {
 	r.Helper()
 	t.wantCut([]reporter{func(ctx context.Context) (admin.Sync, error) {
-		status, err := r.node1.RoutingStatus(ctx)
+		status, err := r.Here.RoutingStatus(ctx)
 		return status.Sync, err
-	}}, func() { r.edit(func(f *topology.File) { f.Router("r1").FloatingIPs = nil }) })
+	}}, func() { r.Edit(func(f *topology.File) { f.Router("r1").FloatingIPs = nil }) })
 }

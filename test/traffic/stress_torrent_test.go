@@ -19,6 +19,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // A lane is one direction of a UDP flow. Its datagrams carry the number of the round in which they were sent.
@@ -34,7 +35,7 @@ type lane struct {
 func (c cloud) raw(socket any) syscall.RawConn {
 	c.Helper()
 	raw, err := socket.(syscall.Conn).SyscallConn()
-	c.must(err)
+	c.Must(err)
 	return raw
 }
 
@@ -81,7 +82,7 @@ func (c cloud) upcallers(vms ...string) (all []upcaller) {
 	for _, name := range vms {
 		vm := c.VM(name)
 		socket, err := vm.ListenFrames(lab.GuestNIC)
-		c.must(err)
+		c.Must(err)
 		c.Cleanup(func() { socket.Close() })
 		nobody := identity{ip: vm.Addresses[0].Masked().Addr()}
 		nobody.mac[0] = 2
@@ -101,7 +102,7 @@ type torrent struct {
 }
 
 func (c cloud) torrent(lanes []*lane) *torrent {
-	ctx, cancel := context.WithTimeout(c.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(c.Context(), 3*labtest.Patience)
 	var sender sync.WaitGroup
 	t := &torrent{c: c, lanes: lanes, stop: func() { cancel(); sender.Wait() }}
 	t.upcallers.Store(new([]upcaller))
@@ -126,7 +127,7 @@ func (c cloud) torrent(lanes []*lane) *torrent {
 func (t *torrent) awaitFast() {
 	t.c.Helper()
 	const stretch = 500
-	t.c.await(func() error {
+	t.c.Await(func() error {
 		before := t.c.hits()
 		for _, l := range t.lanes {
 			l.arrived.Store(0)
@@ -148,7 +149,7 @@ func (t *torrent) awaitFast() {
 
 func (t *torrent) awaitRound(round uint64) {
 	t.c.Helper()
-	t.c.await(func() error {
+	t.c.Await(func() error {
 		if now := t.round.Load(); now < round {
 			return fmt.Errorf("the torrent is at round %d, short of %d", now, round)
 		}
@@ -160,13 +161,13 @@ var missedLookups = regexp.MustCompile(`missed:(\d+)`)
 
 func (c cloud) upcalls(member *lab.Member) int {
 	c.Helper()
-	report := c.command(member.Namespace, "ovs-appctl", "dpctl/show")
+	report := c.Command(member.Namespace, "ovs-appctl", "dpctl/show")
 	match := missedLookups.FindStringSubmatch(report)
 	if match == nil {
 		c.Fatalf("OVS counts no missed look-ups:\n%s", report)
 	}
 	count, err := strconv.Atoi(match[1])
-	c.must(err)
+	c.Must(err)
 	return count
 }
 
@@ -179,7 +180,7 @@ func (t *torrent) floodFrom(vms ...string) {
 	t.upcallers.Store(new(c.upcallers(vms...)))
 	for _, member := range c.Members {
 		before := c.upcalls(member)
-		c.await(func() error {
+		c.Await(func() error {
 			if count := c.upcalls(member) - before; count < 2000 {
 				return fmt.Errorf("%s has had only %d upcalls", member.Name, count)
 			}
@@ -207,12 +208,12 @@ func (c cloud) switchReporters() (all []reporter) {
 func (t *torrent) wantCut(agents []reporter, change func()) {
 	c := t.c
 	c.Helper()
-	ctx := c.deadline()
+	ctx := c.Deadline()
 	var group errgroup.Group
 	reportedIn := make([]uint64, len(agents))
 	for i, ask := range agents {
 		before, err := ask(ctx)
-		c.must(err)
+		c.Must(err)
 		group.Go(func() error {
 			for poll := time.Tick(2 * time.Millisecond); ctx.Err() == nil; <-poll {
 				if now, err := ask(ctx); err != nil || now.InSync && now.Revision > before.Revision {
@@ -224,7 +225,7 @@ func (t *torrent) wantCut(agents []reporter, change func()) {
 		})
 	}
 	change()
-	c.must(group.Wait())
+	c.Must(group.Wait())
 	var reported uint64
 	for _, round := range reportedIn {
 		reported = max(reported, round)
@@ -233,7 +234,7 @@ func (t *torrent) wantCut(agents []reporter, change func()) {
 	t.stop()
 	for _, member := range c.Members {
 		// The answer shows that OVS has had time for its queues. Its cached flows would only slow the next test down.
-		c.command(member.Namespace, "ovs-appctl", "revalidator/purge")
+		c.Command(member.Namespace, "ovs-appctl", "revalidator/purge")
 	}
 	for _, l := range t.lanes {
 		if l.drain(); l.latest.Load() > reported {

@@ -4,24 +4,18 @@ package traffic_test
 
 import (
 	"bytes"
-	"context"
-	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/mdlayher/packet"
 
-	"shunt/agent/admin"
 	"shunt/agent/model"
-	"shunt/agent/source/topology"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )
@@ -53,96 +47,35 @@ ports:
 `
 
 // switchLab is a cluster with switchTopology, and ways to look into its bridges.
-type switchLab struct {
-	*lab.Cluster
-	t     *testing.T
-	ctx   context.Context
-	node1 *lab.Member
-}
+type switchLab struct{ labtest.Cluster }
 
 func newSwitchLab(t *testing.T, options lab.Options) *switchLab {
 	t.Helper()
-	cluster := labtest.Deploy(t, switchTopology, options)
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
-	t.Cleanup(cancel)
-	s := &switchLab{cluster, t, ctx, cluster.Member("node1")}
+	s := &switchLab{labtest.NewCluster(t, switchTopology, options)}
 	if options.Accelerate {
-		s.must(s.AwaitFastPath(ctx, true))
+		s.Must(s.AwaitFastPath(s.Deadline(), true))
 	}
 	return s
 }
 
 // step runs a part of a test. The parts share the cluster, so a failure ends them all.
 func (s *switchLab) step(name string, run func(*switchLab)) {
-	s.t.Helper()
-	if !s.t.Run(name, func(t *testing.T) { run(&switchLab{s.Cluster, t, s.ctx, s.node1}) }) {
-		s.t.FailNow()
-	}
-}
-
-func (s *switchLab) must(err error) {
-	s.t.Helper()
-	if err != nil {
-		s.t.Fatal(err)
-	}
-}
-
-func (s *switchLab) await(check func() error) {
-	s.t.Helper()
-	ctx, cancel := context.WithTimeout(s.ctx, 90*time.Second)
-	defer cancel()
-	s.must(lab.Await(ctx, check))
-}
-
-func (s *switchLab) apply() {
-	s.t.Helper()
-	s.must(s.Apply(s.ctx, s.Topology))
-}
-
-// reload gives node1 another topology, without plugging anything or waiting.
-func (s *switchLab) reload(file *topology.File) {
-	s.t.Helper()
-	text, err := file.Marshal()
-	s.must(err)
-	s.must(s.node1.WriteFile(lab.TopologyPath, string(text)))
-	s.must(s.node1.L2.Process.Signal(syscall.SIGHUP))
-}
-
-// run runs a command on node1.
-func (s *switchLab) run(argv ...string) string {
-	s.t.Helper()
-	output, err := s.node1.Run(s.ctx, argv...)
-	s.must(err)
-	return strings.TrimSpace(output)
+	s.Helper()
+	s.Stage(name, func(sub labtest.Cluster) { run(&switchLab{sub}) })
 }
 
 func (s *switchLab) tag(vm *lab.VM) string {
-	s.t.Helper()
-	return s.run("ovs-vsctl", "get", "Port", vm.Device, "tag")
-}
-
-// awaitPort waits until node1 reports a port in a state.
-func (s *switchLab) awaitPort(id model.PortID, state admin.PortState) (port admin.Port) {
-	s.t.Helper()
-	s.await(func() error {
-		status, err := s.node1.SwitchStatus(s.ctx)
-		for _, port = range status.Ports {
-			if port.ID == id && port.State == state {
-				return nil
-			}
-		}
-		return errors.Join(err, fmt.Errorf("port %s is not %s in %+v", id, state, status.Ports))
-	})
-	return port
+	s.Helper()
+	return s.Exec("ovs-vsctl", "get", "Port", vm.Device, "tag")
 }
 
 var switchCookie = regexp.MustCompile(`^ *(cookie=\w+, )?`)
 
 // flows returns node1's flows without their cookies, leaving out the learned ones.
 func (s *switchLab) flows() (all []string) {
-	s.t.Helper()
+	s.Helper()
 	for _, bridge := range []string{lab.IntegrationBridge, "br-tun", lab.ExternalBridge} {
-		for line := range strings.SplitSeq(s.run("ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "dump-flows", bridge), "\n") {
+		for line := range strings.SplitSeq(s.Exec("ovs-ofctl", "-O", "OpenFlow14", "--no-stats", "dump-flows", bridge), "\n") {
 			if !strings.Contains(line, " hard_timeout=") {
 				all = append(all, bridge+" "+switchCookie.ReplaceAllString(line, ""))
 			}
@@ -152,64 +85,29 @@ func (s *switchLab) flows() (all []string) {
 	return all
 }
 
-// echo answers UDP in a namespace until the test ends, and returns its port.
-func (s *switchLab) echo(at *lab.Namespace) uint16 {
-	s.t.Helper()
-	server, err := at.ListenPacket("udp4", ":0")
-	s.must(err)
-	s.t.Cleanup(func() { server.Close() })
-	go func() {
-		buffer := make([]byte, 1500)
-		for {
-			n, client, err := server.ReadFrom(buffer)
-			if err != nil {
-				return
-			}
-			_, _ = server.WriteTo(buffer[:n], client)
-		}
-	}()
-	return uint16(server.LocalAddr().(*net.UDPAddr).Port)
-}
-
-// switchPath is a UDP socket that is connected to an echo server.
-type switchPath struct{ net.Conn }
-
-func (p switchPath) exchange(payload string, limit time.Duration) error {
-	if err := p.SetDeadline(time.Now().Add(limit)); err != nil {
+// connect waits until a VM gets an answer over UDP from an address in a namespace.
+func (s *switchLab) connect(from *lab.VM, at *lab.Namespace, addr netip.Addr) (path *labtest.Probe) {
+	s.Helper()
+	to := netip.AddrPortFrom(addr, s.FreshPort())
+	s.Serve(at, "echo", int(to.Port()), "udp")
+	s.Await(func() (err error) {
+		path, err = s.Probe(from.Namespace, "udp4", to.String(), time.Second)
 		return err
-	}
-	if _, err := p.Write([]byte(payload)); err != nil {
-		return err
-	}
-	for reply := make([]byte, 1500); ; {
-		if n, err := p.Read(reply); err != nil || string(reply[:n]) == payload {
-			return err
-		}
-	}
-}
-
-// connect waits until a VM gets an answer from an address in a namespace.
-func (s *switchLab) connect(from *lab.VM, at *lab.Namespace, addr netip.Addr) switchPath {
-	s.t.Helper()
-	conn, err := from.Dial(s.ctx, "udp4", netip.AddrPortFrom(addr, s.echo(at)).String())
-	s.must(err)
-	s.t.Cleanup(func() { conn.Close() })
-	path := switchPath{conn}
-	s.await(func() error { return path.exchange("hello", time.Second) })
+	})
 	return path
 }
 
-func (s *switchLab) reaches(from, to string) switchPath {
-	s.t.Helper()
+func (s *switchLab) reaches(from, to string) *labtest.Probe {
+	s.Helper()
 	return s.connect(s.VM(from), s.VM(to).Namespace, s.VM(to).IPv4())
 }
 
 // watch counts the frames that arrive in a namespace and contain marker.
 func (s *switchLab) watch(at *lab.Namespace, marker []byte) *atomic.Int64 {
-	s.t.Helper()
+	s.Helper()
 	conn, err := at.ListenFrames(lab.GuestNIC)
-	s.must(err)
-	s.t.Cleanup(func() { conn.Close() })
+	s.Must(err)
+	s.Cleanup(func() { conn.Close() })
 	count := new(atomic.Int64)
 	go func() {
 		frame := make([]byte, 2048)
@@ -243,7 +141,7 @@ func (s *switchLab) broadcast(mac model.MAC, ip netip.Addr, payload string, tag 
 // arrivals sends a frame from a VM, and counts its copies in each listener. To know that there will be no more, it then
 // lets witness broadcast until the first listener has heard that several times.
 func (s *switchLab) arrivals(from *lab.VM, frame []byte, witness *lab.VM, listeners ...*lab.Namespace) (counts []int64) {
-	s.t.Helper()
+	s.Helper()
 	var watches []*atomic.Int64
 	for _, listener := range listeners {
 		watches = append(watches, s.watch(listener, frame[len(frame)-16:]))
@@ -257,9 +155,9 @@ func (s *switchLab) arrivals(from *lab.VM, frame []byte, witness *lab.VM, listen
 }
 
 func (s *switchLab) drain(witness *lab.VM, listener *lab.Namespace) {
-	s.t.Helper()
+	s.Helper()
 	heard := s.watch(listener, []byte("the witness"))
-	s.await(func() error {
+	s.Await(func() error {
 		s.send(witness, s.broadcast(witness.MAC, witness.IPv4(), "the witness"))
 		if heard.Load() < 3 {
 			return fmt.Errorf("%s does not hear %s", listener.Name, witness.Port)
@@ -269,10 +167,10 @@ func (s *switchLab) drain(witness *lab.VM, listener *lab.Namespace) {
 }
 
 func (s *switchLab) send(from *lab.VM, frame []byte) {
-	s.t.Helper()
+	s.Helper()
 	conn, err := from.ListenFrames(lab.GuestNIC)
-	s.must(err)
+	s.Must(err)
 	defer conn.Close()
 	_, err = conn.WriteTo(frame, &packet.Addr{HardwareAddr: frame[:6]})
-	s.must(err)
+	s.Must(err)
 }

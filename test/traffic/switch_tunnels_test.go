@@ -4,7 +4,6 @@ package traffic_test
 
 import (
 	"bytes"
-	"context"
 	"encoding/binary"
 	"fmt"
 	"net"
@@ -50,10 +49,7 @@ var tunnelTypes = []model.NetworkType{model.NetworkVXLAN, model.NetworkGRE, mode
 func newTunnelsLab(t *testing.T, underlay string, options lab.Options) *switchLab {
 	t.Helper()
 	options.TunnelTypes = tunnelTypes
-	cluster := labtest.Deploy(t, fmt.Sprintf(tunnelsTopology, underlay), options)
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
-	t.Cleanup(cancel)
-	return &switchLab{cluster, t, ctx, cluster.Member("node1")}
+	return &switchLab{labtest.NewCluster(t, fmt.Sprintf(tunnelsTopology, underlay), options)}
 }
 
 func TestSwitchTunnelsOverIPv4(t *testing.T) {
@@ -84,10 +80,10 @@ func TestSwitchTunnelsOverIPv6(t *testing.T) {
 }
 
 func (s *switchLab) tunnelsApart(ports ...string) {
-	if got := slices.DeleteFunc(strings.Fields(s.run("ovs-vsctl", "list-ports", "br-tun")), func(name string) bool {
+	if got := slices.DeleteFunc(strings.Fields(s.Exec("ovs-vsctl", "list-ports", "br-tun")), func(name string) bool {
 		return name == "patch-int"
 	}); !slices.Equal(got, ports) {
-		s.t.Errorf("the tunnel ports are %v, want %v", got, ports)
+		s.Errorf("the tunnel ports are %v, want %v", got, ports)
 	}
 	for _, kind := range tunnelTypes {
 		from, to := string(kind)+"1", string(kind)+"2"
@@ -100,7 +96,7 @@ func (s *switchLab) tunnelsApart(ports ...string) {
 		}
 		vm := s.VM(from)
 		if got := s.arrivals(vm, s.broadcast(vm.MAC, vm.IPv4(), "a broadcast by "+from), vm, listeners...); !slices.Equal(got, []int64{1, 0, 0}) {
-			s.t.Errorf("a broadcast by %s reached its own network and the two others %v times", from, got)
+			s.Errorf("a broadcast by %s reached its own network and the two others %v times", from, got)
 		}
 	}
 }
@@ -117,18 +113,18 @@ func (s *switchLab) outerHeaders(want map[model.NetworkType]outerHeader) {
 	for kind, header := range want {
 		path := s.reaches(string(kind)+"1", string(kind)+"2")
 		wire, err := s.Member("node2").ListenFrames(lab.UnderlayNIC)
-		s.must(err)
-		s.must(path.exchange("on the wire", 30*time.Second))
-		s.must(wire.SetReadDeadline(time.Now().Add(30 * time.Second)))
+		s.Must(err)
+		s.Must(path.RoundTrip("on the wire\n", 30*time.Second))
+		s.Must(wire.SetReadDeadline(time.Now().Add(30 * time.Second)))
 		frame := make([]byte, 2048)
 		for !bytes.Contains(frame, []byte("on the wire")) {
 			_, _, err = wire.ReadFrom(frame)
-			s.must(err)
+			s.Must(err)
 		}
-		s.must(wire.Close())
+		s.Must(wire.Close())
 
 		var ip layers.IPv4
-		s.must(ip.DecodeFromBytes(frame[14:], gopacket.NilDecodeFeedback))
+		s.Must(ip.DecodeFromBytes(frame[14:], gopacket.NilDecodeFeedback))
 		got := outerHeader{protocol: ip.Protocol, dontFragment: ip.Flags&layers.IPv4DontFragment != 0, dscp: ip.TOS >> 2}
 		if ip.Protocol == layers.IPProtocolUDP {
 			got.port, got.checksum = binary.BigEndian.Uint16(ip.Payload[2:]), binary.BigEndian.Uint16(ip.Payload[6:]) != 0
@@ -136,7 +132,7 @@ func (s *switchLab) outerHeaders(want map[model.NetworkType]outerHeader) {
 			got.checksum = ip.Payload[0]&0x80 != 0
 		}
 		if got != header {
-			s.t.Errorf("%s: the outer header is %+v, want %+v", kind, got, header)
+			s.Errorf("%s: the outer header is %+v, want %+v", kind, got, header)
 		}
 	}
 }
@@ -144,19 +140,19 @@ func (s *switchLab) outerHeaders(want map[model.NetworkType]outerHeader) {
 func (s *switchLab) igmpSnooping() {
 	sender, member, bystander := s.VM("vxlan1"), s.VM("vxlan2"), s.VM("bystander")
 	group := &net.UDPAddr{IP: net.IPv4(239, 1, 2, 3), Port: 5000}
-	s.must(sender.AddRoute(netip.MustParsePrefix("239.0.0.0/8"), sender.IPv4()))
-	conn, err := sender.Dial(s.ctx, "udp4", group.String())
-	s.must(err)
+	s.Must(sender.AddRoute(netip.MustParsePrefix("239.0.0.0/8"), sender.IPv4()))
+	conn, err := sender.Dial(s.Deadline(), "udp4", group.String())
+	s.Must(err)
 	defer conn.Close()
 	round := 0
 	expect := func(want ...int64) {
-		s.t.Helper()
-		s.await(func() error {
+		s.Helper()
+		s.Await(func() error {
 			round++
 			marker := fmt.Appendf(nil, "to the group, round %d.", round)
 			first, second := s.watch(member.Namespace, marker), s.watch(bystander.Namespace, marker)
 			_, err := conn.Write(marker)
-			s.must(err)
+			s.Must(err)
 			s.drain(sender, bystander.Namespace)
 			if got := []int64{first.Load(), second.Load()}; !slices.Equal(got, want) {
 				return fmt.Errorf("the member and the bystander got %v copies, want %v", got, want)
@@ -165,14 +161,14 @@ func (s *switchLab) igmpSnooping() {
 		})
 	}
 	expect(1, 1)
-	s.must(member.Do(func() error {
+	s.Must(member.Do(func() error {
 		nic, err := net.InterfaceByName(lab.GuestNIC)
 		if err != nil {
 			return err
 		}
 		joined, err := net.ListenMulticastUDP("udp4", nic, group)
 		if err == nil {
-			s.t.Cleanup(func() { joined.Close() })
+			s.Cleanup(func() { joined.Close() })
 		}
 		return err
 	}))
@@ -182,12 +178,12 @@ func (s *switchLab) igmpSnooping() {
 func (s *switchLab) otherProtocol() {
 	const experimental = 253
 	from, to := s.VM("gre1"), s.VM("gre2")
-	conn, err := from.Dial(s.ctx, fmt.Sprint("ip4:", experimental), to.IPv4().String())
-	s.must(err)
+	conn, err := from.Dial(s.Deadline(), fmt.Sprint("ip4:", experimental), to.IPv4().String())
+	s.Must(err)
 	defer conn.Close()
 	// Without a listener the receiver's error would make the sender's next write fail.
 	listener, err := to.ListenPacket(fmt.Sprint("ip4:", experimental), "0.0.0.0")
-	s.must(err)
+	s.Must(err)
 	defer listener.Close()
 	group := s.Topology.SecurityGroup("open")
 	rules := group.Rules
@@ -196,15 +192,15 @@ func (s *switchLab) otherProtocol() {
 		want    int64
 	}{{experimental, 1}, {experimental + 1, 0}} {
 		group.Rules = append(slices.Clip(rules), topology.Rule{Direction: model.Ingress, Protocol: c.allowed})
-		s.apply()
+		s.Reapply()
 		marker := fmt.Append(nil, "while the rule is for ", c.allowed)
 		arrived := s.watch(to.Namespace, marker)
 		s.reaches("gre1", "gre2")
 		_, err := conn.Write(marker)
-		s.must(err)
+		s.Must(err)
 		s.drain(from, to.Namespace)
 		if got := arrived.Load(); got != c.want {
-			s.t.Errorf("%s: %d packets of protocol %d arrived, want %d", marker, got, experimental, c.want)
+			s.Errorf("%s: %d packets of protocol %d arrived, want %d", marker, got, experimental, c.want)
 		}
 	}
 }

@@ -67,16 +67,18 @@ func tagFrame(frame []byte, vlan uint16) []byte {
 	return slices.Concat(frame[:12], []byte{0x81, 0, byte(vlan >> 8), byte(vlan)}, frame[12:])
 }
 
-func (l trunkLeg) outbound() []byte { return l.c.udpFrame(l.self, identity4(l.out.to), l.c.port(), 9) }
+func (l trunkLeg) outbound() []byte {
+	return l.c.udpFrame(l.self, identity4(l.out.to), l.c.FreshPort(), 9)
+}
 
 func (l trunkLeg) inbound(port uint16) []byte {
-	return l.c.udpFrame(identity4(l.in.from), l.self, l.c.port(), port)
+	return l.c.udpFrame(identity4(l.in.from), l.self, l.c.FreshPort(), port)
 }
 
 // pass sends a frame until it arrives. A packet socket shows a frame without its tag.
 func (l trunkLeg) pass(w *wire, frame []byte, vlan uint16) {
 	l.c.Helper()
-	l.c.await(func() error {
+	l.c.Await(func() error {
 		if w.copies(frame) > 0 {
 			return nil
 		}
@@ -109,7 +111,7 @@ func (c cloud) trunkPorts() string {
 
 func (c cloud) wantTrunkPorts(want string) {
 	c.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		if got := c.trunkPorts(); got != want {
 			return fmt.Errorf("the trunk's patch ports are %q, want %q", got, want)
 		}
@@ -140,17 +142,17 @@ func plugAsStock(c cloud) {
 func TestTrunk(t *testing.T) {
 	const rows = "get Interface tpi-aaaaaaaa-11 _uuid -- get Interface spi-bbbbbbbb-22 _uuid -- get Interface spt-bbbbbbbb-22 _uuid"
 	var stockRows string
-	c := cloud{T: t, lastPort: new(uint16(6000))}
+	var c cloud
 	labtest.Deploy(t, trunkTopology, lab.Options{Accelerate: true, BeforeAgents: func(cluster *lab.Cluster) error {
-		c.Cluster = cluster
+		c.Cluster = labtest.Adopt(t, cluster)
 		plugAsStock(c)
 		stockRows = c.vsctl1(rows)
 		return nil
 	}})
-	c.must(c.AwaitFastPath(c.deadline(), true))
+	c.Must(c.AwaitFastPath(c.Deadline(), true))
 	setSubports := func(c cloud, subports ...topology.Subport) {
 		c.Topology.Port(trunkParent).Subports = subports
-		c.must(c.Apply(c.deadline(), c.Topology))
+		c.Must(c.Apply(c.Deadline(), c.Topology))
 	}
 
 	c.step("takeover", func(c cloud) {
@@ -185,12 +187,12 @@ func TestTrunk(t *testing.T) {
 	if c.Datapath == model.KernelDatapath {
 		c.step("TCP from a VLAN device", func(c cloud) {
 			vm, address := c.VM(trunkParent), netip.MustParsePrefix("10.0.1.1/24")
-			c.must(vm.AddSubport(model.Subport{MAC: c.Topology.Port(redSubport).MAC, VLAN: 10}, address))
-			c.must(c.connect("tcp", endpoint{vm, netip.AddrPortFrom(address.Addr(), c.port())}, c.endpoint("red", c.port())).exchange(10))
+			c.Must(vm.AddSubport(model.Subport{MAC: c.Topology.Port(redSubport).MAC, VLAN: 10}, address))
+			c.Must(c.connect("tcp", endpoint{vm, netip.AddrPortFrom(address.Addr(), c.FreshPort())}, c.endpoint("red", c.FreshPort())).exchange(10))
 		})
 	}
 	c.step("subports come, move and go while the parent carries traffic", func(c cloud) {
-		parent := c.connect("udp", c.endpoint(trunkParent, c.port()), c.endpoint("blue", c.port()))
+		parent := c.connect("udp", c.endpoint(trunkParent, c.FreshPort()), c.endpoint("blue", c.FreshPort()))
 		c.during([]*flow{parent}, func() {
 			spec := *c.Topology.Port(redSubport)
 			spec.Name, spec.Network, spec.SecurityGroups = greenSubport, "green", []string{"green"}
@@ -210,9 +212,9 @@ func TestTrunk(t *testing.T) {
 		})
 	})
 	c.step("the patch ports go with the VM, and return with it", func(c cloud) {
-		c.must(c.Unplug(c.deadline(), trunkParent))
+		c.Must(c.Unplug(c.Deadline(), trunkParent))
 		c.wantTrunkPorts("")
-		c.must(c.Apply(c.deadline(), c.Topology))
+		c.Must(c.Apply(c.Deadline(), c.Topology))
 		blue, red := c.trunkLeg(trunkParent, "blue"), c.trunkLeg(redSubport, "red")
 		blue.pass(blue.out, blue.outbound(), 0)
 		red.pass(red.out, red.outbound(), 20)

@@ -20,7 +20,7 @@ func TestTaggedAndBondedUnderlay(t *testing.T) {
 	c.step("a connection outlives the bond's active leg", func(c cloud) {
 		f := c.open("tcp", "far")
 		c.wantFast(f)
-		c.during([]*flow{f}, func() { c.must(c.Member("node1").CutOff(lab.UnderlayNIC)) })
+		c.during([]*flow{f}, func() { c.Must(c.Member("node1").CutOff(lab.UnderlayNIC)) })
 		c.wantFast(f)
 	})
 }

@@ -10,16 +10,16 @@ func (c cloud) acrossTheTunnel() {
 
 func (c cloud) acrossTheVLAN() {
 	for _, network := range []string{"tcp", "udp"} {
-		c.wantFast(c.connect(network, c.endpoint("red-client", c.port()), c.endpoint("red-far", c.port())))
+		c.wantFast(c.connect(network, c.endpoint("red-client", c.FreshPort()), c.endpoint("red-far", c.FreshPort())))
 	}
 }
 
 func (c cloud) ipv6Revoked() {
 	f := c.open6("udp", "far")
 	c.wantFast(f)
-	c.edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
+	c.Edit(func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
 	_, err := f.send(f.client)
-	c.must(err)
+	c.Must(err)
 	c.barrier(c.VM("client"), c.VM("far"))
 	if got := c.pending(f.server); got != nil {
 		c.Errorf("%s got %q", f.name, got)

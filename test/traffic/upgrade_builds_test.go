@@ -28,18 +28,18 @@ type object struct {
 func (c cloud) otherBuild(edit func(object)) string {
 	c.Helper()
 	original, err := os.ReadFile("../../bpf/shunt_bpfel.o")
-	c.must(err)
+	c.Must(err)
 	parsed, err := elf.NewFile(bytes.NewReader(original))
-	c.must(err)
-	program, err := os.ReadFile(labtest.Binary(c.T))
-	c.must(err)
+	c.Must(err)
+	program, err := os.ReadFile(labtest.Binary(c))
+	c.Must(err)
 	at := bytes.Index(program, original)
 	if at < 0 {
 		c.Fatal("the binary was not built from this source tree")
 	}
 	edit(object{c, parsed, program[at:][:len(original)]})
 	path := filepath.Join(c.TempDir(), "shunt")
-	c.must(os.WriteFile(path, program, 0o755))
+	c.Must(os.WriteFile(path, program, 0o755))
 	return path
 }
 
@@ -52,16 +52,16 @@ func (o object) relabel() { o.bytes[elf.EI_PAD]++ }
 func (o object) widenNotes() {
 	o.Helper()
 	spec, err := bpf.LoadShunt()
-	o.must(err)
+	o.Must(err)
 	value := spec.Maps[bpf.ShuntMapNotes].Value.(*btf.Struct)
 	section, order := o.section(o.elf.Section(".BTF")), binary.LittleEndian
 	var header struct{ Magic, Size, TypesAt, TypesSize, NamesAt uint32 }
 	_, err = binary.Decode(section, order, &header)
-	o.must(err)
+	o.Must(err)
 	name := bytes.Index(section[header.Size+header.NamesAt:], []byte("\x00"+value.Name+"\x00")) + 1
 	const structKind = 4
 	record, err := binary.Append(nil, order, [...]uint32{uint32(name), structKind<<24 | uint32(len(value.Members)), value.Size})
-	o.must(err)
+	o.Must(err)
 	at := bytes.Index(section, record)
 	if at < 0 {
 		o.Fatalf("the BTF has no struct %s", value.Name)
@@ -73,7 +73,7 @@ func (o object) widenNotes() {
 func (o object) breakConfirm() {
 	o.Helper()
 	symbols, err := o.elf.Symbols()
-	o.must(err)
+	o.Must(err)
 	entry := symbols[slices.IndexFunc(symbols, func(s elf.Symbol) bool { return s.Name == bpf.ShuntProgShuntConfirm })]
 	const move = 0xbf
 	copy(o.section(o.elf.Sections[entry.Section])[entry.Value:], []byte{move, 9 << 4, 0, 0, 0, 0, 0, 0})

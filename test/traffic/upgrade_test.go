@@ -32,10 +32,10 @@ func TestUpgrade(t *testing.T) {
 func (c cloud) pinnedMap(member *lab.Member, name string) *ebpf.MapInfo {
 	c.Helper()
 	pinned, err := ebpf.LoadPinnedMap(filepath.Join(member.Path(model.DefaultPinPath), name), nil)
-	c.must(err)
+	c.Must(err)
 	defer pinned.Close()
 	info, err := pinned.Info()
-	c.must(err)
+	c.Must(err)
 	return info
 }
 
@@ -43,11 +43,11 @@ func (c cloud) pinnedMap(member *lab.Member, name string) *ebpf.MapInfo {
 func (c cloud) replace(binary string, agents ...*lab.Agent) {
 	c.Helper()
 	for _, agent := range agents {
-		c.must(agent.Stop(c.deadline()))
+		c.Must(agent.Stop(c.Deadline()))
 		agent.Binary = binary
-		c.must(agent.Start(c.deadline()))
+		c.Must(agent.Start(c.Deadline()))
 	}
-	c.must(c.Sync(c.deadline()))
+	c.Must(c.Sync(c.Deadline()))
 }
 
 // switched opens fast flows that cross no router, on one node and between two.
@@ -55,7 +55,7 @@ func (r *routerLab) switched() (flows []*flow) {
 	r.Helper()
 	for _, server := range []string{"spare", "far"} {
 		for _, network := range []string{"tcp", "udp"} {
-			flows = append(flows, r.connect(network, r.endpoint("near", r.port()), r.endpoint(server, r.port())))
+			flows = append(flows, r.connect(network, r.endpoint("near", r.FreshPort()), r.endpoint(server, r.FreshPort())))
 		}
 	}
 	r.wantFast(flows...)
@@ -67,8 +67,8 @@ func (r *routerLab) replaceAll(binary string, flows []*flow) {
 	r.Helper()
 	r.withoutLoss(func() {
 		r.during(flows, func() {
-			r.replace(binary, r.node1.L2, r.Member("node2").L2)
-			r.replace(binary, r.node1.L3)
+			r.replace(binary, r.Here.L2, r.Member("node2").L2)
+			r.replace(binary, r.Here.L3)
 		})
 	})
 }
@@ -76,15 +76,15 @@ func (r *routerLab) replaceAll(binary string, flows []*flow) {
 func (r *routerLab) upgrade(binary string, growth uint32) {
 	flows := r.switched()
 	routed := r.accelerated(r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1"))
-	before := r.pinnedMap(r.node1, bpf.ShuntMapNotes)
+	before := r.pinnedMap(r.Here, bpf.ShuntMapNotes)
 	r.replaceAll(binary, flows)
-	after := r.pinnedMap(r.node1, bpf.ShuntMapNotes)
+	after := r.pinnedMap(r.Here, bpf.ShuntMapNotes)
 	if after.ValueSize != before.ValueSize+growth {
 		r.Fatalf("a note had %d bytes, and has %d", before.ValueSize, after.ValueSize)
 	}
 	// A program keeps its maps alive, so the old ones are gone only if no hook still runs it.
 	old, _ := before.ID()
-	r.await(func() error {
+	r.Await(func() error {
 		left, err := ebpf.NewMapFromID(old)
 		if err == nil {
 			left.Close()
@@ -98,30 +98,30 @@ func (r *routerLab) upgrade(binary string, growth uint32) {
 
 // routersFirst leaves the old programs at work, with routed leases in maps that the new agent cannot read.
 func (r *routerLab) routersFirst(binary string) {
-	running := r.node1.L2.Binary
+	running := r.Here.L2.Binary
 	flood := r.torrent(r.floatingLanes())
 	flood.awaitFast()
-	r.replace(binary, r.node1.L3)
+	r.replace(binary, r.Here.L3)
 	r.wantFloatingIPsCut(flood)
-	r.replace(running, r.node1.L3)
+	r.replace(running, r.Here.L3)
 }
 
 func (r *routerLab) refusedPrograms(binary string) {
 	flows := r.switched()
 	r.replaceAll(binary, flows)
 	for _, member := range r.Members {
-		if fast := r.status(member).FastPath; fast.Enabled || !strings.Contains(fast.Reason, "R9 !read_ok") {
+		if fast := r.Status(member).FastPath; fast.Enabled || !strings.Contains(fast.Reason, "R9 !read_ok") {
 			r.Errorf("the status of %s does not give the verifier's reason: %+v", member.Name, fast)
 		}
 	}
 	// No program of the old build is left to honour a lease.
 	datagrams := flows[len(flows)-1]
 	flood := r.torrent(r.bothWays(datagrams))
-	r.await(func() error {
+	r.Await(func() error {
 		if flood.lanes[0].arrived.Load() == 0 || flood.lanes[1].arrived.Load() == 0 {
 			return errors.New("OVS does not forward")
 		}
 		return nil
 	})
-	flood.wantCut(r.switchReporters(), func() { r.edit(func(f *topology.File) { f.SecurityGroup("open").Rules = nil }) })
+	flood.wantCut(r.switchReporters(), func() { r.Edit(func(f *topology.File) { f.SecurityGroup("open").Rules = nil }) })
 }

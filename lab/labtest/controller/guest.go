@@ -1,6 +1,4 @@
-//go:build e2e
-
-package neutron
+package controller
 
 import (
 	"io"
@@ -19,23 +17,23 @@ import (
 
 const relayVariable = "SHUNT_CONTROLLER_IS_OUTSIDE"
 
-// inGuest reports whether runInGuest has started this process.
-func inGuest() bool { return os.Getenv(relayVariable) != "" }
+// InGuest reports whether RunInGuest has started this process.
+func InGuest() bool { return os.Getenv(relayVariable) != "" }
 
-// runInGuest runs the test t in a guest that reaches this controller and nothing else.
-func (c *cloud) runInGuest(t testing.TB) {
+// RunInGuest runs the test t in a guest that reaches this controller and nothing else. script is scripts/guest.
+func (c *Controller) RunInGuest(t testing.TB, script string) {
 	t.Helper()
-	guest := exec.CommandContext(t.Context(), "../../scripts/guest", "env", relayVariable+"=1", "SHUNT_BIN="+labtest.Binary(t),
+	guest := exec.CommandContext(t.Context(), script, "env", relayVariable+"=1", "SHUNT_BIN="+labtest.Binary(t),
 		labtest.Value(os.Executable())(t), "-test.v", "-test.run", "^"+t.Name()+"$")
-	guest.Env = append(os.Environ(), "CPUS=1", "NETNS="+filepath.Join(filepath.Dir(c.controller.Path("/")), "ns/net"))
+	guest.Env = append(os.Environ(), "CPUS=1", "NETNS="+filepath.Join(filepath.Dir(c.Path("/")), "ns/net"))
 	guest.Stdout, guest.Stderr = t.Output(), t.Output()
 	labtest.Must(t, guest.Run())
 }
 
 // relay takes the place of the services in the guest.
-func (c *cloud) relay() error {
-	for _, address := range []string{brokerAddress, strings.TrimPrefix(apiURL, "http://")} {
-		listener, err := c.controller.Listen("tcp", address)
+func (c *Controller) relay() error {
+	for _, address := range []string{BrokerAddress, strings.TrimPrefix(APIURL, "http://")} {
+		listener, err := c.Listen("tcp", address)
 		if err != nil {
 			return err
 		}

@@ -1,0 +1,242 @@
+// Package controller runs neutron-server, MariaDB and RabbitMQ on a host of a lab.
+package controller
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/gophercloud/gophercloud/v2"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/networks"
+	"golang.org/x/sync/errgroup"
+
+	"shunt/lab"
+)
+
+// Where the services listen, and the files that they read.
+const (
+	APIURL           = "http://10.90.0.1:9696"
+	BrokerAddress    = "10.90.0.1:5672"
+	BrokerTLSAddress = "10.90.0.1:5671"
+	// BrokerPassword needs percent-encoding in a URL.
+	BrokerPassword = "s3cr@t"
+	Credentials    = "lab:s3cr%40t@"
+	TransportURL   = "rabbit://" + Credentials + BrokerAddress + "/"
+
+	CommonConfigPath = lab.StateDir + "/neutron.conf"
+	serverConfigPath = lab.StateDir + "/server.conf"
+	DatabaseSocket   = lab.StateDir + "/mysql.sock"
+)
+
+// CommonConfig is for every host. It takes the host's name and a transport URL.
+const CommonConfig = `[DEFAULT]
+host = %s
+state_path = ` + lab.StateDir + `
+transport_url = %s
+core_plugin = ml2
+[oslo_concurrency]
+lock_path = ` + lab.StateDir + `/lock
+[agent]
+root_helper = sudo neutron-rootwrap /etc/neutron/rootwrap.conf
+root_helper_daemon = sudo neutron-rootwrap-daemon /etc/neutron/rootwrap.conf
+[privsep]
+thread_pool_size = 64
+`
+
+// Without automatic scheduling, an agent does not adopt what earlier tests have left behind. No node is on
+// the physical network "elsewhere".
+const serverConfig = `[DEFAULT]
+auth_strategy = noauth
+bind_host = 10.90.0.1
+api_paste_config = /etc/neutron/api-paste.ini
+api_workers = 1
+rpc_workers = 1
+service_plugins = router,qos,port_forwarding,trunk,segments
+router_auto_schedule = false
+network_auto_schedule = false
+notify_nova_on_port_status_changes = false
+# Without either kind of notice, Zed fails to make a migrating port ACTIVE. None is sent: no device_id is a UUID.
+notify_nova_on_port_data_changes = true
+[database]
+connection = mysql+pymysql://root@localhost/neutron?unix_socket=` + DatabaseSocket + `
+[quotas]
+quota_driver = neutron.db.quota.driver_null.DbQuotaDriverNull
+[ml2]
+type_drivers = local,flat,vlan,vxlan,gre,geneve
+tenant_network_types = vxlan
+mechanism_drivers = openvswitch,l2population
+extension_drivers = port_security,qos
+[ml2_type_flat]
+flat_networks = external
+[ml2_type_vlan]
+network_vlan_ranges = external:100:199,elsewhere:100:109
+[ml2_type_vxlan]
+vni_ranges = 1:300
+[ml2_type_gre]
+tunnel_id_ranges = 1:20
+[ml2_type_geneve]
+vni_ranges = 1:20
+`
+
+// ServerLauncher runs neutron-server with fewer garbage collections. The suite mostly waits for the server's processor.
+var ServerLauncher = "import gc, runpy; gc.set_threshold(100000); runpy.run_path('/usr/bin/neutron-server', run_name='__main__')"
+
+const brokerConfig = `listeners.tcp.1 = ` + BrokerAddress + `
+listeners.ssl.1 = ` + BrokerTLSAddress + `
+ssl_options.certfile = ` + lab.StateDir + `/broker.crt
+ssl_options.keyfile = ` + lab.StateDir + `/broker.key
+default_user = lab
+default_pass = ` + BrokerPassword + `
+log.console = true
+log.file = false
+`
+
+// Controller is a host for Neutron's services. It must be its lab's first.
+type Controller struct {
+	*lab.Host
+	Server, Broker *lab.Process
+	API            *gophercloud.ServiceClient
+	// BrokerCA is the broker's self-signed certificate, as PEM.
+	BrokerCA string
+
+	patience time.Duration
+}
+
+// Add adds a controller on which nothing runs yet. patience bounds each request to the API.
+func Add(l *lab.Lab, patience time.Duration) (*Controller, error) {
+	host, err := l.AddHost("controller")
+	return &Controller{Host: host, patience: patience}, err
+}
+
+// StartAll starts the database, the broker and the server, and waits until the API answers.
+func (c *Controller) StartAll(ctx context.Context) (err error) {
+	c.API = &gophercloud.ServiceClient{
+		ProviderClient: &gophercloud.ProviderClient{
+			HTTPClient: http.Client{Transport: &http.Transport{DialContext: c.Dial}, Timeout: c.patience},
+		},
+		Endpoint: APIURL + "/", ResourceBase: APIURL + "/v2.0/",
+	}
+	if InGuest() {
+		return c.relay()
+	}
+	var key string
+	if c.BrokerCA, key, err = SelfSigned(); err != nil {
+		return err
+	}
+	for path, content := range map[string]string{
+		CommonConfigPath:                fmt.Sprintf(CommonConfig, c.Name, TransportURL),
+		serverConfigPath:                serverConfig,
+		lab.StateDir + "/rabbitmq.conf": brokerConfig,
+		lab.StateDir + "/broker.crt":    c.BrokerCA,
+		lab.StateDir + "/broker.key":    key,
+	} {
+		if err := c.WriteFile(path, content); err != nil {
+			return err
+		}
+	}
+	var group errgroup.Group
+	group.Go(func() error { return c.StartBroker(ctx) })
+	group.Go(func() error { return c.startDatabase(ctx) })
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return c.StartServer(ctx)
+}
+
+// StartServer starts neutron-server, and waits until the API answers.
+func (c *Controller) StartServer(ctx context.Context) (err error) {
+	c.Server, err = c.Start("neutron-server",
+		"/usr/bin/python3", "-c", ServerLauncher, "--config-file", CommonConfigPath, "--config-file", serverConfigPath)
+	if err != nil {
+		return err
+	}
+	return AwaitProcess(ctx, c.Server, func() error {
+		_, err := networks.List(c.API, nil).AllPages(ctx)
+		return err
+	})
+}
+
+// StartBroker starts RabbitMQ with the file rabbitmq.conf of lab.StateDir, and waits until it listens.
+func (c *Controller) StartBroker(ctx context.Context) (err error) {
+	// Debian's /usr/sbin/rabbitmq-server would switch to a user whose home is on the machine's disk.
+	c.Broker, err = c.Start("rabbitmq",
+		"RABBITMQ_CONFIG_FILE="+lab.StateDir+"/rabbitmq.conf", "RABBITMQ_MNESIA_BASE="+lab.StateDir+"/rabbitmq",
+		"RABBITMQ_LOG_BASE="+lab.StateDir, "RABBITMQ_ENABLED_PLUGINS_FILE="+lab.StateDir+"/plugins",
+		"ERL_CRASH_DUMP_SECONDS=0", "/usr/lib/rabbitmq/bin/rabbitmq-server")
+	if err != nil {
+		return err
+	}
+	return AwaitProcess(ctx, c.Broker, func() (err error) {
+		var conn net.Conn
+		if conn, err = c.Dial(ctx, "tcp", BrokerAddress); err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+}
+
+// Rabbitmqctl runs that program.
+func (c *Controller) Rabbitmqctl(ctx context.Context, args ...string) (string, error) {
+	return c.Run(ctx, append([]string{"/usr/lib/rabbitmq/bin/rabbitmqctl", "--silent"}, args...)...)
+}
+
+func (c *Controller) startDatabase(ctx context.Context) error {
+	options := []string{"--no-defaults", "--user=root", "--datadir=" + lab.StateDir + "/mysql", "--tmpdir=" + lab.StateDir,
+		"--innodb-log-file-size=16M", "--innodb-flush-log-at-trx-commit=0", "--debug-no-sync"}
+	if _, err := c.Run(ctx, append(append([]string{"mariadb-install-db"}, options...), "--skip-test-db")...); err != nil {
+		return err
+	}
+	database, err := c.Start("mariadb",
+		append(append([]string{"mariadbd"}, options...), "--skip-networking", "--socket="+DatabaseSocket)...)
+	if err != nil {
+		return err
+	}
+	if err := AwaitProcess(ctx, database, func() error {
+		_, err := c.Run(ctx, "mariadb", "--no-defaults", "-S", DatabaseSocket,
+			"-e", "create database neutron character set utf8")
+		return err
+	}); err != nil {
+		return err
+	}
+	_, err = c.Run(ctx,
+		"neutron-db-manage", "--config-file", CommonConfigPath, "--config-file", serverConfigPath, "upgrade", "heads")
+	return err
+}
+
+// SQL goes behind the server's back.
+func (c *Controller) SQL(ctx context.Context, statements string) (string, error) {
+	return c.Run(ctx, "mariadb", "--no-defaults", "-S", DatabaseSocket, "--skip-column-names", "neutron", "-e", statements)
+}
+
+// AwaitProcess is lab.Await that gives up when the process ends.
+func AwaitProcess(ctx context.Context, p *lab.Process, check func() error) error {
+	return lab.Await(ctx, func() error {
+		if err := p.Exited(); err != nil {
+			return err
+		}
+		return check()
+	})
+}
+
+// SelfSigned returns a certificate and its key. The name in it is not the one that the broker is dialled by.
+func SelfSigned() (certificate, key string, err error) {
+	private, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return "", "", err
+	}
+	template := &x509.Certificate{DNSNames: []string{"broker.invalid"}, NotAfter: time.Now().Add(24 * time.Hour)}
+	certificateDER, err := x509.CreateCertificate(rand.Reader, template, template, &private.PublicKey, private)
+	if err != nil {
+		return "", "", err
+	}
+	keyDER, err := x509.MarshalPKCS8PrivateKey(private)
+	return string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificateDER})),
+		string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER})), err
+}
