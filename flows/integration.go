@@ -154,9 +154,14 @@ func (b Integration) Port(p Port) []Flow {
 	return flows
 }
 
-// admit refuses tagged frames: later tables take a tag for the local VLAN.
+// admit refuses tagged frames: later tables take a tag for the local VLAN. Behind the hybrid firewall it also refuses a tag
+// that has only a priority, since the Linux bridge does not show iptables such a frame.
 func (p Port) admit(next TableID) Flow {
-	return flow(tableInput, priorityAdmitPort, match{inPort: p.OFPort, vlan: noVLAN}, resubmit(next))
+	m := match{inPort: p.OFPort, vlan: noVLAN}
+	if p.Bridged && p.Filtered() {
+		m.vlan = untagged
+	}
+	return flow(tableInput, priorityAdmitPort, m, resubmit(next))
 }
 
 // switchedPort returns the flows that enter a port in the bridge's own MAC table, unless the firewall leads to it.

@@ -273,6 +273,10 @@ func compareWithStock(p *prober) {
 			if p.firewall == model.OVSFirewall && probe.topic == vlanTag && probe.from.node == probe.to.node && probe.to.filtering.secured() {
 				stock[family][i] = "-"
 			}
+			// Stock's hybrid firewall does not filter a frame with a priority tag.
+			if p.firewall == model.HybridFirewall && probe.topic == priorityTag && probe.from.filtering.secured() {
+				stock[family][i] = "-"
+			}
 		}
 	}
 

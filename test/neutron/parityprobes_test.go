@@ -24,6 +24,7 @@ const (
 	fragmentedAnswer = "fragmented answer"
 	foreignFrame     = "foreign frame"
 	vlanTag          = "VLAN tag"
+	priorityTag      = "priority tag"
 )
 
 var topics = []topic{
@@ -52,7 +53,7 @@ var topics = []topic{
 	{fragmentedAnswer, 4, true, (*conversation).fragmentedAnswer},
 	{"fragmented echo reply", 1, true, (*conversation).fragmentedEchoReply},
 	{"odd exchange", 3, true, (*conversation).oddExchange},
-	{"priority tag", 1, false, (*conversation).priorityTag},
+	{priorityTag, 1, false, (*conversation).priorityTag},
 	{vlanTag, 1, false, (*conversation).vlanTag},
 	{"UDP multicast", 1, false, (*conversation).udpMulticast},
 	{"unknown unicast", 1, false, (*conversation).unknownUnicast},

@@ -212,6 +212,9 @@ func (c cloud) spoofing() {
 	w.wantPassed(honest)
 	w.wantDropped(byAddress)
 	w.wantDropped(always)
+	// A tag that names no VLAN hides a frame from iptables.
+	w.wantDropped(byAddress, 0x81, 0, 0, 0)
+	w.wantDropped(byAddress, 0x88, 0xa8, 5<<5, 0)
 
 	c.Edit(func(f *topology.File) {
 		f.Port("other").AddressPairs = []topology.AddressPair{

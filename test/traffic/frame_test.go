@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -182,8 +183,9 @@ func (w *wire) wantPassed(probes frames) {
 	}
 }
 
-// wantDropped sends each probe several times, since only a flow's later packets could take the fast path.
-func (w *wire) wantDropped(probes frames) {
+// wantDropped sends each probe several times, since only a flow's later packets could take the fast path. It puts
+// tag into each, which the receiver would not see.
+func (w *wire) wantDropped(probes frames, tag ...byte) {
 	w.c.Helper()
 	before := map[string]int{}
 	for what, frame := range probes {
@@ -191,7 +193,7 @@ func (w *wire) wantDropped(probes frames) {
 	}
 	for range 3 {
 		for _, frame := range probes {
-			w.send(frame)
+			w.send(slices.Concat(frame[:12], tag, frame[12:]))
 		}
 		w.c.barrier(w.from, w.to)
 	}
