@@ -22,7 +22,7 @@ import (
 func (c cloud) shownToOperators() {
 	node := c.Member("node1")
 	prints := func(pattern string, args ...string) error {
-		output, err := node.Shunt(c.deadline(), args...)
+		output, err := node.Shunt(c.Deadline(), args...)
 		if err = labtest.Matches(fmt.Sprint(output, err), pattern); err != nil {
 			return fmt.Errorf("shunt %s: %w", strings.Join(args, " "), err)
 		}
@@ -31,13 +31,13 @@ func (c cloud) shownToOperators() {
 	const clientsRule = `rule clients-0 of security group clients \(egress of port client\)`
 	for server, shown := range map[string]string{"near": "near [clients-0 servers-0]", "far": "10.91.0.2 vni 100 [clients-0]"} {
 		// The first connection gives the path its lease, and lets the later ones open.
-		c.await(func() error {
+		c.Await(func() error {
 			f := c.open("tcp", server)
-			c.must(f.exchange(2))
-			output, err := node.Shunt(c.deadline(), "flows", "--json", "--port", "client")
-			c.must(err)
+			c.Must(f.exchange(2))
+			output, err := node.Shunt(c.Deadline(), "flows", "--json", "--port", "client")
+			c.Must(err)
 			var listed struct{ Flows []diagnose.Talker }
-			c.must(json.Unmarshal([]byte(output), &listed))
+			c.Must(json.Unmarshal([]byte(output), &listed))
 			source := netip.MustParseAddrPort(f.client.LocalAddr().String())
 			i := slices.IndexFunc(listed.Flows, func(t diagnose.Talker) bool { return t.Source == source && t.Connection != nil })
 			if i < 0 {
@@ -63,12 +63,12 @@ func (c cloud) shownToOperators() {
 			return err
 		})
 	}
-	c.await(func() error {
+	c.Await(func() error {
 		return prints(`\nOpening +on; [1-9]\d* opened, 0 found the table full, 0 refused`, "status")
 	})
 
-	wiring, err := admin.Ask[admin.Wiring](c.deadline(), node.Path(model.DefaultRunDir), admin.L2, admin.TopicWiring)
-	c.must(err)
+	wiring, err := admin.Ask[admin.Wiring](c.Deadline(), node.Path(model.DefaultRunDir), admin.L2, admin.TopicWiring)
+	c.Must(err)
 	c.askAsTheSelfCheck(ovs.NewSwitchd(model.OVSSettings{RunDir: node.Path("/run/openvswitch")}), wiring)
 }
 
@@ -91,7 +91,7 @@ func (c cloud) askAsTheSelfCheck(switchd *ovs.Switchd, wiring admin.Wiring) {
 			{model.Egress, model.UDP, "10.0.0.2:5000", "10.0.0.1:8", false},
 		} {
 			first := policy.Packet{Protocol: probe.protocol, Source: netip.MustParseAddrPort(probe.from), Destination: netip.MustParseAddrPort(probe.to)}
-			allowed, err := switchd.RulesAllow(c.deadline(), wiring.Settings.OVS.IntegrationBridge, flows.ProbeRules(port.OFPort, probe.direction, first))
+			allowed, err := switchd.RulesAllow(c.Deadline(), wiring.Settings.OVS.IntegrationBridge, flows.ProbeRules(port.OFPort, probe.direction, first))
 			if err != nil || allowed != probe.allowed {
 				c.Errorf("%+v: OVS says %t (%v)", probe, allowed, err)
 			}
