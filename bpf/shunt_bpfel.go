@@ -222,6 +222,12 @@ type ShuntFlowKey struct {
 	Tuple          ShuntTuple
 }
 
+type ShuntFragmentSet struct {
+	_         structs.HostLayout
+	Entry     [7]uint64
+	LostUntil uint64
+}
+
 type ShuntImport struct {
 	_            structs.HostLayout
 	Zero         [16]uint8
@@ -397,13 +403,14 @@ type ShuntNote struct {
 }
 
 type ShuntOpening struct {
-	_         structs.HostLayout
-	Until     uint32
-	Hint      uint32
-	Quota     int32
-	FirstPort uint16
-	PortCount uint16
-	Timeouts  [16]uint32
+	_                  structs.HostLayout
+	Until              uint32
+	Hint               uint32
+	Quota              int32
+	FirstPort          uint16
+	PortCount          uint16
+	FragmentsLostUntil uint32
+	Timeouts           [16]uint32
 }
 
 type ShuntOutcome uint32

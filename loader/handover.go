@@ -149,11 +149,12 @@ func (h *HandOver) review(s slot) {
 
 // expire forgets a connection, unless a packet has just come. Conntrack's entry may have longer to live than it should.
 func (h *HandOver) expire(s slot) {
-	if s.HandedOver && s.Protocol == model.TCP && s.Tracked > time.Second {
+	switch {
+	case s.HandedOver && s.Protocol == model.TCP && s.Tracked > time.Second:
 		h.queue(write{slot: s, timeout: time.Second, release: true})
-	} else if h.swap(s, s.status, bpf.ShuntStatus{}) {
+	case h.swap(s, s.status, bpf.ShuntStatus{}):
 		h.uncount(s, s.status)
-	} else {
+	default:
 		h.changed++
 	}
 }

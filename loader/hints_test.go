@@ -27,12 +27,12 @@ func withExtension(frame []byte, kind layers.IPProtocol, header [8]byte) []byte 
 }
 
 // fragment returns p as a fragment that others follow. A later one thus seems to have p's ports.
-func fragment(p packet, id, offset byte) []byte {
+func fragment(p packet, id uint16, offset byte) []byte {
 	if p.from.ip.Is6() {
-		return withExtension(p.bytes(), layers.IPProtocolIPv6Fragment, [8]byte{3: offset<<3 | 1, 7: id})
+		return withExtension(p.bytes(), layers.IPProtocolIPv6Fragment, [8]byte{3: offset<<3 | 1, 6: byte(id >> 8), 7: byte(id)})
 	}
 	p.edit = func(ip *layers.IPv4) {
-		ip.Id, ip.Flags, ip.FragOffset = uint16(id), layers.IPv4MoreFragments, uint16(offset)
+		ip.Id, ip.Flags, ip.FragOffset = id, layers.IPv4MoreFragments, uint16(offset)
 	}
 	return p.bytes()
 }
@@ -223,5 +223,28 @@ func TestTheUplinkOpensAndServesConnections(t *testing.T) {
 	r.wantNative(in, false)
 	if r.receive(r.uplink, in.through(fromPeer).bytes()) != nil {
 		t.Fatal("the uplink forwarded a packet that no rule allows")
+	}
+}
+
+func TestNoFloodOfFragmentsCostsAnOpenedFlowItsAnswer(t *testing.T) {
+	r, p := newOpeningRig(t), datagram(vm1, remote)
+	flooder := r.doorOf(vm2.mac)
+	flood := fragment(datagram(vm2, remote).v6(), 0, 0)
+	const batch, idAt = 1000, ethernetSize + 40 + 4
+	sent := 0
+	for ; r.sendBy(r.doorOf(vm1.mac), p.bytes()) == forwarded; p.fromPort = uint16(20000 + sent/batch) {
+		if sent > 1<<18 {
+			t.Fatal("flows still open, although the fragments cannot all have been remembered")
+		}
+		r.wantFrame(fragment(p.answer(), uint16(sent/batch), 0), asReply)
+		r.wantFrame(fragment(p.answer(), uint16(sent/batch), 5), asReply)
+		for range batch {
+			sent++
+			binary.BigEndian.PutUint32(flood[idAt:], uint32(sent))
+			flooder.forwards(t, flood)
+		}
+	}
+	if sent < 30000 {
+		t.Errorf("%d fragments stopped flows from opening", sent)
 	}
 }

@@ -37,8 +37,8 @@ func (r *rig) local(port uint16) (client, server *talker) {
 	r.t.Helper()
 	p := packet{from: vm1, to: vm2, port: port}
 	client, server = r.connect(r.red1, p, r.red2, p)
-	client.wantSlow("A", 0)
-	server.wantSlow("A", 0)
+	client.wantSlow("A")
+	server.wantSlow("A")
 	return client, server
 }
 
@@ -63,9 +63,9 @@ func (t *talker) send(flags string, size int) (hit bool) {
 	return hit
 }
 
-func (t *talker) wantSlow(flags string, size int) {
+func (t *talker) wantSlow(flags string) {
 	t.r.t.Helper()
-	if t.send(flags, size) {
+	if t.send(flags, 0) {
 		t.r.t.Fatalf("a segment with the flags %s took the fast path", flags)
 	}
 }
@@ -168,7 +168,7 @@ func TestAConnectionNamesItsEntries(t *testing.T) {
 	r.write(r.blue)
 	at := func(port uint16) func(*packet) { return func(p *packet) { p.port = port } }
 	client, server := r.connect(r.red1, eastWest.with(at(80)), r.blue2, eastWestOut.with(at(80)))
-	client.wantSlow("A", 0)
+	client.wantSlow("A")
 	from, to := netip.AddrPortFrom(vm1.ip, 40000), netip.AddrPortFrom(blueVM.ip, 80)
 	want := [2]maps.Direction{
 		{Tuple: model.Tuple{Protocol: model.TCP, Source: from, Destination: to}, Zone: 7, Router: maps.KeyOfRouter("router")},
@@ -178,7 +178,7 @@ func TestAConnectionNamesItsEntries(t *testing.T) {
 		t.Fatalf("got %+v, want the directions %+v", c, want)
 	}
 	// The server has not been heard, but the client has said where it stands.
-	server.wantSlow("R", 0)
+	server.wantSlow("R")
 	client.wantSeen(maps.Connection{Reset: true})
 }
 
@@ -192,7 +192,7 @@ func TestAConnectionWithoutALeaseIsFollowedToo(t *testing.T) {
 			must(t, SetMode(r.settings.PinPath, mode))
 			in := packet{from: vm1, to: endpoint{redGateway.mac, internet}, port: uint16(80 + i)}
 			client, server := r.connect(r.red1, in, r.nic, hop(in, external, endpoint{upstream.mac, internet}))
-			client.wantSlow("A", 0)
+			client.wantSlow("A")
 			if c, _ := client.connection(); c.Directions[0].Zone != 7 || c.Directions[0].Router != maps.KeyOfRouter("router") {
 				t.Fatalf("in mode %d the connection looks like %+v", mode, c)
 			}
@@ -227,7 +227,7 @@ func TestAnAnswerMayComeByAnotherWay(t *testing.T) {
 	client.next += 1 << 29
 	client.wantFast("A", 100)
 	server.input, server.in.from.mac, server.out.from.mac = r.redOpen, open.mac, open.mac
-	server.wantSlow("A", 0)
+	server.wantSlow("A")
 	client.repeat(100)
 	client.wantSeen(maps.Connection{Bulk: true})
 }
@@ -249,7 +249,7 @@ func TestOnlyAnRSTThatFitsResets(t *testing.T) {
 		r.receive(r.red1, client.in.with(func(p *packet) { p.tcp, p.segment = "A", &segment{seq: client.next, ack: 1, windowClosed: true} }).bytes())
 		server.transmit("R", segment{seq: 1})
 		client.wantSeen(maps.Connection{Strays: 5})
-		client.wantSlow("R", 0)
+		client.wantSlow("R")
 		client.transmit("R", segment{seq: 12345678})
 		client.wantSeen(maps.Connection{Strays: 5, Reset: true})
 
@@ -263,7 +263,7 @@ func TestOnlyAnRSTThatFitsResets(t *testing.T) {
 		client, _ = r.local(1003)
 		client.next += 1 << 27
 		client.wantFast("A", 100)
-		client.wantSlow("R", 0)
+		client.wantSlow("R")
 		client.wantSeen(maps.Connection{})
 	})
 }
@@ -297,24 +297,24 @@ func TestConntrackSeesTheACKOfEachFIN(t *testing.T) {
 	forEachHook(t, func(t *testing.T, hook Hook) {
 		r := newRig(t, hook, func(s *model.FastPathSettings) { s.MaxFlows = 2 })
 		client, server := r.local(1000)
-		server.wantSlow("FA", 0)
-		client.wantSlow("A", 0)
+		server.wantSlow("FA")
+		client.wantSlow("A")
 		client.wantFast("A", 100)
-		server.wantSlow("A", 0)
+		server.wantSlow("A")
 		server.wantFast("A", 0)
 		client.wantSeen(maps.Connection{Finishing: true})
-		client.wantSlow("FA", 0)
-		server.wantSlow("A", 0)
+		client.wantSlow("FA")
+		server.wantSlow("A")
 		client.wantOpen(false)
 
 		// A SYN ends the old connection's leases, and its streams.
 		client.next += 1 << 30
-		client.wantSlow("S", 0)
-		server.wantSlow("A", 0)
-		client.wantSlow("A", 0)
+		client.wantSlow("S")
+		server.wantSlow("A")
+		client.wantSlow("A")
 		client.wantSeen(maps.Connection{})
 		// The two flows share the cache's only bucket.
-		client.wantSlow("S", 0)
+		client.wantSlow("S")
 		client.wantOpen(false)
 	})
 }
@@ -329,8 +329,8 @@ func TestAnRSTThatConntrackWouldTakeForOldGoesByItsLease(t *testing.T) {
 			server.wantFast("A", 0)
 			return client
 		}
-		after(1000, 1<<29).wantSlow("RA", 0)
-		after(1001, 1<<31).wantSlow("FA", 0)
+		after(1000, 1<<29).wantSlow("RA")
+		after(1001, 1<<31).wantSlow("FA")
 		if client := after(1002, 1<<31); client.transmit("R", segment{seq: client.next + 1}) {
 			t.Fatal("a stray RST took the fast path")
 		}
@@ -356,7 +356,7 @@ func TestAnRSTThatConntrackWouldTakeForOldGoesByItsLease(t *testing.T) {
 		client.wantSeen(maps.Connection{Reset: true, Bulk: true})
 
 		r.track(true)
-		after(1005, 1<<31).wantSlow("R", 0)
+		after(1005, 1<<31).wantSlow("R")
 	})
 }
 
@@ -401,9 +401,9 @@ func TestStreamsThatHaveMissedSegmentsJudgeNothing(t *testing.T) {
 	must(t, SetMode(r.settings.PinPath, On))
 	client.wantOpen(true)
 	client.next += 1 << 30
-	client.wantSlow("R", 0)
+	client.wantSlow("R")
 	client.wantOpen(false)
-	client.wantSlow("A", 0)
+	client.wantSlow("A")
 	client.wantSeen(maps.Connection{})
 
 	// The same goes for one whose other direction has given way.
@@ -415,8 +415,8 @@ func TestStreamsThatHaveMissedSegmentsJudgeNothing(t *testing.T) {
 				}
 			}
 		})
-		client.wantSlow("R", 0)
-		client.wantSlow("A", 0)
+		client.wantSlow("R")
+		client.wantSlow("A")
 		client.wantSeen(maps.Connection{})
 	}
 }
@@ -436,7 +436,7 @@ func TestAStreamGivesWayOnlyOnceItHasBeenRead(t *testing.T) {
 		port++
 		p := packet{from: vm1, to: vm2, port: port}
 		client, _ := r.connect(r.red1, p, r.red2, p)
-		client.wantSlow("A", 0)
+		client.wantSlow("A")
 		return client.send("A", 0)
 	}
 	oneIs := func(special bpf.ShuntStream) func(int) bpf.ShuntStream {

@@ -159,6 +159,8 @@ struct opening {
 	/* The outer source ports of VXLAN. */
 	__u16 first_port;
 	__u16 port_count;
+	/* The programs set this. See fragments.h. */
+	__u32 fragments_lost_until;
 	/* Conntrack's, by state, in the unit of coarse_time. */
 	__u32 timeouts[STATES];
 };

@@ -103,7 +103,7 @@ INLINE enum admission why_not_first(const struct packet *packet, const struct zo
 		return ADMISSION_NOT_READY;
 	if (packet->key.tuple.protocol == IPPROTO_UDP && bucket && is_stamped(datagram_stamp(bucket, hash), hash, now))
 		return ADMISSION_TRACKED;
-	return ADMISSION_UNHEARD;
+	return packet->key.tuple.protocol == IPPROTO_UDP && !fragments_have_room(now) ? ADMISSION_NO_ROOM : ADMISSION_UNHEARD;
 }
 
 /* Asks what admit would, but changes no connection. */

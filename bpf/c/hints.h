@@ -148,37 +148,6 @@ __noinline enum role role_of_error(struct __sk_buff *skb, const struct tuple *er
 	return connection_find(connection_hash(zone, &quoted), zone, &quoted, coarse_time(), &match) ? ROLE_RELATED : ROLE_UNKNOWN;
 }
 
-/*
- * OVS goes by the mark of the fragment that completes a packet. Someone could send the first fragments of two packets
- * under one id, to have the kernel keep one and the other lend it its role, so a role counts only if it is the only one.
- * first is the role of a first fragment, or ROLE_RELATED for a later one.
- */
-__noinline enum role role_of_fragment(const struct tuple *tuple, __u32 zone, __u32 id, enum role first)
-{
-	enum role role = ROLE_UNKNOWN;
-	__u32 now = coarse_time(), roles = 0;
-	__u64 packet;
-
-	if (!tuple)
-		return ROLE_UNKNOWN;
-	/* IPv6 tells fragmented packets apart without their protocol. */
-	packet = mix(pair_hash(zone, tuple->source, tuple->destination, tuple->ipv6), id | (__u64)(tuple->ipv6 ? 0 : tuple->protocol) << 32);
-	for (enum role each = ROLE_ORIGINAL; each <= ROLE_UNKNOWN; each++) {
-		__u64 hash = mix(packet, each);
-		struct stamp *at = fragments_stamp(hash);
-
-		if (!at || each == ROLE_RELATED)
-			continue;
-		if (each == first)
-			stamp(at, hash, now);
-		if (is_stamped(at, hash, now)) {
-			role = each;
-			roles++;
-		}
-	}
-	return roles == 1 ? role : ROLE_UNKNOWN;
-}
-
 /* Says whether a packet is for a local port that has no hooks. Replies from there would get no hints. */
 INLINE bool leaves_the_hooks(__u64 network, const struct flow_key *key)
 {

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "fragments.h"
 #include "predict.h"
 #include "rules.h"
 #include "stamps.h"
@@ -96,7 +97,8 @@ __noinline bool may_open(const struct packet *packet, __u64 hash, __u32 zone, __
 	if (!packet || !state || !bucket || READ_ONCE(state->ready_in) != READ_ONCE(state->epoch) + 1)
 		return false;
 	tuple = &packet->key.tuple;
-	if (tuple->protocol == IPPROTO_TCP ? control_flags(packet) != TCP_SYN : is_stamped(datagram_stamp(bucket, hash), hash, now))
+	if (tuple->protocol == IPPROTO_TCP ? control_flags(packet) != TCP_SYN :
+	    is_stamped(datagram_stamp(bucket, hash), hash, now) || !fragments_have_room(now))
 		return false;
 	if (is_for_a_service_port(tuple) || address_equal(tuple->source, tuple->destination))
 		return false;

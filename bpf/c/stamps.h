@@ -16,7 +16,7 @@ INLINE __u16 stamp_time(__u32 time)
 	return time >> 6;
 }
 
-/* A stamp outlasts conntrack's entry for a UDP flow, and the kernel's wait for a missing fragment. */
+/* A stamp outlasts conntrack's entry for a UDP flow, with the time that the agent may have added to it. */
 INLINE bool stamp_fresh(struct stamp stamp, __u32 now)
 {
 	__u32 timeout = MAX(opening_value.timeouts[STATE_UDP_STREAM], opening_value.timeouts[STATE_UDP_REPLIED]);
@@ -76,27 +76,25 @@ struct stamps {
 	struct stamp stamp[16];
 };
 
-#define STAMP_ARRAY(name, count)                                                                   \
-	struct {                                                                                   \
-		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
-		__uint(max_entries, (count) / 16);                                                 \
-		__type(key, __u32);                                                                \
-		__type(value, struct stamps);                                                      \
-	} name SEC(".maps");                                                                       \
-	INLINE struct stamp *name##_stamp(__u64 hash)                                              \
-	{                                                                                          \
-		struct stamps *some = bpf_map_lookup_elem(&name, &(__u32){ hash % (count) / 16 }); \
-		return some ? &some->stamp[hash % 16] : NULL;                                      \
-	}
-
-/* By a fragmented packet and the role of its first fragment. */
-STAMP_ARRAY(fragments, 1 << 18)
+#define HEARD_STAMPS (1 << 16)
 
 /*
  * By two addresses, of which the first has reached the second through a hook. Replies that come through a local router
  * instead would get no hint. Here a wrong yes is the worse error, so the newer of two stamps wins.
  */
-STAMP_ARRAY(heard, 1 << 16)
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, HEARD_STAMPS / 16);
+	__type(key, __u32);
+	__type(value, struct stamps);
+} heard SEC(".maps");
+
+INLINE struct stamp *heard_stamp(__u64 hash)
+{
+	struct stamps *some = bpf_map_lookup_elem(&heard, &(__u32){ hash % HEARD_STAMPS / 16 });
+
+	return some ? &some->stamp[hash % 16] : NULL;
+}
 
 INLINE __u64 pair_hash(__u16 zone, const __u8 *from, const __u8 *to, bool ipv6)
 {

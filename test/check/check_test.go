@@ -111,7 +111,7 @@ func (n operator) apply(text string) {
 	n.Helper()
 	file, err := topology.Parse("topology", []byte(text))
 	n.Must(err)
-	n.Must(n.Cluster.Apply(n.Context(), file))
+	n.Must(n.Apply(n.Context(), file))
 }
 
 // testDiffFindsDrift stops the agents, which would repair it.

@@ -83,7 +83,7 @@ var Offline = rpc.Settings{Broker: oslo.Config{TransportURL: "rabbit://"}, Respo
 
 // Answer stands in for a client's Exchange.
 func (r *Replay) Answer(_ context.Context, request oslo.Request, result any) error {
-	args, _ := request.Args.(fields)
+	args, _ := request.Args.(Fields)
 	resource, _ := args["resource_type"].(rpc.Resource)
 	i := slices.IndexFunc(r.Conversation, func(m Message) bool {
 		return m.Topic == "" && m.Method == request.Method && m.Resource == resource
@@ -124,7 +124,7 @@ func Rewrite(text json.RawMessage, change func(path string, value any) any) json
 	var visit func(path string, value any) any
 	visit = func(path string, value any) any {
 		switch container := value.(type) {
-		case fields:
+		case Fields:
 			for _, key := range slices.Sorted(maps.Keys(container)) {
 				if container[key] = visit(path+"/"+key, container[key]); container[key] == (absent{}) {
 					delete(container, key)

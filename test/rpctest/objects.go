@@ -8,16 +8,17 @@ import (
 	"shunt/agent/source/neutron/rpc"
 )
 
-type fields = map[string]any
+// Fields are those of an object, as the server sends them.
+type Fields = map[string]any
 
 // UUID returns the nth id.
 func UUID(n int) string { return fmt.Sprintf("00000000-0000-4000-8000-%012d", n) }
 
 // Wrap makes a versioned object of fields.
-func Wrap(f fields) fields { return fields{"versioned_object.data": f} }
+func Wrap(f Fields) Fields { return Fields{"versioned_object.data": f} }
 
 // NewObject returns the object with the nth id.
-func NewObject(id, revision int, f fields) (o rpc.Object) {
+func NewObject(id, revision int, f Fields) (o rpc.Object) {
 	f["id"], f["revision_number"] = UUID(id), revision
 	text, err := json.Marshal(Wrap(f))
 	if err = errors.Join(err, json.Unmarshal(text, &o)); err != nil {
@@ -27,8 +28,8 @@ func NewObject(id, revision int, f fields) (o rpc.Object) {
 }
 
 // WrapAll makes a list of versioned objects.
-func WrapAll(objects ...fields) []fields {
-	list := []fields{}
+func WrapAll(objects ...Fields) []Fields {
+	list := []Fields{}
 	for _, f := range objects {
 		list = append(list, Wrap(f))
 	}
@@ -36,14 +37,14 @@ func WrapAll(objects ...fields) []fields {
 }
 
 // QoSRule returns a rule of the named class.
-func QoSRule(name string, f fields) fields {
-	return fields{"versioned_object.name": name, "versioned_object.data": f}
+func QoSRule(name string, f Fields) Fields {
+	return Fields{"versioned_object.name": name, "versioned_object.data": f}
 }
 
 // PushOf returns the push of objects in Zed's version.
-func PushOf(resource rpc.Resource, event string, objects ...fields) Message {
+func PushOf(resource rpc.Resource, event string, objects ...Fields) Message {
 	return Message{
 		Topic: "neutron-vo-" + string(resource) + "-" + rpc.ZedVersions[resource], Method: "push",
-		Body: ToJSON(fields{"event_type": event, "resource_list": WrapAll(objects...)}),
+		Body: ToJSON(Fields{"event_type": event, "resource_list": WrapAll(objects...)}),
 	}
 }

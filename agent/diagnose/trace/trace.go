@@ -101,9 +101,10 @@ func Run(ctx context.Context, runDir string, request Request) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	if t.Verdict == Delivered || t.Verdict == Forwarded {
+	switch t.Verdict {
+	case Delivered, Forwarded:
 		t.FastPath = t.askFastPath(ctx)
-	} else if t.Verdict == Dropped {
+	case Dropped:
 		t.warnOfAnswer()
 	}
 	return &t.Result, nil

@@ -91,7 +91,7 @@ func newRouterServer(t rapid.TB, c rpctest.Conversation) *routerServer {
 		ports: map[string]*subnetPort{},
 	}
 	var routers []fields
-	if err := s.Replay.Answer(context.Background(), oslo.Request{Method: "sync_routers"}, &routers); err != nil {
+	if err := s.Answer(context.Background(), oslo.Request{Method: "sync_routers"}, &routers); err != nil {
 		t.Fatal(err)
 	}
 	for _, r := range routers {
@@ -116,7 +116,7 @@ func (s *routerServer) exchange(ctx context.Context, request oslo.Request, resul
 			}
 		}
 	default:
-		return s.Replay.Answer(ctx, request, result)
+		return s.Answer(ctx, request, result)
 	}
 	return json.Unmarshal(rpctest.ToJSON(list), result)
 }
@@ -164,14 +164,15 @@ func TestAnyOrderOfRouterNoticesCompilesAsAFreshStart(t *testing.T) {
 		r.notices = make(chan model.RouterNotice, 100)
 		changes, handlers := rapid.IntRange(1, 20).Draw(t, "changes"), r.endpoints()
 		step := func() {
-			if changes > 0 && (len(server.untold) == 0 || rapid.Bool().Draw(t, "the server changes")) {
+			switch {
+			case changes > 0 && (len(server.untold) == 0 || rapid.Bool().Draw(t, "the server changes")):
 				changes--
 				server.change(t)
-			} else if len(server.untold) > 0 {
+			case len(server.untold) > 0:
 				if err := rpctest.Deliver(handlers, rpctest.TakeAny(t, &server.untold)); err != nil {
 					t.Fatal(err)
 				}
-			} else if server.lost {
+			case server.lost:
 				server.lost = false
 				r.notify(t.Context(), model.RouterNotice{FullSync: true})
 			}
