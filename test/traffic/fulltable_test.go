@@ -56,8 +56,11 @@ func TestSoakOneGuestCannotFillConntrack(t *testing.T) {
 			n.expectRoom()
 			n.Await(func() error {
 				status, err := n.node.SwitchStatus(n.ctx)
+				if err != nil {
+					return err
+				}
 				if len(status.LimitedZones) != 1 && setup.firewall == model.OVSFirewall || len(status.LimitedZones) == 0 {
-					return fmt.Errorf("status has %+v and the warnings %q: %v", status.LimitedZones, status.Warnings, err)
+					return fmt.Errorf("status has %+v and the warnings %q", status.LimitedZones, status.Warnings)
 				}
 				if got := status.LimitedZones[0].Network; got != "greedy" && setup.firewall == model.OVSFirewall {
 					return fmt.Errorf("the limit is on %q", got)
@@ -86,10 +89,11 @@ func TestSoakOneGuestCannotFillConntrack(t *testing.T) {
 			n.Exec("ovs-appctl", "dpctl/flush-conntrack")
 			n.Must(n.node.L2.Start(n.ctx))
 			n.Await(func() error {
-				if status, err := n.node.SwitchStatus(n.ctx); err != nil || len(status.Warnings) > 0 || n.limits() != "" {
-					return fmt.Errorf("an empty table has the limits %q and the warnings %q: %v", n.limits(), status.Warnings, err)
+				status, err := n.node.SwitchStatus(n.ctx)
+				if err == nil && (len(status.Warnings) > 0 || n.limits() != "") {
+					return fmt.Errorf("an empty table has the limits %q and the warnings %q", n.limits(), status.Warnings)
 				}
-				return nil
+				return err
 			})
 		})
 	}
