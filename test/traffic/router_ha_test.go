@@ -334,7 +334,12 @@ func (r *routerLab) acceleratedPrimary() {
 	expect(primary, backup)
 	// keepalived hands over at once when it is stopped, and the agent starts it again as a backup.
 	stopped := strings.Fields(primary.keepalived("r1"))[0]
-	said := primary.multicastReports()
+	// A new primary repeats the reports of its addresses, at most a second apart.
+	said := ""
+	for now := primary.multicastReports(); now != said; now = primary.multicastReports() {
+		said = now
+		time.Sleep(1500 * time.Millisecond)
+	}
 	primary.Exec("sh", "-c", "kill $0", stopped)
 	r.Await(func() error {
 		if slices.Contains(strings.Fields(primary.keepalived("r1")), stopped) {

@@ -52,17 +52,11 @@ func assemble(ports ...*Port) ruleset.Ruleset {
 	return Assemble(rules)
 }
 
-// written returns what a node holds once it has been given the rules.
-func written(rules ruleset.Ruleset) ruleset.Ruleset {
-	held := ruleset.Ruleset{}
-	for _, part := range []ruleset.Ruleset{{"filter": revokedRules()}, rules} {
-		for name, table := range part {
-			for chain := range table {
-				held.Append(name, chain, table.Rules(chain)...)
-			}
-		}
+func TestWhatWasWrittenIsNotWrittenAgain(t *testing.T) {
+	want := &Firewall{Rules: map[model.Family]ruleset.Ruleset{model.IPv4: assemble(webPort(anyOut))}}
+	if have := want.Written(); !have.Holds(want) {
+		t.Errorf("the next write would be\n%s", Diff(have.Rules[model.IPv4], want.Rules[model.IPv4]))
 	}
-	return held
 }
 
 func TestHybridPortHasTheStockChains(t *testing.T) {

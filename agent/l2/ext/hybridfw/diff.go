@@ -46,6 +46,16 @@ func Diff(have, want ruleset.Ruleset) string {
 	return script.String()
 }
 
+// written returns what a node holds once Diff has given it want.
+func written(want ruleset.Ruleset) ruleset.Ruleset {
+	held, filter := maps.Clone(want), maps.Clone(want["filter"])
+	for name, chain := range revokedRules() {
+		filter[name] = &ruleset.Chain{Rules: slices.Concat(chain.Rules, filter.Rules(name))}
+	}
+	held["filter"] = filter
+	return held
+}
+
 // withFilterTop returns the filter table with the chain that the L2 agent's rules make if it is missing. Declaring that
 // chain a second time would empty it.
 func withFilterTop(r ruleset.Ruleset) ruleset.Table {

@@ -15,6 +15,16 @@ type Firewall struct {
 	Bridged bool
 }
 
+// Written returns what a node has once f has been written to it. That includes the rules which outlast the agent.
+func (f *Firewall) Written() *Firewall {
+	held := *f
+	held.Rules = map[model.Family]ruleset.Ruleset{}
+	for family, rules := range f.Rules {
+		held.Rules[family] = written(rules)
+	}
+	return &held
+}
+
 // Holds reports whether the firewall does all that want does, and no more.
 func (f *Firewall) Holds(want *Firewall) bool {
 	for family, rules := range want.Rules {

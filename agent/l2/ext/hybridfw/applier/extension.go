@@ -15,6 +15,8 @@ type Extension struct {
 	dumper Dumper
 	// have is what the node holds. It is nil before the first dump and after a failed write.
 	have *hybridfw.Firewall
+	// committed is the Want that have stands for, if it has come from a write.
+	committed *hybridfw.Firewall
 }
 
 // New returns the extension.
@@ -36,19 +38,19 @@ func (e *Extension) Observe(ctx context.Context, sw apply.Switch, again bool) er
 	case e.Want == nil && e.have == nil:
 		e.Inherit(found)
 	case e.Want != nil && !found.Holds(e.Want):
-		if e.have == e.Want {
+		if e.committed == e.Want {
 			sw.Log.Warn("the firewall's rules or ipsets are not as written; writing them again")
 		}
 		e.Drifted()
 	}
-	e.have = found
+	e.have, e.committed = found, nil
 	return nil
 }
 
 // Diff writes rules and ipsets before the flows that admit a port, and afterwards brings connections into line.
 func (e *Extension) Diff(_ apply.Switch, stage apply.Stage) apply.Diff {
 	switch {
-	case stage == apply.BeforeFlows && e.have != e.Want:
+	case stage == apply.BeforeFlows && e.committed != e.Want:
 		return apply.Diff{
 			Changes: func(context.Context) ([]model.Change, error) { return changes(e.have, e.Want), nil },
 			Commit:  e.commit,
@@ -62,10 +64,10 @@ func (e *Extension) Diff(_ apply.Switch, stage apply.Stage) apply.Diff {
 
 func (e *Extension) commit(ctx context.Context) error {
 	if err := write(ctx, e.have, e.Want); err != nil {
-		e.have = nil
+		e.have, e.committed = nil, nil
 		return fmt.Errorf("write the firewall: %w", err)
 	}
-	e.have = e.Want
+	e.have, e.committed = e.Want.Written(), e.Want
 	return nil
 }
 
