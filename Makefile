@@ -121,7 +121,13 @@ soak-guards:
 soak-fuzz:
 	scripts/fuzz
 
-soak-guest: build
+# The last release, from which a node is upgraded and to which it is rolled back.
+RELEASED := 488e6686fd455ad1501a21c6ee3bec2aa667387e
+bin/shunt-released: Makefile
+	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $(RELEASED) | tar -xC "$$source" && \
+		CGO_ENABLED=0 $(GO) build -C "$$source" -trimpath -buildvcs=false -o '$(CURDIR)/$@' ./cmd/shunt
+
+soak-guest: build bin/shunt-released
 	scripts/install-packages lab test guest
 	scripts/guest-suite $(call suite,guest-long)
 	CGO_ENABLED=0 $(GO) test -count=1 -timeout 30m $(call suite,guest-neutron)
