@@ -64,6 +64,7 @@ const (
 	ShuntCheckCHECK_INPUT      ShuntCheck = 2
 	ShuntCheckCHECK_OUTPUT     ShuntCheck = 4
 	ShuntCheckCHECK_CONNECTION ShuntCheck = 8
+	ShuntCheckCHECK_ROUTER     ShuntCheck = 16
 )
 
 type ShuntConnection struct {
@@ -185,7 +186,9 @@ type ShuntFlow struct {
 			SourceMac         [6]uint8
 			TransitGeneration uint32
 			Ends              ShuntEnds
-			Zero              uint32
+			InputChecks       uint8
+			OutputChecks      uint8
+			Zero              uint16
 		}
 		Tunnel struct {
 			_               structs.HostLayout
@@ -397,7 +400,8 @@ type ShuntNote struct {
 		Distributed bool
 		Checks      uint8
 		Hinted      bool
-		Zero        [4]uint8
+		Zone        uint16
+		Zero        uint16
 	}
 	Checksum uint64
 }
@@ -405,6 +409,7 @@ type ShuntNote struct {
 type ShuntOpening struct {
 	_                  structs.HostLayout
 	Until              uint32
+	RoutedUntil        uint32
 	Hint               uint32
 	Quota              int32
 	FirstPort          uint16
@@ -465,6 +470,13 @@ const (
 	ShuntOwnerKindOWNER_ROUTER ShuntOwnerKind = 3
 )
 
+type ShuntPathKind uint32
+
+const (
+	ShuntPathKindPATH_SWITCHED ShuntPathKind = 0
+	ShuntPathKindPATH_ROUTED   ShuntPathKind = 255
+)
+
 type ShuntPeerKey struct {
 	_       structs.HostLayout
 	Address [16]uint8
@@ -504,7 +516,8 @@ type ShuntRoute struct {
 	Distributed bool
 	Relayed     bool
 	Tracked     bool
-	_           [2]byte
+	Hooked      bool
+	_           [1]byte
 }
 
 type ShuntRouteKey struct {
@@ -515,6 +528,16 @@ type ShuntRouteKey struct {
 	Destination  [16]uint8
 }
 
+type ShuntRouterDevice uint32
+
+const (
+	ShuntRouterDeviceDEVICE_NETWORK_LOW  ShuntRouterDevice = 0
+	ShuntRouterDeviceDEVICE_NETWORK_HIGH ShuntRouterDevice = 1
+	ShuntRouterDeviceDEVICE_ZONE         ShuntRouterDevice = 2
+	ShuntRouterDeviceDEVICE_ROUTER       ShuntRouterDevice = 3
+	ShuntRouterDeviceDEVICE_IS_GATEWAY   ShuntRouterDevice = 4
+)
+
 type ShuntRouterPort struct {
 	_          structs.HostLayout
 	Slot       uint32
@@ -522,8 +545,19 @@ type ShuntRouterPort struct {
 	Masquerade ShuntMasquerade
 	Mtu        uint16
 	TcpAllowed bool
-	_          [1]byte
+	Gateway    bool
+	Hooked     bool
+	_          [3]byte
 }
+
+type ShuntRouterProgram uint32
+
+const (
+	ShuntRouterProgramROUTER_INGRESS  ShuntRouterProgram = 0
+	ShuntRouterProgramROUTER_EGRESS   ShuntRouterProgram = 1
+	ShuntRouterProgramROUTER_IMPORT   ShuntRouterProgram = 2
+	ShuntRouterProgramROUTER_PROGRAMS ShuntRouterProgram = 3
+)
 
 type ShuntRouting struct {
 	_          structs.HostLayout
@@ -619,6 +653,7 @@ const (
 	ShuntStatusFlagSTATUS_FIN           ShuntStatusFlag = 4
 	ShuntStatusFlagSTATUS_SYN_AGAIN     ShuntStatusFlag = 16
 	ShuntStatusFlagSTATUS_WINDOW_CLOSED ShuntStatusFlag = 32
+	ShuntStatusFlagSTATUS_PICKED_UP     ShuntStatusFlag = 64
 )
 
 type ShuntStream struct {
@@ -733,7 +768,9 @@ type ShuntWork struct {
 			SourceMac         [6]uint8
 			TransitGeneration uint32
 			Ends              ShuntEnds
-			Zero              uint32
+			InputChecks       uint8
+			OutputChecks      uint8
+			Zero              uint16
 		}
 		Tunnel struct {
 			_               structs.HostLayout
@@ -750,8 +787,36 @@ type ShuntWork struct {
 			Destination     [16]uint8
 		}
 	}
-	Zone uint32
-	_    [4]byte
+	Other struct {
+		_             structs.HostLayout
+		Key           ShuntFlowKey
+		Stamp         uint32
+		Ack           uint32
+		Window        uint16
+		Payload       uint16
+		Length        uint32
+		WireSize      uint32
+		Id            uint16
+		Front         uint8
+		Ttl           uint8
+		Ecn           uint8
+		OuterEcn      uint8
+		OuterChecksum bool
+		Segmented     bool
+		TcpFlags      uint8
+		Hinted        bool
+		_             [2]byte
+	}
+	Zones struct {
+		_      structs.HostLayout
+		Input  uint16
+		Output uint16
+	}
+	RenewalDue bool
+	_          [3]byte
+	Time       uint32
+	_          [4]byte
+	Jiffies    uint64
 }
 
 type ShuntZone struct {
@@ -761,81 +826,99 @@ type ShuntZone struct {
 	Zero      uint8
 }
 
+type ShuntZoneRange uint32
+
+const (
+	ShuntZoneRangeFIRST_ROUTER_ZONE ShuntZoneRange = 4096
+	ShuntZoneRangeZONES             ShuntZoneRange = 8192
+)
+
 type ShuntZoneState struct {
 	_         structs.HostLayout
 	Untracked int32
 	Epoch     uint32
 	ReadyIn   uint32
 	Newest    uint32
+	Opened    uint32
+	Released  uint32
+	Router    uint32
 	HasDetour bool
-	Zero      [47]uint8
+	Zero      [35]uint8
 }
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	ShuntMapBuild               = "build"
-	ShuntMapConnections         = "connections"
-	ShuntMapCounters            = "counters"
-	ShuntMapDevices             = "devices"
-	ShuntMapDueBuckets          = "due_buckets"
-	ShuntMapDvrMacs             = "dvr_macs"
-	ShuntMapFloatingIps         = "floating_ips"
-	ShuntMapFlows               = "flows"
-	ShuntMapFragments           = "fragments"
-	ShuntMapGenerations         = "generations"
-	ShuntMapHeard               = "heard"
-	ShuntMapInquiries           = "inquiries"
-	ShuntMapKillSwitch          = "kill_switch"
-	ShuntMapLearned             = "learned"
-	ShuntMapMacs                = "macs"
-	ShuntMapMembers             = "members"
-	ShuntMapMoves               = "moves"
-	ShuntMapNode                = "node"
-	ShuntMapNotes               = "notes"
-	ShuntMapOpening             = "opening"
-	ShuntMapPeers               = "peers"
-	ShuntMapPortSwitches        = "port_switches"
-	ShuntMapQuestions           = "questions"
-	ShuntMapRouterGenerations   = "router_generations"
-	ShuntMapRouterPorts         = "router_ports"
-	ShuntMapRouterTallies       = "router_tallies"
-	ShuntMapRoutes              = "routes"
-	ShuntMapRouting             = "routing"
-	ShuntMapSegments            = "segments"
-	ShuntMapServices            = "services"
-	ShuntMapShares              = "shares"
-	ShuntMapSightings           = "sightings"
-	ShuntMapStreams             = "streams"
-	ShuntMapTallies             = "tallies"
-	ShuntMapTaps                = "taps"
-	ShuntMapTranslations        = "translations"
-	ShuntMapWork                = "work"
-	ShuntMapZones               = "zones"
-	ShuntProgShuntConfirm       = "shunt_confirm"
-	ShuntProgShuntExplain       = "shunt_explain"
-	ShuntProgShuntImport        = "shunt_import"
-	ShuntProgShuntNative        = "shunt_native"
-	ShuntProgShuntPort          = "shunt_port"
-	ShuntProgShuntTunnel        = "shunt_tunnel"
-	ShuntProgShuntUplink        = "shunt_uplink"
-	ShuntProgShuntXdp           = "shunt_xdp"
-	ShuntVarBucketMask          = "bucket_mask"
-	ShuntVarExportedChecks      = "exported_checks"
-	ShuntVarExportedImport      = "exported_import"
-	ShuntVarExportedOutcomes    = "exported_outcomes"
-	ShuntVarExportedProbe       = "exported_probe"
-	ShuntVarExportedSets        = "exported_sets"
-	ShuntVarExportedSlots       = "exported_slots"
-	ShuntVarExportedStates      = "exported_states"
-	ShuntVarExportedStatusFlags = "exported_status_flags"
-	ShuntVarExportedStreamFlags = "exported_stream_flags"
-	ShuntVarFlowMask            = "flow_mask"
-	ShuntVarKillSwitchValue     = "kill_switch_value"
-	ShuntVarNodeValue           = "node_value"
-	ShuntVarOpeningValue        = "opening_value"
-	ShuntVarStreamMask          = "stream_mask"
+	ShuntMapBuild                  = "build"
+	ShuntMapConnections            = "connections"
+	ShuntMapCounters               = "counters"
+	ShuntMapDevices                = "devices"
+	ShuntMapDueBuckets             = "due_buckets"
+	ShuntMapDvrMacs                = "dvr_macs"
+	ShuntMapFloatingIps            = "floating_ips"
+	ShuntMapFlows                  = "flows"
+	ShuntMapFragments              = "fragments"
+	ShuntMapGenerations            = "generations"
+	ShuntMapHeard                  = "heard"
+	ShuntMapInquiries              = "inquiries"
+	ShuntMapKillSwitch             = "kill_switch"
+	ShuntMapLearned                = "learned"
+	ShuntMapMacs                   = "macs"
+	ShuntMapMembers                = "members"
+	ShuntMapMoves                  = "moves"
+	ShuntMapNode                   = "node"
+	ShuntMapNotes                  = "notes"
+	ShuntMapOpening                = "opening"
+	ShuntMapPeers                  = "peers"
+	ShuntMapPortSwitches           = "port_switches"
+	ShuntMapQuestions              = "questions"
+	ShuntMapRouterGenerations      = "router_generations"
+	ShuntMapRouterPorts            = "router_ports"
+	ShuntMapRouterPrograms         = "router_programs"
+	ShuntMapRouterTallies          = "router_tallies"
+	ShuntMapRoutes                 = "routes"
+	ShuntMapRouting                = "routing"
+	ShuntMapSegments               = "segments"
+	ShuntMapServices               = "services"
+	ShuntMapShares                 = "shares"
+	ShuntMapSightings              = "sightings"
+	ShuntMapStreams                = "streams"
+	ShuntMapTallies                = "tallies"
+	ShuntMapTaps                   = "taps"
+	ShuntMapTranslations           = "translations"
+	ShuntMapWork                   = "work"
+	ShuntMapZones                  = "zones"
+	ShuntProgShuntConfirm          = "shunt_confirm"
+	ShuntProgShuntExplain          = "shunt_explain"
+	ShuntProgShuntImport           = "shunt_import"
+	ShuntProgShuntNative           = "shunt_native"
+	ShuntProgShuntPort             = "shunt_port"
+	ShuntProgShuntRouterIn         = "shunt_router_in"
+	ShuntProgShuntRouterOut        = "shunt_router_out"
+	ShuntProgShuntTunnel           = "shunt_tunnel"
+	ShuntProgShuntUplink           = "shunt_uplink"
+	ShuntProgShuntXdp              = "shunt_xdp"
+	ShuntVarBucketMask             = "bucket_mask"
+	ShuntVarExplainWork            = "explain_work"
+	ShuntVarExportedChecks         = "exported_checks"
+	ShuntVarExportedImport         = "exported_import"
+	ShuntVarExportedOutcomes       = "exported_outcomes"
+	ShuntVarExportedPathKinds      = "exported_path_kinds"
+	ShuntVarExportedProbe          = "exported_probe"
+	ShuntVarExportedRouterDevice   = "exported_router_device"
+	ShuntVarExportedRouterPrograms = "exported_router_programs"
+	ShuntVarExportedSets           = "exported_sets"
+	ShuntVarExportedSlots          = "exported_slots"
+	ShuntVarExportedStates         = "exported_states"
+	ShuntVarExportedStatusFlags    = "exported_status_flags"
+	ShuntVarExportedStreamFlags    = "exported_stream_flags"
+	ShuntVarExportedZoneRange      = "exported_zone_range"
+	ShuntVarFlowMask               = "flow_mask"
+	ShuntVarKillSwitchValue        = "kill_switch_value"
+	ShuntVarNodeValue              = "node_value"
+	ShuntVarOpeningValue           = "opening_value"
+	ShuntVarStreamMask             = "stream_mask"
 )
 
 // LoadShunt returns the embedded CollectionSpec for Shunt.
@@ -880,14 +963,16 @@ type ShuntSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntProgramSpecs struct {
-	ShuntConfirm *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
-	ShuntExplain *ebpf.ProgramSpec `ebpf:"shunt_explain"`
-	ShuntImport  *ebpf.ProgramSpec `ebpf:"shunt_import"`
-	ShuntNative  *ebpf.ProgramSpec `ebpf:"shunt_native"`
-	ShuntPort    *ebpf.ProgramSpec `ebpf:"shunt_port"`
-	ShuntTunnel  *ebpf.ProgramSpec `ebpf:"shunt_tunnel"`
-	ShuntUplink  *ebpf.ProgramSpec `ebpf:"shunt_uplink"`
-	ShuntXdp     *ebpf.ProgramSpec `ebpf:"shunt_xdp"`
+	ShuntConfirm   *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
+	ShuntExplain   *ebpf.ProgramSpec `ebpf:"shunt_explain"`
+	ShuntImport    *ebpf.ProgramSpec `ebpf:"shunt_import"`
+	ShuntNative    *ebpf.ProgramSpec `ebpf:"shunt_native"`
+	ShuntPort      *ebpf.ProgramSpec `ebpf:"shunt_port"`
+	ShuntRouterIn  *ebpf.ProgramSpec `ebpf:"shunt_router_in"`
+	ShuntRouterOut *ebpf.ProgramSpec `ebpf:"shunt_router_out"`
+	ShuntTunnel    *ebpf.ProgramSpec `ebpf:"shunt_tunnel"`
+	ShuntUplink    *ebpf.ProgramSpec `ebpf:"shunt_uplink"`
+	ShuntXdp       *ebpf.ProgramSpec `ebpf:"shunt_xdp"`
 }
 
 // ShuntMapSpecs contains maps before they are loaded into the kernel.
@@ -919,6 +1004,7 @@ type ShuntMapSpecs struct {
 	Questions         *ebpf.MapSpec `ebpf:"questions"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
+	RouterPrograms    *ebpf.MapSpec `ebpf:"router_programs"`
 	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
 	Routes            *ebpf.MapSpec `ebpf:"routes"`
 	Routing           *ebpf.MapSpec `ebpf:"routing"`
@@ -938,21 +1024,26 @@ type ShuntMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntVariableSpecs struct {
-	BucketMask          *ebpf.VariableSpec `ebpf:"bucket_mask"`
-	ExportedChecks      *ebpf.VariableSpec `ebpf:"exported_checks"`
-	ExportedImport      *ebpf.VariableSpec `ebpf:"exported_import"`
-	ExportedOutcomes    *ebpf.VariableSpec `ebpf:"exported_outcomes"`
-	ExportedProbe       *ebpf.VariableSpec `ebpf:"exported_probe"`
-	ExportedSets        *ebpf.VariableSpec `ebpf:"exported_sets"`
-	ExportedSlots       *ebpf.VariableSpec `ebpf:"exported_slots"`
-	ExportedStates      *ebpf.VariableSpec `ebpf:"exported_states"`
-	ExportedStatusFlags *ebpf.VariableSpec `ebpf:"exported_status_flags"`
-	ExportedStreamFlags *ebpf.VariableSpec `ebpf:"exported_stream_flags"`
-	FlowMask            *ebpf.VariableSpec `ebpf:"flow_mask"`
-	KillSwitchValue     *ebpf.VariableSpec `ebpf:"kill_switch_value"`
-	NodeValue           *ebpf.VariableSpec `ebpf:"node_value"`
-	OpeningValue        *ebpf.VariableSpec `ebpf:"opening_value"`
-	StreamMask          *ebpf.VariableSpec `ebpf:"stream_mask"`
+	BucketMask             *ebpf.VariableSpec `ebpf:"bucket_mask"`
+	ExplainWork            *ebpf.VariableSpec `ebpf:"explain_work"`
+	ExportedChecks         *ebpf.VariableSpec `ebpf:"exported_checks"`
+	ExportedImport         *ebpf.VariableSpec `ebpf:"exported_import"`
+	ExportedOutcomes       *ebpf.VariableSpec `ebpf:"exported_outcomes"`
+	ExportedPathKinds      *ebpf.VariableSpec `ebpf:"exported_path_kinds"`
+	ExportedProbe          *ebpf.VariableSpec `ebpf:"exported_probe"`
+	ExportedRouterDevice   *ebpf.VariableSpec `ebpf:"exported_router_device"`
+	ExportedRouterPrograms *ebpf.VariableSpec `ebpf:"exported_router_programs"`
+	ExportedSets           *ebpf.VariableSpec `ebpf:"exported_sets"`
+	ExportedSlots          *ebpf.VariableSpec `ebpf:"exported_slots"`
+	ExportedStates         *ebpf.VariableSpec `ebpf:"exported_states"`
+	ExportedStatusFlags    *ebpf.VariableSpec `ebpf:"exported_status_flags"`
+	ExportedStreamFlags    *ebpf.VariableSpec `ebpf:"exported_stream_flags"`
+	ExportedZoneRange      *ebpf.VariableSpec `ebpf:"exported_zone_range"`
+	FlowMask               *ebpf.VariableSpec `ebpf:"flow_mask"`
+	KillSwitchValue        *ebpf.VariableSpec `ebpf:"kill_switch_value"`
+	NodeValue              *ebpf.VariableSpec `ebpf:"node_value"`
+	OpeningValue           *ebpf.VariableSpec `ebpf:"opening_value"`
+	StreamMask             *ebpf.VariableSpec `ebpf:"stream_mask"`
 }
 
 // ShuntObjects contains all objects after they have been loaded into the kernel.
@@ -1000,6 +1091,7 @@ type ShuntMaps struct {
 	Questions         *ebpf.Map `ebpf:"questions"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
+	RouterPrograms    *ebpf.Map `ebpf:"router_programs"`
 	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
 	Routes            *ebpf.Map `ebpf:"routes"`
 	Routing           *ebpf.Map `ebpf:"routing"`
@@ -1042,6 +1134,7 @@ func (m *ShuntMaps) Close() error {
 		m.Questions,
 		m.RouterGenerations,
 		m.RouterPorts,
+		m.RouterPrograms,
 		m.RouterTallies,
 		m.Routes,
 		m.Routing,
@@ -1062,35 +1155,42 @@ func (m *ShuntMaps) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntVariables struct {
-	BucketMask          *ebpf.Variable `ebpf:"bucket_mask"`
-	ExportedChecks      *ebpf.Variable `ebpf:"exported_checks"`
-	ExportedImport      *ebpf.Variable `ebpf:"exported_import"`
-	ExportedOutcomes    *ebpf.Variable `ebpf:"exported_outcomes"`
-	ExportedProbe       *ebpf.Variable `ebpf:"exported_probe"`
-	ExportedSets        *ebpf.Variable `ebpf:"exported_sets"`
-	ExportedSlots       *ebpf.Variable `ebpf:"exported_slots"`
-	ExportedStates      *ebpf.Variable `ebpf:"exported_states"`
-	ExportedStatusFlags *ebpf.Variable `ebpf:"exported_status_flags"`
-	ExportedStreamFlags *ebpf.Variable `ebpf:"exported_stream_flags"`
-	FlowMask            *ebpf.Variable `ebpf:"flow_mask"`
-	KillSwitchValue     *ebpf.Variable `ebpf:"kill_switch_value"`
-	NodeValue           *ebpf.Variable `ebpf:"node_value"`
-	OpeningValue        *ebpf.Variable `ebpf:"opening_value"`
-	StreamMask          *ebpf.Variable `ebpf:"stream_mask"`
+	BucketMask             *ebpf.Variable `ebpf:"bucket_mask"`
+	ExplainWork            *ebpf.Variable `ebpf:"explain_work"`
+	ExportedChecks         *ebpf.Variable `ebpf:"exported_checks"`
+	ExportedImport         *ebpf.Variable `ebpf:"exported_import"`
+	ExportedOutcomes       *ebpf.Variable `ebpf:"exported_outcomes"`
+	ExportedPathKinds      *ebpf.Variable `ebpf:"exported_path_kinds"`
+	ExportedProbe          *ebpf.Variable `ebpf:"exported_probe"`
+	ExportedRouterDevice   *ebpf.Variable `ebpf:"exported_router_device"`
+	ExportedRouterPrograms *ebpf.Variable `ebpf:"exported_router_programs"`
+	ExportedSets           *ebpf.Variable `ebpf:"exported_sets"`
+	ExportedSlots          *ebpf.Variable `ebpf:"exported_slots"`
+	ExportedStates         *ebpf.Variable `ebpf:"exported_states"`
+	ExportedStatusFlags    *ebpf.Variable `ebpf:"exported_status_flags"`
+	ExportedStreamFlags    *ebpf.Variable `ebpf:"exported_stream_flags"`
+	ExportedZoneRange      *ebpf.Variable `ebpf:"exported_zone_range"`
+	FlowMask               *ebpf.Variable `ebpf:"flow_mask"`
+	KillSwitchValue        *ebpf.Variable `ebpf:"kill_switch_value"`
+	NodeValue              *ebpf.Variable `ebpf:"node_value"`
+	OpeningValue           *ebpf.Variable `ebpf:"opening_value"`
+	StreamMask             *ebpf.Variable `ebpf:"stream_mask"`
 }
 
 // ShuntPrograms contains all programs after they have been loaded into the kernel.
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntPrograms struct {
-	ShuntConfirm *ebpf.Program `ebpf:"shunt_confirm"`
-	ShuntExplain *ebpf.Program `ebpf:"shunt_explain"`
-	ShuntImport  *ebpf.Program `ebpf:"shunt_import"`
-	ShuntNative  *ebpf.Program `ebpf:"shunt_native"`
-	ShuntPort    *ebpf.Program `ebpf:"shunt_port"`
-	ShuntTunnel  *ebpf.Program `ebpf:"shunt_tunnel"`
-	ShuntUplink  *ebpf.Program `ebpf:"shunt_uplink"`
-	ShuntXdp     *ebpf.Program `ebpf:"shunt_xdp"`
+	ShuntConfirm   *ebpf.Program `ebpf:"shunt_confirm"`
+	ShuntExplain   *ebpf.Program `ebpf:"shunt_explain"`
+	ShuntImport    *ebpf.Program `ebpf:"shunt_import"`
+	ShuntNative    *ebpf.Program `ebpf:"shunt_native"`
+	ShuntPort      *ebpf.Program `ebpf:"shunt_port"`
+	ShuntRouterIn  *ebpf.Program `ebpf:"shunt_router_in"`
+	ShuntRouterOut *ebpf.Program `ebpf:"shunt_router_out"`
+	ShuntTunnel    *ebpf.Program `ebpf:"shunt_tunnel"`
+	ShuntUplink    *ebpf.Program `ebpf:"shunt_uplink"`
+	ShuntXdp       *ebpf.Program `ebpf:"shunt_xdp"`
 }
 
 func (p *ShuntPrograms) Close() error {
@@ -1100,6 +1200,8 @@ func (p *ShuntPrograms) Close() error {
 		p.ShuntImport,
 		p.ShuntNative,
 		p.ShuntPort,
+		p.ShuntRouterIn,
+		p.ShuntRouterOut,
 		p.ShuntTunnel,
 		p.ShuntUplink,
 		p.ShuntXdp,

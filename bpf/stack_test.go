@@ -184,8 +184,9 @@ func (w *stackWalk) compute(ins *asm.Instruction) {
 
 // helpersWithoutMemory are given no pointer into the stack.
 var helpersWithoutMemory = []asm.BuiltinFunc{
-	asm.FnCsumDiff, asm.FnCsumLevel, asm.FnCsumUpdate, asm.FnGetHashRecalc, asm.FnGetPrandomU32, asm.FnJiffies64,
-	asm.FnKtimeGetCoarseNs, asm.FnKtimeGetNs, asm.FnL4CsumReplace, asm.FnRedirect, asm.FnRingbufQuery, asm.FnSkbAdjustRoom,
+	asm.FnCsumDiff, asm.FnCsumLevel, asm.FnCsumUpdate, asm.FnGetPrandomU32, asm.FnJiffies64,
+	asm.FnKtimeGetCoarseNs, asm.FnKtimeGetNs, asm.FnL3CsumReplace, asm.FnL4CsumReplace, asm.FnRedirect, asm.FnRingbufQuery, asm.FnSetHash,
+	asm.FnSkbAdjustRoom,
 	asm.FnSkbChangeProto, asm.FnSkbPullData, asm.FnSkbVlanPop, asm.FnSkbVlanPush, asm.FnXdpAdjustHead,
 }
 
@@ -202,6 +203,8 @@ func (w *stackWalk) call(ins *asm.Instruction) {
 		w.read(r[asm.R2], w.sizes[asm.R3])
 	case helper == asm.FnSkbGetTunnelKey:
 		w.write(r[asm.R2], w.sizes[asm.R3])
+	case helper == asm.FnSkbStoreBytes && w.sizes[asm.R4] != 0:
+		w.read(r[asm.R3], w.sizes[asm.R4])
 	case helper == asm.FnSkbLoadBytes:
 		w.write(r[asm.R3], w.sizes[asm.R4])
 	default:

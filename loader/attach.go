@@ -67,8 +67,18 @@ func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
 	return nil
 }
 
-// attachTC prefers a tcx link, which needs no qdisc and so is not in the way of OVS's ingress policing.
-func (f *FastPath) attachTC(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
+// attacher attaches programs to the devices of one namespace.
+type attacher struct {
+	// pinPath has the folder of its links.
+	pinPath string
+	// noTCX records that the kernel has refused a tcx link, as those before 6.6 do.
+	noTCX bool
+	// hooksMade counts the TC hooks that were attached where there was none.
+	hooksMade int
+}
+
+// attachTC prefers a tcx link, which needs no qdisc and so is not in the way of ingress policing.
+func (f *attacher) attachTC(ifindex maps.Ifindex, at point, program *ebpf.Program) error {
 	if !f.noTCX {
 		err := pinLink(linkPath(f.pinPath, ifindex, at), ifindex, program, func() (link.Link, error) {
 			f.hooksMade++

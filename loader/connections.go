@@ -30,7 +30,7 @@ func bucketsFor(connections int) uint32 {
 // made it, and stays usable after its pins have gone. Goroutines and processes may share it.
 type Connections struct {
 	buckets []bpf.ShuntBucket
-	// due has a byte for each bucket.
+	// due has a byte for each bucket, for the zones of networks, and then the same for those of routers.
 	due      []uint64
 	zones    []bpf.ShuntZoneState
 	opening  *bpf.ShuntOpening
@@ -108,24 +108,46 @@ func (c *Connections) SetTerms(t Terms) {
 }
 
 // OpenFor lets connections open for a few seconds at most. Afterwards OVS has the last word on those that are open.
-func (c *Connections) OpenFor(d time.Duration) {
+func (c *Connections) OpenFor(d time.Duration) { grant(&c.opening.Until, d) }
+
+func grant(until *uint32, d time.Duration) {
 	if d <= 0 {
 		d = -time.Second
 	}
-	atomic.StoreUint32(&c.opening.Until, maps.Coarse(monotonic()+d))
+	atomic.StoreUint32(until, maps.Coarse(monotonic()+d))
+}
+
+func isGranted(until *uint32) bool {
+	return atomic.LoadUint32(until)-maps.Coarse(monotonic()) < maps.Coarse(10*time.Second)
 }
 
 // IsOpening reports whether the time that OpenFor has given still runs.
-func (c *Connections) IsOpening() bool {
-	return atomic.LoadUint32(&c.opening.Until)-maps.Coarse(monotonic()) < maps.Coarse(10*time.Second)
-}
+func (c *Connections) IsOpening() bool { return isGranted(&c.opening.Until) }
 
-// Untracked counts the open connections that conntrack lacks, in the zones given.
+// Untracked counts the open connections that conntrack lacks, in the zones given and in all routers.
 func (c *Connections) Untracked(zones iter.Seq[model.Zone]) (count int) {
 	for zone := range zones {
 		count += int(atomic.LoadInt32(&c.zones[zone].Untracked))
 	}
+	for zone := range c.routerZones() {
+		count += int(atomic.LoadInt32(&c.zones[zone].Untracked))
+	}
 	return count
+}
+
+// routerZones yields the zones that stand for a router, or have. Slots are handed out from the lowest.
+func (c *Connections) routerZones() iter.Seq[model.Zone] {
+	return func(yield func(model.Zone) bool) {
+		zone := maps.RouterZone(maps.Slot(bpf.ShuntSlotSLOT_FIRST_FREE))
+		for int(zone) < len(c.zones) && atomic.LoadUint32(&c.zones[zone].Router) != 0 && yield(zone) {
+			zone++
+		}
+	}
+}
+
+// isUsed reports whether a connection has opened in a zone since that was last released.
+func (c *Connections) isUsed(zone model.Zone) bool {
+	return atomic.LoadUint32(&c.zones[zone].Opened) != atomic.LoadUint32(&c.zones[zone].Released)
 }
 
 // SetDetour says whether a zone's network has a local port without hooks that may pass on replies.
@@ -221,9 +243,13 @@ func (f *FastPath) Import(entry conntrack.Entry, timeouts conntrack.Timeouts) er
 	if entry.Labelled || entry.Expected || entry.Helped {
 		c.State = bpf.ShuntStateSTATE_FREE
 	}
+	return runImport(f.collection.Programs[bpf.ShuntProgShuntImport], c)
+}
+
+func runImport(program *ebpf.Program, c maps.Opened) error {
 	input := maps.CompileImport(c, monotonic())
 	data := unsafe.Slice((*byte)(unsafe.Pointer(&input)), unsafe.Sizeof(input))
-	if _, err := f.collection.Programs[bpf.ShuntProgShuntImport].Run(&ebpf.RunOptions{Data: data}); err != nil {
+	if _, err := program.Run(&ebpf.RunOptions{Data: data}); err != nil {
 		return fmt.Errorf("import a connection from conntrack: %w", err)
 	}
 	return nil

@@ -63,6 +63,8 @@ var conntrackStates = [bpf.ShuntStateSTATES]conntrack.TCPState{
 // table forgets it, and conntrack sees the rest for itself.
 type HandOver struct {
 	*Connections
+	// routers says that it looks after the zones of routers, in their namespaces, and not after those of networks.
+	routers  bool
 	Timeouts conntrack.Timeouts
 	table    conntrack.Table
 	// swept is the next bucket of the pass over the table.
@@ -77,6 +79,7 @@ type write struct {
 	slot
 	timeout time.Duration
 	release bool
+	tries   int
 }
 
 // Close ends the use of conntrack and of the table.
@@ -107,7 +110,8 @@ func (h *HandOver) sweepTime() time.Duration {
 // keep queues a connection that is to stay in the table if it can. A UDP entry gets time for two more sweeps, so that
 // a busy one need not be written in each.
 func (h *HandOver) keep(s slot) {
-	w := write{slot: s, timeout: h.left(s.Opened), release: s.Protocol == model.TCP && s.State != maps.Established}
+	w := write{slot: s, timeout: h.left(s.Opened)}
+	w.release = s.PickedUp || s.Protocol == model.TCP && (h.routers || s.State != maps.Established)
 	if s.Protocol == model.UDP {
 		w.timeout += 2 * h.sweepTime()
 	}
@@ -122,14 +126,19 @@ func (h *HandOver) queue(w write) {
 }
 
 // needsAgent leaves out what has closed before conntrack heard of it.
-func needsAgent(status bpf.ShuntStatus) bool {
-	return isOpen(status) || bpf.ShuntStatusFlag(status.Flags)&bpf.ShuntStatusFlagSTATUS_HANDED_OVER != 0
+func needsAgent(status bpf.ShuntStatus) bool { return isOpen(status) || isTracked(status) }
+
+func isTracked(status bpf.ShuntStatus) bool {
+	return bpf.ShuntStatusFlag(status.Flags)&(bpf.ShuntStatusFlagSTATUS_HANDED_OVER|bpf.ShuntStatusFlagSTATUS_PICKED_UP) != 0
 }
+
+func (h *HandOver) looksAfter(zone model.Zone) bool { return maps.IsRouterZone(zone) == h.routers }
 
 // review does what one connection calls for.
 func (h *HandOver) review(s slot) {
 	left, sweep := h.left(s.Opened), h.sweepTime()
-	switch youngTCP := s.Protocol == model.TCP && !s.HandedOver; {
+	switch youngTCP := s.Protocol == model.TCP && !isTracked(s.status); {
+	case !h.looksAfter(s.Zone):
 	case left <= 0:
 		h.expire(s)
 	case youngTCP && s.Age < handOverAge:
@@ -150,7 +159,7 @@ func (h *HandOver) review(s slot) {
 // expire forgets a connection, unless a packet has just come. Conntrack's entry may have longer to live than it should.
 func (h *HandOver) expire(s slot) {
 	switch {
-	case s.HandedOver && s.Protocol == model.TCP && s.Tracked > time.Second:
+	case s.Protocol == model.TCP && (s.PickedUp || s.HandedOver && s.Tracked > time.Second):
 		h.queue(write{slot: s, timeout: time.Second, release: true})
 	case h.swap(s, s.status, bpf.ShuntStatus{}):
 		h.uncount(s, s.status)
@@ -160,18 +169,26 @@ func (h *HandOver) expire(s slot) {
 }
 
 func (h *HandOver) uncount(s slot, old bpf.ShuntStatus) {
-	if isOpen(old) && bpf.ShuntStatusFlag(old.Flags)&bpf.ShuntStatusFlagSTATUS_HANDED_OVER == 0 {
+	if isOpen(old) && !isTracked(old) {
 		atomic.AddInt32(&h.zones[s.Zone].Untracked, -1)
 	}
 }
 
-func (h *HandOver) markDue(bucket int) { atomic.OrUint64(&h.due[bucket/8], 1<<(bucket%8*8)) }
+// dueBuckets returns the half of the bytes that is for its zones.
+func (h *HandOver) dueBuckets() []uint64 {
+	if h.routers {
+		return h.due[len(h.due)/2:]
+	}
+	return h.due[:len(h.due)/2]
+}
+
+func (h *HandOver) markDue(bucket int) { atomic.OrUint64(&h.dueBuckets()[bucket/8], 1<<(bucket%8*8)) }
 
 // Round hands over what is due, and goes over the part of the table that elapsed calls for.
 func (h *HandOver) Round(elapsed time.Duration) error {
-	now := monotonic()
-	for i := nextSet(h.due, 0); i < len(h.due); i = nextSet(h.due, i+1) {
-		for bucket, due := i*8, atomic.SwapUint64(&h.due[i], 0); due != 0; bucket, due = bucket+1, due>>8 {
+	now, words := monotonic(), h.dueBuckets()
+	for i := nextSet(words, 0); i < len(words); i = nextSet(words, i+1) {
+		for bucket, due := i*8, atomic.SwapUint64(&words[i], 0); due != 0; bucket, due = bucket+1, due>>8 {
 			if due&0xff != 0 {
 				h.visit(bucket, now, needsAgent, h.review)
 			}
@@ -200,23 +217,35 @@ func nextSet(words []uint64, index int) int {
 // Release gives conntrack every connection of the zones that are picked, and forgets them. None opens there until the
 // zone is trusted again. If it fails, those that conntrack lacks stay in the table.
 func (h *HandOver) Release(picked func(model.Zone) bool) error {
-	distrust := func() {
-		for zone := range model.Zone(len(h.zones)) {
-			if picked(zone) {
-				h.Distrust(zone)
-			}
+	opened := map[model.Zone]uint32{}
+	for zone := range model.Zone(len(h.zones)) {
+		if h.looksAfter(zone) && picked(zone) {
+			opened[zone] = 0
+			h.Distrust(zone)
 		}
 	}
-	distrust()
-	defer distrust()
 	time.Sleep(graceTime)
+	for zone := range opened {
+		opened[zone] = atomic.LoadUint32(&h.zones[zone].Opened)
+	}
+	err := h.releaseEach(picked)
+	for zone, count := range opened {
+		h.Distrust(zone)
+		if err == nil {
+			atomic.StoreUint32(&h.zones[zone].Released, count)
+		}
+	}
+	return err
+}
+
+func (h *HandOver) releaseEach(picked func(model.Zone) bool) error {
 	for range 10 {
 		now := monotonic()
 		h.changed = 0
 		for bucket := range h.buckets {
 			h.visit(bucket, now, func(bpf.ShuntStatus) bool { return true }, func(s slot) {
 				switch left := h.left(s.Opened); {
-				case !picked(s.Zone):
+				case !h.looksAfter(s.Zone) || !picked(s.Zone):
 				// The last ACK of one that has just closed may still be on its way.
 				case left <= 0 || !needsAgent(s.status) && s.Idle > restTime:
 					h.expire(s)
@@ -247,15 +276,25 @@ func (w write) connection() conntrack.Connection {
 }
 
 func (h *HandOver) flush() {
-	connections := make([]conntrack.Connection, len(h.pending))
-	for i, w := range h.pending {
-		connections[i] = w.connection()
+	if h.routers {
+		h.flushIntoRouters()
+	} else {
+		h.put(&h.table, h.pending, write.connection, h.resolve)
+	}
+	h.pending = h.pending[:0]
+}
+
+// put writes connections into a table. resolve is for one that meets an entry there.
+func (h *HandOver) put(table *conntrack.Table, writes []write, connection func(write) conntrack.Connection, resolve func(*write) error) {
+	connections := make([]conntrack.Connection, len(writes))
+	for i, w := range writes {
+		connections[i] = connection(w)
 	}
 	now := monotonic()
-	for i, err := range h.table.Put(connections) {
-		w := h.pending[i]
+	for i, err := range table.Put(connections) {
+		w := writes[i]
 		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY) {
-			err = h.resolve(&w)
+			err = resolve(&w)
 		}
 		if err != nil {
 			h.err = cmp.Or(h.err, fmt.Errorf("give conntrack the connection from %s to %s: %w", w.Source, w.Destination, err))
@@ -264,7 +303,6 @@ func (h *HandOver) flush() {
 		h.buckets[w.bucket].Connection[w.way].TrackedUntil = maps.Coarse(now + w.timeout)
 		h.record(w)
 	}
-	h.pending = h.pending[:0]
 }
 
 // resolve deals with an entry that conntrack has already. No UDP connection opens while conntrack may have it, and a
@@ -338,7 +376,7 @@ func releaseAll(c *Connections) error {
 	if err != nil {
 		return fmt.Errorf("hand the open connections over to conntrack: %w", err)
 	}
-	return nil
+	return releaseRouters(&HandOver{Connections: c, routers: true, Timeouts: h.Timeouts})
 }
 
 // HandOverAll gives conntrack every connection that the programs under pinPath have opened, whichever build they are

@@ -20,6 +20,13 @@ type ends struct {
 	heard map[farAddress]sighting
 	paths map[[2]uint32]sighting
 	lease time.Duration
+	// routed has the routed paths, in every zone in which their connections have entries. Only one of those has the flow.
+	routed map[routedPair]*maps.Flow
+}
+
+type routedPair struct {
+	zone     model.Zone
+	from, to netip.Addr
 }
 
 // liveInput is a port or a segment that is not suspended.
@@ -44,7 +51,7 @@ type sighting struct {
 func (i *Inspector) readEnds(cached cache) (*ends, error) {
 	e := &ends{
 		byGeneration: map[uint32]*liveInput{}, byZone: map[model.Zone][]*liveInput{},
-		heard: map[farAddress]sighting{}, paths: map[[2]uint32]sighting{}, lease: cached.lease,
+		heard: map[farAddress]sighting{}, paths: map[[2]uint32]sighting{}, lease: cached.lease, routed: map[routedPair]*maps.Flow{},
 	}
 	add := func(attachment bpf.ShuntAttachment, place maps.Place, device *bpf.ShuntDevice) {
 		if generation := cached.generations[attachment.Slot]; generation != 0 {
@@ -64,7 +71,23 @@ func (i *Inspector) readEnds(cached cache) (*ends, error) {
 	for _, entry := range slices.Concat(cached.leased, cached.lapsed) {
 		e.learn(&entry, maps.Since(entry.ConfirmedAt, now))
 	}
+	for _, entry := range cached.leased {
+		if entry.Plan.Hops > 0 && maps.HasConnections(&entry) {
+			e.learnRouted(&entry)
+		}
+	}
 	return e, err
+}
+
+func (e *ends) learnRouted(path *bpf.ShuntFlow) {
+	flow := maps.DecodeFlow(path)
+	for i, zone := range maps.ZonesOfPath(path) {
+		// A floating IP stands as its fixed address.
+		pair := routedPair{zone, flow.Source.Addr(), flow.NewDestination.Addr()}
+		if e.routed[pair] = nil; i == 0 {
+			e.routed[pair] = &flow
+		}
+	}
 }
 
 func (e *ends) learn(entry *bpf.ShuntFlow, age time.Duration) {
@@ -131,9 +154,29 @@ func (a *liveInput) macFor(addr netip.Addr) model.MAC {
 // changed since.
 func (e *ends) flowsOf(c maps.Opened) (flows []maps.Flow) {
 	addresses := [2]netip.AddrPort{c.Source, c.Destination}
+	switched := e.switchedFlowsOf(c)
+	for end, packets := range c.Packets {
+		from, to := addresses[end], addresses[end^1]
+		flow := switched[end]
+		if path, routed := e.routed[routedPair{c.Zone, from.Addr(), to.Addr()}]; routed {
+			if flow = nil; path != nil {
+				flow = new(path.Between(c.Protocol, from.Port(), to.Port()))
+			}
+		}
+		if flow != nil && packets > 0 {
+			flow.Packets, flow.Bytes, flow.Connection, flow.Reply = uint64(packets), c.Bytes[end], &c, end == 1
+			flows = append(flows, *flow)
+		}
+	}
+	return flows
+}
+
+// switchedFlowsOf returns both directions of a connection as they would be if they were switched, or none.
+func (e *ends) switchedFlowsOf(c maps.Opened) (flows [2]*maps.Flow) {
+	addresses := [2]netip.AddrPort{c.Source, c.Destination}
 	at := [2]*liveInput{e.at(c.Zone, c.Generations[0], c.Source.Addr()), e.at(c.Zone, c.Generations[1], c.Destination.Addr())}
 	if at[0] == nil || at[1] == nil {
-		return nil
+		return flows
 	}
 	var places [2]maps.Place
 	var macs [2]model.MAC
@@ -149,17 +192,11 @@ func (e *ends) flowsOf(c maps.Opened) (flows []maps.Flow) {
 		}
 		places[end].Peer, macs[end] = seen.peer, seen.mac
 	}
-	for end, packets := range c.Packets {
-		if packets == 0 {
-			continue
-		}
-		flows = append(flows, maps.Flow{
-			Probe: maps.Probe{
-				Input: places[end], Output: places[end^1], SourceMAC: macs[end], DestinationMAC: macs[end^1],
-				Protocol: c.Protocol, Source: addresses[end], Destination: addresses[end^1],
-			},
-			Packets: uint64(packets), Bytes: c.Bytes[end], Connection: &c, Reply: end == 1,
-		})
+	for end := range flows {
+		flows[end] = &maps.Flow{Probe: maps.Probe{
+			Input: places[end], Output: places[end^1], SourceMAC: macs[end], DestinationMAC: macs[end^1],
+			Protocol: c.Protocol, Source: addresses[end], Destination: addresses[end^1],
+		}}
 	}
 	return flows
 }

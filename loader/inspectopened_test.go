@@ -231,6 +231,8 @@ func TestExplainSaysWhetherAConnectionOpens(t *testing.T) {
 	r.explains(r.red2, answerTo(query), r.red1, maps.Explanation{Admission: maps.Answers})
 	r.leasePath(r.red2, query.reply(), r.red1, query.reply())
 	r.explains(r.red2, answerTo(query), r.red1, onPath(maps.Answers))
+	r.explains(r.red1, fresh(5001, "S").v6(), r.red2, maps.Explanation{Admission: maps.Opens})
+	r.leasePath(r.red1, query.v6(), r.red2, query.v6())
 	r.explains(r.red1, fresh(5001, "S").v6(), r.red2, onPath(maps.Opens))
 	r.explains(r.red1, fresh(22, "S"), r.red2, onPath(maps.NoRule))
 	r.explains(r.red1, fresh(69, ""), r.red2, maps.Explanation{Miss: "service_port"})
@@ -265,7 +267,7 @@ func TestExplainKnowsPathsWithoutConnectionsAndPortsWithoutPaths(t *testing.T) {
 	r.explains(r.red1, stateless, r.redOpen, maps.Explanation{Admission: maps.Stateless, PathLeased: true, Leased: true})
 }
 
-func TestExplainSaysThatARoutedConnectionDoesNotOpen(t *testing.T) {
+func TestExplainSaysThatARoutedConnectionNeedsAPath(t *testing.T) {
 	r := newRouterRig(t, TC)
 	r.red.Zone = watchedZone
 	r.write(r.red)

@@ -31,22 +31,21 @@ func (h Hook) programs() []string {
 	if h == XDP {
 		return []string{bpf.ShuntProgShuntXdp, bpf.ShuntProgShuntConfirm}
 	}
-	return []string{bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm, bpf.ShuntProgShuntImport}
+	return []string{
+		bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm,
+		bpf.ShuntProgShuntImport, bpf.ShuntProgShuntRouterIn, bpf.ShuntProgShuntRouterOut,
+	}
 }
 
 // FastPath is the loaded programs and their maps. Only KillSwitch, Counters and Tally may be called from several goroutines.
 type FastPath struct {
-	pinPath    string
+	attacher
 	hook       Hook
 	collection *ebpf.Collection
 	build      ebpf.MapID
 	node       bpf.ShuntNode
-	// noTCX records that the kernel has refused a tcx link, as those before 6.6 do.
-	noTCX bool
 	// native says that the uplink has native XDP.
 	native bool
-	// hooksMade counts the TC hooks that were attached where there was none.
-	hooksMade int
 }
 
 // Load loads the programs and pins their maps. Maps that this build pinned earlier are reused as they are, so
@@ -68,7 +67,7 @@ func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &FastPath{pinPath: settings.PinPath, hook: hook, collection: collection}
+	f := &FastPath{attacher: attacher{pinPath: settings.PinPath}, hook: hook, collection: collection}
 	if err := f.initialise(settings); err != nil {
 		f.Close()
 		return nil, err
@@ -127,7 +126,7 @@ func complete(spec *ebpf.CollectionSpec, flows, buckets uint32) error {
 	spec.Maps[bpf.ShuntMapFlows].MaxEntries = flows
 	spec.Maps[bpf.ShuntMapStreams].MaxEntries = streamsFor(flows)
 	spec.Maps[bpf.ShuntMapConnections].MaxEntries = buckets
-	spec.Maps[bpf.ShuntMapDueBuckets].MaxEntries = buckets / uint32(len(bpf.ShuntDue{}.Bucket))
+	spec.Maps[bpf.ShuntMapDueBuckets].MaxEntries = 2 * buckets / uint32(len(bpf.ShuntDue{}.Bucket))
 	return errors.Join(spec.Variables[bpf.ShuntVarFlowMask].Set(flows-1), spec.Variables[bpf.ShuntVarStreamMask].Set(streamsFor(flows)-1),
 		spec.Variables[bpf.ShuntVarBucketMask].Set(buckets-1))
 }
@@ -147,7 +146,7 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 	}
 	f.node.LeaseJiffies, f.node.SumsTunnels = uint32(settings.Lease/tick), f.hook == XDP
 	f.node.UdpYouthJiffies = uint32(udpYouth / tick)
-	if err := errors.Join(f.writeNode(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
+	if err := errors.Join(f.writeNode(), f.offerRouterPrograms(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}
 	f.build, err = checkBuild(f.pinPath)

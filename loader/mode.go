@@ -75,7 +75,7 @@ func SetMode(pinPath string, mode Mode) error {
 	if err := HandOverAll(pinPath); err != nil || mode != Detached {
 		return err
 	}
-	return detachAll(pinPath)
+	return errors.Join(detachAll(pinPath), detachFromRouters(pinPath))
 }
 
 // changeKillSwitch returns the new state. A lock on the pin path keeps two commands from undoing each other.

@@ -60,9 +60,9 @@ func (r *Routers) routersIn(open *routerMaps, slots map[maps.Slot][]model.Tuple)
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	routers := map[maps.Slot]model.RouterID{}
-	for id, slot := range open.slots {
-		if slots[slot] != nil {
-			routers[slot] = id
+	for id, written := range open.routers {
+		if slots[written.slot] != nil {
+			routers[written.slot] = id
 		}
 	}
 	return routers

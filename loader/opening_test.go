@@ -136,10 +136,12 @@ func (r *openingRig) change(vm endpoint, rules policy.Port) {
 // pave earns the paths between all ends of the network, with segments that open nothing.
 func (r *openingRig) pave() {
 	r.t.Helper()
-	ends := []endpoint{{r.network.Remotes[0].MAC, remote.ip}}
+	ends := []endpoint{{r.network.Remotes[0].MAC, remote.ip}, {r.network.Remotes[0].MAC, remote.v6().ip}}
 	for _, port := range r.network.Ports {
 		for _, source := range port.Sources() {
-			if port.Device != nil && !slices.ContainsFunc(ends, func(e endpoint) bool { return e.mac == source.MAC }) {
+			if port.Device != nil && !slices.ContainsFunc(ends, func(e endpoint) bool {
+				return e.mac == source.MAC && e.ip.Is6() == source.Prefix.Addr().Is6()
+			}) {
 				ends = append(ends, endpoint{source.MAC, source.Prefix.Addr()})
 			}
 		}

@@ -90,8 +90,10 @@ func TestAPathMarksAndSpreadsItsConnections(t *testing.T) {
 	r.red.Ports[0].QoS.MarkDSCP, r.red.Ports[0].QoS.DSCP = true, 26
 	r.setRules(vm1, allowAll, nil)
 	marked := func(p packet) packet { return p.with(func(p *packet) { p.tos = 26 << 2 }) }
-	r.want(remoteUDP, unhinted)
-	r.deliver(marked(remoteUDP))
+	for _, p := range []packet{remoteUDP, remoteUDP.v6()} {
+		r.want(p, unhinted)
+		r.deliver(marked(p))
+	}
 
 	const outerPortAt, outerSize = ethernetSize + 20, 50
 	ports := map[uint16]bool{}

@@ -135,10 +135,10 @@ func Unload(pinPath string) error {
 	if err != nil {
 		return err
 	}
-	if err := HandOverAll(pinPath); err != nil {
+	if err := HandOverAll(pinPath); err != nil && !errors.Is(err, errInRouters) { // Only the L3 agent may be able to help.
 		return err
 	}
-	if err := detachAll(pinPath); err != nil {
+	if err := errors.Join(detachAll(pinPath), unpinRouterLinks(pinPath)); err != nil {
 		return err
 	}
 	pins, err := pinsUnder(pinPath)

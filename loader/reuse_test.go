@@ -48,7 +48,7 @@ func loadOrReuse(t testing.TB, settings model.FastPathSettings, hook Hook) *Fast
 			}
 		}
 	}
-	f := &FastPath{pinPath: settings.PinPath, hook: hook, collection: cloneCollection(t, kept)}
+	f := &FastPath{attacher: attacher{pinPath: settings.PinPath}, hook: hook, collection: cloneCollection(t, kept)}
 	must(t, f.initialise(settings))
 	t.Cleanup(func() {
 		reportGuards(t, &FastPath{collection: kept})

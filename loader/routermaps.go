@@ -3,6 +3,8 @@ package loader
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/ringbuf"
@@ -14,22 +16,44 @@ import (
 
 // routerMaps is one set of pinned maps.
 type routerMaps struct {
+	pinPath     string
 	build       ebpf.MapID
 	kernel      map[string]*ebpf.Map
 	generations *Generations
-	slots       map[model.RouterID]maps.Slot
+	routers     map[model.RouterID]*writtenRouter
 	ports       *table[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort]
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
 	natLookups  *ringbuf.Reader
+
+	handOver       HandOver
+	timeoutsReadAt time.Time
+	// hooking says that routers get hooks.
+	hooking bool
 }
 
-// openRouterMaps opens the maps and empties them.
+type writtenRouter struct {
+	slot  maps.Slot
+	hooks *routerHooks
+	// hooked names the devices that have their hooks, and unhooked says why the others lack them.
+	hooked   []string
+	unhooked error
+}
+
+// openRouterMaps opens the maps and empties them. The routers' conntrack gets the connections that were open.
 func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
-	m := &routerMaps{build: build, kernel: map[string]*ebpf.Map{}, slots: map[model.RouterID]maps.Slot{}}
+	table, err := OpenConnections(pinPath)
+	if err != nil {
+		return nil, err
+	}
+	m := &routerMaps{
+		pinPath: pinPath, build: build, kernel: map[string]*ebpf.Map{}, routers: map[model.RouterID]*writtenRouter{},
+		handOver: HandOver{Connections: table, routers: true},
+	}
 	for _, name := range []string{
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapQuestions, bpf.ShuntMapTranslations,
+		bpf.ShuntMapRouterPrograms,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {
@@ -38,30 +62,50 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		}
 		m.kernel[name] = kernel
 	}
-	var errs [5]error
-	m.generations, errs[0] = m.suspendAll()
-	m.ports, errs[1] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
-	m.routes, errs[2] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
-	m.floatingIPs, errs[3] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
-	m.natLookups, errs[4] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
+	if err := m.suspendAll(); err != nil {
+		m.close()
+		return nil, err
+	}
+	var errs [4]error
+	m.ports, errs[0] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
+	m.routes, errs[1] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
+	m.floatingIPs, errs[2] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
+	m.natLookups, errs[3] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
 	}
+	m.hooking = m.mayHook()
 	return m, nil
 }
 
-func (m *routerMaps) suspendAll() (*Generations, error) {
-	return newGenerations(m.kernel[bpf.ShuntMapRouterGenerations], m.kernel[bpf.ShuntMapRouterTallies])
+func (m *routerMaps) suspendAll() (err error) {
+	releaseErr := m.stopOpening()
+	m.generations, err = newGenerations(m.kernel[bpf.ShuntMapRouterGenerations], m.kernel[bpf.ShuntMapRouterTallies])
+	return errors.Join(releaseErr, err)
+}
+
+// stopOpening gives the routers' conntrack every connection.
+func (m *routerMaps) stopOpening() error {
+	for zone := range m.handOver.routerZones() {
+		m.handOver.Distrust(zone)
+	}
+	time.Sleep(graceTime)
+	defer grant(&m.handOver.opening.RoutedUntil, 0)
+	return m.release(func(model.Zone) bool { return true })
 }
 
 func (m *routerMaps) close() {
 	if m.natLookups != nil {
 		m.natLookups.Close()
 	}
+	for _, written := range m.routers {
+		written.hooks.close()
+	}
 	for _, kernel := range m.kernel {
 		kernel.Close()
 	}
+	m.handOver.Close()
 }
 
 func (m *routerMaps) setAliveUntil(deadline uint64) error {
@@ -71,30 +115,51 @@ func (m *routerMaps) setAliveUntil(deadline uint64) error {
 	return nil
 }
 
-func (m *routerMaps) add(id model.RouterID, wanted wantedRouter) (err error) {
-	slot, known := m.slots[id]
-	if !known {
-		if slot, err = m.generations.Allocate(); err != nil {
-			return err
-		}
-		m.slots[id] = slot
+// suspend ends a router's leases. Its conntrack gets its connections, so that a change reaches them like any other.
+func (m *routerMaps) suspend(written *writtenRouter) error {
+	zone := maps.RouterZone(written.slot)
+	_, trusted := m.handOver.Epoch(zone)
+	m.handOver.Distrust(zone)
+	if trusted {
+		time.Sleep(graceTime)
 	}
-	if err := m.write(id, maps.CompileRouter(wanted.router, slot, wanted.tcp)); err != nil {
-		return err
-	}
-	return m.generations.Renew(slot)
+	releaseErr := m.release(func(z model.Zone) bool { return z == zone })
+	return errors.Join(releaseErr, m.generations.Suspend(written.slot))
 }
 
-func (m *routerMaps) remove(id model.RouterID) error {
-	slot, known := m.slots[id]
-	if !known {
-		return nil
+func (m *routerMaps) add(id model.RouterID, wanted wantedRouter) error {
+	written := m.routers[id]
+	if written == nil {
+		slot, err := m.generations.Allocate()
+		if err != nil {
+			return err
+		}
+		written = &writtenRouter{slot: slot, hooks: newRouterHooks(m.pinPath, maps.KeyOfRouter(id))}
+		m.routers[id] = written
+		atomic.StoreUint32(&m.handOver.zones[maps.RouterZone(slot)].Router, uint32(maps.KeyOfRouter(id)))
 	}
-	if err := errors.Join(m.generations.Suspend(slot), m.write(id, maps.RouterEntries{})); err != nil {
+	if err := m.suspend(written); err != nil {
 		return err
 	}
-	delete(m.slots, id)
-	return m.generations.Release(slot)
+	m.hook(wanted.router, written)
+	if err := m.write(id, maps.CompileRouter(wanted.router, written.slot, wanted.tcp, written.hooked)); err != nil {
+		return err
+	}
+	return m.generations.Renew(written.slot)
+}
+
+// remove leaves the router's hooks on its devices.
+func (m *routerMaps) remove(id model.RouterID) error {
+	written := m.routers[id]
+	if written == nil {
+		return nil
+	}
+	if err := errors.Join(m.suspend(written), m.write(id, maps.RouterEntries{})); err != nil {
+		return err
+	}
+	written.hooks.close()
+	delete(m.routers, id)
+	return m.generations.Release(written.slot)
 }
 
 func (m *routerMaps) write(id model.RouterID, entries maps.RouterEntries) error {

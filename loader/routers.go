@@ -48,16 +48,7 @@ func (r *Routers) Refresh() (Mode, error) {
 		if r.open, err = openRouterMaps(r.pinPath, build); err != nil {
 			return Off, err
 		}
-		for id, wanted := range r.wanted {
-			failure := r.open.add(id, wanted)
-			if errors.Is(failure, ErrNoRoom) {
-				delete(r.wanted, id)
-				r.dropped[id], failure = failure, r.open.remove(id)
-			}
-			err = errors.Join(err, failure)
-		}
-		if err != nil {
-			r.abandon()
+		if err := r.addAll(); err != nil {
 			return Off, err
 		}
 	}
@@ -65,6 +56,22 @@ func (r *Routers) Refresh() (Mode, error) {
 		return Off, err
 	}
 	return readMode(r.open.kernel[bpf.ShuntMapKillSwitch])
+}
+
+// addAll abandons the maps if it fails.
+func (r *Routers) addAll() (err error) {
+	for id, wanted := range r.wanted {
+		failure := r.open.add(id, wanted)
+		if errors.Is(failure, ErrNoRoom) {
+			delete(r.wanted, id)
+			r.dropped[id], failure = failure, r.open.remove(id)
+		}
+		err = errors.Join(err, failure)
+	}
+	if err != nil {
+		r.abandon()
+	}
+	return err
 }
 
 // Dropped returns the routers for which Refresh has found no room since the last call. They stay slow until they are
@@ -79,7 +86,7 @@ func (r *Routers) Dropped() map[model.RouterID]error {
 
 // abandon ends the leases in maps that will no longer be kept up to date: programs may still be using them.
 func (r *Routers) abandon() {
-	_, _ = r.open.suspendAll() // Without keep-alives they end anyway.
+	_ = r.open.suspendAll() // Without keep-alives they end anyway.
 	r.open.close()
 	r.open = nil
 }
@@ -104,8 +111,8 @@ func (r *Routers) Suspend(id model.RouterID) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	delete(r.wanted, id)
-	if slot, known := r.slot(id); known {
-		return r.open.generations.Suspend(slot)
+	if _, known := r.slot(id); known {
+		return r.open.suspend(r.open.routers[id])
 	}
 	return nil
 }
@@ -121,10 +128,10 @@ func (r *Routers) Tally(id model.RouterID) maps.Tally {
 }
 
 func (r *Routers) slot(id model.RouterID) (slot maps.Slot, known bool) {
-	if r.open != nil {
-		slot, known = r.open.slots[id]
+	if r.open == nil || r.open.routers[id] == nil {
+		return 0, false
 	}
-	return slot, known
+	return r.open.routers[id].slot, true
 }
 
 // Remove ends a router's leases, and leaves its traffic to the namespace.
@@ -138,14 +145,25 @@ func (r *Routers) Remove(id model.RouterID) error {
 	return r.open.remove(id)
 }
 
-// Close lets go of the maps. Their entries stay in force for a minute, which carries them through a restart.
-func (r *Routers) Close() {
+// Forget comes after a router's namespace has gone.
+func (r *Routers) Forget(id model.RouterID) error {
+	if outsideBPFFileSystem(r.pinPath) {
+		return nil
+	}
+	return unpinRouter(newRouterHooks(r.pinPath, maps.KeyOfRouter(id)).pinPath)
+}
+
+// Close gives the routers' conntrack their connections, and lets go of the maps. Their entries stay in force for a
+// minute, which carries them through a restart.
+func (r *Routers) Close() (err error) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	if r.open != nil {
+		err = r.open.stopOpening()
 		r.open.close()
 		r.open = nil
 	}
+	return err
 }
 
 // UnloadRouters ends all leases of routed flows and empties the L3 agent's maps, if this build has any pinned.

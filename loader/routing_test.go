@@ -42,7 +42,7 @@ func newRouterRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSetting
 		FloatingIPs: []model.FloatingIP{{Address: floating1, FixedIP: vm1.ip}, {Address: floating2, FixedIP: remote.ip}},
 	}
 	routers := NewRouters(r.settings.PinPath)
-	t.Cleanup(routers.Close)
+	t.Cleanup(func() { must(t, routers.Close()) })
 	must(t, routers.Add(router, true))
 	_, err := routers.Refresh()
 	must(t, err)

@@ -2,6 +2,7 @@ package maps
 
 import (
 	"net/netip"
+	"slices"
 
 	"shunt/agent/model"
 	"shunt/bpf"
@@ -100,7 +101,7 @@ func DecodeExplanation(result uint32) Explanation {
 }
 
 // Flow is one direction of some traffic that the fast path carries. If its Protocol is zero it is a path, which has
-// MACs but no addresses.
+// no ports, and addresses only if it is Routed.
 type Flow struct {
 	Probe
 	DSCP uint8
@@ -134,6 +135,9 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 	if flow.Protocol != model.AnyProtocol {
 		flow.Source, flow.Destination = decodeEndpoints(key.Tuple)
 	}
+	if flow.Protocol == model.Protocol(bpf.ShuntPathKindPATH_ROUTED) {
+		flow.Protocol = model.AnyProtocol
+	}
 	if key.Input.Ifindex == 0 {
 		flow.Input = Place{Segment: model.SegmentID(key.Input.Segment), Peer: decodePeer(key.Input.Peer)}
 	}
@@ -145,5 +149,27 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 	} else if flow.Routed {
 		flow.NewSource, flow.NewDestination = decodeEnds(plan.Rewrite.Ends)
 	}
+	if flow.Routed && flow.Protocol == model.AnyProtocol {
+		return flow.Between(model.AnyProtocol, 0, 0)
+	}
 	return flow
+}
+
+// Between returns a routed path as the flow between two ports of its addresses.
+func (f Flow) Between(protocol model.Protocol, source, destination uint16) Flow {
+	f.Protocol = protocol
+	f.Source, f.NewSource = netip.AddrPortFrom(f.Source.Addr(), source), netip.AddrPortFrom(f.NewSource.Addr(), source)
+	f.Destination = netip.AddrPortFrom(f.Destination.Addr(), destination)
+	f.NewDestination = netip.AddrPortFrom(f.NewDestination.Addr(), destination)
+	return f
+}
+
+// ZonesOfPath returns the zones in which the connections on a routed path have their entries. The first has the entry
+// that every such connection has.
+func ZonesOfPath(entry *bpf.ShuntFlow) []model.Zone {
+	zones := []model.Zone{model.Zone(entry.Stream), model.Zone(entry.Stream >> 16)}
+	if bpf.ShuntCheck(entry.Plan.Checks)&bpf.ShuntCheckCHECK_ROUTER == 0 {
+		return zones[:1]
+	}
+	return slices.Insert(zones, 0, RouterZone(Slot(entry.Plan.Rewrite.Router.Slot)))
 }

@@ -1,6 +1,7 @@
 package maps
 
 import (
+	"encoding/binary"
 	"net/netip"
 	"time"
 
@@ -24,14 +25,25 @@ const (
 	UDPStream    = bpf.ShuntStateSTATE_UDP_STREAM
 )
 
+// firstRouterZone follows the zones of networks.
+const firstRouterZone = model.Zone(bpf.ShuntZoneRangeFIRST_ROUTER_ZONE)
+
+// RouterZone returns the zone that stands for the namespace of the router in a slot.
+func RouterZone(slot Slot) model.Zone { return firstRouterZone + model.Zone(slot) }
+
+// IsRouterZone tells such a zone from a network's.
+func IsRouterZone(zone model.Zone) bool { return zone >= firstRouterZone }
+
 // Opened is a connection that the programs track themselves.
 type Opened struct {
 	Zone model.Zone
-	// Tuple is that of the first packet.
+	// Tuple is that of the first packet. In a router's zone, it has the fixed address where a floating IP is translated.
 	model.Tuple
 	State State
 	// HandedOver says that conntrack has the connection too, and Due that it has to be written there.
 	HandedOver, Due bool
+	// PickedUp says that the router's conntrack has made an entry of its own, from a packet in mid-connection.
+	PickedUp bool `json:",omitempty"`
 	// Age is the time since the first packet, Idle that since the last, and Tracked what is left of conntrack's entry.
 	Age, Idle, Tracked time.Duration
 	// Unanswered says that data waits for its ACK, and WindowClosed that the last segment allowed no more.
@@ -39,6 +51,8 @@ type Opened struct {
 	// The opener comes first in each pair. Generations are those of the ports or segments at the ends, or zero.
 	Generations, Packets [2]uint32
 	Bytes                [2]uint64
+	// FloatingIPs takes the place of Generations in a router's zone.
+	FloatingIPs [2]netip.Addr `json:",omitzero"`
 }
 
 // IsOpen reports whether a TCP connection has neither been closed by both ends nor been reset.
@@ -61,7 +75,15 @@ func DecodeOpened(status bpf.ShuntStatus, entry *bpf.ShuntConnection, now time.D
 		Age: Since(entry.OpenedAt, now), Idle: Since(status.Seen, now),
 		Unanswered:   int32(entry.Sent[0]-entry.Acknowledged[1]) > 0 || int32(entry.Sent[1]-entry.Acknowledged[0]) > 0,
 		WindowClosed: flags&bpf.ShuntStatusFlagSTATUS_WINDOW_CLOSED != 0,
-		Generations:  entry.Generation, Packets: entry.Packets, Bytes: entry.Bytes,
+		PickedUp:     flags&bpf.ShuntStatusFlagSTATUS_PICKED_UP != 0,
+		Packets:      entry.Packets, Bytes: entry.Bytes,
+	}
+	for end, word := range entry.Generation {
+		if !IsRouterZone(c.Zone) {
+			c.Generations[end] = word
+		} else if word != 0 {
+			c.FloatingIPs[end] = netip.AddrFrom4([4]byte(binary.NativeEndian.AppendUint32(nil, word)))
+		}
 	}
 	if c.HandedOver {
 		c.Tracked = time.Duration(max(0, int32(entry.TrackedUntil-Coarse(now)))) << coarseShift

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"net/netip"
+	"slices"
 
 	"shunt/agent/model"
 	"shunt/bpf"
@@ -22,13 +23,14 @@ type RouterEntries struct {
 // CompileRouter returns a router's entries. They need only be right for the flows that are to be accelerated: where
 // the namespace does something else, it never confirms the prediction.
 //
-// Without tcp, TCP stays on the slow path.
-func CompileRouter(router *model.Router, slot Slot, tcp bool) RouterEntries {
+// Without tcp, TCP stays on the slow path. Connections open through those of RouterDevices that are named in hooked.
+func CompileRouter(router *model.Router, slot Slot, tcp bool, hooked []string) RouterEntries {
 	c := routerCompiler{slot: uint32(slot), key: KeyOfRouter(router.ID), tcp: tcp, onLink: map[netip.Prefix]bpf.ShuntRoute{}, RouterEntries: RouterEntries{
 		Ports:       map[bpf.ShuntEntrance]bpf.ShuntRouterPort{},
 		Routes:      map[bpf.ShuntRouteKey]bpf.ShuntRoute{},
 		FloatingIPs: map[bpf.ShuntNatKey]bpf.ShuntNat{},
 	}}
+	c.gatewayHooked = router.Gateway != nil && slices.Contains(hooked, gatewayDevice(router))
 	if router.Distributed {
 		c.addAgentGateway(router)
 	} else {
@@ -37,8 +39,8 @@ func CompileRouter(router *model.Router, slot Slot, tcp bool) RouterEntries {
 	for i := range router.Interfaces {
 		if port := &router.Interfaces[i]; port.AdminUp {
 			route := routeOut(port)
-			route.Distributed = router.Distributed
-			c.addEntrance(port, netip.Addr{})
+			route.Distributed, route.Hooked = router.Distributed, slices.Contains(hooked, port.InterfaceDevice())
+			c.addEntrance(route, netip.Addr{})
 			c.addSubnets(port, route)
 		}
 	}
@@ -55,17 +57,19 @@ func CompileRouter(router *model.Router, slot Slot, tcp bool) RouterEntries {
 
 type routerCompiler struct {
 	RouterEntries
-	slot   uint32
-	key    RouterKey
-	tcp    bool
-	onLink map[netip.Prefix]bpf.ShuntRoute
+	slot uint32
+	key  RouterKey
+	tcp  bool
+	// gatewayHooked is for the device by which the router's own namespace reaches the external network.
+	gatewayHooked bool
+	onLink        map[netip.Prefix]bpf.ShuntRoute
 	// masquerade is for the ports that are added from now on.
 	masquerade bpf.ShuntMasquerade
 }
 
 func (c *routerCompiler) addGateway(router *model.Router) {
 	if gateway := router.Gateway; gateway != nil && gateway.AdminUp {
-		c.addEntrance(&gateway.RouterPort, netip.Addr{})
+		c.addEntrance(c.wayOut(gateway), netip.Addr{})
 		c.addWayOut(gateway, false)
 		for _, floating := range router.FloatingIPs {
 			c.addFloatingIP(floating)
@@ -124,7 +128,7 @@ func (c *routerCompiler) addAgentGateway(router *model.Router) {
 		c.addWayOut(gateway, true)
 		for _, floating := range router.FloatingIPs {
 			if floating.Placement != model.PlacedCentrally && c.addFloatingIP(floating) {
-				c.addEntrance(&gateway.RouterPort, floating.Address)
+				c.addEntrance(c.wayOut(gateway), floating.Address)
 			}
 		}
 	}
@@ -134,17 +138,25 @@ func routeOut(port *model.RouterPort) bpf.ShuntRoute {
 	return bpf.ShuntRoute{Port: macKey(KeyOf(port.Network), port.MAC), Mtu: uint16(min(cmp.Or(port.MTU, defaultMTU), math.MaxUint16))}
 }
 
-// addEntrance leads the packets for a port to the router: all of them, or else those for one floating IP.
-func (c *routerCompiler) addEntrance(port *model.RouterPort, floating netip.Addr) {
-	route := routeOut(port)
+// addEntrance leads the packets for a route's port to the router: all of them, or else those for one floating IP.
+func (c *routerCompiler) addEntrance(route bpf.ShuntRoute, floating netip.Addr) {
 	entrance := bpf.ShuntEntrance{Port: route.Port}
 	copy(entrance.FloatingIp[:], floating.AsSlice())
-	c.Ports[entrance] = bpf.ShuntRouterPort{Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, TcpAllowed: c.tcp, Masquerade: c.masquerade}
+	c.Ports[entrance] = bpf.ShuntRouterPort{
+		Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, TcpAllowed: c.tcp, Masquerade: c.masquerade,
+		Gateway: route.Gateway, Hooked: route.Hooked,
+	}
+}
+
+func (c *routerCompiler) wayOut(gateway *model.Gateway) bpf.ShuntRoute {
+	route := routeOut(&gateway.RouterPort)
+	route.Gateway, route.Hooked = true, c.gatewayHooked
+	return route
 }
 
 func (c *routerCompiler) addWayOut(gateway *model.Gateway, relayed bool) {
-	route := routeOut(&gateway.RouterPort)
-	route.Gateway, route.Relayed = true, relayed
+	route := c.wayOut(gateway)
+	route.Relayed = relayed
 	c.addSubnets(&gateway.RouterPort, route)
 	for _, prefix := range gateway.ExtraSubnets {
 		c.onLink[prefix] = route

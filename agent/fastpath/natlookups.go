@@ -3,11 +3,9 @@ package fastpath
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"time"
 
 	"shunt/agent/linux/conntrack"
-	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/loader"
 )
@@ -44,7 +42,9 @@ func (r *Routers) serveNATLookups(ctx context.Context) error {
 // not have, and those with a helper, which has to read every packet.
 func translations(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]model.Translation, error) {
 	translated := map[model.Tuple]model.Translation{}
-	err := inRouter(id, func(table *conntrack.Table) error {
+	err := loader.InRouter(id, func() error {
+		var table conntrack.Table
+		defer table.Close()
 		for _, tuple := range tuples {
 			entry, found, err := table.Get(0, tuple)
 			if err != nil {
@@ -57,19 +57,4 @@ func translations(id model.RouterID, tuples []model.Tuple) (map[model.Tuple]mode
 		return nil
 	})
 	return translated, err
-}
-
-// inRouter runs work in a router's namespace, unless the router has just been removed.
-func inRouter(id model.RouterID, work func(*conntrack.Table) error) error {
-	ns, err := netns.Open(id.Namespace())
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
-	var table conntrack.Table
-	defer table.Close()
-	return ns.Do(func() error { return work(&table) })
 }

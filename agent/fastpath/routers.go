@@ -12,6 +12,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/fastpath/lifetime"
+	"shunt/agent/fastpath/opening"
 	"shunt/agent/model"
 	"shunt/loader"
 )
@@ -59,7 +60,11 @@ func NewRouters(settings model.FastPathSettings, log *slog.Logger) *Routers {
 }
 
 // Close leaves the entries in force for a minute, which carries them through a restart.
-func (r *Routers) Close() { r.maps.Close() }
+func (r *Routers) Close() {
+	if err := r.maps.Close(); err != nil {
+		r.log.Error("some routed connections still depend on the fast path", "error", errors.Join(err, errHandOverByHand))
+	}
+}
 
 // Run follows the pinned maps and serves the programs until ctx ends.
 func (r *Routers) Run(ctx context.Context) error {
@@ -69,6 +74,7 @@ func (r *Routers) Run(ctx context.Context) error {
 	var group errgroup.Group
 	group.Go(func() error { return r.keepAlive(ctx) })
 	group.Go(func() error { return r.serveNATLookups(ctx) })
+	group.Go(func() error { opening.KeepRouters(ctx, r.maps, r.log); return nil })
 	lifetime.NewKeeper(lifetime.Routers, r.settings.PinPath, r.log).Run(ctx)
 	return group.Wait()
 }
@@ -140,6 +146,9 @@ func (r *Routers) Remove(id model.RouterID) error {
 	return errors.Join(r.Suspend(id), r.maps.Remove(id))
 }
 
+// Forget follows that.
+func (r *Routers) Forget(id model.RouterID) error { return r.maps.Forget(id) }
+
 // Resume follows the work on a router's namespace. It accelerates the router if its verdict grants that.
 func (r *Routers) Resume(router Router) error {
 	if !r.settings.Enabled {
@@ -148,7 +157,7 @@ func (r *Routers) Resume(router Router) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if known, ok := r.verdicts[router.ID]; ok && known == router.Verdict && !router.Changed {
-		return nil
+		return r.maps.CheckHooks(router.ID)
 	}
 	r.verdicts[router.ID] = router.Verdict
 	if !router.Verdict.Granted() {
@@ -169,6 +178,9 @@ func (r *Routers) Status(id model.RouterID) admin.Acceleration {
 	}
 	status := admin.Acceleration{Reason: r.absence}
 	if verdict, known := r.verdicts[id]; known && r.absence == "" {
+		if reason := r.maps.NotOpening(id); reason != nil {
+			verdict = model.Unanimous(verdict, model.AccelerateExcept(fmt.Sprintf("new connections stay slow: %v", reason)))
+		}
 		status = Acceleration(verdict)
 	}
 	tally := r.maps.Tally(id)

@@ -96,7 +96,7 @@ func (a *Agent) enforce(ctx context.Context, job job, next *plan.Plan) outcome {
 	if next == nil {
 		removeErr := a.fast.Remove(job.id)
 		_, err := job.namespace.Diff(ctx, nil).Commit()
-		return outcome{err: errors.Join(removeErr, err)}
+		return outcome{err: errors.Join(removeErr, err, a.fast.Forget(job.id))}
 	}
 	// Only a check that finds the plan the same, and in force, leaves the router's flows fast.
 	var suspendErr error

@@ -42,6 +42,15 @@
  */
 #define ONLY_VALUE(map) struct map map##_value SEC(".data." #map)
 
+/* Lets the next filter, and then OVS or the router, have the packet. */
+#define TC_PASS TC_ACT_UNSPEC
+
+/*
+ * Values of an skb's tc_index. A packet that has no note cannot be confirmed. A redirected one meets the confirming hook
+ * too, and must not vouch for itself. A disguised one has its own TCP flags in the low byte (routerhooks.h).
+ */
+enum { UNNOTED = 0x5348, REDIRECTED = 0x5349, DISGUISED = 0x5400 };
+
 /* CLOCK_MONOTONIC in units of 17 ms, which wraps after two years. */
 #define COARSE_SHIFT 24
 #define COARSE_SECONDS(n) ((n) * 1000000000ULL >> COARSE_SHIFT)

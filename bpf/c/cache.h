@@ -2,7 +2,7 @@
 /*
  * The cache of leases: what the slow path was seen to do, and for how long that may be repeated. A flow's lease is for
  * one direction of one connection, and stands for its permission too. A path's lease is for all that is switched from
- * one MAC to another, and has a key without a tuple. Each packet on a path needs permission of its own (open.h).
+ * one MAC to another, or routed from one address to another. Each packet on a path needs permission of its own (open.h).
  */
 #pragma once
 
@@ -18,7 +18,10 @@ struct rewrite {
 	__u8 source_mac[6];
 	__u32 transit_generation;
 	struct ends ends;
-	__u32 zero;
+	/* For a routed path, whose ends are on two networks: the share of the plan's checks that each of them calls for. */
+	__u8 input_checks;
+	__u8 output_checks;
+	__u16 zero;
 };
 
 /* What a packet has to pass before it may take a path. */
@@ -27,8 +30,10 @@ enum check {
 	/* The rules of the port at that end. */
 	CHECK_INPUT = 2,
 	CHECK_OUTPUT = 4,
-	/* One of them is stateful. */
+	/* One of them is stateful, or there is a router to keep track for. */
 	CHECK_CONNECTION = 8,
+	/* The router would see both directions of the connection. */
+	CHECK_ROUTER = 16,
 };
 
 /* Returns the checks that one end of a path calls for, or zero if it may have no path. A segment has no device. */
@@ -64,6 +69,12 @@ struct plan {
 	struct tunnel tunnel;
 };
 
+/* Those of the networks at a path's ends. No port would vouch for a connection in a wrong one. */
+struct path_zones {
+	__u16 input;
+	__u16 output;
+} ALIGNED(4);
+
 struct flow {
 	struct flow_key key;
 	struct plan plan;
@@ -83,8 +94,7 @@ struct flow {
 		__u32 stream;
 		/* UDP: when conntrack begins to give the connection its long timeout, in jiffies. Zero if unknown. */
 		__u32 matures;
-		/* A path: that of its network. No port would vouch for a connection in a wrong one. */
-		__u32 zone;
+		struct path_zones zones;
 	};
 };
 
@@ -115,21 +125,24 @@ INLINE __u64 key_transport(const struct flow_key *key)
 
 INLINE __u64 path_hash(const struct node *node, const struct flow_key *key)
 {
-	__u64 hash = mix(mix(node->seed, WORD(&key->input, 0)), WORD(key->destination_mac, 0));
+	__u64 hash = mix(mix(node->seed + key->tuple.ipv6, WORD(&key->input, 0)), WORD(key->destination_mac, 0));
 
 	return mix(hash, key_mac_tail(key) | WORD(key->input.peer, 0) << 32);
 }
 
-/* Leaves the DSCP out, so that all flows of one direction of a connection lie together. */
-INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
+/* Goes on from the path's hash. It leaves the DSCP out, so that all flows of one direction of a connection lie together. */
+INLINE __u64 flow_hash_from(__u64 hash, const struct flow_key *key)
 {
-	__u64 hash = path_hash(node, key);
-
 	/* IPv4 addresses fill half a word, and share one. */
 	hash = mix(hash, WORD(key->tuple.source, 0) ^ WORD(key->tuple.destination, 0) << 32);
 	if (key_is_wide(key))
 		hash = mix_words(mix_words(hash, key->input.peer, 2), key->tuple.source + sizeof(__u64), 3);
 	return mix(hash, key_transport(key));
+}
+
+INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
+{
+	return flow_hash_from(path_hash(node, key), key);
 }
 
 /* What a port's or an IPv4 packet's key leaves zero is zero in its equals. */
@@ -169,37 +182,51 @@ INLINE struct flow *flow_find(__u64 hash, const struct flow_key *key)
 	return NULL;
 }
 
+/* What a path's key has for a protocol. */
+enum path_kind { PATH_SWITCHED = 0, PATH_ROUTED = IPPROTO_RAW };
+
+/* Finds a switched path. Of the tuple, its key has only the DSCP and the IP version. */
 INLINE struct flow *path_find(__u64 hash, const struct flow_key *key)
 {
+	__u32 kind = PATH_SWITCHED | key->tuple.dscp << 8 | key->tuple.ipv6 << 16;
+
 	UNROLLED
 	for (__u32 way = 0; way < WAYS; way++) {
 		struct flow *path = flow_at(hash, way);
 
-		if (path && !path->key.tuple.protocol && same_path(&path->key, key) && path->key.tuple.dscp == key->tuple.dscp)
+		if (path && *(const __u32 *)&path->key.tuple.protocol == kind && same_path(&path->key, key))
 			return path;
 	}
 	return NULL;
 }
 
-/*
- * Copies only the parts that the plan uses, and returns their checksum. It clears the others: the verifier cannot tell that
- * they go unread, and before Linux 6.3 it refuses a program that may read stack which it has not written.
- */
+/* A routed path's key has the addresses too, by which the router decides. */
+INLINE void make_routed(struct flow_key *key)
+{
+	PORTS(&key->tuple) = 0;
+	key->tuple.protocol = PATH_ROUTED;
+}
+
+INLINE struct flow *routed_path_find(const struct node *node, const struct flow_key *key, __u64 *hash)
+{
+	struct flow_key routed = *key;
+
+	make_routed(&routed);
+	*hash = flow_hash(node, &routed);
+	return flow_find(*hash, &routed);
+}
+
+/* Copies only the parts that the plan uses, and returns their checksum. */
 INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
 {
 	hash = copy_checksummed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
 	if (READ_ONCE(to->rewrites))
 		hash = copy_checksummed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
-	else
-		clear_words(&to->rewrite, WORDS(to->rewrite));
-	if (!READ_ONCE(to->tunnelled)) {
-		clear_words(&to->tunnel, WORDS(to->tunnel));
+	if (!READ_ONCE(to->tunnelled))
 		return hash;
-	}
 	hash = copy_checksummed(hash, &to->tunnel, &from->tunnel, offsetof(struct tunnel, source) / sizeof(__u64) + 1);
 	if (READ_ONCE(to->tunnel.ipv6))
 		return copy_checksummed(hash, &WORD(to->tunnel.source, 1), &WORD(from->tunnel.source, 1), 3);
-	WORD(to->tunnel.source, 1) = WORD(to->tunnel.destination, 1) = 0;
 	return copy_checksummed(hash, to->tunnel.destination, from->tunnel.destination, 1);
 }
 
@@ -278,6 +305,7 @@ INLINE struct flow *flow_store(const struct node *node, __u64 hash, const struct
 		if (!flow)
 			return NULL;
 		flow->key = *key;
+		__builtin_memset(&flow->plan, 0, sizeof(flow->plan));
 		flow->sender = sender;
 		flow->in_stack = false;
 		flow->packets = flow->bytes = 0;

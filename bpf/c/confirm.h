@@ -54,18 +54,41 @@ INLINE bool grant(const struct node *node, struct flow_key *key, const struct pr
 }
 
 /* Stores the lease of the path that a flow takes. Overwrites the tuple of key. */
-__noinline int grant_path(struct flow_key *key, const struct plan *plan, __u32 zone)
+__noinline int grant_path(struct flow_key *key, const struct plan *plan, __u32 input_zone, __u32 output_zone)
 {
 	const struct node *node = this_node();
 	struct flow *path;
 
 	if (!key || !plan)
 		return 0;
-	key->tuple = (struct tuple){ .dscp = key->tuple.dscp };
-	path = flow_store(node, path_hash(node, key), key, plan, bpf_jiffies64());
+	if (plan->hops)
+		make_routed(key);
+	else
+		key->tuple = (struct tuple){ .dscp = key->tuple.dscp, .ipv6 = key->tuple.ipv6 };
+	path = flow_store(node, plan->hops ? flow_hash(node, key) : path_hash(node, key), key, plan, bpf_jiffies64());
 	if (path)
-		path->zone = zone;
+		path->zones = (struct path_zones){ input_zone, output_zone };
 	return 0;
+}
+
+/* Gives the plan the checks of a confirmed packet's path, and says whether there may be one. to is its output port, if any. */
+INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, const struct device *to, bool translated)
+{
+	__u8 input = prediction->checks, output = checks_at(to, CHECK_OUTPUT);
+	/* The answers go through another node's router. */
+	bool one_way = prediction->distributed && !to;
+
+	if (!input || !output || (one_way && translated))
+		return false;
+	/* A floating namespace has no hooks, so a port beside it would get no hints. */
+	if (prediction->hops > 1 && input & output & CHECK_CONNECTION)
+		return false;
+	plan->checks = input | output;
+	plan->rewrite.input_checks = input;
+	plan->rewrite.output_checks = output;
+	if (prediction->hops && !one_way)
+		plan->checks |= CHECK_CONNECTION | CHECK_ROUTER;
+	return true;
 }
 
 /* The packet's key names the place where it leaves. The plan already says how it does: device, tag and tunnel. */
@@ -81,7 +104,6 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	struct expected seen;
 	struct flow_key key;
 	struct note *note;
-	__u8 checks;
 
 	output = attachment_at(&sent->input, &device);
 	if (!output)
@@ -109,12 +131,10 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	note_spend(note);
 	plan->input = prediction.input;
 	plan->expires = prediction.written + node->lease_jiffies;
-	checks = checks_at(device, CHECK_OUTPUT);
-	if (output->zone && !prediction.hops && prediction.checks && checks) {
+	if (prediction.zone && output->zone && set_checks(plan, &prediction, device, !words_equal(key.tuple.source, sent->tuple.source, 4))) {
 		/* The seen tuple has served, and keeps the key's meanwhile. */
 		seen.tuple = key.tuple;
-		plan->checks = prediction.checks | checks;
-		grant_path(&key, plan, output->zone);
+		grant_path(&key, plan, prediction.zone, output->zone);
 		plan->checks = 0;
 		key.tuple = seen.tuple;
 	}

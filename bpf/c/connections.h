@@ -7,6 +7,9 @@
  * writing them into conntrack, so that they would survive the programs. They stay in the table, which goes on seeing
  * all their packets, and the agent keeps conntrack's entries true to it.
  *
+ * A routed connection has an entry wherever conntrack would: in the zone of each stateful port, and in one that stands
+ * for the router's namespace, where the L3 agent hands it over.
+ *
  * The agent maps these arrays into its memory, also when an earlier build has made them: a new layout needs a new name.
  */
 #pragma once
@@ -40,7 +43,11 @@ enum status_flag {
 	/* There has been a second SYN: both ends open at once, or the opener has forgotten the connection. */
 	STATUS_SYN_AGAIN = 16,
 	STATUS_WINDOW_CLOSED = 32,
+	/* A packet has entered the router, whose conntrack has picked the connection up as best it could. */
+	STATUS_PICKED_UP = 64,
 };
+
+#define STATUS_TRACKED (STATUS_HANDED_OVER | STATUS_PICKED_UP)
 
 /* Only ever changed as one word, by compare-and-swap. No two entries of a bucket have the same tag. */
 struct status {
@@ -51,7 +58,7 @@ struct status {
 	__u8 flags;
 } ALIGNED(8);
 
-/* The connection's first packet. */
+/* The connection's first packet. In a router's zone, a floating IP stands as its fixed address. */
 struct connection_key {
 	__u8 source[16];
 	__u8 destination[16];
@@ -67,8 +74,12 @@ enum end { OPENER, RESPONDER };
 
 struct connection {
 	struct connection_key key;
-	/* The generation of the port or segment at each end, under which its rules were last found to allow the connection. */
-	__u32 generation[2];
+	union {
+		/* That of the port or segment at each end, under which its rules were last found to allow the connection. */
+		__u32 generation[2];
+		/* In a router's zone: what the address of each end is outside, or zero if it is not translated. */
+		__be32 floating_ip[2];
+	};
 	/* TCP: the sequence number after the last that each end has sent, and its highest acknowledgement. */
 	__u32 sent[2];
 	__u32 acknowledged[2];
@@ -111,7 +122,10 @@ struct {
 	__type(value, struct bucket);
 } connections SEC(".maps");
 
-/* A byte for each bucket that the agent has to look at soon. It spares the agent a pass over the table. */
+/* Networks have the zones below this one, and routers this one plus their slot. */
+enum zone_range { FIRST_ROUTER_ZONE = 4096, ZONES = 8192 };
+
+/* A byte for each bucket that the L2 agent has to look at soon, and then the same for the L3 agent. */
 struct due {
 	bool bucket[64];
 };
@@ -135,16 +149,21 @@ struct zone_state {
 	__u32 ready_in;
 	/* The index of the last connection to open, for the agent's self-check. */
 	__u32 newest;
+	/* Grows with each connection that opens. The agent sets the second to a value up to which it has released them all. */
+	__u32 opened;
+	__u32 released;
+	/* The key of the router that the zone stands for. */
+	__u32 router;
 	/* The network has a local port without hooks that may pass on replies, such as a router's. */
 	bool has_detour;
 	/* Gives each zone a cache line of its own. */
-	__u8 zero[47];
+	__u8 zero[35];
 };
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, 4096);
+	__uint(max_entries, ZONES);
 	__type(key, __u32);
 	__type(value, struct zone_state);
 } zones SEC(".maps");
@@ -152,6 +171,8 @@ struct {
 struct opening {
 	/* By coarse_time. From then on nothing opens, and OVS has the last word on what is open. */
 	__u32 until;
+	/* The same from the L3 agent, for routed paths. */
+	__u32 routed_until;
 	/* The mark that tells OVS a packet's role, which goes into the low bits. Zero where nothing ever opens. */
 	__u32 hint;
 	/* How many connections that conntrack lacks each zone may have. */
@@ -180,10 +201,15 @@ INLINE bool is_before(__u32 a, __u32 b)
 	return (__s32)(a - b) < 0;
 }
 
+/* An agent never grants more than a few seconds, so a time that has wrapped round grants nothing. */
+INLINE bool is_granted(const __u32 *until, __u32 now)
+{
+	return READ_ONCE(*until) - now < COARSE_SECONDS(10);
+}
+
 INLINE bool is_opening(__u32 now)
 {
-	/* The agent never grants more than a few seconds, so a time that has wrapped round grants nothing. */
-	return READ_ONCE(opening_value.until) - now < COARSE_SECONDS(10);
+	return is_granted(&opening_value.until, now);
 }
 
 INLINE struct zone_state *zone_at(__u32 zone)
@@ -196,11 +222,14 @@ INLINE __u64 word_of(struct status status)
 	return status.seen | (__u64)status.tag << 32 | (__u64)status.state << 48 | (__u64)status.flags << 56;
 }
 
+INLINE struct status status_in(__u64 word)
+{
+	return (struct status){ .seen = word, .tag = word >> 32, .state = word >> 48, .flags = word >> 56 };
+}
+
 INLINE struct status status_at(const struct status *at)
 {
-	__u64 word = READ_ONCE(WORD(at, 0));
-
-	return (struct status){ .seen = word, .tag = word >> 32, .state = word >> 48, .flags = word >> 56 };
+	return status_in(READ_ONCE(WORD(at, 0)));
 }
 
 INLINE bool status_swap(struct status *at, struct status old, struct status new)
@@ -215,7 +244,7 @@ INLINE bool is_open(struct status status)
 
 INLINE bool is_untracked(struct status status)
 {
-	return is_open(status) && !(status.flags & STATUS_HANDED_OVER);
+	return is_open(status) && !(status.flags & STATUS_TRACKED);
 }
 
 /* Another core may have read the clock later, and have set a time that lies ahead of now. */
@@ -323,9 +352,10 @@ INLINE struct connection *connection_find(__u64 hash, __u16 zone, const struct t
 	return connection;
 }
 
-INLINE void mark_due(__u64 hash)
+INLINE void mark_due(__u64 hash, __u32 zone)
 {
-	struct due *due = bpf_map_lookup_elem(&due_buckets, &(__u32){ (hash & bucket_mask) / sizeof(*due) });
+	__u32 index = (hash & bucket_mask) + zone / FIRST_ROUTER_ZONE * (bucket_mask + 1);
+	struct due *due = bpf_map_lookup_elem(&due_buckets, &(__u32){ index / sizeof(*due) });
 
 	if (due)
 		due->bucket[hash % sizeof(*due)] = true;
@@ -339,12 +369,18 @@ INLINE void count_untracked(__u32 zone, __s32 change)
 		__sync_fetch_and_add(&state->untracked, change);
 }
 
+/* Says whether a connection has ended without conntrack's ever hearing of it. */
+INLINE bool is_done(struct status status)
+{
+	return !is_open(status) && !(status.flags & STATUS_TRACKED);
+}
+
 /* An open connection never gives way, and neither does one whose end conntrack has yet to hear of. */
 INLINE bool may_replace(struct status status, __u32 now)
 {
 	if (status.state == STATE_CLAIMED)
 		return false;
-	return status.state == STATE_FREE || has_expired(status, now) || (!is_open(status) && !(status.flags & STATUS_HANDED_OVER));
+	return status.state == STATE_FREE || has_expired(status, now) || is_done(status);
 }
 
 /* Returns the way that a new connection would take, or BUCKET_WAYS. */

@@ -54,14 +54,17 @@ __noinline enum outcome explain_lease(struct __sk_buff *skb)
 	const struct attachment *output;
 	const struct device *device;
 	enum outcome outcome;
-	struct found found = {};
+	const struct flow *flow;
+	struct plan plan = {};
 	struct place exit;
-	struct plan plan;
+	__u64 hash;
 
 	outcome = read_probe(skb, &packet, &exit);
 	if (outcome)
 		return outcome;
-	outcome = look_up(node, &packet, &found, &plan, false);
+	hash = flow_hash(node, &packet.key);
+	flow = flow_find(hash, &packet.key);
+	outcome = flow ? flow_serves(flow, hash, &packet, &plan, bpf_jiffies64(), ON_PORT) : MISS_unconfirmed;
 	if (outcome == HIT || outcome == MISS_renewal)
 		return HIT;
 	outcome = predict(node, &packet, ACTION_EXPLAIN);
@@ -82,7 +85,7 @@ INLINE enum admission plan_path(const struct flow_key *key, const struct attachm
 	const struct attachment *output;
 	const struct device *to;
 
-	if ((owner && owner->kind == OWNER_ROUTER) || (!from && is_from_dvr(this_node(), key)))
+	if (owner && owner->kind == OWNER_ROUTER)
 		return ADMISSION_ROUTED;
 	output = attachment_at(exit, &to);
 	if (!output || !checks_at(from, CHECK_INPUT) || !checks_at(to, CHECK_OUTPUT))
@@ -106,8 +109,8 @@ INLINE enum admission why_not_first(const struct packet *packet, const struct zo
 	return packet->key.tuple.protocol == IPPROTO_UDP && !fragments_have_room(now) ? ADMISSION_NO_ROOM : ADMISSION_UNHEARD;
 }
 
-/* Asks what admit would, but changes no connection. */
-INLINE enum admission explain_permission(const struct packet *packet, const struct plan *plan, __u32 zone)
+/* Asks what ports_admit or router_admits would, but changes no connection. */
+__noinline enum admission explain_in_zone(const struct packet *packet, const struct plan *plan, __u32 zone, __u32 checks)
 {
 	const struct zone_state *state = zone_at(zone);
 	__u32 now = coarse_time();
@@ -115,22 +118,20 @@ INLINE enum admission explain_permission(const struct packet *packet, const stru
 	struct match match;
 	__u64 hash, way;
 
-	if (!state || is_for_a_service_port(&packet->key.tuple))
+	if (!packet || !plan || !state)
 		return ADMISSION_NONE;
-	if (!is_opening(now))
-		return ADMISSION_STOPPED;
-	if (!(plan->checks & CHECK_CONNECTION))
-		return ask_ports(packet, plan, zone, false) ? ADMISSION_STATELESS : ADMISSION_NO_RULE;
+	if (!(checks & CHECK_CONNECTION))
+		return ask_ports(packet, plan, zone, checks, false) ? ADMISSION_STATELESS : ADMISSION_NO_RULE;
 	hash = connection_hash(zone, &packet->key.tuple);
 	if (connection_find(hash, zone, &packet->key.tuple, now, &match)) {
-		if (is_open(match.status))
-			return ask_ports(packet, plan, zone, match.end) ? ADMISSION_FOLLOWS + match.end : ADMISSION_NO_RULE;
-		if (match.status.flags & STATUS_HANDED_OVER)
+		if (match.status.flags & STATUS_TRACKED && (plan->hops || !is_open(match.status)))
 			return ADMISSION_TRACKED;
+		if (is_open(match.status))
+			return ask_ports(packet, plan, zone, checks, match.end) ? ADMISSION_FOLLOWS + match.end : ADMISSION_NO_RULE;
 	}
-	if (!may_open(packet, hash, zone, now, plan->checks & CHECK_INPUT))
+	if (!may_open(packet, hash, zone, now, checks & CHECK_INPUT))
 		return why_not_first(packet, state, hash, now);
-	if (!ask_ports(packet, plan, zone, false))
+	if (!ask_ports(packet, plan, zone, checks, false))
 		return ADMISSION_NO_RULE;
 	way = connection_vacancy(hash, now);
 	bucket = bucket_of(hash);
@@ -140,35 +141,66 @@ INLINE enum admission explain_permission(const struct packet *packet, const stru
 	return ADMISSION_OPENS;
 }
 
-INLINE bool path_is_leased(const struct flow_key *key, struct plan *plan)
+/* Of two answers on a routed path, a refusal counts first, and then one that speaks of a connection. */
+INLINE enum admission stricter(enum admission a, enum admission b)
 {
-	__u64 hash = path_hash(this_node(), key);
-	const struct flow *path = path_find(hash, key);
-
-	return path && flow_leased(path, hash, key, bpf_jiffies64(), plan);
+	return a > ADMISSION_STATELESS || b == ADMISSION_STATELESS ? a : b;
 }
+
+INLINE enum admission explain_permission(struct work *work)
+{
+	const struct packet *in = &work->packet, *out = &work->other;
+	const struct plan *plan = &work->plan;
+	__u32 now = coarse_time();
+	enum admission admission;
+
+	if (is_for_a_service_port(&in->key.tuple))
+		return ADMISSION_NONE;
+	if (!is_opening(now) || (plan->hops && !is_granted(&opening_value.routed_until, now)))
+		return ADMISSION_STOPPED;
+	if (!plan->hops)
+		return explain_in_zone(in, plan, work->zones.input, plan->checks);
+	route_packet(&work->other, in, plan);
+	admission = stricter(explain_in_zone(in, plan, work->zones.input, plan->rewrite.input_checks),
+			     explain_in_zone(out, plan, work->zones.output, plan->rewrite.output_checks));
+	if (!(plan->checks & CHECK_ROUTER))
+		return admission;
+	if (IP(in->key.tuple.source) == IP(out->key.tuple.source))
+		in = out;
+	return stricter(admission, explain_in_zone(in, plan, FIRST_ROUTER_ZONE + plan->rewrite.router.slot, CHECK_CONNECTION));
+}
+
+/* Room that the stack lacks. Each process that loads the program has its own. */
+struct work explain_work;
 
 __noinline enum admission explain_path(struct __sk_buff *skb)
 {
-	struct packet packet = { .tcp_flags = TCP_SYN };
+	struct work *work = &explain_work;
 	const struct attachment *input;
 	const struct device *device;
-	enum admission refusal = ADMISSION_NONE;
-	struct plan plan = {};
+	const struct flow_key *key;
+	enum admission refusal;
+	const struct flow *path;
 	struct place exit;
-	bool leased;
-	__u32 zone;
+	__u64 hash;
 
-	if (read_probe(skb, &packet, &exit))
+	__builtin_memset(work, 0, sizeof(*work));
+	work->packet.tcp_flags = TCP_SYN;
+	key = &work->packet.key;
+	if (read_probe(skb, &work->packet, &exit))
 		return ADMISSION_NONE;
-	input = attachment_at(&packet.key.input, &device);
+	input = attachment_at(&key->input, &device);
 	if (!input || !input->zone)
 		return ADMISSION_NONE;
-	zone = input->zone;
-	leased = path_is_leased(&packet.key, &plan);
-	if (!leased)
-		refusal = plan_path(&packet.key, input, device, &exit, &plan);
-	return refusal ?: explain_permission(&packet, &plan, zone) | leased * ADMISSION_PATH_LEASED;
+	work->zones.input = input->zone;
+	path = any_path_of(this_node(), key, &hash);
+	if (path && flow_leased(path, hash, key, bpf_jiffies64(), &work->plan)) {
+		work->zones = path->zones;
+		return explain_permission(work) | ADMISSION_PATH_LEASED;
+	}
+	work->plan.hops = 0;
+	refusal = plan_path(key, input, device, &exit, &work->plan);
+	return refusal ?: explain_permission(work);
 }
 
 /* Returns an outcome in its lowest byte, and an admission in the next. */

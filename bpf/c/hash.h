@@ -49,12 +49,6 @@ INLINE __u64 copy_checksummed(__u64 hash, void *to, const void *from, const unsi
 	return hash;
 }
 
-INLINE void clear_words(void *to, const unsigned int count)
-{
-	FOR_WORDS(i, count)
-		WORD(to, i) = 0;
-}
-
 INLINE bool same_word(const void *a, const void *b)
 {
 	return READ_ONCE(WORD(a, 0)) == WORD(b, 0);

@@ -133,6 +133,13 @@ INLINE bool is_icmp_error(struct __sk_buff *skb, const struct layer *layer, cons
 
 #define ICMP_HEADER_SIZE 8
 
+/* Reads what an error quotes at the layer's offset, and says whether the error goes back to where that came from. */
+INLINE bool read_quoted(struct __sk_buff *skb, const struct tuple *error, struct layer *layer, struct tuple *quoted)
+{
+	quoted->ipv6 = error->ipv6;
+	return read_ip(skb, quoted, layer) && read_ports(skb, layer, quoted) && address_equal(quoted->source, error->destination);
+}
+
 /* A related packet passes no rule, so it must go back to where the packet that it quotes came from. */
 __noinline enum role role_of_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset, __u32 zone)
 {
@@ -140,10 +147,7 @@ __noinline enum role role_of_error(struct __sk_buff *skb, const struct tuple *er
 	struct tuple quoted = {};
 	struct match match;
 
-	if (!error)
-		return ROLE_UNKNOWN;
-	quoted.ipv6 = error->ipv6;
-	if (!read_ip(skb, &quoted, &layer) || !read_ports(skb, &layer, &quoted) || !address_equal(quoted.source, error->destination))
+	if (!error || !read_quoted(skb, error, &layer, &quoted))
 		return ROLE_UNKNOWN;
 	return connection_find(connection_hash(zone, &quoted), zone, &quoted, coarse_time(), &match) ? ROLE_RELATED : ROLE_UNKNOWN;
 }
@@ -157,14 +161,16 @@ INLINE bool leaves_the_hooks(__u64 network, const struct flow_key *key)
 	return owner && (owner->kind == OWNER_SLOW || owner->kind == OWNER_ROUTER);
 }
 
+/* Where a packet has come from. */
+enum origin { FROM_SEGMENT, FROM_PORT, FROM_SPOOFER, FROM_ROUTER };
+
 /*
  * Returns the role of a TCP or UDP packet. One whose source seems spoofed changes no connection. It may be genuine, since
  * the maps hold only a port's first sources, so it is left to conntrack where that can keep the connection alive.
  */
-__noinline enum role role_of_packet(const struct packet *packet, __u64 network, __u32 zone, bool from_port, bool spoofed)
+__noinline enum role role_of_packet(const struct packet *packet, __u64 network, __u32 zone, enum origin origin, __u32 now)
 {
 	enum role role = ROLE_UNKNOWN;
-	__u32 now = coarse_time();
 	const struct tuple *tuple;
 	struct match match;
 	__u64 hash;
@@ -175,14 +181,17 @@ __noinline enum role role_of_packet(const struct packet *packet, __u64 network, 
 	tuple = &packet->key.tuple;
 	hash = connection_hash(zone, tuple);
 	found = connection_find(hash, zone, tuple, now, &match);
-	if (found && spoofed && !(match.status.flags & STATUS_HANDED_OVER))
+	if (found && origin == FROM_SPOOFER && !(match.status.flags & STATUS_HANDED_OVER))
 		return (enum role)match.end;
-	if (found && !spoofed)
-		role = connection_follow(packet, hash, position_of(&match) | leaves_the_hooks(network, &packet->key) * AT_LEAVING, now);
+	if (found && origin != FROM_SPOOFER) {
+		bool leaving = origin == FROM_ROUTER || leaves_the_hooks(network, &packet->key);
+
+		role = connection_follow(packet, hash, position_of(&match) | leaving * AT_LEAVING, now);
+	}
 	/* What arrives for a port gets its stamp only if OVS delivers it, so that a flood which OVS drops leaves none. */
-	if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && (from_port || found))
+	if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && (origin == FROM_PORT || origin == FROM_SPOOFER || found))
 		stamp_datagram(hash, now);
-	if (!spoofed)
+	if (origin != FROM_SPOOFER)
 		note_if_detour(zone, tuple, now);
 	return role;
 }
@@ -194,46 +203,71 @@ INLINE void drop_hint(struct __sk_buff *skb)
 		skb->mark = 0;
 }
 
-/* Gives a packet that has come in by packet->key.input its hint, and says whether it has one. */
-INLINE bool hint(struct __sk_buff *skb, struct packet *packet)
-{
-	struct tuple *tuple = &packet->key.tuple;
-	const struct attachment *input;
-	const struct device *device;
-	enum role role = ROLE_UNKNOWN;
-	struct layer layer = {};
-	__u32 zone;
+/* What follows an IP header. */
+enum content { NOT_IP, TRANSPORT, ICMP_ERROR, OTHER_CONTENT };
 
-	input = attachment_at(&packet->key.input, &device);
-	if (!input || !input->zone || !read_outermost(skb, tuple, &layer) ||
+/* Reads a frame into a packet that is blank but for its input. */
+__noinline enum content read_frame(struct __sk_buff *skb, struct packet *packet, struct layer *layer)
+{
+	if (!packet || !layer || !read_outermost(skb, &packet->key.tuple, layer) ||
 	    bpf_skb_load_bytes(skb, 0, packet->key.destination_mac, 2 * ETH_ALEN))
-		return false;
-	zone = input->zone;
-	if (read_ports(skb, &layer, tuple) && read_transport(skb, &layer, packet))
-		role = role_of_packet(packet, input->network, zone, device,
-				      device && !device->any_source && !device_owns_source(device, &packet->key));
-	else if (is_icmp_error(skb, &layer, tuple))
-		role = role_of_error(skb, tuple, layer.offset, zone);
-	if (layer.part != WHOLE)
-		role = role_of_fragment(tuple, zone, layer.id, layer.part == FIRST_FRAGMENT ? role : ROLE_RELATED);
+		return NOT_IP;
+	if (read_ports(skb, layer, &packet->key.tuple) && read_transport(skb, layer, packet))
+		return TRANSPORT;
+	return is_icmp_error(skb, layer, &packet->key.tuple) ? ICMP_ERROR : OTHER_CONTENT;
+}
+
+/* Gives a packet its hint for the ports of a network, and says whether it has one. */
+INLINE bool hint(struct __sk_buff *skb, const struct packet *packet, const struct layer *layer, enum content content,
+		 __u64 network, __u32 zone, enum origin origin, __u32 now)
+{
+	enum role role = ROLE_UNKNOWN;
+
+	if (content == TRANSPORT)
+		role = role_of_packet(packet, network, zone, origin, now);
+	else if (content == ICMP_ERROR)
+		role = role_of_error(skb, &packet->key.tuple, layer->offset, zone);
+	if (layer->part != WHOLE)
+		role = role_of_fragment(&packet->key.tuple, zone, layer->id, layer->part == FIRST_FRAGMENT ? role : ROLE_RELATED);
 	if (role == ROLE_UNKNOWN)
 		return false;
 	skb->mark = opening_value.hint | role;
 	return true;
 }
 
-/* Stamps a datagram that OVS delivers to a port, wherever it has come from. */
-__noinline int stamp_delivered(struct __sk_buff *skb)
+/* Hints a packet at an input hook. It is the parsed one in work, or else work's other has its input and no more. */
+__noinline bool hint_input(struct __sk_buff *skb, bool parsed)
 {
-	const struct device *device = bpf_map_lookup_elem(&devices, &(__u32){ skb->ifindex });
-	struct tuple tuple = {};
+	struct work *work = my_work();
+	enum origin origin = FROM_SEGMENT;
+	enum content content = TRANSPORT;
+	const struct attachment *input;
+	const struct device *device;
 	struct layer layer = {};
-	__u16 zone;
+	struct packet *packet;
 
-	if (!device)
-		return 0;
-	zone = device->attachment.zone;
-	if (read_outermost(skb, &tuple, &layer) && tuple.protocol == IPPROTO_UDP && read_ports(skb, &layer, &tuple))
-		stamp_datagram(connection_hash(zone, &tuple), coarse_time());
+	if (!work)
+		return false;
+	packet = parsed ? &work->packet : &work->other;
+	if (!parsed)
+		content = read_frame(skb, packet, &layer);
+	if (content == NOT_IP)
+		return false;
+	input = attachment_at(&packet->key.input, &device);
+	if (!input || !input->zone)
+		return false;
+	if (device)
+		origin = device->any_source || device_owns_source(device, &packet->key) ? FROM_PORT : FROM_SPOOFER;
+	return hint(skb, packet, &layer, content, input->network, input->zone, origin, time_in(work, bpf_jiffies64()));
+}
+
+/* Stamps a datagram that is delivered by a device, if that is a port. */
+__noinline int stamp_delivered(__u32 ifindex, const struct tuple *tuple)
+{
+	const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
+	struct work *work = my_work();
+
+	if (tuple && device && work)
+		stamp_datagram(connection_hash(device->attachment.zone, tuple), time_in(work, bpf_jiffies64()));
 	return 0;
 }

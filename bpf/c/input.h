@@ -30,115 +30,225 @@ INLINE bool control_may_hit(const struct flow *flow, const struct packet *packet
 	       reset_outruns_conntrack(flow->stream, PORTS(&packet->key.tuple), bpf_ntohl(packet->stamp));
 }
 
-/* The lease that a packet has found, and on a path the connection that it belongs to. */
-struct found {
-	struct flow *lease;
-	struct connection *connection;
-	struct match match;
-	__u64 hash;
-	__u32 time;
-};
+/* The devices that a driver can hand a frame to. A redirect to any other would lose it. */
+struct {
+	__uint(type, BPF_MAP_TYPE_DEVMAP_HASH);
+	__uint(max_entries, 4096);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(__u32));
+} taps SEC(".maps");
 
-/* Whether an earlier packet is still on its way from the uplink to the tunnel device. */
-INLINE bool *in_stack(const struct found *found)
+/* Where a packet is. One from a tunnel may meet the last three, one after the other. */
+enum hook { ON_PORT, IN_DRIVER, ON_UPLINK, ON_TUNNEL };
+
+/*
+ * A flow's or a connection's in_stack says that an earlier packet is still on its way from the uplink to the tunnel
+ * device. Says whether this one may go on from where it is, without overtaking that.
+ */
+INLINE bool is_next(bool *in_stack, const struct packet *packet, const enum hook hook)
 {
-	if (found->connection)
-		return &found->match.bucket->in_stack[found->match.way & AT_WAY];
-	return found->lease ? &found->lease->in_stack : NULL;
+	if (hook == ON_TUNNEL && *in_stack)
+		*in_stack = false;
+	if (hook == ON_UPLINK && (packet->segmented || !ecn_survives(packet)))
+		*in_stack = true;
+	return hook == ON_PORT || hook == ON_TUNNEL || !*in_stack;
 }
 
-/* Chooses between a packet's path and its flow's own lease, which it has if conntrack has its connection. */
-INLINE void find_lease(const struct node *node, const struct flow_key *key, __u64 now, struct found *found, const bool paths)
+/* Returns step, and has later packets wait if it sends this one to the tunnel device. */
+INLINE int keep_order(bool *in_stack, int step, const enum hook hook)
 {
-	struct flow *path = NULL, *flow;
-	__u64 hash;
-
-	found->connection = NULL;
-	found->hash = path_hash(node, key);
-	if (paths)
-		path = path_find(found->hash, key);
-	if (path) {
-		found->time = coarse_time();
-		if (now >= path->plan.expires || !is_opening(found->time))
-			path = NULL;
-	}
-	found->lease = path;
-	if (path) {
-		if (!(path->plan.checks & CHECK_CONNECTION))
-			return;
-		found->connection = connection_find(connection_hash(path->zone, &key->tuple), path->zone, &key->tuple, found->time, &found->match);
-		if (found->connection)
-			return;
-	}
-	hash = flow_hash(node, key);
-	flow = flow_find(hash, key);
-	if (!path || (flow && now < flow->plan.expires)) {
-		found->lease = flow;
-		found->hash = hash;
-	}
+	if ((hook == IN_DRIVER || hook == ON_UPLINK) && step && step < OUTCOMES)
+		*in_stack = true;
+	return step;
 }
 
-/* Says whether a packet may take its path without more ado, and applies it to its connection if so. */
-INLINE bool passes_at_once(const struct found *found, const struct packet *packet, const struct plan *plan)
+INLINE enum outcome lacks_lease(const struct packet *packet)
 {
-	struct connection *connection = found->connection;
-	struct status status = found->match.status;
-	__u64 end = found->match.end & 1, way = found->match.way;
-
-	if (!connection)
-		return plan->checks == CHECK_PATH && !is_for_a_service_port(&packet->key.tuple);
-	asm volatile("" : "+r"(way));
-	if (way >= BUCKET_WAYS || !is_vouched_for(connection, end, plan) || !follow_steady(connection, end, packet, &status, found->time))
-		return false;
-	status.seen = found->time;
-	/* If another core is quicker, its time will do. */
-	if (word_of(status) != word_of(found->match.status))
-		status_swap(&found->match.bucket->status[way], found->match.status, status);
-	count_on(connection, end, packet);
-	return true;
+	return is_tcp_control(packet) ? MISS_tcp_control : MISS_unconfirmed;
 }
 
-/* Returns HIT, and the plan, if a lease serves the packet now. On a path, the packet has its permission still to get. */
-INLINE enum outcome look_up(const struct node *node, const struct packet *packet, struct found *found,
-			    struct plan *plan, const bool paths)
+INLINE int plan_fits(const struct plan *plan, const struct packet *packet, const enum hook hook)
 {
-	__u64 now = bpf_jiffies64();
-	bool control = is_tcp_control(packet);
-
-	find_lease(node, &packet->key, now, found, paths);
-	if (!found->lease || !flow_leased(found->lease, found->hash, &packet->key, now, plan))
-		return control ? MISS_tcp_control : MISS_unconfirmed;
-	if (UNLIKELY(control) && !plan->checks && !control_may_hit(found->lease, packet))
-		return MISS_tcp_control;
 	if (packet->wire_size > plan->mtu || (plan->tunnelled && packet->length > 0xffff - vxlan_overhead(true)))
 		return MISS_oversize;
 	if (plan->hops && packet->ttl <= plan->hops)
 		return MISS_ttl;
-	if (plan->checks && plan->rewrites)
-		ends_of(&plan->rewrite.ends, &packet->key.tuple);
-	/* A control segment renews nothing. */
-	return now + found->lease->renewal_margin < plan->expires || (control && plan->checks) ? HIT : MISS_renewal;
+	return hook == IN_DRIVER && !bpf_map_lookup_elem(&taps, &plan->ifindex) ? STEP_PASSED : HIT;
 }
 
-INLINE void count_hit(struct flow *flow, const struct plan *plan, const struct packet *packet)
+INLINE bool renewal_is_due(const struct flow *lease, const struct plan *plan, __u64 now)
+{
+	return now + lease->renewal_margin >= plan->expires;
+}
+
+/* Copies a flow's plan, and returns HIT if its lease serves the packet now. */
+INLINE int flow_serves(const struct flow *flow, __u64 hash, const struct packet *packet, struct plan *plan, __u64 now,
+		       const enum hook hook)
+{
+	if (!flow_leased(flow, hash, &packet->key, now, plan))
+		return lacks_lease(packet);
+	if (UNLIKELY(is_tcp_control(packet)) && !control_may_hit(flow, packet))
+		return MISS_tcp_control;
+	return plan_fits(plan, packet, hook) ?: renewal_is_due(flow, plan, now) ? MISS_renewal : HIT;
+}
+
+INLINE void count_on_lease(struct flow *lease, const struct packet *packet)
+{
+	lease->packets++;
+	lease->bytes += ETH_HLEN + packet->length;
+}
+
+INLINE int take_flow(struct flow *flow, __u64 hash, const struct packet *packet, struct plan *plan, __u64 now, const enum hook hook)
+{
+	int step = flow_serves(flow, hash, packet, plan, now, hook);
+
+	if (step)
+		return step;
+	count_on_lease(flow, packet);
+	if (packet->key.tuple.protocol == IPPROTO_TCP)
+		stream_hit(flow->stream, packet);
+	return HIT;
+}
+
+/* Copies a path's plan, and returns HIT if it suits the packet. That has its permission still to get. */
+INLINE int path_serves(const struct flow *path, __u64 hash, const struct packet *packet, struct plan *plan, __u64 now,
+		       const enum hook hook)
+{
+	int step;
+
+	if (!flow_leased(path, hash, &packet->key, now, plan))
+		return lacks_lease(packet);
+	step = plan_fits(plan, packet, hook);
+	if (step)
+		return step;
+	/* The plan has the ends of the packet that earned it. */
+	if (plan->hops)
+		PORTS(&plan->rewrite.ends) = PORTS(&packet->key.tuple);
+	else if (plan->rewrites)
+		ends_of(&plan->rewrite.ends, &packet->key.tuple);
+	/* A control segment renews nothing. */
+	if (UNLIKELY(renewal_is_due(path, plan, now)) && !is_tcp_control(packet) && !(plan->checks & CHECK_ROUTER))
+		return MISS_renewal;
+	return HIT;
+}
+
+INLINE int leave_to_admit(struct work *work, const struct flow *path, __u64 now)
+{
+	work->zones = path->zones;
+	work->renewal_due = work->plan.checks & CHECK_ROUTER && renewal_is_due(path, &work->plan, now);
+	return STEP_ADMIT;
+}
+
+/* Is for a packet that has found no connection, or whose path is routed. */
+INLINE int take_path(struct flow *path, __u64 hash, const struct packet *packet, struct work *work, __u64 now, const enum hook hook)
+{
+	const struct plan *plan = &work->plan;
+	int step = path_serves(path, hash, packet, &work->plan, now, hook);
+
+	if (step)
+		return step;
+	if (is_for_a_service_port(&packet->key.tuple))
+		return lacks_lease(packet);
+	if (plan->checks == CHECK_PATH) {
+		count_on_lease(path, packet);
+		return HIT;
+	}
+	if (plan->checks & CHECK_CONNECTION && !plan->hops && packet->key.tuple.protocol == IPPROTO_TCP && control_flags(packet) != TCP_SYN)
+		return lacks_lease(packet);
+	return leave_to_admit(work, path, now);
+}
+
+/* Is for a packet on a switched path, of the connection that it has found under connection_hash. */
+INLINE int take_connection(const struct flow *path, __u64 hash, struct connection *connection, __u64 connection_hash,
+			   const struct match *match, const struct packet *packet, struct work *work, __u64 now, const enum hook hook)
+{
+	int step = path_serves(path, hash, packet, &work->plan, now, hook), role;
+	__u64 end = match->end & 1;
+
+	if (step)
+		return step;
+	if (!is_vouched_for(connection, end, &work->plan, BOTH_ENDS) || control_flags(packet) == TCP_SYN)
+		return leave_to_admit(work, path, now);
+	role = follow_once(connection, &match->bucket->status[match->way], match->status, end, packet, connection_hash,
+			   path->zones.input, 0, work->time);
+	if (UNLIKELY(role > ROLE_REPLY))
+		return role == TRY_AGAIN ? leave_to_admit(work, path, now) : (int)lacks_lease(packet);
+	count_on(connection, end, packet);
+	return HIT;
+}
+
+/* Returns a path if it may be taken now, as far as time and the agents go. */
+INLINE struct flow *if_open(struct flow *path, struct work *work, __u64 now)
+{
+	return path && now < path->plan.expires && is_opening(time_in(work, now)) ? path : NULL;
+}
+
+/*
+ * Returns HIT, with the plan in work, if a lease serves the packet now. A connection in the table goes by its switched
+ * path, and one that conntrack has by its flow's own lease. Each way is written out to its end, since the compiler pays
+ * dearly for values that two ways share.
+ */
+INLINE int look_up(const struct node *node, const struct packet *packet, struct work *work, const enum hook hook)
+{
+	const struct flow_key *key = &packet->key;
+	__u64 now = bpf_jiffies64(), hash = path_hash(node, key);
+	struct flow *path = if_open(path_find(hash, key), work, now), *flow = NULL;
+
+	if (path && path->plan.checks & CHECK_CONNECTION) {
+		__u64 of_connection = connection_hash(path->zones.input, &key->tuple);
+		struct match match;
+		struct connection *connection = connection_find(of_connection, path->zones.input, &key->tuple, work->time, &match);
+
+		if (connection) {
+			bool *in_stack = &match.bucket->in_stack[match.way];
+
+			if (!is_next(in_stack, packet, hook))
+				return STEP_PASSED;
+			return keep_order(in_stack, take_connection(path, hash, connection, of_connection, &match, packet, work, now, hook), hook);
+		}
+	}
+	if (!path || path->plan.checks & CHECK_CONNECTION) {
+		__u64 of_flow = flow_hash_from(hash, key);
+		bool leased;
+
+		flow = flow_find(of_flow, key);
+		leased = flow && now < flow->plan.expires;
+		if (!leased && !path) {
+			path = if_open(routed_path_find(node, key, &hash), work, now);
+			if (path && !is_granted(&opening_value.routed_until, work->time))
+				path = NULL;
+		}
+		if (flow && (leased || !path)) {
+			if (!is_next(&flow->in_stack, packet, hook))
+				return STEP_PASSED;
+			return keep_order(&flow->in_stack, take_flow(flow, of_flow, packet, &work->plan, now, hook), hook);
+		}
+	}
+	if (!path)
+		return lacks_lease(packet);
+	if (!is_next(&path->in_stack, packet, hook))
+		return STEP_PASSED;
+	return keep_order(&path->in_stack, take_path(path, hash, packet, work, now, hook), hook);
+}
+
+INLINE void count_hit(const struct plan *plan, const struct packet *packet)
 {
 	struct counters *counted = my_counters();
-	__u32 bytes = ETH_HLEN + packet->length;
 
 	if (counted) {
 		counted->hits++;
-		counted->bytes += bytes;
+		counted->bytes += ETH_HLEN + packet->length;
 	}
 	if (may_be_port(&packet->key.input))
 		tally(&tallies, &plan->input.slot, true);
 	if (plan->hops)
 		tally(&router_tallies, &plan->rewrite.router.slot, true);
-	if (!flow || plan->checks & CHECK_CONNECTION)
-		return;
-	flow->packets++;
-	flow->bytes += bytes;
-	if (!plan->checks && packet->key.tuple.protocol == IPPROTO_TCP)
-		stream_hit(flow->stream, packet);
+}
+
+/* Returns the lease of either kind of path that a packet may have. */
+INLINE struct flow *any_path_of(const struct node *node, const struct flow_key *key, __u64 *hash)
+{
+	return path_find(*hash = path_hash(node, key), key) ?: routed_path_find(node, key, hash);
 }
 
 /* The lease runs on, and has time for a few more tries if the packet that is to renew it is lost. */
@@ -170,7 +280,7 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	switch (outcome) {
 	case MISS_renewal:
 		put_off_renewal(node, flow_find(hash, &packet->key), now);
-		put_off_renewal(node, path_find(path_hash(node, &packet->key), &packet->key), now);
+		put_off_renewal(node, any_path_of(node, &packet->key, &hash), now);
 		action = ACTION_NOTE;
 		break;
 	case MISS_unconfirmed:

@@ -34,7 +34,9 @@ struct prediction {
 	__u8 checks;
 	/* The packet is of an opened connection, which needs no lease of its own. */
 	bool hinted;
-	__u8 zero[4];
+	/* That of the input's network. */
+	__u16 zone;
+	__u16 zero;
 };
 
 _Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the checksum must cover the largest object");

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /*
- * Opening. A path's lease says how packets get from one MAC to another, but not which of them may. The ports at its
+ * Opening. A path's lease says how packets get from one end to the other, but not which of them may. The ports at its
  * ends say that by their rules, once for each connection and generation.
  */
 #pragma once
@@ -10,6 +10,7 @@
 #include "rules.h"
 #include "stamps.h"
 #include "track.h"
+#include "work.h"
 
 enum permission {
 	DENIED,
@@ -52,28 +53,34 @@ __noinline enum permission port_permits(const struct packet *packet, __u32 ifind
 /* The bits of ask_ports: the packet may pass, and the input's and the output's answer lasts. */
 enum { PASSES = 1, INPUT_LASTS = 2, OUTPUT_LASTS = 4 };
 
-INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, __u16 zone, bool reply)
+INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, __u16 zone, __u32 checks, bool reply)
 {
 	enum permission input = ALLOWED, output = ALLOWED;
 
-	if (plan->checks & CHECK_INPUT)
+	if (checks & CHECK_INPUT)
 		input = port_permits(packet, packet->key.input.ifindex, plan->input.slot, zone, AS_SENDER | reply * AS_REPLY);
-	if (input != DENIED && plan->checks & CHECK_OUTPUT)
+	if (input != DENIED && checks & CHECK_OUTPUT)
 		output = port_permits(packet, plan->ifindex, plan->output.slot, zone, reply * AS_REPLY);
 	if (input == DENIED || output == DENIED)
 		return 0;
 	return PASSES | (input == ALLOWED) * INPUT_LASTS | (output == ALLOWED) * OUTPUT_LASTS;
 }
 
-INLINE bool is_vouched_for(const struct connection *connection, __u64 end, const struct plan *plan)
+/* The ends that a connection's entry speaks for: both of a switched path, or the one of a routed path that is asked. */
+#define BOTH_ENDS (CHECK_INPUT | CHECK_OUTPUT)
+
+INLINE bool is_vouched_for(const struct connection *connection, __u64 end, const struct plan *plan, __u32 ends)
 {
-	return connection->generation[end] == plan->input.generation && connection->generation[end ^ 1] == plan->output.generation;
+	return (!(ends & CHECK_INPUT) || connection->generation[end] == plan->input.generation) &&
+	       (!(ends & CHECK_OUTPUT) || connection->generation[end ^ 1] == plan->output.generation);
 }
 
-INLINE void vouch_for(struct connection *connection, __u64 end, const struct plan *plan, __u32 answers)
+INLINE void vouch_for(struct connection *connection, __u64 end, const struct plan *plan, __u32 ends, __u32 answers)
 {
-	connection->generation[end] = answers & INPUT_LASTS ? plan->input.generation : 0;
-	connection->generation[end ^ 1] = answers & OUTPUT_LASTS ? plan->output.generation : 0;
+	if (ends & CHECK_INPUT)
+		connection->generation[end] = answers & INPUT_LASTS ? plan->input.generation : 0;
+	if (ends & CHECK_OUTPUT)
+		connection->generation[end ^ 1] = answers & OUTPUT_LASTS ? plan->output.generation : 0;
 }
 
 INLINE void count_on(struct connection *connection, __u64 end, const struct packet *packet)
@@ -100,22 +107,21 @@ __noinline bool may_open(const struct packet *packet, __u64 hash, __u32 zone, __
 	if (tuple->protocol == IPPROTO_TCP ? control_flags(packet) != TCP_SYN :
 	    is_stamped(datagram_stamp(bucket, hash), hash, now) || !fragments_have_room(now))
 		return false;
-	if (is_for_a_service_port(tuple) || address_equal(tuple->source, tuple->destination))
+	if (address_equal(tuple->source, tuple->destination))
 		return false;
 	return !state->has_detour || !from_filtered || answers_are_heard(zone, tuple, now);
 }
 
-/* Makes the entry for a packet that the ports have allowed, and says whether there was room. */
-__noinline bool connection_open(const struct packet *packet, const struct plan *plan, __u64 hash, __u32 zone, __u32 answers)
+/* Makes the entry for a packet that may open, and says whether there was room. ends has its two generations. */
+__noinline bool connection_open(const struct packet *packet, __u64 hash, __u32 zone, __u64 ends, __u32 now)
 {
 	struct zone_state *state = zone_at(zone);
 	struct counters *counted = my_counters();
 	struct connection *connection = NULL;
-	__u32 now = coarse_time();
 	struct status *at = NULL;
 	bool tcp;
 
-	if (!packet || !plan || !state || !counted)
+	if (!packet || !state || !counted)
 		return false;
 	if (READ_ONCE(state->untracked) < READ_ONCE(opening_value.quota))
 		connection = connection_claim(hash, zone, &packet->key.tuple, now, &at);
@@ -123,16 +129,17 @@ __noinline bool connection_open(const struct packet *packet, const struct plan *
 		counted->table_full++;
 		return false;
 	}
-	vouch_for(connection, OPENER, plan, answers);
+	WORD(connection->generation, 0) = ends;
 	count_on(connection, OPENER, packet);
 	tcp = packet->key.tuple.protocol == IPPROTO_TCP;
 	if (tcp)
 		take_syn(connection, packet);
+	state->opened++;
 	__sync_fetch_and_add(&state->untracked, 1);
 	connection_publish(at, (struct status){ .seen = now, .tag = tag_of(hash), .state = tcp ? STATE_SYN_SENT : STATE_UDP_UNREPLIED });
 	/* TCP is handed over even if it falls silent, and only the agent can notice that. */
 	if (tcp)
-		mark_due(hash);
+		mark_due(hash, zone);
 	state->newest = hash & bucket_mask;
 	counted->opened++;
 	return true;
@@ -146,47 +153,135 @@ INLINE void note_if_detour(__u32 zone, const struct tuple *tuple, __u32 now)
 		note_heard(zone, tuple, now);
 }
 
-/*
- * Says whether a packet may take its path, where its connection has not said so already: it is the first, changes the
- * connection's state, or meets a port whose rules have changed.
- */
-INLINE bool admit(const struct packet *packet, const struct plan *plan, __u16 zone)
+/* Says whether a packet that has found this connection, or none, would begin a new one. */
+INLINE bool is_first(const struct packet *packet, const struct connection *connection, const struct match *match)
 {
-	const struct tuple *tuple = &packet->key.tuple;
+	return !connection || (control_flags(packet) == TCP_SYN && is_done(match->status));
+}
+
+/*
+ * Says whether the ports of one network let a packet take the path in work, where its connection has not said so
+ * already: it is the first, meets a port whose rules have changed, or is routed.
+ */
+__noinline bool ports_admit(const struct packet *packet, __u32 zone, __u32 checks, bool opens)
+{
+	const struct work *work = my_work();
+	__u32 now, ends, answers = 0;
 	struct connection *connection;
-	__u32 now, answers = 0;
+	const struct plan *plan;
 	struct match match;
 	__u64 hash, end;
 
-	if (!(plan->checks & CHECK_CONNECTION))
-		return !is_for_a_service_port(tuple) && ask_ports(packet, plan, zone, false);
-	now = coarse_time();
-	hash = connection_hash(zone, tuple);
-	connection = connection_find(hash, zone, tuple, now, &match);
-	if (!connection || (control_flags(packet) == TCP_SYN && !is_open(match.status) && !(match.status.flags & STATUS_HANDED_OVER))) {
-		if (!may_open(packet, hash, zone, now, plan->checks & CHECK_INPUT))
+	if (!packet || !work)
+		return false;
+	plan = &work->plan;
+	if (!(checks & CHECK_CONNECTION))
+		return ask_ports(packet, plan, zone, checks, false);
+	now = work->time;
+	ends = plan->hops ? checks : BOTH_ENDS;
+	hash = connection_hash(zone, &packet->key.tuple);
+	connection = connection_find(hash, zone, &packet->key.tuple, now, &match);
+	if (is_first(packet, connection, &match)) {
+		struct connection first = {};
+
+		if (!opens || !may_open(packet, hash, zone, now, checks & CHECK_INPUT))
 			return false;
-		answers = ask_ports(packet, plan, zone, false);
-		if (!answers || !connection_open(packet, plan, hash, zone, answers))
+		answers = ask_ports(packet, plan, zone, checks, false);
+		vouch_for(&first, OPENER, plan, ends, answers);
+		if (!answers || !connection_open(packet, hash, zone, WORD(first.generation, 0), now))
 			return false;
 	} else {
+		/* A routed connection that conntrack has is better off with leases of its own, which check less. */
+		if (plan->hops && match.status.flags & STATUS_HANDED_OVER)
+			return false;
 		end = match.end & 1;
-		if (!is_vouched_for(connection, end, plan)) {
-			answers = ask_ports(packet, plan, zone, end);
+		if (!is_vouched_for(connection, end, plan, ends)) {
+			answers = ask_ports(packet, plan, zone, checks, end);
 			if (!answers)
 				return false;
-			vouch_for(connection, end, plan, answers);
+			vouch_for(connection, end, plan, ends, answers);
 		}
 		if (connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY) {
 			/* The entry may have gone to another connection while the ports were asked. */
 			if (answers)
-				vouch_for(connection, end, plan, 0);
+				vouch_for(connection, end, plan, ends, 0);
 			return false;
 		}
 		count_on(connection, end, packet);
 	}
-	note_if_detour(zone, tuple, now);
+	note_if_detour(zone, &packet->key.tuple, now);
 	return true;
+}
+
+/*
+ * Does what the router's conntrack would, with a packet as it is on the router's inner side. source and destination are
+ * the floating IPs that stand for its addresses outside. Once the router has seen a packet, it has to see the rest.
+ */
+__noinline bool router_admits(const struct packet *packet, __u32 zone, __be32 source, __be32 destination, bool opens)
+{
+	const struct work *work = my_work();
+	struct connection *connection;
+	struct match match;
+	__u64 hash, end;
+	__u32 now;
+
+	if (!packet || !work)
+		return false;
+	now = work->time;
+	hash = connection_hash(zone, &packet->key.tuple);
+	connection = connection_find(hash, zone, &packet->key.tuple, now, &match);
+	if (is_first(packet, connection, &match))
+		return opens && may_open(packet, hash, zone, now, false) &&
+		       connection_open(packet, hash, zone, source | (__u64)destination << 32, now);
+	end = match.end & 1;
+	if (match.status.flags & STATUS_TRACKED || connection->floating_ip[end] != source ||
+	    connection->floating_ip[end ^ 1] != destination || connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY)
+		return false;
+	count_on(connection, end, packet);
+	return true;
+}
+
+/* Makes the packet that a router would send on, as far as rules and connections go. */
+INLINE void route_packet(struct packet *out, const struct packet *in, const struct plan *plan)
+{
+	*out = *in;
+	macs_copy(out->key.destination_mac, plan->rewrite.destination_mac);
+	if (!in->key.tuple.ipv6) {
+		IP(out->key.tuple.source) = IP(plan->rewrite.ends.source);
+		IP(out->key.tuple.destination) = IP(plan->rewrite.ends.destination);
+	}
+}
+
+/*
+ * Asks all who are on a routed path. Each keeps its own entry, so one that has opened does no harm if the next refuses.
+ * The path is renewed by a connection that goes to conntrack from the start, which spares the router a pick-up.
+ */
+INLINE bool admit_routed(struct work *work)
+{
+	const struct packet *in = &work->packet, *out = &work->other;
+	const struct rewrite *rewrite = &work->plan.rewrite;
+	__be32 source = 0, destination = 0;
+	bool opens = !work->renewal_due;
+
+	route_packet(&work->other, in, &work->plan);
+	if ((rewrite->input_checks != CHECK_PATH && !ports_admit(in, work->zones.input, rewrite->input_checks, opens)) ||
+	    (rewrite->output_checks != CHECK_PATH && !ports_admit(out, work->zones.output, rewrite->output_checks, opens)))
+		return false;
+	if (!(work->plan.checks & CHECK_ROUTER))
+		return true;
+	if (IP(in->key.tuple.source) != IP(out->key.tuple.source))
+		source = IP(out->key.tuple.source);
+	if (IP(in->key.tuple.destination) != IP(out->key.tuple.destination))
+		destination = IP(in->key.tuple.destination);
+	return router_admits(source ? in : out, FIRST_ROUTER_ZONE + rewrite->router.slot, source, destination, opens);
+}
+
+/* Says whether the packet in work may take the path there. */
+INLINE bool admit(struct work *work)
+{
+	if (work->plan.hops)
+		return admit_routed(work);
+	return ports_admit(&work->packet, work->zones.input, work->plan.checks, true);
 }
 
 /* The "packet" that shunt_import is given. */

@@ -88,25 +88,31 @@ INLINE const struct router_port *enter_router(const struct mac_key *port, const 
 }
 
 /* Gives an IPv4 packet the addresses and ports that the router would, and finds its route. */
-INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port,
-				       const struct slot_generation *router, const struct tuple *in, struct tuple *tuple,
-				       enum miss_action action, const struct route **route)
+INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port, struct prediction *prediction,
+				       const struct tuple *in, struct tuple *tuple, enum miss_action action, const struct route **route)
 {
+	const struct slot_generation *router = &prediction->router;
 	__u32 slot = router->slot;
-	bool to_floating_ip = translate(slot, NAT_DESTINATION, tuple->destination), masquerades = false;
+	bool to_floating_ip = translate(slot, NAT_DESTINATION, tuple->destination), from_floating_ip = false, masquerades = false;
 
 	if (!IP(tuple->destination))
 		return MISS_slow_destination;
 	*route = route_to(slot, false, tuple->destination);
 	if (!*route)
 		return MISS_no_route;
-	if ((*route)->gateway || to_floating_ip)
-		masquerades = !translate(slot, NAT_SOURCE, tuple->source) && port->masquerade != MASQUERADE_NEVER;
+	if ((*route)->gateway || to_floating_ip) {
+		from_floating_ip = translate(slot, NAT_SOURCE, tuple->source);
+		masquerades = !from_floating_ip && port->masquerade != MASQUERADE_NEVER;
+	}
+	/* A path needs a router that does the same whichever end has opened: a floating IP at the gateway, or no gateway. */
+	if (port->gateway != to_floating_ip || (*route)->gateway != from_floating_ip || (to_floating_ip && from_floating_ip))
+		prediction->checks = 0;
 	if (!IP(tuple->source) || (masquerades && port->masquerade == MASQUERADE_SLOW))
 		return MISS_slow_destination;
 	if (!masquerades && !(*route)->tracked)
 		return HIT;
 
+	prediction->checks = 0;
 	if (!translate_connection(node, router, in, tuple, action == ACTION_NOTE))
 		return action == ACTION_NOTE ? MISS_untranslated : HIT;
 	if (is_service_port(tuple->source_port) || is_service_port(tuple->destination_port))
@@ -145,10 +151,12 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	if (tuple->ipv6)
 		route = route_to(slot, true, tuple->destination);
 	else
-		outcome = predict_translated(node, port, &prediction->router, in, tuple, action, &route);
+		outcome = predict_translated(node, port, prediction, in, tuple, action, &route);
 	if (outcome || !route)
 		return outcome ?: MISS_no_route;
 
+	if (!port->hooked || !route->hooked)
+		prediction->checks = 0;
 	prediction->hops += route->relayed;
 	if (expected->ttl <= prediction->hops)
 		return MISS_ttl;
@@ -245,8 +253,8 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	prediction.input.slot = slot;
 	if (device)
 		prediction.input_zone = device->zone;
-	if (!from_dvr)
-		prediction.checks = checks_at(device, CHECK_INPUT);
+	prediction.checks = checks_at(device, CHECK_INPUT);
+	prediction.zone = input->zone;
 	prediction.hinted = packet->hinted;
 	prediction.input.generation = generation_in(&generations, slot);
 	if (!prediction.input.generation || prediction.input.generation > newest)

@@ -56,6 +56,9 @@ struct router_port {
 	enum masquerade masquerade;
 	__u16 mtu;
 	bool tcp_allowed;
+	bool gateway;
+	/* The port's device has the hooks of routerhooks.h, without which no path may cross it. */
+	bool hooked;
 };
 
 struct {
@@ -85,6 +88,8 @@ struct route {
 	bool relayed;
 	/* The address is the router's own, for SNAT or port forwarding, and conntrack knows where it leads. */
 	bool tracked;
+	/* As in struct router_port. */
+	bool hooked;
 };
 
 struct {

@@ -2,9 +2,10 @@
 /*
  * Shunt's fast path. It predicts what OVS will do with a packet (predict.h), watches whether OVS does it (confirm.h), and
  * then does the same until the lease ends (cache.h): to the flow's next packets, and to those of new connections between
- * the same MACs that the ports' rules allow (open.h). A packet that is not forwarded goes on to OVS unchanged.
+ * the same ends that the ports' rules allow (open.h). A packet that is not forwarded goes on to OVS unchanged.
  */
 #include "explain.h"
+#include "routerhooks.h"
 #include "tc.h"
 #include "xdp.h"
 
@@ -29,6 +30,10 @@ const enum state *const exported_states __attribute__((unused));
 const enum status_flag *const exported_status_flags __attribute__((unused));
 const enum check *const exported_checks __attribute__((unused));
 const enum set *const exported_sets __attribute__((unused));
+const enum zone_range *const exported_zone_range __attribute__((unused));
+const enum path_kind *const exported_path_kinds __attribute__((unused));
+const enum router_program *const exported_router_programs __attribute__((unused));
+const enum router_device *const exported_router_device __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -8,16 +8,6 @@
 #include "rewrite.h"
 #include "work.h"
 
-/* Lets the next filter, and then OVS, have the packet. */
-#define TC_PASS TC_ACT_UNSPEC
-
-/*
- * Values of tc_index. A packet that has no note cannot be confirmed. A redirected one meets the confirming hook too, and
- * must not vouch for itself.
- */
-#define UNNOTED 0x5348
-#define REDIRECTED 0x5349
-
 /* The number of bytes of a frame that the parser may read. */
 INLINE __u32 headers_size(bool ipv6)
 {
@@ -77,12 +67,24 @@ INLINE bool is_ipv4(const struct frame *frame, const __u32 offset)
 }
 
 /*
- * Makes room for the outer headers, and leaves the skb as the kernel's VXLAN device would, so that a flow takes the
- * same queue of the NIC on both paths: it has the inner packet's hash, and has forgotten the queue that it came in by.
+ * Gives the skb the hash by which the kernel chooses a NIC's queue and VXLAN's source port, and returns it. Hits and
+ * misses both get it, so a flow keeps to one way through the underlay. The kernel's own would cost more than a look-up.
  */
-INLINE bool push_tunnel(struct __sk_buff *skb, struct plan *plan, __s32 size)
+INLINE __u32 set_hash(struct __sk_buff *skb, const struct tuple *tuple)
 {
-	__u32 hash = bpf_get_hash_recalc(skb);
+	__u64 hash = stir(this_node()->seed ^ WORD(tuple->source, 0) ^ WORD(tuple->destination, 0) << 32);
+
+	if (tuple->ipv6)
+		hash = mix_words(hash, tuple->source + sizeof(__u64), 3);
+	hash = mix(hash, PORTS(tuple));
+	bpf_set_hash(skb, hash);
+	return hash;
+}
+
+/* Makes room for the outer headers. Like the kernel's VXLAN device, it has the skb forget the queue that it came in by. */
+INLINE bool push_tunnel(struct __sk_buff *skb, struct plan *plan, const struct packet *packet, __s32 size)
+{
+	__u32 hash = set_hash(skb, &packet->key.tuple);
 	bool ipv6 = plan->tunnel.ipv6;
 
 	/* A path has only seen the source port of one flow. */
@@ -121,7 +123,7 @@ INLINE bool resize_skb(struct __sk_buff *skb, struct plan *plan, const struct pa
 	if (!change)
 		return true;
 	if (plan->tunnelled)
-		return push_tunnel(skb, plan, change);
+		return push_tunnel(skb, plan, packet, change);
 	/* The kernel resizes no frame that has a VLAN tag within it. */
 	return packet->front > vxlan_overhead(false) && pull_tunnel(skb, packet);
 }
@@ -180,36 +182,26 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 	return STEP_REDIRECTED;
 }
 
-INLINE int forward_permitted(struct __sk_buff *skb, struct packet *packet, struct plan *plan, struct flow *lease)
+INLINE int forward_permitted(struct __sk_buff *skb, struct packet *packet, struct plan *plan)
 {
 	if (!resize_skb(skb, plan, packet))
 		return MISS_no_headroom;
-	count_hit(lease, plan, packet);
+	count_hit(plan, packet);
 	return forward_skb(skb, plan, packet);
-}
-
-/* Forwards a packet that a lease serves by the plan in work, or leaves it to the step that admits. */
-INLINE int forward_found(struct __sk_buff *skb, struct packet *packet, struct work *work, const struct found *found, const bool in_work)
-{
-	if (!work->plan.checks || passes_at_once(found, packet, &work->plan))
-		return forward_permitted(skb, packet, &work->plan, found->lease);
-	if (!in_work)
-		work->packet = *packet;
-	work->zone = found->lease->zone;
-	return STEP_ADMIT;
 }
 
 __noinline int forward_admitted(struct __sk_buff *skb)
 {
 	struct work *work = my_work();
-	struct flow *path = NULL;
+	struct flow *path;
+	__u64 hash;
 
 	if (!work)
 		return MISS_unconfirmed;
 	/* A packet without a connection counts on its path. */
-	if (!(work->plan.checks & CHECK_CONNECTION))
-		path = path_find(path_hash(this_node(), &work->packet.key), &work->packet.key);
-	return forward_permitted(skb, &work->packet, &work->plan, path);
+	if (!(work->plan.checks & CHECK_CONNECTION) && (path = any_path_of(this_node(), &work->packet.key, &hash)))
+		count_on_lease(path, &work->packet);
+	return forward_permitted(skb, &work->packet, &work->plan);
 }
 
 __noinline int admit_work(void)
@@ -218,9 +210,7 @@ __noinline int admit_work(void)
 
 	if (!work)
 		return MISS_unconfirmed;
-	if (admit(&work->packet, &work->plan, work->zone))
-		return HIT;
-	return is_tcp_control(&work->packet) ? MISS_tcp_control : MISS_unconfirmed;
+	return admit(work) ? HIT : lacks_lease(&work->packet);
 }
 
 INLINE int admit_if_asked(struct __sk_buff *skb, int step)
@@ -228,62 +218,85 @@ INLINE int admit_if_asked(struct __sk_buff *skb, int step)
 	return step == STEP_ADMIT ? admit_work() ?: forward_admitted(skb) : step;
 }
 
-/* Forwards a parsed packet if it has a lease. On the tunnel device it ends the wait of those behind it. */
-INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work, const bool decapsulated)
+/* Forwards a parsed packet if it has a lease. Otherwise the packet is left in work, for the steps that follow. */
+INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work, const enum hook hook)
 {
-	struct found found = {};
-	enum outcome outcome = look_up(this_node(), packet, &found, &work->plan, true);
-	bool *waiting = decapsulated ? in_stack(&found) : NULL;
+	int step = look_up(this_node(), packet, work, hook);
 
-	if (waiting && *waiting)
-		*waiting = false;
-	return outcome ?: forward_found(skb, packet, work, &found, in_work);
+	if (LIKELY(!step)) {
+		if (LIKELY(resize_skb(skb, &work->plan, packet))) {
+			count_hit(&work->plan, packet);
+			return forward_skb(skb, &work->plan, packet);
+		}
+		step = MISS_no_headroom;
+	}
+	if (!in_work && (hook != ON_UPLINK || step == STEP_ADMIT))
+		work->packet = *packet;
+	return step;
 }
 
-INLINE int leave_to_ovs(struct __sk_buff *skb, struct packet *packet, enum outcome outcome, bool hinted)
+/* Added to the outcome of a miss for a frame that the parser has refused. */
+#define UNPARSED 0x100
+
+/* Forwards what a parser has put in work, with the outcome given. */
+INLINE int forward_parsed(struct __sk_buff *skb, struct work *work, enum outcome parsed, const enum hook hook)
 {
-	packet->hinted = hinted;
+	if (parsed)
+		return parsed | UNPARSED;
+	return switched_on() ? forward_leased(skb, &work->packet, work, true, hook) : MISS_switched_off;
+}
+
+/* Does what is left for the packet in work. */
+__noinline int leave_to_ovs(struct __sk_buff *skb, int step, bool hinted)
+{
+	struct work *work = my_work();
+
+	if (!work)
+		return TC_PASS;
+	work->packet.hinted = hinted;
+	if (!(step & UNPARSED))
+		set_hash(skb, &work->packet.key.tuple);
 	if (!hinted)
-		stream_observe(this_node(), packet);
-	skb->tc_index = miss(this_node(), packet, outcome) ? 0 : UNNOTED;
+		stream_observe(this_node(), &work->packet);
+	skb->tc_index = miss(this_node(), &work->packet, step & ~UNPARSED) ? 0 : UNNOTED;
 	return TC_PASS;
 }
 
-__noinline bool hint_plain(struct __sk_buff *skb)
+/* Clears the packet in which a frame is read for its hint, and returns its input. */
+INLINE struct place *blank_other(void)
 {
-	struct work *work = blank_work();
+	struct work *work = my_work();
 
 	if (!work)
-		return false;
-	drop_hint(skb);
-	/* OVS goes by a tag's VLAN id, whatever its protocol, and takes a tag without one for none. */
-	work->packet.key.input.ifindex = skb->ifindex;
-	if (skb->vlan_present)
-		work->packet.key.input.segment = skb->vlan_tci & VLAN_ID_MASK;
-	return hint(skb, &work->packet);
+		return NULL;
+	__builtin_memset(&work->other, 0, sizeof(work->other));
+	return &work->other.key.input;
 }
 
-/*
- * A miss parses its packet anew. No helper is then ever given the address of a hit's packet, which can stay in
- * registers and lose the fields that only a miss reads.
- */
-__noinline int miss_plain(struct __sk_buff *skb, enum outcome outcome, bool hinted)
+INLINE bool hint_plain(struct __sk_buff *skb, bool parsed)
 {
-	struct packet packet = {};
+	struct place *input = parsed ? NULL : blank_other();
 
-	return leave_to_ovs(skb, &packet, parse_plain(skb, &packet) ?: outcome, hinted);
+	drop_hint(skb);
+	/* OVS goes by a tag's VLAN id, whatever its protocol, and takes a tag without one for none. */
+	if (input) {
+		input->ifindex = skb->ifindex;
+		input->segment = skb->vlan_present ? skb->vlan_tci & VLAN_ID_MASK : 0;
+	}
+	return hint_input(skb, parsed);
 }
 
 __noinline int forward_any(struct __sk_buff *skb)
 {
 	struct work *work = blank_work();
 
-	if (!work || !switched_on())
-		return MISS_switched_off;
-	return parse_plain(skb, &work->packet) ?: forward_leased(skb, &work->packet, work, true, false);
+	return work ? forward_parsed(skb, work, parse_plain(skb, &work->packet), ON_PORT) : STEP_BROKEN;
 }
 
-/* The same for the usual packet, which the compiler can then assume. */
+/*
+ * The same for the usual packet, which the compiler can then assume. No helper is given the packet's address, so it can
+ * stay in registers.
+ */
 __noinline int forward_ipv4(struct __sk_buff *skb)
 {
 	struct work *work = my_work();
@@ -292,7 +305,7 @@ __noinline int forward_ipv4(struct __sk_buff *skb)
 
 	if (!work || !switched_on() || !is_ipv4(&frame, 0) || take_input(skb, &packet.key.input) || parse_frame(&frame, 0, &packet))
 		return STEP_UNUSUAL;
-	return forward_leased(skb, &packet, work, false, false);
+	return forward_leased(skb, &packet, work, false, ON_PORT);
 }
 
 INLINE int input_plain(struct __sk_buff *skb)
@@ -306,7 +319,7 @@ INLINE int input_plain(struct __sk_buff *skb)
 	step = admit_if_asked(skb, step);
 	if (step == STEP_REDIRECTED || step == STEP_BROKEN)
 		return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
-	return miss_plain(skb, step, opening_value.hint && hint_plain(skb));
+	return leave_to_ovs(skb, step, opening_value.hint && hint_plain(skb, !(step & UNPARSED)));
 }
 
 /* On ports, and on the NICs of physical networks. */
@@ -321,23 +334,6 @@ int shunt_port(struct __sk_buff *skb)
  * which counts and predicts them. So do those with a checksum to verify, and GSO packets: TCP loses segments if
  * bpf_skb_adjust_room strips their header.
  */
-INLINE int forward_vxlan(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work)
-{
-	struct found found = {};
-	int step = look_up(this_node(), packet, &found, &work->plan, true);
-	bool *waiting = in_stack(&found);
-
-	if (!waiting)
-		return STEP_PASSED;
-	if (!step && !packet->segmented && !*waiting && ecn_survives(packet)) {
-		step = forward_found(skb, packet, work, &found, in_work);
-		if (step != MISS_no_headroom)
-			return step;
-	}
-	*waiting = true;
-	return STEP_PASSED;
-}
-
 __noinline int forward_vxlan_any(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
@@ -352,7 +348,7 @@ __noinline int forward_vxlan_any(struct __sk_buff *skb)
 		return outcome == NOT_VXLAN ? STEP_NOT_VXLAN : STEP_PASSED;
 	if (!switched_on() || work->packet.outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), &work->packet))
 		return STEP_PASSED;
-	return forward_vxlan(skb, &work->packet, work, true);
+	return forward_leased(skb, &work->packet, work, true, ON_UPLINK);
 }
 
 __noinline int forward_vxlan_ipv4(struct __sk_buff *skb)
@@ -366,7 +362,7 @@ __noinline int forward_vxlan_ipv4(struct __sk_buff *skb)
 	    parse_vxlan4(&frame, node, &packet, NULL) || packet.outer_checksum ||
 	    parse_frame(&frame, vxlan_overhead(false), &packet))
 		return STEP_UNUSUAL;
-	return forward_vxlan(skb, &packet, work, false);
+	return forward_leased(skb, &packet, work, false, ON_UPLINK);
 }
 
 SEC("tc")
@@ -424,24 +420,15 @@ __noinline int forward_decapsulated(struct __sk_buff *skb)
 {
 	struct work *work = blank_work();
 
-	if (!work || !switched_on())
-		return MISS_switched_off;
-	return parse_decapsulated(skb, this_node(), &work->packet) ?: forward_leased(skb, &work->packet, work, true, true);
+	return work ? forward_parsed(skb, work, parse_decapsulated(skb, this_node(), &work->packet), ON_TUNNEL) : STEP_BROKEN;
 }
 
-__noinline bool hint_decapsulated(struct __sk_buff *skb)
+__noinline bool hint_decapsulated(struct __sk_buff *skb, bool parsed)
 {
-	struct work *work = blank_work();
+	struct place *input = parsed ? NULL : blank_other();
 
 	drop_hint(skb);
-	return work && parse_tunnel_key(skb, this_node(), &work->packet.key.input) != MISS_unknown_input && hint(skb, &work->packet);
-}
-
-__noinline int miss_decapsulated(struct __sk_buff *skb, enum outcome outcome, bool hinted)
-{
-	struct packet packet = {};
-
-	return leave_to_ovs(skb, &packet, parse_decapsulated(skb, this_node(), &packet) ?: outcome, hinted);
+	return (!input || parse_tunnel_key(skb, this_node(), input) != MISS_unknown_input) && hint_input(skb, parsed);
 }
 
 /* On OVS's VXLAN device, where the kernel has checked and removed the outer headers. */
@@ -452,7 +439,7 @@ int shunt_tunnel(struct __sk_buff *skb)
 
 	if (step == STEP_REDIRECTED || step == STEP_BROKEN)
 		return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
-	return miss_decapsulated(skb, step, opening_value.hint && hint_decapsulated(skb));
+	return leave_to_ovs(skb, step, opening_value.hint && hint_decapsulated(skb, !(step & UNPARSED)));
 }
 
 INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, struct packet *packet,
@@ -496,6 +483,25 @@ INLINE int confirm_sent(struct __sk_buff *skb)
 	return TC_PASS;
 }
 
+/* Stamps a datagram that OVS delivers to a port, wherever it has come from. Plain IPv4 is read without a helper. */
+__noinline int stamp_if_datagram(struct __sk_buff *skb)
+{
+	struct frame frame = frame_of_skb(skb);
+	const struct iphdr *ip = frame.data + ETH_HLEN;
+	struct tuple tuple = {};
+	struct layer layer = {};
+
+	if (is_ipv4(&frame, 0) && ip_first_byte(ip) == IP_PLAIN && !ip_is_fragment(ip)) {
+		IP(tuple.source) = ip->saddr;
+		IP(tuple.destination) = ip->daddr;
+		PORTS(&tuple) = bpf_ntohl(*(const __be32 *)(ip + 1));
+		tuple.protocol = ip->protocol;
+	} else if (!read_outermost(skb, &tuple, &layer) || !read_ports(skb, &layer, &tuple)) {
+		return 0;
+	}
+	return tuple.protocol == IPPROTO_UDP ? stamp_delivered(skb->ifindex, &tuple) : 0;
+}
+
 /* At the egress of every device that has an input hook, the tunnel device apart. */
 SEC("tc")
 int shunt_confirm(struct __sk_buff *skb)
@@ -504,7 +510,7 @@ int shunt_confirm(struct __sk_buff *skb)
 
 	if (UNLIKELY(index != REDIRECTED)) {
 		if (opening_value.hint && skb->ifindex != this_node()->uplink)
-			stamp_delivered(skb);
+			stamp_if_datagram(skb);
 		if (index != UNNOTED)
 			return confirm_sent(skb);
 	}

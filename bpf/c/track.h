@@ -65,8 +65,13 @@ INLINE bool answers_syn(const struct connection *c, const struct packet *packet)
 
 INLINE enum effect follow_syn(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
 {
-	if (!is_open(*status))
-		return FOREIGN;
+	if (!is_open(*status)) {
+		/* What a router has picked up could not follow a new handshake before the agent has set it right. */
+		if (!(status->flags & STATUS_PICKED_UP) || end != OPENER)
+			return FOREIGN;
+		status->state = STATE_SYN_SENT;
+		status->flags &= STATUS_TRACKED | STATUS_DUE;
+	}
 	if (status->state != STATE_SYN_SENT && end == RESPONDER)
 		return REFUSED;
 	if (status->state == STATE_SYN_SENT && end == OPENER)
@@ -91,7 +96,7 @@ INLINE enum effect follow_syn_ack(struct connection *c, __u64 end, const struct 
 	} else {
 		/* Both ends have forgotten the connection, and have begun another. */
 		status->state = STATE_ESTABLISHED;
-		status->flags &= STATUS_HANDED_OVER | STATUS_DUE;
+		status->flags &= STATUS_TRACKED | STATUS_DUE;
 	}
 	return COUNTS;
 }
@@ -135,6 +140,8 @@ INLINE enum effect follow_ack(struct connection *c, __u64 end, const struct pack
 
 INLINE enum effect follow_tcp(struct connection *c, __u64 end, const struct packet *packet, struct status *status)
 {
+	if (LIKELY((control_flags(packet) & ~TCP_FIN) == TCP_ACK))
+		return follow_ack(c, end, packet, status);
 	switch (control_flags(packet)) {
 	case TCP_SYN:
 		return follow_syn(c, end, packet, status);
@@ -143,9 +150,6 @@ INLINE enum effect follow_tcp(struct connection *c, __u64 end, const struct pack
 	case TCP_RST:
 	case TCP_RST | TCP_ACK:
 		return packet->tcp_flags & TCP_URG ? REFUSED : follow_reset(c, end, packet, status);
-	case TCP_ACK:
-	case TCP_FIN | TCP_ACK:
-		return follow_ack(c, end, packet, status);
 	default:
 		return REFUSED;
 	}
@@ -162,19 +166,11 @@ INLINE enum effect follow_udp(const struct connection *c, __u64 end, struct stat
 	return COUNTS;
 }
 
-/* Says whether a packet leaves its connection in the state that it is in, and takes in its numbers if so. */
-INLINE bool follow_steady(struct connection *c, __u64 end, const struct packet *packet, struct status *status, __u32 now)
-{
-	struct status next = *status;
-
-	if (packet->key.tuple.protocol == IPPROTO_TCP)
-		return status->state == STATE_ESTABLISHED && control_flags(packet) == TCP_ACK && take_numbers(c, end, packet, status, 0);
-	follow_udp(c, end, &next, now);
-	return next.state == status->state && next.flags == status->flags;
-}
-
-/* Where a connection was found: its way, the end that has sent the packet, and whether the packet needs conntrack. */
-enum { AT_WAY = 7, AT_RESPONDER = 8, AT_LEAVING = 16 };
+/*
+ * Where a connection was found: its way, and the end that has sent the packet. The packet may also be leaving the hooks,
+ * and then needs conntrack, or be entering the router that the entry is for.
+ */
+enum { AT_WAY = 7, AT_RESPONDER = 8, AT_LEAVING = 16, AT_ENTERING = 32 };
 
 INLINE __u32 position_of(const struct match *match)
 {
@@ -184,43 +180,60 @@ INLINE __u32 position_of(const struct match *match)
 /* The other end, or the agent, has changed the status at the same moment. */
 #define TRY_AGAIN (ROLE_UNKNOWN + 1)
 
+/* Does the bookkeeping for a connection whose state or flags have changed. */
+__noinline int note_change(__u64 hash, __u32 zone, __u64 old_word, __u64 new_word)
+{
+	struct status old = status_in(old_word), new = status_in(new_word);
+
+	if (is_untracked(old) && !is_untracked(new))
+		count_untracked(zone, -1);
+	if (new.flags & ~old.flags & STATUS_DUE)
+		mark_due(hash, zone);
+	return 0;
+}
+
+/* Applies a packet to a connection that had the status old. Of the position, only the last two bits count. */
+INLINE int follow_once(struct connection *c, struct status *at, struct status old, __u64 end, const struct packet *packet,
+		       __u64 hash, __u16 zone, __u32 position, __u32 now)
+{
+	struct status new = old;
+	enum effect effect = packet->key.tuple.protocol == IPPROTO_TCP ? follow_tcp(c, end, packet, &new) : follow_udp(c, end, &new, now);
+
+	if ((effect == FOREIGN && !is_untracked(old)) || (position & AT_LEAVING && old.flags & STATUS_HANDED_OVER))
+		return status_swap(at, old, (struct status){}) ? ROLE_UNKNOWN : TRY_AGAIN;
+	if (effect > IGNORED)
+		return effect;
+	if (effect == COUNTS)
+		new.seen = now;
+	if (position & AT_ENTERING && !(old.flags & STATUS_PICKED_UP))
+		new.flags |= STATUS_PICKED_UP | STATUS_DUE;
+	if (LIKELY(new.seen == old.seen && new.state == old.state && new.flags == old.flags))
+		return end;
+
+	if (old.flags & STATUS_TRACKED && new.state != old.state)
+		new.flags |= STATUS_DUE;
+	if (!status_swap(at, old, new))
+		return TRY_AGAIN;
+	if (!is_open(new) || new.flags != old.flags)
+		note_change(hash, zone, word_of(old), word_of(new));
+	return end;
+}
+
 __noinline int try_to_follow(const struct packet *packet, __u64 hash, __u32 position, __u32 now)
 {
 	struct bucket *bucket = bucket_of(hash);
 	__u64 way = position & AT_WAY, end = position / AT_RESPONDER & 1;
-	struct connection *connection;
-	struct status old, new;
-	enum effect effect;
-	__u16 zone;
+	struct status old;
 
 	asm volatile("" : "+r"(way));
 	if (!packet || !bucket || way >= BUCKET_WAYS)
 		return ROLE_UNKNOWN;
-	connection = &bucket->connection[way];
-	new = old = status_at(&bucket->status[way]);
+	old = status_at(&bucket->status[way]);
 	if (old.tag != tag_of(hash) || old.state == STATE_CLAIMED)
 		return ROLE_UNKNOWN;
 	/* Once it has closed, the entry may go to another connection at any moment. */
-	zone = READ_ONCE(connection->key.zone);
-	if (packet->key.tuple.protocol == IPPROTO_TCP)
-		effect = follow_tcp(connection, end, packet, &new);
-	else
-		effect = follow_udp(connection, end, &new, now);
-	if ((effect == FOREIGN && !is_untracked(old)) || (position & AT_LEAVING && old.flags & STATUS_HANDED_OVER))
-		return status_swap(&bucket->status[way], old, (struct status){}) ? ROLE_UNKNOWN : TRY_AGAIN;
-	if (effect != COUNTS)
-		return effect == IGNORED ? end : effect;
-
-	new.seen = now;
-	if (old.flags & STATUS_HANDED_OVER && new.state != old.state)
-		new.flags |= STATUS_DUE;
-	if (word_of(new) != word_of(old) && !status_swap(&bucket->status[way], old, new))
-		return TRY_AGAIN;
-	if (is_untracked(old) && !is_untracked(new))
-		count_untracked(zone, -1);
-	if (new.flags & ~old.flags & STATUS_DUE)
-		mark_due(hash);
-	return end;
+	return follow_once(&bucket->connection[way], &bucket->status[way], old, end, packet, hash,
+			   READ_ONCE(bucket->connection[way].key.zone), position, now);
 }
 
 /*

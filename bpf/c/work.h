@@ -7,8 +7,15 @@
 struct work {
 	struct packet packet;
 	struct plan plan;
-	/* That of the path which the plan is for. */
-	__u32 zone;
+	/* The packet as a router sends it on, or as it is read for a hint if the parser has refused it. */
+	struct packet other;
+	/* Those of the path which the plan is for. */
+	struct path_zones zones;
+	/* That path's lease is near its end. */
+	bool renewal_due;
+	/* The coarse_time of one jiffy. */
+	__u32 time;
+	__u64 jiffies;
 };
 
 struct {
@@ -21,6 +28,16 @@ struct {
 INLINE struct work *my_work(void)
 {
 	return bpf_map_lookup_elem(&work, &(__u32){ 0 });
+}
+
+/* Is coarse_time, without its call into the kernel for all but the first packet of a jiffy. */
+INLINE __u32 time_in(struct work *work, __u64 jiffies)
+{
+	if (UNLIKELY(work->jiffies != jiffies)) {
+		work->jiffies = jiffies;
+		work->time = coarse_time();
+	}
+	return work->time;
 }
 
 /* Clears the packet, for a parser. */

@@ -80,22 +80,29 @@ INLINE int parse_xdp(struct xdp_md *xdp, const struct node *node, struct packet 
 	return outcome ?: ecn_survives(packet) ? HIT : MISS_tunnel_header;
 }
 
+/* Nothing opens on the userspace datapath, so there are no paths. */
 __noinline int forward_xdp(struct xdp_md *xdp)
 {
 	const struct node *node = this_node();
+	struct work *work = my_work();
 	struct packet packet = {};
-	struct found found = {};
-	struct plan plan;
-	int step = !switched_on() ? MISS_switched_off : parse_xdp(xdp, node, &packet) ?: look_up(node, &packet, &found, &plan, false);
+	int step = !work || !switched_on() ? MISS_switched_off : parse_xdp(xdp, node, &packet);
+	struct flow *flow;
 	__s32 change;
+	__u64 hash;
 
 	if (step)
 		return step;
-	change = packet.front - front_of(&plan, true);
+	hash = flow_hash(node, &packet.key);
+	flow = flow_find(hash, &packet.key);
+	step = flow ? take_flow(flow, hash, &packet, &work->plan, bpf_jiffies64(), ON_PORT) : (int)lacks_lease(&packet);
+	if (step)
+		return step;
+	change = packet.front - front_of(&work->plan, true);
 	if (change && bpf_xdp_adjust_head(xdp, change))
 		return MISS_no_headroom;
-	count_hit(found.lease, &plan, &packet);
-	return send_xdp(xdp, &plan, &packet);
+	count_hit(&work->plan, &packet);
+	return send_xdp(xdp, &work->plan, &packet);
 }
 
 /*
@@ -135,14 +142,6 @@ int shunt_xdp(struct xdp_md *xdp)
 	return step == STEP_PASSED ? XDP_PASS : step == STEP_BROKEN ? XDP_ABORTED : miss_xdp(xdp, step);
 }
 
-/* The devices that a driver can hand a frame to. A redirect to any other would lose it. */
-struct {
-	__uint(type, BPF_MAP_TYPE_DEVMAP_HASH);
-	__uint(max_entries, 4096);
-	__uint(key_size, sizeof(__u32));
-	__uint(value_size, sizeof(__u32));
-} taps SEC(".maps");
-
 /* A sender on a virtual link may leave its checksum to the receiver, and says so only beside the frame. */
 INLINE bool checksum_unfinished(const struct frame *frame, const struct packet *packet)
 {
@@ -165,26 +164,15 @@ int shunt_native(struct xdp_md *xdp)
 {
 	const struct node *node = this_node();
 	struct frame frame = frame_of_xdp(xdp);
+	struct work *work = my_work();
 	struct packet packet = {};
-	struct found found = {};
-	struct plan plan;
-	bool *waiting, hit;
 
-	if (!switched_on() || parse_vxlan(&frame, node, &packet, NULL) || packet.outer_checksum ||
+	if (!work || !switched_on() || parse_vxlan(&frame, node, &packet, NULL) || packet.outer_checksum ||
 	    parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), &packet) || !ecn_survives(&packet) ||
 	    packet.key.tuple.protocol != IPPROTO_UDP || checksum_unfinished(&frame, &packet))
 		return XDP_PASS;
-	hit = !look_up(node, &packet, &found, &plan, true);
-	waiting = in_stack(&found);
-	if (!waiting)
+	if (look_up(node, &packet, work, IN_DRIVER) || bpf_xdp_adjust_head(xdp, packet.front - front_of(&work->plan, true)))
 		return XDP_PASS;
-	if (!hit) {
-		*waiting = true;
-		return XDP_PASS;
-	}
-	if (*waiting || !bpf_map_lookup_elem(&taps, &plan.ifindex) || (plan.checks && !passes_at_once(&found, &packet, &plan)) ||
-	    bpf_xdp_adjust_head(xdp, packet.front - front_of(&plan, true)))
-		return XDP_PASS;
-	count_hit(found.lease, &plan, &packet);
-	return send_xdp(xdp, &plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
+	count_hit(&work->plan, &packet);
+	return send_xdp(xdp, &work->plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
 }

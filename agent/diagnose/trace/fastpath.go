@@ -32,7 +32,7 @@ var openings = map[maps.Admission]Opening{maps.Opens: Opens, maps.Follows: Follo
 // refusals says in words why a connection does not open.
 var refusals = map[maps.Admission]string{
 	maps.OpeningStopped: "opening is off",
-	maps.CrossesRouter:  "it crosses a router",
+	maps.CrossesRouter:  "it crosses a router, and no path between its two addresses has a lease",
 	maps.NoPaths:        "a port on its way has more to it than security groups",
 	maps.ZoneNotReady:   "the agent has yet to read what conntrack has of its network",
 	maps.MayBeTracked:   "conntrack may have this flow",

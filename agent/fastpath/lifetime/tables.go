@@ -1,12 +1,8 @@
 package lifetime
 
 import (
-	"errors"
-	"io/fs"
-	"strings"
-
-	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/loader"
 	"shunt/maps"
 )
 
@@ -53,22 +49,5 @@ func (t Tables) each(wanted func(maps.RouterKey) bool, work func(maps.RouterKey)
 	if t == Zones {
 		return work(0)
 	}
-	names, err := netns.List()
-	errs := []error{err}
-	for _, name := range names {
-		id, isRouter := strings.CutPrefix(name, model.NamespacePrefix)
-		key := maps.KeyOfRouter(model.RouterID(id))
-		if !isRouter || !wanted(key) {
-			continue
-		}
-		ns, err := netns.Open(name)
-		if err == nil {
-			err = ns.Do(func() error { return work(key) })
-			ns.Close()
-		}
-		if !errors.Is(err, fs.ErrNotExist) {
-			errs = append(errs, err)
-		}
-	}
-	return errors.Join(errs...)
+	return loader.InRouters(wanted, work)
 }

@@ -43,10 +43,16 @@ func (k *Keeper) importZones(ctx context.Context) {
 	k.mu.Lock()
 	k.importFailure = err
 	k.mu.Unlock()
+	rest(ctx, began)
+}
+
+// rest waits twice as long as some work has taken, and reports whether ctx still runs.
+func rest(ctx context.Context, began time.Time) bool {
 	select {
 	case <-ctx.Done():
 	case <-time.After(2 * time.Since(began)):
 	}
+	return ctx.Err() == nil
 }
 
 func (k *Keeper) importFrom(zones map[model.Zone]untrustedZone) error {

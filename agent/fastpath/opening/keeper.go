@@ -1,4 +1,4 @@
-// Package opening is the L2 agent's part in the connections that open in the fast path. It says for how long they may,
+// Package opening is the agents' part in the connections that open in the fast path. It says for how long they may,
 // hands them over to conntrack, and imports what conntrack has, so that no answer is taken for a first datagram.
 package opening
 

@@ -95,7 +95,7 @@ func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d directio
 		if unused {
 			err = p.ns.QdiscDel(d.qdisc) // Its filters go with it.
 		} else if i < 0 {
-			err = p.ns.QdiscAdd(d.qdisc)
+			err = p.addQdisc(d.qdisc, qdiscs)
 		}
 		if err == nil && !unused {
 			err = p.replaceFilters(link, d, missing, stale)
@@ -106,6 +106,18 @@ func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d directio
 		return nil
 	}, changes...)
 	return nil
+}
+
+// addQdisc takes the place of the clsact qdisc, on which the fast path has its hooks before Linux 6.6.
+func (p *pass) addQdisc(qdisc netlink.Qdisc, present []netlink.Qdisc) error {
+	for _, other := range present {
+		if other.Type() == "clsact" && other.Attrs().Parent == qdisc.Attrs().Parent {
+			if err := p.ns.QdiscDel(other); err != nil {
+				return err
+			}
+		}
+	}
+	return p.ns.QdiscAdd(qdisc)
 }
 
 // replaceFilters adds before it removes, so an address is never without a limit.

@@ -14,6 +14,8 @@ import (
 // What the netlink package lacks of linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_common.h.
 const (
 	ctaHelp            = 5
+	ctaNATSource       = 6
+	ctaNATDestination  = 13
 	ctaMarkMask        = 21
 	ctaProtoICMPType   = 5
 	ctaProtoICMPCode   = 6

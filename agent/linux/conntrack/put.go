@@ -1,9 +1,11 @@
 package conntrack
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -13,24 +15,38 @@ import (
 	"shunt/agent/model"
 )
 
-// Connection is what Put writes. It is not translated.
+// Connection is what Put writes.
 type Connection struct {
 	Zone model.Zone
 	// Tuple is that of the first packet.
 	model.Tuple
+	// NewSource and NewDestination are the IPv4 addresses that NAT gives that packet, if any. Its ports stay.
+	NewSource, NewDestination netip.Addr
 	// State is for TCP.
 	State            TCPState
 	Replied, Assured bool
 	// Timeout is rounded up to whole seconds.
 	Timeout time.Duration
-	// Known allows Put to change an entry that exists. Otherwise that fails with EEXIST.
+	// Known allows Put to change an entry that exists. Otherwise that fails with EEXIST. The kernel sets up NAT only for
+	// a new entry, so a translated connection that is Known must exist.
 	Known bool
+}
+
+// Reply returns the tuple of the connection's answers.
+func (c Connection) Reply() model.Tuple {
+	return model.Tuple{
+		Protocol:    c.Protocol,
+		Source:      netip.AddrPortFrom(cmp.Or(c.NewDestination, c.Destination.Addr()), c.Destination.Port()),
+		Destination: netip.AddrPortFrom(cmp.Or(c.NewSource, c.Source.Addr()), c.Source.Port()),
+	}
 }
 
 const (
 	statusConfirmed = 1 << 3
 	// liberal has any sequence number accepted, since the entry knows none, and sackPermitted is for both ends' sake.
 	liberal, sackPermitted TCPFlags = 0x08, 0x02
+	// closeBegun lets a new SYN replace an entry that has closed.
+	closeBegun TCPFlags = 0x04
 	// putBatch is few enough requests that the socket has room for an error to each.
 	putBatch = 64
 )
@@ -90,6 +106,8 @@ func (w *writer) request(sequence uint32, c Connection) {
 	flags, family, status := uint16(unix.NLM_F_REQUEST|unix.NLM_F_CREATE), uint8(unix.AF_INET), uint32(statusConfirmed)
 	if !c.Known {
 		flags |= unix.NLM_F_EXCL
+	} else if c.NewSource.IsValid() || c.NewDestination.IsValid() {
+		flags &^= unix.NLM_F_CREATE
 	}
 	if c.Source.Addr().Is6() {
 		family = unix.AF_INET6
@@ -110,12 +128,19 @@ func (w *writer) request(sequence uint32, c Connection) {
 
 	w.tuple(nl.CTA_TUPLE_ORIG, family, c.Tuple)
 	w.tuple(nl.CTA_TUPLE_REPLY, family, model.Tuple{Protocol: c.Protocol, Source: c.Destination, Destination: c.Source})
+	if !c.Known {
+		w.nat(ctaNATSource, c.NewSource, c.Source.Port())
+		w.nat(ctaNATDestination, c.NewDestination, c.Destination.Port())
+	}
 	w.number(nl.CTA_ZONE, uint32(c.Zone), 2)
 	w.number(nl.CTA_TIMEOUT, uint32((c.Timeout+time.Second-1)/time.Second), 4)
 	w.number(nl.CTA_STATUS, status, 4)
 	if c.Protocol == model.TCP {
 		info, tcp := w.open(nl.CTA_PROTOINFO), w.open(nl.CTA_PROTOINFO_TCP)
-		const set = byte(liberal | sackPermitted)
+		set := byte(liberal | sackPermitted)
+		if c.State > Established {
+			set |= byte(closeBegun)
+		}
 		w.attribute(nl.CTA_PROTOINFO_TCP_STATE, byte(c.State))
 		w.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, set, set)
 		w.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_REPLY, set, set)
@@ -141,6 +166,20 @@ func (w *writer) tuple(kind int, family uint8, t model.Tuple) {
 	w.number(nl.CTA_PROTO_DST_PORT, uint32(t.Destination.Port()), 2)
 	w.close(ports)
 	w.close(tuple)
+}
+
+// nat asks for one address and one port, unless there is no address.
+func (w *writer) nat(kind int, address netip.Addr, port uint16) {
+	const lowestAddress, portRange, lowestPort = 1, 3, 1
+	if !address.IsValid() {
+		return
+	}
+	nat := w.open(kind)
+	w.attribute(lowestAddress, address.AsSlice()...)
+	ports := w.open(portRange)
+	w.number(lowestPort, uint32(port), 2)
+	w.close(ports)
+	w.close(nat)
 }
 
 func (w *writer) attribute(kind int, value ...byte) {

@@ -1,0 +1,200 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * The hooks on a router's devices, inside its namespace. They let any packet of an opened connection take the router,
+ * whose conntrack may not know it yet. The router's own rules still translate the packet, and have the last word.
+ *
+ * Conntrack picks a connection up from any datagram or plain ACK, and a floating IP is the same whichever end it takes
+ * for the opener. It finds any other segment invalid, which then skips NAT: the fixed address would leak, or the router
+ * would answer with an RST. So such a segment crosses the router disguised as an ACK. An ICMP error is invalid too, and
+ * is translated here. On the way out, a packet for a local port gets its hint.
+ */
+#pragma once
+
+#include "hints.h"
+
+/*
+ * A device's own program only says which device it is, in the skb's control block, and goes on to one of these. It holds
+ * no other map, and does nothing once this one has lost its pin.
+ */
+enum router_program { ROUTER_INGRESS, ROUTER_EGRESS, ROUTER_IMPORT, ROUTER_PROGRAMS };
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PROG_ARRAY);
+	__uint(max_entries, ROUTER_PROGRAMS);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, sizeof(__u32));
+} router_programs SEC(".maps");
+
+/* The words of the control block. The network is zero for a device that leads to a floating namespace. */
+enum router_device { DEVICE_NETWORK_LOW, DEVICE_NETWORK_HIGH, DEVICE_ZONE, DEVICE_ROUTER, DEVICE_IS_GATEWAY };
+
+/* Returns the state of the router's zone, unless that has gone to another router. */
+INLINE const struct zone_state *zone_of_router(const struct __sk_buff *skb)
+{
+	const struct zone_state *state = zone_at(skb->cb[DEVICE_ZONE]);
+
+	return state && READ_ONCE(state->router) == skb->cb[DEVICE_ROUTER] ? state : NULL;
+}
+
+/* Replaces the flags of the TCP header at offset. */
+INLINE void set_tcp_flags(struct __sk_buff *skb, __u32 offset, __u8 flags)
+{
+	const __u32 at = offset + 12;
+	__u16 before, after;
+
+	if (bpf_skb_load_bytes(skb, at, &before, sizeof(before)))
+		return;
+	after = (before & 0xff) | flags << 8;
+	if (!bpf_skb_store_bytes(skb, at, &after, sizeof(after), 0))
+		bpf_l4_csum_replace(skb, offset + offsetof(struct tcphdr, check), before, after, sizeof(after));
+}
+
+/* Replaces the address at field in the IPv4 header at offset. */
+INLINE void set_address(struct __sk_buff *skb, __u32 offset, __u32 field, __be32 before, __be32 after)
+{
+	if (!bpf_skb_store_bytes(skb, offset + field, &after, sizeof(after), 0))
+		bpf_l3_csum_replace(skb, offset + offsetof(struct iphdr, check), before, after, sizeof(after));
+}
+
+/* Updates the checksum of the TCP or UDP header that an error quotes, if it quotes that much, for another address. */
+INLINE void update_quoted_checksum(struct __sk_buff *skb, __u32 icmp, __u32 transport, __u8 protocol, __be32 before, __be32 after)
+{
+	__u32 at = transport + (protocol == IPPROTO_TCP ? offsetof(struct tcphdr, check) : offsetof(struct udphdr, check));
+	__u16 old, new;
+
+	if (bpf_skb_load_bytes(skb, at, &old, sizeof(old)) || (protocol == IPPROTO_UDP && !old))
+		return;
+	new = (__u16)~csum_fold((__u64)(__u16)~old + (__u32)~before + after) ?: 0xffff;
+	if (!bpf_skb_store_bytes(skb, at, &new, sizeof(new), 0))
+		bpf_l4_csum_replace(skb, icmp + 2, old, new, sizeof(new));
+}
+
+/* Translates the ICMP error at offset, on the gateway's device, if it is about an opened connection of a floating IP. */
+__noinline int translate_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset, bool inward)
+{
+	const __u32 source = offsetof(struct iphdr, saddr), destination = offsetof(struct iphdr, daddr);
+	struct layer layer = { .offset = offset + ICMP_HEADER_SIZE };
+	__u32 zone = skb->cb[DEVICE_ZONE];
+	const struct connection *connection;
+	struct tuple quoted = {};
+	__be32 before, after;
+	struct match match;
+
+	if (!error || error->ipv6 || !read_quoted(skb, error, &layer, &quoted))
+		return 0;
+	before = IP(inward ? quoted.source : quoted.destination);
+	if (inward && !translate(zone - FIRST_ROUTER_ZONE, NAT_DESTINATION, quoted.source))
+		return 0;
+	connection = connection_find(connection_hash(zone, &quoted), zone, &quoted, coarse_time(), &match);
+	if (!connection)
+		return 0;
+	/* Of the quoted packet's sender if the error comes in, and of its receiver if that goes out. */
+	after = WORD(connection->floating_ip, 0) >> (inward == (match.end == OPENER) ? 0 : 32);
+	if (!after)
+		return 0;
+	if (inward)
+		after = IP(quoted.source);
+	set_address(skb, ETH_HLEN, inward ? destination : source, IP(inward ? error->destination : error->source), after);
+	set_address(skb, offset + ICMP_HEADER_SIZE, inward ? source : destination, before, after);
+	update_quoted_checksum(skb, offset, layer.offset, quoted.protocol, before, after);
+	return 0;
+}
+
+/* Says whether a packet from outside is for the fixed address of a floating IP, whose answers are then not translated. */
+INLINE bool bypasses_floating_ip(__u32 zone, const struct tuple *tuple)
+{
+	__be32 address = IP(tuple->destination);
+
+	return translate(zone - FIRST_ROUTER_ZONE, NAT_SOURCE, (__u8 *)&address);
+}
+
+/* Applies a TCP or UDP packet that enters a router to its connection. offset is that of its transport header. */
+__noinline int follow_into_router(struct __sk_buff *skb, struct packet *packet, __u32 offset, __u32 now)
+{
+	bool from_outside, inward, udp;
+	const struct connection *connection;
+	__u32 zone = skb->cb[DEVICE_ZONE];
+	struct bucket *bucket;
+	struct tuple *tuple;
+	struct match match;
+	__u64 hash;
+
+	if (!packet)
+		return 0;
+	tuple = &packet->key.tuple;
+	udp = tuple->protocol == IPPROTO_UDP;
+	from_outside = skb->cb[DEVICE_IS_GATEWAY] && !tuple->ipv6;
+	inward = from_outside && translate(zone - FIRST_ROUTER_ZONE, NAT_DESTINATION, tuple->destination);
+	hash = connection_hash(zone, tuple);
+	bucket = bucket_of(hash);
+	connection = connection_find(hash, zone, tuple, now, &match);
+	/* These flows stay with conntrack: one that has left its path, and those that a floating IP would get wrong. */
+	if (udp && bucket && (connection || is_stamped(datagram_stamp(bucket, hash), hash, now) ||
+			      (from_outside && !inward && bypasses_floating_ip(zone, tuple))))
+		stamp(datagram_stamp(bucket, hash), hash, now);
+	if (!connection || (from_outside && !inward) ||
+	    connection_follow(packet, hash, position_of(&match) | AT_ENTERING, now) > ROLE_REPLY)
+		return 0;
+
+	/* With a lease, the flow would be out of the entry's sight before the agent has read it. */
+	skb->tc_index = UNNOTED;
+	if (is_tcp_control(packet) && WORD(connection->floating_ip, 0)) {
+		skb->tc_index = DISGUISED | packet->tcp_flags;
+		set_tcp_flags(skb, offset, TCP_ACK);
+	}
+	return 0;
+}
+
+SEC("tc")
+int shunt_router_in(struct __sk_buff *skb)
+{
+	const struct zone_state *state = zone_of_router(skb);
+	struct work *work = blank_work();
+	struct layer layer = {};
+	enum content content;
+
+	if (!state || !work)
+		return TC_PASS;
+	content = read_frame(skb, &work->packet, &layer);
+	if (content == TRANSPORT && (state->opened != state->released || work->packet.key.tuple.protocol == IPPROTO_UDP))
+		follow_into_router(skb, &work->packet, layer.offset, time_in(work, bpf_jiffies64()));
+	else if (content == ICMP_ERROR && skb->cb[DEVICE_IS_GATEWAY])
+		translate_error(skb, &work->packet.key.tuple, layer.offset, true);
+	return TC_PASS;
+}
+
+/* Returns the zone of the local port that a frame is for, or zero. */
+INLINE __u32 zone_of_receiver(__u64 network, const struct flow_key *key)
+{
+	struct mac_key destination = mac_on(network, key->destination_mac);
+	const struct owner *owner = network ? bpf_map_lookup_elem(&macs, &destination) : NULL;
+	const struct device *device = owner && owner->kind == OWNER_DEVICE ? bpf_map_lookup_elem(&devices, &owner->ifindex) : NULL;
+
+	return device && device->attachment.network == network ? device->attachment.zone : 0;
+}
+
+SEC("tc")
+int shunt_router_out(struct __sk_buff *skb)
+{
+	__u64 network = skb->cb[DEVICE_NETWORK_LOW] | (__u64)skb->cb[DEVICE_NETWORK_HIGH] << 32;
+	struct work *work = blank_work();
+	__u32 index = skb->tc_index, zone;
+	struct layer layer = {};
+	enum content content;
+
+	if (!work)
+		return TC_PASS;
+	content = read_frame(skb, &work->packet, &layer);
+	if ((index & ~0xff) == DISGUISED) {
+		skb->tc_index = UNNOTED;
+		/* Every fragment has the packet's tc_index. */
+		if (content == TRANSPORT && work->packet.key.tuple.protocol == IPPROTO_TCP)
+			set_tcp_flags(skb, layer.offset, work->packet.tcp_flags = index);
+	}
+	if (content == ICMP_ERROR && skb->cb[DEVICE_IS_GATEWAY] && zone_of_router(skb))
+		translate_error(skb, &work->packet.key.tuple, layer.offset, false);
+	zone = content == NOT_IP ? 0 : zone_of_receiver(network, &work->packet.key);
+	if (zone && hint(skb, &work->packet, &layer, content, network, zone, FROM_ROUTER, time_in(work, bpf_jiffies64())))
+		skb->tc_index = UNNOTED;
+	return TC_PASS;
+}
