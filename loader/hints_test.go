@@ -44,7 +44,9 @@ func errorAbout(p packet, from, to endpoint, icmpType byte) []byte {
 		edit:  func(ip *layers.IPv4) { ip.Protocol = layers.IPProtocolICMPv4 },
 		edit6: func(ip *layers.IPv6) { ip.NextHeader = layers.IPProtocolICMPv6 },
 	}.headers()
-	return serialize(append(stack, gopacket.Payload(append([]byte{icmpType, 7: 0}, p.bytes()[ethernetSize:]...)))...)
+	message := gopacket.Payload(append([]byte{icmpType, 7: 0}, p.bytes()[ethernetSize:]...))
+	binary.BigEndian.PutUint16(message[2:], gopacket.FoldChecksum(gopacket.ComputeChecksum(message, 0)))
+	return serialize(append(stack, message)...)
 }
 
 func (r *openingRig) wantFrame(frame []byte, want fate) {
@@ -144,7 +146,7 @@ func TestNoMarkFromElsewherePassesForAHint(t *testing.T) {
 	r, out := newOpeningRig(t), datagram(vm1, remote)
 	r.change(vm1, onlyOut)
 	r.shakeHands(out)
-	r.switchOff()
+	r.moveSwitch(Off)
 	for _, r.mark = range []uint32{uint32(testHint), uint32(testHint) | 1, uint32(testHint) | 2, 0x4000, 1} {
 		r.want(out.answer(), unhinted)
 		r.want(datagram(vm2, vm1), unhinted)
@@ -176,7 +178,7 @@ func TestATagChoosesTheNetworkOfAHint(t *testing.T) {
 
 func TestOVSHasTheLastWordWhenOpeningStops(t *testing.T) {
 	for name, stop := range map[string]func(*openingRig){
-		"kill switch": (*openingRig).switchOff,
+		"kill switch": func(r *openingRig) { r.moveSwitch(Off) },
 		"silent agent": func(r *openingRig) {
 			r.silent = true
 			r.OpenFor(0)

@@ -293,10 +293,10 @@ func (r *openingRig) tracked() []conntrack.Entry {
 	return entries
 }
 
-// switchOff moves the kill switch without the hand-over that follows it.
-func (r *openingRig) switchOff() {
+// moveSwitch moves the kill switch without the hand-over that follows it.
+func (r *openingRig) moveSwitch(mode Mode) {
 	_, err := changeKillSwitch(r.settings.PinPath, func(state *KillSwitch) error {
-		state.Mode = Off
+		state.Mode = mode
 		return nil
 	})
 	must(r.t, err)

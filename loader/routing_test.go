@@ -23,15 +23,20 @@ type routerRig struct {
 	*rig
 	routers *Routers
 	router  *model.Router
+	public  maps.Network
 }
 
 func newRouterRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) routerRig {
-	r := newRig(t, hook, adjust...)
+	return withRouter(newRig(t, hook, adjust...))
+}
+
+func withRouter(r *rig) routerRig {
+	t := r.t
 	leg := func(network *maps.Network, own endpoint, mtu int) model.RouterPort {
 		network.Ports = append(network.Ports, maps.Port{Port: &model.Port{MAC: own.mac}, Transit: true})
 		r.write(*network)
 		addresses := []netip.Prefix{netip.PrefixFrom(own.ip, 24), netip.PrefixFrom(own.v6().ip, 120)}
-		return model.RouterPort{Network: network.ID, MAC: own.mac, Addresses: addresses, MTU: mtu, AdminUp: true}
+		return model.RouterPort{ID: model.PortID(network.ID), Network: network.ID, MAC: own.mac, Addresses: addresses, MTU: mtu, AdminUp: true}
 	}
 	r.blue.Ports[1].IPs = []netip.Addr{blueVM.ip}
 	public := maps.Network{ID: "public", Segment: model.Segment{Type: model.NetworkFlat}, Exit: r.attachment(r.nic, 1500)}
@@ -46,7 +51,7 @@ func newRouterRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSetting
 	must(t, routers.Add(router, true))
 	_, err := routers.Refresh()
 	must(t, err)
-	return routerRig{r, routers, router}
+	return routerRig{r, routers, router, public}
 }
 
 // hop returns p as a router sends it on.

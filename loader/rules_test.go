@@ -308,7 +308,7 @@ func TestEqualAddressesOnTwoNetworksAreTwoConnections(t *testing.T) {
 	r.shakeHands(out.answer())
 
 	r.network = &r.red
-	r.switchOff()
+	r.moveSwitch(Off)
 	r.want(out.withTCP("A", 101, 501), asOriginal)
 	r.network = &r.blue
 	r.want(out.withTCP("A", 501, 101), asReply)

@@ -195,7 +195,7 @@ func TestAnAnswerIsNeverTakenForAFirstDatagram(t *testing.T) {
 			r.carry(in)
 		},
 		"while switched off": func(r *openingRig) {
-			r.switchOff()
+			r.moveSwitch(Off)
 			r.carry(in)
 			must(r.t, SetMode(r.settings.PinPath, On))
 		},

@@ -116,19 +116,16 @@ __noinline bool may_open(const struct packet *packet, __u64 hash, __u32 zone, __
 __noinline bool connection_open(const struct packet *packet, __u64 hash, __u32 zone, __u64 ends, __u32 now)
 {
 	struct zone_state *state = zone_at(zone);
-	struct counters *counted = my_counters();
 	struct connection *connection = NULL;
 	struct status *at = NULL;
 	bool tcp;
 
-	if (!packet || !state || !counted)
+	if (!packet || !state)
 		return false;
 	if (READ_ONCE(state->untracked) < READ_ONCE(opening_value.quota))
 		connection = connection_claim(hash, zone, &packet->key.tuple, now, &at);
-	if (!connection) {
-		counted->table_full++;
+	if (!connection)
 		return false;
-	}
 	WORD(connection->generation, 0) = ends;
 	count_on(connection, OPENER, packet);
 	tcp = packet->key.tuple.protocol == IPPROTO_TCP;
@@ -141,8 +138,19 @@ __noinline bool connection_open(const struct packet *packet, __u64 hash, __u32 z
 	if (tcp)
 		mark_due(hash, zone);
 	state->newest = hash & bucket_mask;
-	counted->opened++;
 	return true;
+}
+
+/* Returns made. A connection has opened when the last of its entries is made. */
+INLINE bool count_opening(bool made, bool last)
+{
+	struct counters *counted = my_counters();
+
+	if (counted) {
+		counted->opened += made && last;
+		counted->table_full += !made;
+	}
+	return made;
 }
 
 INLINE void note_if_detour(__u32 zone, const struct tuple *tuple, __u32 now)
@@ -188,7 +196,8 @@ __noinline bool ports_admit(const struct packet *packet, __u32 zone, __u32 check
 			return false;
 		answers = ask_ports(packet, plan, zone, checks, false);
 		vouch_for(&first, OPENER, plan, ends, answers);
-		if (!answers || !connection_open(packet, hash, zone, WORD(first.generation, 0), now))
+		if (!answers ||
+		    !count_opening(connection_open(packet, hash, zone, WORD(first.generation, 0), now), !(plan->checks & CHECK_ROUTER)))
 			return false;
 	} else {
 		/* A routed connection that conntrack has is better off with leases of its own, which check less. */
@@ -232,7 +241,7 @@ __noinline bool router_admits(const struct packet *packet, __u32 zone, __be32 so
 	connection = connection_find(hash, zone, &packet->key.tuple, now, &match);
 	if (is_first(packet, connection, &match))
 		return opens && may_open(packet, hash, zone, now, false) &&
-		       connection_open(packet, hash, zone, source | (__u64)destination << 32, now);
+		       count_opening(connection_open(packet, hash, zone, source | (__u64)destination << 32, now), true);
 	end = match.end & 1;
 	if (match.status.flags & STATUS_TRACKED || connection->floating_ip[end] != source ||
 	    connection->floating_ip[end ^ 1] != destination || connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY)

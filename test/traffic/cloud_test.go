@@ -93,11 +93,18 @@ func newCloud(t *testing.T, morePorts string, options lab.Options) cloud {
 // deployCloud is newCloud for a variant of cloudTopology.
 func deployCloud(t *testing.T, text string, options lab.Options) cloud {
 	t.Helper()
+	c := startCloud(t, text, options)
+	c.openTunnel("client", "far")
+	c.openTunnel("far", "client")
+	return c
+}
+
+// startCloud deploys any topology, on taps and with the fast path on.
+func startCloud(t *testing.T, text string, options lab.Options) cloud {
+	t.Helper()
 	options.Accelerate, options.NIC = true, lab.Tap
 	c := cloud{labtest.NewCluster(t, text, options)}
 	c.Must(c.AwaitFastPath(c.Deadline(), true))
-	c.openTunnel("client", "far")
-	c.openTunnel("far", "client")
 	return c
 }
 

@@ -115,10 +115,10 @@ func switchedTo(position string) disturbance {
 
 // endure has each disturbance begin at a random moment while connections open, and last until all that were waiting
 // then have had their answers.
-func (c cloud) endure(seed uint64, disturbances ...disturbance) {
+func (c cloud) endure(seed uint64, routes []route, disturbances ...disturbance) {
 	c.Helper()
 	random := rand.New(rand.NewPCG(seed, 1<<32))
-	c.amidCrowd(seed, c.routesTo("near", "far", "green-far"), func(w *crowd) {
+	c.amidCrowd(seed, routes, func(w *crowd) {
 		for _, d := range disturbances {
 			w.awaitOpening()
 			time.Sleep(time.Duration(random.Int64N(int64(time.Second))))

@@ -87,8 +87,8 @@ func (c cloud) answerAt(server *lab.VM) {
 			}()
 		}
 	}()
-	for _, ip := range []netip.Addr{server.IPv4(), server.IPv6()} {
-		socket, err := server.ListenPacket("udp", netip.AddrPortFrom(ip, answeringPort).String())
+	for _, own := range server.Addresses {
+		socket, err := server.ListenPacket("udp", netip.AddrPortFrom(own.Addr(), answeringPort).String())
 		c.Must(err)
 		c.Cleanup(func() { socket.Close() })
 		go func() {

@@ -3,10 +3,14 @@
 package traffic_test
 
 import (
+	"errors"
 	"flag"
+	"net/netip"
 	"path/filepath"
 	"testing"
 
+	"shunt/agent/model"
+	"shunt/agent/source/topology"
 	"shunt/lab/labtest"
 )
 
@@ -55,6 +59,33 @@ func TestSoakOpenedConnectionsEndure(t *testing.T) {
 			return nil
 		}},
 	} {
-		c.openingStep(d.name, func(c cloud) { c.endure(*openingSeed+uint64(i), d) })
+		c.openingStep(d.name, func(c cloud) { c.endure(*openingSeed+uint64(i), c.routesTo("near", "far", "green-far"), d) })
+	}
+}
+
+func TestSoakRoutedConnectionsEndure(t *testing.T) {
+	c, routes := newRoutedOpeningCloud(t)
+	edited := func(name string, change func(*topology.File)) disturbance {
+		return disturbance{name, func(c cloud) func() { return c.Edit(change) }}
+	}
+	for i, d := range []disturbance{
+		switchedTo("off"), agentKilled,
+		{"a restart of the L3 agent", func(c cloud) func() {
+			c.Must(c.Here.L3.Stop(c.Deadline()))
+			return func() { c.Must(errors.Join(c.Here.L3.Start(c.Deadline()), c.Sync(c.Deadline()))) }
+		}},
+		edited("another floating IP", func(f *topology.File) {
+			floating := f.Routers[0].FloatingIPs[0]
+			floating.Address, floating.FixedIP = netip.MustParseAddr("203.0.113.19"), netip.MustParseAddr("10.1.0.19")
+			f.Routers[0].FloatingIPs = append(f.Routers[0].FloatingIPs, floating)
+		}),
+		edited("another rule", func(f *topology.File) {
+			group := f.SecurityGroup("services")
+			rule := group.Rules[0]
+			rule.Family = topology.Family(model.IPv6)
+			group.Rules = append(group.Rules, rule)
+		}),
+	} {
+		c.openingStep(d.name, func(c cloud) { c.endure(*openingSeed+uint64(i), routes, d) })
 	}
 }

@@ -25,7 +25,7 @@ func TestKernelOpening(t *testing.T) {
 	c.openingStep("fragments and ICMP errors arrive", cloud.unusualAnswers)
 	c.openingStep("idle connections last until their rule goes", cloud.openedAndIdle)
 	c.openingStep("none notices the kill switch or the agent's death", func(c cloud) {
-		c.endure(1, switchedTo("off"), disturbance{"kill -9", func(c cloud) func() {
+		c.endure(1, c.routesTo("near", "far", "green-far"), switchedTo("off"), disturbance{"kill -9", func(c cloud) func() {
 			c.Here.L2.Kill()
 			return nil
 		}})
