@@ -550,15 +550,6 @@ type ShuntRouterPort struct {
 	_          [3]byte
 }
 
-type ShuntRouterProgram uint32
-
-const (
-	ShuntRouterProgramROUTER_INGRESS  ShuntRouterProgram = 0
-	ShuntRouterProgramROUTER_EGRESS   ShuntRouterProgram = 1
-	ShuntRouterProgramROUTER_IMPORT   ShuntRouterProgram = 2
-	ShuntRouterProgramROUTER_PROGRAMS ShuntRouterProgram = 3
-)
-
 type ShuntRouting struct {
 	_          structs.HostLayout
 	AliveUntil uint64
@@ -601,6 +592,16 @@ type ShuntShare struct {
 	Notes  uint32
 	Leases uint32
 }
+
+type ShuntSharedProgram uint32
+
+const (
+	ShuntSharedProgramPROGRAM_PORT       ShuntSharedProgram = 0
+	ShuntSharedProgramPROGRAM_ROUTER_IN  ShuntSharedProgram = 1
+	ShuntSharedProgramPROGRAM_ROUTER_OUT ShuntSharedProgram = 2
+	ShuntSharedProgramPROGRAM_IMPORT     ShuntSharedProgram = 3
+	ShuntSharedProgramSHARED_PROGRAMS    ShuntSharedProgram = 4
+)
 
 type ShuntSlot uint32
 
@@ -683,6 +684,12 @@ const (
 	ShuntStreamFlagSTREAM_CLOSED ShuntStreamFlag = 2
 	ShuntStreamFlagSTREAM_RESET  ShuntStreamFlag = 4
 	ShuntStreamFlagSTREAM_STALE  ShuntStreamFlag = 8
+)
+
+type ShuntStreamRun uint32
+
+const (
+	ShuntStreamRunSTREAM_RUN ShuntStreamRun = 256
 )
 
 type ShuntTally struct {
@@ -812,11 +819,70 @@ type ShuntWork struct {
 		Input  uint16
 		Output uint16
 	}
-	RenewalDue bool
-	_          [3]byte
-	Time       uint32
-	_          [4]byte
-	Jiffies    uint64
+	RenewalDue  bool
+	_           [3]byte
+	Time        uint32
+	_           [4]byte
+	Jiffies     uint64
+	Permissions [256]uint64
+	Copies      [64]struct {
+		_    structs.HostLayout
+		Tag  uint64
+		Plan struct {
+			_       structs.HostLayout
+			Expires uint64
+			Input   struct {
+				_          structs.HostLayout
+				Slot       uint32
+				Generation uint32
+			}
+			Output struct {
+				_          structs.HostLayout
+				Slot       uint32
+				Generation uint32
+			}
+			Ifindex        uint32
+			Mtu            uint16
+			VlanTag        uint16
+			Rewrites       bool
+			Tunnelled      bool
+			TunnelChecksum bool
+			Checks         uint8
+			Hops           uint8
+			Dscp           uint8
+			ByLearning     bool
+			Moves          uint8
+			Rewrite        struct {
+				_      structs.HostLayout
+				Router struct {
+					_          structs.HostLayout
+					Slot       uint32
+					Generation uint32
+				}
+				DestinationMac    [6]uint8
+				SourceMac         [6]uint8
+				TransitGeneration uint32
+				Ends              ShuntEnds
+				InputChecks       uint8
+				OutputChecks      uint8
+				Zero              uint16
+			}
+			Tunnel struct {
+				_               structs.HostLayout
+				DestinationMac  [6]uint8
+				SourceMac       [6]uint8
+				Tos             uint8
+				Ttl             uint8
+				DontFragment    bool
+				Ipv6            bool
+				DestinationPort uint16
+				SourcePort      uint16
+				Vni             uint32
+				Source          [16]uint8
+				Destination     [16]uint8
+			}
+		}
+	}
 }
 
 type ShuntZone struct {
@@ -872,10 +938,10 @@ const (
 	ShuntMapOpening                = "opening"
 	ShuntMapPeers                  = "peers"
 	ShuntMapPortSwitches           = "port_switches"
+	ShuntMapPrograms               = "programs"
 	ShuntMapQuestions              = "questions"
 	ShuntMapRouterGenerations      = "router_generations"
 	ShuntMapRouterPorts            = "router_ports"
-	ShuntMapRouterPrograms         = "router_programs"
 	ShuntMapRouterTallies          = "router_tallies"
 	ShuntMapRoutes                 = "routes"
 	ShuntMapRouting                = "routing"
@@ -883,6 +949,7 @@ const (
 	ShuntMapServices               = "services"
 	ShuntMapShares                 = "shares"
 	ShuntMapSightings              = "sightings"
+	ShuntMapStreamRuns             = "stream_runs"
 	ShuntMapStreams                = "streams"
 	ShuntMapTallies                = "tallies"
 	ShuntMapTaps                   = "taps"
@@ -907,12 +974,13 @@ const (
 	ShuntVarExportedPathKinds      = "exported_path_kinds"
 	ShuntVarExportedProbe          = "exported_probe"
 	ShuntVarExportedRouterDevice   = "exported_router_device"
-	ShuntVarExportedRouterPrograms = "exported_router_programs"
 	ShuntVarExportedSets           = "exported_sets"
+	ShuntVarExportedSharedPrograms = "exported_shared_programs"
 	ShuntVarExportedSlots          = "exported_slots"
 	ShuntVarExportedStates         = "exported_states"
 	ShuntVarExportedStatusFlags    = "exported_status_flags"
 	ShuntVarExportedStreamFlags    = "exported_stream_flags"
+	ShuntVarExportedStreamRun      = "exported_stream_run"
 	ShuntVarExportedZoneRange      = "exported_zone_range"
 	ShuntVarFlowMask               = "flow_mask"
 	ShuntVarKillSwitchValue        = "kill_switch_value"
@@ -1001,10 +1069,10 @@ type ShuntMapSpecs struct {
 	Opening           *ebpf.MapSpec `ebpf:"opening"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
+	Programs          *ebpf.MapSpec `ebpf:"programs"`
 	Questions         *ebpf.MapSpec `ebpf:"questions"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
-	RouterPrograms    *ebpf.MapSpec `ebpf:"router_programs"`
 	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
 	Routes            *ebpf.MapSpec `ebpf:"routes"`
 	Routing           *ebpf.MapSpec `ebpf:"routing"`
@@ -1012,6 +1080,7 @@ type ShuntMapSpecs struct {
 	Services          *ebpf.MapSpec `ebpf:"services"`
 	Shares            *ebpf.MapSpec `ebpf:"shares"`
 	Sightings         *ebpf.MapSpec `ebpf:"sightings"`
+	StreamRuns        *ebpf.MapSpec `ebpf:"stream_runs"`
 	Streams           *ebpf.MapSpec `ebpf:"streams"`
 	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
 	Taps              *ebpf.MapSpec `ebpf:"taps"`
@@ -1032,12 +1101,13 @@ type ShuntVariableSpecs struct {
 	ExportedPathKinds      *ebpf.VariableSpec `ebpf:"exported_path_kinds"`
 	ExportedProbe          *ebpf.VariableSpec `ebpf:"exported_probe"`
 	ExportedRouterDevice   *ebpf.VariableSpec `ebpf:"exported_router_device"`
-	ExportedRouterPrograms *ebpf.VariableSpec `ebpf:"exported_router_programs"`
 	ExportedSets           *ebpf.VariableSpec `ebpf:"exported_sets"`
+	ExportedSharedPrograms *ebpf.VariableSpec `ebpf:"exported_shared_programs"`
 	ExportedSlots          *ebpf.VariableSpec `ebpf:"exported_slots"`
 	ExportedStates         *ebpf.VariableSpec `ebpf:"exported_states"`
 	ExportedStatusFlags    *ebpf.VariableSpec `ebpf:"exported_status_flags"`
 	ExportedStreamFlags    *ebpf.VariableSpec `ebpf:"exported_stream_flags"`
+	ExportedStreamRun      *ebpf.VariableSpec `ebpf:"exported_stream_run"`
 	ExportedZoneRange      *ebpf.VariableSpec `ebpf:"exported_zone_range"`
 	FlowMask               *ebpf.VariableSpec `ebpf:"flow_mask"`
 	KillSwitchValue        *ebpf.VariableSpec `ebpf:"kill_switch_value"`
@@ -1088,10 +1158,10 @@ type ShuntMaps struct {
 	Opening           *ebpf.Map `ebpf:"opening"`
 	Peers             *ebpf.Map `ebpf:"peers"`
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
+	Programs          *ebpf.Map `ebpf:"programs"`
 	Questions         *ebpf.Map `ebpf:"questions"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
-	RouterPrograms    *ebpf.Map `ebpf:"router_programs"`
 	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
 	Routes            *ebpf.Map `ebpf:"routes"`
 	Routing           *ebpf.Map `ebpf:"routing"`
@@ -1099,6 +1169,7 @@ type ShuntMaps struct {
 	Services          *ebpf.Map `ebpf:"services"`
 	Shares            *ebpf.Map `ebpf:"shares"`
 	Sightings         *ebpf.Map `ebpf:"sightings"`
+	StreamRuns        *ebpf.Map `ebpf:"stream_runs"`
 	Streams           *ebpf.Map `ebpf:"streams"`
 	Tallies           *ebpf.Map `ebpf:"tallies"`
 	Taps              *ebpf.Map `ebpf:"taps"`
@@ -1131,10 +1202,10 @@ func (m *ShuntMaps) Close() error {
 		m.Opening,
 		m.Peers,
 		m.PortSwitches,
+		m.Programs,
 		m.Questions,
 		m.RouterGenerations,
 		m.RouterPorts,
-		m.RouterPrograms,
 		m.RouterTallies,
 		m.Routes,
 		m.Routing,
@@ -1142,6 +1213,7 @@ func (m *ShuntMaps) Close() error {
 		m.Services,
 		m.Shares,
 		m.Sightings,
+		m.StreamRuns,
 		m.Streams,
 		m.Tallies,
 		m.Taps,
@@ -1163,12 +1235,13 @@ type ShuntVariables struct {
 	ExportedPathKinds      *ebpf.Variable `ebpf:"exported_path_kinds"`
 	ExportedProbe          *ebpf.Variable `ebpf:"exported_probe"`
 	ExportedRouterDevice   *ebpf.Variable `ebpf:"exported_router_device"`
-	ExportedRouterPrograms *ebpf.Variable `ebpf:"exported_router_programs"`
 	ExportedSets           *ebpf.Variable `ebpf:"exported_sets"`
+	ExportedSharedPrograms *ebpf.Variable `ebpf:"exported_shared_programs"`
 	ExportedSlots          *ebpf.Variable `ebpf:"exported_slots"`
 	ExportedStates         *ebpf.Variable `ebpf:"exported_states"`
 	ExportedStatusFlags    *ebpf.Variable `ebpf:"exported_status_flags"`
 	ExportedStreamFlags    *ebpf.Variable `ebpf:"exported_stream_flags"`
+	ExportedStreamRun      *ebpf.Variable `ebpf:"exported_stream_run"`
 	ExportedZoneRange      *ebpf.Variable `ebpf:"exported_zone_range"`
 	FlowMask               *ebpf.Variable `ebpf:"flow_mask"`
 	KillSwitchValue        *ebpf.Variable `ebpf:"kill_switch_value"`

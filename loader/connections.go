@@ -10,7 +10,6 @@ import (
 	"unsafe"
 
 	"github.com/cilium/ebpf"
-	"golang.org/x/sys/unix"
 
 	"shunt/agent/linux/conntrack"
 	"shunt/agent/model"
@@ -31,10 +30,10 @@ func bucketsFor(connections int) uint32 {
 type Connections struct {
 	buckets []bpf.ShuntBucket
 	// due has a byte for each bucket, for the zones of networks, and then the same for those of routers.
-	due      []uint64
-	zones    []bpf.ShuntZoneState
-	opening  *bpf.ShuntOpening
-	mappings [][]byte
+	due     []uint64
+	zones   []bpf.ShuntZoneState
+	opening *bpf.ShuntOpening
+	mappings
 }
 
 // OpenConnections returns ErrNotLoaded if no table is pinned.
@@ -58,10 +57,10 @@ func mapConnections(kernel map[string]*ebpf.Map) (*Connections, error) {
 	c := new(Connections)
 	var errs [4]error
 	var opening []bpf.ShuntOpening
-	c.buckets, errs[0] = mapArray[bpf.ShuntBucket](c, kernel[bpf.ShuntMapConnections])
-	c.due, errs[1] = mapArray[uint64](c, kernel[bpf.ShuntMapDueBuckets])
-	c.zones, errs[2] = mapArray[bpf.ShuntZoneState](c, kernel[bpf.ShuntMapZones])
-	opening, errs[3] = mapArray[bpf.ShuntOpening](c, kernel[bpf.ShuntMapOpening])
+	c.buckets, errs[0] = mapArray[bpf.ShuntBucket](&c.mappings, kernel[bpf.ShuntMapConnections])
+	c.due, errs[1] = mapArray[uint64](&c.mappings, kernel[bpf.ShuntMapDueBuckets])
+	c.zones, errs[2] = mapArray[bpf.ShuntZoneState](&c.mappings, kernel[bpf.ShuntMapZones])
+	opening, errs[3] = mapArray[bpf.ShuntOpening](&c.mappings, kernel[bpf.ShuntMapOpening])
 	if err := errors.Join(errs[:]...); err != nil {
 		c.Close()
 		return nil, fmt.Errorf("read the table of connections: %w", err)
@@ -70,20 +69,9 @@ func mapConnections(kernel map[string]*ebpf.Map) (*Connections, error) {
 	return c, nil
 }
 
-func mapArray[T any](c *Connections, m *ebpf.Map) ([]T, error) {
-	memory, err := unix.Mmap(m.FD(), 0, int(m.MaxEntries()*m.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return nil, err
-	}
-	c.mappings = append(c.mappings, memory)
-	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(memory))), uintptr(len(memory))/unsafe.Sizeof(*new(T))), nil
-}
-
 // Close ends every use of the table.
 func (c *Connections) Close() {
-	for _, memory := range c.mappings {
-		_ = unix.Munmap(memory) // Fails only for memory that is not mapped.
-	}
+	c.unmap()
 	*c = Connections{}
 }
 
@@ -189,7 +177,16 @@ func (c *Connections) swap(s slot, old, next bpf.ShuntStatus) bool {
 
 // visit shows see the entries of a bucket that are in use, and whose status wanted picks.
 func (c *Connections) visit(bucket int, now time.Duration, wanted func(bpf.ShuntStatus) bool, see func(slot)) {
-	for way := range len(c.buckets[bucket].Status) {
+	// Most buckets are empty, and a pass over the table is mostly this.
+	if s := (*[bucketWays]uint64)(unsafe.Pointer(&c.buckets[bucket].Status)); s[0]|s[1]|s[2]|s[3]|s[4]|s[5]|s[6] != 0 {
+		c.visitWays(bucket, now, wanted, see)
+	}
+}
+
+const bucketWays = len(bpf.ShuntBucket{}.Status)
+
+func (c *Connections) visitWays(bucket int, now time.Duration, wanted func(bpf.ShuntStatus) bool, see func(slot)) {
+	for way := range bucketWays {
 		status := c.status(bucket, way)
 		if maps.State(status.State) < maps.Closed || !wanted(status) {
 			continue
@@ -228,7 +225,7 @@ func (c *Connections) Sample(zone model.Zone) (sample []maps.Opened) {
 }
 
 // Capacity returns the number of entries.
-func (c *Connections) Capacity() int { return len(c.buckets) * len(bpf.ShuntBucket{}.Status) }
+func (c *Connections) Capacity() int { return len(c.buckets) * bucketWays }
 
 // Import puts a UDP connection that conntrack has into the table, where there is room. In any case it does not open.
 func (f *FastPath) Import(entry conntrack.Entry, timeouts conntrack.Timeouts) error {

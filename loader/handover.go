@@ -1,11 +1,13 @@
 package loader
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -196,22 +198,22 @@ func (h *HandOver) Round(elapsed time.Duration) error {
 	}
 	h.flush()
 	for range min(len(h.buckets), 1+int(time.Duration(len(h.buckets))*elapsed/h.sweepTime())) {
-		if h.buckets[h.swept].Status != (bpf.ShuntBucket{}).Status {
-			h.visit(h.swept, now, needsAgent, h.review)
-		}
+		h.visit(h.swept, now, needsAgent, h.review)
 		h.swept = (h.swept + 1) & (len(h.buckets) - 1)
 	}
 	return h.finish()
 }
 
-// nextSet returns the index of the next word that is not zero. As a function of its own, its loop stays in registers.
-//
-//go:noinline
+// nextSet returns the index of the next word that has a byte set. The library's search takes many words in one step.
 func nextSet(words []uint64, index int) int {
-	for index < len(words) && words[index] == 0 {
-		index++
+	if index == len(words) {
+		return index
 	}
-	return index
+	at := bytes.IndexByte(unsafe.Slice((*byte)(unsafe.Pointer(&words[index])), 8*(len(words)-index)), 1)
+	if at < 0 {
+		return len(words)
+	}
+	return index + at/8
 }
 
 // Release gives conntrack every connection of the zones that are picked, and forgets them. None opens there until the

@@ -105,6 +105,8 @@ func TestATornEntryIsAMiss(t *testing.T) {
 	r := newRig(t, TC)
 	r.establish(r.red1, localUDP, r.red2, localUDP)
 	r.eachFlow(func(flow *bpf.ShuntFlow) { flow.Plan.Ifindex = uint32(r.blue2) })
+	// A core that has copied the plan while it was whole does not read it again.
+	wipe(t, r.fastPath.collection.Maps[bpf.ShuntMapWork])
 	r.establish(r.red1, localUDP, r.red2, localUDP)
 
 	// The plan of one flow under the key of another.

@@ -125,6 +125,7 @@ func complete(spec *ebpf.CollectionSpec, flows, buckets uint32) error {
 	}
 	spec.Maps[bpf.ShuntMapFlows].MaxEntries = flows
 	spec.Maps[bpf.ShuntMapStreams].MaxEntries = streamsFor(flows)
+	spec.Maps[bpf.ShuntMapStreamRuns].MaxEntries = streamsFor(flows) / streamRun
 	spec.Maps[bpf.ShuntMapConnections].MaxEntries = buckets
 	spec.Maps[bpf.ShuntMapDueBuckets].MaxEntries = 2 * buckets / uint32(len(bpf.ShuntDue{}.Bucket))
 	return errors.Join(spec.Variables[bpf.ShuntVarFlowMask].Set(flows-1), spec.Variables[bpf.ShuntVarStreamMask].Set(streamsFor(flows)-1),
@@ -146,11 +147,28 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 	}
 	f.node.LeaseJiffies, f.node.SumsTunnels = uint32(settings.Lease/tick), f.hook == XDP
 	f.node.UdpYouthJiffies = uint32(udpYouth / tick)
-	if err := errors.Join(f.writeNode(), f.offerRouterPrograms(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
+	if err := errors.Join(f.writeNode(), f.sharePrograms(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}
 	f.build, err = checkBuild(f.pinPath)
 	return err
+}
+
+// sharePrograms fills the map of the programs that others go on to.
+func (f *FastPath) sharePrograms() error {
+	for index, name := range map[bpf.ShuntSharedProgram]string{
+		bpf.ShuntSharedProgramPROGRAM_PORT:       bpf.ShuntProgShuntPort,
+		bpf.ShuntSharedProgramPROGRAM_ROUTER_IN:  bpf.ShuntProgShuntRouterIn,
+		bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT: bpf.ShuntProgShuntRouterOut,
+		bpf.ShuntSharedProgramPROGRAM_IMPORT:     bpf.ShuntProgShuntImport,
+	} {
+		if program := f.collection.Programs[name]; program != nil {
+			if err := f.collection.Maps[bpf.ShuntMapPrograms].Put(index, program); err != nil {
+				return fmt.Errorf("write the map %s: %w", bpf.ShuntMapPrograms, err)
+			}
+		}
+	}
+	return nil
 }
 
 func (f *FastPath) writeNode() error {

@@ -19,22 +19,6 @@ import (
 // routersFolder has a folder for each router, which holds its links as the pin path holds the node's.
 const routersFolder = "routers"
 
-// offerRouterPrograms puts the programs that the L3 agent needs where it finds them.
-func (f *FastPath) offerRouterPrograms() error {
-	for index, name := range map[bpf.ShuntRouterProgram]string{
-		bpf.ShuntRouterProgramROUTER_INGRESS: bpf.ShuntProgShuntRouterIn,
-		bpf.ShuntRouterProgramROUTER_EGRESS:  bpf.ShuntProgShuntRouterOut,
-		bpf.ShuntRouterProgramROUTER_IMPORT:  bpf.ShuntProgShuntImport,
-	} {
-		if program := f.collection.Programs[name]; program != nil {
-			if err := f.collection.Maps[bpf.ShuntMapRouterPrograms].Put(index, program); err != nil {
-				return fmt.Errorf("write the map %s: %w", bpf.ShuntMapRouterPrograms, err)
-			}
-		}
-	}
-	return nil
-}
-
 // A stub is the program of one hook of a router's device. It says which device that is, and goes on to a shared program.
 type stub struct {
 	maps.RouterDevice
@@ -52,9 +36,9 @@ func (s stub) load(programs *ebpf.Map) (*ebpf.Program, error) {
 	if s.Gateway {
 		words[bpf.ShuntRouterDeviceDEVICE_IS_GATEWAY] = 1
 	}
-	next := bpf.ShuntRouterProgramROUTER_INGRESS
+	next := bpf.ShuntSharedProgramPROGRAM_ROUTER_IN
 	if s.at == tcEgress {
-		next = bpf.ShuntRouterProgramROUTER_EGRESS
+		next = bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT
 	}
 	var code asm.Instructions
 	for i, word := range words {

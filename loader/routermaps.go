@@ -53,7 +53,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	for _, name := range []string{
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapQuestions, bpf.ShuntMapTranslations,
-		bpf.ShuntMapRouterPrograms,
+		bpf.ShuntMapPrograms,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {

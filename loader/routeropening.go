@@ -108,8 +108,8 @@ func (r *Routers) Import(id model.RouterID) error {
 		return err
 	}
 	var program *ebpf.Program
-	if err := m.kernel[bpf.ShuntMapRouterPrograms].Lookup(bpf.ShuntRouterProgramROUTER_IMPORT, &program); err != nil {
-		return fmt.Errorf("read the map %s: %w", bpf.ShuntMapRouterPrograms, err)
+	if err := m.kernel[bpf.ShuntMapPrograms].Lookup(bpf.ShuntSharedProgramPROGRAM_IMPORT, &program); err != nil {
+		return fmt.Errorf("read the map %s: %w", bpf.ShuntMapPrograms, err)
 	}
 	defer program.Close()
 	for _, tuple := range tuples {
@@ -194,7 +194,7 @@ func (m *routerMaps) hook(router *model.Router, written *writtenRouter) {
 	}
 	written.unhooked = InRouter(router.ID, func() (err error) {
 		zone, key := maps.RouterZone(written.slot), maps.KeyOfRouter(router.ID)
-		written.hooked, err = written.hooks.attach(devices, zone, key, m.kernel[bpf.ShuntMapRouterPrograms])
+		written.hooked, err = written.hooks.attach(devices, zone, key, m.kernel[bpf.ShuntMapPrograms])
 		return err
 	})
 }

@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -142,6 +143,32 @@ func TestARoutedHandshakeMayBeRepeatedOnTheSlowPath(t *testing.T) {
 			r.round()
 			r.wantInRouter(c, conntrack.TimeWait)
 		}
+	})
+}
+
+// Conntrack would wait for the answer to the first SYN, and refuse the client's ACK meanwhile.
+func TestASYNThatTheRouterHasSeenHarmsNoOpenedConnection(t *testing.T) {
+	forEachCrossing(t, func(r *crossingRig, sides [2]side) {
+		slowSYN := func(c crossing, seq uint32) {
+			r.moveSwitch(Off)
+			in, out := c.packets(0, "S", seq, 0)
+			r.pass(sides[0], in.bytes(), out.bytes())
+			r.moveSwitch(On)
+		}
+		repeated, reused := r.connect(sides), r.connect(sides)
+		slowSYN(repeated, 100)
+		r.wantFast(repeated, exchange, false)
+
+		slowSYN(reused, 7)
+		r.wantFast(reused, ">S <SA", true)
+		r.moveSwitch(Off)
+		defer r.moveSwitch(On)
+		in, out := reused.packets(0, "A", 101, 501)
+		if got := r.route(in.bytes()); got != nil && !bytes.Equal(got, out.bytes()) {
+			r.t.Errorf("the router has sent %x", got)
+		}
+		r.round()
+		r.pass(sides[0], in.bytes(), out.bytes())
 	})
 }
 

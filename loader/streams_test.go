@@ -343,8 +343,8 @@ func TestAnRSTThatConntrackWouldTakeForOldGoesByItsLease(t *testing.T) {
 		// A stream that has given way to another is left alone.
 		client = after(1004, 1<<31)
 		r.viewStreams(func(view StreamView) {
-			for i := range view {
-				view[i].Tuple.SourcePort++
+			for i := range view.streams {
+				view.streams[i].Tuple.SourcePort++
 			}
 		})
 		for range 2 {
@@ -409,9 +409,9 @@ func TestStreamsThatHaveMissedSegmentsJudgeNothing(t *testing.T) {
 	// The same goes for one whose other direction has given way.
 	for _, lose := range []func(*bpf.ShuntStream){func(s *bpf.ShuntStream) { s.Tag = 0 }, func(s *bpf.ShuntStream) { s.Peer++ }} {
 		r.viewStreams(func(view StreamView) {
-			for i := range view {
-				if view[i].Tag != 0 && view[i].Tuple.SourcePort == 1000 {
-					lose(&view[i])
+			for i := range view.streams {
+				if view.streams[i].Tag != 0 && view.streams[i].Tuple.SourcePort == 1000 {
+					lose(&view.streams[i])
 				}
 			}
 		})
@@ -428,9 +428,9 @@ func TestAStreamGivesWayOnlyOnceItHasBeenRead(t *testing.T) {
 	port := uint16(1000)
 	leased := func(occupant func(way int) bpf.ShuntStream) bool {
 		r.viewStreams(func(view StreamView) {
-			for i := range view {
-				view[i] = occupant(i % 4)
-				view[i].Tag ^= 1
+			for i := range view.streams {
+				view.streams[i] = occupant(i % 4)
+				view.streams[i].Tag ^= 1
 			}
 		})
 		port++

@@ -23,6 +23,8 @@
 #define READ_ONCE(x) (*(const volatile typeof(x) *)&(x))
 #define LIKELY(x) __builtin_expect(!!(x), 1)
 #define UNLIKELY(x) __builtin_expect(!!(x), 0)
+/* Hides where a value has come from, so that the compiler neither works it out again at each use nor copies code for it. */
+#define OPAQUE(x) asm volatile("" : "+r"(x))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 

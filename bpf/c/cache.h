@@ -216,10 +216,10 @@ INLINE struct flow *routed_path_find(const struct node *node, const struct flow_
 	return flow_find(*hash, &routed);
 }
 
-/* Copies only the parts that the plan uses, and returns their checksum. */
-INLINE __u64 copy_plan(__u64 hash, const struct flow_key *key, struct plan *to, const struct plan *from)
+/* Copies only the parts that the plan uses, and returns their checksum. hash is that of its key, plus the DSCP. */
+INLINE __u64 copy_plan(__u64 hash, struct plan *to, const struct plan *from)
 {
-	hash = copy_checksummed(hash + key->tuple.dscp, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
+	hash = copy_checksummed(hash, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
 	if (READ_ONCE(to->rewrites))
 		hash = copy_checksummed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
 	if (!READ_ONCE(to->tunnelled))
@@ -237,10 +237,10 @@ INLINE bool is_current(void *map, const struct slot_generation *held)
 	return generation && READ_ONCE(*generation) == held->generation;
 }
 
-/* Copies the flow's plan and says whether its lease holds. */
-INLINE bool flow_leased(const struct flow *flow, __u64 hash, const struct flow_key *key, __u64 now, struct plan *plan)
+/* Says whether the lease of a plan that was copied whole holds. */
+INLINE bool plan_holds(const struct plan *plan, __u64 now)
 {
-	if (copy_plan(hash, key, plan, &flow->plan) != READ_ONCE(flow->checksum) || now >= plan->expires)
+	if (now >= plan->expires)
 		return false;
 	if (!is_current(&generations, &plan->input) || !is_current(&generations, &plan->output))
 		return false;
@@ -316,7 +316,7 @@ INLINE struct flow *flow_store(const struct node *node, __u64 hash, const struct
 	share->leases++;
 	flow->confirmed_at = coarse_time();
 	flow->renewal_margin = renewal_margin(node);
-	flow->checksum = copy_plan(hash, key, &flow->plan, plan);
+	flow->checksum = copy_plan(hash + key->tuple.dscp, &flow->plan, plan);
 	return flow;
 }
 

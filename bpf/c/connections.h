@@ -303,23 +303,22 @@ INLINE bool ends_equal(const struct connection_key *key, __u32 ports, const __u8
 struct match {
 	struct bucket *bucket;
 	struct status status;
-	__u32 way;
+	__u64 way;
 	/* The end that has sent the packet. */
-	enum end end;
+	__u64 end;
 };
 
 /* Returns the way that has a tag, or BUCKET_WAYS. */
-INLINE __u32 way_of(const struct bucket *bucket, __u16 tag)
+INLINE __u64 way_of(const struct bucket *bucket, __u16 tag)
 {
-	__u32 way;
+	__u64 way;
 
 	UNROLLED
 	for (way = 0; way < BUCKET_WAYS; way++) {
 		if (READ_ONCE(bucket->status[way].tag) == tag)
 			break;
 	}
-	/* Hides the value, or the compiler would repeat what follows for each way. */
-	asm volatile("" : "+r"(way));
+	OPAQUE(way);
 	return way;
 }
 
@@ -333,13 +332,14 @@ INLINE struct connection *connection_find(__u64 hash, __u16 zone, const struct t
 	if (!bucket)
 		return NULL;
 	way = way_of(bucket, tag_of(hash));
-	asm volatile("" : "+r"(way));
+	OPAQUE(way);
 	if (way >= BUCKET_WAYS)
 		return NULL;
 	match->status = status_at(&bucket->status[way]);
 	connection = &bucket->connection[way];
-	if (match->status.tag != tag_of(hash) || match->status.state == STATE_CLAIMED || has_expired(match->status, now) ||
-	    KIND(&connection->key) != kind_of(zone, tuple))
+	OPAQUE(connection);
+	if (match->status.tag != tag_of(hash) || match->status.state == STATE_CLAIMED ||
+	    (match->status.seen != now && has_expired(match->status, now)) || KIND(&connection->key) != kind_of(zone, tuple))
 		return NULL;
 	if (ends_equal(&connection->key, PORTS(tuple), tuple->source, tuple->destination, tuple->ipv6))
 		match->end = OPENER;
@@ -347,6 +347,7 @@ INLINE struct connection *connection_find(__u64 hash, __u16 zone, const struct t
 		match->end = RESPONDER;
 	else
 		return NULL;
+	OPAQUE(match->end);
 	match->bucket = bucket;
 	match->way = way;
 	return connection;
@@ -417,7 +418,7 @@ INLINE bool has_twins(const struct bucket *bucket, __u16 tag)
 	for (int way = 0; way < BUCKET_WAYS; way++) {
 		__u32 difference = READ_ONCE(bucket->status[way].tag) ^ tag;
 
-		asm volatile("" : "+r"(difference));
+		OPAQUE(difference);
 		count += (difference - 1) >> 31;
 	}
 	return count > 1;
@@ -437,7 +438,7 @@ INLINE struct connection *connection_claim(__u64 hash, __u16 zone, const struct 
 	struct connection *connection;
 	struct status old;
 
-	asm volatile("" : "+r"(way));
+	OPAQUE(way);
 	if (!bucket || way >= BUCKET_WAYS)
 		return NULL;
 	*at = &bucket->status[way];

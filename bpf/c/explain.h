@@ -33,6 +33,9 @@ enum admission {
 	ADMISSION_PATH_LEASED = 0x80,
 };
 
+/* Room that the stack lacks. Each process that loads the program has its own. */
+struct work explain_work;
+
 /* Returns the reason why the probe's packet could not be forwarded at all, if there is one. */
 INLINE enum outcome read_probe(struct __sk_buff *skb, struct packet *packet, struct place *output)
 {
@@ -55,16 +58,15 @@ __noinline enum outcome explain_lease(struct __sk_buff *skb)
 	const struct device *device;
 	enum outcome outcome;
 	const struct flow *flow;
-	struct plan plan = {};
+	__u64 now = bpf_jiffies64(), hash;
 	struct place exit;
-	__u64 hash;
 
 	outcome = read_probe(skb, &packet, &exit);
 	if (outcome)
 		return outcome;
 	hash = flow_hash(node, &packet.key);
-	flow = flow_find(hash, &packet.key);
-	outcome = flow ? flow_serves(flow, hash, &packet, &plan, bpf_jiffies64(), ON_PORT) : MISS_unconfirmed;
+	flow = if_running(flow_find(hash, &packet.key), now);
+	outcome = flow ? flow_serves(flow, leased_plan(&explain_work, flow, hash, &packet.key, now), &packet, now, ON_PORT) : MISS_unconfirmed;
 	if (outcome == HIT || outcome == MISS_renewal)
 		return HIT;
 	outcome = predict(node, &packet, ACTION_EXPLAIN);
@@ -135,7 +137,7 @@ __noinline enum admission explain_in_zone(const struct packet *packet, const str
 		return ADMISSION_NO_RULE;
 	way = connection_vacancy(hash, now);
 	bucket = bucket_of(hash);
-	asm volatile("" : "+r"(way));
+	OPAQUE(way);
 	if (state->untracked >= opening_value.quota || !bucket || way >= BUCKET_WAYS || !may_replace(status_at(&bucket->status[way]), now))
 		return ADMISSION_NO_ROOM;
 	return ADMISSION_OPENS;
@@ -170,9 +172,6 @@ INLINE enum admission explain_permission(struct work *work)
 	return stricter(admission, explain_in_zone(in, plan, FIRST_ROUTER_ZONE + plan->rewrite.router.slot, CHECK_CONNECTION));
 }
 
-/* Room that the stack lacks. Each process that loads the program has its own. */
-struct work explain_work;
-
 __noinline enum admission explain_path(struct __sk_buff *skb)
 {
 	struct work *work = &explain_work;
@@ -181,10 +180,11 @@ __noinline enum admission explain_path(struct __sk_buff *skb)
 	const struct flow_key *key;
 	enum admission refusal;
 	const struct flow *path;
+	const struct plan *plan;
 	struct place exit;
 	__u64 hash;
 
-	__builtin_memset(work, 0, sizeof(*work));
+	__builtin_memset(work, 0, offsetof(struct work, permissions));
 	work->packet.tcp_flags = TCP_SYN;
 	key = &work->packet.key;
 	if (read_probe(skb, &work->packet, &exit))
@@ -194,11 +194,12 @@ __noinline enum admission explain_path(struct __sk_buff *skb)
 		return ADMISSION_NONE;
 	work->zones.input = input->zone;
 	path = any_path_of(this_node(), key, &hash);
-	if (path && flow_leased(path, hash, key, bpf_jiffies64(), &work->plan)) {
+	plan = path ? leased_plan(work, path, hash, key, bpf_jiffies64()) : NULL;
+	if (plan) {
+		work->plan = *plan;
 		work->zones = path->zones;
 		return explain_permission(work) | ADMISSION_PATH_LEASED;
 	}
-	work->plan.hops = 0;
 	refusal = plan_path(key, input, device, &exit, &work->plan);
 	return refusal ?: explain_permission(work);
 }

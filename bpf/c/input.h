@@ -81,11 +81,10 @@ INLINE bool renewal_is_due(const struct flow *lease, const struct plan *plan, __
 	return now + lease->renewal_margin >= plan->expires;
 }
 
-/* Copies a flow's plan, and returns HIT if its lease serves the packet now. */
-INLINE int flow_serves(const struct flow *flow, __u64 hash, const struct packet *packet, struct plan *plan, __u64 now,
-		       const enum hook hook)
+/* Returns HIT if a flow's lease serves the packet now. plan is NULL if the lease does not hold. */
+INLINE int flow_serves(const struct flow *flow, const struct plan *plan, const struct packet *packet, __u64 now, const enum hook hook)
 {
-	if (!flow_leased(flow, hash, &packet->key, now, plan))
+	if (!plan)
 		return lacks_lease(packet);
 	if (UNLIKELY(is_tcp_control(packet)) && !control_may_hit(flow, packet))
 		return MISS_tcp_control;
@@ -98,9 +97,9 @@ INLINE void count_on_lease(struct flow *lease, const struct packet *packet)
 	lease->bytes += ETH_HLEN + packet->length;
 }
 
-INLINE int take_flow(struct flow *flow, __u64 hash, const struct packet *packet, struct plan *plan, __u64 now, const enum hook hook)
+INLINE int take_flow(struct flow *flow, const struct plan *plan, const struct packet *packet, __u64 now, const enum hook hook)
 {
-	int step = flow_serves(flow, hash, packet, plan, now, hook);
+	int step = flow_serves(flow, plan, packet, now, hook);
 
 	if (step)
 		return step;
@@ -110,19 +109,15 @@ INLINE int take_flow(struct flow *flow, __u64 hash, const struct packet *packet,
 	return HIT;
 }
 
-/* Copies a path's plan, and returns HIT if it suits the packet. That has its permission still to get. */
-INLINE int path_serves(const struct flow *path, __u64 hash, const struct packet *packet, struct plan *plan, __u64 now,
-		       const enum hook hook)
+/* The same for a path, on which the packet has its permission still to get. */
+INLINE int path_serves(const struct flow *path, struct plan *plan, const struct packet *packet, __u64 now, const enum hook hook)
 {
-	int step;
+	int step = plan ? plan_fits(plan, packet, hook) : (int)lacks_lease(packet);
 
-	if (!flow_leased(path, hash, &packet->key, now, plan))
-		return lacks_lease(packet);
-	step = plan_fits(plan, packet, hook);
 	if (step)
 		return step;
-	/* The plan has the ends of the packet that earned it. */
-	if (plan->hops)
+	/* The plan has the ends of another packet. */
+	if (plan->rewrites && plan->hops)
 		PORTS(&plan->rewrite.ends) = PORTS(&packet->key.tuple);
 	else if (plan->rewrites)
 		ends_of(&plan->rewrite.ends, &packet->key.tuple);
@@ -132,18 +127,18 @@ INLINE int path_serves(const struct flow *path, __u64 hash, const struct packet 
 	return HIT;
 }
 
-INLINE int leave_to_admit(struct work *work, const struct flow *path, __u64 now)
+INLINE int leave_to_admit(struct work *work, const struct flow *path, const struct plan *plan, __u64 now)
 {
+	work->plan = *plan;
 	work->zones = path->zones;
-	work->renewal_due = work->plan.checks & CHECK_ROUTER && renewal_is_due(path, &work->plan, now);
+	work->renewal_due = plan->checks & CHECK_ROUTER && renewal_is_due(path, plan, now);
 	return STEP_ADMIT;
 }
 
 /* Is for a packet that has found no connection, or whose path is routed. */
-INLINE int take_path(struct flow *path, __u64 hash, const struct packet *packet, struct work *work, __u64 now, const enum hook hook)
+INLINE int take_path(struct flow *path, struct plan *plan, const struct packet *packet, struct work *work, __u64 now, const enum hook hook)
 {
-	const struct plan *plan = &work->plan;
-	int step = path_serves(path, hash, packet, &work->plan, now, hook);
+	int step = path_serves(path, plan, packet, now, hook);
 
 	if (step)
 		return step;
@@ -155,44 +150,42 @@ INLINE int take_path(struct flow *path, __u64 hash, const struct packet *packet,
 	}
 	if (plan->checks & CHECK_CONNECTION && !plan->hops && packet->key.tuple.protocol == IPPROTO_TCP && control_flags(packet) != TCP_SYN)
 		return lacks_lease(packet);
-	return leave_to_admit(work, path, now);
+	return leave_to_admit(work, path, plan, now);
 }
 
-/* Is for a packet on a switched path, of the connection that it has found under connection_hash. */
-INLINE int take_connection(const struct flow *path, __u64 hash, struct connection *connection, __u64 connection_hash,
+/* Is for a packet on a switched path, of the connection that it has found under hash. */
+INLINE int take_connection(const struct flow *path, struct plan *plan, struct connection *connection, __u64 hash,
 			   const struct match *match, const struct packet *packet, struct work *work, __u64 now, const enum hook hook)
 {
-	int step = path_serves(path, hash, packet, &work->plan, now, hook), role;
+	int step = path_serves(path, plan, packet, now, hook), role;
 	__u64 end = match->end & 1;
 
 	if (step)
 		return step;
-	if (!is_vouched_for(connection, end, &work->plan, BOTH_ENDS) || control_flags(packet) == TCP_SYN)
-		return leave_to_admit(work, path, now);
-	role = follow_once(connection, &match->bucket->status[match->way], match->status, end, packet, connection_hash,
-			   path->zones.input, 0, work->time);
+	if (!is_vouched_for(connection, end, plan, BOTH_ENDS) || control_flags(packet) == TCP_SYN)
+		return leave_to_admit(work, path, plan, now);
+	role = follow_once(connection, &match->bucket->status[match->way], match->status, end, packet, hash, path->zones.input, 0, work->time);
 	if (UNLIKELY(role > ROLE_REPLY))
-		return role == TRY_AGAIN ? leave_to_admit(work, path, now) : (int)lacks_lease(packet);
+		return role == TRY_AGAIN ? leave_to_admit(work, path, plan, now) : (int)lacks_lease(packet);
 	count_on(connection, end, packet);
 	return HIT;
 }
 
-/* Returns a path if it may be taken now, as far as time and the agents go. */
-INLINE struct flow *if_open(struct flow *path, struct work *work, __u64 now)
+INLINE struct flow *if_running(struct flow *lease, __u64 now)
 {
-	return path && now < path->plan.expires && is_opening(time_in(work, now)) ? path : NULL;
+	return lease && now < lease->plan.expires ? lease : NULL;
 }
 
 /*
- * Returns HIT, with the plan in work, if a lease serves the packet now. A connection in the table goes by its switched
- * path, and one that conntrack has by its flow's own lease. Each way is written out to its end, since the compiler pays
- * dearly for values that two ways share.
+ * Returns HIT, and sets plan, if a lease serves the packet now. A connection in the table goes by its switched path, and
+ * one that conntrack has by its flow's own lease. Each way is written out to its end, since the compiler pays dearly for
+ * values that two ways share.
  */
-INLINE int look_up(const struct node *node, const struct packet *packet, struct work *work, const enum hook hook)
+INLINE int look_up(const struct node *node, const struct packet *packet, struct work *work, struct plan **plan, const enum hook hook)
 {
 	const struct flow_key *key = &packet->key;
 	__u64 now = bpf_jiffies64(), hash = path_hash(node, key);
-	struct flow *path = if_open(path_find(hash, key), work, now), *flow = NULL;
+	struct flow *path = is_opening(time_in(work, now)) ? if_running(path_find(hash, key), now) : NULL;
 
 	if (path && path->plan.checks & CHECK_CONNECTION) {
 		__u64 of_connection = connection_hash(path->zones.input, &key->tuple);
@@ -204,31 +197,31 @@ INLINE int look_up(const struct node *node, const struct packet *packet, struct 
 
 			if (!is_next(in_stack, packet, hook))
 				return STEP_PASSED;
-			return keep_order(in_stack, take_connection(path, hash, connection, of_connection, &match, packet, work, now, hook), hook);
+			*plan = leased_plan(work, path, hash, key, now);
+			return keep_order(in_stack, take_connection(path, *plan, connection, of_connection, &match, packet, work, now, hook), hook);
 		}
 	}
 	if (!path || path->plan.checks & CHECK_CONNECTION) {
 		__u64 of_flow = flow_hash_from(hash, key);
-		bool leased;
+		struct flow *flow = flow_find(of_flow, key);
 
-		flow = flow_find(of_flow, key);
-		leased = flow && now < flow->plan.expires;
-		if (!leased && !path) {
-			path = if_open(routed_path_find(node, key, &hash), work, now);
-			if (path && !is_granted(&opening_value.routed_until, work->time))
-				path = NULL;
-		}
-		if (flow && (leased || !path)) {
+		if (if_running(flow, now)) {
 			if (!is_next(&flow->in_stack, packet, hook))
 				return STEP_PASSED;
-			return keep_order(&flow->in_stack, take_flow(flow, of_flow, packet, &work->plan, now, hook), hook);
+			*plan = leased_plan(work, flow, of_flow, key, now);
+			return keep_order(&flow->in_stack, take_flow(flow, *plan, packet, now, hook), hook);
 		}
+		if (!path && is_granted(&opening_value.routed_until, work->time) && is_opening(work->time))
+			path = if_running(routed_path_find(node, key, &hash), now);
+		if (flow && !path && hook != ON_PORT)
+			flow->in_stack = hook != ON_TUNNEL;
 	}
 	if (!path)
 		return lacks_lease(packet);
 	if (!is_next(&path->in_stack, packet, hook))
 		return STEP_PASSED;
-	return keep_order(&path->in_stack, take_path(path, hash, packet, work, now, hook), hook);
+	*plan = leased_plan(work, path, hash, key, now);
+	return keep_order(&path->in_stack, take_path(path, *plan, packet, work, now, hook), hook);
 }
 
 INLINE void count_hit(const struct plan *plan, const struct packet *packet)
@@ -270,7 +263,7 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	__u64 now, hash;
 
 	/* Hides the value from the compiler, which would otherwise prepare this switch at every check of a hit. */
-	asm volatile("" : "+r"(outcome));
+	OPAQUE(outcome);
 	if (!switched_on()) {
 		count(MISS_switched_off);
 		return follow_entering(node, packet);

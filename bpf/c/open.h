@@ -50,6 +50,29 @@ __noinline enum permission port_permits(const struct packet *packet, __u32 ifind
 	return stateful && !several_macs ? ALLOWED : ALLOWED_ONCE;
 }
 
+/* The same, but a port is not asked twice under one generation about the same service and the same two addresses. */
+INLINE enum permission port_has_permitted(const struct packet *packet, __u32 ifindex, const struct slot_generation *port, __u16 zone, __u32 as)
+{
+	const struct tuple *tuple = &packet->key.tuple;
+	__u64 service = as & AS_REPLY ? tuple->source_port : tuple->destination_port, hash, *kept;
+	struct work *work = my_work();
+	enum permission permission;
+
+	hash = mix(mix(this_node()->seed, port->generation | (__u64)kind_of(zone, tuple) << 32), service | as << 16);
+	hash = mix(mix(hash, WORD(tuple->source, 0)), WORD(tuple->destination, 0));
+	if (tuple->ipv6)
+		hash = mix(mix(hash, WORD(tuple->source, 1)), WORD(tuple->destination, 1));
+	if (!work)
+		return DENIED;
+	kept = &work->permissions[hash % KEPT_PERMISSIONS];
+	if (*kept == hash)
+		return ALLOWED;
+	permission = port_permits(packet, ifindex, port->slot, zone, as);
+	if (permission == ALLOWED && port->generation)
+		*kept = hash;
+	return permission;
+}
+
 /* The bits of ask_ports: the packet may pass, and the input's and the output's answer lasts. */
 enum { PASSES = 1, INPUT_LASTS = 2, OUTPUT_LASTS = 4 };
 
@@ -58,9 +81,9 @@ INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, __u
 	enum permission input = ALLOWED, output = ALLOWED;
 
 	if (checks & CHECK_INPUT)
-		input = port_permits(packet, packet->key.input.ifindex, plan->input.slot, zone, AS_SENDER | reply * AS_REPLY);
+		input = port_has_permitted(packet, packet->key.input.ifindex, &plan->input, zone, AS_SENDER | reply * AS_REPLY);
 	if (input != DENIED && checks & CHECK_OUTPUT)
-		output = port_permits(packet, plan->ifindex, plan->output.slot, zone, reply * AS_REPLY);
+		output = port_has_permitted(packet, plan->ifindex, &plan->output, zone, reply * AS_REPLY);
 	if (input == DENIED || output == DENIED)
 		return 0;
 	return PASSES | (input == ALLOWED) * INPUT_LASTS | (output == ALLOWED) * OUTPUT_LASTS;
@@ -158,7 +181,7 @@ INLINE void note_if_detour(__u32 zone, const struct tuple *tuple, __u32 now)
 	const struct zone_state *state = zone_at(zone);
 
 	if (state && state->has_detour)
-		note_heard(zone, tuple, now);
+		note_heard(pair_hash(zone, tuple->source, tuple->destination, tuple->ipv6), now);
 }
 
 /* Says whether a packet that has found this connection, or none, would begin a new one. */
@@ -240,7 +263,7 @@ __noinline bool router_admits(const struct packet *packet, __u32 zone, __be32 so
 	hash = connection_hash(zone, &packet->key.tuple);
 	connection = connection_find(hash, zone, &packet->key.tuple, now, &match);
 	if (is_first(packet, connection, &match))
-		return opens && may_open(packet, hash, zone, now, false) &&
+		return opens && may_open(packet, hash, zone, now, false) && !was_heard(syn_hash(hash, packet), now) &&
 		       count_opening(connection_open(packet, hash, zone, source | (__u64)destination << 32, now), true);
 	end = match.end & 1;
 	if (match.status.flags & STATUS_TRACKED || connection->floating_ip[end] != source ||

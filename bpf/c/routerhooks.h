@@ -10,22 +10,14 @@
  */
 #pragma once
 
+#include "follow.h"
 #include "hints.h"
 
 /*
- * A device's own program only says which device it is, in the skb's control block, and goes on to one of these. It holds
- * no other map, and does nothing once this one has lost its pin.
+ * A device's own program only says which device it is, in these words of the skb's control block, and goes on to one of the
+ * map "programs". It holds no other map, and does nothing once that one has lost its pin. The network is zero for a device
+ * that leads to a floating namespace.
  */
-enum router_program { ROUTER_INGRESS, ROUTER_EGRESS, ROUTER_IMPORT, ROUTER_PROGRAMS };
-
-struct {
-	__uint(type, BPF_MAP_TYPE_PROG_ARRAY);
-	__uint(max_entries, ROUTER_PROGRAMS);
-	__uint(key_size, sizeof(__u32));
-	__uint(value_size, sizeof(__u32));
-} router_programs SEC(".maps");
-
-/* The words of the control block. The network is zero for a device that leads to a floating namespace. */
 enum router_device { DEVICE_NETWORK_LOW, DEVICE_NETWORK_HIGH, DEVICE_ZONE, DEVICE_ROUTER, DEVICE_IS_GATEWAY };
 
 /* Returns the state of the router's zone, unless that has gone to another router. */
@@ -34,6 +26,11 @@ INLINE const struct zone_state *zone_of_router(const struct __sk_buff *skb)
 	const struct zone_state *state = zone_at(skb->cb[DEVICE_ZONE]);
 
 	return state && READ_ONCE(state->router) == skb->cb[DEVICE_ROUTER] ? state : NULL;
+}
+
+INLINE bool is_used(const struct zone_state *state)
+{
+	return READ_ONCE(state->opened) != READ_ONCE(state->released);
 }
 
 /* Replaces the flags of the TCP header at offset. */
@@ -115,8 +112,8 @@ __noinline int follow_into_router(struct __sk_buff *skb, struct packet *packet, 
 	const struct connection *connection;
 	__u32 zone = skb->cb[DEVICE_ZONE];
 	struct bucket *bucket;
+	struct match match = {};
 	struct tuple *tuple;
-	struct match match;
 	__u64 hash;
 
 	if (!packet)
@@ -133,8 +130,11 @@ __noinline int follow_into_router(struct __sk_buff *skb, struct packet *packet, 
 			      (from_outside && !inward && bypasses_floating_ip(zone, tuple))))
 		stamp(datagram_stamp(bucket, hash), hash, now);
 	if (!connection || (from_outside && !inward) ||
-	    connection_follow(packet, hash, position_of(&match) | AT_ENTERING, now) > ROLE_REPLY)
+	    connection_follow(packet, hash, position_of(&match) | AT_ENTERING, now) > ROLE_REPLY) {
+		if (control_flags(packet) == TCP_SYN)
+			note_heard(syn_hash(hash, packet), now);
 		return 0;
+	}
 
 	/* With a lease, the flow would be out of the entry's sight before the agent has read it. */
 	skb->tc_index = UNNOTED;
@@ -156,11 +156,32 @@ int shunt_router_in(struct __sk_buff *skb)
 	if (!state || !work)
 		return TC_PASS;
 	content = read_frame(skb, &work->packet, &layer);
-	if (content == TRANSPORT && (state->opened != state->released || work->packet.key.tuple.protocol == IPPROTO_UDP))
+	if (content == TRANSPORT && (is_used(state) || !is_tcp_data(&work->packet)))
 		follow_into_router(skb, &work->packet, layer.offset, time_in(work, bpf_jiffies64()));
 	else if (content == ICMP_ERROR && skb->cb[DEVICE_IS_GATEWAY])
 		translate_error(skb, &work->packet.key.tuple, layer.offset, true);
 	return TC_PASS;
+}
+
+/*
+ * An unanswered SYN of an earlier connection can have left an entry that refuses even an ACK. Says whether a segment on its
+ * way out of the gateway comes of that: it has its fixed address still, or is the router's own RST. Dropping it costs
+ * the connection a retransmission, by when the agent has set the entry right.
+ */
+__noinline bool is_mistreated(struct __sk_buff *skb, const struct packet *packet, __u32 now)
+{
+	__u32 zone = skb->cb[DEVICE_ZONE];
+	const struct connection *connection;
+	struct tuple tuple;
+	struct match match;
+
+	if (!packet || packet->key.tuple.protocol != IPPROTO_TCP)
+		return false;
+	tuple = packet->key.tuple;
+	if (!skb->ingress_ifindex && packet->tcp_flags & TCP_RST)
+		translate(zone - FIRST_ROUTER_ZONE, NAT_DESTINATION, tuple.source);
+	connection = connection_find(connection_hash(zone, &tuple), zone, &tuple, now, &match);
+	return connection && WORD(connection->floating_ip, 0) && match.status.flags & STATUS_PICKED_UP;
 }
 
 /* Returns the zone of the local port that a frame is for, or zero. */
@@ -178,7 +199,8 @@ int shunt_router_out(struct __sk_buff *skb)
 {
 	__u64 network = skb->cb[DEVICE_NETWORK_LOW] | (__u64)skb->cb[DEVICE_NETWORK_HIGH] << 32;
 	struct work *work = blank_work();
-	__u32 index = skb->tc_index, zone;
+	__u32 index = skb->tc_index, zone, now;
+	const struct zone_state *state;
 	struct layer layer = {};
 	enum content content;
 
@@ -191,10 +213,16 @@ int shunt_router_out(struct __sk_buff *skb)
 		if (content == TRANSPORT && work->packet.key.tuple.protocol == IPPROTO_TCP)
 			set_tcp_flags(skb, layer.offset, work->packet.tcp_flags = index);
 	}
-	if (content == ICMP_ERROR && skb->cb[DEVICE_IS_GATEWAY] && zone_of_router(skb))
-		translate_error(skb, &work->packet.key.tuple, layer.offset, false);
+	now = time_in(work, bpf_jiffies64());
+	state = skb->cb[DEVICE_IS_GATEWAY] ? zone_of_router(skb) : NULL;
+	if (state && is_used(state)) {
+		if (content == ICMP_ERROR)
+			translate_error(skb, &work->packet.key.tuple, layer.offset, false);
+		else if (content == TRANSPORT && is_mistreated(skb, &work->packet, now))
+			return TC_ACT_SHOT;
+	}
 	zone = content == NOT_IP ? 0 : zone_of_receiver(network, &work->packet.key);
-	if (zone && hint(skb, &work->packet, &layer, content, network, zone, FROM_ROUTER, time_in(work, bpf_jiffies64())))
+	if (zone && hint(skb, &work->packet, &layer, content, network, zone, FROM_ROUTER, now))
 		skb->tc_index = UNNOTED;
 	return TC_PASS;
 }

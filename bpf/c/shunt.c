@@ -32,8 +32,9 @@ const enum check *const exported_checks __attribute__((unused));
 const enum set *const exported_sets __attribute__((unused));
 const enum zone_range *const exported_zone_range __attribute__((unused));
 const enum path_kind *const exported_path_kinds __attribute__((unused));
-const enum router_program *const exported_router_programs __attribute__((unused));
+const enum shared_program *const exported_shared_programs __attribute__((unused));
 const enum router_device *const exported_router_device __attribute__((unused));
+const enum stream_run *const exported_stream_run __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

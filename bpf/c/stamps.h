@@ -101,20 +101,29 @@ INLINE __u64 pair_hash(__u16 zone, const __u8 *from, const __u8 *to, bool ipv6)
 	return end_hash(end_hash(this_node()->seed, from, zone, ipv6), to, 0, ipv6);
 }
 
-INLINE void note_heard(__u16 zone, const struct tuple *tuple, __u32 now)
+INLINE void note_heard(__u64 hash, __u32 now)
 {
-	__u64 hash = pair_hash(zone, tuple->source, tuple->destination, tuple->ipv6);
 	__u32 *at = (__u32 *)heard_stamp(hash), word = stamp_word(tag_of(hash), stamp_time(now));
 
 	if (at && *at != word)
 		*at = word;
 }
 
-/* Says whether what the destination of a packet sends back has lately come through a hook. */
-INLINE bool answers_are_heard(__u16 zone, const struct tuple *tuple, __u32 now)
+INLINE bool was_heard(__u64 hash, __u32 now)
 {
-	__u64 hash = pair_hash(zone, tuple->destination, tuple->source, tuple->ipv6);
 	const struct stamp *at = heard_stamp(hash);
 
 	return at && is_stamped(at, hash, now);
+}
+
+/* Says whether what the destination of a packet sends back has lately come through a hook. */
+INLINE bool answers_are_heard(__u16 zone, const struct tuple *tuple, __u32 now)
+{
+	return was_heard(pair_hash(zone, tuple->destination, tuple->source, tuple->ipv6), now);
+}
+
+/* The same map has the SYNs that have entered a router. One that is repeated must not open: conntrack awaits its answer. */
+INLINE __u64 syn_hash(__u64 connection_hash, const struct packet *packet)
+{
+	return mix(connection_hash, packet->stamp);
 }

@@ -63,6 +63,17 @@ struct {
 	__type(value, struct stream);
 } streams SEC(".maps");
 
+/* Is set for each run of streams that has one in use, so that the agents need not read the others. They clear it. */
+enum stream_run { STREAM_RUN = 256 };
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u64);
+} stream_runs SEC(".maps");
+
 /* By this time the agents have read a stream that has fallen silent. */
 #define STREAM_READ_TIME COARSE_SECONDS(30)
 
@@ -150,6 +161,15 @@ INLINE void tuple_reverse(struct tuple *to, const struct tuple *from)
 	PORTS(to) = ports_reversed(from);
 }
 
+INLINE struct stream *mark_run(struct stream *stream, __u32 index)
+{
+	__u64 *used = bpf_map_lookup_elem(&stream_runs, &(__u32){ index / STREAM_RUN });
+
+	if (used)
+		__sync_lock_test_and_set(used, 1);
+	return stream;
+}
+
 /* Sets index to the stream with this tag, and returns it. One that is new has only its tag, its time and its sender. */
 INLINE struct stream *stream_claim(__u64 tag, __u32 sender, __u32 *index)
 {
@@ -165,7 +185,7 @@ INLINE struct stream *stream_claim(__u64 tag, __u32 sender, __u32 *index)
 	stream->peer = NO_STREAM;
 	stream->seen = coarse_time();
 	stream->sender = sender;
-	return stream;
+	return mark_run(stream, *index);
 }
 
 /*

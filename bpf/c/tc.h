@@ -5,6 +5,7 @@
 #include "confirm.h"
 #include "hints.h"
 #include "input.h"
+#include "programs.h"
 #include "rewrite.h"
 #include "work.h"
 
@@ -221,12 +222,13 @@ INLINE int admit_if_asked(struct __sk_buff *skb, int step)
 /* Forwards a parsed packet if it has a lease. Otherwise the packet is left in work, for the steps that follow. */
 INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work, const enum hook hook)
 {
-	int step = look_up(this_node(), packet, work, hook);
+	struct plan *plan = NULL;
+	int step = look_up(this_node(), packet, work, &plan, hook);
 
 	if (LIKELY(!step)) {
-		if (LIKELY(resize_skb(skb, &work->plan, packet))) {
-			count_hit(&work->plan, packet);
-			return forward_skb(skb, &work->plan, packet);
+		if (LIKELY(resize_skb(skb, plan, packet))) {
+			count_hit(plan, packet);
+			return forward_skb(skb, plan, packet);
 		}
 		step = MISS_no_headroom;
 	}
@@ -308,7 +310,9 @@ __noinline int forward_ipv4(struct __sk_buff *skb)
 	return forward_leased(skb, &packet, work, false, ON_PORT);
 }
 
-INLINE int input_plain(struct __sk_buff *skb)
+/* On ports, and on the NICs of physical networks. */
+SEC("tc")
+int shunt_port(struct __sk_buff *skb)
 {
 	int step = forward_ipv4(skb);
 
@@ -320,13 +324,6 @@ INLINE int input_plain(struct __sk_buff *skb)
 	if (step == STEP_REDIRECTED || step == STEP_BROKEN)
 		return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
 	return leave_to_ovs(skb, step, opening_value.hint && hint_plain(skb, !(step & UNPARSED)));
-}
-
-/* On ports, and on the NICs of physical networks. */
-SEC("tc")
-int shunt_port(struct __sk_buff *skb)
-{
-	return input_plain(skb);
 }
 
 /*
@@ -376,7 +373,7 @@ int shunt_uplink(struct __sk_buff *skb)
 		step = forward_vxlan_any(skb);
 	step = admit_if_asked(skb, step);
 	if (step == STEP_NOT_VXLAN && this_node()->uplink_shared)
-		return input_plain(skb);
+		bpf_tail_call(skb, &programs, PROGRAM_PORT);
 	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : TC_PASS;
 }
 

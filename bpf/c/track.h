@@ -225,7 +225,7 @@ __noinline int try_to_follow(const struct packet *packet, __u64 hash, __u32 posi
 	__u64 way = position & AT_WAY, end = position / AT_RESPONDER & 1;
 	struct status old;
 
-	asm volatile("" : "+r"(way));
+	OPAQUE(way);
 	if (!packet || !bucket || way >= BUCKET_WAYS)
 		return ROLE_UNKNOWN;
 	old = status_at(&bucket->status[way]);

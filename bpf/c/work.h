@@ -4,6 +4,15 @@
 
 #include "cache.h"
 
+/* A plan that this core has copied from the cache, and found whole. The tag is its checksum, bound to its key's hash. */
+struct copied_plan {
+	__u64 tag;
+	struct plan plan;
+};
+
+#define COPIED_PLANS 64
+#define KEPT_PERMISSIONS 256
+
 struct work {
 	struct packet packet;
 	struct plan plan;
@@ -16,6 +25,9 @@ struct work {
 	/* The coarse_time of one jiffy. */
 	__u32 time;
 	__u64 jiffies;
+	/* The keyed hashes of questions that ports have lately answered with ALLOWED (open.h). */
+	__u64 permissions[KEPT_PERMISSIONS];
+	struct copied_plan copies[COPIED_PLANS];
 };
 
 struct {
@@ -38,6 +50,34 @@ INLINE __u32 time_in(struct work *work, __u64 jiffies)
 		work->time = coarse_time();
 	}
 	return work->time;
+}
+
+/* Says whether the copy is whole. hash is that of the lease's key, plus its DSCP. */
+__noinline bool copy_lease(struct copied_plan *copy, const struct flow *lease, __u64 hash)
+{
+	__u64 checksum;
+
+	if (!copy || !lease)
+		return false;
+	checksum = copy_plan(hash, &copy->plan, &lease->plan);
+	if (checksum != READ_ONCE(lease->checksum)) {
+		copy->tag = copy->plan.expires = 0;
+		return false;
+	}
+	copy->tag = checksum ^ hash;
+	return true;
+}
+
+/* Returns a lease's plan if the lease holds. The packets of a burst mostly find the copy that the first has made. */
+INLINE struct plan *leased_plan(struct work *work, const struct flow *lease, __u64 hash, const struct flow_key *key, __u64 now)
+{
+	struct copied_plan *copy = &work->copies[hash % COPIED_PLANS];
+
+	OPAQUE(copy);
+	hash += key->tuple.dscp;
+	if (UNLIKELY(copy->tag != (READ_ONCE(lease->checksum) ^ hash)) && !copy_lease(copy, lease, hash))
+		return NULL;
+	return plan_holds(&copy->plan, now) ? &copy->plan : NULL;
 }
 
 /* Clears the packet, for a parser. */

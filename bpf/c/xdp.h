@@ -87,22 +87,26 @@ __noinline int forward_xdp(struct xdp_md *xdp)
 	struct work *work = my_work();
 	struct packet packet = {};
 	int step = !work || !switched_on() ? MISS_switched_off : parse_xdp(xdp, node, &packet);
+	__u64 now = bpf_jiffies64(), hash;
+	const struct plan *plan;
 	struct flow *flow;
 	__s32 change;
-	__u64 hash;
 
 	if (step)
 		return step;
 	hash = flow_hash(node, &packet.key);
-	flow = flow_find(hash, &packet.key);
-	step = flow ? take_flow(flow, hash, &packet, &work->plan, bpf_jiffies64(), ON_PORT) : (int)lacks_lease(&packet);
+	flow = if_running(flow_find(hash, &packet.key), now);
+	if (!flow)
+		return lacks_lease(&packet);
+	plan = leased_plan(work, flow, hash, &packet.key, now);
+	step = take_flow(flow, plan, &packet, now, ON_PORT);
 	if (step)
 		return step;
-	change = packet.front - front_of(&work->plan, true);
+	change = packet.front - front_of(plan, true);
 	if (change && bpf_xdp_adjust_head(xdp, change))
 		return MISS_no_headroom;
-	count_hit(&work->plan, &packet);
-	return send_xdp(xdp, &work->plan, &packet);
+	count_hit(plan, &packet);
+	return send_xdp(xdp, plan, &packet);
 }
 
 /*
@@ -166,13 +170,14 @@ int shunt_native(struct xdp_md *xdp)
 	struct frame frame = frame_of_xdp(xdp);
 	struct work *work = my_work();
 	struct packet packet = {};
+	struct plan *plan = NULL;
 
 	if (!work || !switched_on() || parse_vxlan(&frame, node, &packet, NULL) || packet.outer_checksum ||
 	    parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), &packet) || !ecn_survives(&packet) ||
 	    packet.key.tuple.protocol != IPPROTO_UDP || checksum_unfinished(&frame, &packet))
 		return XDP_PASS;
-	if (look_up(node, &packet, work, IN_DRIVER) || bpf_xdp_adjust_head(xdp, packet.front - front_of(&work->plan, true)))
+	if (look_up(node, &packet, work, &plan, IN_DRIVER) || bpf_xdp_adjust_head(xdp, packet.front - front_of(plan, true)))
 		return XDP_PASS;
-	count_hit(&work->plan, &packet);
-	return send_xdp(xdp, &work->plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
+	count_hit(plan, &packet);
+	return send_xdp(xdp, plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
 }
