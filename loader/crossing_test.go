@@ -34,6 +34,8 @@ type crossingRig struct {
 	// taps has the router's devices, by their MACs.
 	taps     map[model.MAC]int
 	lastPort uint16
+	// selective is what the agent says of the router's rules.
+	selective bool
 }
 
 // A side is one end of a routed connection.
@@ -63,6 +65,7 @@ func newCrossingRig(t *testing.T) *crossingRig {
 	must(t, unix.Mount("tmpfs", netns.Dir, "tmpfs", 0, ""))
 	t.Cleanup(func() { must(t, unix.Unmount(netns.Dir, unix.MNT_DETACH)) })
 	router := r.routerRig.router
+	router.Gateway.SNAT = true
 	must(t, netns.Create(router.ID.Namespace()))
 	r.inRouter(func() error {
 		return errors.Join(
@@ -130,7 +133,7 @@ func (r *crossingRig) addTap(name string, own endpoint, neighbours ...endpoint) 
 // update does what the L3 agent does after a change to the router.
 func (r *crossingRig) update() {
 	r.t.Helper()
-	must(r.t, r.routerRig.routers.Add(r.routerRig.router, true))
+	must(r.t, r.routerRig.routers.Add(Router{Router: r.routerRig.router, Selective: r.selective}))
 	r.round()
 }
 

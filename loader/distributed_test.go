@@ -19,7 +19,7 @@ func newDistributedRig(t *testing.T, hook Hook) routerRig {
 	r.write(r.red)
 	r.router.Distributed, r.router.AgentGateway = true, r.router.Gateway
 	r.router.FloatingIPs[1].Placement = model.PlacedCentrally
-	must(t, r.routers.Add(r.router, true))
+	must(t, r.routers.Add(Router{Router: r.router}))
 	return r
 }
 

@@ -13,6 +13,7 @@ func TestKernelPrograms(t *testing.T) {
 	t.Run("TheVerifierAcceptsEveryProgram", TestTheVerifierAcceptsEveryProgram)
 	t.Run("TCPStates", TestTCPStates)
 	t.Run("TCPIsHandedOverAndKeptTrue", TestTCPIsHandedOverAndKeptTrue)
+	t.Run("AnyPacketOfAnOpenedConnectionMayTakeTheRouter", TestAnyPacketOfAnOpenedConnectionMayTakeTheRouter)
 	t.Run("FloatingIPs", TestFloatingIPs)
 	t.Run("Encapsulation", TestEncapsulation)
 	t.Run("OnlyXDPHandlesATunnelsChecksum", TestOnlyXDPHandlesATunnelsChecksum)

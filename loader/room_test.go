@@ -21,7 +21,7 @@ func TestARouterThatDoesNotFitNewMapsLeavesTheOthersFast(t *testing.T) {
 		large.FloatingIPs = append(large.FloatingIPs, model.FloatingIP{Address: address, FixedIP: address})
 	}
 	r.routers.Close()
-	must(t, r.routers.Add(large, true))
+	must(t, r.routers.Add(Router{Router: large}))
 	_, err := r.routers.Refresh()
 	must(t, err)
 	if dropped := r.routers.Dropped(); len(dropped) != 1 || !errors.Is(dropped[large.ID], ErrNoRoom) {

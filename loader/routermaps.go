@@ -127,7 +127,7 @@ func (m *routerMaps) suspend(written *writtenRouter) error {
 	return errors.Join(releaseErr, m.generations.Suspend(written.slot))
 }
 
-func (m *routerMaps) add(id model.RouterID, wanted wantedRouter) error {
+func (m *routerMaps) add(id model.RouterID, wanted Router) error {
 	written := m.routers[id]
 	if written == nil {
 		slot, err := m.generations.Allocate()
@@ -141,8 +141,8 @@ func (m *routerMaps) add(id model.RouterID, wanted wantedRouter) error {
 	if err := m.suspend(written); err != nil {
 		return err
 	}
-	m.hook(wanted.router, written)
-	if err := m.write(id, maps.CompileRouter(wanted.router, written.slot, wanted.tcp, written.hooked)); err != nil {
+	m.hook(wanted, written)
+	if err := m.write(id, maps.CompileRouter(wanted.Router, written.slot, !wanted.SlowTCP, written.hooked)); err != nil {
 		return err
 	}
 	return m.generations.Renew(written.slot)

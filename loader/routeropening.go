@@ -90,7 +90,7 @@ func (r *Routers) Untrusted() (ids []model.RouterID) {
 // is kept from opening.
 func (r *Routers) Import(id model.RouterID) error {
 	r.mutex.Lock()
-	m, router := r.open, r.wanted[id].router
+	m, router := r.open, r.wanted[id].Router
 	slot, known := r.slot(id)
 	if !known || router == nil {
 		r.mutex.Unlock()
@@ -175,7 +175,7 @@ func (r *Routers) CheckHooks(id model.RouterID) error {
 	}
 	written := r.open.routers[id]
 	hooked, made := written.hooked, written.hooks.hooksMade
-	r.open.hook(wanted.router, written)
+	r.open.hook(wanted, written)
 	if slices.Equal(hooked, written.hooked) && (made == written.hooks.hooksMade || len(hooked) == 0) {
 		return nil
 	}
@@ -183,12 +183,15 @@ func (r *Routers) CheckHooks(id model.RouterID) error {
 }
 
 // hook sees to a router's hooks, and notes which devices have them.
-func (m *routerMaps) hook(router *model.Router, written *writtenRouter) {
+func (m *routerMaps) hook(router Router, written *writtenRouter) {
 	written.hooked, written.unhooked = nil, nil
 	if !m.hooking || !m.mayHook() {
 		return
 	}
-	devices, reason := maps.RouterDevices(router)
+	devices, reason := maps.RouterDevices(router.Router)
+	if router.Selective {
+		reason = errors.New("an extension's rules tell connections apart")
+	}
 	if written.unhooked = reason; reason != nil {
 		return
 	}

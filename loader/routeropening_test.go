@@ -308,15 +308,26 @@ func TestTheRulesOfBothEndsOfARoutedPathCount(t *testing.T) {
 }
 
 func TestWhatDoesNotOpenThroughARouter(t *testing.T) {
+	ofOnePath := []string{"SNAT", "the gateway without NAT", "a link-local address"}
 	for name, change := range map[string]func(*crossingRig, *[2]side){
 		"SNAT": func(r *crossingRig, sides *[2]side) {
-			r.routerRig.router.Gateway.SNAT = true
 			r.shell(fmt.Sprintf("iptables -t nat -A POSTROUTING -s %s -j SNAT --to-source %s", vm2.ip, external.ip))
 			sides[0].self, sides[0].device, sides[1].other = vm2, r.red2, external
 		},
 		"the gateway without NAT": func(r *crossingRig, sides *[2]side) {
+			r.routerRig.router.Gateway.SNAT, r.routerRig.router.FloatingIPs = false, nil
 			sides[0].self, sides[0].device, sides[1].other.ip = vm2, r.red2, vm2.ip
 		},
+		"a link-local address": func(_ *crossingRig, sides *[2]side) {
+			sides[0].other.ip = netip.MustParseAddr("169.254.0.7")
+			sides[1].self.ip = sides[0].other.ip
+		},
+		"floating IPs without SNAT": func(r *crossingRig, _ *[2]side) { r.routerRig.router.Gateway.SNAT = false },
+		"a forwarding to a floating IP's address": func(r *crossingRig, _ *[2]side) {
+			forwarding := model.FloatingIP{Address: netip.MustParseAddr("203.0.113.23"), Forwardings: []model.PortForwarding{{InternalIP: vm1.ip}}}
+			r.routerRig.router.FloatingIPs = append(r.routerRig.router.FloatingIPs, forwarding)
+		},
+		"selective rules":    func(r *crossingRig, _ *[2]side) { r.selective = true },
 		"two address scopes": func(r *crossingRig, _ *[2]side) { r.routerRig.router.Gateway.ScopeIPv4 = "outside" },
 		"a gateway without hooks": func(r *crossingRig, _ *[2]side) {
 			r.shell("ip link set qg-public down; ip link set qg-public name other; ip link set other up")
@@ -333,7 +344,7 @@ func TestWhatDoesNotOpenThroughARouter(t *testing.T) {
 			r.update()
 			r.paveCrossing(sides)
 			r.wantFast(r.connect(sides), exchange, false)
-			if reason := r.routerRig.routers.NotOpening("router"); (reason != nil) != (name == "two address scopes" || name == "a gateway without hooks") {
+			if reason := r.routerRig.routers.NotOpening("router"); (reason == nil) != slices.Contains(ofOnePath, name) {
 				t.Errorf("the reason is %v", reason)
 			}
 		})

@@ -15,21 +15,23 @@ type Routers struct {
 	pinPath string
 
 	mutex  sync.Mutex
-	wanted map[model.RouterID]wantedRouter
+	wanted map[model.RouterID]Router
 	// dropped has the routers that did not fit into new maps, until Dropped is called.
 	dropped map[model.RouterID]error
 	// open is nil while there are no maps to write.
 	open *routerMaps
 }
 
-type wantedRouter struct {
-	router *model.Router
-	tcp    bool
+// Router is one that the fast path may stand in for.
+type Router struct {
+	*model.Router
+	// SlowTCP leaves its TCP alone. Selective lets no connection open through it.
+	SlowTCP, Selective bool
 }
 
 // NewRouters returns a writer for the maps under pinPath. It has none until Refresh is called.
 func NewRouters(pinPath string) *Routers {
-	return &Routers{pinPath: pinPath, wanted: map[model.RouterID]wantedRouter{}, dropped: map[model.RouterID]error{}}
+	return &Routers{pinPath: pinPath, wanted: map[model.RouterID]Router{}, dropped: map[model.RouterID]error{}}
 }
 
 // Refresh follows the pins and lets the programs grant leases to routed flows for another minute. It returns the
@@ -91,18 +93,17 @@ func (r *Routers) abandon() {
 	r.open = nil
 }
 
-// Add lets the fast path stand in for a router, under a new generation. Without tcp it leaves TCP alone.
-func (r *Routers) Add(router *model.Router, tcp bool) error {
+// Add lets the fast path stand in for a router, under a new generation.
+func (r *Routers) Add(router Router) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	wanted := wantedRouter{router, tcp}
 	if r.open != nil {
-		if err := r.open.add(router.ID, wanted); err != nil {
+		if err := r.open.add(router.ID, router); err != nil {
 			delete(r.wanted, router.ID)
 			return errors.Join(err, r.open.remove(router.ID))
 		}
 	}
-	r.wanted[router.ID] = wanted
+	r.wanted[router.ID] = router
 	return nil
 }
 

@@ -48,7 +48,7 @@ func withRouter(r *rig) routerRig {
 	}
 	routers := NewRouters(r.settings.PinPath)
 	t.Cleanup(func() { must(t, routers.Close()) })
-	must(t, routers.Add(router, true))
+	must(t, routers.Add(Router{Router: router}))
 	_, err := routers.Refresh()
 	must(t, err)
 	return routerRig{r, routers, router, public}
@@ -137,7 +137,7 @@ func TestWhatTheRouterDoesOtherwiseIsNeverConfirmed(t *testing.T) {
 func TestAFloatingIPWithARateLimitStaysSlow(t *testing.T) {
 	r := newRouterRig(t, TC)
 	r.router.FloatingIPs[0].Limits.Egress.Kbps = 1000
-	must(t, r.routers.Add(r.router, true))
+	must(t, r.routers.Add(Router{Router: r.router}))
 	r.misses(r.red1, packet{from: vm1, to: endpoint{redGateway.mac, internet}}, "slow_destination")
 	r.misses(r.nic, packet{from: endpoint{upstream.mac, internet}, to: endpoint{external.mac, floating1}}, "slow_destination")
 	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
@@ -149,7 +149,7 @@ func TestEitherAgentRevokesRoutedFlows(t *testing.T) {
 
 	must(t, r.routers.Remove(r.router.ID))
 	r.misses(r.red1, eastWest, "slow_destination")
-	must(t, r.routers.Add(r.router, false))
+	must(t, r.routers.Add(Router{Router: r.router, SlowTCP: true}))
 	r.misses(r.red1, eastWest.with(func(p *packet) { p.tcp = "A" }), "conntrack_settings")
 	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
 
@@ -177,7 +177,7 @@ func TestRoutersFillMapsThatAreMadeLateOrAgain(t *testing.T) {
 	settings := newSettings(t)
 	routers := NewRouters(settings.PinPath)
 	defer routers.Close()
-	must(t, routers.Add(&model.Router{ID: "router", Interfaces: []model.RouterPort{{Network: "red", MAC: redGateway.mac, AdminUp: true}}}, true))
+	must(t, routers.Add(Router{Router: &model.Router{ID: "router", Interfaces: []model.RouterPort{{Network: "red", MAC: redGateway.mac, AdminUp: true}}}}))
 	for range 2 {
 		if _, err := routers.Refresh(); !errors.Is(err, ErrNotLoaded) {
 			t.Fatalf("got %v, want ErrNotLoaded", err)

@@ -187,7 +187,7 @@ func TestAConnectionWithoutALeaseIsFollowedToo(t *testing.T) {
 		r := newRouterRig(t, hook)
 		r.track(false)
 		r.router.Gateway.SNAT, r.router.FloatingIPs = true, nil
-		must(t, r.routers.Add(r.router, true))
+		must(t, r.routers.Add(Router{Router: r.router}))
 		for i, mode := range []Mode{On, Off} {
 			must(t, SetMode(r.settings.PinPath, mode))
 			in := packet{from: vm1, to: endpoint{redGateway.mac, internet}, port: uint16(80 + i)}

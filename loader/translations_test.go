@@ -22,7 +22,7 @@ func newSNATRig(t *testing.T, hook Hook) routerRig {
 	r := newRouterRig(t, hook)
 	r.router.Gateway.SNAT = true
 	r.router.FloatingIPs = append(r.router.FloatingIPs, model.FloatingIP{Address: forwarding, Forwardings: make([]model.PortForwarding, 1)})
-	must(t, r.routers.Add(r.router, true))
+	must(t, r.routers.Add(Router{Router: r.router}))
 	r.misses(r.nic, packet{from: farAway, to: endpoint{external.mac, floating1}, port: 9}, "unconfirmed") // Shows where upstream is.
 	return r
 }
@@ -118,12 +118,12 @@ func TestATranslationEndsWithItsConntrackEntryOrItsRouter(t *testing.T) {
 	r.serve(masqueraded, masqueradedOut, -time.Second)
 	r.misses(r.red2, masqueraded, "untranslated")
 
-	must(t, r.routers.Add(r.router, true))
+	must(t, r.routers.Add(Router{Router: r.router}))
 	r.serve(packet{}, packet{}, 0)
 	r.ask()
 	r.serve(masqueraded, masqueradedOut, time.Minute)
 	r.establish(r.red2, masqueraded, r.nic, masqueradedOut)
-	must(t, r.routers.Add(r.router, true))
+	must(t, r.routers.Add(Router{Router: r.router}))
 	r.misses(r.red2, masqueraded, "untranslated")
 }
 
@@ -168,7 +168,7 @@ func TestARateLimitKeepsSNATAndPortForwardingSlow(t *testing.T) {
 	r := newSNATRig(t, TC)
 	for _, limits := range []*model.RateLimits{&r.router.Gateway.Limits, &r.router.FloatingIPs[2].Limits} {
 		limits.Ingress.Kbps = 1000
-		must(t, r.routers.Add(r.router, true))
+		must(t, r.routers.Add(Router{Router: r.router}))
 		r.misses(r.red2, masqueraded, "slow_destination")
 		r.misses(r.nic, packet{from: farAway, to: external}, "slow_destination")
 		r.misses(r.nic, packet{from: farAway, to: endpoint{external.mac, forwarding}}, "slow_destination")

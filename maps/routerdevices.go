@@ -2,6 +2,7 @@ package maps
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 
 	"shunt/agent/model"
@@ -26,15 +27,35 @@ func RouterDevices(router *model.Router) (devices []RouterDevice, reason error) 
 	if gateway == nil || router.Distributed && router.AgentGateway == nil {
 		return devices, nil
 	}
-	// The router then lets some packets through only as answers, which it knows by their connection's mark.
-	if slices.ContainsFunc(router.FloatingIPs, func(f model.FloatingIP) bool { return f.FixedIP.IsValid() && f.FixedScope != gateway.ScopeIPv4 }) {
-		return nil, errors.New("a floating IP joins two address scopes")
+	if reason := needsConntrack(router); reason != "" {
+		return nil, errors.New(reason)
 	}
 	device := RouterDevice{Name: gatewayDevice(router), Gateway: true}
 	if !router.Distributed {
 		device.Network = KeyOf(gateway.Network)
 	}
 	return append(devices, device), nil
+}
+
+// needsConntrack says why a packet's fate in a router can depend on its connection although its addresses do not show it.
+func needsConntrack(router *model.Router) string {
+	floats := func(address netip.Addr) bool {
+		return slices.ContainsFunc(router.FloatingIPs, func(f model.FloatingIP) bool { return f.FixedIP == address })
+	}
+	for _, floating := range router.FloatingIPs {
+		switch {
+		// Some packets then pass only as answers, by their connection's mark.
+		case floating.FixedIP.IsValid() && floating.FixedScope != router.Gateway.ScopeIPv4:
+			return "a floating IP joins two address scopes"
+		case router.Distributed:
+		// The answer to a neighbour that has used the floating IP then looks like any packet between the two.
+		case !router.Gateway.SNAT:
+			return "it has floating IPs but no SNAT"
+		case slices.ContainsFunc(floating.Forwardings, func(f model.PortForwarding) bool { return floats(f.InternalIP) }):
+			return "it forwards a port to an address that has a floating IP"
+		}
+	}
+	return ""
 }
 
 func gatewayDevice(router *model.Router) string {

@@ -74,5 +74,7 @@ func (a *Agent) resume(done outcome) error {
 	if e := done.plan.HA(); e != nil {
 		done.backup = e.State != model.HAPrimary || !a.primaries.of.Has(done.plan.Router.ID)
 	}
-	return a.fast.Resume(fastpath.Router{Router: done.plan.Router, Verdict: verdictOn(done), TCP: done.Untuned == nil, Changed: done.Changed})
+	return a.fast.Resume(fastpath.Router{
+		Router: done.plan.Router, Verdict: verdictOn(done), TCP: done.Untuned == nil, Selective: done.plan.Selective, Changed: done.Changed,
+	})
 }

@@ -81,7 +81,7 @@ INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, c
 	if (!input || !output || (one_way && translated))
 		return false;
 	/* A floating namespace has no hooks, so a port beside it would get no hints. */
-	if (prediction->hops > 1 && input & output & CHECK_CONNECTION)
+	if (prediction->hops > 1 && (prediction->distributed ? input : output) & CHECK_CONNECTION)
 		return false;
 	plan->checks = input | output;
 	plan->rewrite.input_checks = input;

@@ -107,6 +107,9 @@ INLINE enum outcome predict_translated(const struct node *node, const struct rou
 	/* A path needs a router that does the same whichever end has opened: a floating IP at the gateway, or no gateway. */
 	if (port->gateway != to_floating_ip || (*route)->gateway != from_floating_ip || (to_floating_ip && from_floating_ip))
 		prediction->checks = 0;
+	/* The router keeps one port of a link-local address for its metadata proxy. */
+	if (in->destination[0] == 169 && in->destination[1] == 254)
+		prediction->checks = 0;
 	if (!IP(tuple->source) || (masquerades && port->masquerade == MASQUERADE_SLOW))
 		return MISS_slow_destination;
 	if (!masquerades && !(*route)->tracked)

@@ -82,8 +82,8 @@ func handOverCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "hand-over",
 		Usage: "give conntrack the connections that have opened in the fast path",
-		Description: "The L2 agent does this when it stops, and so do off and detach. Run it after the agent was killed, before\n" +
-			"the stock agent starts. The systemd unit does.\n\nExample:\n  shunt fastpath hand-over",
+		Description: "An agent does this when it stops, and so do off and detach. Run it after one was killed, before the stock\n" +
+			"agent starts. The L2 agent's systemd unit does.\n\nExample:\n  shunt fastpath hand-over",
 		Flags:        append(configFlags(), pinPathFlag()),
 		Before:       refuseArguments,
 		OnUsageError: usageError,

@@ -28,6 +28,9 @@ type Input struct {
 type Share struct {
 	// Rules come after those that mark and check address scopes, and before those of floating IPs and SNAT.
 	Rules []IPTablesRule
+	// Uniform says that the fast path may ignore those rules for all TCP and UDP between two addresses, once it has seen one
+	// such packet pass. Unless every share with rules says so, no connection opens there through the router.
+	Uniform bool
 	// Daemons must hold each daemon that the extension could run in this namespace, whatever the router: one without a
 	// Config is stopped. None runs on an HA backup.
 	Daemons []model.Daemon
@@ -65,6 +68,7 @@ func (c *compiler) extend(ns *Namespace) {
 			d := &ns.Devices[external]
 			d.Ingress, d.Egress = merge(d.Ingress, share.Ingress), merge(d.Egress, share.Egress)
 		}
+		c.plan.Selective = c.plan.Selective || len(share.Rules) > 0 && !share.Uniform
 		c.plan.Verdict = model.Unanimous(c.plan.Verdict, share.Verdict)
 	}
 	if ns.VRRP != nil && ns.VRRP.State != model.HAPrimary {

@@ -27,6 +27,8 @@ type Plan struct {
 	Warnings []string
 	// Verdict says whether the fast path may serve the router once the plan is in force.
 	Verdict model.Verdict
+	// Selective says that an extension's rules may treat the connections between two addresses differently.
+	Selective bool
 }
 
 // Namespaces returns the plan's namespaces, the router's own first.

@@ -152,6 +152,20 @@ func TestThePlanDoesNotDependOnOrder(t *testing.T) {
 	}
 }
 
+func TestRulesAreSelectiveUnlessTheirExtensionSaysOtherwise(t *testing.T) {
+	if compile(t, example()).Selective {
+		t.Error("the agent's own extensions keep connections from opening")
+	}
+	c := compiler(settings())
+	c.Extensions = append(c.Extensions, func(plan.Input) (share plan.Share) {
+		share.AddRule(model.IPv4, "filter", "FORWARD", "-p tcp -m tcp --dport 25 -j DROP")
+		return share
+	})
+	if p, err := c.Compile(example(), plan.Facts{}); err != nil || !p.Selective {
+		t.Errorf("a rule for one port leaves connections to open (%v)", err)
+	}
+}
+
 func TestAStockProxyCanBeAdopted(t *testing.T) {
 	stock, err := os.ReadFile("testdata/stock.haproxy.conf")
 	if err != nil {

@@ -16,7 +16,8 @@ const Service model.Service = "haproxy"
 
 // Share is a plan.Extension. The requests end in the namespace, so the fast path never sees one routed.
 func Share(in plan.Input) plan.Share {
-	share := plan.Share{Verdict: model.Accelerate()}
+	// No path leads to a link-local address.
+	share := plan.Share{Uniform: true, Verdict: model.Accelerate()}
 	if in.Role == plan.SNAT {
 		return share
 	}

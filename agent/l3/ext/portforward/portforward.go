@@ -12,7 +12,8 @@ import (
 
 // Share is a plan.Extension. The fast path takes each connection's translation from conntrack.
 func Share(in plan.Input) plan.Share {
-	share := plan.Share{Verdict: model.Accelerate()}
+	// No path leads to an address that forwards ports.
+	share := plan.Share{Uniform: true, Verdict: model.Accelerate()}
 	var chains []string
 	for _, floating := range in.Router.FloatingIPs {
 		for _, forwarding := range floating.Forwardings {
