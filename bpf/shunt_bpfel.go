@@ -411,6 +411,7 @@ type ShuntOpening struct {
 	Until              uint32
 	RoutedUntil        uint32
 	Hint               uint32
+	Dormant            uint32
 	Quota              int32
 	FirstPort          uint16
 	PortCount          uint16

@@ -109,6 +109,18 @@ func isGranted(until *uint32) bool {
 	return atomic.LoadUint32(until)-maps.Coarse(monotonic()) < maps.Coarse(10*time.Second)
 }
 
+// SetDormant spares packets their hints and stamps, or ends that. It is for a table whose networks have all been
+// released, and they all have to be read again afterwards.
+func (c *Connections) SetDormant(dormant bool) {
+	if dormant {
+		atomic.StoreUint32(&c.opening.Dormant, 1)
+	} else if atomic.SwapUint32(&c.opening.Dormant, 0) != 0 {
+		for zone := range maps.RouterZone(0) {
+			c.Distrust(zone)
+		}
+	}
+}
+
 // IsOpening reports whether the time that OpenFor has given still runs.
 func (c *Connections) IsOpening() bool { return isGranted(&c.opening.Until) }
 

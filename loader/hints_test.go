@@ -203,6 +203,23 @@ func TestOVSHasTheLastWordWhenOpeningStops(t *testing.T) {
 	}
 }
 
+func TestADormantTableLeavesNoStampsAndHasToBeReadAgain(t *testing.T) {
+	r, in := newOpeningRig(t), datagram(remote, vm1)
+	r.silent = true
+	r.OpenFor(0)
+	r.SetDormant(true)
+	r.mark = uint32(testHint)
+	r.carry(in)
+	if r.send(in.answer()) != unhinted {
+		t.Fatal("a mark from elsewhere has passed for a hint")
+	}
+	r.SetDormant(false)
+	r.silent, r.mark = false, 0
+	r.want(in.withTCP("S", 100, 0), unhinted)
+	r.trust(redZone)
+	r.want(in.answer(), forwarded)
+}
+
 func TestTheUplinkOpensAndServesConnections(t *testing.T) {
 	r, in := newOpeningRig(t, withUplinkXDP), datagram(remote, vm1)
 	must(t, r.sw.Release(r.slots[r.red1]))

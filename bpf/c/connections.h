@@ -175,6 +175,8 @@ struct opening {
 	__u32 routed_until;
 	/* The mark that tells OVS a packet's role, which goes into the low bits. Zero where nothing ever opens. */
 	__u32 hint;
+	/* No port has a connection in the table, and none will before the agent has read conntrack again. */
+	__u32 dormant;
 	/* How many connections that conntrack lacks each zone may have. */
 	__s32 quota;
 	/* The outer source ports of VXLAN. */

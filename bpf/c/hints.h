@@ -246,7 +246,7 @@ __noinline bool hint_input(struct __sk_buff *skb, bool parsed)
 	struct layer layer = {};
 	struct packet *packet;
 
-	if (!work)
+	if (!work || opening_value.dormant)
 		return false;
 	packet = parsed ? &work->packet : &work->other;
 	if (!parsed)

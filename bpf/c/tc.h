@@ -256,7 +256,7 @@ __noinline int leave_to_ovs(struct __sk_buff *skb, int step, bool hinted)
 	if (!work)
 		return TC_PASS;
 	work->packet.hinted = hinted;
-	if (!(step & UNPARSED))
+	if (!(step & UNPARSED) && work->packet.key.input.ifindex)
 		set_hash(skb, &work->packet.key.tuple);
 	if (!hinted)
 		stream_observe(this_node(), &work->packet);
@@ -506,7 +506,7 @@ int shunt_confirm(struct __sk_buff *skb)
 	__u32 index = skb->tc_index;
 
 	if (UNLIKELY(index != REDIRECTED)) {
-		if (opening_value.hint && skb->ifindex != this_node()->uplink)
+		if (opening_value.hint && !opening_value.dormant && skb->ifindex != this_node()->uplink)
 			stamp_if_datagram(skb);
 		if (index != UNNOTED)
 			return confirm_sent(skb);

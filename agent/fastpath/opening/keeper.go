@@ -173,10 +173,11 @@ func (k *Keeper) round(elapsed time.Duration) {
 	k.mu.Lock()
 	obstructed, untracked := k.obstruction() != "", k.handOver.Untracked(maps.Keys(k.zones))
 	// Connections that cannot take their paths are better off with leases of their own.
-	release := obstructed && !k.released
+	release, dormant := obstructed && !k.released, obstructed && k.released
 	k.mu.Unlock()
 
 	k.work.Lock()
+	k.handOver.SetDormant(dormant)
 	err := k.setTerms(untracked)
 	if err == nil && !obstructed {
 		k.handOver.OpenFor(min(silenceLimit, k.flows.cleanFor()))
