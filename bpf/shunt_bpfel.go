@@ -901,16 +901,17 @@ const (
 )
 
 type ShuntZoneState struct {
-	_         structs.HostLayout
-	Untracked int32
-	Epoch     uint32
-	ReadyIn   uint32
-	Newest    uint32
-	Opened    uint32
-	Released  uint32
-	Router    uint32
-	HasDetour bool
-	Zero      [35]uint8
+	_             structs.HostLayout
+	Untracked     int32
+	Epoch         uint32
+	ReadyIn       uint32
+	Newest        uint32
+	Opened        uint32
+	Released      uint32
+	Router        uint32
+	HasDetour     bool
+	HasTakenPorts bool
+	Zero          [34]uint8
 }
 
 // Names of all BPF objects in the ELF.

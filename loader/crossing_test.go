@@ -63,7 +63,7 @@ func newCrossingRig(t *testing.T) *crossingRig {
 
 	must(t, os.MkdirAll(netns.Dir, 0o755))
 	must(t, unix.Mount("tmpfs", netns.Dir, "tmpfs", 0, ""))
-	t.Cleanup(func() { must(t, unix.Unmount(netns.Dir, unix.MNT_DETACH)) })
+	t.Cleanup(func() { must(t, errors.Join(r.routerRig.routers.Close(), unix.Unmount(netns.Dir, unix.MNT_DETACH))) })
 	router := r.routerRig.router
 	router.Gateway.SNAT = true
 	must(t, netns.Create(router.ID.Namespace()))

@@ -65,10 +65,10 @@ func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program, missing
 		return err
 	}
 	if ours == nil {
-		missing()
 		if err := addClsact(ifindex); err != nil {
 			return err
 		}
+		missing()
 	}
 	return netlink.FilterReplace(&netlink.BpfFilter{
 		FilterAttrs: netlink.FilterAttrs{

@@ -16,6 +16,7 @@ import (
 	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/bpf"
 	"shunt/maps"
 )
 
@@ -65,6 +66,9 @@ func (h *HandOver) flushIntoRouters() {
 		delete(byRouter, key)
 		return nil
 	})
+	if names, _ := netns.List(); err == nil && len(byRouter) > 0 && len(names) == 0 {
+		err = fmt.Errorf("no router's namespace is to be seen in %s", netns.Dir)
+	}
 	if h.err = cmp.Or(h.err, err); err != nil {
 		return
 	}
@@ -125,6 +129,20 @@ func putAgainIfRaced(table *conntrack.Table, w *write, c conntrack.Connection) e
 		return resolveInRouter(table, w)
 	}
 	return err
+}
+
+// discard forgets the connections of the zones that are picked, in which none may open any more.
+func (h *HandOver) discard(picked func(model.Zone) bool) {
+	for bucket := range h.buckets {
+		h.visit(bucket, 0, func(bpf.ShuntStatus) bool { return true }, func(s slot) {
+			for old := s.status; h.looksAfter(s.Zone) && picked(s.Zone) && old.Tag == s.status.Tag; old = h.status(s.bucket, s.way) {
+				if h.swap(s, old, bpf.ShuntStatus{}) {
+					h.uncount(s, old)
+					return
+				}
+			}
+		})
+	}
 }
 
 // releaseRouters leaves the work to the L3 agent while that runs: it releases a zone that someone has distrusted.

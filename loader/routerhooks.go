@@ -104,6 +104,13 @@ func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, route
 	return hooked, errors.Join(err, unpinLinksBut(h.pinPath, func(ifindex maps.Ifindex) bool { return present[ifindex] }))
 }
 
+// detach takes the hooks off the devices in the current namespace.
+func (h *routerHooks) detach() error {
+	h.close()
+	h.stubs = nil
+	return errors.Join(detachFiltersBut(func(maps.Ifindex) bool { return false }), unpinRouter(h.pinPath))
+}
+
 func (h *routerHooks) close() {
 	for _, program := range h.stubs {
 		program.Close()
@@ -129,6 +136,6 @@ func unpinRouterLinks(pinPath string) error {
 // detachFromRouters enters only the namespaces of routers that have had hooks.
 func detachFromRouters(pinPath string) error {
 	hadHooks := func(router maps.RouterKey) bool { return hasPin(newRouterHooks(pinPath, router).pinPath, linksFolder) }
-	err := InRouters(hadHooks, func(maps.RouterKey) error { return detachFiltersBut(func(maps.Ifindex) bool { return false }) })
+	err := InRouters(hadHooks, func(router maps.RouterKey) error { return newRouterHooks(pinPath, router).detach() })
 	return errors.Join(err, unpinRouterLinks(pinPath))
 }

@@ -28,16 +28,18 @@ type routerMaps struct {
 
 	handOver       HandOver
 	timeoutsReadAt time.Time
-	// hooking says that routers get hooks.
-	hooking bool
+	// hooking says that routers got hooks at the last round, and changesFollowed how often the kill switch had moved.
+	hooking         bool
+	changesFollowed uint32
 }
 
 type writtenRouter struct {
 	slot  maps.Slot
 	hooks *routerHooks
 	// hooked names the devices that have their hooks, and unhooked says why the others lack them.
-	hooked   []string
-	unhooked error
+	hooked     []string
+	unhooked   error
+	importedAt time.Time
 }
 
 // openRouterMaps opens the maps and empties them. The routers' conntrack gets the connections that were open.
@@ -92,7 +94,7 @@ func (m *routerMaps) stopOpening() error {
 	}
 	time.Sleep(graceTime)
 	defer grant(&m.handOver.opening.RoutedUntil, 0)
-	return m.release(func(model.Zone) bool { return true })
+	return m.releaseOrDiscard(func(model.Zone) bool { return true })
 }
 
 func (m *routerMaps) close() {
@@ -123,7 +125,7 @@ func (m *routerMaps) suspend(written *writtenRouter) error {
 	if trusted {
 		time.Sleep(graceTime)
 	}
-	releaseErr := m.release(func(z model.Zone) bool { return z == zone })
+	releaseErr := m.releaseOrDiscard(func(z model.Zone) bool { return z == zone })
 	return errors.Join(releaseErr, m.generations.Suspend(written.slot))
 }
 

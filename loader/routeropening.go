@@ -18,6 +18,9 @@ import (
 // routedSilenceLimit is how long after a round routed connections still open.
 const routedSilenceLimit = time.Second
 
+// restampInterval is well within the life of a stamp.
+const restampInterval = 20 * time.Second
+
 // Round lets connections open through the routers for another second, and hands over those that are due. elapsed is the
 // time since the last round.
 func (r *Routers) Round(elapsed time.Duration) error {
@@ -28,19 +31,38 @@ func (r *Routers) Round(elapsed time.Duration) error {
 		return nil
 	}
 	h := &m.handOver
-	if hooking := m.mayHook(); hooking != m.hooking {
+	killSwitch, err := readKillSwitch(m.kernel[bpf.ShuntMapKillSwitch])
+	if err != nil {
+		return err
+	}
+	// A detach may have come and gone since the last round.
+	if hooking := m.mayHook(); hooking != m.hooking || killSwitch.Changes != m.changesFollowed {
 		m.hooking = hooking
-		if err := r.addAll(); err != nil {
-			return err
+		for id := range r.wanted {
+			if err := r.checkHooks(id); err != nil {
+				return err
+			}
 		}
+		m.changesFollowed = killSwitch.Changes
 	}
-	used := slices.ContainsFunc(slices.Collect(h.routerZones()), h.isUsed)
-	var err error
-	if used {
-		err = errors.Join(m.release(func(zone model.Zone) bool { _, trusted := h.Epoch(zone); return !trusted }), h.Round(elapsed))
+	if err := m.readTimeouts(); err != nil {
+		return err
 	}
+	// One router's trouble stops no other's connections.
+	defer grant(&h.opening.RoutedUntil, routedSilenceLimit)
+	if !slices.ContainsFunc(slices.Collect(h.routerZones()), h.isUsed) {
+		return nil
+	}
+	return errors.Join(m.release(func(zone model.Zone) bool { _, trusted := h.Epoch(zone); return !trusted }), h.Round(elapsed))
+}
+
+func (m *routerMaps) readTimeouts() error {
+	if time.Since(m.timeoutsReadAt) < 2*time.Second {
+		return nil
+	}
+	timeouts, err := conntrack.ReadTimeouts()
 	if err == nil {
-		grant(&h.opening.RoutedUntil, routedSilenceLimit)
+		m.handOver.Timeouts, m.timeoutsReadAt = timeouts, time.Now()
 	}
 	return err
 }
@@ -52,32 +74,42 @@ func (m *routerMaps) mayHook() bool {
 }
 
 // release gives conntrack the connections of the routers that are picked.
-func (m *routerMaps) release(picked func(model.Zone) bool) (err error) {
+func (m *routerMaps) release(picked func(model.Zone) bool) error {
 	h := &m.handOver
-	if time.Since(m.timeoutsReadAt) > 2*time.Second {
-		if h.Timeouts, err = conntrack.ReadTimeouts(); err != nil {
-			return err
-		}
-		m.timeoutsReadAt = time.Now()
-	}
 	zones := slices.DeleteFunc(slices.Collect(h.routerZones()), func(zone model.Zone) bool { return !h.isUsed(zone) || !picked(zone) })
 	if len(zones) == 0 {
 		return nil
 	}
-	if err := h.Release(func(zone model.Zone) bool { return slices.Contains(zones, zone) }); err != nil {
+	err := m.readTimeouts()
+	if err == nil {
+		err = h.Release(func(zone model.Zone) bool { return slices.Contains(zones, zone) })
+	}
+	if err != nil {
 		return fmt.Errorf("%w: %w", errInRouters, err)
 	}
 	return nil
 }
 
-// Untrusted returns the routers through which nothing opens until Import has been called.
+// releaseOrDiscard comes before routers change. A connection that was handed over afterwards would bring back what the
+// change has revoked, so one that conntrack refuses now is left for it to pick up.
+func (m *routerMaps) releaseOrDiscard(picked func(model.Zone) bool) error {
+	err := m.release(picked)
+	if err != nil {
+		m.handOver.discard(picked)
+	}
+	return err
+}
+
+// Untrusted returns the routers that are due for Import. Nothing opens through most of them until then.
 func (r *Routers) Untrusted() (ids []model.RouterID) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	for id := range r.wanted {
 		if slot, known := r.slot(id); known && len(r.open.routers[id].hooked) > 0 {
 			zone := maps.RouterZone(slot)
-			if _, trusted := r.open.handOver.Epoch(zone); !trusted && !r.open.handOver.isUsed(zone) {
+			h := &r.open.handOver
+			_, trusted := h.Epoch(zone)
+			if !trusted && !h.isUsed(zone) || trusted && h.zones[zone].HasTakenPorts && time.Since(r.open.routers[id].importedAt) > restampInterval {
 				ids = append(ids, id)
 			}
 		}
@@ -87,7 +119,7 @@ func (r *Routers) Untrusted() (ids []model.RouterID) {
 
 // Import reads a router's conntrack, and then lets connections open through it. A UDP flow that the router translates
 // otherwise than its floating IP would, as one that is older than that or that the stock agent has given a random port,
-// is kept from opening.
+// is kept from opening. So is a TCP connection whose port another has been given.
 func (r *Routers) Import(id model.RouterID) error {
 	r.mutex.Lock()
 	m, router := r.open, r.wanted[id].Router
@@ -104,9 +136,23 @@ func (r *Routers) Import(id model.RouterID) error {
 	tuples, err := irregularFlows(router)
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	if err != nil || r.open != m {
+	if r.open != m || m.routers[id] == nil {
 		return err
 	}
+	if err == nil {
+		err = m.stamp(zone, tuples)
+	}
+	if err != nil {
+		m.handOver.Distrust(zone)
+		return err
+	}
+	m.routers[id].importedAt = time.Now()
+	m.handOver.zones[zone].HasTakenPorts = slices.ContainsFunc(tuples, func(t model.Tuple) bool { return t.Protocol == model.TCP })
+	m.handOver.Trust(zone, epoch)
+	return nil
+}
+
+func (m *routerMaps) stamp(zone model.Zone, tuples []model.Tuple) error {
 	var program *ebpf.Program
 	if err := m.kernel[bpf.ShuntMapPrograms].Lookup(bpf.ShuntSharedProgramPROGRAM_IMPORT, &program); err != nil {
 		return fmt.Errorf("read the map %s: %w", bpf.ShuntMapPrograms, err)
@@ -117,7 +163,6 @@ func (r *Routers) Import(id model.RouterID) error {
 			return err
 		}
 	}
-	m.handOver.Trust(zone, epoch)
 	return nil
 }
 
@@ -145,7 +190,8 @@ func irregularFlows(router *model.Router) (tuples []model.Tuple, err error) {
 			there, back := inside(e.Original), inside(e.Reply)
 			floats := fixed[there.Source.Addr()].IsValid() || fixed[back.Source.Addr()].IsValid()
 			regular := there.Source == back.Destination && there.Destination == back.Source && (there != e.Original || back != e.Reply)
-			return e.Original.Protocol == model.UDP && floats && !regular
+			otherPort := back != e.Reply && there.Source.Port() != back.Destination.Port()
+			return e.Original.Protocol == model.UDP && floats && !regular || e.Original.Protocol == model.TCP && otherPort
 		})
 		for _, e := range entries {
 			tuples = append(tuples, inside(e.Original), inside(e.Reply))
@@ -169,6 +215,10 @@ func (r *Routers) NotOpening(id model.RouterID) error {
 func (r *Routers) CheckHooks(id model.RouterID) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
+	return r.checkHooks(id)
+}
+
+func (r *Routers) checkHooks(id model.RouterID) error {
 	wanted, isWanted := r.wanted[id]
 	if _, known := r.slot(id); !known || !isWanted {
 		return nil
@@ -185,7 +235,11 @@ func (r *Routers) CheckHooks(id model.RouterID) error {
 // hook sees to a router's hooks, and notes which devices have them.
 func (m *routerMaps) hook(router Router, written *writtenRouter) {
 	written.hooked, written.unhooked = nil, nil
-	if !m.hooking || !m.mayHook() {
+	if !m.mayHook() {
+		if written.hooks.stubs != nil {
+			// The command that detaches may not see the namespace.
+			written.unhooked = InRouter(router.ID, written.hooks.detach)
+		}
 		return
 	}
 	devices, reason := maps.RouterDevices(router.Router)

@@ -12,8 +12,10 @@ import (
 
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
+	"golang.org/x/sys/unix"
 
 	"shunt/agent/linux/conntrack"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/policy"
 	"shunt/bpf"
@@ -400,6 +402,57 @@ func TestAFlowThatTheRouterTranslatesOtherwiseDoesNotOpen(t *testing.T) {
 	r.wantFast(direct, "> <", false)
 }
 
+func TestNoConnectionOpensOnAPortThatTheRouterHasGivenAnother(t *testing.T) {
+	r := newCrossingRig(t)
+	sides := r.crossings()["from a floating IP"]
+	old, clashing := r.connect(sides), r.connect(sides)
+	r.shell(fmt.Sprintf("iptables -t nat -I POSTROUTING -p tcp --sport %d -j SNAT --to-source %s:%d", old.port, floating1, clashing.port))
+	in, out := old.packets(0, "S", 100, 0)
+	out.fromPort = clashing.port
+	r.pass(sides[0], in.bytes(), out.bytes())
+	r.update()
+	r.paveCrossing(sides)
+	for range 2 {
+		syn, _ := clashing.packets(0, "S", 100, 0)
+		r.wantFast(r.connect(sides), exchange, true)
+		if r.receive(r.red1, syn.bytes()) != nil {
+			t.Fatal("the connection has opened")
+		}
+		// The old connection outlasts its stamp.
+		r.age(2 * testTimeouts.UDPStream)
+		r.routerRig.routers.open.routers["router"].importedAt = time.Time{}
+		r.round()
+	}
+}
+
+func TestRoutedConnectionsWhoseNamespaceIsOutOfSight(t *testing.T) {
+	r := newCrossingRig(t)
+	sides := r.crossings()["to a floating IP"]
+	r.paveCrossing(sides)
+	c := r.connect(sides)
+	r.wantFast(c, exchange, true)
+	inTable := func() bool {
+		return slices.ContainsFunc(r.entries(), func(c maps.Opened) bool { return maps.IsRouterZone(c.Zone) })
+	}
+
+	must(t, unix.Mount("tmpfs", netns.Dir, "tmpfs", 0, ""))
+	if err := HandOverAll(r.withoutL3Agent()); !errors.Is(err, errInRouters) || !inTable() {
+		t.Errorf("a hand-over has returned %v, and left %+v", err, r.entries())
+	}
+	if _, err := r.fastPath.Reset(); err != nil {
+		t.Errorf("the L2 agent cannot start: %v", err)
+	}
+	// The router is about to change, so no later round may write the connection.
+	if err := r.routerRig.routers.Suspend("router"); err == nil || inTable() {
+		t.Errorf("a suspension has returned %v, and left %+v", err, r.entries())
+	}
+	must(t, unix.Unmount(netns.Dir, 0))
+	r.round()
+	if entries := r.inRouterTable(c); entries != nil {
+		t.Errorf("the router has %+v", entries)
+	}
+}
+
 func TestASuspendedRouterGetsItsConnections(t *testing.T) {
 	r := newCrossingRig(t)
 	sides := r.crossings()["to a floating IP"]
@@ -428,13 +481,20 @@ func TestASuspendedRouterGetsItsConnections(t *testing.T) {
 func TestHooksThatWereRemovedFromARouterComeBack(t *testing.T) {
 	r := newCrossingRig(t)
 	sides := r.crossings()["to a floating IP"]
-	must(t, detachFromRouters(r.settings.PinPath))
-	must(t, r.routerRig.routers.CheckHooks("router"))
-	r.round()
-	r.paveCrossing(sides)
-	fast := r.play(r.connect(sides), ">S <SA", func(i int) { r.moveSwitch([]Mode{On, Off}[i]) })
-	if !slices.Equal(fast, []bool{true, false}) {
-		t.Errorf("these were forwarded: %v", fast)
+	for _, notice := range []func(){
+		func() { must(t, r.routerRig.routers.CheckHooks("router")) },
+		func() { r.moveSwitch(On) }, // The end of a detach that no round has seen.
+	} {
+		r.moveSwitch(On)
+		r.round()
+		must(t, detachFromRouters(r.settings.PinPath))
+		notice()
+		r.round()
+		r.paveCrossing(sides)
+		fast := r.play(r.connect(sides), ">S <SA", func(i int) { r.moveSwitch([]Mode{On, Off}[i]) })
+		if !slices.Equal(fast, []bool{true, false}) {
+			t.Errorf("these were forwarded: %v", fast)
+		}
 	}
 }
 

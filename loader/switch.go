@@ -34,6 +34,9 @@ func (f *FastPath) Reset() (*Switch, error) {
 	if err == nil {
 		err = releaseAll(connections)
 	}
+	if errors.Is(err, errInRouters) { // Routers keep their hooks, and only the L3 agent may be able to help.
+		err = nil
+	}
 	if err := errors.Join(errs[0], err); err != nil {
 		return nil, err
 	}

@@ -156,8 +156,10 @@ struct zone_state {
 	__u32 router;
 	/* The network has a local port without hooks that may pass on replies, such as a router's. */
 	bool has_detour;
+	/* The router has given some TCP connections of a floating IP another port, which no new one may have. They have stamps. */
+	bool has_taken_ports;
 	/* Gives each zone a cache line of its own. */
-	__u8 zero[35];
+	__u8 zero[34];
 };
 
 struct {

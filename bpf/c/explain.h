@@ -106,7 +106,7 @@ INLINE enum admission why_not_first(const struct packet *packet, const struct zo
 
 	if (state->ready_in != state->epoch + 1)
 		return ADMISSION_NOT_READY;
-	if (packet->key.tuple.protocol == IPPROTO_UDP && bucket && is_stamped(datagram_stamp(bucket, hash), hash, now))
+	if ((packet->key.tuple.protocol == IPPROTO_UDP || state->has_taken_ports) && bucket && is_stamped(datagram_stamp(bucket, hash), hash, now))
 		return ADMISSION_TRACKED;
 	return packet->key.tuple.protocol == IPPROTO_UDP && !fragments_have_room(now) ? ADMISSION_NO_ROOM : ADMISSION_UNHEARD;
 }

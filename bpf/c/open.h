@@ -127,8 +127,9 @@ __noinline bool may_open(const struct packet *packet, __u64 hash, __u32 zone, __
 	if (!packet || !state || !bucket || READ_ONCE(state->ready_in) != READ_ONCE(state->epoch) + 1)
 		return false;
 	tuple = &packet->key.tuple;
-	if (tuple->protocol == IPPROTO_TCP ? control_flags(packet) != TCP_SYN :
-	    is_stamped(datagram_stamp(bucket, hash), hash, now) || !fragments_have_room(now))
+	if (tuple->protocol == IPPROTO_TCP ? control_flags(packet) != TCP_SYN : !fragments_have_room(now))
+		return false;
+	if ((tuple->protocol == IPPROTO_UDP || state->has_taken_ports) && is_stamped(datagram_stamp(bucket, hash), hash, now))
 		return false;
 	if (address_equal(tuple->source, tuple->destination))
 		return false;
