@@ -187,8 +187,15 @@ func (c *Connections) swap(s slot, old, next bpf.ShuntStatus) bool {
 	return atomic.CompareAndSwapUint64(c.statusWord(s.bucket, s.way), *(*uint64)(unsafe.Pointer(&old)), *(*uint64)(unsafe.Pointer(&next)))
 }
 
-// visit shows see the entries of a bucket that are in use, and whose status wanted picks.
-func (c *Connections) visit(bucket int, now time.Duration, wanted func(bpf.ShuntStatus) bool, see func(slot)) {
+// A filter picks entries before they are decoded, which takes far longer.
+type filter func(bpf.ShuntStatus, *bpf.ShuntConnection) bool
+
+func everyEntry(bpf.ShuntStatus, *bpf.ShuntConnection) bool { return true }
+
+func openEntry(status bpf.ShuntStatus, _ *bpf.ShuntConnection) bool { return isOpen(status) }
+
+// visit shows see the entries of a bucket that are in use, and that wanted picks.
+func (c *Connections) visit(bucket int, now time.Duration, wanted filter, see func(slot)) {
 	// Most buckets are empty, and a pass over the table is mostly this.
 	if s := (*[bucketWays]uint64)(unsafe.Pointer(&c.buckets[bucket].Status)); s[0]|s[1]|s[2]|s[3]|s[4]|s[5]|s[6] != 0 {
 		c.visitWays(bucket, now, wanted, see)
@@ -197,10 +204,10 @@ func (c *Connections) visit(bucket int, now time.Duration, wanted func(bpf.Shunt
 
 const bucketWays = len(bpf.ShuntBucket{}.Status)
 
-func (c *Connections) visitWays(bucket int, now time.Duration, wanted func(bpf.ShuntStatus) bool, see func(slot)) {
+func (c *Connections) visitWays(bucket int, now time.Duration, wanted filter, see func(slot)) {
 	for way := range bucketWays {
 		status := c.status(bucket, way)
-		if maps.State(status.State) < maps.Closed || !wanted(status) {
+		if maps.State(status.State) < maps.Closed || !wanted(status, &c.buckets[bucket].Connection[way]) {
 			continue
 		}
 		opened := maps.DecodeOpened(status, &c.buckets[bucket].Connection[way], now)
@@ -215,7 +222,7 @@ func isOpen(status bpf.ShuntStatus) bool { return maps.State(status.State) > map
 
 // live shows see the open connections of a bucket that have not expired.
 func (c *Connections) live(bucket int, now time.Duration, see func(maps.Opened)) {
-	c.visit(bucket, now, isOpen, func(s slot) {
+	c.visit(bucket, now, openEntry, func(s slot) {
 		if maps.Coarse(s.Idle) <= c.opening.Timeouts[s.State] {
 			see(s.Opened)
 		}

@@ -136,6 +136,17 @@ func isTracked(status bpf.ShuntStatus) bool {
 
 func (h *HandOver) looksAfter(zone model.Zone) bool { return maps.IsRouterZone(zone) == h.routers }
 
+// mayNeedReview also leaves out a UDP connection that conntrack has, while neither side is near its end.
+func (h *HandOver) mayNeedReview(now time.Duration) filter {
+	coarse, margin := maps.Coarse(now), int32(maps.Coarse(2*h.sweepTime()))
+	shortest := int32(maps.Coarse(min(h.Timeouts.UDP, h.Timeouts.UDPStream)))
+	return func(status bpf.ShuntStatus, c *bpf.ShuntConnection) bool {
+		rests := maps.State(status.State) >= maps.UDPUnreplied && bpf.ShuntStatusFlag(status.Flags) == bpf.ShuntStatusFlagSTATUS_HANDED_OVER &&
+			int32(coarse-status.Seen) < shortest && int32(c.TrackedUntil-coarse) > margin
+		return !rests && needsAgent(status)
+	}
+}
+
 // review does what one connection calls for.
 func (h *HandOver) review(s slot) {
 	left, sweep := h.left(s.Opened), h.sweepTime()
@@ -189,16 +200,17 @@ func (h *HandOver) markDue(bucket int) { atomic.OrUint64(&h.dueBuckets()[bucket/
 // Round hands over what is due, and goes over the part of the table that elapsed calls for.
 func (h *HandOver) Round(elapsed time.Duration) error {
 	now, words := monotonic(), h.dueBuckets()
+	wanted := h.mayNeedReview(now)
 	for i := nextSet(words, 0); i < len(words); i = nextSet(words, i+1) {
 		for bucket, due := i*8, atomic.SwapUint64(&words[i], 0); due != 0; bucket, due = bucket+1, due>>8 {
 			if due&0xff != 0 {
-				h.visit(bucket, now, needsAgent, h.review)
+				h.visit(bucket, now, wanted, h.review)
 			}
 		}
 	}
 	h.flush()
 	for range min(len(h.buckets), 1+int(time.Duration(len(h.buckets))*elapsed/h.sweepTime())) {
-		h.visit(h.swept, now, needsAgent, h.review)
+		h.visit(h.swept, now, wanted, h.review)
 		h.swept = (h.swept + 1) & (len(h.buckets) - 1)
 	}
 	return h.finish()
@@ -245,7 +257,7 @@ func (h *HandOver) releaseEach(picked func(model.Zone) bool) error {
 		now := monotonic()
 		h.changed = 0
 		for bucket := range h.buckets {
-			h.visit(bucket, now, func(bpf.ShuntStatus) bool { return true }, func(s slot) {
+			h.visit(bucket, now, everyEntry, func(s slot) {
 				switch left := h.left(s.Opened); {
 				case !h.looksAfter(s.Zone) || !picked(s.Zone):
 				// The last ACK of one that has just closed may still be on its way.

@@ -195,7 +195,7 @@ func TestAConnectionThatMovesOnWhileItIsWrittenIsWrittenAgain(t *testing.T) {
 	r, p := newOpeningRig(t), datagram(vm1, remote)
 	r.want(p.withTCP("S", 100, 0), forwarded)
 	for bucket := range r.buckets {
-		r.visit(bucket, monotonic(), isOpen, r.keep)
+		r.visit(bucket, monotonic(), openEntry, r.keep)
 	}
 	r.want(p.answer().withTCP("SA", 500, 101), forwarded)
 	must(t, r.finish())

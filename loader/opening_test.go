@@ -228,7 +228,7 @@ func (r *openingRig) want(p packet, want fate) {
 // entries returns the connections in the table, closed ones too.
 func (r *openingRig) entries() (all []maps.Opened) {
 	for bucket := range r.buckets {
-		r.visit(bucket, monotonic(), func(bpf.ShuntStatus) bool { return true }, func(s slot) { all = append(all, s.Opened) })
+		r.visit(bucket, monotonic(), everyEntry, func(s slot) { all = append(all, s.Opened) })
 	}
 	return all
 }

@@ -39,7 +39,7 @@ func TestAConnectionIsKnownByItsWholeKey(t *testing.T) {
 			r.want(p, forwarded)
 			r.want(p.answer(), forwarded)
 			for bucket := range r.buckets {
-				r.visit(bucket, monotonic(), isOpen, func(s slot) { change(&r.buckets[bucket].Connection[s.way].Key) })
+				r.visit(bucket, monotonic(), openEntry, func(s slot) { change(&r.buckets[bucket].Connection[s.way].Key) })
 			}
 			r.want(p.answer(), unhinted)
 			// The other connection keeps its entry.

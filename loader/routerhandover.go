@@ -134,7 +134,7 @@ func putAgainIfRaced(table *conntrack.Table, w *write, c conntrack.Connection) e
 // discard forgets the connections of the zones that are picked, in which none may open any more.
 func (h *HandOver) discard(picked func(model.Zone) bool) {
 	for bucket := range h.buckets {
-		h.visit(bucket, 0, func(bpf.ShuntStatus) bool { return true }, func(s slot) {
+		h.visit(bucket, 0, everyEntry, func(s slot) {
 			for old := s.status; h.looksAfter(s.Zone) && picked(s.Zone) && old.Tag == s.status.Tag; old = h.status(s.bucket, s.way) {
 				if h.swap(s, old, bpf.ShuntStatus{}) {
 					h.uncount(s, old)
