@@ -5,7 +5,6 @@
 package flows
 
 import (
-	"fmt"
 
 	"shunt/agent/model"
 )
@@ -91,13 +90,14 @@ const (
 // Learned reports whether the cookie is that of learned flows.
 func (c Cookie) Learned() bool { return c&^learnedVLANBits == learnedCookie }
 
-// Selector selects the flows that have the cookie.
-func (c Cookie) Selector() Selector { return Selector(fmt.Sprintf("cookie=%#x/-1", c)) }
+// Cookies are those that agree with Value in the bits of Mask. The zero Cookies are all.
+type Cookies struct{ Value, Mask Cookie }
+
+// Only selects the flows that have the cookie.
+func (c Cookie) Only() Cookies { return Cookies{c, ^Cookie(0)} }
 
 // AllLearned selects every learned flow.
-func AllLearned() Selector {
-	return Selector(fmt.Sprintf("cookie=%#x/%#x", learnedCookie, ^learnedVLANBits))
-}
+func AllLearned() Cookies { return Cookies{learnedCookie, ^learnedVLANBits} }
 
 func learnedCookieOf(vlan model.LocalVLAN) Cookie { return learnedCookie | Cookie(vlan) }
 

@@ -24,15 +24,11 @@ func (s *Switchd) FlowsVersion(ctx context.Context) (string, error) {
 // CountForeignFlows returns the number of a bridge's flows that neither have the cookie nor were learned. A change
 // while it counts may make that wrong, also negative.
 func (s *Switchd) CountForeignFlows(ctx context.Context, bridge string, cookie flows.Cookie) (int, error) {
-	foreign, err := s.countFlows(ctx, bridge, "")
-	for _, selector := range []flows.Selector{flows.AllLearned(), cookie.Selector()} {
-		var count int
-		if err == nil {
-			count, err = s.countFlows(ctx, bridge, selector)
-		}
-		foreign -= count
+	counts, err := s.countFlows(ctx, bridge, flows.Cookies{}, flows.AllLearned(), cookie.Only())
+	if err != nil {
+		return 0, err
 	}
-	return foreign, err
+	return counts[0] - counts[1] - counts[2], nil
 }
 
 // RulesAllow reports whether the rule tables of a bridge allow a probe.

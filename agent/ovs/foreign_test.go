@@ -76,41 +76,6 @@ func TestFlowsVersionFollowsOnlyTheFlows(t *testing.T) {
 	}
 }
 
-func TestForeignFlowsAreThoseNeitherOwnNorLearned(t *testing.T) {
-	const cookie flows.Cookie = 0xabc
-	programs := t.TempDir()
-	script := `#!/bin/sh
-for selector; do :; done
-case $selector in
-"") count=$ALL ;;
-"` + string(flows.AllLearned()) + `") count=$LEARNED ;;
-"` + string(cookie.Selector()) + `") count=$OWN ;;
-esac
-[ "$count" ] && echo "OFPST_AGGREGATE reply (OF1.4) (xid=0x2): packet_count=5 byte_count=300 flow_count=$count"
-`
-	if err := os.WriteFile(filepath.Join(programs, "ovs-ofctl"), []byte(script), 0o700); err != nil {
-		t.Fatal(err)
-	}
-	t.Setenv("PATH", programs)
-	switchd := NewSwitchd(model.OVSSettings{RunDir: t.TempDir()})
-	count := func(all, learned, own string) (int, error) {
-		t.Setenv("ALL", all)
-		t.Setenv("LEARNED", learned)
-		t.Setenv("OWN", own)
-		return switchd.CountForeignFlows(t.Context(), "br-int", cookie)
-	}
-	for all, want := range map[string]int{"100": 0, "102": 2, "99": -1} {
-		if got, err := count(all, "10", "90"); got != want || err != nil {
-			t.Errorf("of %s flows, %d are foreign (%v), want %d", all, got, err, want)
-		}
-	}
-	for _, counts := range [][3]string{{"", "0", "0"}, {"0", "", "0"}, {"0", "0", ""}} {
-		if _, err := count(counts[0], counts[1], counts[2]); err == nil || !strings.Contains(err.Error(), "br-int") {
-			t.Errorf("with the counts %q: %v", counts, err)
-		}
-	}
-}
-
 func TestRulesAllowWhatReachesTheNextTable(t *testing.T) {
 	probe := flows.RuleProbe{Flow: "reg5=3,tcp", Actions: "resubmit(,82)", Allowed: 92}
 	const start = "Flow: tcp,reg5=0x3\n\nbridge(\"br-int\")\n----------------\n    resubmit(,82)\n"

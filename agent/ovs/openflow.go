@@ -80,7 +80,6 @@ type FlowSummary struct {
 var (
 	groupPattern = regexp.MustCompile(`^ cookie=0x([0-9a-f]+), duration=[^,]*, table=(\d+),`)
 	vlanPattern  = regexp.MustCompile(`dl_vlan=(\d+)|set_field:(\d+)->vlan_vid`)
-	countPattern = regexp.MustCompile(`flow_count=(\d+)`)
 )
 
 // SummarizeFlows reads a bridge's flows.
@@ -110,32 +109,23 @@ func (s *Switchd) SummarizeFlows(ctx context.Context, bridge string) (FlowSummar
 	return summary, nil
 }
 
-// CountFlows returns the number of a bridge's flows that have the cookie.
-func (s *Switchd) CountFlows(ctx context.Context, bridge string, cookie flows.Cookie) (int, error) {
-	return s.countFlows(ctx, bridge, cookie.Selector())
-}
+func (s *Switchd) socket(bridge string) string { return "unix:" + s.socketPath(bridge) }
 
-func (s *Switchd) countFlows(ctx context.Context, bridge string, selector flows.Selector) (int, error) {
-	reply, err := s.ofctl(ctx, nil, "dump-aggregate", s.socket(bridge), string(selector))
-	if err != nil {
-		return 0, fmt.Errorf("count the flows of %s: %w", bridge, err)
-	}
-	count := countPattern.FindStringSubmatch(reply)
-	if count == nil {
-		return 0, fmt.Errorf("count the flows of %s: unexpected reply %q", bridge, reply)
-	}
-	return strconv.Atoi(count[1])
-}
+func (s *Switchd) socketPath(bridge string) string { return filepath.Join(s.runDir, bridge+".mgmt") }
 
-func (s *Switchd) socket(bridge string) string {
-	return "unix:" + filepath.Join(s.runDir, bridge+".mgmt")
+// patient returns a context for one OpenFlow request. It also ends when ovs-vswitchd is found to hang.
+func (s *Switchd) patient(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithTimeout(ctx, openFlowTimeout)
+	ctx, release := s.liveness.bound(ctx)
+	return ctx, func() {
+		release()
+		cancel()
+	}
 }
 
 func (s *Switchd) ofctl(ctx context.Context, input io.Reader, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, openFlowTimeout)
-	defer cancel()
-	ctx, release := s.liveness.bound(ctx)
-	defer release()
+	ctx, done := s.patient(ctx)
+	defer done()
 	cmd := exec.CommandContext(ctx, "ovs-ofctl", append([]string{"--protocols=OpenFlow14", "--no-names"}, args...)...)
 	var stdout, stderr strings.Builder
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = input, &stdout, &stderr
