@@ -187,7 +187,7 @@ var helpersWithoutMemory = []asm.BuiltinFunc{
 	asm.FnCsumDiff, asm.FnCsumLevel, asm.FnCsumUpdate, asm.FnGetPrandomU32, asm.FnJiffies64,
 	asm.FnKtimeGetCoarseNs, asm.FnKtimeGetNs, asm.FnL3CsumReplace, asm.FnL4CsumReplace, asm.FnRedirect, asm.FnRingbufQuery, asm.FnSetHash,
 	asm.FnSkbAdjustRoom,
-	asm.FnSkbChangeProto, asm.FnSkbPullData, asm.FnSkbVlanPop, asm.FnSkbVlanPush, asm.FnTailCall, asm.FnXdpAdjustHead,
+	asm.FnSkbChangeProto, asm.FnSkbChangeTail, asm.FnSkbPullData, asm.FnSkbVlanPop, asm.FnSkbVlanPush, asm.FnTailCall, asm.FnXdpAdjustHead,
 }
 
 func (w *stackWalk) call(ins *asm.Instruction) {

@@ -79,10 +79,20 @@ func TestOddPacketsOfAnOpenedConnectionGetHints(t *testing.T) {
 
 		// Conntrack would find these invalid.
 		r.shakeHands(p)
-		for _, length := range []byte{7, 200} {
+		for _, length := range []byte{7, 33, 200} {
 			frame := p.answer().bytes()
 			frame[transport+5] = length
 			r.wantFrame(frame, unhinted)
+		}
+		whole := p.answer().bytes()
+		r.wantFrame(whole[:len(whole)-1], unhinted)
+		if p.from.ip.Is4() {
+			damaged := p.answer().bytes()
+			damaged[ethernetSize+10]++
+			r.wantFrame(damaged, unhinted)
+		}
+		if _, out := r.run(bpf.ShuntProgShuntPort, r.red1, append(p.bytes(), "trailer"...)); !slices.Equal(out, p.bytes()) {
+			r.t.Errorf("a frame with a trailer became %x", out)
 		}
 		for _, words := range []byte{4, 15} {
 			frame := p.answer().withTCP("A", 501, 101).bytes()

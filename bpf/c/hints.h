@@ -108,7 +108,7 @@ INLINE bool read_transport(struct __sk_buff *skb, const struct layer *layer, str
 
 	if (packet->key.tuple.protocol == IPPROTO_UDP)
 		return !bpf_skb_load_bytes(skb, layer->offset, &udp, sizeof(udp)) && bpf_ntohs(udp.len) >= sizeof(udp) &&
-		       (layer->part != WHOLE || bpf_ntohs(udp.len) <= layer->length);
+		       (layer->part != WHOLE || bpf_ntohs(udp.len) == layer->length);
 	if (bpf_skb_load_bytes(skb, layer->offset, &tcp, sizeof(tcp)) || tcp.doff < sizeof(tcp) / 4 || tcp.doff * 4U > layer->length)
 		return false;
 	packet->stamp = tcp.seq;
@@ -203,7 +203,26 @@ INLINE void drop_hint(struct __sk_buff *skb)
 		skb->mark = 0;
 }
 
-/* What follows an IP header. */
+/* Says whether a frame holds all of its packet, and an IPv4 header of size bytes has the right checksum. */
+__noinline bool is_intact(struct __sk_buff *skb, __u32 size, __u32 length, bool ipv6)
+{
+	__u32 words[15] = {};
+	__u64 sum = 0, bytes = size;
+
+	if (ETH_HLEN + bytes + length > skb->len)
+		return false;
+	if (ipv6)
+		return true;
+	OPAQUE(bytes);
+	if (bytes < sizeof(struct iphdr) || bytes > sizeof(words) || bpf_skb_load_bytes(skb, ETH_HLEN, words, bytes))
+		return false;
+	UNROLLED
+	for (int i = 0; i < 15; i++)
+		sum += words[i];
+	return csum_fold(csum_carry(sum)) == 0xffff;
+}
+
+/* What follows an IP header. Conntrack would refuse a damaged packet, so that is of no connection. */
 enum content { NOT_IP, TRANSPORT, ICMP_ERROR, OTHER_CONTENT };
 
 /* Reads a frame into a packet that is blank but for its input. */
@@ -212,6 +231,11 @@ __noinline enum content read_frame(struct __sk_buff *skb, struct packet *packet,
 	if (!packet || !layer || !read_outermost(skb, &packet->key.tuple, layer) ||
 	    bpf_skb_load_bytes(skb, 0, packet->key.destination_mac, 2 * ETH_ALEN))
 		return NOT_IP;
+	/* Conntrack goes by a datagram's own length, if IP claims more than there is. */
+	if (packet->key.tuple.protocol == IPPROTO_UDP && layer->part == WHOLE && layer->length <= 0xffff)
+		layer->length = MIN(layer->length, skb->len - layer->offset);
+	if (!is_intact(skb, layer->offset - ETH_HLEN, layer->length, packet->key.tuple.ipv6))
+		return OTHER_CONTENT;
 	if (read_ports(skb, layer, &packet->key.tuple) && read_transport(skb, layer, packet))
 		return TRANSPORT;
 	return is_icmp_error(skb, layer, &packet->key.tuple) ? ICMP_ERROR : OTHER_CONTENT;
@@ -258,7 +282,12 @@ __noinline bool hint_input(struct __sk_buff *skb, bool parsed)
 		return false;
 	if (device)
 		origin = device->any_source || device_owns_source(device, &packet->key) ? FROM_PORT : FROM_SPOOFER;
-	return hint(skb, packet, &layer, content, input->network, input->zone, origin, time_in(work, bpf_jiffies64()));
+	if (!hint(skb, packet, &layer, content, input->network, input->zone, origin, time_in(work, bpf_jiffies64())))
+		return false;
+	/* Conntrack would have cut off whatever follows the packet. */
+	if (!parsed && content != OTHER_CONTENT && layer.offset + layer.length < skb->len)
+		bpf_skb_change_tail(skb, layer.offset + layer.length, 0);
+	return true;
 }
 
 /* Stamps a datagram that is delivered by a device, if that is a port. */

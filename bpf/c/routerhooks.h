@@ -136,8 +136,9 @@ __noinline int follow_into_router(struct __sk_buff *skb, struct packet *packet, 
 		return 0;
 	}
 
-	/* With a lease, the flow would be out of the entry's sight before the agent has read it. */
-	skb->tc_index = UNNOTED;
+	/* With a lease, the flow would be out of the entry's sight before the agent has read it. A silent one reads nothing. */
+	if (is_granted(&opening_value.routed_until, now))
+		skb->tc_index = UNNOTED;
 	if (is_tcp_control(packet) && WORD(connection->floating_ip, 0)) {
 		skb->tc_index = DISGUISED | packet->tcp_flags;
 		set_tcp_flags(skb, offset, TCP_ACK);

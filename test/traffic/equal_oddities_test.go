@@ -209,8 +209,10 @@ func (a anatomy) fragment(offset int, more bool, body []byte) []byte {
 func (m *oddityMaker) fragments() {
 	// All but the last fragment must have a multiple of eight bytes.
 	size := 8*(8+m.random.IntN(20)) - (m.headersSize() - m.sample.headerSize())
-	m.send("two fragments", size, func(a anatomy) [][]byte {
-		return [][]byte{a.fragment(0, true, a.transport()[:32]), a.fragment(32, false, a.transport()[32:])}
+	// The kernel cuts a reassembled packet anew, unless it still has the pieces. Only a full first one comes out alike.
+	full := (m.mtu - m.sample.headerSize() - 8) &^ 7
+	m.send("two fragments", full+size, func(a anatomy) [][]byte {
+		return [][]byte{a.fragment(0, true, a.transport()[:full]), a.fragment(full, false, a.transport()[full:])}
 	})
 	m.send("a first fragment that looks whole", size, func(a anatomy) [][]byte { return [][]byte{a.fragment(0, true, a.transport())} })
 	m.reframe("a last fragment that looks whole", func(a anatomy) []byte { return a.fragment(64, false, a.transport()) })

@@ -348,8 +348,12 @@ func (d *duel) awaitLease(way *direction) {
 
 // sendPaced sends no more at once than the userspace datapath's queues hold. An oversize frame goes alone: that
 // datapath sorts a batch by flow, and drops the rest of it when a device refuses a frame.
+//
+// A sound packet goes first. If a malformed one were the first to miss the kernel datapath's cache, ovs-vswitchd would
+// file what it makes of that under the connection's key, for all packets until it next revalidates.
 func (d *duel) sendPaced(way *direction, oddities []oddity) {
 	const burst = 24
+	d.deliver(way, d.packet(way, 64).keptSlow())
 	for len(oddities) > 0 {
 		size := min(burst, len(oddities))
 		if i := slices.IndexFunc(oddities[:size], func(o oddity) bool { return len(o.frames[0]) > ethernetSize+way.mtu }); i >= 0 {
