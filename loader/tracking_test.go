@@ -389,3 +389,17 @@ func TestTwoCoresOpenAndCloseTheSameConnections(t *testing.T) {
 		t.Fatalf("only %d connections opened", opened)
 	}
 }
+
+func TestAnRSTEndsAnOpenedConnectionThatHasCarriedGigabytes(t *testing.T) {
+	const stride, steps = 3 << 20, 1 << 10
+	r, p := newOpeningRig(t), datagram(vm1, remote)
+	r.shakeHands(p)
+	next := uint32(101)
+	for range steps {
+		next += stride
+		r.want(p.withTCP("A", next, 501), forwarded)
+		r.want(p.answer().withTCP("A", 501, next), forwarded)
+	}
+	r.want(p.withTCP("R", next, 0), forwarded)
+	r.wantState(maps.Reset)
+}

@@ -18,6 +18,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest"
 )
 
 // Conntrack sees only a few packets of an accelerated connection. These are the ways in which that could kill one, or
@@ -140,9 +141,8 @@ func (c cloud) resetsExpire() {
 			flows, entries = append(flows, f), entries+f.nodes
 		}
 	}
-	if got := c.longLived(port); got != entries {
-		c.Fatalf("the open connections have %d long-lived entries, want %d", got, entries)
-	}
+	// One that has opened in the fast path reaches conntrack after a second.
+	c.AwaitThat("the open connections have their entries", func() error { return labtest.Equal(c.longLived(port), entries) })
 	for _, f := range flows {
 		c.reset(f)
 	}
@@ -176,6 +176,11 @@ func (e *craftedEnd) transmit(segment layers.TCP, payload string) {
 		segment.Ack = e.peer.next
 	}
 	frame := e.c.ipFrame(e.identity, e.peer.identity, layers.IPProtocolTCP, &segment, gopacket.Payload(payload))
+	if segment.SYN {
+		// No path has this DSCP, so the connection is conntrack's. One that had opened would take the tests' leaps in its
+		// sequence numbers for strays.
+		frame = e.c.withDSCP(frame, e.ip, guestDSCP)
+	}
 	e.wantPassed(frames{fmt.Sprintf("segment %d (SYN %t, RST %t)", e.next, segment.SYN, segment.RST): frame})
 	e.next += uint32(len(payload))
 	if segment.SYN {
