@@ -5,7 +5,6 @@
 package flows
 
 import (
-
 	"shunt/agent/model"
 )
 
