@@ -26,6 +26,7 @@ func TestKernelRouterFastPath(t *testing.T) { TestRouterFastPath(t) }
 
 func TestKernelConntrack(t *testing.T) { TestConntrack(t) }
 
+// TestRevocationUnderLoad adds a flood of upcalls, which an emulated OVS takes minutes to work off.
 func TestKernelRevocationUnderLoad(t *testing.T) {
-	newStressCloud(t, lab.Options{}).revocationsUnderLoad()
+	newStressCloud(t, lab.Options{}).revocationsUnderLoad((*torrent).awaitFast)
 }

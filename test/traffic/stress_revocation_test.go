@@ -35,15 +35,18 @@ func newStressCloud(t *testing.T, options lab.Options) cloud {
 
 func TestRevocationUnderLoad(t *testing.T) {
 	c := newStressCloud(t, lab.Options{})
-	c.revocationsUnderLoad()
+	c.revocationsUnderLoad(floodFromRed)
 	c.step("a reused ifindex, ofport and address inherit nothing", cloud.reusedPort)
 	c.step("a reused local VLAN inherits nothing", cloud.reusedVLAN)
 }
 
-func (c cloud) revocationsUnderLoad() {
+func floodFromRed(t *torrent) { t.floodFrom("red-client", "red-far") }
+
+// revocationsUnderLoad calls prepare before each revocation, to have the torrent's lanes fast.
+func (c cloud) revocationsUnderLoad(prepare func(*torrent)) {
 	own := c.VM("client").IPv4()
 	c.step("a rule", func(c cloud) {
-		c.cutUnderLoad(own, func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
+		c.cutUnderLoad(own, prepare, func(f *topology.File) { f.SecurityGroup("servers").Rules = nil })
 	})
 	c.step("a group member", func(c cloud) {
 		c.Edit(func(f *topology.File) {
@@ -52,15 +55,15 @@ func (c cloud) revocationsUnderLoad() {
 			f.Port("other").SecurityGroups = []string{"clients", "friends"}
 			f.SecurityGroup("servers").Rules = []topology.Rule{{Direction: model.Ingress, RemoteGroup: "friends"}}
 		})
-		c.cutUnderLoad(own, func(f *topology.File) { f.Port("client").SecurityGroups = []string{"clients"} })
+		c.cutUnderLoad(own, prepare, func(f *topology.File) { f.Port("client").SecurityGroups = []string{"clients"} })
 	})
 	c.step("an address pair", func(c cloud) {
 		pair := c.pairAddress(c.VM("client"))
 		c.Must(c.VM("client").AddAddress(lab.GuestNIC, netip.PrefixFrom(pair, pair.BitLen())))
-		c.cutUnderLoad(pair, func(f *topology.File) { f.Port("client").AddressPairs = nil })
+		c.cutUnderLoad(pair, prepare, func(f *topology.File) { f.Port("client").AddressPairs = nil })
 	})
 	c.step("a port", func(c cloud) {
-		c.cutUnderLoad(own, func(f *topology.File) {
+		c.cutUnderLoad(own, prepare, func(f *topology.File) {
 			f.Ports = slices.DeleteFunc(f.Ports, func(p topology.Port) bool { return p.Name == "client" })
 		})
 	})
@@ -76,10 +79,10 @@ func (c cloud) openFrom(source netip.Addr) (flows []*flow) {
 	return flows
 }
 
-func (c cloud) cutUnderLoad(source netip.Addr, revoke func(*topology.File)) {
+func (c cloud) cutUnderLoad(source netip.Addr, prepare func(*torrent), revoke func(*topology.File)) {
 	flows := c.openFrom(source)
 	t := c.torrent(c.bothWays(flows...))
-	t.floodFrom("red-client", "red-far")
+	prepare(t)
 	if source != c.VM("client").IPv4() {
 		// An address pair says what a port may send from, and nothing about what it may be sent.
 		t.lanes = []*lane{t.lanes[0], t.lanes[2]}

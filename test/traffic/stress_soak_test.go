@@ -10,5 +10,5 @@ import (
 )
 
 func TestSoakHybridRevocationUnderLoad(t *testing.T) {
-	newStressCloud(t, lab.Options{Firewall: model.HybridFirewall}).revocationsUnderLoad()
+	newStressCloud(t, lab.Options{Firewall: model.HybridFirewall}).revocationsUnderLoad(floodFromRed)
 }

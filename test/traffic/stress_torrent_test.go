@@ -233,8 +233,8 @@ func (t *torrent) wantCut(agents []reporter, change func()) {
 	t.awaitRound(reported + 2000)
 	t.stop()
 	for _, member := range c.Members {
-		// The answer shows that OVS has had time for its queues. Its cached flows would only slow the next test down.
-		c.Command(member.Namespace, "ovs-appctl", "revalidator/purge")
+		// The answer shows that OVS has had time for its queues. A purge of its cache can crash a busy OVS 3.1.
+		c.Command(member.Namespace, "ovs-appctl", "revalidator/wait")
 	}
 	for _, l := range t.lanes {
 		if l.drain(); l.latest.Load() > reported {
