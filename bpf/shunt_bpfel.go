@@ -209,7 +209,7 @@ type ShuntFlow struct {
 	RenewalMargin uint32
 	Sender        uint16
 	InStack       bool
-	_             [1]byte
+	LastRenewal   uint8
 	Packets       uint64
 	Bytes         uint64
 	ConfirmedAt   uint32
@@ -452,6 +452,11 @@ const (
 	ShuntOutcomeMISS_untranslated       ShuntOutcome = 27
 	ShuntOutcomeOUTCOMES                ShuntOutcome = 28
 )
+
+type ShuntOverload struct {
+	_             structs.HostLayout
+	LosingUpcalls bool
+}
 
 type ShuntOwner struct {
 	_           structs.HostLayout
@@ -938,6 +943,7 @@ const (
 	ShuntMapNode                   = "node"
 	ShuntMapNotes                  = "notes"
 	ShuntMapOpening                = "opening"
+	ShuntMapOverload               = "overload"
 	ShuntMapPeers                  = "peers"
 	ShuntMapPortSwitches           = "port_switches"
 	ShuntMapPrograms               = "programs"
@@ -988,6 +994,7 @@ const (
 	ShuntVarKillSwitchValue        = "kill_switch_value"
 	ShuntVarNodeValue              = "node_value"
 	ShuntVarOpeningValue           = "opening_value"
+	ShuntVarOverloadValue          = "overload_value"
 	ShuntVarStreamMask             = "stream_mask"
 )
 
@@ -1069,6 +1076,7 @@ type ShuntMapSpecs struct {
 	Node              *ebpf.MapSpec `ebpf:"node"`
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
 	Opening           *ebpf.MapSpec `ebpf:"opening"`
+	Overload          *ebpf.MapSpec `ebpf:"overload"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
 	Programs          *ebpf.MapSpec `ebpf:"programs"`
@@ -1115,6 +1123,7 @@ type ShuntVariableSpecs struct {
 	KillSwitchValue        *ebpf.VariableSpec `ebpf:"kill_switch_value"`
 	NodeValue              *ebpf.VariableSpec `ebpf:"node_value"`
 	OpeningValue           *ebpf.VariableSpec `ebpf:"opening_value"`
+	OverloadValue          *ebpf.VariableSpec `ebpf:"overload_value"`
 	StreamMask             *ebpf.VariableSpec `ebpf:"stream_mask"`
 }
 
@@ -1158,6 +1167,7 @@ type ShuntMaps struct {
 	Node              *ebpf.Map `ebpf:"node"`
 	Notes             *ebpf.Map `ebpf:"notes"`
 	Opening           *ebpf.Map `ebpf:"opening"`
+	Overload          *ebpf.Map `ebpf:"overload"`
 	Peers             *ebpf.Map `ebpf:"peers"`
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
 	Programs          *ebpf.Map `ebpf:"programs"`
@@ -1202,6 +1212,7 @@ func (m *ShuntMaps) Close() error {
 		m.Node,
 		m.Notes,
 		m.Opening,
+		m.Overload,
 		m.Peers,
 		m.PortSwitches,
 		m.Programs,
@@ -1249,6 +1260,7 @@ type ShuntVariables struct {
 	KillSwitchValue        *ebpf.Variable `ebpf:"kill_switch_value"`
 	NodeValue              *ebpf.Variable `ebpf:"node_value"`
 	OpeningValue           *ebpf.Variable `ebpf:"opening_value"`
+	OverloadValue          *ebpf.Variable `ebpf:"overload_value"`
 	StreamMask             *ebpf.Variable `ebpf:"stream_mask"`
 }
 

@@ -89,6 +89,9 @@ func (n *Namespace) Start(name string, argv ...string) (*Process, error) {
 
 func (p *Process) String() string { return p.name }
 
+// PID returns the process's id, as this process sees it.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
 // Log returns all that the process has written to its standard output and error.
 func (p *Process) Log() string { return readLog(p.log) }
 

@@ -37,6 +37,30 @@ func TestOnePacketRenewsALease(t *testing.T) {
 	})
 }
 
+func TestAnOverloadedOVSSeesALeasesPacketsOften(t *testing.T) {
+	forEachHook(t, func(t *testing.T, hook Hook) {
+		r := newRig(t, hook)
+		r.establish(r.red1, localUDP, r.red2, localUDP)
+		const period = 1 << 25 * time.Nanosecond
+		renewals := func() (count, periods uint64) {
+			before, first := r.counters().MissReasons["renewal"], monotonic()/period
+			for range 3 {
+				time.Sleep(2 * period)
+				for range 20 {
+					r.receive(r.red1, localUDP.bytes())
+				}
+			}
+			return r.counters().MissReasons["renewal"] - before, uint64(monotonic()/period - first)
+		}
+		for _, overloaded := range []bool{false, true, false} {
+			must(t, r.fastPath.SetOverloaded(overloaded))
+			if count, periods := renewals(); overloaded && (count < 3 || count > periods) || !overloaded && count > 0 {
+				t.Errorf("with overloaded %t, there were %d renewals in %d periods", overloaded, count, periods)
+			}
+		}
+	})
+}
+
 func TestALeaseThatIsNotRenewedEnds(t *testing.T) {
 	r := newRig(t, TC, func(s *model.FastPathSettings) { s.Lease = 400 * time.Millisecond })
 	await(t, "the flow hits", func() bool {

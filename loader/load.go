@@ -37,7 +37,7 @@ func (h Hook) programs() []string {
 	}
 }
 
-// FastPath is the loaded programs and their maps. Only KillSwitch, Counters and Tally may be called from several goroutines.
+// FastPath is the loaded programs and their maps. Only KillSwitch, Counters, Tally and SetOverloaded may be called from several goroutines.
 type FastPath struct {
 	attacher
 	hook       Hook
@@ -199,6 +199,15 @@ func (f *FastPath) CheckPins() error {
 		return errors.New("the pinned maps have been replaced")
 	}
 	return f.checkEveryPin()
+}
+
+// SetOverloaded says whether OVS is losing upcalls. While it is, leases are renewed often enough to keep their flows in
+// its cache.
+func (f *FastPath) SetOverloaded(overloaded bool) error {
+	if err := f.collection.Maps[bpf.ShuntMapOverload].Put(only, bpf.ShuntOverload{LosingUpcalls: overloaded}); err != nil {
+		return fmt.Errorf("write the map %s: %w", bpf.ShuntMapOverload, err)
+	}
+	return nil
 }
 
 // Tally returns what has come from the port in a slot.

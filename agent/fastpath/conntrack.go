@@ -37,14 +37,5 @@ func (s *Switch) keepConntrack() {
 		s.stopKeeper = keeper.Finish
 		return
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		keeper.Run(ctx)
-	}()
-	s.stopKeeper = func() {
-		cancel()
-		<-done
-	}
+	s.stopKeeper = background(keeper.Run)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/netip"
+	"sync"
 	"time"
 
 	"shunt/agent/fastpath/opening"
@@ -58,6 +59,8 @@ type Switch struct {
 
 	// stopKeeper ends the care of conntrack's entries. It is nil until that has begun.
 	stopKeeper func()
+	// stopOverloadWatch is nil unless programs are loaded beside the kernel datapath.
+	stopOverloadWatch func()
 
 	// programs is nil while none are loaded; loadAt is then when to try.
 	programs *loader.FastPath
@@ -127,11 +130,25 @@ func (s *Switch) Close() {
 func (s *Switch) letGo(reason string) {
 	s.stopOpening()
 	s.status.reset(nil, reason)
+	if s.stopOverloadWatch != nil {
+		s.stopOverloadWatch()
+	}
 	if s.programs != nil {
 		s.programs.Close()
 	}
 	s.links.Close()
-	s.programs, s.written, s.policingDue = nil, nil, true
+	s.programs, s.written, s.stopOverloadWatch, s.policingDue = nil, nil, nil, true
+}
+
+// background runs a task until the returned function is called, which waits for its end.
+func background(task func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { task(ctx) })
+	return func() {
+		cancel()
+		running.Wait()
+	}
 }
 
 // check takes the fast path away if err is not nil.
@@ -185,6 +202,11 @@ func (s *Switch) load() (err error) {
 	}
 	if s.programs, err = loader.Load(settings, hook); err != nil {
 		return err
+	}
+	if s.config.Settings.OVS.Datapath == model.KernelDatapath {
+		if err := s.watchOverload(); err != nil {
+			return err
+		}
 	}
 	s.status.reset(s.programs, "")
 	s.log.Info("the fast path is loaded", "hook", hook, "pin_path", s.config.FastPath.PinPath)

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "overload.h"
 #include "router.h"
 #include "shares.h"
 #include "translations.h"
@@ -84,6 +85,8 @@ struct flow {
 	__u16 sender;
 	/* A packet is on its way from the uplink to the tunnel device, and later ones must not overtake it. */
 	bool in_stack;
+	/* The overload_period in which a packet last went to renew the lease. */
+	__u8 last_renewal;
 	/* For people. The counts may miss packets that two cores forward at the same moment. */
 	__u64 packets;
 	__u64 bytes;
@@ -316,6 +319,7 @@ INLINE struct flow *flow_store(const struct node *node, __u64 hash, const struct
 	share->leases++;
 	flow->confirmed_at = coarse_time();
 	flow->renewal_margin = renewal_margin(node);
+	flow->last_renewal = overload_period();
 	flow->checksum = copy_plan(hash + key->tuple.dscp, &flow->plan, plan);
 	return flow;
 }

@@ -78,7 +78,7 @@ INLINE int plan_fits(const struct plan *plan, const struct packet *packet, const
 
 INLINE bool renewal_is_due(const struct flow *lease, const struct plan *plan, __u64 now)
 {
-	return now + lease->renewal_margin >= plan->expires;
+	return now + lease->renewal_margin >= plan->expires || ovs_needs_a_packet(&lease->last_renewal);
 }
 
 /* Returns HIT if a flow's lease serves the packet now. plan is NULL if the lease does not hold. */
@@ -251,8 +251,11 @@ INLINE void put_off_renewal(const struct node *node, struct flow *flow, __u64 no
 
 	if (!flow)
 		return;
+	flow->last_renewal = overload_period();
 	expires = flow->plan.expires;
-	flow->renewal_margin = expires > next_try ? expires - next_try : 0;
+	/* A renewal that came early must not put off the next one. */
+	if (now + flow->renewal_margin >= expires)
+		flow->renewal_margin = expires > next_try ? expires - next_try : 0;
 }
 
 /* Does what a packet that takes the slow path calls for, and counts it. Returns whether the packet was noted. */
