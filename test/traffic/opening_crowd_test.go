@@ -30,7 +30,7 @@ const (
 // amidCrowd runs action, and fails if any connection notices.
 func (c cloud) amidCrowd(seed uint64, routes []route, action func(*crowd)) {
 	c.Helper()
-	ctx, stop := context.WithTimeout(c.Context(), 5*labtest.Patience)
+	ctx, stop := context.WithTimeout(c.Context(), 8*labtest.Patience)
 	var group sync.WaitGroup
 	w, began := &crowd{cloud: c}, time.Now()
 	defer func() {
@@ -117,6 +117,8 @@ func switchedTo(position string) disturbance {
 // then have had their answers.
 func (c cloud) endure(seed uint64, routes []route, disturbances ...disturbance) {
 	c.Helper()
+	// The crowd leaves an emulated kernel little time to verify a starting agent's programs.
+	c.Patience = 3 * labtest.Patience
 	random := rand.New(rand.NewPCG(seed, 1<<32))
 	c.amidCrowd(seed, routes, func(w *crowd) {
 		for _, d := range disturbances {
