@@ -49,6 +49,7 @@ func TestHybridFirewall(t *testing.T) {
 	})
 	c.step("rules", cloud.rules)
 	c.step("any protocol", cloud.anyProtocol)
+	c.step("the node's own NAT rules catch no guest", cloud.nodeNAT)
 	c.step("only replies pass without a rule", cloud.stateful)
 	c.step("stateless groups need a rule for replies", cloud.stateless)
 	c.step("spoofing", cloud.spoofing)
@@ -126,6 +127,17 @@ func (c cloud) anyProtocol() {
 	c.wantFirewallSettled()
 }
 
+func (c cloud) nodeNAT() {
+	rule := strings.Fields("PREROUTING -t nat -p udp --dport 5000:5999 -j DNAT --to-destination :9")
+	for _, member := range c.Members {
+		c.Command(member.Namespace, append([]string{"iptables", "-A"}, rule...)...)
+		defer c.Command(member.Namespace, append([]string{"iptables", "-D"}, rule...)...)
+	}
+	for _, server := range servers {
+		c.Must(c.open("udp", server).exchange(1))
+	}
+}
+
 // wantFirewallSettled checks that a new agent would change no rule and no ipset.
 func (c cloud) wantFirewallSettled() {
 	c.Helper()
@@ -142,7 +154,7 @@ func (c cloud) wantFirewallSettled() {
 func (c cloud) firewallOf(member *lab.Member) string {
 	c.Helper()
 	return c.Command(member.Namespace, "sh", "-ec",
-		"for p in iptables ip6tables; do $p -t raw -S; $p -S; done; ipset save | grep -v ^create | sort")
+		"for p in iptables ip6tables; do $p -t raw -S; $p -t nat -S; $p -S; done; ipset save | grep -v ^create | sort")
 }
 
 func (c cloud) trustClients() {

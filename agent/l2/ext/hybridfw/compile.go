@@ -16,18 +16,20 @@ var l2Agent = ruleset.Owner{Prefix: chainPrefix, Shared: []string{model.FilterTo
 
 // The chains that all ports share.
 const (
-	zonesChain    = chainPrefix + "PREROUTING"
-	inputChain    = chainPrefix + "INPUT"
-	forwardChain  = chainPrefix + "FORWARD"
-	dispatchChain = chainPrefix + "sg-chain"
-	fallbackChain = chainPrefix + "sg-fallback"
+	preroutingChain = chainPrefix + "PREROUTING"
+	inputChain      = chainPrefix + "INPUT"
+	forwardChain    = chainPrefix + "FORWARD"
+	dispatchChain   = chainPrefix + "sg-chain"
+	fallbackChain   = chainPrefix + "sg-fallback"
 )
 
 // PortRules is one port's part of the hybrid firewall, for one IP version.
 type PortRules struct {
 	// filtered and accepted go into forwardChain, where every port's filtered come before any port's accepted.
 	zones, input, filtered, accepted, dispatch []string
-	chains                                     ruleset.Table
+	// untranslated keeps the node's own NAT rules, such as kube-proxy's, off the port's bridged traffic.
+	untranslated []string
+	chains       ruleset.Table
 }
 
 // Compile returns the port's rules. Its ID must be Nameable.
@@ -35,25 +37,26 @@ func (p *Port) Compile(family model.Family) PortRules {
 	tap := p.ID.TapDevice()
 	arriving := "-m physdev --physdev-out " + tap + " --physdev-is-bridged -j "
 	leaving := "-m physdev --physdev-in " + tap + " --physdev-is-bridged -j "
+	veth := p.ID.BridgeVeth()
+	untranslated := []string{"-m physdev --physdev-in " + tap + " -j ACCEPT", "-m physdev --physdev-in " + veth + " -j ACCEPT"}
 	switch {
 	case p.Port == nil:
 		return PortRules{filtered: []string{arriving + drop, leaving + drop}}
 	case p.Port.NetworkOwned():
-		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}}
+		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}, untranslated: untranslated}
 	case !p.Filtered():
-		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}, input: []string{leaving + "ACCEPT"}}
+		return PortRules{accepted: []string{arriving + "ACCEPT", leaving + "ACCEPT"}, input: []string{leaving + "ACCEPT"}, untranslated: untranslated}
 	}
 	tracking := " -j CT --notrack"
 	if p.Tracked() {
 		tracking = fmt.Sprintf(" -j CT --zone %d", p.Zone)
 	}
-	veth := p.ID.BridgeVeth()
 	rules := PortRules{
 		zones:    []string{"-m physdev --physdev-in " + veth + tracking, "-i " + veth + tracking, "-m physdev --physdev-in " + tap + tracking},
 		input:    []string{leaving + p.chainName(rulesChain[model.Egress])},
 		filtered: []string{arriving + dispatchChain, leaving + dispatchChain},
 		dispatch: []string{arriving + p.chainName(rulesChain[model.Ingress]), leaving + p.chainName(rulesChain[model.Egress])},
-		chains:   ruleset.Table{},
+		chains:   ruleset.Table{}, untranslated: untranslated,
 	}
 	for name, chain := range p.chains(family) {
 		// Groups may repeat each other's rules.
@@ -71,9 +74,10 @@ func (p *Port) Compile(family model.Family) PortRules {
 // Assemble returns the whole hybrid firewall for one IP version.
 func Assemble(ports []PortRules) ruleset.Ruleset {
 	var all PortRules
-	raw, filter := ruleset.Table{}, ruleset.Table{}
+	raw, nat, filter := ruleset.Table{}, ruleset.Table{}, ruleset.Table{}
 	for _, port := range ports {
 		all.zones = append(all.zones, port.zones...)
+		all.untranslated = append(all.untranslated, port.untranslated...)
 		all.input = append(all.input, port.input...)
 		all.filtered = append(all.filtered, port.filtered...)
 		all.accepted = append(all.accepted, port.accepted...)
@@ -82,7 +86,8 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 			filter[name] = chain
 		}
 	}
-	raw[zonesChain] = &ruleset.Chain{Rules: all.zones}
+	raw[preroutingChain] = &ruleset.Chain{Rules: all.zones}
+	nat[preroutingChain] = &ruleset.Chain{Rules: all.untranslated}
 	filter[inputChain] = &ruleset.Chain{Rules: all.input}
 	filter[forwardChain] = &ruleset.Chain{Rules: append(all.filtered, all.accepted...)}
 	filter[dispatchChain] = &ruleset.Chain{Rules: append(all.dispatch, "-j ACCEPT")}
@@ -97,13 +102,14 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 			}
 		}
 	}
-	hook(raw, "PREROUTING", zonesChain)
+	hook(raw, "PREROUTING", preroutingChain)
 	hook(raw, "OUTPUT", chainPrefix+"OUTPUT")
+	hook(nat, "PREROUTING", preroutingChain)
 	hook(filter, model.FilterTopChain, chainPrefix+"local")
 	hook(filter, "INPUT", inputChain)
 	hook(filter, "FORWARD", model.FilterTopChain, forwardChain)
 	hook(filter, "OUTPUT", model.FilterTopChain, chainPrefix+"OUTPUT")
-	return ruleset.Ruleset{"raw": raw, "filter": filter}
+	return ruleset.Ruleset{"raw": raw, "nat": nat, "filter": filter}
 }
 
 // Narrows reports whether the rules may refuse something that old let through, apart from what ipsets decide.

@@ -21,7 +21,7 @@ func Diff(have, want ruleset.Ruleset) string {
 	for _, name := range ruleset.TableOrder {
 		edited := maps.Clone(have[name])
 		var edits []string
-		for _, chain := range []string{zonesChain, inputChain, forwardChain, dispatchChain} {
+		for _, chain := range []string{preroutingChain, inputChain, forwardChain, dispatchChain} {
 			if edited[chain] == nil || want[name][chain] == nil {
 				continue
 			}
@@ -145,7 +145,7 @@ var zonePattern = regexp.MustCompile(`--physdev-in (tap\S+) .*-j CT --zone (\d+)
 // Zones returns the conntrack zones that the hybrid firewall's rules give to taps, by device name.
 func Zones(r ruleset.Ruleset) map[string]model.Zone {
 	zones := map[string]model.Zone{}
-	for _, rule := range r["raw"].Rules(zonesChain) {
+	for _, rule := range r["raw"].Rules(preroutingChain) {
 		if found := zonePattern.FindStringSubmatch(rule); found != nil {
 			if zone, err := strconv.ParseUint(found[2], 10, 16); err == nil {
 				zones[found[1]] = model.Zone(zone)
