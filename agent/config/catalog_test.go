@@ -92,6 +92,8 @@ ssl_cert_file = b
 ssl_key_file = c
 [oslo_messaging_rabbit]
 use_queue_manager = true
+[metadata_rate_limiting]
+rate_limit_enabled = true
 `
 
 // readAll returns what keeps each agent from starting.

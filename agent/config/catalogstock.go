@@ -150,6 +150,9 @@ var switchOptions = []group{
 		{"quitting_rpc_timeout", integer, "10", noEffect, "Calls end at once when the agent stops"},
 		{"veth_mtu", integer, "9000", noEffect, "Bridges are joined by patch ports"},
 	}},
+	{"ml2", l2Only, []definition{
+		{"tunnelled_network_rp_name", text, "rp_tunnelled", supported, "Stands for all tunnel networks in `resource_provider_bandwidths`"},
+	}},
 	{"securitygroup", l2Only, []definition{
 		{"firewall_driver", text, "openvswitch", supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused. " +
 			"The stock agent filters nothing unless it is set"},
@@ -212,6 +215,18 @@ var routerOptions = []group{
 		{"check_child_processes_action", text, "respawn", supported, ""},
 	}},
 	{"metadata_rate_limiting", l3Only, []definition{
-		{"rate_limit_enabled", boolean, "false", refusedIfSet, "The metadata proxy limits no rate"},
+		{"rate_limit_enabled", boolean, "false", supported, ""},
+		{"ip_versions", list, "4", supported, ""},
+		{"base_window_duration", integer, "10", supported, ""},
+		{"base_query_rate_limit", integer, "10", supported, ""},
+		{"burst_window_duration", integer, "10", supported, ""},
+		{"burst_query_rate_limit", integer, "10", supported, ""},
+	}},
+	{"metadata_haproxy", l3Only, []definition{
+		{"timeout_http_request", integer, "30", supported, ""},
+		{"timeout_connect", integer, "30", supported, ""},
+		{"timeout_client", integer, "32", supported, ""},
+		{"timeout_server", integer, "32", supported, ""},
+		{"timeout_http_keep_alive", integer, "30", supported, ""},
 	}},
 }

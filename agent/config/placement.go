@@ -14,9 +14,6 @@ import (
 	"shunt/agent/model"
 )
 
-// tunnelledProvider stands for all tunnel networks in resource_provider_bandwidths, after Zed.
-const tunnelledProvider = "rp_tunnelled"
-
 // ResourceProviders returns the capacity that an L2 agent with these settings offers.
 func (c *Config) ResourceProviders(node model.SwitchSettings) (model.ResourceProviders, error) {
 	r := c.reader()
@@ -37,8 +34,9 @@ func (c *Config) ResourceProviders(node model.SwitchSettings) (model.ResourcePro
 		undirected.fail("cannot be combined with resource_provider_packet_processing_with_direction")
 	}
 	devices := slices.Collect(maps.Values(node.BridgeMappings))
+	tunnels := r.option("ml2", "tunnelled_network_rp_name").line()
 	for name := range providers.Bandwidths {
-		if name == tunnelledProvider {
+		if name == tunnels {
 			devices = append(devices, name)
 		} else if !slices.Contains(devices, name) {
 			bandwidths.reject(name, "a bridge of bridge_mappings")

@@ -16,7 +16,6 @@ import (
 // Router returns the settings of the L3 agent. The defaults are the stock agent's.
 func (c *Config) Router() (model.RouterSettings, error) {
 	r := c.reader()
-	r.option("metadata_rate_limiting", "rate_limit_enabled").unsupported("rate limits in the metadata proxy")
 	mode := r.option(defaultSection, "agent_mode").choice(
 		string(model.ModeLegacy), string(model.ModeDVR), string(model.ModeDVRSNAT), string(model.ModeDVRNoExternal))
 	stateDir := r.option(defaultSection, "state_path").daemonPath()
@@ -74,22 +73,6 @@ func (r *reader) routerExtensions() (on model.RouterExtensions) {
 		}
 	}
 	return on
-}
-
-func (r *reader) metadata(stateDir string) model.MetadataSettings {
-	socket := r.option(defaultSection, "metadata_proxy_socket")
-	metadata := model.MetadataSettings{
-		Enabled: r.option(defaultSection, "enable_metadata_proxy").boolean(),
-		Port:    r.option(defaultSection, "metadata_port").port(),
-		Mark:    r.option(defaultSection, "metadata_access_mark").mark(),
-	}
-	metadata.ConfigDir = filepath.Join(stateDir, "ns-metadata-proxy")
-	if metadata.Enabled {
-		metadata.Socket = socket.daemonPath()
-		metadata.User = r.option(defaultSection, "metadata_proxy_user").account("user", os.Geteuid(), userName)
-		metadata.Group = r.option(defaultSection, "metadata_proxy_group").account("group", os.Getegid(), groupName)
-	}
-	return metadata
 }
 
 func (r *reader) advertisements() model.AdvertisementSettings {

@@ -49,6 +49,13 @@ ha_conntrackd_group = 4000
 [AGENT]
 extensions = fip_qos, snat_log, port_forwarding
 check_child_processes_action = exit
+[metadata_haproxy]
+timeout_server = 90
+[metadata_rate_limiting]
+rate_limit_enabled = true
+ip_versions = 6
+base_window_duration = 60
+burst_query_rate_limit = 3
 `)
 	if err != nil {
 		t.Fatal(err)
@@ -69,6 +76,12 @@ check_child_processes_action = exit
 		Metadata: model.MetadataSettings{
 			Enabled: true, Port: 9697, Mark: 1, Socket: "/srv/neutron/metadata_proxy", User: "root", Group: "neutron",
 			ConfigDir: "/srv/neutron/ns-metadata-proxy",
+			Timeouts: model.ProxyTimeouts{
+				Request: 30 * time.Second, Connect: 30 * time.Second, Client: 32 * time.Second, Server: 90 * time.Second, KeepAlive: 30 * time.Second,
+			},
+			RateLimit: &model.ProxyRateLimit{
+				Family: model.IPv6, Base: model.RequestWindow{Length: time.Minute, Requests: 10}, Burst: model.RequestWindow{Length: 10 * time.Second, Requests: 3},
+			},
 		},
 		Advertisements: model.AdvertisementSettings{ConfigDir: "/srv/neutron/ra", MinInterval: 30 * time.Second, MaxInterval: 100 * time.Second, User: "radvd"},
 		Daemons: model.DaemonSettings{
@@ -85,23 +98,32 @@ check_child_processes_action = exit
 
 func TestRouterSettingsThatAreRefused(t *testing.T) {
 	for line, want := range map[string]string{
-		"ha_vrrp_auth_password = a\tb":             "control character",
-		"ha_vrrp_advert_int = 0":                   "from 1 to 255",
-		"ha_conntrackd_group = 65281":              "from 1 to 65280",
-		"ha_conntrackd_ipv4_mcast_addr = 10.0.0.1": "multicast",
-		"agent_mode = fast":                        `"fast" is not one of`,
-		"interface_driver = linuxbridge":           `"linuxbridge" is not`,
-		"[agent]\nextensions = vpnaas":             `"vpnaas" is not an extension that Shunt implements`,
-		"metadata_access_mark = 0x10000":           "a mark from 0x1 to 0xffff",
-		"metadata_access_mark = 0x2":               "must differ from metadata_access_mark",
-		"ipv6_gateway = 10.0.0.1":                  "an IPv6 address",
-		"metadata_proxy_socket = /a b":             "a path without spaces",
-		"metadata_proxy_user = root\n daemon":      "metadata_proxy_user",
-		"min_rtr_adv_interval = 90":                "three quarters",
+		"ha_vrrp_auth_password = a\tb":                                         "control character",
+		"ha_vrrp_advert_int = 0":                                               "from 1 to 255",
+		"ha_conntrackd_group = 65281":                                          "from 1 to 65280",
+		"ha_conntrackd_ipv4_mcast_addr = 10.0.0.1":                             "multicast",
+		"agent_mode = fast":                                                    `"fast" is not one of`,
+		"interface_driver = linuxbridge":                                       `"linuxbridge" is not`,
+		"[agent]\nextensions = vpnaas":                                         `"vpnaas" is not an extension that Shunt implements`,
+		"metadata_access_mark = 0x10000":                                       "a mark from 0x1 to 0xffff",
+		"metadata_access_mark = 0x2":                                           "must differ from metadata_access_mark",
+		"ipv6_gateway = 10.0.0.1":                                              "an IPv6 address",
+		"metadata_proxy_socket = /a b":                                         "a path without spaces",
+		"metadata_proxy_user = root\n daemon":                                  "metadata_proxy_user",
+		"[metadata_haproxy]\ntimeout_client = 0":                               "from 1 to 2147483",
+		"[metadata_rate_limiting]\nrate_limit_enabled = true\nip_versions = 5": `"5" is not one of`,
+		"min_rtr_adv_interval = 90":                                            "three quarters",
 	} {
 		if _, _, err := routerSettings(t, "[DEFAULT]\n"+line+"\n"); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want an error with %q", line, err, want)
 		}
+	}
+}
+
+func TestARateLimitForBothIPVersionsIsNone(t *testing.T) {
+	got, warnings, err := routerSettings(t, "[metadata_rate_limiting]\nrate_limit_enabled = true\nip_versions = 4,6\n")
+	if err != nil || got.Metadata.RateLimit != nil || len(warnings) != 1 || !strings.Contains(warnings[0], "exactly one IP version") {
+		t.Errorf("the limit is %+v (%v), with the warnings %q", got.Metadata.RateLimit, err, warnings)
 	}
 }
 

@@ -132,6 +132,10 @@ resource_provider_inventory_defaults = allocation_ratio:1.5,max_unit:10
 	if diff := cmp.Diff(want, got); diff != "" || err != nil {
 		t.Error(diff, err)
 	}
+	got, err = load(t, base+"resource_provider_bandwidths = tunnels:1:2\n[ml2]\ntunnelled_network_rp_name = tunnels").ResourceProviders(node)
+	if got.Hypervisors["tunnels"] != "n1.example.test" || err != nil {
+		t.Errorf("with a provider for tunnels, the hypervisors are %v (%v)", got.Hypervisors, err)
+	}
 	for line, want := range map[string]string{
 		"bandwidths = br-c:1:1":                       `"br-c" is not a bridge of bridge_mappings`,
 		"bandwidths = br-a:1":                         "NAME:EGRESS:INGRESS",

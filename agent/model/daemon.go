@@ -21,10 +21,10 @@ type Daemon struct {
 	Secret bool
 	// NoReload says that a new configuration takes a restart, not SIGHUP. Abrupt has it stopped by SIGKILL alone.
 	NoReload, Abrupt bool
-	// AnyOrder says that the order of the configuration's lines is not worth a reload, and then neither is the lack of
-	// the line Optional.
+	// AnyOrder says that the order of the configuration's lines is not worth a reload.
 	AnyOrder bool
-	Optional string
+	// Optional begins the lines whose lack or whose values are not worth one.
+	Optional []string
 }
 
 // Matches reports whether a daemon that runs with config, whoever has written that, can be left alone.
@@ -32,16 +32,15 @@ func (d Daemon) Matches(config string) bool {
 	return slices.Equal(d.directives(config), d.directives(d.Config))
 }
 
-func (d Daemon) directives(config string) []string {
-	if !d.AnyOrder {
-		return strings.Fields(config)
-	}
-	var lines []string
+func (d Daemon) directives(config string) (lines []string) {
 	for line := range strings.Lines(config) {
-		if line = strings.TrimSpace(line); line != "" && line != d.Optional {
+		line = strings.Join(strings.Fields(line), " ")
+		if line != "" && !slices.ContainsFunc(d.Optional, func(start string) bool { return strings.HasPrefix(line, start) }) {
 			lines = append(lines, line)
 		}
 	}
-	slices.Sort(lines)
+	if d.AnyOrder {
+		slices.Sort(lines)
+	}
 	return lines
 }

@@ -89,6 +89,26 @@ type MetadataSettings struct {
 	// User and Group are names, never numbers.
 	User, Group string
 	ConfigDir   string
+	Timeouts    ProxyTimeouts
+	// RateLimit is nil for none.
+	RateLimit *ProxyRateLimit
+}
+
+// ProxyTimeouts are haproxy's, in whole seconds.
+type ProxyTimeouts struct {
+	Request, Connect, Client, Server, KeepAlive time.Duration
+}
+
+// ProxyRateLimit bounds the requests from each address, in two windows.
+type ProxyRateLimit struct {
+	Family      Family
+	Base, Burst RequestWindow
+}
+
+// RequestWindow allows a number of requests in any time of its length, which is in whole seconds.
+type RequestWindow struct {
+	Length   time.Duration
+	Requests int
 }
 
 // AdvertisementSettings shapes each router's radvd.

@@ -130,8 +130,11 @@ func (r *routerLab) askMetadata() (string, error) {
 	return string(body), err
 }
 
-// expectMetadata stands in for the metadata agent, and checks that the proxy reaches it.
-func (r *routerLab) expectMetadata() {
+// expectMetadata checks that the proxy reaches the metadata agent.
+func (r *routerLab) expectMetadata() { r.withMetadata(func() {}) }
+
+// withMetadata stands in for the metadata agent, and calls use once the proxy reaches it.
+func (r *routerLab) withMetadata(use func()) {
 	r.Helper()
 	listener, err := net.Listen("unix", r.Here.Path(lab.StateDir+"/metadata_proxy"))
 	r.Must(err)
@@ -150,6 +153,20 @@ func (r *routerLab) expectMetadata() {
 			return errors.Join(err, fmt.Errorf("the metadata agent got %q", got))
 		}
 		return nil
+	})
+	use()
+}
+
+func (r *routerLab) metadataRateLimit() {
+	r.Cleanup(func() { r.restart(func() {}) })
+	r.configure("[metadata_rate_limiting]\nrate_limit_enabled = true\nbase_window_duration = 3600\nbase_query_rate_limit = 4")
+	r.restart(func() {})
+	r.withMetadata(func() {
+		for request := 2; request <= 6; request++ {
+			if got, err := r.askMetadata(); err != nil || strings.Contains(got, "429") != (request > 4) {
+				r.Errorf("request %d got %q (%v)", request, got, err)
+			}
+		}
 	})
 }
 

@@ -32,6 +32,7 @@ func TestRouter(t *testing.T) {
 	r.step("radvd advertises each mode", (*routerLab).advertisements)
 	r.step("the metadata proxy", (*routerLab).metadataProxy)
 	r.step("daemons are respawned", (*routerLab).respawn)
+	r.step("a limit on metadata requests", (*routerLab).metadataRateLimit)
 	r.step("kill scripts", (*routerLab).killScripts)
 	r.step("other owners' rules and routes stay", (*routerLab).foreignState)
 	r.step("restarts change nothing and lose no packet", (*routerLab).restarts)

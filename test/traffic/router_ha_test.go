@@ -73,6 +73,7 @@ func TestRouterHAFaults(t *testing.T) {
 	r := newHALab(t, false)
 	r.step("a killed keepalived leaves no second primary", (*routerLab).killedKeepalived)
 	r.step("a primary without its next hop gives way", (*routerLab).healthCheck)
+	r.step("routes that keepalived leaves behind are removed", (*routerLab).leftRoutes)
 	r.step("a lost port is plugged again, and gets its addresses", (*routerLab).lostHADevice)
 	r.haMemory()
 }
@@ -410,6 +411,35 @@ func (r *routerLab) killedKeepalived() {
 	}
 	backup.expectSilence()
 	r.haPaths()
+}
+
+// leftRoutes adds by hand what keepalived leaves from version 2.3.2 on, so that it holds for older ones too.
+func (r *routerLab) leftRoutes() {
+	primary, _ := r.elected()
+	routes := func() string {
+		return primary.inside("sh", "-c", "ip route show root 172.16.0.0/12; ip -6 route show root fd00:90::/28")
+	}
+	r.withoutFailover(func() {
+		r.addRoute("172.16.0.0/24", "10.1.0.11")
+		r.addRoute("172.17.0.0/24", "10.1.0.11")
+		r.addRoute("fd00:99::/64", "fd00:1::11")
+		r.Reapply()
+		r.Await(func() error {
+			return labtest.Matches(routes(), `(?s)172.16.0.0/24 via 10.1.0.11.*172.17.0.0/24.*fd00:99::/64`)
+		})
+		primary.inside("sh", "-ec", `ip route add 172.18.0.0/24 via 10.1.0.11 proto static
+			ip route prepend 172.16.0.0/24 via 10.1.0.13 proto static
+			ip -6 route append fd00:99::/64 via fd00:1::13 proto static`)
+		r.router().Routes = nil
+		r.addRoute("172.16.0.0/24", "10.1.0.12")
+		r.addRoute("fd00:99::/64", "fd00:1::12")
+		r.Reapply()
+		r.Await(func() error {
+			return labtest.Matches(routes(), `^172.16.0.0/24 via 10.1.0.12 .*\nfd00:99::/64 via fd00:1::12 .*$`)
+		})
+	})
+	r.haPaths()
+	primary.expectNoChange()
 }
 
 func (r *routerLab) lostHADevice() {

@@ -27,6 +27,8 @@ type routeKey struct {
 type heldRoute struct {
 	hops     []plan.NextHop
 	protocol netlink.RouteProtocol
+	// rivalled says that another route to its destination has other hops.
+	rivalled bool
 }
 
 // routing is a set of routes and of the rules that choose among their tables.
@@ -37,7 +39,7 @@ type routing struct {
 
 func (p *pass) compareRouting() error {
 	if p.keepalivedRuns() {
-		return nil
+		return p.compareVirtualRoutes()
 	}
 	have, err := p.readRouting()
 	if err != nil {
@@ -53,7 +55,7 @@ func (p *pass) compareRouting() error {
 		if replaces {
 			p.change(model.Remove, "route", describeRoute(key, held.hops), func() error { return nil })
 		}
-		p.change(model.Add, "route", describeRoute(key, route.NextHops), func() error { return p.replaceRoute(route) })
+		p.change(model.Add, "route", describeRoute(key, route.NextHops), func() error { return p.replaceRoute(route, unix.RTPROT_STATIC) })
 	}
 	for _, rule := range set.Without(p.plan.Rules, have.rules) {
 		p.change(model.Add, "routing rule", describeRule(rule), func() error { return p.ns.RuleAdd(toNetlinkRule(rule)) })
@@ -122,7 +124,9 @@ func (p *pass) readRouting() (routing, error) {
 			hops = append(hops, plan.NextHop{Device: names[hop.LinkIndex], Via: netdev.Addr(hop.Gw)})
 		}
 		slices.SortFunc(hops, plan.NextHop.Compare)
-		have.routes[routeKey{table, netdev.Prefix(route.Dst)}] = heldRoute{hops, route.Protocol}
+		key := routeKey{table, netdev.Prefix(route.Dst)}
+		other, twice := have.routes[key]
+		have.routes[key] = heldRoute{hops, route.Protocol, other.rivalled || twice && !slices.Equal(other.hops, hops)}
 	}
 	return have, nil
 }
@@ -191,8 +195,8 @@ func describeRule(rule plan.Rule) string {
 	return fmt.Sprint(text, " lookup ", rule.Table)
 }
 
-func (p *pass) replaceRoute(want plan.Route) error {
-	route := &netlink.Route{Dst: netdev.IPNet(want.Destination), Table: int(want.Table), Protocol: unix.RTPROT_STATIC}
+func (p *pass) replaceRoute(want plan.Route, protocol netlink.RouteProtocol) error {
+	route := &netlink.Route{Dst: netdev.IPNet(want.Destination), Table: int(want.Table), Protocol: protocol}
 	for _, hop := range want.NextHops {
 		link := p.links[hop.Device]
 		if link == nil {

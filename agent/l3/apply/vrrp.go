@@ -26,7 +26,10 @@ func (r *Router) vrrpFacts(ctx context.Context, want *model.Router, facts *plan.
 		if link == nil {
 			return nil
 		}
-		if facts.Running = daemon.PID(plan.FilesOfVRRP(r.id, r.node.settings).Keepalived) != 0; facts.Running {
+		keepalived := plan.FilesOfVRRP(r.id, r.node.settings).Keepalived
+		if facts.Running = daemon.PID(keepalived) != 0; facts.Running {
+			config, _ := os.ReadFile(keepalived.ConfigFile) // A file that cannot be read names no route.
+			facts.UnmarkedRoutes = plan.HasUnmarkedRoutes(string(config))
 			facts.Primary, err = hasAddress(p.ns, plan.VirtualAddress(want.VRRP).Addr())
 			return err
 		}

@@ -201,7 +201,9 @@ func (c *compiler) floatingNamespace() *Namespace {
 	ns := c.newNamespace(gateway.Network.FloatingNamespace(), Floating, &model.Router{ID: r.ID})
 	ns.Sysctls = append(ns.Sysctls, Sysctl{"net/ipv4/ip_nonlocal_bind", "1"})
 	uplink := newDevice(gateway.AgentDevice(), &gateway.RouterPort)
-	uplink.Sysctls = []Sysctl{{"net/ipv4/conf/" + uplink.Name + "/proxy_arp", "1"}}
+	// The kernel would otherwise wait up to 800 ms before it answers for a floating IP. A delay of one unit can round
+	// to zero ticks, and would then never read back as it was written.
+	uplink.Sysctls = []Sysctl{{"net/ipv4/conf/" + uplink.Name + "/proxy_arp", "1"}, {"net/ipv4/neigh/" + uplink.Name + "/proxy_delay", "2"}}
 	near, far := c.ends()
 	link := c.linkDevice(r.ID.ToRouterDevice(), far, near)
 

@@ -19,6 +19,16 @@ const HealthCheckFiles = "ha_check_script_*.sh"
 // agent does without, and it is not worth a reload.
 const partingAdvert = "higher_prio_send_advert"
 
+// staticProtocol marks a route as the agent marks its own.
+const staticProtocol = " protocol static"
+
+// HasUnmarkedRoutes reports whether a configuration of keepalived has routes that name no protocol, as Neutron 21.0.0
+// writes them. A reload that changed their protocol would add each a second time.
+func HasUnmarkedRoutes(config string) bool {
+	_, routes, found := strings.Cut(config, "virtual_routes")
+	return found && !strings.Contains(routes, staticProtocol)
+}
+
 // keepalived configures the daemon with the stock agent's directives, so that a running one is adopted as it is.
 func (c *compiler) keepalived(v *VRRP, ns *Namespace) {
 	vrrp, settings := c.router.VRRP, &c.Settings.HA
@@ -59,7 +69,7 @@ func (c *compiler) keepalived(v *VRRP, ns *Namespace) {
 	}
 	b.WriteString("}\n")
 	// The stock agent has another order of lines, and for routes no fixed one.
-	v.Keepalived.Config, v.Keepalived.AnyOrder, v.Keepalived.Optional = b.String(), true, partingAdvert
+	v.Keepalived.Config, v.Keepalived.AnyOrder, v.Keepalived.Optional = b.String(), true, []string{partingAdvert}
 	v.Keepalived.Secret = settings.AuthPassword != ""
 	v.Keepalived.Args = []string{"-P", "-f", v.Keepalived.ConfigFile, "-p", v.Keepalived.PIDFile, "-r", v.Child.PIDFile}
 }
@@ -91,11 +101,15 @@ func (c *compiler) virtualAddresses(devices []Device) []string {
 
 func (c *compiler) virtualRoutes(routes []Route) []string {
 	var lines []string
+	options := c.noTrack()
+	if !c.UnmarkedRoutes {
+		options += staticProtocol
+	}
 	for _, route := range routes {
 		line, hop := route.Destination.String(), route.NextHops[0]
 		switch {
 		case len(route.NextHops) > 1:
-			line += c.noTrack()
+			line += options
 			for _, hop := range route.NextHops {
 				line += fmt.Sprintf(" nexthop via %s dev %s", hop.Via, hop.Device)
 			}
@@ -103,11 +117,11 @@ func (c *compiler) virtualRoutes(routes []Route) []string {
 			if route.Destination.IsSingleIP() {
 				line = route.Destination.Addr().String()
 			}
-			line += fmt.Sprintf(" dev %s scope link%s", hop.Device, c.noTrack())
+			line += fmt.Sprintf(" dev %s scope link%s", hop.Device, options)
 		case route.Destination.Bits() == 0 && slices.Contains(c.nextHops(), hop.Via):
-			line += fmt.Sprintf(" via %s dev %s%s", hop.Via, hop.Device, c.noTrack())
+			line += fmt.Sprintf(" via %s dev %s%s", hop.Via, hop.Device, options)
 		default:
-			line += fmt.Sprintf(" via %s%s", hop.Via, c.noTrack())
+			line += fmt.Sprintf(" via %s%s", hop.Via, options)
 		}
 		lines = append(lines, line)
 	}

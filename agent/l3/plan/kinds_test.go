@@ -146,20 +146,25 @@ func TestAStockKeepalivedCanBeAdopted(t *testing.T) {
 	})
 	r.Interfaces[0].MAC, r.Gateway.MAC = model.MAC{0xfa, 0x16, 0x3e, 0xd6, 0xfb, 0x63}, model.MAC{0xfa, 0x16, 0x3e, 0xfe, 0x72, 0x0c}
 	r.Gateway.Subnets[0].Gateway = ip("203.0.113.1")
-	p, err := compiler(haSettings()).Compile(r, facts(true, true, true))
+	zed, err := os.ReadFile("testdata/stock.keepalived.conf")
 	if err != nil {
 		t.Fatal(err)
 	}
-	stock, err := os.ReadFile("testdata/stock.keepalived.conf")
-	if err != nil {
-		t.Fatal(err)
-	}
-	daemon := p.HA().Keepalived
-	if !daemon.Matches(string(stock)) {
-		t.Errorf("-stock +ours:\n%s", cmp.Diff(string(stock), daemon.Config))
-	}
-	if daemon.Matches(strings.Replace(string(stock), "203.0.113.251", "203.0.113.252", 1)) {
-		t.Error("a configuration with another address is taken for the same")
+	const defaultRoute = "203.0.113.1 dev qg-da018241-5e no_track"
+	for _, stock := range []string{string(zed), strings.Replace(string(zed), defaultRoute, defaultRoute+" protocol static", 1)} {
+		running := facts(true, true, true)
+		running.UnmarkedRoutes = plan.HasUnmarkedRoutes(stock)
+		p, err := compiler(haSettings()).Compile(r, running)
+		if err != nil {
+			t.Fatal(err)
+		}
+		daemon := p.HA().Keepalived
+		if !daemon.Matches(stock) {
+			t.Errorf("-stock +ours:\n%s", cmp.Diff(stock, daemon.Config))
+		}
+		if daemon.Matches(strings.Replace(stock, "203.0.113.251", "203.0.113.252", 1)) {
+			t.Error("a configuration with another address is taken for the same")
+		}
 	}
 }
 

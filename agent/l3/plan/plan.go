@@ -97,6 +97,8 @@ type Facts struct {
 	// Connected says that the HA port has its network's VLAN, Running that keepalived runs on it, and Primary that
 	// keepalived has taken the router's addresses.
 	Connected, Running, Primary bool
+	// UnmarkedRoutes is HasUnmarkedRoutes for the keepalived that runs.
+	UnmarkedRoutes bool
 }
 
 // Sysctl is a kernel setting, named by its path below /proc/sys.

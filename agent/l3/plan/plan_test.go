@@ -33,6 +33,9 @@ func settings() *model.RouterSettings {
 		Metadata: model.MetadataSettings{
 			Enabled: true, Port: 9697, Socket: "/var/lib/neutron/metadata_proxy", User: "root", Group: "root",
 			ConfigDir: "/var/lib/neutron/ns-metadata-proxy",
+			Timeouts: model.ProxyTimeouts{
+				Request: 30 * time.Second, Connect: 30 * time.Second, Client: 32 * time.Second, Server: 32 * time.Second, KeepAlive: 30 * time.Second,
+			},
 		},
 		Advertisements: model.AdvertisementSettings{ConfigDir: "/var/lib/neutron/ra", MinInterval: 30 * time.Second, MaxInterval: 100 * time.Second},
 		Daemons:        model.DaemonSettings{PIDDir: "/var/lib/neutron/external/pids"},
@@ -171,8 +174,20 @@ func TestAStockProxyCanBeAdopted(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(strings.Fields(string(stock)), strings.Fields(compile(t, example()).Daemons[0].Config)); diff != "" {
-		t.Errorf("-stock +ours:\n%s", diff)
+	proxy := compile(t, example()).Daemons[0]
+	for _, test := range []struct {
+		old, new string
+		adopted  bool
+	}{
+		{"", "", true},
+		{"    pidfile", "    nbthread    2\n    pidfile", true},
+		{"local0 info", "local0 debug", true},
+		{"server          32s", "server          33s", false},
+		{"    http-request del-header X-Neutron-Network-ID\n", "", false},
+	} {
+		if config := strings.Replace(string(stock), test.old, test.new, 1); proxy.Matches(config) != test.adopted {
+			t.Errorf("adopted is %t; -stock +ours:\n%s", !test.adopted, cmp.Diff(config, proxy.Config))
+		}
 	}
 }
 

@@ -27,6 +27,8 @@ type VRRP struct {
 	State   model.HAState
 	// Adopted says that keepalived runs already. The namespace's addresses and routes are then its business alone.
 	Adopted bool
+	// Routes are those that keepalived is to give a primary.
+	Routes []Route
 	// HealthCheck is the script that keepalived runs from HealthCheckFile, or empty.
 	HealthCheck, HealthCheckFile string
 }
@@ -97,7 +99,7 @@ func (c *compiler) addVRRP(ns *Namespace) (err error) {
 	}
 	v := &VRRP{
 		VRRPFiles: FilesOfVRRP(c.router.ID, c.Settings),
-		Address:   VirtualAddress(vrrp).Addr(), State: model.HABackup, Adopted: c.Running,
+		Address:   VirtualAddress(vrrp).Addr(), State: model.HABackup, Adopted: c.Running, Routes: ns.Routes,
 	}
 	if c.Primary {
 		v.State = model.HAPrimary

@@ -62,6 +62,10 @@ func (c *composition) addQoS() {
 	} else if qos := c.cache.Policies.Get(c.source.Policy); qos != nil {
 		c.port.QoS = *qos
 	}
+	// A tunnel has no NIC of its own to queue on, so there a minimum only tells Placement where the port fits.
+	if c.port.Segment.Type.Tunnelled() {
+		c.port.QoS.MinKbps = 0
+	}
 }
 
 func (c *composition) addSubnets() {

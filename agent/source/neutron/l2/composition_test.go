@@ -55,6 +55,17 @@ func TestPortWaitsForItsFirstPolicyOnly(t *testing.T) {
 	rpctest.Expect(t, "the first policy is needed", n.needs(cache.PolicyQuery.For(rpctest.UUID(gold))), false)
 }
 
+func TestAMinimumBandwidthIsQueuedOnlyOnPhysicalNetworks(t *testing.T) {
+	flat := fields{"host": "here", "segment": rpctest.Wrap(fields{"network_type": "flat", "physical_network": "public"})}
+	for want, level := range map[uint32]fields{0: levelOn("here", 7), 500: flat} {
+		n := newNode(t)
+		n.ask(cache.PortQuery)(vmWith(1, fields{"qos_policy_id": rpctest.UUID(gold), "binding_levels": rpctest.WrapAll(level)}))
+		minimum := rpctest.QoSRule("QosMinimumBandwidthRule", fields{"direction": "egress", "min_kbps": 500})
+		n.ask(cache.PolicyQuery)(rpctest.NewObject(gold, 1, fields{"rules": []fields{minimum}}))
+		rpctest.Expect(t, "minimum", n.vm().QoS.MinKbps, want)
+	}
+}
+
 func TestPortKeepsItsSegmentWhileItIsBoundAnew(t *testing.T) {
 	n := newNode(t)
 	binding := func(vifType string) []fields {
