@@ -280,6 +280,40 @@ func TestAPortBehindTheRouterGetsItsHints(t *testing.T) {
 	}
 }
 
+// An entry that was handed over knows no sequence numbers, so conntrack would believe any RST or FIN.
+func TestAStrayIsKeptFromThePortsEntryOfARoutedConnection(t *testing.T) {
+	r := newCrossingRig(t)
+	sides := r.crossings()["to a floating IP"]
+	r.paveCrossing(sides)
+	c := r.connect(sides)
+	r.wantFast(c, ">S <SA >A", true)
+	r.age(2 * time.Second)
+	must(t, r.Round(0))
+	r.round()
+	const far = 1 << 30
+	for _, segment := range []struct {
+		from     int
+		flags    string
+		seq, ack uint32
+		want     fate
+	}{
+		{1, "R", 456, 0, asInvalid}, {1, "R", far, 0, asReply}, {1, "FA", far, 101, asReply},
+		{0, "R", 56, 0, asInvalid}, {0, "R", far, 0, asOriginal}, {0, "FA", far, 501, asOriginal},
+		{1, "A", 501, 101, unhinted},
+	} {
+		in, out := c.packets(segment.from, segment.flags, segment.seq, segment.ack)
+		var got fate
+		if segment.from == 0 {
+			got = r.hintBehindRouter(out.bytes())
+		} else {
+			got = r.sendBy(r.doorAt(sides[1]), in.bytes())
+		}
+		if got != segment.want {
+			t.Errorf("%+v was %s", segment, got)
+		}
+	}
+}
+
 func TestTheRulesOfBothEndsOfARoutedPathCount(t *testing.T) {
 	r := newCrossingRig(t)
 	oneNetwork := [2]side{{vm2, endpoint{redGateway.mac, vm1.ip}, r.red2}, {vm1, endpoint{redGateway.mac, vm2.ip}, r.red1}}

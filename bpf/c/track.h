@@ -192,6 +192,12 @@ __noinline int note_change(__u64 hash, __u32 zone, __u64 old_word, __u64 new_wor
 	return 0;
 }
 
+/* Conntrack must not see such a segment. An entry that was handed over knows no sequence numbers, and would believe it. */
+INLINE bool is_stray(enum effect effect, const struct packet *packet)
+{
+	return effect != COUNTS && packet->tcp_flags & (TCP_FIN | TCP_RST);
+}
+
 /* Applies a packet to a connection that had the status old. Of the position, only the last two bits count. */
 INLINE int follow_once(struct connection *c, struct status *at, struct status old, __u64 end, const struct packet *packet,
 		       __u64 hash, __u16 zone, __u32 position, __u32 now)
@@ -199,7 +205,8 @@ INLINE int follow_once(struct connection *c, struct status *at, struct status ol
 	struct status new = old;
 	enum effect effect = packet->key.tuple.protocol == IPPROTO_TCP ? follow_tcp(c, end, packet, &new) : follow_udp(c, end, &new, now);
 
-	if ((effect == FOREIGN && !is_untracked(old)) || (position & AT_LEAVING && old.flags & STATUS_HANDED_OVER))
+	if ((effect == FOREIGN && !is_untracked(old)) ||
+	    (position & AT_LEAVING && old.flags & STATUS_HANDED_OVER && !is_stray(effect, packet)))
 		return status_swap(at, old, (struct status){}) ? ROLE_UNKNOWN : TRY_AGAIN;
 	if (effect > IGNORED)
 		return effect;
