@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"testing"
 
-	"shunt/agent/model"
 	"shunt/agent/source/topology"
 	"shunt/lab/labtest"
 )
@@ -82,7 +81,7 @@ func TestSoakRoutedConnectionsEndure(t *testing.T) {
 		edited("another rule", func(f *topology.File) {
 			group := f.SecurityGroup("services")
 			rule := group.Rules[0]
-			rule.Family = topology.Family(model.IPv6)
+			rule.Family = topology.IPv6
 			group.Rules = append(group.Rules, rule)
 		}),
 	} {
