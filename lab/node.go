@@ -119,6 +119,10 @@ func (n *Node) RestartOVSDB(ctx context.Context) error {
 	return n.StartOVSDB(ctx)
 }
 
+// EmptyCache is a command for ovs-appctl that removes every cached flow. It stops the threads that install them first,
+// unlike "revalidator/purge", with which OVS 3.1 aborts if one of them is at work.
+const EmptyCache = "upcall/enable-megaflows"
+
 // RestartVSwitchd stops ovs-vswitchd and starts it again, which loses every OpenFlow flow.
 func (n *Node) RestartVSwitchd(ctx context.Context) error {
 	if err := n.VSwitchd.Stop(ctx); err != nil {

@@ -184,7 +184,7 @@ func (m *meter) appctl(ctx context.Context, command string) error {
 func (m *meter) run(ctx context.Context, w workload, generator *load.Generator) (got measurement, err error) {
 	// When its cache of masks fails, the datapath tries one mask after another. The megaflows of earlier traffic stay
 	// for 10 s, and their masks may come first.
-	if err := m.appctl(ctx, "revalidator/purge"); err != nil {
+	if err := m.appctl(ctx, lab.EmptyCache); err != nil {
 		return got, err
 	}
 	s := m.scheduleOf(w)

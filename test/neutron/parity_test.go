@@ -190,7 +190,7 @@ func (p *prober) verdictOn(probe probe) (v verdict) {
 func (p *prober) reset() {
 	p.Helper()
 	for _, n := range p.nodes {
-		labtest.Value(n.Run(p.Context(), "sh", "-ec", "ovs-appctl revalidator/purge; ovs-appctl dpctl/flush-conntrack"))(p)
+		labtest.Value(n.Run(p.Context(), "sh", "-ec", "ovs-appctl "+lab.EmptyCache+"; ovs-appctl dpctl/flush-conntrack"))(p)
 		p.Must(n.Netlink.ConntrackTableFlush(netlink.ConntrackTable))
 	}
 	p.mu.Lock()

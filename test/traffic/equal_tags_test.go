@@ -2,7 +2,11 @@
 
 package traffic_test
 
-import "slices"
+import (
+	"slices"
+
+	"shunt/lab"
+)
 
 // priorityTags shows what becomes of a frame from a flat network whose tag names no VLAN. The physical bridge strips
 // an empty tag, and the frame passes. It keeps one with a priority, which the integration bridge drops, as it does
@@ -13,7 +17,7 @@ func (d *duel) priorityTags(dialogues []dialogue) {
 	way := dialogues[i][0]
 	tagged := func(priority byte) (arrived bool) {
 		for _, member := range d.Members {
-			d.Command(member.Namespace, "ovs-appctl", "revalidator/purge")
+			d.Command(member.Namespace, "ovs-appctl", lab.EmptyCache)
 		}
 		a := d.packet(way, 64)
 		d.Must(d.transmit(way.from, slices.Concat(a.frame[:12], []byte{0x81, 0, priority << 5, 0}, a.frame[12:])))

@@ -146,7 +146,7 @@ func (c cloud) mirrored() {
 		[]string{"clear", "Bridge", lab.IntegrationBridge, "mirrors"},
 		func() {
 			// OVS 3.1 does not give a new mirror to the flows that its datapath has already.
-			c.Command(c.Member("node1").Namespace, "ovs-appctl", "revalidator/purge")
+			c.Command(c.Member("node1").Namespace, "ovs-appctl", lab.EmptyCache)
 			frame := c.udpFrame(identity4(c.VM("client")), identity4(c.VM("near")), c.FreshPort(), c.FreshPort())
 			mirror := c.wire("client", "bare")
 			for range 5 {
