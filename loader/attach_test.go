@@ -87,6 +87,7 @@ func TestAttachmentsOutliveAndFollowTheAgent(t *testing.T) {
 					t.Fatal("the programs went with their agent")
 				}
 
+				must(t, unpinVerified(settings.PinPath))
 				second := load(t, settings, hook)
 				second.noTCX = noTCX
 				must(t, second.Attach(kept, PortRole))

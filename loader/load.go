@@ -48,7 +48,7 @@ type FastPath struct {
 	native bool
 }
 
-// Load loads the programs and pins their maps. Maps that this build pinned earlier are reused as they are, so
+// Load loads the programs and pins them with their maps. What this build pinned earlier is reused as it is, so
 // traffic goes on flowing through an agent's restart. Any others are replaced, and their programs detached.
 func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
 	spec, err := specFor(settings, hook)
@@ -59,11 +59,12 @@ func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
 		return nil, err
 	}
 	if !pinsFit(settings.PinPath, spec) {
-		if err := Unload(settings.PinPath); err != nil {
+		// Unload does nothing once another build has removed the maps that it knows.
+		if err := errors.Join(Unload(settings.PinPath), unpinVerified(settings.PinPath)); err != nil {
 			return nil, err
 		}
 	}
-	collection, err := newCollection(spec, settings.PinPath)
+	collection, err := loadCollection(spec, settings.PinPath)
 	if err != nil {
 		return nil, err
 	}

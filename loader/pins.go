@@ -90,10 +90,12 @@ func checkBuild(pinPath string) (ebpf.MapID, error) {
 }
 
 // checkEveryPin fails if a map has lost its pin, without which the L3 agent and the commands cannot reach it, or if
-// there is nowhere left to pin a link.
+// a folder of pins has gone.
 func (f *FastPath) checkEveryPin() error {
-	if _, err := os.Stat(filepath.Join(f.pinPath, linksFolder)); err != nil {
-		return fmt.Errorf("the links have lost their folder: %w", err)
+	for _, folder := range []string{linksFolder, verifiedFolder} {
+		if _, err := os.Stat(filepath.Join(f.pinPath, folder)); err != nil {
+			return fmt.Errorf("the pins have lost a folder: %w", err)
+		}
 	}
 	for name := range f.collection.Maps {
 		if _, err := os.Stat(filepath.Join(f.pinPath, name)); isPinned(name) && err != nil {
@@ -138,7 +140,7 @@ func Unload(pinPath string) error {
 	if err := HandOverAll(pinPath); err != nil && !errors.Is(err, errInRouters) { // Only the L3 agent may be able to help.
 		return err
 	}
-	if err := errors.Join(detachAll(pinPath), unpinRouterLinks(pinPath)); err != nil {
+	if err := errors.Join(detachAll(pinPath), unpinRouterLinks(pinPath), unpinVerified(pinPath)); err != nil {
 		return err
 	}
 	pins, err := pinsUnder(pinPath)

@@ -40,6 +40,31 @@ func TestMapsAreReplacedAlthoughTheKillSwitchIsGone(t *testing.T) {
 	wantBare(t, device)
 }
 
+func TestARestartVerifiesOnlyNewPrograms(t *testing.T) {
+	settings := newSettings(t)
+	confirm := func(hook Hook) ebpf.ProgramID {
+		f := load(t, settings, hook)
+		for _, name := range hook.programs() {
+			if f.collection.Programs[name] == nil {
+				t.Fatalf("%s is not loaded", name)
+			}
+		}
+		id, err := programID(f.collection.Programs[bpf.ShuntProgShuntConfirm])
+		must(t, err)
+		return id
+	}
+	first := confirm(XDP)
+	if confirm(XDP) != first || confirm(TC) != first {
+		t.Error("a program was loaded again")
+	}
+	for _, name := range append([]string{bpf.ShuntMapBuild}, marks...) {
+		must(t, removePin(settings.PinPath, name))
+	}
+	if confirm(XDP) == first {
+		t.Error("a program has outlasted its maps")
+	}
+}
+
 func TestUnloadLeavesAnotherProgramsFolderAlone(t *testing.T) {
 	pinPath := newSettings(t).PinPath
 	must(t, os.Mkdir(pinPath, 0o700))
