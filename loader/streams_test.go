@@ -539,6 +539,17 @@ func TestConntrackSeesAUDPConnectionMature(t *testing.T) {
 	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
 	renewsAfter(5001, usual)
 
+	// A packet may wait in OVS before conntrack sees it.
+	const wait = 100 * time.Millisecond
+	r.misses(r.red1, question(2500), "unconfirmed")
+	time.Sleep(wait + 2*tick)
+	r.sent(r.red2, question(2500))
+	var renewal time.Duration
+	each(2500, func(flow *bpf.ShuntFlow) { renewal = time.Duration(node.LeaseJiffies-flow.RenewalMargin) * tick })
+	if renewal < 10*time.Minute+wait {
+		t.Errorf("a flow whose first packet has waited is renewed after %s", renewal)
+	}
+
 	// Maturity puts no renewal off.
 	node.UdpYouthJiffies = uint32(50 * time.Minute / tick)
 	must(t, r.fastPath.writeNode())

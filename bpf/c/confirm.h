@@ -49,7 +49,7 @@ INLINE bool grant(const struct node *node, struct flow_key *key, const struct pr
 	if (key->tuple.protocol == IPPROTO_TCP)
 		flow->stream = index;
 	else
-		renew_at_maturity(node, flow, &sent->key, key, prediction->written);
+		renew_at_maturity(node, flow, &sent->key, key, prediction->written, now);
 	return true;
 }
 

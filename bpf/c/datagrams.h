@@ -20,11 +20,14 @@ INLINE struct flow *answering_flow(const struct node *node, const struct flow_ke
 	return flow && !flow_lapsed(flow) ? flow : NULL;
 }
 
-/* Follows the storing of a UDP flow's lease, for a packet that entered at the time written. Overwrites key. */
+/*
+ * Follows the storing of a UDP flow's lease, for a packet that entered at the time written. Conntrack may have seen it
+ * only just now, so the connection's age counts from then. Overwrites key.
+ */
 INLINE void renew_at_maturity(const struct node *node, struct flow *flow, const struct flow_key *sent,
-			      struct flow_key *key, __u32 written)
+			      struct flow_key *key, __u32 written, __u32 now)
 {
-	__u32 youth = node->udp_youth_jiffies, left;
+	__u32 youth = now - written + node->udp_youth_jiffies, left;
 
 	if (!flow->matures) {
 		struct flow *first = answering_flow(node, sent, key);
