@@ -13,6 +13,7 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -184,12 +185,23 @@ func (s site) addRoutingNode(l2, l3 program) routingNode {
 
 // measure has the agent make the routers its own, and then restarts it.
 func (r routingNode) measure(agent program) (restart lap, mib float64) {
-	run := func() time.Time {
+	start := func() time.Time {
 		r.start(r.node, agent)
 		if agent.shunt == "" {
 			return r.stockInSync(r.node.running[agent])
 		}
 		return r.shuntInSync(r.node.running[agent])
+	}
+	run := func() lap {
+		for range 4 {
+			if took := r.time(start); !hangs(r.node.running[agent]) {
+				return took
+			}
+			r.Log("the stock agent has hung as it started")
+			r.node.running[agent].Kill()
+		}
+		r.Fatal("the stock agent does not start")
+		return lap{}
 	}
 	run()
 	r.Must(lab.Poll(r.Context(), time.Second, longPatience, func() error {
@@ -197,7 +209,7 @@ func (r routingNode) measure(agent program) (restart lap, mib float64) {
 		return labtest.Equal(count, fmt.Sprintln(2*restartedRouters))
 	}))
 	r.stopWithHelpers(r.stopwatch, agent)
-	restart = r.time(run)
+	restart = run()
 	time.Sleep(settling)
 	mib = r.usage().MiB
 	r.stopWithHelpers(r.stopwatch, agent)
@@ -207,9 +219,18 @@ func (r routingNode) measure(agent program) (restart lap, mib float64) {
 
 var stockRouterDone = regexp.MustCompile(`(\d{4}-\d\d-\d\d [\d:.]+) .*Finished a router update for ([\da-f-]{36}),`)
 
-// stockInSync returns when the agent logged that it had been through the last of the routers.
+// hangs reports whether the threads of a stock agent's privileged helper have deadlocked, as they may at their first work.
+func hangs(agent *lab.Process) bool {
+	return strings.Contains(agent.Log(), "cannot switch to a different thread")
+}
+
+// stockInSync returns when the agent logged that it had been through the last of the routers, unless it hangs.
 func (r routingNode) stockInSync(agent *lab.Process) (at time.Time) {
 	r.Must(lab.Poll(r.Context(), time.Second, longPatience, func() error {
+		if hangs(agent) {
+			at = time.Now()
+			return nil
+		}
 		done := map[string]bool{}
 		for _, match := range stockRouterDone.FindAllStringSubmatch(agent.Log(), -1) {
 			if !done[match[2]] {
