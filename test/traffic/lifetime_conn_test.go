@@ -223,7 +223,9 @@ func (c *scriptedConn) stray(from side, segment layers.TCP, offset int32) error 
 			unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR_QUEUE, sendQueue))
 		next, readErr := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUEUE_SEQ)
 		segment.Seq = uint32(next) + uint32(offset)
-		return errors.Join(err, readErr, unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP))
+		// The end of a repair clears SO_REUSEADDR, without which a server could not listen on its port again.
+		return errors.Join(err, readErr, unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP),
+			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
 	}); err != nil {
 		return err
 	}

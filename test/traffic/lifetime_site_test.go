@@ -101,6 +101,9 @@ func newTwins(t *testing.T) *twins {
 		node.setTimeouts(t, map[string]time.Duration{
 			"tcp_timeout_established": establishedTimeout, "tcp_timeout_unacknowledged": w.lossTimeout(), "tcp_timeout_max_retrans": w.lossTimeout(),
 			"tcp_timeout_close": 8 * w.unit, "udp_timeout": 8 * w.unit, "udp_timeout_stream": 120 * w.unit,
+			// As by default, no closing state outlasts unacknowledged data, whose timeout would otherwise cut it short.
+			"tcp_timeout_fin_wait": w.lossTimeout(), "tcp_timeout_close_wait": w.lossTimeout(),
+			"tcp_timeout_last_ack": w.lossTimeout(), "tcp_timeout_time_wait": w.lossTimeout(),
 		})
 		return node
 	}
