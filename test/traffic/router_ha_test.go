@@ -72,8 +72,8 @@ func TestRouterHA(t *testing.T) {
 func TestRouterHAFaults(t *testing.T) {
 	r := newHALab(t, false)
 	r.step("a killed keepalived leaves no second primary", (*routerLab).killedKeepalived)
-	r.step("a primary without its next hop gives way", (*routerLab).healthCheck)
 	r.step("routes that keepalived leaves behind are removed", (*routerLab).leftRoutes)
+	r.step("a primary without its next hop gives way", (*routerLab).healthCheck)
 	r.step("a lost port is plugged again, and gets its addresses", (*routerLab).lostHADevice)
 	r.haMemory()
 }
