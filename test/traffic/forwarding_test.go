@@ -5,6 +5,7 @@ package traffic_test
 import (
 	"slices"
 	"testing"
+	"time"
 
 	"shunt/agent/source/topology"
 	"shunt/lab"
@@ -85,7 +86,12 @@ func (c cloud) agentsKilled() {
 	c.Cleanup(c.startAgents)
 	flows := c.openAll()
 	c.wantFast(flows...)
-	c.during(flows, c.killAgents)
+	c.during(flows, func() {
+		c.killAgents()
+		// A second later, opened connections take OVS. They earn leases only once conntrack has them, as the unit sees to.
+		time.Sleep(1500 * time.Millisecond)
+		c.FastPath("hand-over")
+	})
 	c.wantFast(flows[len(flows)-1], c.open("tcp", "far"))
 	c.during(flows, c.startAgents)
 	c.wantFast(flows...)
