@@ -66,11 +66,13 @@ func (s *Switch) watchOverload() error {
 			if overloaded == told || programs.SetOverloaded(overloaded) != nil {
 				continue
 			}
-			if told = overloaded; err != nil {
+			told = overloaded
+			switch {
+			case err != nil:
 				s.log.Warn("cannot count the upcalls that OVS has lost; leases are renewed more often", "error", err)
-			} else if overloaded {
+			case overloaded:
 				s.log.Warn("OVS is losing upcalls; leases are renewed more often, to keep their flows in its cache")
-			} else {
+			default:
 				s.log.Info("OVS has stopped losing upcalls")
 			}
 		}

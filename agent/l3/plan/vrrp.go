@@ -25,7 +25,7 @@ type VRRP struct {
 	// Address is in the namespace for as long as the node is primary.
 	Address netip.Addr
 	State   model.HAState
-	// Adopted says that keepalived runs already. The namespace's addresses and routes are then its business alone.
+	// Adopted says that keepalived runs already. It then gives the namespace its addresses and routes.
 	Adopted bool
 	// Routes are those that keepalived is to give a primary.
 	Routes []Route
