@@ -49,7 +49,7 @@ bench-programs:
 
 bench-control: build
 	scripts/install-packages lab test
-	$(GO) test -tags e2e -run '^$$' -bench AgainstStock -benchtime 1x -timeout 0 ./test/neutron -results $(CURDIR)/bin/bench-control.json
+	$(TEST_RELEASE) -tags e2e -run '^$$' -bench AgainstStock -benchtime 1x -timeout 0 ./test/neutron -results $(CURDIR)/bin/bench-control.json
 	$(GO) test -tags e2e -run '^$$' -bench Scale -benchtime 1x -timeout 0 ./test/scale -results $(CURDIR)/bin/bench-scale.json
 	@cat bin/bench-control.json bin/bench-scale.json
 
@@ -85,14 +85,16 @@ test-traffic: build
 	scripts/install-packages lab test
 	$(GO) test -count=1 -p 2 -timeout 30m $(call suite,traffic)
 
+# What needs Neutron runs on a Debian of its own. RELEASE=zed, 2026.1 or newest chooses another.
+RELEASE ?= 2025.1
+TEST_RELEASE = scripts/release $(RELEASE) go test
+
 test-neutron: build
-	scripts/install-packages lab test
-	$(GO) test -count=1 -timeout 45m $(call suite,neutron)
+	$(TEST_RELEASE) -count=1 -timeout 45m $(call suite,neutron)
 
 # These take long, and the stock agents' own races can fail them.
 test-stock: build
-	scripts/install-packages lab test
-	$(GO) test -count=1 -timeout 45m $(call suite,stock)
+	$(TEST_RELEASE) -count=1 -timeout 45m $(call suite,stock)
 
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
@@ -103,12 +105,11 @@ test-guest: build
 soak: soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
 
 soak-chaos: build
-	scripts/install-packages lab test
-	$(GO) test -count=1 -v -timeout 0 $(call suite,chaos)
+	$(TEST_RELEASE) -count=1 -v -timeout 0 $(call suite,chaos)
 
 soak-lab: build
 	scripts/install-packages lab test
-	$(GO) test -count=1 -p 1 -timeout 60m $(call suite,lab)
+	$(TEST_RELEASE) -count=1 -p 1 -timeout 60m $(call suite,lab)
 	$(GO) test -tags e2e -count=1 -run '^TestFastPathEqualsSlowPath$$' ./test/traffic -equal.seed 2 -equal.seeds 8 -equal.rounds 2
 
 soak-rules:
@@ -130,7 +131,7 @@ bin/shunt-released: Makefile
 soak-guest: build bin/shunt-released
 	scripts/install-packages lab test guest
 	scripts/guest-suite $(call suite,guest-long)
-	CGO_ENABLED=0 $(GO) test -count=1 -timeout 30m $(call suite,guest-neutron)
+	$(TEST_RELEASE) -count=1 -timeout 30m $(call suite,guest-neutron)
 
 clean:
 	rm -rf bin

@@ -58,7 +58,7 @@ var startShared = sync.OnceValue(func() error {
 	if err := shared.controller.StartAll(ctx); err != nil {
 		var logs strings.Builder
 		l.WriteLogs(&logs, 20)
-		return fmt.Errorf("start the controller (scripts/install-packages test installs its parts): %w\n%s", err, &logs)
+		return fmt.Errorf("start the controller: %w\n%s", err, &logs)
 	}
 	shared.api = shared.controller.API
 	return nil
@@ -80,7 +80,9 @@ func newSite(t testing.TB) site {
 	labtest.Must(t, startShared())
 	s := siteOf(shared, t)
 	if !controller.InGuest() {
-		s.ShowLogOnFailure(s.controller.Server)
+		for _, part := range s.controller.ServerParts() {
+			s.ShowLogOnFailure(part)
+		}
 	}
 	return s
 }

@@ -254,7 +254,7 @@ func (s *soak) killBroker(stayDead func()) {
 // killServer keeps the server dead until the agents have missed it. It may have died between storing a change and
 // announcing it, and nothing else tells an agent to look.
 func (s *soak) killServer(stayDead func()) {
-	s.controller.Server.KillGroup()
+	s.controller.KillServer()
 	s.eachAgent(func(n *node, p program) {
 		s.AwaitThat("the server is missed", func() error {
 			status, err := n.status(s.Context(), p)

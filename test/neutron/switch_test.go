@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -22,17 +21,14 @@ import (
 	"shunt/lab/labtest/controller"
 )
 
-// lease has dhclient ask for the VM's address, and gives the VM that address. The client runs no script, and keeps
-// its files in the node's own memory.
+// lease has udhcpc ask for the VM's address, and gives the VM that address. The client runs no script.
 func (s site) lease(v *vm, network *network) {
 	s.Helper()
-	leases := lab.StateDir + "/" + v.id + ".leases"
-	client := labtest.Value(v.Start("dhclient", "dhclient", "-d", "--no-pid", "-cf", "/dev/null", "-sf", "/bin/true", "-lf", leases, lab.GuestNIC))(s)
+	client := labtest.Value(v.Start("udhcpc", "busybox", "udhcpc", "-f", "-T", "1", "-A", "1", "-s", "/bin/true", "-i", lab.GuestNIC))(s)
 	defer client.Kill()
 	s.ShowLogOnFailure(client)
 	s.AwaitThat("the VM has a lease", func() error {
-		text, err := os.ReadFile(v.Node.Path(leases))
-		return cmp.Or(client.Exited(), err, labtest.Contains(string(text), "fixed-address "+v.ip.String()+";"))
+		return cmp.Or(client.Exited(), labtest.Contains(client.Log(), "lease of "+v.ip.String()+" obtained"))
 	})
 	s.Must(v.AddAddress(lab.GuestNIC, netip.PrefixFrom(v.ip, network.prefix.Bits())))
 }

@@ -54,6 +54,15 @@ bridge_mappings = external:` + lab.ExternalBridge + `
 tunnel_types = vxlan
 `
 
+// installNeutronUser gives a node an /etc of its own, and what the stock packages and systemd would have set up.
+const installNeutronUser = `
+mkdir /run/etc.upper /run/etc.work
+mount -n -t overlay -o lowerdir=/etc,upperdir=/run/etc.upper,workdir=/run/etc.work etc /etc
+getent passwd neutron || useradd --system --no-log-init neutron
+mkdir -p /etc/neutron
+install -d -o neutron -g neutron ` + stateDir + `
+chmod 700 /sys/fs/bpf`
+
 // freshNodes is two nodes with a VM each, on which no agent has ever run. The router belongs on the first.
 type freshNodes struct {
 	labtest.T
@@ -73,8 +82,7 @@ func newFreshNodesFor(t testing.TB, firewall model.Firewall) *freshNodes {
 		labtest.Must(t, err)
 		labtest.Must(t, node.WriteFile(lab.TopologyPath, topology))
 		labtest.Must(t, node.WriteFile(lab.ConfigPath, fmt.Sprintf(config, node.Name, node.Datapath, node.LocalIP)))
-		// systemd keeps the BPF file system to root.
-		labtest.For(t).Shell(node.Namespace, "chmod 700 /sys/fs/bpf; install -d -o neutron -g neutron "+stateDir)
+		labtest.For(t).Shell(node.Namespace, installNeutronUser)
 		vm, err := node.Plug(t.Context(), lab.VMSpec{
 			Port: model.PortID(node.Name), MAC: model.MAC{0xfa, 0x16, 0x3e, 0, 0, i + 1},
 			Addresses: []netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 1, 0, 11 + i}), 24)},

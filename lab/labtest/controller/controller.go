@@ -1,4 +1,5 @@
-// Package controller runs neutron-server, MariaDB and RabbitMQ on a host of a lab.
+// Package controller runs neutron-server, MariaDB and RabbitMQ on a host of a lab. It takes them from the system that the
+// test runs on, which scripts/release provides.
 package controller
 
 import (
@@ -8,13 +9,13 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"time"
 
 	"github.com/gophercloud/gophercloud/v2"
-	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/networks"
 	"golang.org/x/sync/errgroup"
 
 	"shunt/lab"
@@ -50,44 +51,6 @@ root_helper_daemon = sudo neutron-rootwrap-daemon /etc/neutron/rootwrap.conf
 thread_pool_size = 64
 `
 
-// Without automatic scheduling, an agent does not adopt what earlier tests have left behind. No node is on
-// the physical network "elsewhere".
-const serverConfig = `[DEFAULT]
-auth_strategy = noauth
-bind_host = 10.90.0.1
-api_paste_config = /etc/neutron/api-paste.ini
-api_workers = 1
-rpc_workers = 1
-service_plugins = router,qos,port_forwarding,trunk,segments
-router_auto_schedule = false
-network_auto_schedule = false
-notify_nova_on_port_status_changes = false
-# Without either kind of notice, Zed fails to make a migrating port ACTIVE. None is sent: no device_id is a UUID.
-notify_nova_on_port_data_changes = true
-[database]
-connection = mysql+pymysql://root@localhost/neutron?unix_socket=` + DatabaseSocket + `
-[quotas]
-quota_driver = neutron.db.quota.driver_null.DbQuotaDriverNull
-[ml2]
-type_drivers = local,flat,vlan,vxlan,gre,geneve
-tenant_network_types = vxlan
-mechanism_drivers = openvswitch,l2population
-extension_drivers = port_security,qos
-[ml2_type_flat]
-flat_networks = external
-[ml2_type_vlan]
-network_vlan_ranges = external:100:199,elsewhere:100:109
-[ml2_type_vxlan]
-vni_ranges = 1:300
-[ml2_type_gre]
-tunnel_id_ranges = 1:20
-[ml2_type_geneve]
-vni_ranges = 1:20
-`
-
-// ServerLauncher runs neutron-server with fewer garbage collections. The suite mostly waits for the server's processor.
-var ServerLauncher = "import gc, runpy; gc.set_threshold(100000); runpy.run_path('/usr/bin/neutron-server', run_name='__main__')"
-
 const brokerConfig = `listeners.tcp.1 = ` + BrokerAddress + `
 listeners.ssl.1 = ` + BrokerTLSAddress + `
 ssl_options.certfile = ` + lab.StateDir + `/broker.crt
@@ -101,12 +64,15 @@ log.file = false
 // Controller is a host for Neutron's services. It must be its lab's first.
 type Controller struct {
 	*lab.Host
+	// Server is the part of neutron-server that answers the agents.
 	Server, Broker *lab.Process
 	API            *gophercloud.ServiceClient
 	// BrokerCA is the broker's self-signed certificate, as PEM.
 	BrokerCA string
 
 	patience time.Duration
+	// serverParts has Server, and what a later release runs beside it.
+	serverParts []*lab.Process
 }
 
 // Add adds a controller on which nothing runs yet. patience bounds each request to the API.
@@ -126,13 +92,16 @@ func (c *Controller) StartAll(ctx context.Context) (err error) {
 	if InGuest() {
 		return c.relay()
 	}
+	if Release() == 0 {
+		return errors.New("this system has no Neutron; run the test with scripts/release")
+	}
 	var key string
 	if c.BrokerCA, key, err = SelfSigned(); err != nil {
 		return err
 	}
 	for path, content := range map[string]string{
 		CommonConfigPath:                fmt.Sprintf(CommonConfig, c.Name, TransportURL),
-		serverConfigPath:                serverConfig,
+		serverConfigPath:                serverConfig(),
 		lab.StateDir + "/rabbitmq.conf": brokerConfig,
 		lab.StateDir + "/broker.crt":    c.BrokerCA,
 		lab.StateDir + "/broker.key":    key,
@@ -148,19 +117,6 @@ func (c *Controller) StartAll(ctx context.Context) (err error) {
 		return err
 	}
 	return c.StartServer(ctx)
-}
-
-// StartServer starts neutron-server, and waits until the API answers.
-func (c *Controller) StartServer(ctx context.Context) (err error) {
-	c.Server, err = c.Start("neutron-server",
-		"/usr/bin/python3", "-c", ServerLauncher, "--config-file", CommonConfigPath, "--config-file", serverConfigPath)
-	if err != nil {
-		return err
-	}
-	return AwaitProcess(ctx, c.Server, func() error {
-		_, err := networks.List(c.API, nil).AllPages(ctx)
-		return err
-	})
 }
 
 // StartBroker starts RabbitMQ with the file rabbitmq.conf of lab.StateDir, and waits until it listens.
