@@ -44,7 +44,8 @@ var compilers = map[string][]string{
 	"agent/l2/plan":  switchPlan,
 	"agent/l2/ext":   switchPlan,
 	"agent/l3/plan":  {ruleset},
-	"agent/l3/ext":   {ruleset, "agent/l3/plan"},
+	"agent/l3/ext":   {ruleset, "agent/l3/plan", "agent/haproxy"},
+	"agent/haproxy":  nil,
 }
 
 // computing is what a compiler may import of the standard library, each with the packages below it. It takes from net
@@ -74,18 +75,21 @@ var others = map[string][]string{
 	"loader":         {"agent/policy", "agent/linux", "bpf", "maps"},
 	"agent/fastpath": {"agent/admin", "agent/policy", "flows", "maps", vswitch, "loader", "agent/ovs", "agent/linux"},
 
+	"agent/reconcile": nil,
+	"agent/namespace": {"agent/linux", ruleset, "agent/ovs", vswitch},
+
 	"agent/l2/zones":      {"agent/admin", "agent/linux", "agent/ovs", vswitch},
 	"agent/l2/apply":      slices.Concat(switchHost, []string{"agent/l2/zones"}),
 	hybridfw + "/applier": slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	qos + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones"},
-	"agent/l3/apply":      {"agent/l3/plan", "agent/linux", "agent/ovs", vswitch},
-	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/l3/plan", "agent/l3/apply"},
+	"agent/l3/apply":      {"agent/l3/plan", "agent/namespace", "agent/linux", "agent/ovs"},
+	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/reconcile", "agent/l3/plan", "agent/l3/apply"},
 
 	"agent/process": {"agent/admin", "agent/config", "agent/oslo", rpc, topology},
 	"agent/diagnose": slices.Concat(switchHost, []string{
 		"agent/admin", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", topology,
-		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "maps", "loader",
+		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "agent/haproxy", "maps", "loader",
 	}),
 
 	"agent/policy/policytest": {"agent/policy"},

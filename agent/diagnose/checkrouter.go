@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
-	"shunt/agent/l3/ext/metadata"
+	"shunt/agent/haproxy"
 	"shunt/agent/l3/ext/radvd"
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables"
@@ -88,7 +88,7 @@ func (c *checker) routerPrograms(settings model.RouterSettings) bool {
 		ready = c.program(SeverityError, name, "handles the routers' rules") && ready
 	}
 	if settings.Metadata.Enabled {
-		c.program(SeverityError, string(metadata.Service), "is each router's metadata proxy")
+		c.program(SeverityError, string(haproxy.Service), "is each router's metadata proxy")
 	}
 	c.program(SeverityWarning, string(radvd.Service), "is needed by routers with IPv6 subnets")
 	if len(c.checkup.Findings) == before {

@@ -1,7 +1,4 @@
 // Package l3 is the L3 agent's loop: it follows a source of routers, and has each built, changed and removed.
-//
-// One goroutine owns all that is known about the routers. Whatever can block (a call to the source, work on a
-// namespace) is a task on a goroutine of its own, which hands its outcome back to that loop.
 package l3
 
 import (
@@ -10,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,6 +18,7 @@ import (
 	"shunt/agent/l3/plan"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
+	"shunt/agent/reconcile"
 )
 
 // Source is where routers come from. model.RouterNotice documents the methods.
@@ -65,25 +62,21 @@ type Agent struct {
 	// caughtUp says that each router of the first sync has been built, or has failed to be.
 	caughtUp  atomic.Bool
 	primaries primaries
-
-	// calls carries functions that are to run on the loop.
-	calls   chan func()
-	stopped chan struct{}
-	tasks   sync.WaitGroup
+	tasks     *reconcile.Loop
 
 	// The rest belongs to the loop.
-	queue *queue
+	queue   *queue
+	fetcher reconcile.Fetcher[model.RouterID, model.Router, *entry]
 	// revision is the newest that the source has named, and applied the newest that was wholly in force.
 	revision, applied uint64
-	listing, sweeping task
+	listing, sweeping reconcile.Task
 	// listedAt is when the last full sync began.
-	listedAt tick
+	listedAt reconcile.Tick
 	// bare says that the node had no router when the agent started, and that the source is yet to be told.
-	bare bool
-	// fetches and workers count the running tasks of those kinds, and syncFetches the fetches for a full sync.
-	fetches, syncFetches, workers int
-	counts                        model.RouterCounts
-	fatal                         error
+	bare    bool
+	workers int
+	counts  model.RouterCounts
+	fatal   error
 }
 
 // Workers mostly wait, for iptables and for Open vSwitch, so there are more of them than processors.
@@ -101,9 +94,10 @@ func New(config Config, source Source) (*Agent, error) {
 	}
 	a := &Agent{
 		config: config, log: config.Log, source: source, node: node, fast: fastpath.NewRouters(config.FastPath, config.Log),
-		calls: make(chan func()), stopped: make(chan struct{}), watchdog: admin.NewWatchdog(config.StallTimeout),
-		queue: newQueue(), listing: task{due: true}, bare: len(present) == 0,
+		tasks: reconcile.NewLoop(), watchdog: admin.NewWatchdog(config.StallTimeout),
+		queue: newQueue(), listing: reconcile.Task{Due: true}, bare: len(present) == 0,
 	}
+	a.fetcher.Queue, a.fetcher.Loop, a.fetcher.Fetch, a.fetcher.Max = a.queue.Queue, a.tasks, a.fetch, maxFetches
 	node.OnHAState(a.hearHAState)
 	a.metrics = admin.NewRoutingMetrics(a.Status)
 	return a, nil
@@ -134,7 +128,7 @@ func (a *Agent) Run(ctx context.Context) error {
 func (a *Agent) Alive() error { return a.watchdog.Err() }
 
 func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) error {
-	defer close(a.stopped)
+	defer a.tasks.Stop()
 	// time.Tick of zero never fires.
 	repairs := time.Tick(a.config.Settings.SyncInterval)
 	daemonChecks := time.Tick(a.config.Settings.Daemons.CheckInterval)
@@ -142,7 +136,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 		now := time.Now()
 		a.dispatch(ctx, now)
 		var due <-chan time.Time
-		if at := earliestAfter(now, a.queue.nextRetry(now), a.listing.at, a.sweeping.at); !at.IsZero() {
+		if at := reconcile.EarliestAfter(now, a.queue.nextRetry(now), a.listing.At, a.sweeping.At); !at.IsZero() {
 			due = time.After(time.Until(at))
 		}
 		select {
@@ -150,7 +144,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.RouterNotice) err
 			return nil
 		case notice := <-notices:
 			a.hear(notice)
-		case call := <-a.calls:
+		case call := <-a.tasks.Calls():
 			call()
 		case <-repairs:
 			if daemonChecks != nil {
@@ -172,7 +166,7 @@ func (a *Agent) hear(notice model.RouterNotice) {
 	a.revision = max(a.revision, notice.Revision)
 	a.queue.hear(notice)
 	if notice.FullSync {
-		a.listing.due, a.listing.retry = true, retry{}
+		a.listing.Due, a.listing.Retry = true, reconcile.Retry{}
 	}
 }
 
@@ -184,7 +178,9 @@ func (a *Agent) dispatch(ctx context.Context, now time.Time) {
 	a.startWorkers(ctx, now)
 	a.startReports(ctx, now)
 	a.reportHAStates(now)
-	a.queue.prune(a.listing.running || a.sweeping.due || a.sweeping.running)
+	if !a.listing.Running && a.sweeping.Idle() {
+		a.queue.Prune(func(e *entry) bool { return e.reports.Idle() })
+	}
 	a.recordProgress()
 	if a.inSync() {
 		a.applied = a.revision
@@ -195,31 +191,11 @@ func (a *Agent) dispatch(ctx context.Context, now time.Time) {
 	}
 }
 
-// spawn runs task on a goroutine of its own, and then the function that it returns on the loop.
-func (a *Agent) spawn(ctx context.Context, task func() (finish func())) {
-	a.tasks.Go(func() {
-		// A task that was cut short by the agent's end has nothing true to say.
-		if finish := task(); ctx.Err() == nil {
-			a.onLoop(finish)
-		}
-	})
-}
-
-// onLoop has the loop run f, and reports false if it has ended instead.
-func (a *Agent) onLoop(f func()) bool {
-	select {
-	case a.calls <- f:
-		return true
-	case <-a.stopped:
-		return false
-	}
-}
-
 // Status may be called from any goroutine.
 func (a *Agent) Status() admin.RoutingStatus {
 	answer := make(chan admin.RoutingStatus, 1)
 	var status admin.RoutingStatus
-	if a.onLoop(func() { answer <- a.status() }) {
+	if a.tasks.Do(func() { answer <- a.status() }) {
 		status = <-answer
 	}
 	if err := a.node.Hung(); err != nil {
@@ -230,24 +206,24 @@ func (a *Agent) Status() admin.RoutingStatus {
 }
 
 func (a *Agent) checkDaemons() {
-	for _, e := range a.queue.entries {
-		if e.working || e.dirty || !e.checkable() {
+	for _, e := range a.queue.Entries {
+		if e.Working || e.Dirty || !e.checkable() {
 			continue
 		}
 		for _, service := range apply.DeadDaemons(e.built.plan) {
 			if a.config.Settings.Daemons.ExitOnDeath {
-				a.fatal = fmt.Errorf("%s of router %s has died, and check_child_processes_action is exit", service, e.id)
+				a.fatal = fmt.Errorf("%s of router %s has died, and check_child_processes_action is exit", service, e.ID)
 				return
 			}
-			a.log.Error("a daemon has died; starting it again", "router", e.id, "daemon", service)
-			e.recheck = true
+			a.log.Error("a daemon has died; starting it again", "router", e.ID, "daemon", service)
+			e.Recheck = true
 		}
 	}
 }
 
 func (a *Agent) removeAll(ctx context.Context) error {
 	var errs []error
-	for id, e := range a.queue.entries {
+	for id, e := range a.queue.Entries {
 		if e.built.refusal == nil && e.namespace != nil {
 			if outcome := a.work(ctx, job{id: id, namespace: e.namespace, previous: e.built.plan}); outcome.err != nil {
 				errs = append(errs, fmt.Errorf("remove router %s: %w", id, outcome.err))

@@ -207,7 +207,7 @@ func TestForeignRulesAreNoticedWithoutANotice(t *testing.T) {
 	eventually(t, "r=up", states(agent))
 	foreign := func() string {
 		answer := make(chan string, 1)
-		agent.onLoop(func() { answer <- agent.queue.entries["r"].built.Foreign })
+		agent.tasks.Do(func() { answer <- agent.queue.Entries["r"].built.Foreign })
 		return <-answer
 	}
 	for _, test := range []struct{ add, remove, want string }{

@@ -8,6 +8,7 @@ import (
 
 	"shunt/agent/l3/plan"
 	"shunt/agent/model"
+	"shunt/agent/reconcile"
 )
 
 type statuses = map[model.FloatingIPID]model.FloatingIPStatus
@@ -15,7 +16,7 @@ type statuses = map[model.FloatingIPID]model.FloatingIPStatus
 // reports holds what the source is to be told about one router's floating IPs. It is kept apart from the work on the
 // router, so that a source that is away holds up no worker.
 type reports struct {
-	task
+	reconcile.Task
 	// current is the status of each floating IP that the router has.
 	current statuses
 	pending statuses
@@ -27,7 +28,7 @@ func (r *reports) add(id model.FloatingIPID, status model.FloatingIPStatus) {
 	if r.pending == nil {
 		r.pending = statuses{}
 	}
-	r.pending[id], r.due = status, true
+	r.pending[id], r.Due = status, true
 }
 
 // lose notes that a floating IP has left the router. Where other nodes have the router too, one of them may serve it
@@ -35,7 +36,7 @@ func (r *reports) add(id model.FloatingIPID, status model.FloatingIPStatus) {
 func (r *reports) lose(id model.FloatingIPID, built *plan.Plan) {
 	if built != nil && (built.Router.HA || built.Router.Distributed) {
 		delete(r.pending, id)
-		r.due = true
+		r.Due = true
 		return
 	}
 	r.add(id, model.FloatingIPDown)
@@ -52,7 +53,7 @@ func (e *entry) noteFloatingIPs(want *model.Router, outcome outcome) {
 	if outcome.plan == nil {
 		// A router that a full sync finds gone has long been elsewhere, and its new node has said what is true.
 		for id := range before {
-			if e.notified {
+			if e.Notified {
 				e.reports.lose(id, e.built.plan)
 			}
 		}
@@ -73,7 +74,7 @@ func (e *entry) noteFloatingIPs(want *model.Router, outcome outcome) {
 			now[id] = before[id] // Its connections may still be there.
 		}
 	}
-	e.reports.due = e.reports.due || len(outcome.Retired) > 0
+	e.reports.Due = e.reports.Due || len(outcome.Retired) > 0
 
 	previous := map[model.FloatingIPID]model.FloatingIP{}
 	if e.built.plan != nil {
@@ -95,18 +96,18 @@ func (e *entry) noteFloatingIPs(want *model.Router, outcome outcome) {
 }
 
 func (a *Agent) startReports(ctx context.Context, now time.Time) {
-	for _, e := range a.queue.entries {
-		if !e.reports.start(now) {
+	for _, e := range a.queue.Entries {
+		if !e.reports.Start(now) {
 			continue
 		}
 		sent := statuses{}
 		maps.Copy(sent, e.reports.pending)
 		e.reports.pending = nil
-		a.spawn(ctx, func() func() {
-			err := a.source.ReportFloatingIPs(ctx, e.id, sent)
+		a.tasks.Spawn(ctx, func() func() {
+			err := a.source.ReportFloatingIPs(ctx, e.ID, sent)
 			return func() {
 				if err != nil {
-					a.log.Warn("cannot report the status of floating IPs; trying again", "router", e.id, "error", err)
+					a.log.Warn("cannot report the status of floating IPs; trying again", "router", e.ID, "error", err)
 				}
 				a.queue.reported(e, sent, err)
 			}
@@ -115,7 +116,7 @@ func (a *Agent) startReports(ctx context.Context, now time.Time) {
 }
 
 func (q *queue) reported(e *entry, sent statuses, err error) {
-	e.reports.finish(err)
+	e.reports.Finish(err)
 	for id, status := range sent {
 		if err != nil && e.reports.pending[id] == "" {
 			e.reports.add(id, status)
@@ -124,7 +125,7 @@ func (q *queue) reported(e *entry, sent statuses, err error) {
 			continue
 		}
 		// A floating IP that has moved between two routers here must not be left with the old one's word.
-		for _, other := range q.entries {
+		for _, other := range q.Entries {
 			if current := other.reports.current[id]; current != "" {
 				other.reports.add(id, current)
 			}

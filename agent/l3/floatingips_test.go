@@ -57,32 +57,33 @@ func TestWhichStatusesAreReported(t *testing.T) {
 		"removed while the agent was away": {{withFloatingIP("", ""), retired, statuses{}}},
 		"its router removed":               {adopted, {nil, apply.Result{}, statuses{"f": down}}},
 	} {
-		e := &entry{notified: true}
+		e := new(entry)
+		e.Notified = true
 		for i, step := range steps {
 			finishJob(t, e, step.want, step.result)
-			if e.reports.due != (step.report != nil) || !maps.Equal(e.reports.pending, step.report) {
-				t.Errorf("%s, step %d: due %t with %v, want %v", name, i, e.reports.due, e.reports.pending, step.report)
+			if e.reports.Due != (step.report != nil) || !maps.Equal(e.reports.pending, step.report) {
+				t.Errorf("%s, step %d: due %t with %v, want %v", name, i, e.reports.Due, e.reports.pending, step.report)
 			}
-			e.reports.due, e.reports.pending = false, nil
+			e.reports.Due, e.reports.pending = false, nil
 		}
 	}
 }
 
 func TestAFailedReportIsRepeatedUnlessOutdated(t *testing.T) {
 	q := newQueue()
-	e := q.entry("r")
+	e := q.Entry("r")
 	e.reports.add("newer", model.FloatingIPDown)
 	q.reported(e, statuses{"kept": model.FloatingIPActive, "newer": model.FloatingIPActive}, errAway)
-	if want := (statuses{"kept": model.FloatingIPActive, "newer": model.FloatingIPDown}); !e.reports.due || !maps.Equal(e.reports.pending, want) {
+	if want := (statuses{"kept": model.FloatingIPActive, "newer": model.FloatingIPDown}); !e.reports.Due || !maps.Equal(e.reports.pending, want) {
 		t.Errorf("pending %v, want %v", e.reports.pending, want)
 	}
 }
 
 func TestAFloatingIPThatChangedRoutersEndsUpActive(t *testing.T) {
 	q := newQueue()
-	finishJob(t, q.entry("new"), withFloatingIP("10.0.0.5", model.FloatingIPActive), apply.Result{Translating: true})
-	q.reported(q.entry("old"), statuses{"f": model.FloatingIPDown}, nil)
-	if got := q.entry("new").reports.pending["f"]; got != model.FloatingIPActive {
+	finishJob(t, q.Entry("new"), withFloatingIP("10.0.0.5", model.FloatingIPActive), apply.Result{Translating: true})
+	q.reported(q.Entry("old"), statuses{"f": model.FloatingIPDown}, nil)
+	if got := q.Entry("new").reports.pending["f"]; got != model.FloatingIPActive {
 		t.Errorf("after the old router's DOWN, the new one reports %q", got)
 	}
 }

@@ -33,11 +33,11 @@ func (a *Agent) hearHAState(id model.RouterID, state model.HAState) {
 		}
 	}
 	a.primaries.Unlock()
-	a.onLoop(func() {
+	a.tasks.Do(func() {
 		if state != model.HANone {
 			a.log.Info("the router's HA state is "+string(state), "router", id)
 		}
-		if e := a.queue.entries[id]; e != nil {
+		if e := a.queue.Entries[id]; e != nil {
 			e.setHAState(state, time.Now().Add(a.config.Settings.HA.AdvertInterval))
 		}
 	})
@@ -51,18 +51,15 @@ func (e *entry) setHAState(state model.HAState, confirmed time.Time) {
 		e.ha.reportAt = confirmed
 	}
 	if state != model.HANone {
-		e.requeue()
+		e.Requeue()
 	}
 }
 
-// requeue has the router compiled and applied again, ahead of any full sync.
-func (e *entry) requeue() { e.dirty, e.notified, e.work.at = true, true, time.Time{} }
-
 func (a *Agent) reportHAStates(now time.Time) {
-	for _, e := range a.queue.entries {
+	for _, e := range a.queue.Entries {
 		if s := &e.ha; s.state != s.reported && !s.reportAt.After(now) {
 			s.reported = s.state
-			a.source.SetHAState(e.id, s.state)
+			a.source.SetHAState(e.ID, s.state)
 		}
 	}
 }

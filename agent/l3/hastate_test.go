@@ -30,7 +30,7 @@ func TestAPromotionIsReportedOnlyIfItLasts(t *testing.T) {
 		a := &Agent{source: source, queue: newQueue()}
 		confirmed := now.Add(2 * time.Second)
 		for _, state := range test.turns {
-			a.queue.entry("r").setHAState(state, confirmed)
+			a.queue.Entry("r").setHAState(state, confirmed)
 			a.reportHAStates(now)
 		}
 		if wakes := a.queue.nextRetry(now).Equal(confirmed); !slices.Equal(source.states, test.atOnce) || wakes != (test.later != nil) {

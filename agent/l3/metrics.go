@@ -21,16 +21,7 @@ func (a *Agent) Ready() error {
 }
 
 func (a *Agent) recordProgress() {
-	behind, untried := 0, 0
-	for _, e := range a.queue.entries {
-		if e.settled() {
-			continue
-		}
-		behind++
-		if e.work.err == nil && e.fetch.err == nil {
-			untried++
-		}
-	}
+	behind, untried := a.queue.Backlog()
 	a.metrics.SetQueueDepth(behind)
 	if a.listedAt != 0 && untried == 0 {
 		a.caughtUp.Store(true)

@@ -12,21 +12,17 @@ import (
 
 // inSync leaves out reports: they change nothing on the node.
 func (a *Agent) inSync() bool {
-	for _, e := range a.queue.entries {
-		if !e.settled() {
-			return false
-		}
-	}
-	return a.listing.idle() && a.sweeping.idle()
+	behind, _ := a.queue.Backlog()
+	return behind == 0 && a.listing.Idle() && a.sweeping.Idle()
 }
 
 func (a *Agent) status() admin.RoutingStatus {
 	status := admin.RoutingStatus{Routers: []admin.Router{}}
 	status.Sync = admin.Sync{InSync: a.inSync(), Revision: a.applied}
-	failure := cmp.Or(a.listing.err, a.sweeping.err)
-	for _, id := range set.Sorted(a.queue.entries) {
-		e := a.queue.entries[id]
-		if err := cmp.Or(e.work.err, e.fetch.err, e.reports.err); err != nil && failure == nil {
+	failure := cmp.Or(a.listing.Err, a.sweeping.Err)
+	for _, id := range set.Sorted(a.queue.Entries) {
+		e := a.queue.Entries[id]
+		if err := cmp.Or(e.Work.Err, e.Fetch.Err, e.reports.Err); err != nil && failure == nil {
 			failure = fmt.Errorf("router %s: %w", id, err)
 		}
 		if router, present := a.routerStatus(e); present {
@@ -40,14 +36,14 @@ func (a *Agent) status() admin.RoutingStatus {
 }
 
 func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
-	status = admin.Router{ID: e.id, State: admin.RouterUp}
+	status = admin.Router{ID: e.ID, State: admin.RouterUp}
 	switch built := e.built; {
 	case built.refusal != nil:
 		status.State, status.Error = admin.RouterRefused, built.refusal.Error()
 	case built.err != nil:
 		status.State, status.Error = admin.RouterFailed, built.err.Error()
 	case built.plan != nil:
-	case e.asOf == 0 || (e.want != nil && !e.settled()):
+	case e.AsOf == 0 || (e.Want != nil && !e.Settled()):
 		status.State = admin.RouterWaiting
 	default:
 		return status, false
@@ -55,7 +51,7 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 	if e.built.plan != nil {
 		describe(&status, e.built.plan)
 	}
-	status.Acceleration = a.fast.Status(e.id)
+	status.Acceleration = a.fast.Status(e.ID)
 	return status, true
 }
 

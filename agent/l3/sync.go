@@ -9,19 +9,15 @@ import (
 	"shunt/agent/model"
 )
 
-// A full sync never takes every fetch, so that a notice does not wait for it.
-const (
-	maxFetches     = 4
-	maxSyncFetches = 2
-)
+const maxFetches = 4
 
 // startListing begins a full sync.
 func (a *Agent) startListing(ctx context.Context, now time.Time) {
-	if !a.listing.start(now) {
+	if !a.listing.Start(now) {
 		return
 	}
-	asOf, bare := a.queue.now(), a.bare
-	a.spawn(ctx, func() func() {
+	asOf, bare := a.queue.Now(), a.bare
+	a.tasks.Spawn(ctx, func() func() {
 		var ids []model.RouterID
 		var err error
 		if bare {
@@ -34,12 +30,12 @@ func (a *Agent) startListing(ctx context.Context, now time.Time) {
 			a.bare = bare
 			if err != nil {
 				a.log.Warn("cannot list this node's routers; they stay as they are", "error", err)
-				a.listing.finish(fmt.Errorf("list routers: %w", err))
+				a.listing.Finish(fmt.Errorf("list routers: %w", err))
 				return
 			}
-			a.listing.finish(nil)
-			a.queue.listed(ids, asOf)
-			a.listedAt, a.sweeping.due = asOf, true
+			a.listing.Finish(nil)
+			a.queue.Listed(ids, asOf)
+			a.listedAt, a.sweeping.Due = asOf, true
 		}
 	})
 }
@@ -48,55 +44,40 @@ func (a *Agent) startFetches(ctx context.Context, now time.Time) {
 	if a.bare {
 		return // The source would call an HA port wired that was so before the reboot.
 	}
-	for started := true; started && a.fetches < maxFetches; {
-		started = a.startFetch(ctx, now, true) || (a.syncFetches < maxSyncFetches && a.startFetch(ctx, now, false))
-	}
+	a.fetcher.Start(ctx, now)
 }
 
-func (a *Agent) startFetch(ctx context.Context, now time.Time, notified bool) bool {
-	ids, asOf := a.queue.nextFetch(notified, now)
-	if len(ids) == 0 {
-		return false
+func (a *Agent) fetch(ctx context.Context, ids []model.RouterID) (map[model.RouterID]*model.Router, error) {
+	routers, err := a.source.Routers(ctx, ids)
+	if err != nil && ctx.Err() == nil {
+		a.log.Warn("cannot fetch routers; they stay as they are", "routers", ids, "error", err)
 	}
-	count := func(n int) {
-		a.fetches += n
-		if !notified {
-			a.syncFetches += n
-		}
+	found := map[model.RouterID]*model.Router{}
+	for _, r := range routers {
+		found[r.ID] = r
 	}
-	count(1)
-	a.spawn(ctx, func() func() {
-		routers, err := a.source.Routers(ctx, ids)
-		return func() {
-			count(-1)
-			if err != nil {
-				a.log.Warn("cannot fetch routers; they stay as they are", "routers", ids, "error", err)
-			}
-			a.queue.fetched(ids, asOf, routers, err, time.Now())
-		}
-	})
-	return true
+	return found, err
 }
 
 // startSweep ends a full sync by removing what belongs to no router, once the source has answered for all of them.
 func (a *Agent) startSweep(ctx context.Context, now time.Time) {
-	if !a.sweeping.due || !a.listing.idle() || !a.queue.complete(a.listedAt) || !a.sweeping.start(now) {
+	if !a.sweeping.Due || !a.listing.Idle() || !a.queue.Complete(a.listedAt) || !a.sweeping.Start(now) {
 		return
 	}
 	present, listErr := a.node.Routers()
 	for _, id := range present {
-		if a.queue.entries[id] == nil {
-			a.queue.entry(id).learn(nil, a.listedAt)
+		if a.queue.Entries[id] == nil {
+			a.queue.Entry(id).Learn(nil, a.listedAt)
 		}
 	}
-	a.spawn(ctx, func() func() {
+	a.tasks.Spawn(ctx, func() func() {
 		err := errors.Join(listErr, a.node.TidyFloatingNamespaces(ctx), a.node.RemoveStrayPorts(ctx))
 		return func() {
 			if err != nil {
 				err = fmt.Errorf("remove what belongs to no router: %w", err)
 				a.log.Warn("the sweep failed, and will be repeated", "error", err)
 			}
-			a.sweeping.finish(err)
+			a.sweeping.Finish(err)
 		}
 	})
 }

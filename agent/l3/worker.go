@@ -37,30 +37,30 @@ type outcome struct {
 
 func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 	for a.workers < maxWorkers {
-		e := a.queue.nextWork(now)
-		if e == nil {
+		e, due := a.queue.NextWork(now)
+		if !due {
 			return
 		}
 		if e.namespace == nil {
-			e.namespace = a.node.Router(e.id)
+			e.namespace = a.node.Router(e.ID)
 		}
-		job := job{id: e.id, namespace: e.namespace, want: e.want, previous: e.built.plan}
-		asOf := e.asOf
+		job := job{id: e.ID, namespace: e.namespace, want: e.Want, previous: e.built.plan}
+		asOf := e.AsOf
 		a.workers++
-		a.spawn(ctx, func() func() {
+		a.tasks.Spawn(ctx, func() func() {
 			start := time.Now()
 			outcome := a.work(ctx, job)
 			a.metrics.Reconciled(time.Since(start), outcome.err != nil)
 			return func() {
 				a.workers--
-				a.logOutcome(e, outcome, e.requestsUpTo(asOf))
+				a.logOutcome(e, outcome, e.RequestsUpTo(asOf))
 				if outcome.err == nil {
-					e.forgetRequestsUpTo(asOf)
+					e.ForgetRequestsUpTo(asOf)
 				}
 				e.noteFloatingIPs(job.want, outcome)
 				e.built = outcome
-				e.worked(outcome.err, time.Now())
-				e.putOff(outcome.Due)
+				e.Worked(outcome.err, time.Now())
+				e.PutOff(outcome.Due)
 			}
 		})
 	}
@@ -115,15 +115,15 @@ func (a *Agent) enforce(ctx context.Context, job job, next *plan.Plan) outcome {
 }
 
 func (a *Agent) logOutcome(e *entry, outcome outcome, requests model.Requests) {
-	log := a.log.With("router", e.id, requests.Attr())
+	log := a.log.With("router", e.ID, requests.Attr())
 	switch {
 	case outcome.refusal != nil:
 		log.Error("refusing the router, and leaving it as it is", "reason", outcome.refusal)
 	case outcome.err != nil:
 		log.Error("the router failed, and will be tried again", "error", outcome.err)
-	case outcome.plan == nil && (e.built.plan != nil || !e.notified):
+	case outcome.plan == nil && (e.built.plan != nil || !e.Notified):
 		log.Info("the router is off this node")
-	case outcome.Changed && e.applying:
+	case outcome.Changed && e.Applying:
 		log.Info("the router is updated")
 	case outcome.Changed:
 		log.Warn("the router had been disturbed, and is repaired")

@@ -21,7 +21,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
-	"shunt/agent/ovs/vswitch"
+	"shunt/agent/namespace"
 	"shunt/agent/set"
 )
 
@@ -86,28 +86,15 @@ func (n *Node) announce(ctx context.Context, namespace, device string, addrs []n
 // awaitWiring returns when the device's port is wired or gone, or ctx has ended.
 func (n *Node) awaitWiring(ctx context.Context, device string) {
 	pause := backoff.Backoff{Min: 25 * time.Millisecond, Max: time.Second}
-	for n.db.Connect(ctx) != nil || n.unwired(device) {
+	for n.DB.Connect(ctx) != nil || n.Unwired(device) {
 		if !pause.Wait(ctx) {
 			return
 		}
 	}
 }
 
-// unwired reports whether the device has a port that the L2 agent has not put on a network.
-func (n *Node) unwired(device string) bool {
-	if n.settings.UseVeth {
-		device = vethPeer(device)
-	}
-	iface, plugged := n.db.Interface(device)
-	return plugged && !onNetwork(iface)
-}
-
-func onNetwork(iface vswitch.Interface) bool {
-	return iface.Port.Tag != 0 && iface.Port.Tag != model.DeadVLAN
-}
-
-func announceOnce(namespace, device string, addrs []netip.Addr) error {
-	ns, err := netns.Open(namespace)
+func announceOnce(name, device string, addrs []netip.Addr) error {
+	ns, err := netns.Open(name)
 	if err != nil {
 		return err
 	}
@@ -140,7 +127,7 @@ func announceOnce(namespace, device string, addrs []netip.Addr) error {
 
 // answersFor returns the link's own addresses and, for an agent gateway, what it leads to routers.
 func answersFor(ns *netns.Namespace, link netlink.Link) ([]netip.Prefix, error) {
-	addresses, err := addresses(ns, link, false)
+	addresses, err := namespace.Addresses(ns, link, false)
 	if err != nil || !strings.HasPrefix(link.Attrs().Name, model.AgentGatewayPrefix) {
 		return addresses, err
 	}

@@ -32,20 +32,20 @@ func (p *pass) compareConnections() error {
 		return nil
 	}
 	if p.plan.Role != plan.SNAT {
-		p.step(func() error { p.tuneConntrack(); return nil })
+		p.Step(func() error { p.tuneConntrack(); return nil })
 	}
-	p.step(p.revokeConnections)
+	p.Step(p.revokeConnections)
 	return nil
 }
 
 // tuneConntrack prepares a namespace for the segments that go around it.
 func (p *pass) tuneConntrack() {
 	restore := func() error { return conntrack.RestoreTimeouts(func(model.Zone) bool { return true }) }
-	if err := p.ns.Do(restore); err != nil {
+	if err := p.NS.Do(restore); err != nil {
 		p.node.log.Warn("cannot put back conntrack's timeouts, which an earlier release raised", "namespace", p.plan.Name, "error", err)
 	}
 	if p.node.compiler.Accelerated {
-		p.Untuned = p.ns.Do(conntrack.BeLiberal)
+		p.Untuned = p.NS.Do(conntrack.BeLiberal)
 	}
 }
 
@@ -64,7 +64,7 @@ func (p *pass) revokeConnections() error {
 	if state.checked && len(retired) == 0 {
 		return nil
 	}
-	err := p.ns.Do(func() error { return deleteConnections(p.plan.Revoked(retired)) })
+	err := p.NS.Do(func() error { return deleteConnections(p.plan.Revoked(retired)) })
 	if state.checked = err == nil; err != nil {
 		return fmt.Errorf("delete revoked connections: %w", err)
 	}

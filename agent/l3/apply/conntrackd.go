@@ -21,44 +21,44 @@ var conntrackdCommands = map[model.HAState][][]string{
 func (p *pass) compareConntrackd(ctx context.Context, v *plan.VRRP, stateChanged bool) {
 	d := v.Conntrackd
 	if d.Config == "" {
-		p.stopDaemons(ctx, d)
+		p.StopDaemons(ctx, d)
 		return
 	}
 	// follow tells conntrackd the state, unless err says that it does not run.
 	follow := func(err error) error {
 		for _, command := range conntrackdCommands[v.State] {
 			if err == nil {
-				err = p.ns.Detach(ctx, string(d.Service), append([]string{"-C", d.ConfigFile}, command...)...)
+				err = p.NS.Detach(ctx, string(d.Service), append([]string{"-C", d.ConfigFile}, command...)...)
 			}
 		}
 		if err != nil {
 			// It may not know the state. The one that the next pass starts will.
-			return errors.Join(err, p.node.daemons.Stop(ctx, d))
+			return errors.Join(err, p.node.Daemons.Stop(ctx, d))
 		}
 		return nil
 	}
-	starts := p.compareDaemon(d, func() error { return follow(p.startConntrackd(ctx, v)) })
+	starts := p.CompareDaemon(d, func() error { return follow(p.startConntrackd(ctx, v)) })
 	if stateChanged && !starts {
-		p.step(func() error { return follow(nil) })
+		p.Step(func() error { return follow(nil) })
 	}
 }
 
 func (p *pass) startConntrackd(ctx context.Context, v *plan.VRRP) error {
 	d := v.Conntrackd
 	// An agent may have ended between starting one and finding it.
-	if err := daemon.RecordPID(p.ns, d); err != nil {
+	if err := daemon.RecordPID(p.NS, d); err != nil {
 		return err
 	}
-	if err := p.node.daemons.Stop(ctx, d); err != nil {
+	if err := p.node.Daemons.Stop(ctx, d); err != nil {
 		return err
 	}
 	if err := errors.Join(files.Remove(v.ConntrackdLock), files.Remove(v.ConntrackdSocket)); err != nil {
 		return err
 	}
-	if err := daemon.Start(ctx, p.ns, d); err != nil {
+	if err := daemon.Start(ctx, p.NS, d); err != nil {
 		return err
 	}
-	if err := daemon.RecordPID(p.ns, d); err != nil || daemon.PID(d) != 0 {
+	if err := daemon.RecordPID(p.NS, d); err != nil || daemon.PID(d) != 0 {
 		return err
 	}
 	return errors.New("it was started, but does not run; see the system log")

@@ -16,6 +16,7 @@ import (
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/agent/namespace"
 )
 
 // lockFloating lets one router at a time work on a floating namespace.
@@ -45,9 +46,9 @@ func (r *Router) linkFacts(want *model.Router, facts *plan.Facts) (err error) {
 		return err
 	}
 	// The stock agent leaves the MACs to chance, and whatever has learnt them would be cut off by new ones.
-	readMAC := func(namespace, device string, mac *model.MAC) error {
-		return r.read(namespace, func(p *pass) error {
-			if link := p.links[device]; link != nil {
+	readMAC := func(name, device string, mac *model.MAC) error {
+		return r.read(name, func(p *pass) error {
+			if link := p.Links[device]; link != nil {
 				copy(mac[:], link.Attrs().HardwareAddr)
 			}
 			return nil
@@ -63,14 +64,14 @@ func (r *Router) linkFacts(want *model.Router, facts *plan.Facts) (err error) {
 
 // compareLink sees to the veth pair between the router and its floating namespace. Later stages bring its ends up.
 func (p *pass) compareLink(ctx context.Context, floating *plan.Namespace) error {
-	p.step(p.node.allocator.save)
-	other := p.newPass(floating)
+	p.Step(p.node.allocator.save)
+	other := p.newPass(p.Diff, floating)
 	near, far := p.planned(p.id.ToFloatingDevice()), other.planned(p.id.ToRouterDevice())
-	return other.enter(func() error {
-		nearLink, farLink := p.links[near.Name], other.links[far.Name]
+	return other.Enter(func() error {
+		nearLink, farLink := p.Links[near.Name], other.Links[far.Name]
 		if nearLink == nil || farLink == nil || nearLink.Attrs().ParentIndex != farLink.Attrs().Index {
-			p.changeDevice(near, func() error {
-				return other.explain(other.enter(func() error { return p.link(ctx, other, near, far) }))
+			p.ChangeDevice(deviceOf(near), func() error {
+				return other.Explain(other.Enter(func() error { return p.link(ctx, other, near, far) }))
 			})
 		}
 		return nil
@@ -78,35 +79,35 @@ func (p *pass) compareLink(ctx context.Context, floating *plan.Namespace) error 
 }
 
 func (p *pass) link(ctx context.Context, floating *pass, near, far *plan.Device) error {
-	if floating.ns == nil {
+	if floating.NS == nil {
 		if err := floating.create(ctx); err != nil {
 			return err
 		}
 	}
 	// Half a pair leads to another external network, or to a namespace that has lost its name.
-	for side, link := range map[*pass]netlink.Link{p: p.links[near.Name], floating: floating.links[far.Name]} {
+	for side, link := range map[*pass]netlink.Link{p: p.Links[near.Name], floating: floating.Links[far.Name]} {
 		if link == nil {
 			continue
 		}
 		p.unlinked = true
-		if err := unless(unix.ENODEV, side.ns.LinkDel(link)); err != nil {
+		if err := namespace.Unless(unix.ENODEV, side.NS.LinkDel(link)); err != nil {
 			return fmt.Errorf("delete the old %s: %w", link.Attrs().Name, err)
 		}
 	}
 	veth := netlink.NewVeth(netlink.NewLinkAttrs())
 	veth.Name, veth.HardwareAddr, veth.MTU = near.Name, near.MAC[:], near.MTU
-	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, far.MAC[:], netlink.NsFd(floating.ns.FD())
-	return p.ns.LinkAdd(veth)
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, far.MAC[:], netlink.NsFd(floating.NS.FD())
+	return p.NS.LinkAdd(veth)
 }
 
 // leadsToAnother reports whether the device is another router's link to this floating namespace.
 func (p *pass) leadsToAnother(device string) bool {
-	return strings.HasPrefix(device, model.ToRouterPrefix) && p.links[device] != nil && p.planned(device) == nil
+	return strings.HasPrefix(device, model.ToRouterPrefix) && p.Links[device] != nil && p.planned(device) == nil
 }
 
 // announceProxied announces the floating IPs that have come to this node.
 func (p *pass) announceProxied(ctx context.Context) error {
-	p.step(func() error {
+	p.Step(func() error {
 		before := p.announced
 		p.announced = map[netip.Addr]model.MAC{}
 		for _, device := range p.plan.Devices {
@@ -125,12 +126,8 @@ func (p *pass) announceProxied(ctx context.Context) error {
 
 // release gives back what the router had of floating namespaces and want lacks, once every other stage is done.
 func (d *Diff) release(ctx context.Context, want *plan.Plan) {
-	var all []*stage
-	for _, p := range d.passes {
-		all = append(all, p.stages...)
-	}
 	d.addOutside(func(p *pass) {
-		p.step(func() error {
+		p.Step(func() error {
 			if want == nil {
 				p.node.allocator.want(p.id, nil)
 			}
@@ -142,7 +139,7 @@ func (d *Diff) release(ctx context.Context, want *plan.Plan) {
 			}
 			return p.node.allocator.release(p.id, want != nil && want.Floating != nil)
 		})
-	}, all...)
+	}, d.passes.Stages()...)
 }
 
 // TidyFloatingNamespaces removes what routers have left in floating namespaces, and those that no router uses.
@@ -159,8 +156,8 @@ func (n *Node) TidyFloatingNamespaces(ctx context.Context) error {
 }
 
 func (p *pass) addTidyStages(ctx context.Context) {
-	unused := func() bool { return !slices.ContainsFunc(slices.Collect(maps.Keys(p.links)), p.leadsToAnother) }
-	emptied := p.stage(func() error {
+	unused := func() bool { return !slices.ContainsFunc(slices.Collect(maps.Keys(p.Links)), p.leadsToAnother) }
+	emptied := p.Stage(func() error {
 		if unused() {
 			return p.compareEmpty(ctx)
 		}
@@ -170,7 +167,7 @@ func (p *pass) addTidyStages(ctx context.Context) {
 		p.removeRouting(left)
 		return err
 	})
-	p.stage(func() error {
+	p.Stage(func() error {
 		if unused() {
 			return p.compareRemoval()
 		}

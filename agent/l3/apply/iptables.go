@@ -18,7 +18,7 @@ type savedRules struct {
 }
 
 func (p *pass) save(ctx context.Context) *savedRules {
-	if p.ns == nil {
+	if p.NS == nil {
 		return &savedRules{}
 	}
 	if s := p.saved[p.plan.Name]; s != nil {
@@ -26,9 +26,9 @@ func (p *pass) save(ctx context.Context) *savedRules {
 	}
 	s := &savedRules{rules: plan.Rulesets{}}
 	p.saved[p.plan.Name] = s
-	for _, family := range p.node.families {
+	for _, family := range p.node.Families {
 		var saved iptables.Saved
-		if saved, s.err = iptables.Save(ctx, p.ns, family); s.err != nil {
+		if saved, s.err = iptables.Save(ctx, p.NS, family); s.err != nil {
 			return s
 		}
 		s.rules[family] = saved.Rules
@@ -40,7 +40,7 @@ func (p *pass) save(ctx context.Context) *savedRules {
 		}
 	}
 	if s.foreign == "" {
-		s.foreign, s.err = iptables.NativeTable(p.ns)
+		s.foreign, s.err = iptables.NativeTable(p.NS)
 	}
 	return s
 }
@@ -57,19 +57,11 @@ func (p *pass) compareRules(ctx context.Context) error {
 	for _, address := range plan.TranslatedAddresses(have.rules[model.IPv4]) {
 		p.revocation().held[address] = true
 	}
-	for _, family := range p.node.families {
-		script := plan.Owner.Diff(have.rules[family], p.plan.IPTables[family])
-		if script == "" {
+	for _, family := range p.node.Families {
+		if !p.CompareRules(ctx, plan.Owner, family, have.rules[family], p.plan.IPTables[family]) {
 			continue
 		}
-		changes := plan.Owner.Changes(have.rules[family], p.plan.IPTables[family])
-		for i := range changes {
-			changes[i].Text = iptables.Program(family) + " " + changes[i].Text
-		}
-		p.step(func() error {
-			p.revocation().checked = false
-			return iptables.Restore(ctx, p.ns, family, script)
-		}, changes...)
+		p.Step(func() error { p.revocation().checked = false; return nil })
 		if p.plan.Role == plan.Floating {
 			delete(p.saved, p.plan.Name) // Another router may write the same first.
 		}

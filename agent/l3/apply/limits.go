@@ -40,10 +40,10 @@ func (p *pass) compareLimits(device *plan.Device) (err error) {
 		return nil
 	}
 	var qdiscs []netlink.Qdisc
-	link, index := p.links[device.Name], 0
+	link, index := p.Links[device.Name], 0
 	if link != nil {
 		index = link.Attrs().Index
-		if qdiscs, err = netdev.Consistent(func() ([]netlink.Qdisc, error) { return p.ns.QdiscList(link) }); err != nil {
+		if qdiscs, err = netdev.Consistent(func() ([]netlink.Qdisc, error) { return p.NS.QdiscList(link) }); err != nil {
 			return fmt.Errorf("list the qdiscs of %s: %w", device.Name, err)
 		}
 	}
@@ -55,14 +55,14 @@ func (p *pass) compareLimits(device *plan.Device) (err error) {
 }
 
 func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d direction) (err error) {
-	link := p.links[device]
+	link := p.Links[device]
 	var filters []netlink.Filter
 	i := slices.IndexFunc(qdiscs, func(q netlink.Qdisc) bool {
 		return q.Type() == d.qdisc.Type() && q.Attrs().Parent == d.qdisc.Attrs().Parent
 	})
 	if i >= 0 {
 		d.qdisc = qdiscs[i]
-		if filters, err = netdev.Consistent(func() ([]netlink.Filter, error) { return p.ns.FilterList(link, d.qdisc.Attrs().Handle) }); err != nil {
+		if filters, err = netdev.Consistent(func() ([]netlink.Filter, error) { return p.NS.FilterList(link, d.qdisc.Attrs().Handle) }); err != nil {
 			return fmt.Errorf("list the filters of %s: %w", device, err)
 		}
 	}
@@ -91,9 +91,9 @@ func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d directio
 	if len(changes) == 0 {
 		return nil
 	}
-	p.step(func() (err error) {
+	p.Step(func() (err error) {
 		if unused {
-			err = p.ns.QdiscDel(d.qdisc) // Its filters go with it.
+			err = p.NS.QdiscDel(d.qdisc) // Its filters go with it.
 		} else if i < 0 {
 			err = p.addQdisc(d.qdisc, qdiscs)
 		}
@@ -112,23 +112,23 @@ func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d directio
 func (p *pass) addQdisc(qdisc netlink.Qdisc, present []netlink.Qdisc) error {
 	for _, other := range present {
 		if other.Type() == "clsact" && other.Attrs().Parent == qdisc.Attrs().Parent {
-			if err := p.ns.QdiscDel(other); err != nil {
+			if err := p.NS.QdiscDel(other); err != nil {
 				return err
 			}
 		}
 	}
-	return p.ns.QdiscAdd(qdisc)
+	return p.NS.QdiscAdd(qdisc)
 }
 
 // replaceFilters adds before it removes, so an address is never without a limit.
 func (p *pass) replaceFilters(link netlink.Link, d direction, missing map[netip.Addr]plan.Policer, stale []netlink.Filter) error {
 	for addr, policer := range missing {
-		if err := p.ns.FilterAdd(newPolicingFilter(link, d.qdisc.Attrs().Handle, d.offset, addr, policer)); err != nil {
+		if err := p.NS.FilterAdd(newPolicingFilter(link, d.qdisc.Attrs().Handle, d.offset, addr, policer)); err != nil {
 			return fmt.Errorf("limit %s: %w", addr, err)
 		}
 	}
 	for _, filter := range stale {
-		if err := p.ns.FilterDel(filter); err != nil {
+		if err := p.NS.FilterDel(filter); err != nil {
 			return fmt.Errorf("remove a limit: %w", err)
 		}
 	}

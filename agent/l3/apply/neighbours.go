@@ -11,6 +11,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/agent/namespace"
 	"shunt/agent/set"
 )
 
@@ -31,9 +32,9 @@ func permanentNeighbours(ns *netns.Namespace, link netlink.Link) ([]model.Neighb
 
 func (p *pass) compareNeighbours(device *plan.Device) (err error) {
 	var have []model.Neighbour
-	link := p.links[device.Name]
+	link := p.Links[device.Name]
 	if link != nil {
-		if have, err = permanentNeighbours(p.ns, link); err != nil {
+		if have, err = permanentNeighbours(p.NS, link); err != nil {
 			return err
 		}
 	}
@@ -46,14 +47,14 @@ func (p *pass) compareNeighbours(device *plan.Device) (err error) {
 	var replaced set.Of[netip.Addr]
 	for _, n := range set.Without(device.Neighbours, have) {
 		replaced.Add(n.Address)
-		p.change(model.Add, "neighbour", text(n), func() error { return p.ns.NeighSet(entry(n)) })
+		p.Change(model.Add, "neighbour", text(n), func() error { return p.NS.NeighSet(entry(n)) })
 	}
 	for _, n := range set.Without(have, device.Neighbours) {
-		p.change(model.Remove, "neighbour", text(n), func() error {
+		p.Change(model.Remove, "neighbour", text(n), func() error {
 			if replaced.Has(n.Address) {
 				return nil // It has been replaced, with no moment without an entry.
 			}
-			return unless(unix.ENOENT, p.ns.NeighDel(entry(n)))
+			return namespace.Unless(unix.ENOENT, p.NS.NeighDel(entry(n)))
 		})
 	}
 	return nil

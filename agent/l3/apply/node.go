@@ -7,7 +7,6 @@ package apply
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -15,26 +14,19 @@ import (
 	"sync"
 
 	"shunt/agent/l3/plan"
-	"shunt/agent/linux/daemon"
-	"shunt/agent/linux/iptables"
 	"shunt/agent/linux/netns"
-	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
+	"shunt/agent/namespace"
 	"shunt/agent/ovs"
 )
 
 // Node is the machine that routers are built on. It is safe for concurrent use.
 type Node struct {
+	*namespace.Node
 	compiler plan.Compiler
 	settings *model.RouterSettings
-	db       *ovs.DB
 	log      *slog.Logger
-	ipv6     bool
-	families []model.Family
-	daemons  daemon.Supervisor
 
-	// plugging is held for reading while a new internal port is outside its namespace.
-	plugging sync.RWMutex
 	// background counts announcements and watches.
 	background  sync.WaitGroup
 	unannounced unannounced
@@ -49,13 +41,12 @@ type Node struct {
 // that makes the plans. The node closes db.
 func NewNode(compiler plan.Compiler, db *ovs.DB, log *slog.Logger) (*Node, error) {
 	settings := compiler.Settings
-	families := sysctl.Families()
-	if err := iptables.Probe(families); err != nil {
+	node, err := namespace.NewNode(namespace.Settings{OVS: settings.OVS, UseVeth: settings.UseVeth, KillScripts: settings.Daemons.KillScripts}, db)
+	if err != nil {
 		return nil, fmt.Errorf("routers need iptables: %w", err)
 	}
 	return &Node{
-		compiler: compiler, settings: settings, db: db, log: log,
-		families: families, ipv6: slices.Contains(families, model.IPv6), daemons: daemon.Supervisor{KillScripts: settings.Daemons.KillScripts},
+		Node: node, compiler: compiler, settings: settings, log: log,
 		allocator: newAllocator(settings.StateDir), floating: map[string]*sync.Mutex{},
 	}, nil
 }
@@ -67,7 +58,7 @@ func (n *Node) OnHAState(hear func(model.RouterID, model.HAState)) { n.onHAState
 // Close waits for address announcements and watches, which end with the context of the Diff that began them.
 func (n *Node) Close() {
 	n.background.Wait()
-	n.db.Close()
+	n.DB.Close()
 }
 
 // Routers lists the routers that have a namespace.
@@ -88,53 +79,27 @@ func (n *Node) Routers() ([]model.RouterID, error) {
 	return slices.Compact(ids), nil
 }
 
-// Hung returns an error while ovsdb-server has stopped answering. It may be called from any goroutine.
-func (n *Node) Hung() error {
-	// The connection is made when a router needs it, so its absence says nothing.
-	if err := n.db.Err(); errors.Is(err, ovs.ErrHung) {
-		return err
-	}
-	return nil
-}
-
 // PortsChanged receives a value when ChangedDevices may have something to say.
-func (n *Node) PortsChanged() <-chan struct{} { return n.db.Changed() }
+func (n *Node) PortsChanged() <-chan struct{} { return n.DB.Changed() }
 
 // ChangedDevices names the router devices whose ports have changed since it was last called. One is true if its port
 // has been deleted or made anew, by the agent or by anyone else.
 func (n *Node) ChangedDevices() (lost map[string]bool) {
 	lost = map[string]bool{}
-	for name := range n.db.TakeChanges().Interfaces {
-		_, present := n.db.Interface(name)
-		if id, isPeer := strings.CutPrefix(name, vethPeerPrefix); isPeer {
+	for name := range n.DB.TakeChanges().Interfaces {
+		_, present := n.DB.Interface(name)
+		if id, isPeer := strings.CutPrefix(name, namespace.VethPeerPrefix); isPeer {
 			for _, prefix := range portPrefixes {
 				lost[prefix+id] = lost[prefix+id] || !present
 			}
 		} else if isRouterDevice(name) {
-			lost[name] = lost[name] || !present || existsOutside(name)
+			lost[name] = lost[name] || !present || namespace.ExistsOutside(name)
 		}
 	}
 	return lost
 }
 
-// RemoveStrayPorts deletes router ports whose devices are in no router's namespace. A reboot leaves them behind:
-// OVSDB survives it, and namespaces do not.
+// RemoveStrayPorts deletes router ports whose devices are in no router's namespace.
 func (n *Node) RemoveStrayPorts(ctx context.Context) error {
-	if err := n.db.Connect(ctx); err != nil {
-		return err
-	}
-	n.plugging.Lock()
-	defer n.plugging.Unlock()
-	var txn ovs.Txn
-	for _, iface := range n.db.Interfaces() {
-		if iface.Bridge == n.settings.OVS.IntegrationBridge && iface.Type == internalPort &&
-			isRouterDevice(iface.Name) && iface.PortID() != "" && existsOutside(iface.Name) {
-			n.log.Info("removing a port that belongs to no router", "device", iface.Name, "port", iface.PortID())
-			txn.DeletePort(iface)
-		}
-	}
-	if txn.Empty() {
-		return nil
-	}
-	return n.db.Apply(ctx, &txn)
+	return n.Node.RemoveStrayPorts(ctx, isRouterDevice, n.log)
 }

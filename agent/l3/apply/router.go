@@ -6,11 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"sync"
 
 	"shunt/agent/l3/plan"
-	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/agent/namespace"
 )
 
 // Router is one router's share of the node. Only one goroutine at a time may use it.
@@ -35,7 +34,7 @@ func (n *Node) Router(id model.RouterID) *Router {
 
 // Facts finds out what the plan for want depends on. It changes nothing on the node.
 func (r *Router) Facts(ctx context.Context, want *model.Router) (plan.Facts, error) {
-	facts := plan.Facts{IPv6: r.node.ipv6, IPTables: map[string]plan.Rulesets{}}
+	facts := plan.Facts{IPv6: r.node.HasIPv6(), IPTables: map[string]plan.Rulesets{}}
 	if plan.CheckID(r.id) != nil {
 		return facts, nil // The router will be refused, and its ID must not reach a path.
 	}
@@ -53,9 +52,9 @@ func (r *Router) Facts(ctx context.Context, want *model.Router) (plan.Facts, err
 
 // read runs look in a namespace, if that exists.
 func (r *Router) read(name string, look func(*pass) error) error {
-	p := &pass{Router: r, plan: &plan.Namespace{Name: name}}
-	return p.enter(func() error {
-		if p.ns == nil {
+	p := r.newPass(nil, &plan.Namespace{Name: name})
+	return p.Enter(func() error {
+		if p.NS == nil {
 			return nil
 		}
 		return look(p)
@@ -63,7 +62,7 @@ func (r *Router) read(name string, look func(*pass) error) error {
 }
 
 func (r *Router) newDiff(ctx context.Context) *Diff {
-	return &Diff{router: r, connect: sync.OnceValue(func() error { return r.node.db.Connect(ctx) })}
+	return &Diff{router: r, passes: r.node.NewDiff(ctx)}
 }
 
 // Diff compares the node with a plan that was compiled from the last Facts. A nil plan removes the router.
@@ -95,72 +94,65 @@ func (d *Diff) build(ctx context.Context, want *plan.Plan) {
 }
 
 // addStages lists an order in which no packet meets a device without its rules, or an address without its limits.
-func (p *pass) addStages(ctx context.Context, want *plan.Plan, cleared *stage) {
-	exists := p.stage(func() error { return p.compareNamespace(ctx) }, cleared)
+func (p *pass) addStages(ctx context.Context, want *plan.Plan, cleared *namespace.Stage) {
+	exists := p.Stage(func() error { return p.compareNamespace(ctx) }, cleared)
 	if p.plan.Role == plan.Distributed && want.Floating != nil {
-		p.stage(func() error { return p.compareLink(ctx, want.Floating) }, exists)
+		p.Stage(func() error { return p.compareLink(ctx, want.Floating) }, exists)
 	}
-	set := p.stage(func() error {
-		p.compareUp("lo")
-		return p.compareSysctls(p.ns != nil, p.plan.Sysctls, p.plan.Defaults)
+	set := p.Stage(func() error {
+		p.CompareUp("lo")
+		return p.CompareSysctls(p.NS != nil, p.plan.Sysctls, p.plan.Defaults)
 	}, exists)
-	silenced := p.stage(p.silenceStale, set)
-	filtered := p.stage(func() error { return p.compareRules(ctx) }, silenced)
+	silenced := p.Stage(p.silenceStale, set)
+	filtered := p.Stage(func() error { return p.compareRules(ctx) }, silenced)
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
-	ready := p.stage(p.compareConnections, filtered)
+	ready := p.Stage(p.compareConnections, filtered)
 	p.translating = append(p.translating, ready)
 
-	first := len(p.stages)
-	p.stage(func() error { return p.compareStale(ctx) }, ready)
+	first := len(p.Stages)
+	p.Stage(func() error { return p.compareStale(ctx) }, ready)
 	for i := range p.plan.Devices {
 		p.addDeviceStages(ctx, &p.plan.Devices[i], ready)
 	}
-	p.stage(p.compareRouting, ready)
+	p.Stage(p.compareRouting, ready)
 	if p.plan.Role == plan.Floating {
-		p.translating = append(p.translating, p.stage(func() error { return p.announceProxied(ctx) }, slices.Clone(p.stages[first:])...))
+		p.translating = append(p.translating, p.Stage(func() error { return p.announceProxied(ctx) }, slices.Clone(p.Stages[first:])...))
 	}
 	if p.plan.VRRP != nil {
-		p.stage(func() error { return p.compareVRRP(ctx) }, ready)
+		p.Stage(func() error { return p.compareVRRP(ctx) }, ready)
 	}
-	p.stage(func() error { p.compareDaemons(ctx, p.plan.Daemons...); return nil }, ready)
+	p.Stage(func() error { p.CompareDaemons(ctx, p.plan.Daemons...); return nil }, ready)
 }
 
-func (p *pass) addDeviceStages(ctx context.Context, device *plan.Device, ready *stage) {
-	p.stage(func() error { return p.comparePlug(ctx, device) }, ready)
+func (p *pass) addDeviceStages(ctx context.Context, device *plan.Device, ready *namespace.Stage) {
+	p.Stage(func() error { return p.ComparePlug(ctx, deviceOf(device)) }, ready)
 	// A device that is there is configured even while Open vSwitch is away.
-	present := p.stage(func() error {
-		if p.links[device.Name] == nil {
-			p.step(func() error { return fmt.Errorf("%s is not plugged", device.Name) })
+	present := p.Stage(func() error {
+		if p.Links[device.Name] == nil {
+			p.Step(func() error { return fmt.Errorf("%s is not plugged", device.Name) })
 		}
 		return nil
 	}, ready)
-	p.stage(func() error { return p.compareLimits(device) }, present)
-	configured := p.stage(func() error { return p.compareSettings(device) }, present)
-	up := p.stage(func() error { p.compareUp(device.Name); return nil }, configured)
-	addressed := p.stage(func() error { return p.compareAddresses(ctx, device) }, up)
-	resolved := p.stage(func() error { return p.compareNeighbours(device) }, up)
+	p.Stage(func() error { return p.compareLimits(device) }, present)
+	configured := p.Stage(func() error { return p.compareSettings(device) }, present)
+	up := p.Stage(func() error { p.CompareUp(device.Name); return nil }, configured)
+	addressed := p.Stage(func() error { return p.compareAddresses(ctx, device) }, up)
+	resolved := p.Stage(func() error { return p.compareNeighbours(device) }, up)
 	if device.External {
 		p.translating = append(p.translating, addressed, resolved)
 	}
 }
 
 func (p *pass) compareNamespace(ctx context.Context) error {
-	if p.ns == nil {
-		p.change(model.Add, "namespace", p.plan.Name, func() error { return p.create(ctx) })
+	if p.NS == nil {
+		p.Change(model.Add, "namespace", p.plan.Name, func() error { return p.create(ctx) })
 	}
 	return nil
 }
 
 func (p *pass) create(ctx context.Context) error {
-	// Daemons that still run are in a namespace that someone has deleted. They keep it and its devices alive.
-	if err := p.node.daemons.Stop(ctx, p.plan.Daemons...); err != nil {
-		return err
-	}
-	if err := netns.Create(p.plan.Name); err != nil {
-		return err
-	}
 	delete(p.saved, p.plan.Name)
-	return p.open()
+	return p.Create(ctx, p.plan.Daemons...)
 }
 
 func (d *Diff) remove(ctx context.Context) {
@@ -172,32 +164,25 @@ func (d *Diff) remove(ctx context.Context) {
 
 // removeNamespace empties one of the router's namespaces in any case. As the only record of what is left to do, the
 // namespace stays for as long as a daemon does, and until after is done.
-func (d *Diff) removeNamespace(ctx context.Context, role plan.Role, after *stage) (removed *stage) {
+func (d *Diff) removeNamespace(ctx context.Context, role plan.Role, after *namespace.Stage) (removed *namespace.Stage) {
 	name := d.router.id.Namespace()
 	if role == plan.SNAT {
 		name = d.router.id.SNATNamespace()
 	}
 	d.addPass(&plan.Namespace{Name: name}, func(p *pass) {
-		stopped := p.stage(func() error { p.stopDaemons(ctx, p.node.compiler.Daemons(p.id, role)...); return nil })
-		removed = p.stage(p.compareRemoval, after, stopped, p.stage(func() error { return p.compareEmpty(ctx) }))
+		stopped := p.Stage(func() error { p.StopDaemons(ctx, p.node.compiler.Daemons(p.id, role)...); return nil })
+		removed = p.Stage(p.compareRemoval, after, stopped, p.Stage(func() error { return p.compareEmpty(ctx) }))
 	})
 	return removed
 }
 
 func (p *pass) compareEmpty(ctx context.Context) error {
-	p.step(p.setStaleDown) // The namespace stops forwarding here, even if Open vSwitch is away.
+	p.Step(p.setStaleDown) // The namespace stops forwarding here, even if Open vSwitch is away.
 	return p.compareStale(ctx)
 }
 
 func (p *pass) compareRemoval() error {
-	remove := func() error {
-		delete(p.revocations, p.plan.Name)
-		return netns.Delete(p.plan.Name)
-	}
-	if p.ns != nil {
-		p.change(model.Remove, "namespace", p.plan.Name, remove)
-	} else {
-		p.step(remove) // A name may be left on which nothing is mounted.
-	}
+	p.Step(func() error { delete(p.revocations, p.plan.Name); return nil })
+	p.Remove()
 	return nil
 }

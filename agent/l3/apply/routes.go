@@ -12,6 +12,7 @@ import (
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
+	"shunt/agent/namespace"
 	"shunt/agent/set"
 )
 
@@ -53,12 +54,12 @@ func (p *pass) compareRouting() error {
 			continue
 		}
 		if replaces {
-			p.change(model.Remove, "route", describeRoute(key, held.hops), func() error { return nil })
+			p.Change(model.Remove, "route", describeRoute(key, held.hops), func() error { return nil })
 		}
-		p.change(model.Add, "route", describeRoute(key, route.NextHops), func() error { return p.replaceRoute(route, unix.RTPROT_STATIC) })
+		p.Change(model.Add, "route", describeRoute(key, route.NextHops), func() error { return p.replaceRoute(route, unix.RTPROT_STATIC) })
 	}
 	for _, rule := range set.Without(p.plan.Rules, have.rules) {
-		p.change(model.Add, "routing rule", describeRule(rule), func() error { return p.ns.RuleAdd(toNetlinkRule(rule)) })
+		p.Change(model.Add, "routing rule", describeRule(rule), func() error { return p.NS.RuleAdd(toNetlinkRule(rule)) })
 	}
 	p.removeRouting(routing{have.routes, set.Without(have.rules, p.plan.Rules)})
 	return nil
@@ -68,19 +69,19 @@ func (p *pass) compareRouting() error {
 func (p *pass) removeRouting(stale routing) {
 	routeStays := false
 	for key, held := range stale.routes {
-		p.change(model.Remove, "route", describeRoute(key, held.hops), func() error {
+		p.Change(model.Remove, "route", describeRoute(key, held.hops), func() error {
 			route := &netlink.Route{Dst: netdev.IPNet(key.destination), Table: int(key.table), Scope: netlink.SCOPE_NOWHERE, Protocol: held.protocol}
-			err := unless(unix.ESRCH, p.ns.RouteDel(route))
+			err := namespace.Unless(unix.ESRCH, p.NS.RouteDel(route))
 			routeStays = routeStays || err != nil
 			return err
 		})
 	}
 	for _, rule := range stale.rules {
-		p.change(model.Remove, "routing rule", describeRule(rule), func() error {
+		p.Change(model.Remove, "routing rule", describeRule(rule), func() error {
 			if routeStays {
 				return nil
 			}
-			return unless(unix.ENOENT, p.ns.RuleDel(toNetlinkRule(rule)))
+			return namespace.Unless(unix.ENOENT, p.NS.RuleDel(toNetlinkRule(rule)))
 		})
 	}
 }
@@ -90,7 +91,7 @@ func (p *pass) removeRouting(stale routing) {
 // it leaves out what is another router's.
 func (p *pass) readRouting() (routing, error) {
 	have := routing{routes: map[routeKey]heldRoute{}}
-	if p.ns == nil {
+	if p.NS == nil {
 		return have, nil
 	}
 	tables, err := p.readRoutingRules(&have)
@@ -98,13 +99,13 @@ func (p *pass) readRouting() (routing, error) {
 		return have, err
 	}
 	routes, err := netdev.Consistent(func() ([]netlink.Route, error) {
-		return p.ns.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
+		return p.NS.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {
 		return have, fmt.Errorf("list routes: %w", err)
 	}
 	names := map[int]string{}
-	for name, link := range p.links {
+	for name, link := range p.Links {
 		names[link.Attrs().Index] = name
 	}
 	for _, route := range routes {
@@ -133,7 +134,7 @@ func (p *pass) readRouting() (routing, error) {
 
 // readRoutingRules returns the tables that are the agent's.
 func (p *pass) readRoutingRules(have *routing) (map[plan.Table]bool, error) {
-	rules, err := netdev.Consistent(func() ([]netlink.Rule, error) { return p.ns.RuleList(netlink.FAMILY_ALL) })
+	rules, err := netdev.Consistent(func() ([]netlink.Rule, error) { return p.NS.RuleList(netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list routing rules: %w", err)
 	}
@@ -198,7 +199,7 @@ func describeRule(rule plan.Rule) string {
 func (p *pass) replaceRoute(want plan.Route, protocol netlink.RouteProtocol) error {
 	route := &netlink.Route{Dst: netdev.IPNet(want.Destination), Table: int(want.Table), Protocol: protocol}
 	for _, hop := range want.NextHops {
-		link := p.links[hop.Device]
+		link := p.Links[hop.Device]
 		if link == nil {
 			return fmt.Errorf("%s is not plugged", hop.Device)
 		}
@@ -210,5 +211,5 @@ func (p *pass) replaceRoute(want plan.Route, protocol netlink.RouteProtocol) err
 			route.Scope = netlink.SCOPE_LINK
 		}
 	}
-	return p.ns.RouteReplace(route)
+	return p.NS.RouteReplace(route)
 }

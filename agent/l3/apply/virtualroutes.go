@@ -35,10 +35,10 @@ func (p *pass) compareVirtualRoutes() error {
 			continue
 		}
 		if !daemon.Current(v.Keepalived) {
-			p.step(func() error { p.Due = time.Now().Add(reloadTime); return nil })
+			p.Step(func() error { p.Due = time.Now().Add(reloadTime); return nil })
 			return nil
 		}
-		p.change(model.Remove, "route", describeRoute(key, held.hops), func() error {
+		p.Change(model.Remove, "route", describeRoute(key, held.hops), func() error {
 			if err := p.removeEvery(key); err != nil || at < 0 {
 				return err
 			}
@@ -60,7 +60,7 @@ func (p *pass) removeEvery(key routeKey) error {
 	for _, protocol := range []netlink.RouteProtocol{unix.RTPROT_STATIC, unix.RTPROT_KEEPALIVED} {
 		var err error
 		for err == nil {
-			err = p.ns.RouteDel(&netlink.Route{Dst: netdev.IPNet(key.destination), Scope: netlink.SCOPE_NOWHERE, Protocol: protocol})
+			err = p.NS.RouteDel(&netlink.Route{Dst: netdev.IPNet(key.destination), Scope: netlink.SCOPE_NOWHERE, Protocol: protocol})
 		}
 		if !errors.Is(err, unix.ESRCH) {
 			return err

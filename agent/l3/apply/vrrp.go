@@ -14,6 +14,7 @@ import (
 	"shunt/agent/linux/daemon"
 	"shunt/agent/linux/files"
 	"shunt/agent/model"
+	"shunt/agent/namespace"
 )
 
 func (r *Router) vrrpFacts(ctx context.Context, want *model.Router, facts *plan.Facts) error {
@@ -22,7 +23,7 @@ func (r *Router) vrrpFacts(ctx context.Context, want *model.Router, facts *plan.
 	}
 	device := want.VRRP.Device()
 	return r.read(plan.VRRPNamespace(want), func(p *pass) (err error) {
-		link := p.links[device]
+		link := p.Links[device]
 		if link == nil {
 			return nil
 		}
@@ -30,13 +31,13 @@ func (r *Router) vrrpFacts(ctx context.Context, want *model.Router, facts *plan.
 		if facts.Running = daemon.PID(keepalived) != 0; facts.Running {
 			config, _ := os.ReadFile(keepalived.ConfigFile) // A file that cannot be read names no route.
 			facts.UnmarkedRoutes = plan.HasUnmarkedRoutes(string(config))
-			facts.Primary, err = hasAddress(p.ns, plan.VirtualAddress(want.VRRP).Addr())
+			facts.Primary, err = hasAddress(p.NS, plan.VirtualAddress(want.VRRP).Addr())
 			return err
 		}
 		// Without Open vSwitch the port counts as not wired, and the Diff will say why.
-		if r.node.db.Connect(ctx) == nil {
-			iface, _ := r.node.db.Interface(bridgePort(link))
-			facts.Connected = onNetwork(iface)
+		if r.node.DB.Connect(ctx) == nil {
+			iface, _ := r.node.DB.Interface(namespace.BridgePort(link))
+			facts.Connected = namespace.OnNetwork(iface)
 		}
 		return nil
 	})
@@ -46,60 +47,48 @@ func (r *Router) vrrpFacts(ctx context.Context, want *model.Router, facts *plan.
 func (p *pass) keepalivedRuns() bool { return p.plan.VRRP != nil && p.plan.VRRP.Adopted }
 
 // leaveVRRP stops what is left of VRRP that next does not carry on. next is nil if the router is not to be HA.
-func (d *Diff) leaveVRRP(ctx context.Context, next *plan.VRRP) *stage {
+func (d *Diff) leaveVRRP(ctx context.Context, next *plan.VRRP) *namespace.Stage {
 	left := plan.FilesOfVRRP(d.router.id, d.router.node.settings)
 	stopped := d.addOutside(func(p *pass) {
 		if next == nil || !next.Adopted {
-			p.stopDaemons(ctx, left.Monitor, left.Keepalived, left.Child, left.Conntrackd)
+			p.StopDaemons(ctx, left.Monitor, left.Keepalived, left.Child, left.Conntrackd)
 		}
 	})
 	if next != nil {
 		return stopped
 	}
 	return d.addOutside(func(p *pass) {
-		p.step(func() error { p.stopWatching(); return nil })
+		p.Step(func() error { p.stopWatching(); return nil })
 		// Only a folder that either agent has made holds this file.
 		if _, err := os.Stat(left.StateFile); err == nil {
-			p.change(model.Remove, "file", left.Dir, func() error { return os.RemoveAll(left.Dir) })
+			p.Change(model.Remove, "file", left.Dir, func() error { return os.RemoveAll(left.Dir) })
 		}
 	}, stopped)
 }
 
 func (p *pass) compareVRRP(ctx context.Context) error {
 	v := p.plan.VRRP
-	p.stopDaemons(ctx, v.Monitor) // Two watchers would both write the state file.
-	p.step(func() error { return p.startWatching(ctx) })
+	p.StopDaemons(ctx, v.Monitor) // Two watchers would both write the state file.
+	p.Step(func() error { return p.startWatching(ctx) })
 	running, _ := os.ReadFile(v.Keepalived.ConfigFile) // A file that cannot be read names no device.
-	if slices.ContainsFunc(p.plugged, func(device string) bool { return slices.Contains(strings.Fields(string(running)), device) }) {
+	if slices.ContainsFunc(p.Plugged, func(device string) bool { return slices.Contains(strings.Fields(string(running)), device) }) {
 		// keepalived does not give a new device the addresses of the one that it replaces. Let a whole node take over.
-		p.stopDaemons(ctx, v.Keepalived, v.Child, v.Conntrackd)
-		p.step(func() error { p.Due = time.Now(); return nil })
+		p.StopDaemons(ctx, v.Keepalived, v.Child, v.Conntrackd)
+		p.Step(func() error { p.Due = time.Now(); return nil })
 		return nil
 	}
 	// The state file records that conntrackd has been told.
-	p.compareConntrackd(ctx, v, !holds(v.StateFile, string(v.State)))
-	p.compareFile(v.StateFile, string(v.State), 0o644)
+	p.compareConntrackd(ctx, v, !namespace.Holds(v.StateFile, string(v.State)))
+	p.CompareFile(v.StateFile, string(v.State), 0o644)
 	// keepalived gives up on a configuration that names a missing device.
-	if slices.ContainsFunc(p.plan.Devices, func(d plan.Device) bool { return p.links[d.Name] == nil }) {
+	if slices.ContainsFunc(p.plan.Devices, func(d plan.Device) bool { return p.Links[d.Name] == nil }) {
 		return nil
 	}
 	if v.HealthCheck != "" {
-		p.compareFile(v.HealthCheckFile, v.HealthCheck, 0o555)
+		p.CompareFile(v.HealthCheckFile, v.HealthCheck, 0o555)
 	}
-	p.compareDaemon(v.Keepalived, func() error { return p.applyKeepalived(ctx, v) })
+	p.CompareDaemon(v.Keepalived, func() error { return p.applyKeepalived(ctx, v) })
 	return nil
-}
-
-// holds takes a file that cannot be read for one that differs.
-func holds(path, text string) bool {
-	have, _ := os.ReadFile(path)
-	return string(have) == text
-}
-
-func (p *pass) compareFile(path, text string, mode fs.FileMode) {
-	if !holds(path, text) {
-		p.change(model.Alter, "file", path, func() error { return files.Replace(path, text, mode) })
-	}
 }
 
 func (p *pass) applyKeepalived(ctx context.Context, v *plan.VRRP) error {
@@ -115,10 +104,10 @@ func (p *pass) applyKeepalived(ctx context.Context, v *plan.VRRP) error {
 		p.Due = time.Now() // It has just died, and the next pass removes the addresses that it may have left.
 		return nil
 	}
-	if !holds(v.HealthCheckFile, v.HealthCheck) {
+	if !namespace.Holds(v.HealthCheckFile, v.HealthCheck) {
 		return errors.New("its health check is not written")
 	}
-	err := p.node.daemons.Apply(ctx, p.ns, v.Keepalived)
+	err := p.node.Daemons.Apply(ctx, p.NS, v.Keepalived)
 	scripts, _ := fs.Glob(os.DirFS(v.Dir), plan.HealthCheckFiles) // The pattern is well formed.
 	for _, name := range scripts {
 		if script := filepath.Join(v.Dir, name); err == nil && script != v.HealthCheckFile {

@@ -37,7 +37,7 @@ func hasAddress(ns *netns.Namespace, address netip.Addr) (bool, error) {
 // startWatching leaves a watch that is still on the right namespace and address. A new one lasts until ctx ends.
 func (p *pass) startWatching(ctx context.Context) error {
 	address := p.plan.VRRP.Address
-	if w := p.watch; w != nil && w.address == address && w.ns.Is(p.ns) {
+	if w := p.watch; w != nil && w.address == address && w.ns.Is(p.NS) {
 		return nil
 	}
 	p.stopWatching()

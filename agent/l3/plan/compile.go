@@ -101,14 +101,14 @@ const (
 )
 
 func (c *compiler) newNamespace(name string, role Role, view *model.Router) Namespace {
-	ns := Namespace{Name: name, Role: role, View: view, Sysctls: []Sysctl{
-		{"net/ipv4/conf/all/promote_secondaries", "1"},
-		{"net/ipv4/conf/all/arp_ignore", "1"},
-		{"net/ipv4/conf/all/arp_announce", "2"},
-		{"net/ipv4/ip_forward", "1"},
+	ns := Namespace{Name: name, Role: role, View: view, Sysctls: []model.Sysctl{
+		{Path: "net/ipv4/conf/all/promote_secondaries", Value: "1"},
+		{Path: "net/ipv4/conf/all/arp_ignore", Value: "1"},
+		{Path: "net/ipv4/conf/all/arp_announce", Value: "2"},
+		{Path: "net/ipv4/ip_forward", Value: "1"},
 	}}
 	if c.IPv6 {
-		ns.Sysctls = append(ns.Sysctls, Sysctl{ipv6Forwarding, "1"}, Sysctl{addressGeneration, "0"})
+		ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: ipv6Forwarding, Value: "1"}, model.Sysctl{Path: addressGeneration, Value: "0"})
 	}
 	return ns
 }
@@ -152,13 +152,13 @@ func gatewayDevice(r *model.Router, upstream []netip.Addr, ipv6 bool) Device {
 		if slices.ContainsFunc(upstream, netip.Addr.Is6) {
 			acceptRA = "0"
 		}
-		device.Sysctls = []Sysctl{device.ipv6Sysctl("accept_ra", acceptRA)}
+		device.Sysctls = []model.Sysctl{device.ipv6Sysctl("accept_ra", acceptRA)}
 	}
 	return device
 }
 
-func (d *Device) ipv6Sysctl(name, value string) Sysctl {
-	return Sysctl{"net/ipv6/conf/" + d.Name + "/" + name, value}
+func (d *Device) ipv6Sysctl(name, value string) model.Sysctl {
+	return model.Sysctl{Path: "net/ipv6/conf/" + d.Name + "/" + name, Value: value}
 }
 
 func hostPrefix(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }

@@ -98,11 +98,11 @@ func (c *compiler) routerNamespace() Namespace {
 	view := &model.Router{ID: r.ID, Interfaces: r.Interfaces, FloatingIPs: c.floatingIPs(false)}
 	ns := c.newNamespace(r.ID.Namespace(), Distributed, view)
 	// What goes to the SNAT namespace leaves by the device that it came in on, and guests must not be told to go there.
-	ns.Sysctls = append(ns.Sysctls, Sysctl{sendRedirects("all"), "0"})
+	ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: sendRedirects("all"), Value: "0"})
 	for _, port := range r.Interfaces {
 		device := newDevice(port.InterfaceDevice(), &port)
 		device.Neighbours = c.neighbours(port)
-		device.Sysctls = []Sysctl{{sendRedirects(device.Name), "0"}}
+		device.Sysctls = []model.Sysctl{{Path: sendRedirects(device.Name), Value: "0"}}
 		ns.Devices = append(ns.Devices, device)
 	}
 	ns.Routes = c.routes(ns.Devices, nil, quietly)
@@ -188,7 +188,7 @@ func (c *compiler) snatNamespace() *Namespace {
 	view := &model.Router{ID: r.ID, SNATPorts: r.SNATPorts, Gateway: r.Gateway, FloatingIPs: c.floatingIPs(true)}
 	ns := c.gatewayNamespace(r.ID.SNATNamespace(), SNAT, view, quietly)
 	// A connection whose floating IP has gone must not carry on under the gateway's address.
-	ns.Sysctls = append(ns.Sysctls, Sysctl{"net/netfilter/nf_conntrack_tcp_loose", "0"})
+	ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: "net/netfilter/nf_conntrack_tcp_loose", Value: "0"})
 	return &ns
 }
 
@@ -199,11 +199,11 @@ func (c *compiler) floatingNamespace() *Namespace {
 		return nil
 	}
 	ns := c.newNamespace(gateway.Network.FloatingNamespace(), Floating, &model.Router{ID: r.ID})
-	ns.Sysctls = append(ns.Sysctls, Sysctl{"net/ipv4/ip_nonlocal_bind", "1"})
+	ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: "net/ipv4/ip_nonlocal_bind", Value: "1"})
 	uplink := newDevice(gateway.AgentDevice(), &gateway.RouterPort)
 	// The kernel would otherwise wait up to 800 ms before it answers for a floating IP. A delay of one unit can round
 	// to zero ticks, and would then never read back as it was written.
-	uplink.Sysctls = []Sysctl{{"net/ipv4/conf/" + uplink.Name + "/proxy_arp", "1"}, {"net/ipv4/neigh/" + uplink.Name + "/proxy_delay", "2"}}
+	uplink.Sysctls = []model.Sysctl{{Path: "net/ipv4/conf/" + uplink.Name + "/proxy_arp", Value: "1"}, {Path: "net/ipv4/neigh/" + uplink.Name + "/proxy_delay", Value: "2"}}
 	near, far := c.ends()
 	link := c.linkDevice(r.ID.ToRouterDevice(), far, near)
 

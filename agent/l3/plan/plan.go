@@ -69,7 +69,7 @@ type Namespace struct {
 	Role Role
 	// View is the router that this namespace amounts to, with its own ports and floating IPs only.
 	View    *model.Router
-	Sysctls []Sysctl
+	Sysctls []model.Sysctl
 	// Defaults are the paths of sysctls that only other kinds of router set. They get what a new namespace has.
 	Defaults []string
 	Devices  []Device
@@ -101,9 +101,6 @@ type Facts struct {
 	UnmarkedRoutes bool
 }
 
-// Sysctl is a kernel setting, named by its path below /proc/sys.
-type Sysctl struct{ Path, Value string }
-
 // Device is a network device of a router.
 type Device struct {
 	Name string
@@ -118,7 +115,7 @@ type Device struct {
 	// Proxied are floating IPs that lie behind the device, and that it announces.
 	Proxied    []netip.Addr
 	Neighbours []model.Neighbour
-	Sysctls    []Sysctl
+	Sysctls    []model.Sysctl
 	// Defaults are as in Namespace.
 	Defaults []string
 	// External says that the namespace's translated traffic goes through the device. Ingress and Egress then police

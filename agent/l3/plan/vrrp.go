@@ -111,7 +111,7 @@ func (c *compiler) addVRRP(ns *Namespace) (err error) {
 		if settings.Conntrackd.Enabled {
 			err = v.conntrackd(vrrp, &settings.Conntrackd)
 			// A primary that was cut off and returns has missed a part of its connections.
-			ns.Sysctls = append(ns.Sysctls, Sysctl{"net/netfilter/nf_conntrack_tcp_be_liberal", "1"})
+			ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: "net/netfilter/nf_conntrack_tcp_be_liberal", Value: "1"})
 		}
 	}
 	port := newDevice(vrrp.Device(), &vrrp.Port)
@@ -123,12 +123,12 @@ func (c *compiler) addVRRP(ns *Namespace) (err error) {
 // virtualize keeps a backup silent. Its devices have the primary's MACs, so one frame from them, be it only an IPv6
 // multicast report, would draw the router's traffic to this node.
 func (c *compiler) virtualize(ns *Namespace) {
-	ns.Sysctls = slices.DeleteFunc(ns.Sysctls, func(s Sysctl) bool {
+	ns.Sysctls = slices.DeleteFunc(ns.Sysctls, func(s model.Sysctl) bool {
 		// Switching forwarding off again would send such reports.
 		return s.Path == addressGeneration || (s.Path == ipv6Forwarding && !c.Primary)
 	})
 	if c.IPv6 {
-		ns.Sysctls = append(ns.Sysctls, Sysctl{addressGeneration, "1"})
+		ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: addressGeneration, Value: "1"})
 	}
 	for i := range ns.Devices {
 		d := &ns.Devices[i]
@@ -139,11 +139,11 @@ func (c *compiler) virtualize(ns *Namespace) {
 		d.Virtual = append(d.Virtual, netip.PrefixFrom(d.MAC.LinkLocal(), 64))
 		switch deaf := d.ipv6Sysctl("accept_ra", "0"); {
 		case !d.External:
-			d.Sysctls = []Sysctl{deaf}
+			d.Sysctls = []model.Sysctl{deaf}
 		case c.Primary:
 			d.Sysctls = append(d.Sysctls, d.ipv6Sysctl("forwarding", "1"))
 		default:
-			d.Sysctls = []Sysctl{deaf, d.ipv6Sysctl("forwarding", "0")}
+			d.Sysctls = []model.Sysctl{deaf, d.ipv6Sysctl("forwarding", "0")}
 		}
 	}
 }

@@ -93,6 +93,11 @@ func (s Supervisor) Apply(ctx context.Context, ns *netns.Namespace, d model.Daem
 	if err := Start(ctx, ns, d); err != nil {
 		return err
 	}
+	return Await(ctx, d)
+}
+
+// Await waits until a daemon that was started has written its pidfile.
+func Await(ctx context.Context, d model.Daemon) error {
 	if !await(ctx, func() bool { return PID(d) != 0 }) {
 		return fmt.Errorf("%s was started, but %s names no such process; see the system log", d.Service, d.PIDFile)
 	}
@@ -108,6 +113,15 @@ func (s Supervisor) reload(ctx context.Context, d model.Daemon, pid int) error {
 		return errors.Join(err, files.Remove(d.ConfigFile))
 	}
 	return nil
+}
+
+// Reload has a daemon that runs read its files again.
+func (s Supervisor) Reload(ctx context.Context, d model.Daemon) error {
+	pid := PID(d)
+	if pid == 0 {
+		return fmt.Errorf("%s does not run", d.Service)
+	}
+	return s.signal(ctx, d, pid, unix.SIGHUP)
 }
 
 // Start writes the configuration of a daemon that does not run, and runs its program. It does not wait for a pidfile.

@@ -1,16 +1,15 @@
-package apply
+package namespace
 
 import (
 	"path"
 	"slices"
 
-	"shunt/agent/l3/plan"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 )
 
-// compareSysctls takes all for different unless the namespace or device that they belong to exists.
-func (p *pass) compareSysctls(exists bool, want []plan.Sysctl, defaults []string) error {
+// CompareSysctls takes all for different unless the namespace or device that they belong to exists.
+func (p *Pass) CompareSysctls(exists bool, want []model.Sysctl, defaults []string) error {
 	differing := want
 	if exists && len(want)+len(defaults) > 0 {
 		var err error
@@ -26,8 +25,8 @@ func (p *pass) compareSysctls(exists bool, want []plan.Sysctl, defaults []string
 		return nil
 	}
 	// One write can change other settings, so all are looked at again.
-	p.step(func() error {
-		return p.ns.Do(func() error {
+	p.Step(func() error {
+		return p.NS.Do(func() error {
 			for _, setting := range want {
 				if _, err := sysctl.Set(setting.Path, setting.Value); err != nil {
 					return err
@@ -40,7 +39,7 @@ func (p *pass) compareSysctls(exists bool, want []plan.Sysctl, defaults []string
 }
 
 // readSysctls returns the settings together with the defaults' values, and those of both that the namespace lacks.
-func (p *pass) readSysctls(settings []plan.Sysctl, defaults []string) (want, differing []plan.Sysctl, err error) {
+func (p *Pass) readSysctls(settings []model.Sysctl, defaults []string) (want, differing []model.Sysctl, err error) {
 	// A new namespace takes conf/all from the node's, and a new device takes its own from conf/default.
 	inherited := map[string]string{}
 	for _, name := range defaults {
@@ -51,14 +50,14 @@ func (p *pass) readSysctls(settings []plan.Sysctl, defaults []string) (want, dif
 		}
 	}
 	want = slices.Clone(settings)
-	err = p.ns.Do(func() (err error) {
+	err = p.NS.Do(func() (err error) {
 		for _, name := range defaults {
 			if inherited[name] == "" {
 				if inherited[name], err = sysctl.Get(path.Join(name, "../../default", path.Base(name))); err != nil {
 					return err
 				}
 			}
-			want = append(want, plan.Sysctl{Path: name, Value: inherited[name]})
+			want = append(want, model.Sysctl{Path: name, Value: inherited[name]})
 		}
 		for _, setting := range want {
 			// One that cannot be read differs. It may come with a larger MTU, and otherwise the write says why not.

@@ -1,4 +1,4 @@
-package apply
+package namespace
 
 import (
 	"context"
@@ -10,25 +10,24 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"shunt/agent/l3/plan"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/sysctl"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
 )
 
-// comparePlug leaves a device that is plugged as it should be, and replaces any other.
-func (p *pass) comparePlug(ctx context.Context, device *plan.Device) error {
+// ComparePlug leaves a device that is plugged as it should be, and replaces any other.
+func (p *Pass) ComparePlug(ctx context.Context, device Device) error {
 	if device.Port == "" {
 		return nil
 	}
-	link := p.links[device.Name]
+	link := p.Links[device.Name]
 	// That Open vSwitch is away keeps a device from being plugged, but not from being compared.
-	if err := p.connect(); err != nil {
+	if err := p.diff.connect(); err != nil {
 		if link == nil {
-			p.changeDevice(device, p.connect)
+			p.ChangeDevice(device, p.diff.connect)
 		} else {
-			p.step(func() error { return fmt.Errorf("%s: %w", device.Name, err) })
+			p.Step(func() error { return fmt.Errorf("%s: %w", device.Name, err) })
 		}
 		return nil
 	}
@@ -38,42 +37,42 @@ func (p *pass) comparePlug(ctx context.Context, device *plan.Device) error {
 	}
 	plug := p.plugInternal
 	if p.node.settings.UseVeth {
-		spec.Name, spec.Type, plug = vethPeer(device.Name), "", p.plugVeth
+		spec.Name, spec.Type, plug = VethPeer(device.Name), "", p.plugVeth
 	}
-	iface, onBridge := p.node.db.Interface(spec.Name)
+	iface, onBridge := p.node.DB.Interface(spec.Name)
 	if other := iface.PortID(); other != "" && other != device.Port {
 		return fmt.Errorf("port %s cannot be plugged, because port %s already has the name %s", device.Port, other, spec.Name)
 	}
 	if link != nil && onBridge && iface.Bridge == spec.Bridge && iface.PortID() == device.Port && p.fits(link, device) {
 		return nil
 	}
-	p.changeDevice(device, func() error {
+	p.ChangeDevice(device, func() error {
 		if link != nil {
-			if err := p.unplug(ctx, link); err != nil {
+			if err := p.Unplug(ctx, link); err != nil {
 				return err
 			}
 		}
-		p.plugged = append(p.plugged, device.Name)
+		p.Plugged = append(p.Plugged, device.Name)
 		return plug(ctx, device, spec)
 	})
 	return nil
 }
 
 // fits reports whether link can go on serving as device.
-func (p *pass) fits(link netlink.Link, device *plan.Device) bool {
+func (p *Pass) fits(link netlink.Link, device Device) bool {
 	veth := p.node.settings.UseVeth
 	// An internal port that ovs-vswitchd had to make anew turns up outside, and the old device is dead.
-	return isVeth(link) == veth && slices.Equal(link.Attrs().HardwareAddr, device.MAC[:]) && (veth || !existsOutside(device.Name))
+	return isVeth(link) == veth && slices.Equal(link.Attrs().HardwareAddr, device.MAC[:]) && (veth || !ExistsOutside(device.Name))
 }
 
-func (p *pass) plugInternal(ctx context.Context, device *plan.Device, spec vswitch.PortSpec) error {
+func (p *Pass) plugInternal(ctx context.Context, device Device, spec vswitch.PortSpec) error {
 	p.node.plugging.RLock()
 	defer p.node.plugging.RUnlock()
 	// A pass that gave up waiting may have left the port. Making it anew each time would never outrun a slow switch.
-	iface, _ := p.node.db.Interface(spec.Name)
+	iface, _ := p.node.DB.Interface(spec.Name)
 	if iface.Bridge != spec.Bridge || iface.Type != spec.Type || iface.OFPort == 0 ||
-		!maps.Equal(iface.ExternalIDs, spec.ExternalIDs) || !existsOutside(spec.Name) {
-		if err := p.node.db.AddPort(ctx, spec); err != nil {
+		!maps.Equal(iface.ExternalIDs, spec.ExternalIDs) || !ExistsOutside(spec.Name) {
+		if err := p.node.DB.AddPort(ctx, spec); err != nil {
 			return err
 		}
 	}
@@ -84,13 +83,13 @@ func (p *pass) plugInternal(ctx context.Context, device *plan.Device, spec vswit
 	if err := netlink.LinkSetHardwareAddr(link, device.MAC[:]); err != nil {
 		return fmt.Errorf("set the MAC address: %w", err)
 	}
-	if err := netlink.LinkSetNsFd(link, p.ns.FD()); err != nil {
+	if err := netlink.LinkSetNsFd(link, p.NS.FD()); err != nil {
 		return fmt.Errorf("move the device into the namespace: %w", err)
 	}
 	return nil
 }
 
-func (p *pass) plugVeth(ctx context.Context, device *plan.Device, spec vswitch.PortSpec) error {
+func (p *Pass) plugVeth(ctx context.Context, device Device, spec vswitch.PortSpec) error {
 	// The other end of such a leftover is in a namespace that has lost its name.
 	if leftover, err := netlink.LinkByName(spec.Name); err == nil && isVeth(leftover) {
 		if err := netlink.LinkDel(leftover); err != nil && !errors.Is(err, unix.ENODEV) {
@@ -99,11 +98,11 @@ func (p *pass) plugVeth(ctx context.Context, device *plan.Device, spec vswitch.P
 	}
 	veth := netlink.NewVeth(netlink.NewLinkAttrs())
 	veth.Name, veth.MTU = spec.Name, device.MTU
-	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = device.Name, device.MAC[:], netlink.NsFd(p.ns.FD())
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = device.Name, device.MAC[:], netlink.NsFd(p.NS.FD())
 	if err := netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("create the veth pair: %w", err)
 	}
-	if p.node.ipv6 {
+	if p.node.HasIPv6() {
 		// A link-local address here would let the tenant's network talk to the node.
 		if _, err := sysctl.Set("net/ipv6/conf/"+spec.Name+"/disable_ipv6", "1"); err != nil {
 			return err
@@ -111,24 +110,26 @@ func (p *pass) plugVeth(ctx context.Context, device *plan.Device, spec vswitch.P
 	}
 	if p.node.settings.OVS.Datapath == model.UserspaceDatapath {
 		// That datapath forwards frames as it finds them, with their checksums unfinished.
-		err := p.ns.Do(func() error {
+		err := p.NS.Do(func() error {
 			return netdev.SetFeatures(device.Name, false, "tx-checksum-ip-generic", "tx-checksum-sctp")
 		})
 		if err != nil {
 			return err
 		}
 	}
-	return p.node.db.AddPort(ctx, spec)
+	return p.node.DB.AddPort(ctx, spec)
 }
 
-func (p *pass) unplug(ctx context.Context, link netlink.Link) error {
-	name := link.Attrs().Name
-	if leadsToFloating(name) {
-		p.unlinked = true
-	} else if err := p.node.db.DeletePort(ctx, bridgePort(link)); err != nil {
+// Unplug removes a device and its port.
+func (p *Pass) Unplug(ctx context.Context, link netlink.Link) error {
+	if err := p.node.DB.DeletePort(ctx, BridgePort(link)); err != nil {
 		return err
 	}
-	delete(p.links, name)
-	// An internal port's device usually goes with the port.
-	return unless(unix.ENODEV, p.ns.LinkDel(link))
+	return p.DeleteLink(link)
+}
+
+// DeleteLink removes a device, unless it is gone already, as that of an internal port usually is with the port.
+func (p *Pass) DeleteLink(link netlink.Link) error {
+	delete(p.Links, link.Attrs().Name)
+	return Unless(unix.ENODEV, p.NS.LinkDel(link))
 }
