@@ -28,6 +28,7 @@ func (p Proxy) id() string { return cmp.Or(string(p.Router), string(p.Network)) 
 func (p Proxy) Daemon(settings *model.MetadataSettings, pidDir string) model.Daemon {
 	d := model.Daemon{
 		Service:    Service,
+		Owner:      p.id(),
 		ConfigFile: filepath.Join(settings.ConfigDir, p.id()+".conf"),
 		PIDFile:    filepath.Join(pidDir, p.id()+".pid.haproxy"),
 		Marker:     "/" + p.id() + ".conf",

@@ -1,8 +1,6 @@
 package l3
 
 import (
-	"fmt"
-
 	"shunt/agent/model"
 	"shunt/maps"
 )
@@ -20,15 +18,8 @@ func verdictOn(done outcome) model.Verdict {
 	case done.Foreign != "":
 		return model.StaySlow("its namespace has rules of another owner: " + done.Foreign)
 	}
-	verdict := done.plan.Verdict
-	except := func(format string, args ...any) {
-		verdict = model.Unanimous(verdict, model.AccelerateExcept(fmt.Sprintf(format, args...)))
-	}
-	if done.Untuned != nil {
-		except("TCP stays slow: %v", done.Untuned)
-	}
 	if reason := maps.SlowSNAT(done.plan.Router); reason != "" {
-		except("SNAT and port forwarding stay slow: %s", reason)
+		return model.Unanimous(done.plan.Verdict, model.AccelerateExcept("SNAT and port forwarding stay slow: "+reason))
 	}
-	return verdict
+	return done.plan.Verdict
 }

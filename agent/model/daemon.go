@@ -3,6 +3,7 @@ package model
 import (
 	"slices"
 	"strings"
+	"time"
 )
 
 // Service is a kind of daemon. It is also the name of the program.
@@ -10,7 +11,9 @@ type Service string
 
 // Daemon is a program that detaches itself, and outlives the agent that has started it.
 type Daemon struct {
-	Service             Service
+	Service Service
+	// Owner is the id of the router or network that it serves.
+	Owner               string
 	ConfigFile, PIDFile string
 	// Marker is in the command line of this daemon, and of no other.
 	Marker string
@@ -21,6 +24,8 @@ type Daemon struct {
 	Secret bool
 	// NoReload says that a new configuration takes a restart, not SIGHUP. Abrupt has it stopped by SIGKILL alone.
 	NoReload, Abrupt bool
+	// Grace, if set, shortens the time between SIGTERM and SIGKILL.
+	Grace time.Duration
 	// AnyOrder says that the order of the configuration's lines is not worth a reload.
 	AnyOrder bool
 	// Optional begins the lines whose lack or whose values are not worth one.

@@ -215,16 +215,24 @@ func (c *scriptedConn) vanish(gone side) error {
 	return errors.Join(c.deafen(gone), c.control(sender, giveUpSoon), c.write(sender, 500), c.wantError(sender, syscall.ETIMEDOUT))
 }
 
-// stray sends a segment in an end's name, with a sequence number that is off by offset. Both ends ignore it.
+// stray sends a segment in an end's name, with a sequence number that is off by offset. Both ends ignore it. An ACK
+// without a number gets the right one.
 func (c *scriptedConn) stray(from side, segment layers.TCP, offset int32) error {
-	const sendQueue = 2
+	const receiveQueue, sendQueue = 1, 2
 	if err := c.control(from, func(fd int) error {
-		err := errors.Join(unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON),
-			unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR_QUEUE, sendQueue))
-		next, readErr := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUEUE_SEQ)
-		segment.Seq = uint32(next) + uint32(offset)
+		err := unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON)
+		next := func(queue int) uint32 {
+			chooseErr := unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR_QUEUE, queue)
+			number, readErr := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUEUE_SEQ)
+			err = errors.Join(err, chooseErr, readErr)
+			return uint32(number)
+		}
+		if segment.ACK && segment.Ack == 0 {
+			segment.Ack = next(receiveQueue)
+		}
+		segment.Seq = next(sendQueue) + uint32(offset)
 		// The end of a repair clears SO_REUSEADDR, without which a server could not listen on its port again.
-		return errors.Join(err, readErr, unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP),
+		return errors.Join(err, unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP),
 			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
 	}); err != nil {
 		return err

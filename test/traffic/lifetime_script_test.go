@@ -36,7 +36,8 @@ type script struct {
 	shut bool
 }
 
-// straysAhead reports whether the script has a stray beyond the window. The kernel datapath believes those by itself.
+// straysAhead reports whether the script has a stray beyond the window. Without acceleration, routers and the kernel
+// datapath believe those.
 func (s script) straysAhead() bool {
 	return slices.ContainsFunc(s.acts[:], func(a act) bool { return a.ahead })
 }

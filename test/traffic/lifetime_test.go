@@ -92,7 +92,7 @@ func (w *twins) compareLives(t *testing.T, seed uint64) {
 	for i := 0; i < len(lives); i += 2 {
 		fast, plain := lives[i], lives[i+1]
 		errs := []error{fast.err}
-		if kernelDatapath && fast.script.straysAhead() {
+		if fast.script.straysAhead() {
 			errs = append(errs, fast.lasting(fastTables))
 		} else {
 			errs = append(errs, w.sameEnds(fast.port, fastTables, plainTables))

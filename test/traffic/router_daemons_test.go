@@ -215,11 +215,11 @@ func (r *routerLab) killScripts() {
 	const record = lab.StateDir + "/signals"
 	for _, daemon := range []string{"haproxy", "radvd"} {
 		script := routerKillScripts + "/" + daemon + "-kill"
-		r.Must(r.Here.WriteFile(script, "#!/bin/sh\necho "+daemon+` "$@" >>`+record+"\nkill -\"$1\" \"$2\"\n"))
+		r.Must(r.Here.WriteFile(script, "#!/bin/sh\necho "+daemon+` "$PROCESS_TAG" "$@" >>`+record+"\nkill -\"$1\" \"$2\"\n"))
 		r.Must(os.Chmod(r.Here.Path(script), 0o755))
 	}
 	defer os.RemoveAll(r.Here.Path(routerKillScripts))
-	want := fmt.Sprintf("radvd HUP %s\nhaproxy 15 %s\nradvd 9 %[1]s\n", r.pid("radvd"), r.pid("haproxy"))
+	want := fmt.Sprintf("radvd radvd-r1 HUP %s\nhaproxy haproxy-r1 15 %s\nradvd radvd-r1 9 %[1]s\n", r.pid("radvd"), r.pid("haproxy"))
 	r.router().Interface("green").RAMode = model.RAStateful
 	r.Reapply()
 	r.Topology.Routers = nil

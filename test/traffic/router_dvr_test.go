@@ -37,6 +37,7 @@ func newDistributedLab(t *testing.T) *routerLab {
 func TestRouterDistributed(t *testing.T) {
 	r := newDistributedLab(t)
 	r.step("every path", (*routerLab).distributedPaths)
+	r.step("a segment far outside the window resets nothing", (*routerLab).strayThroughSNAT)
 	r.step("flows go around the namespaces", (*routerLab).distributedFlowsGoAround)
 	r.step("a node routes without the central part", (*routerLab).withoutCentralPart)
 	r.step("a floating IP moves to another node and is removed", (*routerLab).distributedFloatingIPChanges)

@@ -31,22 +31,20 @@ func (p *pass) compareConnections() error {
 	if p.plan.Role == plan.Floating {
 		return nil
 	}
-	if p.plan.Role != plan.SNAT {
-		p.Step(func() error { p.tuneConntrack(); return nil })
-	}
+	p.Step(p.tuneConntrack)
 	p.Step(p.revokeConnections)
 	return nil
 }
 
-// tuneConntrack prepares a namespace for the segments that go around it.
-func (p *pass) tuneConntrack() {
+// tuneConntrack has segments translated whatever window conntrack has seen. One that it refused would reach the router
+// itself, which answers with a reset. Conntrack misjudges the window when the fast path has carried a part of the
+// connection, when another node has, and after some retransmissions.
+func (p *pass) tuneConntrack() error {
 	restore := func() error { return conntrack.RestoreTimeouts(func(model.Zone) bool { return true }) }
 	if err := p.NS.Do(restore); err != nil {
 		p.node.log.Warn("cannot put back conntrack's timeouts, which an earlier release raised", "namespace", p.plan.Name, "error", err)
 	}
-	if p.node.compiler.Accelerated {
-		p.Untuned = p.NS.Do(conntrack.BeLiberal)
-	}
+	return p.NS.Do(conntrack.BeLiberal)
 }
 
 // revokeConnections deletes the conntrack entries that would carry on a translation whose rule is gone.

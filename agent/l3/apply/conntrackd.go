@@ -28,7 +28,7 @@ func (p *pass) compareConntrackd(ctx context.Context, v *plan.VRRP, stateChanged
 	follow := func(err error) error {
 		for _, command := range conntrackdCommands[v.State] {
 			if err == nil {
-				err = p.NS.Detach(ctx, string(d.Service), append([]string{"-C", d.ConfigFile}, command...)...)
+				err = p.NS.Detach(ctx, nil, string(d.Service), append([]string{"-C", d.ConfigFile}, command...)...)
 			}
 		}
 		if err != nil {

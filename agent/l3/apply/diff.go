@@ -29,8 +29,6 @@ type Result struct {
 	// Foreign says where a namespace that the fast path would go around holds netfilter rules that are not the
 	// agent's, if one does. It is known before Commit.
 	Foreign string
-	// Untuned says why conntrack could not be prepared for acceleration. It is nil with acceleration off.
-	Untuned error
 	// Due is set if something has been put off. It says when to compile and apply the router again.
 	Due time.Time
 }

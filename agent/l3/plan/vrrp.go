@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 
 	"shunt/agent/model"
@@ -51,17 +52,21 @@ func FilesOfVRRP(id model.RouterID, settings *model.RouterSettings) VRRPFiles {
 	dir := filepath.Join(settings.HA.ConfigDir, string(id))
 	daemon := func(service model.Service, pidFile string) model.Daemon {
 		config := string(service) + ".conf"
-		return model.Daemon{Service: service, ConfigFile: filepath.Join(dir, config), PIDFile: pidFile, Marker: "/" + string(id) + "/" + config}
+		return model.Daemon{
+			Service: service, Owner: string(id), ConfigFile: filepath.Join(dir, config), PIDFile: pidFile, Marker: "/" + string(id) + "/" + config,
+		}
 	}
+	monitorPIDFile := string(id) + ".monitor.pid." + string(stockMonitor)
 	return VRRPFiles{
 		Dir: dir, StateFile: filepath.Join(dir, "state"),
 		Keepalived: daemon(Keepalived, dir+".pid.keepalived"),
 		Child:      daemon(Keepalived, dir+".pid.keepalived-vrrp"),
 		Conntrackd: daemon(Conntrackd, filepath.Join(dir, "conntrackd.pid")),
 		Monitor: model.Daemon{
-			Service: stockMonitor, Marker: "--router_id=" + string(id),
-			PIDFile: filepath.Join(settings.Daemons.PIDDir, string(id)+".monitor.pid."+string(stockMonitor)),
-			Abrupt:  true, // It takes seconds to end, and has nothing to save.
+			Service: stockMonitor, Owner: string(id) + ".monitor",
+			PIDFile: filepath.Join(settings.Daemons.PIDDir, monitorPIDFile), Marker: monitorPIDFile,
+			// From 2026.2 on it is a script, which must end its children. Before, it takes seconds, and has nothing to save.
+			Grace: 2 * time.Second,
 		},
 		ConntrackdLock: filepath.Join(dir, "conntrackd.lock"), ConntrackdSocket: filepath.Join(dir, "conntrackd.ctl"),
 	}
@@ -110,8 +115,6 @@ func (c *compiler) addVRRP(ns *Namespace) (err error) {
 		c.keepalived(v, ns)
 		if settings.Conntrackd.Enabled {
 			err = v.conntrackd(vrrp, &settings.Conntrackd)
-			// A primary that was cut off and returns has missed a part of its connections.
-			ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: "net/netfilter/nf_conntrack_tcp_be_liberal", Value: "1"})
 		}
 	}
 	port := newDevice(vrrp.Device(), &vrrp.Port)

@@ -3,6 +3,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -98,7 +99,7 @@ func (s Supervisor) Apply(ctx context.Context, ns *netns.Namespace, d model.Daem
 
 // Await waits until a daemon that was started has written its pidfile.
 func Await(ctx context.Context, d model.Daemon) error {
-	if !await(ctx, func() bool { return PID(d) != 0 }) {
+	if !await(ctx, patience, func() bool { return PID(d) != 0 }) {
 		return fmt.Errorf("%s was started, but %s names no such process; see the system log", d.Service, d.PIDFile)
 	}
 	return nil
@@ -129,7 +130,12 @@ func Start(ctx context.Context, ns *netns.Namespace, d model.Daemon) error {
 	if err := errors.Join(writeConfig(d), os.MkdirAll(filepath.Dir(d.PIDFile), 0o755)); err != nil {
 		return err
 	}
-	return ns.Detach(ctx, string(d.Service), d.Args...)
+	return ns.Detach(ctx, tag(d), string(d.Service), d.Args...)
+}
+
+// tag is the variable by which a wrapper names the daemon's container, and a kill script finds it.
+func tag(d model.Daemon) []string {
+	return []string{"PROCESS_TAG=" + string(d.Service) + "-" + d.Owner}
 }
 
 // writeConfig makes the file read-only, because radvd refuses one that it could write.
@@ -167,7 +173,7 @@ func (s Supervisor) stop(ctx context.Context, d model.Daemon) error {
 			if err := s.signal(ctx, d, pid, signal); err != nil {
 				return err
 			}
-			await(ctx, func() bool { return PID(d) == 0 })
+			await(ctx, cmp.Or(d.Grace, patience), func() bool { return PID(d) == 0 })
 		}
 	}
 	if pid := PID(d); pid != 0 {
@@ -190,12 +196,12 @@ func (s Supervisor) signal(ctx context.Context, d model.Daemon, pid int, signal 
 	if signal == unix.SIGHUP {
 		name = "HUP"
 	}
-	return netns.Current.Detach(ctx, script, name, strconv.Itoa(pid))
+	return netns.Current.Detach(ctx, tag(d), script, name, strconv.Itoa(pid))
 }
 
-// await reports whether done came true within patience.
-func await(ctx context.Context, done func() bool) bool {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// await reports whether done came true within the limit.
+func await(ctx context.Context, limit time.Duration, done func() bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	for !done() {
 		if !backoff.Sleep(ctx, poll) {

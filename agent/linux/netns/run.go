@@ -37,7 +37,8 @@ func (ns *Namespace) Run(ctx context.Context, input, program string, args ...str
 }
 
 // Detach runs a program as root, in a session of its own, so that it may leave a daemon behind in the namespace.
-func (ns *Namespace) Detach(ctx context.Context, program string, args ...string) error {
+// The variables are added to its environment.
+func (ns *Namespace) Detach(ctx context.Context, variables []string, program string, args ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
 	// Unlike a pipe, a file does not kill a daemon that still writes to it when the agent has gone.
@@ -48,7 +49,7 @@ func (ns *Namespace) Detach(ctx context.Context, program string, args ...string)
 	output := os.NewFile(uintptr(fd), "output")
 	defer output.Close()
 	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stdout, cmd.Stderr = output, output
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), variables...), output, output
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Credential: asRoot()}
 	if err = ns.Do(cmd.Start); err == nil {
 		err = cmd.Wait()

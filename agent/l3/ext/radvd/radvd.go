@@ -23,6 +23,7 @@ func Share(in plan.Input) plan.Share {
 	id, settings := string(in.Router.ID), &in.Settings.Advertisements
 	radvd := model.Daemon{
 		Service:    Service,
+		Owner:      id,
 		ConfigFile: filepath.Join(settings.ConfigDir, id+".radvd.conf"),
 		PIDFile:    filepath.Join(in.Settings.Daemons.PIDDir, id+".pid.radvd"),
 		Marker:     "/" + id + ".radvd.conf",
