@@ -143,9 +143,30 @@ func (s *session) declareQueues() error {
 	return nil
 }
 
+// declareQueue replaces a classic queue whose node of the broker's cluster is down. Until that node returns, such a queue
+// can be neither read nor declared, and the agent would hear nothing.
+func (s *session) declareQueue(name string, durable, autoDelete bool, args amqp.Table) (queue amqp.Queue, err error) {
+	declare := func(c *amqp.Channel) (err error) {
+		queue, err = c.QueueDeclare(name, durable, autoDelete, false, false, args)
+		return err
+	}
+	err = s.try(declare)
+	if !refused(err, amqp.NotFound) || args[amqp.QueueTypeArg] != nil {
+		return queue, err
+	}
+	s.log.Warn("replacing a queue that is stuck on a node of the broker", "queue", name, "error", err)
+	err = s.try(func(c *amqp.Channel) error {
+		if _, err := c.QueueDelete(name, false, false, false); err != nil {
+			return err
+		}
+		return declare(c)
+	})
+	return queue, err
+}
+
 func (s *session) listenOnTopic(name string, durable bool, handle func([]byte) error) error {
 	q := s.config.Queues
-	if _, err := s.channel.QueueDeclare(name, durable || q.Quorum, q.AutoDelete, false, false, q.arguments(q.Quorum)); err != nil {
+	if _, err := s.declareQueue(name, durable || q.Quorum, q.AutoDelete, q.arguments(q.Quorum)); err != nil {
 		return err
 	}
 	if err := s.channel.QueueBind(name, name, s.config.Exchange, false, nil); err != nil {
@@ -209,7 +230,7 @@ func (s *session) declareOwn(purpose string) (string, error) {
 		default:
 			name = purpose + "_" + q.Owner + ":" + strconv.Itoa(counter)
 		}
-		queue, err := s.channel.QueueDeclare(name, q.TransientQuorum, false, false, false, args)
+		queue, err := s.declareQueue(name, q.TransientQuorum, false, args)
 		if err != nil {
 			return "", err
 		}

@@ -11,7 +11,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"time"
 
@@ -88,6 +87,8 @@ func (c *Controller) StartAll(ctx context.Context) (err error) {
 			HTTPClient: http.Client{Transport: &http.Transport{DialContext: c.Dial}, Timeout: c.patience},
 		},
 		Endpoint: APIURL + "/", ResourceBase: APIURL + "/v2.0/",
+		// The tests also stand in for Nova, and later releases let only a service change a port's binding.
+		MoreHeaders: map[string]string{"X-Roles": "admin,service"},
 	}
 	if InGuest() {
 		return c.relay()
@@ -121,21 +122,30 @@ func (c *Controller) StartAll(ctx context.Context) (err error) {
 
 // StartBroker starts RabbitMQ with the file rabbitmq.conf of lab.StateDir, and waits until it listens.
 func (c *Controller) StartBroker(ctx context.Context) (err error) {
-	// Debian's /usr/sbin/rabbitmq-server would switch to a user whose home is on the machine's disk.
-	c.Broker, err = c.Start("rabbitmq",
-		"RABBITMQ_CONFIG_FILE="+lab.StateDir+"/rabbitmq.conf", "RABBITMQ_MNESIA_BASE="+lab.StateDir+"/rabbitmq",
-		"RABBITMQ_LOG_BASE="+lab.StateDir, "RABBITMQ_ENABLED_PLUGINS_FILE="+lab.StateDir+"/plugins",
-		"ERL_CRASH_DUMP_SECONDS=0", "/usr/lib/rabbitmq/bin/rabbitmq-server")
+	c.Broker, err = c.StartBrokerNode("rabbitmq", lab.StateDir+"/rabbitmq.conf")
 	if err != nil {
 		return err
 	}
-	return AwaitProcess(ctx, c.Broker, func() (err error) {
-		var conn net.Conn
-		if conn, err = c.Dial(ctx, "tcp", BrokerAddress); err != nil {
+	return c.AwaitListener(ctx, c.Broker, BrokerAddress)
+}
+
+// AwaitListener waits until a process accepts TCP connections on an address.
+func (c *Controller) AwaitListener(ctx context.Context, p *lab.Process, address string) error {
+	return AwaitProcess(ctx, p, func() error {
+		conn, err := c.Dial(ctx, "tcp", address)
+		if err != nil {
 			return err
 		}
 		return conn.Close()
 	})
+}
+
+// StartBrokerNode starts RabbitMQ with a configuration file and further variables, and does not wait.
+func (c *Controller) StartBrokerNode(name, config string, variables ...string) (*lab.Process, error) {
+	// Debian's /usr/sbin/rabbitmq-server would switch to a user whose home is on the machine's disk.
+	return c.Start(name, append(variables, "RABBITMQ_CONFIG_FILE="+config, "RABBITMQ_MNESIA_BASE="+lab.StateDir+"/"+name,
+		"RABBITMQ_LOG_BASE="+lab.StateDir, "RABBITMQ_ENABLED_PLUGINS_FILE="+lab.StateDir+"/plugins",
+		"ERL_CRASH_DUMP_SECONDS=0", "/usr/lib/rabbitmq/bin/rabbitmq-server")...)
 }
 
 // Rabbitmqctl runs that program.
