@@ -27,6 +27,7 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 	add(s.DistributedRouting, dvr.Extension{})
 	add(s.Firewall != model.NoFirewall, new(ovsfw.Extension))
 	add(s.Firewall == model.HybridFirewall, hybridfw.New())
+	add(s.Firewall == model.OVSFirewall, new(hybridfw.Leftovers))
 	return list
 }
 

@@ -19,12 +19,14 @@ func TestRouter(t *testing.T) {
 	r := newRouterLab(t, lab.Options{L2Population: true, Config: "[agent]\ncheck_child_processes_interval = 1\nkill_scripts_path = " + routerKillScripts})
 	r.step("east-west", (*routerLab).eastWest)
 	r.step("SNAT on and off", (*routerLab).snat)
+	r.step("a segment far outside the window resets nothing", (*routerLab).strayThroughSNAT)
 	r.step("floating IPs and hairpin", (*routerLab).floatingIPs)
 	r.step("a floating IP is moved and removed", (*routerLab).floatingIPChanges)
 	r.step("port forwarding", (*routerLab).portForwarding)
 	r.step("extra and ECMP routes", (*routerLab).extraRoutes)
 	r.step("address scopes", (*routerLab).addressScopes)
 	r.step("a VLAN external network", (*routerLab).vlanGateway)
+	r.step("the gateway gets another address, and another subnet", (*routerLab).gatewayChanges)
 	r.step("the MTU changes", (*routerLab).mtuChange)
 	r.step("administratively down", (*routerLab).adminDown)
 	r.step("the router moves to another node", (*routerLab).reschedule)
@@ -256,6 +258,20 @@ func (r *routerLab) mtuChange() {
 		}
 	}
 	r.alive(open)
+}
+
+func (r *routerLab) gatewayChanges() {
+	gateway := r.router().Gateway
+	for _, next := range [][2]string{{"203.0.113.3", "203.0.113.1"}, {"198.51.100.3", "198.51.100.1"}} {
+		old := gateway.Addresses[0].String()
+		r.reaches("green1", "tcp", "198.18.0.1", "outside", old)
+		gateway.Addresses[0], gateway.NextHops[0] = netip.MustParseAddr(next[0]), netip.MustParseAddr(next[1])
+		r.Reapply()
+		r.reaches("green1", "tcp", "198.18.0.1", "outside", next[0])
+		r.reaches("outside", "tcp", "203.0.113.11", "far", "203.0.113.1")
+		r.expectText("addresses and rules", r.inside("ip", "address")+r.inside("iptables-save"), false, old+"/", old+" ")
+		r.expectText("routes", r.inside("ip", "route"), true, "default via "+next[1])
+	}
 }
 
 func (r *routerLab) adminDown() {

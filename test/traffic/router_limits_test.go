@@ -58,6 +58,13 @@ func TestRouterRateLimits(t *testing.T) {
 	expect(toFloating, 500)
 	expect(fromFloating, routerOfferedKbps)
 
+	for _, up := range []bool{false, true} {
+		r.router().AdminUp = &up
+		r.Reapply()
+	}
+	r.reaches("outside", "udp", "203.0.113.10", "near", "203.0.113.1")
+	expect(toFloating, 500)
+
 	r.router().Distributed = true
 	r.router().FloatingIPs[0].RateLimits.Egress = limit(400)
 	r.Reapply()

@@ -40,3 +40,8 @@ func (f *Firewall) Holds(want *Firewall) bool {
 	}
 	return f.Bridged || !want.Bridged
 }
+
+// Removal returns the input for iptables-restore that takes the firewall out of have, or "", and describes it.
+func Removal(have ruleset.Ruleset) (script string, changes []model.Change) {
+	return l2Agent.Removal(have)
+}
