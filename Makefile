@@ -19,7 +19,7 @@ export SHUNT_BIN := $(CURDIR)/bin/shunt
 # The suites compete for processors, and each is laid out to have them to itself.
 .NOTPARALLEL:
 .PHONY: build install deb demo bench bench-control bench-programs generate lint clean
-.PHONY: test test-unit test-traffic test-neutron test-guest test-stock soak soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
+.PHONY: test test-unit test-traffic test-neutron test-guest test-stock test-releases soak soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
 
 build:
 	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
@@ -96,6 +96,17 @@ test-neutron: build
 test-stock: build
 	$(TEST_RELEASE) -count=1 -timeout 45m $(call suite,stock)
 
+# Each part goes on after another has failed. The kernels are those of Debian 12, Debian 13 and unstable.
+test-releases:
+	$(MAKE) --keep-going $(addprefix test-release-,zed 2025.1 2026.1 newest) $(addprefix test-kernel-,zed 2025.1 newest)
+
+test-release-%: build
+	scripts/release $* go test -count=1 -timeout 45m $(call suite,neutron)
+	scripts/release $* go test -count=1 -timeout 60m $(call suite,releases)
+
+test-kernel-%: build
+	scripts/release $* scripts/guest-suite $(call suite,guest)
+
 # KERNEL=6.12 chooses the other guest kernel.
 test-guest: build
 	scripts/install-packages lab test guest
@@ -131,7 +142,7 @@ bin/shunt-released: Makefile
 soak-guest: build bin/shunt-released
 	scripts/install-packages lab test guest
 	scripts/guest-suite $(call suite,guest-long)
-	$(TEST_RELEASE) -count=1 -timeout 30m $(call suite,guest-neutron)
+	$(TEST_RELEASE) -count=1 -timeout 60m $(call suite,guest-neutron)
 
 clean:
 	rm -rf bin

@@ -1,4 +1,4 @@
-//go:build e2e && stock
+//go:build e2e && stock && soak
 
 package neutron
 

@@ -14,6 +14,8 @@ import (
 	"shunt/lab/labtest/controller"
 )
 
+const guestScript = "../../scripts/guest"
+
 // Python is many times slower under emulation.
 func init() { patience *= 3 }
 
@@ -22,7 +24,7 @@ func init() { patience *= 3 }
 func TestKernelTakeoverAndRollback(t *testing.T) {
 	o := takeover{site: newSite(t)}
 	if !controller.InGuest() {
-		o.controller.RunInGuest(t, "../../scripts/guest")
+		o.controller.RunInGuest(t, guestScript)
 		return
 	}
 	o.Must(labtest.Equal(o.Datapath, model.KernelDatapath))

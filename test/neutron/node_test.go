@@ -41,6 +41,8 @@ firewall_driver = openvswitch
 const (
 	withL2Population = "[agent]\nl2_population = true\narp_responder = true\n"
 	withHybrid       = "[securitygroup]\nfirewall_driver = iptables_hybrid\n"
+	// withMetadataProxy only has routers listen. No VM asks, and each has a route that would keep it from doing so.
+	withMetadataProxy = "[DEFAULT]\nenable_metadata_proxy = true\n"
 )
 
 // withDVR makes both of a node's agents distributed. The mode is dvr, dvr_snat or dvr_no_external.

@@ -146,6 +146,16 @@ func (c *routedCloud) testStockPrimary(s site) {
 	c.expectTraffic(s)
 }
 
+// describeVRRP returns what a restart or a reload of the router's keepalived would change.
+func (s site) describeVRRP(n *node, pr *project) string {
+	s.Helper()
+	namespace := pr.id.Namespace()
+	if pr.distributed {
+		namespace = pr.id.SNATNamespace()
+	}
+	return s.Shell(n.Namespace, `cat "$1".pid.keepalived "$1"/keepalived.conf; ip -n "$2" route`, lab.StateDir+"/ha_confs/"+string(pr.id), namespace)
+}
+
 // testTakeover replaces the stock agents on the primary. No node displaces a primary, so a failover would last.
 func (c *routedCloud) testTakeover(s site) {
 	s.addSink(s.Outside)
@@ -159,7 +169,7 @@ func (c *routedCloud) testTakeover(s site) {
 		for _, r := range s.routes(pr) {
 			connections = append(connections, s.follow(r))
 		}
-		daemons[pr] = labtest.Value(c.peer.keepalived(pr))(s)
+		daemons[pr] = s.describeVRRP(c.peer, pr)
 	}
 	s.withoutLoss(func() {
 		s.stop(c.peer, stockL3)
@@ -175,9 +185,13 @@ func (c *routedCloud) testTakeover(s site) {
 	for _, connection := range connections {
 		s.Must(connection.Exchange())
 	}
-	for pr, pid := range daemons {
-		s.Must(labtest.Equal(labtest.Value(c.peer.keepalived(pr))(s), pid))
+	for pr, before := range daemons {
+		s.Must(labtest.Equal(s.describeVRRP(c.peer, pr), before))
 	}
+	s.AwaitThat("the stock agent's monitors have gone", func() error {
+		monitors, _ := s.Try(c.peer.Namespace, "sh", "-c", "pgrep -a -f 'keepalived-state-chang[e]|monitor addres[s]' || true")
+		return labtest.Equal(monitors, "")
+	})
 	c.expectTraffic(s)
 
 	s.Log("the server takes the primary's agent for dead")

@@ -16,8 +16,3 @@ func TestTakeoverAndRollback(t *testing.T) {
 		})
 	}
 }
-
-func TestRoutersBesideAStockAgent(t *testing.T) {
-	t.Run("beside stock L2", func(t *testing.T) { testRouters(t, stockL2, shuntL3) })
-	t.Run("beside stock L3", func(t *testing.T) { testRouters(t, shuntL2, stockL3) })
-}

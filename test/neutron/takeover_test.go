@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"regexp"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -124,9 +126,16 @@ type takeover struct {
 func newTakeover(t *testing.T, options string) takeover {
 	t.Helper()
 	o := takeover{site: newSite(t)}
-	o.gateway, o.compute = o.addNodeWith(options), o.addNodeWith(options)
+	o.gateway, o.compute = o.addNodeWith(options+withMetadataProxy), o.addNodeWith(options)
 	o.launchAgents(stockL2, stockL3)
-	network, group := o.addNetwork(false, "10.1.0.0/24"), o.addGroup()
+	o.populate()
+	return o
+}
+
+// populate makes the router and the VMs, once the agents have been started.
+func (o *takeover) populate() {
+	o.Helper()
+	network, group := o.addNetwork(false, "10.1.0.0/24", "2001:db8:1::/64"), o.addGroup()
 	o.allow(group, rules.CreateOpts{Protocol: rules.ProtocolTCP, PortRangeMin: probePort, PortRangeMax: probePort})
 	o.allow(group, rules.CreateOpts{Protocol: rules.ProtocolICMP})
 	udp := o.addGroup()
@@ -140,7 +149,56 @@ func newTakeover(t *testing.T, options string) takeover {
 	o.awaitFloatingIPStatus(f, "ACTIVE")
 	o.floating = f.ip
 	o.serve(o.Outside, outsideName)
-	return o
+}
+
+// daemons waits until the router has its metadata proxy and its radvd, and returns their process ids.
+func (o takeover) daemons() (listed string) {
+	o.Helper()
+	o.AwaitThat("the router's daemons run", func() error {
+		listed, _ = o.Try(o.gateway.Namespace, "pgrep", "-l", "-x", "haproxy|radvd")
+		return errors.Join(labtest.Equal(strings.Count(listed, "haproxy"), 1), labtest.Equal(strings.Count(listed, "radvd"), 2))
+	})
+	return listed
+}
+
+// startPings has a ping under way across VXLAN and to the floating IP, and lets none be lost.
+func (o takeover) startPings() (*traffic, []*pinger) {
+	o.Helper()
+	pings := &traffic{site: o.site}
+	pingers := []*pinger{o.addPinger(o.near.Namespace, o.far.ip), o.addPinger(o.Outside, o.floating)}
+	for _, p := range pingers {
+		pings.repeat(func() error { return p.ping(patience / 4) })
+	}
+	return pings, pingers
+}
+
+// watchRollback is for the start of the stock agents, which may drop packets by themselves. It logs a lost ping, and
+// allows only a short silence.
+func (o takeover) watchRollback(pingers []*pinger) *traffic {
+	const longestSilence = 10 * time.Second
+	pings := &traffic{site: o.site}
+	for _, p := range pingers {
+		answered := time.Now()
+		pings.repeat(func() error {
+			err := p.ping(silence)
+			if errors.Is(err, os.ErrDeadlineExceeded) && time.Since(answered) < longestSilence {
+				o.Logf("at %s: %v", time.Now().Format(time.TimeOnly), err)
+				return nil
+			}
+			answered = time.Now()
+			return err
+		})
+	}
+	return pings
+}
+
+// awaitStockFlows waits until the stock agent has swept the tables that only Shunt uses.
+func (o takeover) awaitStockFlows(n *node) {
+	o.Helper()
+	o.AwaitThat("none of Shunt's flows is left on "+n.Name, func() error {
+		flows := o.Command(n.Namespace, "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", lab.IntegrationBridge)
+		return labtest.Equal(regexp.MustCompile(`.* table=(5|95|96|97),.*`).FindString(flows), "")
+	})
 }
 
 // connect opens a connection across VXLAN, and one each way through the floating IP.
@@ -200,12 +258,10 @@ func (o takeover) awaitAcceleration() {
 }
 
 func (o takeover) test(untilIdle bool) {
-	connections, pings := &traffic{site: o.site}, &traffic{site: o.site}
+	connections := &traffic{site: o.site}
 	o.connect(connections)
-	pingers := []*pinger{o.addPinger(o.near.Namespace, o.far.ip), o.addPinger(o.Outside, o.floating)}
-	for _, p := range pingers {
-		pings.repeat(func() error { return p.ping(patience / 4) })
-	}
+	daemons := o.daemons()
+	pings, pingers := o.startPings()
 
 	o.Log("Shunt takes over")
 	o.stopAgents(stockL2, stockL3)
@@ -225,24 +281,16 @@ func (o takeover) test(untilIdle bool) {
 	o.stopAgents(shuntL2, shuntL3)
 	o.AwaitThat("the programs still grant leases", func() error { return labtest.Equal(min(o.leases(o.gateway), o.leases(o.compute)) > 0, true) })
 	pings.end("pings before the stock agents start")
+	o.Must(labtest.Equal(o.daemons(), daemons))
 
 	o.Log("the stock agents return")
-	// A starting stock agent may drop packets by itself, so these are only logged.
-	pings = &traffic{site: o.site}
-	for _, p := range pingers {
-		pings.repeat(func() error {
-			err := p.ping(silence)
-			if errors.Is(err, os.ErrDeadlineExceeded) {
-				o.Logf("at %s: %v", time.Now().Format(time.TimeOnly), err)
-				return nil
-			}
-			return err
-		})
-	}
+	pings = o.watchRollback(pingers)
 	o.startAgents(stockL2, stockL3)
 	o.AwaitThat("the stock agent has been through the router", func() error {
 		return labtest.Equal(labtest.Contains(o.gateway.running[stockL3].Log(), "Finished a router update for "+o.router) == nil, true)
 	})
+	o.awaitStockFlows(o.gateway)
+	o.awaitStockFlows(o.compute)
 	o.connect(connections)
 
 	o.Log("what the stock agent revokes, the programs let go")

@@ -31,7 +31,8 @@ var suites = map[string]suite{
 	"guest":   {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg != "test/neutron" }},
 	// These start on this machine, which runs the server, and boot their own guest.
 	"guest-neutron": {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg == "test/neutron" }},
-	"stock":         {"e2e,stock", func(t test) bool { return t.addedBy("stock", "e2e") }},
+	"releases":      {"e2e,stock", func(t test) bool { return t.addedBy("stock", "e2e") }},
+	"stock":         {"e2e,stock,soak", func(t test) bool { return t.addedBy("stock", "e2e", "soak") }},
 	"lab":           {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg != "bpf" }},
 	"guards":        {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg == "bpf" }},
 	"chaos":         {"e2e,soak,chaos", func(t test) bool { return t.addedBy("chaos", "e2e", "soak") }},

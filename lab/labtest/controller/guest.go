@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -20,11 +21,13 @@ const relayVariable = "SHUNT_CONTROLLER_IS_OUTSIDE"
 // InGuest reports whether RunInGuest has started this process.
 func InGuest() bool { return os.Getenv(relayVariable) != "" }
 
-// RunInGuest runs the test t in a guest that reaches this controller and nothing else. script is scripts/guest.
-func (c *Controller) RunInGuest(t testing.TB, script string) {
+// RunInGuest runs the test t in a guest that reaches this controller and nothing else. script is scripts/guest. The
+// variables have the form NAME=VALUE.
+func (c *Controller) RunInGuest(t testing.TB, script string, variables ...string) {
 	t.Helper()
-	guest := exec.CommandContext(t.Context(), script, "env", relayVariable+"=1", "SHUNT_BIN="+labtest.Binary(t),
-		labtest.Value(os.Executable())(t), "-test.v", "-test.run", "^"+t.Name()+"$")
+	guest := exec.CommandContext(t.Context(), script, slices.Concat(
+		[]string{"env", relayVariable + "=1", "SHUNT_BIN=" + labtest.Binary(t)}, variables,
+		[]string{labtest.Value(os.Executable())(t), "-test.v", "-test.run", "^" + t.Name() + "$"})...)
 	guest.Env = append(os.Environ(), "CPUS=1", "NETNS="+filepath.Join(filepath.Dir(c.Path("/")), "ns/net"))
 	guest.Stdout, guest.Stderr = t.Output(), t.Output()
 	labtest.Must(t, guest.Run())
