@@ -33,19 +33,20 @@ var (
 
 // compilers lists what each pure package, with those below it, may import of this module.
 var compilers = map[string][]string{
-	"agent/model":    nil,
-	"agent/set":      nil,
-	"agent/policy":   nil,
-	ruleset:          nil,
-	"flows":          {"agent/policy"},
-	"maps":           {"agent/policy", "bpf"},
-	vswitch:          {"flows"},
-	"agent/l2/state": {"agent/policy", vswitch},
-	"agent/l2/plan":  switchPlan,
-	"agent/l2/ext":   switchPlan,
-	"agent/l3/plan":  {ruleset},
-	"agent/l3/ext":   {ruleset, "agent/l3/plan", "agent/haproxy"},
-	"agent/haproxy":  nil,
+	"agent/model":     nil,
+	"agent/set":       nil,
+	"agent/policy":    nil,
+	ruleset:           nil,
+	"flows":           {"agent/policy"},
+	"maps":            {"agent/policy", "bpf"},
+	vswitch:           {"flows"},
+	"agent/l2/state":  {"agent/policy", vswitch},
+	"agent/l2/plan":   switchPlan,
+	"agent/l2/ext":    switchPlan,
+	"agent/l3/plan":   {ruleset},
+	"agent/l3/ext":    {ruleset, "agent/l3/plan", "agent/haproxy"},
+	"agent/dhcp/plan": {ruleset, "agent/haproxy"},
+	"agent/haproxy":   nil,
 }
 
 // computing is what a compiler may import of the standard library, each with the packages below it. It takes from net
@@ -70,6 +71,9 @@ var others = map[string][]string{
 	neutron + "l2":    {"agent/oslo", rpc, neutron + "cache"},
 	neutron + "l3":    {"agent/oslo", rpc, neutron + "cache"},
 
+	neutron + "dhcp":     {"agent/oslo", rpc, neutron + "cache"},
+	neutron + "metadata": {"agent/oslo", rpc},
+
 	"agent/linux":    {ruleset},
 	"agent/ovs":      {"flows", vswitch, "agent/linux"},
 	"loader":         {"agent/policy", "agent/linux", "bpf", "maps"},
@@ -85,11 +89,15 @@ var others = map[string][]string{
 	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones"},
 	"agent/l3/apply":      {"agent/l3/plan", "agent/namespace", "agent/linux", "agent/ovs"},
 	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/reconcile", "agent/l3/plan", "agent/l3/apply"},
+	"agent/dhcp/apply":    {"agent/dhcp/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},
+	"agent/dhcp":          {"agent/admin", "agent/ovs", "agent/reconcile", "agent/dhcp/plan", "agent/dhcp/apply"},
+	"agent/metadata":      {"agent/admin", "agent/linux"},
 
 	"agent/process": {"agent/admin", "agent/config", "agent/oslo", rpc, topology},
 	"agent/diagnose": slices.Concat(switchHost, []string{
 		"agent/admin", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", topology,
 		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "agent/haproxy", "maps", "loader",
+		neutron + "dhcp", "agent/dhcp/plan", "agent/dhcp/apply", "agent/metadata",
 	}),
 
 	"agent/policy/policytest": {"agent/policy"},

@@ -41,7 +41,7 @@ func oneIf(condition bool) float64 {
 	return 0
 }
 
-// loopMetrics is what both agents' loops record. Its methods are safe for concurrent use.
+// loopMetrics is what the agents' loops record. Its methods are safe for concurrent use.
 type loopMetrics struct {
 	metricSet
 	duration prometheus.Histogram
@@ -54,21 +54,21 @@ func newLoopMetrics() loopMetrics {
 	return loopMetrics{
 		metricSet: s,
 		duration: s.histogram("shunt_reconcile_duration_seconds",
-			"Time of one pass over the bridges that had work, or of applying or checking one router."),
+			"Time of one pass over the bridges that had work, or of applying or checking one router or network."),
 		errors: s.add.NewCounter(prometheus.CounterOpts{
 			Name: "shunt_reconcile_errors_total", Help: "Reconcile passes that left something to be tried again.",
 		}),
-		queue: s.gauge("shunt_queue_depth", "Ports or routers whose latest change is not in force yet."),
+		queue: s.gauge("shunt_queue_depth", "Ports, routers or networks whose latest change is not in force yet."),
 	}
 }
 
-// Reconciled records one pass over the bridges, or over one router.
+// Reconciled records one pass over the bridges, or over one router or network.
 func (m loopMetrics) Reconciled(took time.Duration, failed bool) {
 	m.duration.Observe(took.Seconds())
 	m.errors.Add(oneIf(failed))
 }
 
-// SetQueueDepth records how many ports or routers are behind their source.
+// SetQueueDepth records how many ports, routers or networks are behind their source.
 func (m loopMetrics) SetQueueDepth(n int) { m.queue.Set(float64(n)) }
 
 // A reading describes a metric whose value is taken at each scrape, from the status or from the kernel.

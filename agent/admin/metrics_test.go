@@ -31,12 +31,17 @@ func get(handler http.Handler, path string) (int, string) {
 	return response.Code, response.Body.String()
 }
 
-// expositions returns what both agents serve on a node with every feature on, and with that many ports and routers.
-func expositions(size int) (l2, l3 string) {
+var agentNames = []string{"L2", "L3", "DHCP", "metadata"}
+
+// expositions returns what each of those serves on a node with every feature on, and with that many of everything.
+func expositions(size int) []string {
 	switching := SwitchStatus{FastPath: FastPath{Enabled: true, Hits: 7, Bytes: 700, MissReasons: map[string]uint64{"ttl": 2}}}
 	switching.FastPath.Opening = Opening{Enabled: true, Opened: 5, TableFull: 4, Disagreements: 3}
 	var routing RoutingStatus
+	var dhcp DHCPStatus
+	metadata := MetadataStatus{Requests: map[RequestOutcome]uint64{RequestAnswered: uint64(size)}}
 	for i := range size {
+		dhcp.Networks = append(dhcp.Networks, DHCPNetwork{State: networkStates[i%len(networkStates)], Ports: 3})
 		switching.Ports = append(switching.Ports, Port{ID: model.PortID(fmt.Sprint(i)), State: portStates[i%len(portStates)]})
 		routing.Routers = append(routing.Routers,
 			Router{ID: model.RouterID(fmt.Sprint(i)), State: routerStates[i%len(routerStates)], FloatingIPs: 2})
@@ -46,13 +51,15 @@ func expositions(size int) (l2, l3 string) {
 	rpc.Called("report_state", time.Minute, CallTimedOut)
 	rpc.Called("report_state", 0, CallDisconnected)
 	fill := func() []MapFill { return []MapFill{{"flows", 3, 16}} }
-	_, l2 = get(MetricsHandler(L2, "1", verdicts{}, rpc, NewSwitchMetrics(func() SwitchStatus { return switching }, fill)), "/metrics")
-	_, l3 = get(MetricsHandler(L3, "1", verdicts{}, rpc, NewRoutingMetrics(func() RoutingStatus { return routing })), "/metrics")
-	return l2, l3
+	_, l2 := get(MetricsHandler(L2, "1", verdicts{}, rpc, NewSwitchMetrics(func() SwitchStatus { return switching }, fill)), "/metrics")
+	_, l3 := get(MetricsHandler(L3, "1", verdicts{}, rpc, NewRoutingMetrics(func() RoutingStatus { return routing })), "/metrics")
+	_, networks := get(MetricsHandler(DHCP, "1", verdicts{}, rpc, NewDHCPMetrics(func() DHCPStatus { return dhcp })), "/metrics")
+	_, requests := get(MetricsHandler(Metadata, "1", verdicts{}, rpc, NewMetadataMetrics(func() MetadataStatus { return metadata })), "/metrics")
+	return []string{l2, l3, networks, requests}
 }
 
 func TestValues(t *testing.T) {
-	l2, l3 := expositions(12)
+	all := strings.Join(expositions(12), "")
 	for _, line := range []string{
 		`shunt_ports{agent="l2",state="up"} 2`,
 		`shunt_fastpath_hits_total{agent="l2"} 7`,
@@ -65,12 +72,15 @@ func TestValues(t *testing.T) {
 		`shunt_fastpath_map_entries{agent="l2",map="flows"} 3`,
 		`shunt_fastpath_map_capacity{agent="l2",map="flows"} 16`,
 		`shunt_routers{agent="l3",state="failed"} 3`,
+		`shunt_dhcp_networks{agent="dhcp",state="failed"} 2`,
+		`shunt_dhcp_ports{agent="dhcp"} 36`,
+		`shunt_metadata_requests_total{agent="metadata",outcome="answered"} 12`,
 		`shunt_floating_ips{agent="l3"} 24`,
 		`shunt_rpc_duration_seconds_count{agent="l3",method="report_state"} 2`,
 		`shunt_rpc_failures_total{agent="l3",method="report_state",reason="timeout"} 1`,
 		`shunt_rpc_failures_total{agent="l3",method="report_state",reason="exception"} 0`,
 	} {
-		if !strings.Contains(l2+l3, "\n"+line+"\n") {
+		if !strings.Contains(all, "\n"+line+"\n") {
 			t.Errorf("missing: %s", line)
 		}
 	}
@@ -79,7 +89,7 @@ func TestValues(t *testing.T) {
 var sample = regexp.MustCompile(`(?m)^(shunt_\w+)\{(.*)\} `)
 
 func TestAFullNodeHasTheSeriesOfAnEmptyOne(t *testing.T) {
-	series := func(l2, l3 string) []string { return sample.FindAllString(l2+l3, -1) }
+	series := func(texts []string) []string { return sample.FindAllString(strings.Join(texts, ""), -1) }
 	empty, full := series(expositions(0)), series(expositions(1000))
 	if diff := cmp.Diff(empty, full); diff != "" || len(empty) == 0 {
 		t.Errorf("%d series when empty; -empty +full:\n%s", len(empty), diff)
@@ -87,8 +97,7 @@ func TestAFullNodeHasTheSeriesOfAnEmptyOne(t *testing.T) {
 }
 
 func TestPromtoolAcceptsTheMetrics(t *testing.T) {
-	l2, l3 := expositions(1)
-	for _, text := range []string{l2, l3} {
+	for _, text := range expositions(1) {
 		check := exec.Command("promtool", "check", "metrics")
 		check.Stdin = strings.NewReader(text)
 		if output, err := check.CombinedOutput(); err != nil {
@@ -103,9 +112,9 @@ var (
 )
 
 func TestTheManualListsEveryMetric(t *testing.T) {
-	l2, l3 := expositions(1)
+	texts := expositions(1)
 	rows := map[string]string{}
-	for _, f := range family.FindAllStringSubmatch(l2+l3, -1) {
+	for _, f := range family.FindAllStringSubmatch(strings.Join(texts, ""), -1) {
 		name, help, kind := f[1], f[2], f[3]
 		var labels []string
 		for _, label := range labelName.FindAllStringSubmatch(f[4], -1) {
@@ -113,11 +122,15 @@ func TestTheManualListsEveryMetric(t *testing.T) {
 				labels = append(labels, "`"+label[1]+"`")
 			}
 		}
-		agents := "both"
-		if !strings.Contains(l3, "# HELP "+name+" ") {
-			agents = "L2"
-		} else if !strings.Contains(l2, "# HELP "+name+" ") {
-			agents = "L3"
+		var having []string
+		for i, text := range texts {
+			if strings.Contains(text, "# HELP "+name+" ") {
+				having = append(having, agentNames[i])
+			}
+		}
+		agents := strings.Join(having, ", ")
+		if len(having) == len(texts) {
+			agents = "all"
 		}
 		rows[name] = fmt.Sprintf("| `%s` | %s | %s | %s | %s |", name, agents, kind, strings.Join(labels, ", "), strings.TrimSuffix(help, "."))
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -42,7 +41,7 @@ func MetricsHandler(agent Agent, version string, health Health, metrics ...prome
 		func() float64 { return oneIf(health.Ready() == nil) })
 
 	registry := prometheus.NewRegistry()
-	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"agent": strings.TrimSuffix(string(agent), "-agent")}, registry)
+	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"agent": agent.Short()}, registry)
 	labelled.MustRegister(own, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	labelled.MustRegister(metrics...)
 

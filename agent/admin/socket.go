@@ -12,18 +12,27 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 )
 
-// Agent names one of the two agents.
+// Agent names one of the agents.
 type Agent string
 
 // The agents.
 const (
-	L2 Agent = "l2-agent"
-	L3 Agent = "l3-agent"
+	L2       Agent = "l2-agent"
+	L3       Agent = "l3-agent"
+	DHCP     Agent = "dhcp-agent"
+	Metadata Agent = "metadata-agent"
 )
+
+// Agents has them all.
+var Agents = []Agent{L2, L3, DHCP, Metadata}
+
+// Short returns the name without "-agent", as metrics and options have it.
+func (a Agent) Short() string { return strings.TrimSuffix(string(a), "-agent") }
 
 // ErrNotRunning is returned by Query when nothing listens on the agent's socket.
 var ErrNotRunning = errors.New("not running")

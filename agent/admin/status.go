@@ -18,6 +18,9 @@ type Status struct {
 	Warnings []string `json:"warnings,omitempty"`
 }
 
+// Common returns the part that the statuses of all agents have.
+func (s Status) Common() Status { return s }
+
 // Sync says how far the node has followed its source.
 type Sync struct {
 	// InSync is true when all that the source has said, up to Revision, is in force: nothing is waiting to be

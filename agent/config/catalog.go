@@ -50,9 +50,11 @@ const (
 type agents string
 
 const (
-	l2Only     agents = "L2"
-	l3Only     agents = "L3"
-	bothAgents agents = "both"
+	l2Only       agents = "L2"
+	l3Only       agents = "L3"
+	dhcpOnly     agents = "DHCP"
+	metadataOnly agents = "metadata"
+	bothAgents   agents = "both"
 )
 
 type group struct {
@@ -63,7 +65,7 @@ type group struct {
 
 const rabbit = "oslo_messaging_rabbit"
 
-var catalog = slices.Concat(ownOptions, processOptions, brokerOptions, switchOptions, routerOptions)
+var catalog = slices.Concat(ownOptions, processOptions, brokerOptions, switchOptions, routerOptions, dhcpOptions, metadataOptions)
 
 var definitions = func() map[key]definition {
 	byKey := map[key]definition{}
@@ -116,4 +118,6 @@ var ownOptions = []group{
 	}},
 	{"shunt", l2Only, []definition{{"l2_metrics_address", text, model.DefaultL2MetricsAddress, supported, ""}}},
 	{"shunt", l3Only, []definition{{"l3_metrics_address", text, model.DefaultL3MetricsAddress, supported, ""}}},
+	{"shunt", dhcpOnly, []definition{{"dhcp_metrics_address", text, model.DefaultDHCPMetricsAddress, supported, ""}}},
+	{"shunt", metadataOnly, []definition{{"metadata_metrics_address", text, model.DefaultMetadataMetricsAddress, supported, ""}}},
 }

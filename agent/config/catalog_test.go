@@ -25,7 +25,7 @@ var (
 		rate_limit_burst rate_limit_except_level rate_limit_interval use_eventlog`)
 	idleServerOptions = strings.Fields(`agent_down_time allow_bulk api_extensions_path api_paste_config api_workers
 		auth_strategy backlog base_mac bind_host bind_port client_socket_timeout core_plugin default_availability_zones
-		dhcp_agent_notification dhcp_lease_duration dhcp_load_type dns_domain enable_new_agents enable_traditional_dhcp
+		dhcp_agent_notification dhcp_load_type enable_new_agents enable_traditional_dhcp
 		executor_thread_pool_size external_dns_driver filter_validation global_physnet_mtu http_retries ipam_driver
 		ipv6_pd_enabled max_dns_nameservers max_header_line max_subnet_host_routes network_link_prefix
 		notify_nova_on_port_data_changes notify_nova_on_port_status_changes pagination_max_limit retry_until_window
@@ -38,7 +38,8 @@ func optionTables() string {
 	for _, part := range []struct {
 		title  string
 		groups []group
-	}{{"Both agents", processOptions}, {"The broker", brokerOptions}, {"L2 agent", switchOptions}, {"L3 agent", routerOptions}} {
+	}{{"All agents", processOptions}, {"The broker", brokerOptions}, {"L2 agent", switchOptions}, {"L3 agent", routerOptions},
+		{"DHCP agent", dhcpOptions}, {"Metadata agent", metadataOptions}} {
 		fmt.Fprintf(&page, "## %s\n\n| Option | Default | Status | Note |\n|---|---|---|---|\n", part.title)
 		for _, group := range part.groups {
 			for _, d := range group.options {
@@ -105,7 +106,14 @@ func readAll(c *Config) map[agents]error {
 	_, l2Monitoring := c.SwitchMonitoring()
 	_, l3 := c.Router()
 	_, l3Monitoring := c.RouterMonitoring()
-	return map[agents]error{l2Only: errors.Join(common, l2, providers, l2Monitoring), l3Only: errors.Join(common, l3, l3Monitoring)}
+	_, dhcp := c.DHCP()
+	_, dhcpMonitoring := c.DHCPMonitoring()
+	_, metadata := c.MetadataAgent()
+	_, metadataMonitoring := c.MetadataMonitoring()
+	return map[agents]error{
+		l2Only: errors.Join(common, l2, providers, l2Monitoring), l3Only: errors.Join(common, l3, l3Monitoring),
+		dhcpOnly: errors.Join(common, dhcp, dhcpMonitoring), metadataOnly: errors.Join(common, metadata, metadataMonitoring),
+	}
 }
 
 // A reference to nothing is an error in exactly those options that are read.
@@ -121,7 +129,7 @@ func TestCatalogSaysWhatTheAgentsDo(t *testing.T) {
 				switch named := strings.Contains(fmt.Sprint(err), k.String()+":"); {
 				case d.support == noEffect && err != nil:
 					t.Errorf("%s is without effect, but stops the %s agent: %v", k, agent, err)
-				case d.support != noEffect && !named && (group.agents == agent || group.agents == bothAgents):
+				case d.support != noEffect && !named && (group.agents == agent || group.agents == bothAgents && (agent == l2Only || agent == l3Only)):
 					t.Errorf("%s is %s, but the %s agent ignores it", k, d.support, agent)
 				}
 			}

@@ -11,13 +11,16 @@ import (
 )
 
 func (r *reader) metadata(stateDir string) model.MetadataSettings {
+	metadata := r.proxy(stateDir, r.option(defaultSection, "enable_metadata_proxy").boolean())
+	metadata.Port = r.option(defaultSection, "metadata_port").port()
+	metadata.Mark = r.option(defaultSection, "metadata_access_mark").mark()
+	return metadata
+}
+
+// proxy returns what the proxies of routers and of networks have in common.
+func (r *reader) proxy(stateDir string, enabled bool) model.MetadataSettings {
 	socket := r.option(defaultSection, "metadata_proxy_socket")
-	metadata := model.MetadataSettings{
-		Enabled: r.option(defaultSection, "enable_metadata_proxy").boolean(),
-		Port:    r.option(defaultSection, "metadata_port").port(),
-		Mark:    r.option(defaultSection, "metadata_access_mark").mark(),
-	}
-	metadata.ConfigDir = filepath.Join(stateDir, "ns-metadata-proxy")
+	metadata := model.MetadataSettings{Enabled: enabled, ConfigDir: filepath.Join(stateDir, "ns-metadata-proxy")}
 	if metadata.Enabled {
 		metadata.Socket = socket.daemonPath()
 		metadata.User = r.option(defaultSection, "metadata_proxy_user").account("user", os.Geteuid(), userName)

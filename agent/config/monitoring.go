@@ -23,6 +23,16 @@ func (c *Config) RouterMonitoring() (Monitoring, error) {
 	return c.monitoring("l3_metrics_address")
 }
 
+// DHCPMonitoring returns the DHCP agent's Monitoring.
+func (c *Config) DHCPMonitoring() (Monitoring, error) {
+	return c.monitoring("dhcp_metrics_address")
+}
+
+// MetadataMonitoring returns the metadata agent's Monitoring.
+func (c *Config) MetadataMonitoring() (Monitoring, error) {
+	return c.monitoring("metadata_metrics_address")
+}
+
 func (c *Config) monitoring(name string) (Monitoring, error) {
 	r := c.reader()
 	stall := r.option("shunt", "stall_timeout")

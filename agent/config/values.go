@@ -21,7 +21,7 @@ type Value struct {
 	NoEffect bool
 }
 
-// Values returns every option of either agent, sorted. It fails for one that is not of its type, as oslo.config does.
+// Values returns every option of any agent, sorted. It fails for one that is not of its type, as oslo.config does.
 // Whether the values make sense together is for the agents to say.
 func (c *Config) Values() ([]Value, error) {
 	r := c.reader()

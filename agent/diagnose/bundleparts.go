@@ -41,7 +41,7 @@ func (b *bundle) collectSetup() {
 }
 
 func (b *bundle) collectAgents(ctx context.Context) {
-	for _, agent := range []admin.Agent{admin.L2, admin.L3} {
+	for _, agent := range admin.Agents {
 		folder := string(agent) + "/"
 		status, err := admin.Query[json.RawMessage](ctx, b.RunDir, agent)
 		if b.addJSON(folder+"status.json", status, err); errors.Is(err, admin.ErrNotRunning) {

@@ -21,9 +21,10 @@ type Request struct {
 	Diff bool
 	// Load reads an agent's files.
 	Load func(admin.Agent) (process.Inputs, error)
-	// Switch and Router are the agents' dry runs. Each calls read for the state that it should bring about.
+	// Switch, Router and DHCP are the agents' dry runs. Each calls read for the state that it should bring about.
 	Switch func(context.Context, *process.Settings, ReadPorts) (admin.SwitchDryRun, error)
 	Router func(context.Context, *process.Settings, ReadRouters) (admin.RoutingDryRun, error)
+	DHCP   func(context.Context, *process.Settings, ReadNetworks) (admin.DHCPDryRun, error)
 }
 
 // ReadPorts answers for the plugged ports.
@@ -31,6 +32,9 @@ type ReadPorts = func(context.Context, []model.PortID) (model.SwitchUpdate, erro
 
 // ReadRouters is given the routers that the node has, and returns those that it should have.
 type ReadRouters = func(context.Context, []model.RouterID) ([]*model.Router, error)
+
+// ReadNetworks is the same for the networks that the node serves DHCP to.
+type ReadNetworks = func(context.Context, []model.NetworkID) ([]*model.DHCPNetwork, error)
 
 // Check says whether an agent would work on this node, and what it would change. It changes nothing itself.
 func Check(ctx context.Context, request Request) *Checkup {
@@ -59,10 +63,15 @@ func (checkup *Checkup) check(ctx context.Context, request Request, agent admin.
 			c.server = nil
 		}
 	}
-	if agent == admin.L2 {
+	switch agent {
+	case admin.L2:
 		c.switchNode(ctx, request)
-	} else {
+	case admin.L3:
 		c.routerNode(ctx, request)
+	case admin.DHCP:
+		c.dhcpNode(ctx, request)
+	case admin.Metadata:
+		c.metadataNode(ctx)
 	}
 	return c.Settings
 }

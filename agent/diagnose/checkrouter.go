@@ -30,16 +30,7 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 	c.writable("[DEFAULT] state_path", settings.Metadata.ConfigDir)
 	c.mounts()
 	ready := c.routerPrograms(settings)
-	db := ovs.NewReader(settings.OVS)
-	defer db.Close()
-	if c.database(ctx, db, settings.OVS) {
-		if _, exists := db.Bridge(settings.OVS.IntegrationBridge); exists {
-			c.pass("ovs", "routers can be plugged into "+settings.OVS.IntegrationBridge)
-		} else {
-			c.warn("ovs", fmt.Sprintf("bridge %s does not exist; routers wait for it", settings.OVS.IntegrationBridge),
-				"start the L2 agent, or correct [ovs] integration_bridge")
-		}
-	}
+	c.integrationBridge(ctx, settings.OVS, "routers")
 	if !c.mayDryRun("routers", ready) {
 		return
 	}
@@ -66,6 +57,21 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 		}
 	}
 	c.addChanges(outcome.Changes)
+}
+
+// integrationBridge checks that an agent can plug its things in.
+func (c *checker) integrationBridge(ctx context.Context, settings model.OVSSettings, things string) {
+	db := ovs.NewReader(settings)
+	defer db.Close()
+	if !c.database(ctx, db, settings) {
+		return
+	}
+	if _, exists := db.Bridge(settings.IntegrationBridge); exists {
+		c.pass("ovs", things+" can be plugged into "+settings.IntegrationBridge)
+	} else {
+		c.warn("ovs", fmt.Sprintf("bridge %s does not exist; %s wait for it", settings.IntegrationBridge, things),
+			"start the L2 agent, or correct [ovs] integration_bridge")
+	}
 }
 
 func (c *checker) mounts() {

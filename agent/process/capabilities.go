@@ -33,6 +33,16 @@ var (
 			{"CAP_SETGID", "to start routers' daemons", 1 << unix.CAP_SETGID},
 			{"CAP_KILL", "to stop routers' daemons", 1 << unix.CAP_KILL},
 		},
+		admin.DHCP: {
+			{"CAP_DAC_OVERRIDE", "to write in /run/netns", 1 << unix.CAP_DAC_OVERRIDE},
+			{"CAP_SYS_ADMIN", "to create and enter namespaces", 1 << unix.CAP_SYS_ADMIN},
+			{"CAP_NET_ADMIN", "to set up devices, routes and iptables", 1 << unix.CAP_NET_ADMIN},
+			{"CAP_NET_RAW", "for dnsmasq, and to release leases", 1 << unix.CAP_NET_RAW},
+			{"CAP_NET_BIND_SERVICE", "for the ports of DHCP, DNS and HTTP", 1 << unix.CAP_NET_BIND_SERVICE},
+			{"CAP_SETUID", "to start dnsmasq and haproxy", 1 << unix.CAP_SETUID},
+			{"CAP_SETGID", "to start dnsmasq and haproxy", 1 << unix.CAP_SETGID},
+			{"CAP_KILL", "to reload and stop them", 1 << unix.CAP_KILL},
+		},
 	}
 	hybridCapabilities = []capability{
 		{"CAP_NET_ADMIN", "to write iptables rules and ipsets", 1 << unix.CAP_NET_ADMIN},

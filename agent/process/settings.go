@@ -13,7 +13,9 @@ import (
 )
 
 // StockProgram is the program whose place each agent takes. Default files, logs and queues are named after it.
-var StockProgram = map[admin.Agent]string{admin.L2: "neutron-openvswitch-agent", admin.L3: "neutron-l3-agent"}
+var StockProgram = map[admin.Agent]string{
+	admin.L2: "neutron-openvswitch-agent", admin.L3: "neutron-l3-agent", admin.DHCP: "neutron-dhcp-agent", admin.Metadata: "neutron-metadata-agent",
+}
 
 // Inputs are what an agent is started with.
 type Inputs struct {
@@ -29,9 +31,11 @@ type Settings struct {
 	Host, RunDir string
 	FastPath     model.FastPathSettings
 	Monitoring   config.Monitoring
-	// Switch is set for the L2 agent, and Router for the L3 agent.
-	Switch model.SwitchSettings
-	Router model.RouterSettings
+	// Only the agent's own is set of these four. Switch is the L2 agent's, and Router the L3 agent's.
+	Switch   model.SwitchSettings
+	Router   model.RouterSettings
+	DHCP     model.DHCPSettings
+	Metadata model.MetadataAgentSettings
 	// Server is set if Topology is nil.
 	Topology *topology.File
 	Server   rpc.Settings
@@ -44,6 +48,9 @@ func (in Inputs) Logging() (config.Logging, error) { return in.Config.Logging(St
 func (in Inputs) FollowTopology() (*topology.File, error) {
 	if in.TopologyPath == "" {
 		return nil, nil
+	}
+	if in.Agent == admin.Metadata {
+		return nil, errors.New("the metadata agent needs a server; a topology file names no instances")
 	}
 	host, err := in.Config.Host()
 	if err != nil {
@@ -71,10 +78,9 @@ func (in Inputs) Read() (_ *Settings, err error) {
 	if s.Topology == nil {
 		s.Server, errServer = serverSettings(in.Config)
 	}
-	readOwn := s.readRouter
-	if in.Agent == admin.L2 {
-		readOwn = s.readSwitch
-	}
+	readOwn := map[admin.Agent]func() error{
+		admin.L2: s.readSwitch, admin.L3: s.readRouter, admin.DHCP: s.readDHCP, admin.Metadata: s.readMetadata,
+	}[in.Agent]
 	return s, errors.Join(errRunDir, errFastPath, readOwn(), errServer)
 }
 
@@ -94,6 +100,20 @@ func (s *Settings) readRouter() error {
 	var err, errMonitoring error
 	s.Monitoring, errMonitoring = s.Config.RouterMonitoring()
 	s.Router, err = s.Config.Router()
+	return errors.Join(err, errMonitoring)
+}
+
+func (s *Settings) readDHCP() error {
+	var err, errMonitoring error
+	s.Monitoring, errMonitoring = s.Config.DHCPMonitoring()
+	s.DHCP, err = s.Config.DHCP()
+	return errors.Join(err, errMonitoring)
+}
+
+func (s *Settings) readMetadata() error {
+	var err, errMonitoring error
+	s.Monitoring, errMonitoring = s.Config.MetadataMonitoring()
+	s.Metadata, err = s.Config.MetadataAgent()
 	return errors.Join(err, errMonitoring)
 }
 

@@ -17,6 +17,8 @@ import (
 // object, and E is a pointer to the agent's own record of one, which embeds an Item.
 type Queue[ID ~string, W any, E Entry[ID, W]] struct {
 	Entries map[ID]E
+	// SerialFetches has a notice wait for the end of a fetch of the same object, for a source that writes as it fetches.
+	SerialFetches bool
 
 	newEntry func() E
 	// maxChunk is how many objects are fetched in one call.
@@ -138,7 +140,7 @@ func (q *Queue[ID, W, E]) Listed(ids []ID, asOf Tick) {
 func (q *Queue[ID, W, E]) NextFetch(notified bool, now time.Time) (ids []ID, asOf Tick) {
 	var due []*Item[ID, W]
 	for e := range q.items {
-		if e.Outdated() && e.noticed > e.asked && e.Notified == notified && e.Fetch.Ready(now) {
+		if e.Outdated() && e.noticed > e.asked && e.Notified == notified && e.Fetch.Ready(now) && (!q.SerialFetches || !e.Fetching()) {
 			due = append(due, e)
 		}
 	}

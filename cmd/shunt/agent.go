@@ -8,21 +8,24 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v2"
+	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
 	"shunt/agent/config"
 	"shunt/agent/process"
 )
 
-// agentFlags returns the flags of both agents. Apart from Shunt's own three, they are the stock agents'.
-func agentFlags() []cli.Flag {
-	return slices.Concat(configFlags(), []cli.Flag{
+// agentFlags returns the flags of the agents, but for those named. Apart from Shunt's own three, they are the stock agents'.
+func agentFlags(without ...string) []cli.Flag {
+	flags := slices.Concat(configFlags(), []cli.Flag{
 		&cli.StringFlag{Name: "topology", TakesFile: true, Usage: "follow a YAML `FILE` instead of a server; SIGHUP reloads it"},
 		&cli.BoolFlag{Name: "accelerate", Usage: "use the eBPF fast path; equals [fastpath] enabled = true"},
 		runDirFlag(),
 		&cli.StringFlag{Name: "state_path", Hidden: true},
 	}, logFlags())
+	return slices.DeleteFunc(flags, func(f cli.Flag) bool { return slices.Contains(without, f.Names()[0]) })
 }
 
 // logFlags returns oslo.log's flags, so that a stock unit file needs only its command changed.
@@ -52,6 +55,8 @@ var exampleFiles = map[admin.Agent]string{
 		"    --config-dir /etc/neutron/agent.conf.d \\\n    --config-file /etc/neutron/neutron.conf",
 	admin.L3: " \\\n    --config-file /etc/neutron/neutron.conf \\\n" +
 		"    --config-dir /etc/neutron/agent.conf.d \\\n    --config-file /etc/neutron/l3_agent.ini",
+	admin.DHCP:     " \\\n    --config-file /etc/neutron/neutron.conf \\\n    --config-file /etc/neutron/dhcp_agent.ini",
+	admin.Metadata: " \\\n    --config-file /etc/neutron/neutron.conf \\\n    --config-file /etc/neutron/metadata_agent.ini",
 }
 
 // agentInputs reads the files that an agent would, given this command line.
@@ -67,7 +72,7 @@ func agentInputs(c *cli.Context, agent admin.Agent) (in process.Inputs, err erro
 	return in, err
 }
 
-// An agentProcess holds what both agents need before they start.
+// An agentProcess holds what every agent needs before it starts.
 type agentProcess struct {
 	*process.Settings
 	log *slog.Logger
@@ -128,4 +133,31 @@ func (p *agentProcess) logWarnings() []string {
 		p.log.Warn(warning)
 	}
 	return warnings
+}
+
+// A runner is an agent that is ready to run.
+type runner interface {
+	admin.Health
+	Run(context.Context) error
+}
+
+// open claims the agent's status socket and its metrics port, and returns all warnings for its status.
+func (p *agentProcess) open() (socket *admin.Socket, port metricsPort, warnings []string, err error) {
+	if socket, err = admin.Listen(p.RunDir, p.Agent); err != nil {
+		return nil, port, nil, err
+	}
+	port = p.openMetricsPort()
+	return socket, port, append(p.logWarnings(), port.warnings...), nil
+}
+
+// runAgent runs an agent together with what shows its state, until ctx ends.
+func runAgent[S interface{ Common() admin.Status }](
+	ctx context.Context, p *agentProcess, socket *admin.Socket, port metricsPort, agent runner, status func() S, metrics prometheus.Collector,
+) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return admin.Serve(ctx, socket, status) })
+	go p.serveMetrics(ctx, port, agent, metrics)
+	process.NotifySystemd(ctx, group, p.log, func() admin.Status { return status().Common() }, agent.Alive)
+	group.Go(func() error { return agent.Run(ctx) })
+	return group.Wait()
 }

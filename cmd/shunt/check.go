@@ -11,6 +11,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/config"
+	"shunt/agent/dhcp"
 	"shunt/agent/diagnose"
 	"shunt/agent/l2"
 	"shunt/agent/l3"
@@ -25,10 +26,10 @@ func checkCommand() *cli.Command {
 It exits with 1 if it finds an error. The examples read the same files as Shunt's systemd units.
 
 Examples:
-  shunt check --agent l2-agent` + exampleFiles[admin.L2] + "\n  shunt check --agent l3-agent --diff" + exampleFiles[admin.L3],
+  shunt check --agent l2-agent` + exampleFiles[admin.L2] + "\n  shunt check --agent l3-agent --diff" + exampleFiles[admin.L3] +
+			"\n  shunt check --agent dhcp-agent" + exampleFiles[admin.DHCP] + "\n  shunt check --agent metadata-agent" + exampleFiles[admin.Metadata],
 		Flags: append([]cli.Flag{
-			&cli.StringFlag{Name: "agent", Usage: "check for `AGENT`, l2-agent or l3-agent; by default l3-agent if a " +
-				"configuration file is named after it, both if a topology has routers here, and otherwise l2-agent"},
+			&cli.StringFlag{Name: "agent", Usage: "check for `AGENT`, " + agentChoice + ", with any other that a topology needs here"},
 			&cli.BoolFlag{Name: "diff", Usage: "also list the flows, ports and rules that the agent would change"},
 			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 		}, agentFlags()...),
@@ -51,6 +52,9 @@ func runCheck(c *cli.Context) error {
 		Router: func(ctx context.Context, s *process.Settings, read diagnose.ReadRouters) (admin.RoutingDryRun, error) {
 			return l3.DryRun(ctx, routerOptions(s, noLog), read)
 		},
+		DHCP: func(ctx context.Context, s *process.Settings, read diagnose.ReadNetworks) (admin.DHCPDryRun, error) {
+			return dhcp.DryRun(ctx, dhcpOptions(s, noLog), read)
+		},
 	})
 	if c.Bool("json") {
 		err = printJSON(c.App.Writer, checkup)
@@ -63,18 +67,25 @@ func runCheck(c *cli.Context) error {
 	return err
 }
 
+const (
+	agentNames  = "l2-agent, l3-agent, dhcp-agent or metadata-agent"
+	agentChoice = agentNames + "; by default the one that a configuration file is named after, and otherwise l2-agent"
+)
+
 // chosenAgent returns the one that --agent names, or else the one that the configuration files are named after.
 func chosenAgent(c *cli.Context) (admin.Agent, error) {
-	switch agent := admin.Agent(c.String("agent")); {
-	case agent == admin.L3, agent == "" && slices.ContainsFunc(configSources(c), isL3Config):
-		return admin.L3, nil
-	case agent == admin.L2, agent == "":
-		return admin.L2, nil
-	default:
-		return "", fmt.Errorf("--agent is %q, but must be %s or %s", agent, admin.L2, admin.L3)
+	if agent := admin.Agent(c.String("agent")); slices.Contains(admin.Agents, agent) {
+		return agent, nil
+	} else if agent != "" {
+		return "", fmt.Errorf("--agent is %q, but must be %s", agent, agentNames)
 	}
-}
-
-func isL3Config(source config.Source) bool {
-	return strings.Contains(source.Path, "l3_agent") || strings.Contains(source.Path, "l3-agent")
+	// The L3 and DHCP agents are often given the metadata agent's file too.
+	for _, agent := range []admin.Agent{admin.L3, admin.DHCP, admin.Metadata} {
+		if slices.ContainsFunc(configSources(c), func(source config.Source) bool {
+			return strings.Contains(source.Path, agent.Short()+"_agent") || strings.Contains(source.Path, string(agent))
+		}) {
+			return agent, nil
+		}
+	}
+	return admin.L2, nil
 }

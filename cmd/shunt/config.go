@@ -24,8 +24,7 @@ func configCommand() *cli.Command {
 Examples:
   shunt config` + exampleFiles[admin.L3] + "\n  shunt config --json" + exampleFiles[admin.L2] + " | jq .ovs.bridge_mappings",
 		Flags: append([]cli.Flag{
-			&cli.StringFlag{Name: "agent", Usage: "take the default files and values of `AGENT`, l2-agent or l3-agent; " +
-				"by default l3-agent if a configuration file is named after it"},
+			&cli.StringFlag{Name: "agent", Usage: "take the default files and values of `AGENT`, " + agentChoice},
 			&cli.BoolFlag{Name: "all", Usage: "also list the options that have their default, as --json always does"},
 			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 		}, agentFlags()...),

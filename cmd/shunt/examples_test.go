@@ -38,7 +38,7 @@ func TestExamplesReadTheFilesOfTheSystemdUnits(t *testing.T) {
 	fileFlags := regexp.MustCompile(`(\s+\\?\s*--config-(file|dir) \S+)+`)
 	words := func(text string) string { return strings.Join(strings.Fields(strings.ReplaceAll(text, `\`, "")), " ") }
 	unitOf := map[string]string{}
-	for _, agent := range []string{"l2-agent", "l3-agent"} {
+	for _, agent := range []string{"l2-agent", "l3-agent", "dhcp-agent", "metadata-agent"} {
 		unit, err := os.ReadFile("../../packaging/systemd/shunt-" + agent + ".service.in")
 		if err != nil {
 			t.Fatal(err)
@@ -57,6 +57,6 @@ func TestExamplesReadTheFilesOfTheSystemdUnits(t *testing.T) {
 		}
 	})
 	if len(checked) != len(unitOf) {
-		t.Errorf("shunt check has examples for %v, not for both agents", checked)
+		t.Errorf("shunt check has examples for %v, not for all agents", checked)
 	}
 }

@@ -91,6 +91,8 @@ func TestStockNamesChooseTheAgent(t *testing.T) {
 	for line, want := range map[string]string{
 		"/usr/bin/neutron-openvswitch-agent --config-file a": "shunt l2-agent --config-file a",
 		"neutron-l3-agent":           "shunt l3-agent",
+		"neutron-dhcp-agent":         "shunt dhcp-agent",
+		"neutron-metadata-agent":     "shunt metadata-agent",
 		"neutron-l3-agent --version": "shunt --version",
 		"shunt status":               "shunt status",
 	} {

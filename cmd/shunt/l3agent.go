@@ -5,7 +5,6 @@ import (
 	"log/slog"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/sync/errgroup"
 
 	"shunt/agent/admin"
 	"shunt/agent/l3"
@@ -29,23 +28,17 @@ func runL3Agent(ctx context.Context, p *agentProcess) error {
 	if err != nil {
 		return err
 	}
-	socket, err := admin.Listen(p.RunDir, admin.L3)
+	socket, port, warnings, err := p.open()
 	if err != nil {
 		return err
 	}
-	port := p.openMetricsPort()
 	options := routerOptions(p.Settings, p.log)
-	options.Warnings = append(p.logWarnings(), port.warnings...)
+	options.Warnings = warnings
 	agent, err := l3.New(options, source)
 	if err != nil {
 		return err
 	}
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
-	go p.serveMetrics(ctx, port, agent, agent.Metrics())
-	process.NotifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
-	group.Go(func() error { return agent.Run(ctx) })
-	return group.Wait()
+	return runAgent(ctx, p, socket, port, agent, agent.Status, agent.Metrics())
 }
 
 // routerOptions are those of the agent, and of its dry run.

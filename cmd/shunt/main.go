@@ -1,4 +1,4 @@
-// Shunt replaces Neutron's Open vSwitch and L3 agents, and carries established traffic in eBPF.
+// Shunt replaces Neutron's Open vSwitch, L3, DHCP and metadata agents, and carries established traffic in eBPF.
 package main
 
 import (
@@ -44,13 +44,15 @@ func commandLine(args []string) []string {
 func newApp() *cli.App {
 	app := &cli.App{
 		Name:  "shunt",
-		Usage: "Neutron's Open vSwitch and L3 agents, with an eBPF fast path",
-		Description: "Started under the name neutron-openvswitch-agent or neutron-l3-agent, shunt runs that agent.\n\n" +
+		Usage: "Neutron's Open vSwitch, L3, DHCP and metadata agents, with an eBPF fast path",
+		Description: "Started under a stock agent's name, such as neutron-l3-agent, shunt runs that agent.\n\n" +
 			"Example:\n  shunt demo",
 		Version: version(),
 		Commands: []*cli.Command{
 			l2AgentCommand(),
 			l3AgentCommand(),
+			dhcpAgentCommand(),
+			metadataAgentCommand(),
 			configCommand(),
 			checkCommand(),
 			bundleCommand(),

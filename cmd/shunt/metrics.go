@@ -34,7 +34,7 @@ func (p *agentProcess) openMetricsPort() metricsPort {
 	listener, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(address))
 	if err != nil {
 		warning := fmt.Sprintf("metrics, /healthz and /readyz are not served: %v; "+
-			"free the port, or change this agent's [shunt] l2_metrics_address or l3_metrics_address, and restart it", err)
+			"free the port, or change [shunt] %s_metrics_address, and restart the agent", err, p.Agent.Short())
 		p.log.Warn(warning)
 		return metricsPort{warnings: []string{warning}}
 	}

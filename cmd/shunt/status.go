@@ -21,7 +21,9 @@ import (
 // nodeStatus is the output of "shunt status --json". An agent that is not running is left out.
 type nodeStatus struct {
 	*admin.SwitchStatus
-	L3 *admin.RoutingStatus `json:"l3,omitempty"`
+	L3       *admin.RoutingStatus  `json:"l3,omitempty"`
+	DHCP     *admin.DHCPStatus     `json:"dhcp,omitempty"`
+	Metadata *admin.MetadataStatus `json:"metadata,omitempty"`
 	// Problems are what makes the command fail.
 	Problems []string `json:"problems"`
 }
@@ -31,7 +33,7 @@ func statusCommand() *cli.Command {
 		Name:  "status",
 		Usage: "show what the agents on this node are doing",
 		Description: "Exits non-zero if an agent has lost its source, has refused an update or cannot apply one,\n" +
-			"or if a port or a router has failed.\n\n" +
+			"or if a port, a router or a network has failed.\n\n" +
 			"Example:\n  shunt status --json | jq '.ports[] | select(.accelerated | not)'",
 		Flags: append(configFlags(), runDirFlag(), &cli.BoolFlag{Name: "json", Usage: "print JSON"}),
 		Action: func(c *cli.Context) error {
@@ -60,16 +62,19 @@ func statusCommand() *cli.Command {
 	}
 }
 
-// queryNode fails only if neither agent answers.
+// queryNode fails only if no agent answers.
 func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 	l2, l2Err := queryIfRunning[admin.SwitchStatus](ctx, runDir, admin.L2)
 	l3, l3Err := queryIfRunning[admin.RoutingStatus](ctx, runDir, admin.L3)
-	if l2 == nil && l3 == nil {
-		return nodeStatus{}, cmp.Or(l2Err, l3Err, fmt.Errorf("no agent is running: nothing listens in %s; "+
+	dhcp, dhcpErr := queryIfRunning[admin.DHCPStatus](ctx, runDir, admin.DHCP)
+	metadata, metadataErr := queryIfRunning[admin.MetadataStatus](ctx, runDir, admin.Metadata)
+	err := cmp.Or(l2Err, l3Err, dhcpErr, metadataErr)
+	if l2 == nil && l3 == nil && dhcp == nil && metadata == nil {
+		return nodeStatus{}, cmp.Or(err, fmt.Errorf("no agent is running: nothing listens in %s; "+
 			"if they use another folder, pass their --config-file, or --run-dir", runDir))
 	}
-	status := nodeStatus{SwitchStatus: l2, L3: l3, Problems: []string{}}
-	if err := cmp.Or(l2Err, l3Err); err != nil {
+	status := nodeStatus{SwitchStatus: l2, L3: l3, DHCP: dhcp, Metadata: metadata, Problems: []string{}}
+	if err != nil {
 		status.Problems = append(status.Problems, err.Error())
 	}
 	if l2 != nil {
@@ -77,6 +82,12 @@ func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 	}
 	if l3 != nil {
 		status.noteProblems(admin.L3, l3.Status, failedRouters(l3.Routers))
+	}
+	if dhcp != nil {
+		status.noteProblems(admin.DHCP, dhcp.Status, failedNetworks(dhcp.Networks))
+	}
+	if metadata != nil {
+		status.noteProblems(admin.Metadata, metadata.Status, nil)
 	}
 	return status, nil
 }
@@ -128,18 +139,29 @@ func queryIfRunning[S any](ctx context.Context, runDir string, agent admin.Agent
 
 func (s nodeStatus) print(out io.Writer) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	separator := ""
+	begin := func(title string, status admin.Status) {
+		fmt.Fprint(w, separator)
+		separator = "\n"
+		printAgent(w, title, status)
+	}
 	if s.SwitchStatus != nil {
-		printAgent(w, "L2 agent", s.Status)
+		begin("L2 agent", s.Status)
 		printField(w, "Datapath", string(s.Datapath))
 		printFastPath(w, s.FastPath)
 		printPorts(w, s.Ports)
 	}
-	if s.SwitchStatus != nil && s.L3 != nil {
-		fmt.Fprintln(w)
-	}
 	if s.L3 != nil {
-		printAgent(w, "L3 agent", s.L3.Status)
+		begin("L3 agent", s.L3.Status)
 		printRouters(w, s.L3.Routers)
+	}
+	if s.DHCP != nil {
+		begin("DHCP agent", s.DHCP.Status)
+		printNetworks(w, s.DHCP.Networks)
+	}
+	if s.Metadata != nil {
+		begin("Metadata agent", s.Metadata.Status)
+		printMetadata(w, s.Metadata)
 	}
 	return w.Flush()
 }
@@ -242,13 +264,16 @@ func printRouters(w io.Writer, routers []admin.Router) {
 	}
 	fmt.Fprintln(w, "\nROUTER\tSTATE\tKIND\tINTERFACES\tGATEWAY\tFLOATING IPS\tHIT RATE\tPATH")
 	for _, router := range routers {
-		gateway := "no"
-		if router.Gateway {
-			gateway = "yes"
-		}
-		printRow(w, string(router.ID), string(router.State), describeKind(router), strconv.Itoa(router.Interfaces), gateway,
+		printRow(w, string(router.ID), string(router.State), describeKind(router), strconv.Itoa(router.Interfaces), yesOrNo(router.Gateway),
 			strconv.Itoa(router.FloatingIPs), hitRate(router.Acceleration), cmp.Or(router.Error, describePath(router.Acceleration)))
 	}
+}
+
+func yesOrNo(yes bool) string {
+	if yes {
+		return "yes"
+	}
+	return "no"
 }
 
 // describeKind is one word, so that the table can be cut into columns.

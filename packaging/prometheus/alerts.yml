@@ -75,6 +75,22 @@ groups:
           summary: "Routers at {{ $labels.instance }} are {{ $labels.state }}: {{ $value }}."
           description: "`shunt status` names each, with the cause."
 
+      - alert: ShuntNetworksFailed
+        expr: shunt_dhcp_networks{state=~"failed|refused|unwired"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "DHCP networks at {{ $labels.instance }} are {{ $labels.state }}: {{ $value }}."
+          description: "Their new ports may not become ACTIVE. `shunt status` names each, with the cause."
+
+      - alert: ShuntMetadataFailing
+        expr: increase(shunt_metadata_requests_total{outcome=~"server_failed|nova_failed"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for metadata at {{ $labels.instance }} keep ending as {{ $labels.outcome }}."
+          description: "VMs may boot without their keys. The agent's log has the cause."
+
       - alert: ShuntSlowWiring
         expr: histogram_quantile(0.9, rate(shunt_port_wiring_duration_seconds_bucket[15m])) > 30
         for: 10m

@@ -129,6 +129,34 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'shunt_dhcp_networks{instance="bad",state="unwired"}', values: 2x30}
+      - {series: 'shunt_dhcp_networks{instance="good",state="unwired"}', values: 0x18 1 1 0x9}
+      - {series: 'shunt_dhcp_networks{instance="good",state="up"}', values: 3x30}
+    alert_rule_test:
+      - alertname: ShuntNetworksFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, state: unwired, severity: warning}
+            exp_annotations:
+              summary: "DHCP networks at bad are unwired: 2."
+              description: "Their new ports may not become ACTIVE. `shunt status` names each, with the cause."
+
+  - interval: 1m
+    input_series:
+      - {series: 'shunt_metadata_requests_total{instance="bad",outcome="nova_failed"}', values: 0+1x30}
+      - {series: 'shunt_metadata_requests_total{instance="good",outcome="nova_failed"}', values: 0x17 5x12}
+      - {series: 'shunt_metadata_requests_total{instance="good",outcome="unknown_guest"}', values: 0+9x30}
+    alert_rule_test:
+      - alertname: ShuntMetadataFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, outcome: nova_failed, severity: warning}
+            exp_annotations:
+              summary: "Requests for metadata at bad keep ending as nova_failed."
+              description: "VMs may boot without their keys. The agent's log has the cause."
+
+  - interval: 1m
+    input_series:
       - {series: 'shunt_port_wiring_duration_seconds_bucket{instance="bad",le="30"}', values: 0+5x30}
       - {series: 'shunt_port_wiring_duration_seconds_bucket{instance="good",le="30"}', values: 0+19x30}
       - {series: 'shunt_port_wiring_duration_seconds_bucket{instance="bad",le="60"}', values: 0+10x30}

@@ -14,8 +14,10 @@ import (
 
 // The stock names of the agents.
 const (
-	L2 = "neutron-openvswitch-agent"
-	L3 = "neutron-l3-agent"
+	L2       = "neutron-openvswitch-agent"
+	L3       = "neutron-l3-agent"
+	DHCP     = "neutron-dhcp-agent"
+	Metadata = "neutron-metadata-agent"
 )
 
 // packaging is where the suites under test find the recipes.
@@ -63,24 +65,35 @@ func instruction(t testing.TB, keyword string) string {
 // Kolla returns the containers that kolla-ansible would run with the recipe.
 func Kolla(t testing.TB) (l2, l3 Spec) {
 	t.Helper()
-	var globals struct {
-		L2 []string `yaml:"neutron_openvswitch_agent_extra_volumes"`
-		L3 []string `yaml:"neutron_l3_agent_extra_volumes"`
-	}
+	l2, l3 = kollaSpec(t, L2, "/run/openvswitch"), kollaSpec(t, L3, "/run/netns")
+	l2.Config, l3.Config = read(t, "kolla-ansible/config/neutron/openvswitch_agent.ini"), read(t, "kolla-ansible/config/neutron/l3_agent.ini")
+	return l2, l3
+}
+
+// KollaServices is Kolla for the other two agents.
+func KollaServices(t testing.TB) (dhcp, metadata Spec) {
+	t.Helper()
+	return kollaSpec(t, DHCP, "/run/netns"), kollaSpec(t, Metadata)
+}
+
+func kollaSpec(t testing.TB, program string, stockMounts ...string) Spec {
+	t.Helper()
+	var globals map[string]yaml.Node
 	readYAML(t, "kolla-ansible/globals.yml", &globals)
-	spec := func(program, stockMount string, volumes []string, config string) Spec {
-		s := Spec{Program: program, Mounts: []string{stockMount}, User: instruction(t, "USER")}
-		s.Config = read(t, "kolla-ansible/config/neutron/"+config)
-		for _, volume := range volumes {
-			source, target, _ := strings.Cut(volume, ":")
-			if source != target {
-				t.Fatalf("the volume %s moves its folder", volume)
-			}
-			s.Mounts = append(s.Mounts, source)
-		}
-		return s
+	var volumes []string
+	list := globals[strings.ReplaceAll(program, "-", "_")+"_extra_volumes"]
+	if err := list.Decode(&volumes); err != nil {
+		t.Fatal(err)
 	}
-	return spec(L2, "/run/openvswitch", globals.L2, "openvswitch_agent.ini"), spec(L3, "/run/netns", globals.L3, "l3_agent.ini")
+	s := Spec{Program: program, Mounts: stockMounts, User: instruction(t, "USER")}
+	for _, volume := range volumes {
+		source, target, _ := strings.Cut(volume, ":")
+		if source != target {
+			t.Fatalf("the volume %s moves its folder", volume)
+		}
+		s.Mounts = append(s.Mounts, source)
+	}
+	return s
 }
 
 type sections map[string]map[string]string
@@ -97,6 +110,17 @@ func (s sections) String() string {
 
 // Helm returns the containers that OpenStack-Helm would run with the recipe.
 func Helm(t testing.TB) (l2, l3 Spec) {
+	t.Helper()
+	return helmSpec(t, L2, "neutron_ovs_agent", "/run"), helmSpec(t, L3, "neutron_l3_agent", "/run/netns")
+}
+
+// HelmServices is Helm for the other two agents.
+func HelmServices(t testing.TB) (dhcp, metadata Spec) {
+	t.Helper()
+	return helmSpec(t, DHCP, "neutron_dhcp_agent", "/run/netns"), helmSpec(t, Metadata, "neutron_metadata_agent")
+}
+
+func helmSpec(t testing.TB, program, pod string, stockMounts ...string) Spec {
 	t.Helper()
 	var values struct {
 		Pod struct {
@@ -119,19 +143,16 @@ func Helm(t testing.TB) (l2, l3 Spec) {
 		Conf struct{ Neutron sections }
 	}
 	readYAML(t, "openstack-helm/values.yaml", &values)
-	spec := func(program, pod, stockMount string) Spec {
-		s := Spec{Program: program, Mounts: []string{stockMount}, Config: values.Conf.Neutron.String(), ReadOnly: true, User: "neutron"}
-		if values.Pod.Security[pod].Container[pod].User == "0" {
-			s.User = "root"
-		}
-		container := values.Pod.Mounts[pod][pod]
-		for i, mount := range container.Mounts {
-			if volume := container.Volumes[i]; volume.Name != mount.Name || volume.Host.Path != mount.Path {
-				t.Fatalf("the mount %+v does not match the volume %+v", mount, volume)
-			}
-			s.Mounts = append(s.Mounts, mount.Path)
-		}
-		return s
+	s := Spec{Program: program, Mounts: stockMounts, Config: values.Conf.Neutron.String(), ReadOnly: true, User: "neutron"}
+	if values.Pod.Security[pod].Container[pod].User == "0" {
+		s.User = "root"
 	}
-	return spec(L2, "neutron_ovs_agent", "/run"), spec(L3, "neutron_l3_agent", "/run/netns")
+	container := values.Pod.Mounts[pod][pod]
+	for i, mount := range container.Mounts {
+		if volume := container.Volumes[i]; volume.Name != mount.Name || volume.Host.Path != mount.Path {
+			t.Fatalf("the mount %+v does not match the volume %+v", mount, volume)
+		}
+		s.Mounts = append(s.Mounts, mount.Path)
+	}
+	return s
 }

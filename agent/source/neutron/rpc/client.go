@@ -1,4 +1,4 @@
-// Package rpc speaks to neutron-server for both agents: calls, heartbeats, versioned objects and the values in them.
+// Package rpc speaks to neutron-server for all agents: calls, heartbeats, versioned objects and the values in them.
 package rpc
 
 import (
@@ -25,7 +25,7 @@ type Settings struct {
 	// Health may be nil. While it fails no heartbeat is sent, which is the only way to tell the server that the node
 	// should get no more work. It must not block.
 	Health func() error
-	// AvailabilityZone and VhostUserSocketDir are only passed on, in the L3 and the L2 agent's heartbeat.
+	// AvailabilityZone and VhostUserSocketDir are only passed on in heartbeats.
 	AvailabilityZone, VhostUserSocketDir string
 	// ResourceProviders is passed on in the L2 agent's heartbeat.
 	ResourceProviders model.ResourceProviders
@@ -34,7 +34,7 @@ type Settings struct {
 // PluginTopic is where the server's core plugin listens.
 const PluginTopic = "q-plugin"
 
-// Client is what both sources need of the server: calls, heartbeats, and word of when to resynchronise.
+// Client is what the sources need of the server: calls, heartbeats, and word of when to resynchronise.
 type Client struct {
 	Settings Settings
 	// Exchange makes one call. It is the connection's, but for tests that choose the replies.

@@ -1,0 +1,104 @@
+package apply
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"shunt/agent/dhcp/plan"
+	"shunt/agent/linux/daemon"
+	"shunt/agent/linux/files"
+	"shunt/agent/model"
+	"shunt/agent/namespace"
+	"shunt/agent/set"
+)
+
+// dnsmasq is what its files do not say of a server.
+type dnsmasq struct {
+	// adopted says that this agent has started or reloaded it, and loaded that it has done so since the files last
+	// changed. Whoever wrote them before may have ended without telling it.
+	adopted, loaded bool
+	// reassigned has the IPv6 addresses whose leases may still be an earlier port's.
+	reassigned set.Of[netip.Addr]
+}
+
+// addDnsmasqStages returns the last. The files are written even if the device is not ready.
+func (p *pass) addDnsmasqStages(ctx context.Context, server *plan.Server, configured *namespace.Stage) *namespace.Stage {
+	if p.dnsmasqs[server.Path] == nil {
+		p.dnsmasqs[server.Path] = new(dnsmasq)
+	}
+	state := p.dnsmasqs[server.Path]
+	written := p.Stage(func() error { p.compareFiles(server, state); return nil })
+	running := p.Stage(func() error { p.compareProcess(ctx, server, state); return nil }, written, configured)
+	// Only now can the lease of a port that is gone no longer be renewed.
+	return p.Stage(func() error { p.compareLeases(ctx, server, state); return nil }, running)
+}
+
+func (p *pass) compareFiles(server *plan.Server, state *dnsmasq) {
+	for _, name := range set.Sorted(server.Files) {
+		path := filepath.Join(server.Path, name)
+		have, err := os.ReadFile(path)
+		if err == nil && plan.SameLines(string(have), server.Files[name]) {
+			continue
+		}
+		p.Change(model.Alter, "file", path, func() error {
+			state.loaded = false
+			if name == plan.HostsFile {
+				state.reassigned.Add(server.Reassigned(string(have))...)
+			}
+			return files.Replace(path, server.Files[name], 0o644)
+		})
+	}
+}
+
+func (p *pass) compareProcess(ctx context.Context, server *plan.Server, state *dnsmasq) {
+	start := func() error { return p.start(ctx, server, state) }
+	switch pid := daemon.PID(server.Dnsmasq); {
+	case pid == 0:
+		p.Change(model.Add, "daemon", string(plan.Service), start)
+	case !server.SameArguments(arguments(pid)), !state.adopted && isNewer(p.node.settings.ConfigFile, server.Dnsmasq.PIDFile):
+		p.Change(model.Alter, "daemon", string(plan.Service), start)
+	case !state.loaded:
+		// dnsmasq sees to a signal before it reads the next packet, so there is nothing to wait for.
+		p.Step(func() error {
+			err := p.node.Daemons.Reload(ctx, server.Dnsmasq)
+			state.adopted, state.loaded = true, err == nil
+			return err
+		})
+	}
+}
+
+func arguments(pid int) []string {
+	return strings.Split(read(fmt.Sprint("/proc/", pid), "cmdline"), "\x00")[1:]
+}
+
+// isNewer reports whether both files exist, and the first was written after the second.
+func isNewer(first, second string) bool {
+	a, errA := os.Stat(first)
+	b, errB := os.Stat(second)
+	return errA == nil && errB == nil && a.ModTime().After(b.ModTime())
+}
+
+// start also stops one that runs.
+func (p *pass) start(ctx context.Context, server *plan.Server, state *dnsmasq) error {
+	d := server.Dnsmasq
+	if err := p.node.Daemons.Stop(ctx, d); err != nil {
+		return err
+	}
+	err := files.Replace(filepath.Join(server.Path, plan.LeasesFile), server.InitialLeases(readLeases(server), state.reassigned), 0o644)
+	if server.LogDir != "" {
+		err = errors.Join(err, os.MkdirAll(server.LogDir, 0o755))
+	}
+	if err != nil {
+		return err
+	}
+	if err := daemon.Launch(ctx, p.NS, d); err != nil {
+		return err
+	}
+	*state = dnsmasq{adopted: true, loaded: true}
+	return nil
+}
