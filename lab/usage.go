@@ -28,7 +28,10 @@ func (p *Process) Usage() (Usage, error) { return usageOf(p.cmd.Process.Pid) }
 
 // Usage adds up all processes on the host but the given ones. Unlike a walk down from an agent, this finds the helpers
 // that have detached themselves from it.
-func (h *Host) Usage(except ...*Process) (total Usage, err error) {
+func (h *Host) Usage(except ...*Process) (Usage, error) { return h.UsageWithout(nil, except...) }
+
+// UsageWithout is Usage that also leaves out the processes of the named programs.
+func (h *Host) UsageWithout(programs []string, except ...*Process) (total Usage, err error) {
 	pidNamespace := func(pid int) (string, error) { return os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", pid)) }
 	own, err := pidNamespace(h.init.Process.Pid)
 	if err != nil {
@@ -45,6 +48,9 @@ func (h *Host) Usage(except ...*Process) (total Usage, err error) {
 			continue
 		}
 		if namespace, _ := pidNamespace(pid); namespace != own {
+			continue
+		}
+		if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid)); slices.Contains(programs, strings.TrimSpace(string(name))) {
 			continue
 		}
 		usage, err := usageOf(pid)

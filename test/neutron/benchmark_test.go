@@ -26,7 +26,10 @@ import (
 	"shunt/lab/labtest/controller"
 )
 
-var resultsPath = flag.String("results", os.DevNull, "the file to which BenchmarkAgainstStock writes JSON")
+var (
+	resultsPath = flag.String("results", os.DevNull, "the file to which BenchmarkAgainstStock writes JSON")
+	rowPattern  = flag.String("rows", "", "a regular expression for the rows that BenchmarkAgainstStock is to measure")
+)
 
 const (
 	// The ports that are plugged one by one and all at once. With the first of all, they make 58.
@@ -38,7 +41,7 @@ const (
 	settling = 5 * time.Second
 )
 
-// comparison is one result. Only times have the figures for server and CPU.
+// comparison is one result. Only times and rates have the figures for server and CPU.
 type comparison struct {
 	Name        string  `json:"name"`
 	Stock       float64 `json:"stock"`
@@ -60,6 +63,15 @@ func compareTimes(name string, stock, shunt lap) comparison {
 	}
 }
 
+func compareMemory(name string, stock, shunt float64) comparison {
+	return comparison{Name: name, Stock: rounded(stock), Shunt: rounded(shunt), Unit: "MiB"}
+}
+
+func median(laps []lap) lap {
+	slices.SortFunc(laps, func(a, b lap) int { return cmp.Compare(a.wall, b.wall) })
+	return laps[len(laps)/2]
+}
+
 // BenchmarkAgainstStock times the stock agents and Shunt's, one after the other, against one server.
 func BenchmarkAgainstStock(b *testing.B) {
 	controller.ServerLauncher = timedCallsScript + controller.ServerLauncher
@@ -69,21 +81,46 @@ func BenchmarkAgainstStock(b *testing.B) {
 	l2, l3 := shuntL2, shuntL3
 	l2.options, l3.options = stockL2.options, stockL3.options
 
+	wanted, results := labtest.Value(regexp.Compile(*rowPattern))(s), []comparison{}
+	for _, part := range []struct {
+		rows    []string
+		measure func() []comparison
+	}{
+		{[]string{"l2-start", "plug-one", "plug-fifty", "l2-memory"}, func() []comparison { return s.compareSwitches(l2) }},
+		{[]string{"l3-restart", "l3-memory"}, func() []comparison { return s.compareRouters(l2, l3) }},
+		{[]string{"metadata-rate", "metadata-memory"}, func() []comparison { return s.compareMetadata(l2) }},
+		{[]string{"dhcp-restart", "dhcp-port", "dhcp-memory"}, func() []comparison { return s.compareDHCP(l2) }},
+	} {
+		if slices.ContainsFunc(part.rows, wanted.MatchString) {
+			results = append(results, slices.DeleteFunc(part.measure(), func(c comparison) bool { return !wanted.MatchString(c.Name) })...)
+		}
+	}
+	if !strings.Contains(s.controller.Server.Log(), "\nserved ") {
+		b.Fatal("the server has timed no call, so its share is unknown")
+	}
+	if len(results) == 0 {
+		b.Fatalf("-rows %q names no row", *rowPattern)
+	}
+	text := labtest.Value(json.MarshalIndent(map[string][]comparison{"results": results}, "", "  "))(s)
+	s.Must(os.WriteFile(*resultsPath, append(text, '\n'), 0o644))
+}
+
+func (s site) compareSwitches(l2 program) []comparison {
 	s.warmServer(l2)
-	stockSwitch, shuntSwitch := s.measureSwitch(stockL2), s.measureSwitch(l2)
+	stock, shunt := s.measureSwitch(stockL2), s.measureSwitch(l2)
+	return []comparison{
+		compareTimes("l2-start", stock.start, shunt.start),
+		compareTimes("plug-one", stock.single, shunt.single),
+		compareTimes("plug-fifty", stock.burst, shunt.burst),
+		compareMemory("l2-memory", stock.mib, shunt.mib),
+	}
+}
+
+func (s site) compareRouters(l2, l3 program) []comparison {
 	routing := s.addRoutingNode(l2, l3)
 	shuntRestart, shuntMiB := routing.measure(l3)
 	stockRestart, stockMiB := routing.measure(stockL3)
-
-	text := labtest.Value(json.MarshalIndent(map[string][]comparison{"results": {
-		compareTimes("l2-start", stockSwitch.start, shuntSwitch.start),
-		compareTimes("plug-one", stockSwitch.single, shuntSwitch.single),
-		compareTimes("plug-fifty", stockSwitch.burst, shuntSwitch.burst),
-		compareTimes("l3-restart", stockRestart, shuntRestart),
-		{Name: "l2-memory", Stock: rounded(stockSwitch.mib), Shunt: rounded(shuntSwitch.mib), Unit: "MiB"},
-		{Name: "l3-memory", Stock: rounded(stockMiB), Shunt: rounded(shuntMiB), Unit: "MiB"},
-	}}, "", "  "))(s)
-	s.Must(os.WriteFile(*resultsPath, append(text, '\n'), 0o644))
+	return []comparison{compareTimes("l3-restart", stockRestart, shuntRestart), compareMemory("l3-memory", stockMiB, shuntMiB)}
 }
 
 // warmServer has the server compile its queries, for which the first agent to be timed would otherwise pay.
@@ -139,8 +176,7 @@ func (s site) measureSwitch(agent program) (figures switchFigures) {
 		// The pauses spread the plugs over the stock agent's round.
 		singles = append(singles, timePlug(1, i*stockPolling/singlePorts))
 	}
-	slices.SortFunc(singles, func(a, b lap) int { return cmp.Compare(a.wall, b.wall) })
-	figures.single, figures.burst = singles[singlePorts/2], timePlug(burstPorts, 0)
+	figures.single, figures.burst = median(singles), timePlug(burstPorts, 0)
 
 	time.Sleep(settling)
 	figures.mib = watch.usage().MiB

@@ -13,6 +13,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 
 	"shunt/agent/admin"
+	"shunt/agent/model"
 	"shunt/lab"
 	"shunt/lab/labtest"
 	"shunt/lab/labtest/controller"
@@ -193,19 +194,15 @@ func (n *node) status(ctx context.Context, p program) (admin.Status, error) {
 	if err := n.running[p].Exited(); err != nil {
 		return admin.Status{}, err
 	}
-	if p.shunt == admin.L3 {
-		status, err := n.RoutingStatus(ctx)
-		return status.Status, err
-	}
-	status, err := n.SwitchStatus(ctx)
-	return status.Status, err
+	return admin.Query[admin.Status](ctx, n.Path(model.DefaultRunDir), p.shunt)
 }
 
 // stockSyncMarks are what the stock agents log after their first pass. The L3 agent's comes once it has asked for its
 // routers, and before it has built them.
 var stockSyncMarks = map[string]string{
-	stockL2.binary: "Agent rpc_loop - iteration:0 completed",
-	stockL3.binary: "L3 agent started",
+	stockL2.binary:   "Agent rpc_loop - iteration:0 completed",
+	stockL3.binary:   "L3 agent started",
+	stockDHCP.binary: "Synchronizing state complete",
 }
 
 func (s site) awaitSync(n *node, p program) {

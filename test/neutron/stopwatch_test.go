@@ -32,7 +32,8 @@ type lap struct {
 	server, cpu float64
 }
 
-// stopwatch times the one agent that a node runs, apart from its bystanders.
+// stopwatch times the one agent that a node runs, apart from its bystanders, and from the daemons that either
+// kind of agent leaves running.
 type stopwatch struct {
 	site
 	node       *node
@@ -41,7 +42,7 @@ type stopwatch struct {
 
 func (w stopwatch) usage() lab.Usage {
 	w.Helper()
-	return labtest.Value(w.node.Usage(append(w.bystanders, w.node.OVSDB, w.node.VSwitchd)...))(w)
+	return labtest.Value(w.node.UsageWithout([]string{"dnsmasq", "haproxy"}, append(w.bystanders, w.node.OVSDB, w.node.VSwitchd)...))(w)
 }
 
 // time runs work, which returns the moment at which the agent had done its part.
@@ -69,19 +70,19 @@ func (s site) awaitIdleServer() {
 	}))
 }
 
-// serving returns for how much of an interval the server was in at least one call.
-func (s site) serving(from, to time.Time) (total time.Duration) {
-	var calls [][2]int64
+// serving returns for how much of an interval the server was in at least one call. It prints those of the agents,
+// and calls has any others.
+func (s site) serving(from, to time.Time, calls ...[2]int64) (total time.Duration) {
 	for line := range strings.Lines(s.controller.Server.Log()) {
 		var began, ended int64
 		if _, err := fmt.Sscanf(line, "served %d %d", &began, &ended); err == nil {
-			calls = append(calls, [2]int64{began, min(ended, to.UnixNano())})
+			calls = append(calls, [2]int64{began, ended})
 		}
 	}
 	slices.SortFunc(calls, func(a, b [2]int64) int { return slices.Compare(a[:], b[:]) })
 	counted := from.UnixNano()
 	for _, call := range calls {
-		total += time.Duration(max(0, call[1]-max(call[0], counted)))
+		total += time.Duration(max(0, min(call[1], to.UnixNano())-max(call[0], counted)))
 		counted = max(counted, call[1])
 	}
 	return total

@@ -154,4 +154,5 @@ func TestTheFirstStepsUnderSystemd(t *testing.T) {
 	connections.end("exchanges over TCP")
 	states, _ := m.try("systemctl is-active shunt-l2-agent shunt-l3-agent neutron-openvswitch-agent neutron-l3-agent")
 	o.Must(labtest.Equal(states, "inactive\ninactive\nactive\nactive\n"))
+	m.moveServices()
 }

@@ -24,12 +24,16 @@ var Release = sync.OnceValue(func() (major int) {
 	return major
 })
 
+// Domain is the one in which the server names ports.
+const Domain = "cloud.example"
+
 // Without automatic scheduling, an agent does not adopt what earlier tests have left behind. No node is on
 // the physical network "elsewhere".
 const serverOptions = `[DEFAULT]
 auth_strategy = noauth
 bind_host = 10.90.0.1
 api_paste_config = /etc/neutron/api-paste.ini
+dns_domain = ` + Domain + `.
 api_workers = 1
 rpc_workers = 1
 service_plugins = router,qos,port_forwarding,trunk,segments,local_ip
@@ -46,7 +50,7 @@ quota_driver = neutron.db.quota.driver_null.DbQuotaDriverNull
 type_drivers = local,flat,vlan,vxlan,gre,geneve
 tenant_network_types = vxlan
 mechanism_drivers = openvswitch,l2population
-extension_drivers = port_security,qos%s
+extension_drivers = port_security,qos,dns%s
 [ml2_type_flat]
 flat_networks = external
 [ml2_type_vlan]
