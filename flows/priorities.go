@@ -124,5 +124,8 @@ const (
 	priorityLocalVLAN priority = 2
 )
 
+// priorityAnnouncement is for what tableLearnRemote must learn from at once.
+const priorityAnnouncement priority = 2
+
 // priorityPopulated puts what l2population says into tableUnicast above what was learned.
 const priorityPopulated priority = 2

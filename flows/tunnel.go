@@ -41,6 +41,11 @@ func (b Tunnel) Base() []Flow {
 		flow(tableUnicast, priorityDefault, match{}, resubmit(tableFlood)),
 		flow(tableFlood, priorityDefault, match{}),
 	}
+	// A packet that meets a cached flow teaches the bridge only at the next revalidation. With flows of their own, the
+	// announcements of a MAC that has moved do not meet those of its other traffic.
+	for _, announcement := range []match{{ether: arp, arpTarget: broadcast}, icmp6(routerAdvertisement), icmp6(neighborAdvertisement)} {
+		flows = append(flows, flow(tableLearnRemote, priorityAnnouncement, announcement, learnRemote(), output(b.Patch)))
+	}
 	if b.Distributed {
 		flows = append(flows,
 			flow(tableLeaveDVR, priorityDefault, match{}, resubmit(tableFromPatch)),
