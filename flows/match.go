@@ -57,6 +57,7 @@ const (
 	ctTracked   ctState = "+trk"
 	ctUntracked ctState = "-trk"
 	ctNew       ctState = "+new+trk"
+	ctNotNew    ctState = "-new"
 	ctInvalid   ctState = "+inv+trk"
 	// ctOriginal is any packet from the side that opened the connection, the first included.
 	ctOriginal ctState = "-rel-rpl-inv+trk"
@@ -135,6 +136,7 @@ type match struct {
 	arpTarget          maskedMAC
 	protocol           model.Protocol
 	srcPort, dstPort   masked
+	acknowledges       bool // TCP's ACK flag
 	icmpType, icmpCode *uint8
 	ndTarget           netip.Prefix
 }
@@ -195,6 +197,7 @@ func (m match) String() string {
 	f.prefix(addressFields[m.ether][1], m.dst)
 	f.masked("tp_src", m.srcPort)
 	f.masked("tp_dst", m.dstPort)
+	f.addIf(m.acknowledges, "tcp_flags=+ack")
 	if m.icmpType != nil {
 		f.add("icmp_type=%d", *m.icmpType)
 	}

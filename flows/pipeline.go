@@ -22,7 +22,11 @@ const (
 	tableCanary       TableID = 23 // Never reached. Clean-up tools delete patch ports unless it holds a flow.
 	tableARPSpoof     TableID = 24 // Without a firewall: checks the addresses in ARP and neighbour advertisements.
 	tableMACSpoof     TableID = 25 // Without a firewall: checks source MACs.
-	tablePacketRate   TableID = 59 // Meters the ports that have a limit on their packet rate.
+	tableTranslated   TableID = 30 // Local IPs: takes a packet back from conntrack.
+	tableAskedByPorts TableID = 32 // Local IPs, Shunt's own: has learned which address each connection has asked for.
+	tableAskedLast    TableID = 33 // Local IPs, Shunt's own: the same for packets that show no ports.
+	tableSecondMeter  TableID = 57 // Shunt's own: meters the bandwidth of a port whose packet rate is limited too.
+	tablePacketRate   TableID = 59 // Meters the ports that have a limit on their packet rate or bandwidth.
 	tableClassify     TableID = 60 // Sets the registers and picks a direction of the firewall.
 	tableEgress       TableID = 71 // Checks a port's source addresses and enters conntrack.
 	tableEgressRules  TableID = 72
@@ -73,6 +77,8 @@ const (
 	regLocation register = 8  // The port behind which tableLocate found the destination, or zero.
 	regRouted   register = 9  // Set if another node's distributed router has sent the packet.
 	regRole     register = 10 // The role that the fast path has given the packet, or zero.
+	regAsked    register = 11 // Set once a packet has passed the flows that lead to local IPs.
+	regClient   register = 12 // The port to which the server of a local IP sends the packet, once that has been seen to.
 )
 
 // Cookie marks the flows that were written together.

@@ -28,11 +28,14 @@ const (
 	priorityOwnAddress priority = 2
 )
 
-// Metering: tablePacketRate.
+// Metering: tablePacketRate and tableSecondMeter.
 const priorityMeter priority = 100
 
 // Classification: tableClassify.
 const (
+	priorityToLocalIP    priority = 110
+	priorityLocalIPOwner priority = 109
+	priorityFromLocalIP  priority = 105
 	priorityFromPort     priority = 100
 	priorityToPort       priority = 90
 	priorityRoutedToPort priority = 21
@@ -72,11 +75,12 @@ const (
 
 // What the rules have allowed: tableEgressPassed and tableDeliver.
 const (
-	priorityHandOver     priority = 100
-	priorityCommitOpener priority = 91
-	priorityCommit       priority = 90
-	priorityPassToRouter priority = 85
-	priorityUnfiltered   priority = 80
+	priorityHandOver       priority = 100
+	priorityRestoreLocalIP priority = 95
+	priorityCommitOpener   priority = 91
+	priorityCommit         priority = 90
+	priorityPassToRouter   priority = 85
+	priorityUnfiltered     priority = 80
 )
 
 // Forwarding: tableForward, tableLocate and tableOutput.

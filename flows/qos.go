@@ -3,8 +3,13 @@ package flows
 // MeterID is the number of an OpenFlow meter. Zero stands for none.
 type MeterID uint32
 
-// Meters are the meters that limit a port's packet rate.
-type Meters struct{ Egress, Ingress MeterID }
+// Meters are those that limit a port's packet rate, and its bandwidth.
+type Meters struct{ Egress, Ingress, EgressBandwidth, IngressBandwidth MeterID }
+
+// All returns the fields, in their order.
+func (m *Meters) All() [4]*MeterID {
+	return [...]*MeterID{&m.Egress, &m.Ingress, &m.EgressBandwidth, &m.IngressBandwidth}
+}
 
 // QoS returns the flows that mark, queue and meter a port's packets. They admit nothing: the first two kinds note in a
 // register that they have acted, and hand the packet back to the table that it came from.
@@ -24,13 +29,22 @@ func (b Integration) QoS(p Port, meters Meters) []Flow {
 		once(prioritySetQueue, regQueued, "", actionf("set_queue:%d", p.OFPort))
 	}
 
-	meter := func(id MeterID, m match) {
-		if id != 0 {
-			flows = append(flows, flow(tablePacketRate, priorityMeter, m, actionf("meter:%d", id), resubmit(tableClassify)))
-		}
-	}
 	// A match on the source MAC would let the port get round its limit by an address pair.
-	meter(meters.Egress, match{inPort: p.OFPort})
-	meter(meters.Ingress, match{vlan: tagged(p.VLAN), dstMAC: mac(p.MAC)})
-	return flows
+	flows = append(flows, metered(match{inPort: p.OFPort}, meters.Egress, meters.EgressBandwidth)...)
+	return append(flows, metered(match{vlan: tagged(p.VLAN), dstMAC: mac(p.MAC)}, meters.Ingress, meters.IngressBandwidth)...)
+}
+
+// metered leads packets through up to two meters. A flow can have only one.
+func metered(m match, packets, bandwidth MeterID) []Flow {
+	through := func(table TableID, id MeterID, next TableID) Flow {
+		return flow(table, priorityMeter, m, actionf("meter:%d", id), resubmit(next))
+	}
+	switch {
+	case packets == 0 && bandwidth == 0:
+		return nil
+	case packets == 0 || bandwidth == 0:
+		return []Flow{through(tablePacketRate, max(packets, bandwidth), tableClassify)}
+	default:
+		return []Flow{through(tablePacketRate, packets, tableSecondMeter), through(tableSecondMeter, bandwidth, tableClassify)}
+	}
 }

@@ -21,6 +21,7 @@ const (
 	vswitch  = "agent/ovs/vswitch"
 	hybridfw = "agent/l2/ext/hybridfw"
 	qos      = "agent/l2/ext/qos"
+	fdb      = "agent/l2/ext/fdb"
 )
 
 var (
@@ -53,7 +54,7 @@ var compilers = map[string][]string{
 // the type of a MAC, and from time durations; its caller gives it a logger.
 var computing = []string{
 	"bytes", "cmp", "crypto/sha1", "crypto/sha256", "encoding", "errors", "fmt", "hash", "iter", "log/slog", "maps", "math", "net/netip",
-	"path", "reflect", "regexp", "slices", "strconv", "strings", "time", "unicode",
+	"path", "reflect", "regexp", "slices", "strconv", "strings", "time", "unicode", "golang.org/x/crypto/blake2b",
 }
 
 // others lists the same for the remaining packages. Sources never touch the host, only the loops know the fast path,
@@ -86,6 +87,7 @@ var others = map[string][]string{
 	"agent/l2/apply":      slices.Concat(switchHost, []string{"agent/l2/zones"}),
 	hybridfw + "/applier": slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	qos + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
+	fdb + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones"},
 	"agent/l3/apply":      {"agent/l3/plan", "agent/namespace", "agent/linux", "agent/ovs"},
 	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/reconcile", "agent/l3/plan", "agent/l3/apply"},

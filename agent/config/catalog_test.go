@@ -16,7 +16,7 @@ var update = flag.Bool("update", false, "rewrite the tables of docs/reference/op
 // The stock agents register these through code that they share with the server and its libraries. Shunt has no use for
 // them, and so no definition.
 var (
-	idleSections = strings.Fields(`cli_script dhcp ironic local_ip nova oslo_concurrency oslo_messaging_metrics
+	idleSections = strings.Fields(`cli_script dhcp ironic nova oslo_concurrency oslo_messaging_metrics
 		oslo_messaging_notifications oslo_middleware oslo_policy oslo_versionedobjects placement privsep privsep_conntrack
 		privsep_dhcp_release privsep_link privsep_namespace privsep_ovs_vsctl profiler quotas service_providers`)
 	idleLogOptions = strings.Fields(`default_log_levels fatal_deprecations instance_format instance_uuid_format log_rotate_interval
@@ -124,7 +124,9 @@ func TestCatalogSaysWhatTheAgentsDo(t *testing.T) {
 			if d.support == refusedIfSet {
 				written = "true"
 			}
-			config := load(t, everythingOn, fmt.Sprintf("[%s]\n%s = %s\n", k.section, k.name, written))
+			// The L3 agent would refuse the extension that reads this section.
+			extensions := map[string]string{"fdb": "[agent]\nextensions = fdb\n"}[k.section]
+			config := load(t, everythingOn+extensions, fmt.Sprintf("[%s]\n%s = %s\n", k.section, k.name, written))
 			for agent, err := range readAll(config) {
 				switch named := strings.Contains(fmt.Sprint(err), k.String()+":"); {
 				case d.support == noEffect && err != nil:

@@ -113,9 +113,9 @@ var switchOptions = []group{
 		{"of_listen_port", port, "6633", supported, "As `of_listen_address`"},
 		{"bridge_mac_table_size", integer, "50000", supported, ""},
 		{"igmp_snooping_enable", boolean, "false", supported, ""},
-		{"igmp_flood", boolean, "true", supported, "On unless set, as Zed behaves"},
-		{"igmp_flood_reports", boolean, "true", supported, ""},
-		{"igmp_flood_unregistered", boolean, "true", supported, "On unless set, as Zed behaves"},
+		{"igmp_flood", boolean, "false", supported, "On by default if the server is older than 2024.1. Unless it is set, a bridge that snoops already keeps its value"},
+		{"igmp_flood_reports", boolean, "true", supported, "Unless it is set, a bridge that snoops already keeps its value"},
+		{"igmp_flood_unregistered", boolean, "false", supported, "As `igmp_flood`"},
 		{"vhostuser_socket_dir", text, "/var/run/openvswitch", supported, "Passed on to the server"},
 		{"resource_provider_bandwidths", list, "", supported, ""},
 		{"resource_provider_hypervisors", dict, "", supported, ""},
@@ -128,14 +128,14 @@ var switchOptions = []group{
 		{"of_request_timeout", integer, "300", noEffect, noController},
 		{"of_inactivity_probe", integer, "10", noEffect, noController},
 		{"openflow_processed_per_port", boolean, "false", noEffect, noController},
-		{"qos_meter_bandwidth", boolean, "false", noEffect, "Bandwidth is limited as if it were off"},
-		{"trunk_enabled", boolean, "true", noEffect, "Trunks are always served"},
+		{"qos_meter_bandwidth", boolean, "false", supported, ""},
+		{"trunk_enabled", boolean, "true", supported, ""},
 	}},
 	{"agent", l2Only, []definition{
 		{"tunnel_types", list, "", supported, "`vxlan`, `gre`, `geneve`"},
 		{"vxlan_udp_port", port, "4789", supported, ""},
 		{"dont_fragment", boolean, "true", supported, ""},
-		{"tunnel_csum", boolean, "false", supported, ""},
+		{"tunnel_csum", boolean, "false", supported, "Over IPv6, Open vSwitch 3.4 and later add a checksum unless this is set to `false`"},
 		{"dscp", integer, none, supported, ""},
 		{"dscp_inherit", boolean, "false", supported, ""},
 		{"l2_population", boolean, "false", supported, ""},
@@ -152,6 +152,12 @@ var switchOptions = []group{
 	}},
 	{"ml2", l2Only, []definition{
 		{"tunnelled_network_rp_name", text, "rp_tunnelled", supported, "Stands for all tunnel networks in `resource_provider_bandwidths`"},
+	}},
+	{"fdb", l2Only, []definition{
+		{"shared_physical_device_mappings", list, "", supported, "Must be set for the extension `fdb`"},
+	}},
+	{"local_ip", l2Only, []definition{
+		{"static_nat", boolean, "false", supported, "Ports behind the `openvswitch` firewall always get static NAT"},
 	}},
 	{"securitygroup", l2Only, []definition{
 		{"firewall_driver", text, "openvswitch", supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused. " +

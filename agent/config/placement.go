@@ -3,6 +3,7 @@ package config
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"math"
 	"net"
@@ -33,20 +34,22 @@ func (c *Config) ResourceProviders(node model.SwitchSettings) (model.ResourcePro
 	if len(providers.PacketRates) > 0 && len(providers.UndirectedPacketRates) > 0 {
 		undirected.fail("cannot be combined with resource_provider_packet_processing_with_direction")
 	}
-	devices := slices.Collect(maps.Values(node.BridgeMappings))
-	tunnels := r.option("ml2", "tunnelled_network_rp_name").line()
+	// A server from before that provider came ignores its hypervisor.
+	devices := append(slices.Collect(maps.Values(node.BridgeMappings)), r.option("ml2", "tunnelled_network_rp_name").line())
 	for name := range providers.Bandwidths {
-		if name == tunnels {
-			devices = append(devices, name)
-		} else if !slices.Contains(devices, name) {
+		if !slices.Contains(devices, name) {
 			bandwidths.reject(name, "a bridge of bridge_mappings")
 		}
 	}
 	named := r.option("ovs", "resource_provider_hypervisors").dict()
 	fallback := r.option("ovs", "resource_provider_default_hypervisor").line()
-	// The name counts only where something is offered, so no other node waits for a name server.
-	if fallback == "" && len(providers.Bandwidths) > 0 && r.err() == nil {
-		fallback = qualify(c.hostname)
+	if fallback == "" && r.err() == nil {
+		// Scheduling depends on the name only where something is offered, so no other node waits for a name server.
+		resolver := hostsFile
+		if len(providers.Bandwidths) > 0 {
+			resolver = net.DefaultResolver
+		}
+		fallback = qualify(resolver, c.hostname)
 	}
 	for _, device := range devices {
 		providers.Hypervisors[device] = cmp.Or(named[device], fallback, c.hostname)
@@ -54,14 +57,17 @@ func (c *Config) ResourceProviders(node model.SwitchSettings) (model.ResourcePro
 	return providers, r.err()
 }
 
+// hostsFile resolves names by /etc/hosts alone.
+var hostsFile = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported }}
+
 // qualify returns the name under which libvirt, and so Placement, knows a machine.
-func qualify(hostname string) string {
+func qualify(resolver *net.Resolver, hostname string) string {
 	if strings.Contains(hostname, ".") || strings.HasPrefix(hostname, "localhost") {
 		return hostname
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()
-	canonical, err := net.DefaultResolver.LookupCNAME(ctx, hostname)
+	canonical, err := resolver.LookupCNAME(ctx, hostname)
 	if err != nil || strings.HasPrefix(canonical, "localhost") {
 		return hostname
 	}

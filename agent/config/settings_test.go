@@ -77,7 +77,7 @@ func TestEverySwitchOptionIsRead(t *testing.T) {
 		Firewall:            model.OVSFirewall,
 		PermittedEtherTypes: []model.EtherType{0x4008, 0x88cc},
 		DropFlowsOnStart:    true, EgressDirect: true, DistributedRouting: true, QoS: true, MACTableSize: 1000,
-		IGMP: model.IGMPSettings{Snooping: true, FloodReports: true, FloodUnregistered: true},
+		IGMP: model.IGMPSettings{Snooping: true, Flood: new(false)},
 	}
 	if diff := cmp.Diff(want, got, addresses); diff != "" {
 		t.Error(diff)

@@ -13,9 +13,9 @@ import (
 
 // Topology is what a topology file asks of a node.
 type Topology struct {
-	TunnelAddress           netip.Addr
-	TunnelTypes             []model.NetworkType
-	DistributedRouting, QoS bool
+	TunnelAddress                     netip.Addr
+	TunnelTypes                       []model.NetworkType
+	DistributedRouting, QoS, LocalIPs bool
 }
 
 // FollowTopology changes the defaults to those that put a topology file into effect.
@@ -33,8 +33,15 @@ func (c *Config) FollowTopology(t Topology) {
 		c.defaults[key{"agent", "enable_distributed_routing"}] = "true"
 		c.defaults[key{"agent", "l2_population"}] = "true"
 	}
+	var extensions []string
 	if t.QoS {
-		c.defaults[key{"agent", "extensions"}] = "qos"
+		extensions = append(extensions, "qos")
+	}
+	if t.LocalIPs {
+		extensions = append(extensions, "local_ip")
+	}
+	if extensions != nil {
+		c.defaults[key{"agent", "extensions"}] = strings.Join(extensions, ",")
 	}
 }
 
@@ -54,11 +61,14 @@ func (c *Config) Switch() (model.SwitchSettings, error) {
 		DropFlowsOnStart:    r.option("agent", "drop_flows_on_start").boolean(),
 		EgressDirect:        r.option("agent", "explicitly_egress_direct").boolean(),
 		DistributedRouting:  distributed.boolean(),
-		QoS:                 r.switchExtensions(),
+		MeterBandwidth:      r.option("ovs", "qos_meter_bandwidth").boolean(),
+		NoTrunks:            !r.option("ovs", "trunk_enabled").boolean(),
+		StaticNAT:           r.option("local_ip", "static_nat").boolean(),
 		MACTableSize:        r.option("ovs", "bridge_mac_table_size").integer(1, math.MaxInt32),
 		MaxConnections:      r.option("shunt", "max_network_connections").integer(0, math.MaxInt32),
 		IGMP:                r.igmp(),
 	}
+	r.switchExtensions(&settings)
 	settings.BridgeMappings = r.bridgeMappings(settings)
 	if settings.DistributedRouting && len(settings.Tunnels.Types) > 0 {
 		if !settings.Tunnels.L2Population && r.err() == nil {
@@ -106,7 +116,7 @@ func (r *reader) controller() string {
 }
 
 func (r *reader) tunnels() model.TunnelSettings {
-	localIP := r.option("ovs", "local_ip")
+	localIP, checksum := r.option("ovs", "local_ip"), r.option("agent", "tunnel_csum")
 	tunnels := model.TunnelSettings{
 		Types:            tunnelTypes(r.option("agent", "tunnel_types")),
 		Bridge:           r.option("ovs", "tunnel_bridge").device(),
@@ -115,10 +125,11 @@ func (r *reader) tunnels() model.TunnelSettings {
 		LocalIP:          localIP.address(),
 		VXLANPort:        r.option("agent", "vxlan_udp_port").port(),
 		DontFragment:     r.option("agent", "dont_fragment").boolean(),
-		Checksum:         r.option("agent", "tunnel_csum").boolean(),
+		Checksum:         checksum.boolean(),
 		TOS:              r.tunnelTOS(),
 		L2Population:     r.option("agent", "l2_population").boolean(),
 	}
+	tunnels.NoChecksum = checksum.isSet() && !tunnels.Checksum
 	if responder := r.option("agent", "arp_responder"); responder.boolean() {
 		if tunnels.ARPResponder = tunnels.L2Population; !tunnels.ARPResponder {
 			responder.warn("has no effect without l2_population")
@@ -210,7 +221,7 @@ func (r *reader) firewall() model.Firewall {
 // etherTypes skips a bad entry as the stock agent does. That permits less, never more.
 func (o option) etherTypes() (types []model.EtherType) {
 	for _, entry := range o.entries() {
-		digits, hexadecimal := strings.CutPrefix(entry, "0x")
+		digits, hexadecimal := strings.CutPrefix(strings.ToLower(entry), "0x")
 		number, err := strconv.ParseUint(digits, 16, 16)
 		if !hexadecimal || err != nil {
 			first, _, _ := strings.Cut(entry, "\n")
@@ -226,26 +237,53 @@ func (r *reader) igmp() model.IGMPSettings {
 	if !r.option("ovs", "igmp_snooping_enable").boolean() {
 		return model.IGMPSettings{}
 	}
+	ifSet := func(name string) *bool {
+		if o := r.option("ovs", name); o.isSet() {
+			return new(o.boolean())
+		}
+		return nil
+	}
 	return model.IGMPSettings{
-		Snooping:          true,
-		Flood:             r.option("ovs", "igmp_flood").boolean(),
-		FloodReports:      r.option("ovs", "igmp_flood_reports").boolean(),
-		FloodUnregistered: r.option("ovs", "igmp_flood_unregistered").boolean(),
+		Snooping: true, Flood: ifSet("igmp_flood"), FloodReports: ifSet("igmp_flood_reports"), FloodUnregistered: ifSet("igmp_flood_unregistered"),
 	}
 }
 
-// switchExtensions reports whether qos, the only one that is implemented, is on.
-func (r *reader) switchExtensions() (qos bool) {
-	extensions := r.option("agent", "extensions")
+// switchExtensions turns on those that are named.
+func (r *reader) switchExtensions(settings *model.SwitchSettings) {
+	extensions, nics := r.option("agent", "extensions"), r.option("fdb", "shared_physical_device_mappings")
 	for _, name := range extensions.entries() {
 		switch name {
 		case "qos":
-			qos = true
+			settings.QoS = true
+		case "local_ip":
+			settings.LocalIPs = true
+		case "fdb":
+			settings.SharedNICs = nics.sharedNICs()
 		case "log":
 			extensions.warn("Shunt does not implement log: no security group events are logged")
 		default:
 			extensions.refuseExtension(name, l2Only)
 		}
 	}
-	return qos
+}
+
+func (o option) sharedNICs() map[string][]string {
+	mappings := o.entries()
+	if len(mappings) == 0 {
+		o.fail("must be set, because [agent] extensions has fdb")
+	}
+	nics, taken := map[string][]string{}, map[string]bool{}
+	for _, mapping := range mappings {
+		network, nic, _ := strings.Cut(mapping, ":")
+		network, nic = strings.TrimSpace(network), strings.TrimSpace(nic)
+		switch {
+		case network == "" || strings.Contains(network, "\n") || !validDevice.MatchString(nic):
+			o.reject(mapping, "PHYSICAL_NETWORK:DEVICE, such as physnet1:eth2")
+		case taken[nic]:
+			o.fail("device %s is listed twice", nic)
+		default:
+			nics[network], taken[nic] = append(nics[network], nic), true
+		}
+	}
+	return nics
 }

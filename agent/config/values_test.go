@@ -127,7 +127,7 @@ resource_provider_inventory_defaults = allocation_ratio:1.5,max_unit:10
 		UndirectedPacketRates: map[string]*int{"n1": new(0), "other": nil},
 		BandwidthInventory:    map[string]float64{"allocation_ratio": 1.5, "max_unit": 10},
 		PacketRateInventory:   map[string]float64{"allocation_ratio": 1, "min_unit": 1, "step_size": 1, "reserved": 0},
-		Hypervisors:           map[string]string{"br-a": "n1.example.test", "br-b": "other"},
+		Hypervisors:           map[string]string{"br-a": "n1.example.test", "br-b": "other", "rp_tunnelled": "n1.example.test"},
 	}
 	if diff := cmp.Diff(want, got); diff != "" || err != nil {
 		t.Error(diff, err)

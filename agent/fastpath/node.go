@@ -11,6 +11,7 @@ import (
 	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netdev"
 	"shunt/agent/model"
+	"shunt/agent/ovs"
 	"shunt/agent/ovs/vswitch"
 	"shunt/loader"
 	"shunt/maps"
@@ -53,11 +54,14 @@ type exit struct {
 }
 
 // probeNode changes nothing.
-func (s *Switch) probeNode() node {
+func (s *Switch) probeNode(ctx context.Context) node {
 	n := node{copying: copyingBridges(s.config.DB.Bridges())}
 	n.slowReason = cmp.Or(nodeReason(s.config.DB.System()), n.copying[s.config.Settings.OVS.IntegrationBridge])
 	if n.slowReason == "" {
 		n.probeExits(s.config.Settings, s.config.DB.Interfaces())
+		if n.uplink.IP.Is6() {
+			n.limits = append(n.limits, checksumLimits(ctx, s.config.Settings, s.config.Switchd)...)
+		}
 	} else {
 		n.limits = []string{"all traffic: " + n.slowReason}
 	}
@@ -70,7 +74,7 @@ func (s *Switch) updateNode(ctx context.Context) error {
 		return nil
 	}
 	s.probeDue = false
-	old, now, tcp := w.node, s.probeNode(), false
+	old, now, tcp := w.node, s.probeNode(ctx), false
 	if now.slowReason == "" {
 		err := s.tuneConntrack(ctx)
 		if tcp = err == nil; !tcp {
@@ -173,6 +177,19 @@ func (n *node) probeExits(settings model.SwitchSettings, interfaces []vswitch.In
 			n.limits = append(n.limits, "VXLAN: "+err.Error())
 		}
 	}
+}
+
+// checksumLimits is for VXLAN over IPv6. TC cannot write an outer checksum, since it does not know whether the inner one is
+// still left to the NIC. Packets that arrive with one are taken from the kernel's VXLAN device, which has verified it.
+func checksumLimits(ctx context.Context, settings model.SwitchSettings, switchd *ovs.Switchd) []string {
+	if settings.OVS.Datapath != model.KernelDatapath || settings.Tunnels.NoChecksum {
+		return nil
+	}
+	// Nothing depends on the answer, and the next probe asks again.
+	if sums, _ := switchd.AtLeast(ctx, 3, 4); !sums {
+		return nil
+	}
+	return []string{"what is sent by VXLAN: since 3.4, OVS adds a UDP checksum over IPv6 unless tunnel_csum is set to false"}
 }
 
 // nicOf returns the one device by which a bridge reaches the wire. With several, only OVS knows which to use.

@@ -2,6 +2,7 @@ package fastpath
 
 import (
 	"cmp"
+	"context"
 	"errors"
 
 	"shunt/agent/admin"
@@ -184,8 +185,8 @@ func (s *Switch) evaluate(p Port, w *written) (maps.Attachment, model.Verdict) {
 
 // DryRun says what status would show if acceleration were on and all that has been set were committed. It changes
 // nothing.
-func (s *Switch) DryRun() (ports map[model.PortID]admin.Acceleration, limits []string) {
-	w := &written{node: s.probeNode()}
+func (s *Switch) DryRun(ctx context.Context) (ports map[model.PortID]admin.Acceleration, limits []string) {
+	w := &written{node: s.probeNode(ctx)}
 	// An agent would make the switches anew if it could not read them.
 	w.hooks.killSwitch, w.portSwitches, _ = loader.ReadSwitches(s.config.FastPath.PinPath)
 	w.hooks.refused = map[maps.Ifindex]string{}

@@ -26,7 +26,7 @@ func DryRun(ctx context.Context, options Options, read func(context.Context, []m
 		return result, err
 	}
 	a.describePorts()
-	accelerations, limits := a.fast.DryRun()
+	accelerations, limits := a.fast.DryRun(ctx)
 	result.Changes, result.Limits = a.node.Changes(), limits
 	result.ForwardingKnown = len(options.Switch.Tunnels.Types) == 0 || update.TunnelsSynced
 	for _, id := range ids {

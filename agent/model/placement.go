@@ -11,7 +11,7 @@ type ResourceProviders struct {
 	// BandwidthInventory and PacketRateInventory have some of allocation_ratio, min_unit, max_unit, reserved and
 	// step_size. All but the first are whole numbers.
 	BandwidthInventory, PacketRateInventory map[string]float64
-	// Hypervisors names the hypervisor of every physical bridge.
+	// Hypervisors names the hypervisor of every physical bridge, and of the provider that stands for tunnel networks.
 	Hypervisors map[string]string
 }
 

@@ -30,7 +30,17 @@ type Port struct {
 	QoS QoS
 	// Trunk is nil unless the port is the parent of one.
 	Trunk *Trunk
+	// TxSteering is empty unless the port has that hint.
+	TxSteering TxSteering
+	// LocalIPs are those that lead to the port, sorted. It has none unless SwitchSettings.LocalIPs is set.
+	LocalIPs []LocalIP
 }
+
+// TxSteering says how the userspace datapath spreads packets over the transmit queues of an interface.
+type TxSteering string
+
+// Valid reports whether Open vSwitch has that mode.
+func (s TxSteering) Valid() bool { return s == "hash" || s == "thread" }
 
 // PortSubnet is a subnet in which a port has an address.
 type PortSubnet struct {
@@ -64,6 +74,9 @@ func (p *Port) Filtered() bool { return p.PortSecurity && !p.NetworkOwned() }
 
 // NetworkOwned reports whether the port is one of Neutron's own, such as a router's or a DHCP server's.
 func (p *Port) NetworkOwned() bool { return strings.HasPrefix(p.Owner, "network:") }
+
+// BelongsToVM reports whether the port is an instance's.
+func (p *Port) BelongsToVM() bool { return strings.HasPrefix(p.Owner, "compute:") }
 
 // BelongsToRouter reports whether the port is one by which a router forwards packets.
 func (p *Port) BelongsToRouter() bool {

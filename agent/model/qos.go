@@ -25,5 +25,11 @@ type QoSLimit struct {
 // Limited reports whether the port's packets must be counted or queued, which only Open vSwitch does.
 func (q QoS) Limited() bool { return q.Shaped() || q.Egress.Kpps != 0 || q.Ingress.Kpps != 0 }
 
+// WithoutBandwidthLimits returns the rest of q.
+func (q QoS) WithoutBandwidthLimits() QoS {
+	q.Egress.Kbps, q.Egress.BurstKbits, q.Ingress.Kbps, q.Ingress.BurstKbits = 0, 0, 0, 0
+	return q
+}
+
 // Shaped reports whether the port has a bandwidth limit or a minimum bandwidth.
 func (q QoS) Shaped() bool { return q.Egress.Kbps != 0 || q.Ingress.Kbps != 0 || q.MinKbps != 0 }

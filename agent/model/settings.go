@@ -65,6 +65,14 @@ type SwitchSettings struct {
 	DistributedRouting bool
 	// QoS says that the qos extension is on. Without it the agent leaves the rate limits in OVSDB alone.
 	QoS bool
+	// MeterBandwidth is qos_meter_bandwidth: meters limit bandwidth, instead of policing and QoS rows.
+	MeterBandwidth bool
+	// NoTrunks is trunk_enabled = false.
+	NoTrunks bool
+	// LocalIPs says that the local_ip extension is on, and StaticNAT that it does without conntrack.
+	LocalIPs, StaticNAT bool
+	// SharedNICs has the devices that each physical network shares with SR-IOV. It is nil without the fdb extension.
+	SharedNICs map[string][]string
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int
 	// MaxConnections limits the conntrack entries of each network's zone at all times. Zero is no limit.
@@ -79,12 +87,13 @@ type Hint uint32
 
 // IGMPSettings says how the integration bridge forwards multicast.
 type IGMPSettings struct {
-	// Snooping sends a group's packets only to the ports that have joined it. The other fields need it.
+	// Snooping sends a group's packets only to the ports that have joined it. The other fields need it, and are nil if
+	// their option is not set.
 	Snooping bool
 	// Flood and FloodReports send all groups' packets, and all reports, towards the other nodes.
-	Flood, FloodReports bool
+	Flood, FloodReports *bool
 	// FloodUnregistered sends the packets of a group that nobody has joined to every port.
-	FloodUnregistered bool
+	FloodUnregistered *bool
 }
 
 // TunnelSettings shapes the tunnel bridge. Without Types the node has none.
@@ -96,7 +105,8 @@ type TunnelSettings struct {
 	LocalIP                       netip.Addr
 	VXLANPort                     uint16
 	DontFragment                  bool
-	Checksum                      bool
+	// Checksum and NoChecksum say that tunnel_csum is set to true or to false. Without it, Open vSwitch decides.
+	Checksum, NoChecksum bool
 	// TOS is OVS's tunnel option of that name: empty, "inherit" or a number.
 	TOS          string
 	L2Population bool

@@ -20,6 +20,9 @@ type SwitchUpdate struct {
 	Tunnels map[Tunnel]bool
 	// DVRMACs replaces the last one unless it is nil. With distributed routing the first comes no later than Synced.
 	DVRMACs *DVRMACs
+	// Release replaces the last one unless it is zero. A server shows it only by its ports, so it comes no later than
+	// the first port does, and may be earlier than the server's if no object has changed in between.
+	Release Release
 
 	// Synced says that every port of the first SwitchEvent has been answered. Until then nothing is swept.
 	Synced bool

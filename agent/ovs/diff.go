@@ -94,6 +94,10 @@ func (t *Txn) ensureLabels(have vswitch.Interface, ids map[string]string) {
 }
 
 func (t *Txn) ensureTag(tag vswitch.Tag) {
+	if lacks(tag.Interface.OtherConfig, tag.InterfaceConfig) {
+		t.alters(tag.Interface, "hints"+cmp.Or(describeKeys("other_config", tag.InterfaceConfig), " removed"))
+		t.setConfig("Interface", where("name", tag.Interface.Name), tag.InterfaceConfig)
+	}
 	have, dead := tag.Interface.Port, tag.VLAN == model.DeadVLAN
 	if have.Tag == tag.VLAN && (dead || have.Access) && !lacks(have.OtherConfig, tag.Config) {
 		return
@@ -119,9 +123,7 @@ func bridgeConfig(have vswitch.Bridge, spec vswitch.BridgeSpec) map[string]strin
 	if spec.MACTableSize != 0 {
 		config["mac-table-size"] = strconv.Itoa(spec.MACTableSize)
 	}
-	if spec.IGMP != nil && spec.IGMP.Snooping {
-		config["mcast-snooping-disable-flood-unregistered"] = strconv.FormatBool(!spec.IGMP.FloodUnregistered)
-	}
+	maps.Copy(config, spec.Config)
 	return config
 }
 
@@ -143,9 +145,13 @@ func (t *Txn) ensureBridge(have vswitch.Bridge, spec vswitch.BridgeSpec) {
 		alters("protocols=" + strings.Join(protocols, ","))
 		t.mutate("Bridge", named, mutation{"protocols", "insert", protocols})
 	}
-	if spec.IGMP != nil && spec.IGMP.Snooping != have.Snooping {
-		alters("mcast_snooping_enable=" + strconv.FormatBool(spec.IGMP.Snooping))
-		t.update("Bridge", named, row{"mcast_snooping_enable": spec.IGMP.Snooping})
+	if spec.Snooping != nil && *spec.Snooping != have.Snooping {
+		alters("mcast_snooping_enable=" + strconv.FormatBool(*spec.Snooping))
+		t.update("Bridge", named, row{"mcast_snooping_enable": *spec.Snooping})
+	}
+	if lacks(have.ExternalIDs, spec.ExternalIDs) {
+		alters(describeKeys("external_ids", spec.ExternalIDs))
+		t.SetBridgeIDs(spec.Name, spec.ExternalIDs)
 	}
 	if missing := unmet(have.OtherConfig, bridgeConfig(have, spec)); len(missing) > 0 {
 		alters(describeKeys("other_config", missing))

@@ -43,7 +43,7 @@ func (t *Txn) EnsureBandwidth(db *DB, ports []vswitch.ShapedPort, uplinks []vswi
 	s := shaping{txn: t, replica: db.replica, kept: map[uuid]bool{}}
 	guarantees := map[uint32]queueRow{}
 	for _, p := range ports {
-		t.recordMeters(p.Interface, p.Meters)
+		t.recordMeters(p)
 		s.police(p.Interface, p.QoS.Egress)
 		if p.QoS.Ingress.Kbps != 0 {
 			s.ensure(s.ingressLimit(p))

@@ -1,6 +1,7 @@
 package ovs
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"regexp"
@@ -11,7 +12,7 @@ import (
 	"shunt/flows"
 )
 
-var packetMeter = regexp.MustCompile(`^pktps (?:burst )?(?:stats )?bands= type=drop rate=(\d+)(?: burst_size=(\d+))?$`)
+var dropMeter = regexp.MustCompile(`^(pktps|kbps) (?:burst )?(?:stats )?bands= type=drop rate=(\d+)(?: burst_size=(\d+))?$`)
 
 // Meters returns a bridge's meters. One of any other kind than Meter has the zero value.
 func (s *Switchd) Meters(ctx context.Context, bridge string) (map[flows.MeterID]vswitch.Meter, error) {
@@ -32,11 +33,11 @@ func parseMeters(dump string) map[flows.MeterID]vswitch.Meter {
 			continue // The switch's own meters have names.
 		}
 		var meter vswitch.Meter
-		if match := packetMeter.FindStringSubmatch(config); match != nil {
+		if match := dropMeter.FindStringSubmatch(config); match != nil {
 			// The pattern admits only digits, and OVS prints no number that is too large for its field.
-			rate, _ := strconv.ParseUint(match[1], 10, 32)
-			burst, _ := strconv.ParseUint("0"+match[2], 10, 32)
-			meter = vswitch.Meter{Rate: uint32(rate), Burst: uint32(burst)}
+			rate, _ := strconv.ParseUint(match[2], 10, 32)
+			burst, _ := strconv.ParseUint("0"+match[3], 10, 32)
+			meter = vswitch.Meter{Rate: uint32(rate), Burst: uint32(burst), Kilobits: match[1] == "kbps"}
 		}
 		meters[flows.MeterID(id)] = meter
 	}
@@ -45,7 +46,7 @@ func parseMeters(dump string) map[flows.MeterID]vswitch.Meter {
 
 // SetMeter adds a meter, or alters one that exists without disturbing the flows that use it.
 func (s *Switchd) SetMeter(ctx context.Context, bridge string, id flows.MeterID, meter vswitch.Meter, exists bool) error {
-	command, config := "add-meter", fmt.Sprintf("meter=%d,pktps,band=type=drop,rate=%d", id, meter.Rate)
+	command, config := "add-meter", fmt.Sprintf("meter=%d,%s,band=type=drop,rate=%d", id, meter.Unit(), meter.Rate)
 	if exists {
 		command = "mod-meter"
 	}
@@ -66,18 +67,9 @@ func (s *Switchd) DeleteMeter(ctx context.Context, bridge string, id flows.Meter
 	return nil
 }
 
-func (t *Txn) recordMeters(iface vswitch.Interface, meters flows.Meters) {
-	if iface.RecordedMeters() == meters {
-		return
+func (t *Txn) recordMeters(p vswitch.ShapedPort) {
+	if records := p.MeterRecords(); len(records) > 0 {
+		t.alters(p.Interface, "meters"+cmp.Or(describeKeys("other_config", records), " removed"))
+		t.setConfig("Port", where("_uuid", uuid(p.Port.Row)), records)
 	}
-	egress, ingress := iface.MeterKeys()
-	values := dict{}
-	for key, id := range map[string]flows.MeterID{egress: meters.Egress, ingress: meters.Ingress} {
-		if id != 0 {
-			values[key] = fmt.Sprint(id)
-		}
-	}
-	t.alters(iface, fmt.Sprintf("egress meter=%d ingress meter=%d", meters.Egress, meters.Ingress))
-	t.mutate("Port", where("_uuid", uuid(iface.Port.Row)),
-		mutation{"other_config", "delete", set[string]{egress, ingress}}, mutation{"other_config", "insert", values})
 }

@@ -22,7 +22,7 @@ type=drop rate=1000
 meter=controller pktps bands=
 type=drop rate=100
 `)
-	if want := (map[flows.MeterID]vswitch.Meter{1: {Rate: 1000}, 70000: {Rate: 2000, Burst: 3000}, 3: {}}); !maps.Equal(got, want) {
+	if want := (map[flows.MeterID]vswitch.Meter{1: {Rate: 1000}, 70000: {Rate: 2000, Burst: 3000}, 3: {Rate: 1000, Kilobits: true}}); !maps.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

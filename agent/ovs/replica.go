@@ -44,6 +44,7 @@ type (
 		Type               string      `json:"type"`
 		Options            dict        `json:"options"`
 		ExternalIDs        dict        `json:"external_ids"`
+		OtherConfig        dict        `json:"other_config"`
 		OFPort             set[int64]  `json:"ofport"`
 		Index              set[int]    `json:"ifindex"`
 		MTU                set[int]    `json:"mtu"`

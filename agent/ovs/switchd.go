@@ -73,6 +73,19 @@ func (s *Switchd) Starts() uint64 { return s.starts.Load() }
 // Err returns nil while the daemon is being watched and answers. It never blocks.
 func (s *Switchd) Err() error { return s.liveness.err() }
 
+// AtLeast reports whether the daemon is of a version or a later one.
+func (s *Switchd) AtLeast(ctx context.Context, major, minor int) (bool, error) {
+	output, err := s.Call(ctx, "version")
+	if err != nil {
+		return false, err
+	}
+	var hasMajor, hasMinor int
+	if _, err := fmt.Sscanf(output, "ovs-vswitchd (Open vSwitch) %d.%d", &hasMajor, &hasMinor); err != nil {
+		return false, fmt.Errorf("read the version in %.80q: %w", output, err)
+	}
+	return cmp.Or(cmp.Compare(hasMajor, major), cmp.Compare(hasMinor, minor)) >= 0, nil
+}
+
 // Call runs a command as ovs-appctl does, and returns its output.
 func (s *Switchd) Call(ctx context.Context, command string, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.timeout)

@@ -74,6 +74,7 @@ func (r *replica) describeInterface(id uuid) vswitch.Interface {
 		Type:               row.Type,
 		Options:            row.Options,
 		ExternalIDs:        row.ExternalIDs,
+		OtherConfig:        row.OtherConfig,
 		OFPort:             model.OFPort(max(row.OFPort.value(), 0)),
 		Error:              row.Error.value(),
 		Index:              row.Index.value(),

@@ -2,7 +2,9 @@ package main
 
 import (
 	"shunt/agent/l2/ext/dvr"
+	fdb "shunt/agent/l2/ext/fdb/applier"
 	hybridfw "shunt/agent/l2/ext/hybridfw/applier"
+	"shunt/agent/l2/ext/localip"
 	"shunt/agent/l2/ext/ovsfw"
 	qos "shunt/agent/l2/ext/qos/applier"
 	"shunt/agent/l2/ext/trunk"
@@ -23,7 +25,9 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 		}
 	}
 	add(s.QoS, qos.New())
-	add(true, new(trunk.Extension))
+	add(!s.NoTrunks, new(trunk.Extension))
+	add(s.LocalIPs, new(localip.Extension))
+	add(s.SharedNICs != nil, fdb.New())
 	add(s.DistributedRouting, dvr.Extension{})
 	add(s.Firewall != model.NoFirewall, new(ovsfw.Extension))
 	add(s.Firewall == model.HybridFirewall, hybridfw.New())

@@ -3,9 +3,7 @@
 package neutron
 
 import (
-	"fmt"
 	"net/http"
-	"slices"
 	"strings"
 	"testing"
 
@@ -15,20 +13,6 @@ import (
 	"shunt/lab"
 	"shunt/lab/labtest"
 )
-
-// limitsAndPatches lists, in an order that does not depend on who made them, the rows and meters that a node has for
-// QoS, and its patch ports. Columns may be "_uuid,", to tell a row from one that replaced it.
-func (s site) limitsAndPatches(n *node, columns string) string {
-	s.Helper()
-	text := labtest.Value(n.Run(s.Context(), strings.Fields(fmt.Sprintf(`ovs-vsctl --format=csv --no-headings
-		-- --columns=%[1]stype,external_ids,other_config list QoS -- --columns=%[1]sexternal_ids,other_config list Queue
-		-- --columns=name,ingress_policing_rate,ingress_policing_burst find Interface ingress_policing_rate!=0
-		-- --columns=%[1]sname,options,external_ids find Interface type=patch`, columns))...))(s)
-	meters := labtest.Value(n.Run(s.Context(), "ovs-ofctl", "-O", "OpenFlow13", "dump-meters", lab.IntegrationBridge))(s)
-	lines := append(strings.Split(text, "\n"), strings.Split(strings.Join(strings.Fields(meters), " "), " meter=")[1:]...)
-	slices.Sort(lines)
-	return strings.Join(lines, "\n")
-}
 
 func TestQoSAndTrunksPassBetweenStockAndShunt(t *testing.T) {
 	s := newSite(t)

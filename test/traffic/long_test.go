@@ -18,7 +18,9 @@ func TestBulkTransfer(t *testing.T) {
 func TestIPv6Underlay(t *testing.T) {
 	text := strings.NewReplacer("10.91.0.1", `"fd91::1"`, "10.91.0.2", `"fd91::2"`, "vni: 100}", "vni: 100, mtu: 1430}",
 		"type: vxlan, vni: 200", "type: vlan, physical_network: external, vlan: 200").Replace(cloudTopology + redPorts)
-	c := deployCloud(t, text, lab.Options{Underlays: map[string]lab.Underlay{"node2": {InternalPort: true}}})
+	c := deployCloud(t, text, lab.Options{
+		Config: "[agent]\ntunnel_csum = false", Underlays: map[string]lab.Underlay{"node2": {InternalPort: true}},
+	})
 	c.ignoreStalls(c.VM("client"))
 	c.step("both versions of IP take the fast path", cloud.acrossTheTunnel)
 	c.step("IPv4 in bulk", func(c cloud) { c.bulkTransfer(c.open("tcp", "far"), "far") })

@@ -77,6 +77,27 @@ igmp_snooping_enable = true
 func TestSwitchTunnelsOverIPv6(t *testing.T) {
 	s := newTunnelsLab(t, "2001:db8::", lab.Options{L2Population: true})
 	s.tunnelsApart("geneve-pehtjzks", "gre-pehtjzksiqr", "vxlan-pehtjzksi")
+	renamed := []string{"geneve-qtfsbtde", "gre-qtfsbtdewtq", "vxlan-qtfsbtdew"}
+	s.step("a later release renames the ports under traffic", func(s *switchLab) {
+		c := cloud{s.Cluster}
+		// As a stock agent leaves it after its own upgrade.
+		s.Must(s.Here.L2.Stop(s.Deadline()))
+		s.Exec("ovs-vsctl", "add-port", "br-tun", renamed[2], "--", "set", "Interface", renamed[2], "type=vxlan",
+			`options={local_ip="2001:db8::1",remote_ip="2001:db8::2",in_key=flow,out_key=flow}`)
+		s.Must(labtest.Equal(s.Exec("ovs-vsctl", "get", "Interface", renamed[2], "ofport"), "-1"))
+		c.during([]*flow{c.connect("udp", c.endpoint("vxlan1", c.FreshPort()), c.endpoint("vxlan2", c.FreshPort()))}, func() {
+			s.Topology.Release = model.Release2024_2
+			s.Announce(s.Topology)
+			s.Must(s.Here.L2.Start(s.Deadline()))
+			s.Reapply()
+			for _, member := range s.Members {
+				s.Await(func() error {
+					return labtest.Equal(len(strings.Fields(s.Command(member.Namespace, "ovs-vsctl", "list-ports", "br-tun"))), 1+len(renamed))
+				})
+			}
+		})
+		s.tunnelsApart(renamed...)
+	})
 }
 
 func (s *switchLab) tunnelsApart(ports ...string) {

@@ -3,6 +3,8 @@
 package traffic_test
 
 import (
+	"regexp"
+	"strings"
 	"testing"
 
 	"shunt/lab"
@@ -26,3 +28,14 @@ func TestTaggedAndBondedUnderlay(t *testing.T) {
 }
 
 func TestKernelIPv6Underlay(t *testing.T) { TestIPv6Underlay(t) }
+
+// The programs cannot write the checksum that OVS 3.4 and later add over IPv6 by default.
+func TestStatusExplainsTheChecksumOverIPv6(t *testing.T) {
+	c := startCloud(t, `nodes: [{name: node1, tunnel_address: "fd91::1"}]`, lab.Options{})
+	version := strings.Fields(c.Exec("ovs-vswitchd", "--version"))[3]
+	want := !regexp.MustCompile(`^(2\.|3\.[0-3]\.)`).MatchString(version)
+	limits := c.Status(c.Here).FastPath.Limits
+	if got := strings.Contains(strings.Join(limits, "; "), "tunnel_csum"); got != want {
+		t.Errorf("under OVS %s, the limits are %q", version, limits)
+	}
+}

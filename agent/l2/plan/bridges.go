@@ -5,7 +5,6 @@ import (
 	"crypto/sha1"
 	"encoding/hex"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"shunt/agent/model"
@@ -86,7 +85,6 @@ func (p *Plan) BridgeRows() vswitch.Rows {
 	s := p.state.Settings
 	spec := vswitch.BridgeSpec{Name: p.pass.Integration.Name, Datapath: s.OVS.Datapath, Controller: s.Controller, MACTableSize: s.MACTableSize}
 	rows := vswitch.Rows{Bridges: []vswitch.BridgeSpec{spec}}
-	rows.Bridges[0].IGMP = &s.IGMP
 	for _, b := range p.pass.Outer {
 		if p.Missing(b) {
 			continue
@@ -99,6 +97,7 @@ func (p *Plan) BridgeRows() vswitch.Rows {
 		}
 		rows.Bridges, rows.Ports = append(rows.Bridges, spec), append(rows.Ports, p.patches(b, innerPeer, outerPeer)...)
 	}
+	p.addSnooping(rows)
 	return rows
 }
 
@@ -112,15 +111,7 @@ func (p *Plan) patches(b *Bridge, innerPeer, outerPeer string) []vswitch.PortSpe
 // ConnectedPatches returns the patch ports that join b to the integration bridge. They must wait until both bridges
 // have their flows: flows that do not know of a patch port would let provider tags and local VLANs mix.
 func (p *Plan) ConnectedPatches(b *Bridge) []vswitch.PortSpec {
-	patches := p.patches(b, b.Outer.Name, b.Inner.Name)
-	// Tunnel networks have no querier whose packets would show a snooping bridge the way to the other nodes.
-	if igmp := p.state.Settings.IGMP; igmp.Snooping {
-		patches[0].Config = map[string]string{
-			"mcast-snooping-flood":         strconv.FormatBool(igmp.Flood),
-			"mcast-snooping-flood-reports": strconv.FormatBool(igmp.FloodReports),
-		}
-	}
-	return patches
+	return p.patches(b, b.Outer.Name, b.Inner.Name)
 }
 
 // PatchError says why flows cannot name the patch ports of an outer bridge, if they cannot.

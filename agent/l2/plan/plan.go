@@ -86,7 +86,10 @@ func (p *Plan) Note(changes state.Changes) {
 		p.noteInterface(name)
 		p.noteTunnelPort(name)
 	}
-	p.noteTunnels(changes.Tunnels)
+	if changes.Release {
+		p.unplaced.Add(set.Sorted(p.ports)...)
+	}
+	p.noteTunnels(changes)
 }
 
 // Retry has the next pass try again to wire the ports that have failed.

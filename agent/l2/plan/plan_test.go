@@ -291,3 +291,17 @@ func TestATunnelPortThatCannotBeMadeHoldsUpNoRevocation(t *testing.T) {
 		t.Errorf("the next pass does not make the tunnel port: %+v", update)
 	}
 }
+
+func TestAPortHasFlowsOnlyWhileItHasANumber(t *testing.T) {
+	n, p := newNode(model.OVSFirewall, new(ovsfw.Extension)), newPort(1, 0, "a")
+	n.pass()
+	empty := n.tables()
+	for _, number := range []model.OFPort{0, 5, 0, 6} {
+		n.plug(p.ID, number)
+		n.answer(p)
+		n.pass()
+		if got := n.Port(p.ID).Wired.OFPort; got != number || reflect.DeepEqual(n.tables(), empty) != (number == 0) {
+			t.Errorf("with the number %d, the port is wired as %d: %s", number, got, cmp.Diff(empty, n.tables()))
+		}
+	}
+}

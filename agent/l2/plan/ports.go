@@ -187,6 +187,14 @@ func (p *Plan) sumShares(port Port) Share {
 	return sum
 }
 
+// interfaceConfig leaves an operator's tx-steering alone in the releases that have no port hints.
+func (p *Plan) interfaceConfig(answer *model.Port) map[string]string {
+	if p.state.Release < model.Release2023_2 {
+		return nil
+	}
+	return map[string]string{"tx-steering": string(answer.TxSteering)}
+}
+
 // Tags returns the VLANs of some ports' interfaces: those that are wired, and those that are dead.
 //
 // An interface without a tag would get the floods of every network, so it does not wait for the source to be put in
@@ -196,7 +204,9 @@ func (p *Plan) Tags(ids set.Of[model.PortID]) (wired, dead vswitch.Rows) {
 	for _, id := range set.Sorted(ids) {
 		others := p.state.InterfacesOf(id)
 		if entry := p.ports[id]; entry != nil && entry.network != nil {
-			wired.Tags = append(wired.Tags, vswitch.Tag{Interface: entry.Device, VLAN: entry.network.VLAN, Config: entry.network.portConfig()})
+			wired.Tags = append(wired.Tags, vswitch.Tag{
+				Interface: entry.Device, VLAN: entry.network.VLAN, Config: entry.network.portConfig(), InterfaceConfig: p.interfaceConfig(entry.Answer),
+			})
 			others = slices.DeleteFunc(others, func(iface vswitch.Interface) bool { return iface.Name == entry.Device.Name })
 		}
 		for _, iface := range others {

@@ -2,8 +2,6 @@ package plan
 
 import (
 	"cmp"
-	"crypto/sha1"
-	"encoding/base32"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -11,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"shunt/agent/l2/state"
 	"shunt/agent/model"
 	"shunt/agent/ovs/vswitch"
 	"shunt/agent/set"
@@ -19,11 +18,13 @@ import (
 
 // tunnels is what the plan knows about tunnel ports.
 type tunnels struct {
-	// byName has the tunnel ports in OVSDB, and names is its inverse.
+	// byName has the tunnel ports in OVSDB. names is its inverse, and also has the names that are being given.
 	byName map[string]model.Tunnel
-	names  map[model.Tunnel]string
+	names  set.Index[model.Tunnel, string]
 	// numbers has the port numbers that the flows were compiled with.
 	numbers map[model.NetworkType]flows.Tunnels
+	// retiring has the numbers of the ports that are being replaced, while they are admitted.
+	retiring map[model.Tunnel]model.OFPort
 	// users has the networks for which l2population names a peer.
 	users set.Index[model.Tunnel, *network]
 	// dirty has those whose port may have to be made or removed, and made those of them that had none.
@@ -34,7 +35,7 @@ type tunnels struct {
 
 func newTunnels() tunnels {
 	return tunnels{
-		byName: map[string]model.Tunnel{}, names: map[model.Tunnel]string{},
+		byName: map[string]model.Tunnel{}, retiring: map[model.Tunnel]model.OFPort{},
 		numbers: map[model.NetworkType]flows.Tunnels{model.NetworkVXLAN: {}, model.NetworkGRE: {}, model.NetworkGeneve: {}},
 	}
 }
@@ -44,25 +45,11 @@ func (p *Plan) tunnelCompiler() flows.Tunnel {
 	return flows.Tunnel{Patch: p.tunnel.Outer.OFPort, ARPResponder: s.Tunnels.ARPResponder && s.Tunnels.L2Population, Distributed: s.DistributedRouting}
 }
 
-// tunnelName returns the stock agent's name for a tunnel's port.
-func tunnelName(t model.Tunnel) string {
-	if t.Peer.Is4() {
-		return fmt.Sprintf("%s-%x", t.Type, t.Peer.As4())
-	}
-	sum := sha1.Sum([]byte(t.Peer.String()))
-	return (string(t.Type) + "-" + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])))[:vswitch.MaxDeviceName]
-}
-
-// portName returns the name that a tunnel's port has, or would get. The stock agent hashes an IPv6 address as the
-// peer's configuration spells it, and OVS would refuse a second port to the same peer.
-func (t *tunnels) portName(tunnel model.Tunnel) string {
-	return cmp.Or(t.names[tunnel], tunnelName(tunnel))
-}
-
-func (p *Plan) tunnelSpec(tunnel model.Tunnel) vswitch.PortSpec {
+// tunnelSpec keeps the peer's address as the tunnel's port spells it, if it has one.
+func (p *Plan) tunnelSpec(tunnel model.Tunnel, name string, have vswitch.Interface) vswitch.PortSpec {
 	t := p.state.Settings.Tunnels
-	spec := vswitch.PortSpec{Bridge: t.Bridge, Name: p.tunnels.portName(tunnel), Type: string(tunnel.Type), Options: map[string]string{
-		"local_ip": t.LocalIP.String(), "remote_ip": tunnel.Peer.String(),
+	spec := vswitch.PortSpec{Bridge: t.Bridge, Name: name, Type: string(tunnel.Type), Options: map[string]string{
+		"local_ip": t.LocalIP.String(), "remote_ip": spelling(tunnel, have),
 		"in_key": "flow", "out_key": "flow", "df_default": strconv.FormatBool(t.DontFragment),
 	}}
 	// A guest packet's mark must not steer the outer one, but hardware cannot offload the action that clears it.
@@ -79,6 +66,9 @@ func (p *Plan) tunnelSpec(tunnel model.Tunnel) vswitch.PortSpec {
 	if t.Checksum && (tunnel.Type != model.NetworkGRE || p.state.Settings.OVS.Datapath != model.KernelDatapath) {
 		spec.Options["csum"] = "true"
 	}
+	if t.NoChecksum && tunnel.Type != model.NetworkGRE && tunnel.Peer.Is6() {
+		spec.Options["csum"] = "false"
+	}
 	if t.TOS != "" {
 		spec.Options["tos"] = t.TOS
 	}
@@ -90,7 +80,7 @@ func (p *Plan) noteTunnelPort(name string) {
 	t := &p.tunnels
 	if tunnel, known := t.byName[name]; known {
 		delete(t.byName, name)
-		delete(t.names, tunnel)
+		t.names.Remove(name, tunnel)
 		t.dirty.Add(tunnel)
 	}
 	iface := p.state.Interfaces[name]
@@ -100,23 +90,28 @@ func (p *Plan) noteTunnelPort(name string) {
 	if err != nil || p.tunnel == nil || iface.Bridge != p.tunnel.Name || !tunnel.Type.Tunnelled() {
 		return
 	}
-	if name == tunnelName(tunnel) || peer.Is6() && len(name) == vswitch.MaxDeviceName {
-		t.byName[name], t.names[tunnel] = tunnel, name
+	if peer.Is4() && name == ipv4TunnelName(tunnel) || peer.Is6() && len(name) == vswitch.MaxDeviceName {
+		t.byName[name] = tunnel
+		t.names.Add(name, tunnel)
 		t.dirty.Add(tunnel)
 	}
 }
 
 // noteTunnels follows the source's tunnels. Once it has named them all, the ports and flows of others are given up.
-func (p *Plan) noteTunnels(changed set.Of[model.Tunnel]) {
+func (p *Plan) noteTunnels(changes state.Changes) {
 	t := &p.tunnels
-	t.dirty.AddAll(changed)
-	if p.tunnelsSynced != p.state.TunnelsSynced {
-		p.tunnelsSynced = true
+	t.dirty.AddAll(changes.Tunnels)
+	if p.tunnelsSynced != p.state.TunnelsSynced || changes.Release {
+		p.tunnelsSynced = p.state.TunnelsSynced
 		for tunnel := range t.names {
 			t.dirty.Add(tunnel)
 		}
+		t.dirty.AddAll(p.state.Tunnels)
+		for tunnel := range t.users {
+			t.dirty.Add(tunnel)
+		}
 	}
-	if len(changed) > 0 || t.inherited != p.state.InheritedForwarding {
+	if len(changes.Tunnels) > 0 || t.inherited != p.state.InheritedForwarding {
 		t.inherited = p.state.InheritedForwarding
 		p.networks.markOn(p.tunnel)
 	}
@@ -178,18 +173,33 @@ func (p *Plan) tunnelPorts() *Devices {
 		}
 	}
 	for tunnel := range t.dirty {
-		name := t.portName(tunnel)
-		if _, exists := p.state.Interfaces[name]; !exists {
-			t.made.Add(tunnel)
-		}
-		switch {
-		case p.state.Tunnels.Has(tunnel) || len(t.users[tunnel]) > 0:
-			devices.Rows.Ports = append(devices.Rows.Ports, p.tunnelSpec(tunnel))
-		case p.state.TunnelsSynced:
-			devices.Rows.RemovedPorts = append(devices.Rows.RemovedPorts, name)
-		}
+		p.addTunnelRows(&devices.Rows, tunnel)
 	}
 	return devices
+}
+
+// addTunnelRows takes the next step towards one port for a tunnel that is wanted, and none for another.
+func (p *Plan) addTunnelRows(rows *vswitch.Rows, tunnel model.Tunnel) {
+	t := &p.tunnels
+	ports := p.portsOf(tunnel)
+	switch wanted := p.state.Tunnels.Has(tunnel) || len(t.users[tunnel]) > 0; {
+	case !wanted && p.state.TunnelsSynced:
+		rows.RemovedPorts = append(rows.RemovedPorts, set.Sorted(t.names[tunnel])...)
+	case !wanted || ports.name == "":
+	case ports.old.Name != "":
+		p.rename(rows, tunnel, ports)
+	default:
+		for _, other := range set.Sorted(t.names[tunnel]) {
+			if other != ports.name {
+				rows.RemovedPorts = append(rows.RemovedPorts, other)
+			}
+		}
+		rows.Ports = append(rows.Ports, p.tunnelSpec(tunnel, ports.name, ports.named))
+		t.names.Add(ports.name, tunnel)
+		if ports.named.Name == "" {
+			t.made.Add(tunnel)
+		}
+	}
 }
 
 func (p *Plan) compileTunnels() {
@@ -204,27 +214,41 @@ func (p *Plan) compileTunnels() {
 // compileTunnel follows a change of a tunnel port's number.
 func (p *Plan) compileTunnel(tunnel model.Tunnel) {
 	t, b, compiler := &p.tunnels, p.tunnel, p.tunnelCompiler()
-	iface := p.state.Interfaces[t.portName(tunnel)]
-	if iface.Error != "" {
-		p.pass.Log(slog.LevelError, "a tunnel port does not work", slog.Any("type", tunnel.Type), slog.Any("peer", tunnel.Peer), slog.String("error", iface.Error))
+	for name := range t.names[tunnel] {
+		if _, exists := p.state.Interfaces[name]; !exists {
+			t.names.Remove(name, tunnel)
+		}
 	}
-	old, now := t.numbers[tunnel.Type][tunnel.Peer], iface.OFPort
-	if old == now {
+	ports := p.portsOf(tunnel)
+	old, now, retiring := t.numbers[tunnel.Type][tunnel.Peer], cmp.Or(ports.named.OFPort, ports.old.OFPort), model.OFPort(0)
+	if now == 0 && ports.named.Error != "" {
+		p.pass.Log(slog.LevelError, "a tunnel port does not work", slog.Any("type", tunnel.Type), slog.Any("peer", tunnel.Peer), slog.String("error", ports.named.Error))
+	}
+	if ports.named.OFPort != 0 && ports.named.Options["in_key"] == deafKey {
+		retiring = ports.old.OFPort
+	}
+	retired := t.retiring[tunnel]
+	if old == now && retired == retiring {
 		return
 	}
 	set.Store(t.numbers[tunnel.Type], tunnel.Peer, now, now != 0)
+	set.Store(t.retiring, tunnel, retiring, retiring != 0)
 	p.update.Tunnels[tunnel] = now != 0
-	if old != 0 {
-		b.Purge = append(b.Purge, compiler.LearnedBehind(old))
-	}
-	var compiled []flows.Flow
-	if now != 0 {
-		compiled = compiler.Peer(tunnel.Type, now)
-		if t.made.Has(tunnel) {
-			b.Purge = append(b.Purge, compiler.LearnedBehind(now))
+	for _, gone := range []model.OFPort{old, retired} {
+		if gone != 0 && gone != now {
+			b.Purge = append(b.Purge, compiler.LearnedBehind(gone))
 		}
 	}
-	b.Table.Set(flows.Unit("tunnel "+tunnelName(tunnel)), compiled)
+	var compiled []flows.Flow
+	for _, admitted := range []model.OFPort{now, retiring} {
+		if admitted != 0 {
+			compiled = append(compiled, compiler.Peer(tunnel.Type, admitted)...)
+		}
+	}
+	if now != 0 && t.made.Has(tunnel) {
+		b.Purge = append(b.Purge, compiler.LearnedBehind(now))
+	}
+	b.Table.Set(flows.Unit(fmt.Sprint("tunnel ", tunnel)), compiled)
 	if p.state.Settings.Tunnels.L2Population {
 		p.networks.dirty.AddAll(t.users[tunnel])
 	} else {

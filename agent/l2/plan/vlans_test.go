@@ -89,13 +89,17 @@ func TestRecordsAreThoseOfTheStockAgent(t *testing.T) {
 }
 
 func TestPortNamesAreThoseOfTheStockAgent(t *testing.T) {
+	name := func(kind model.NetworkType, peer string, release model.Release) string {
+		return tunnelName(model.Tunnel{Type: kind, Peer: netip.MustParseAddr(peer)}, vswitch.Interface{}, release)
+	}
 	for got, want := range map[string]string{
-		tunnelName(model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("10.91.0.12")}):  "vxlan-0a5b000c",
-		tunnelName(model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("2001:db8::2")}): "vxlan-pehtjzksi",
-		tunnelName(model.Tunnel{Type: model.NetworkGRE, Peer: netip.MustParseAddr("2001:db8::2")}):   "gre-pehtjzksiqr",
-		tunnelName(model.Tunnel{Type: model.NetworkGeneve, Peer: netip.MustParseAddr("10.91.0.12")}): "geneve-0a5b000c",
-		patchName(innerPatchPrefix, "br-ex"):           "int-br-ex",
-		patchName(outerPatchPrefix, "br-provider-net"): "phy-br-prcfc9c5",
+		name(model.NetworkVXLAN, "10.91.0.12", 0):                    "vxlan-0a5b000c",
+		name(model.NetworkGeneve, "10.91.0.12", model.Release2024_2): "geneve-0a5b000c",
+		name(model.NetworkVXLAN, "2001:db8::2", model.Zed):           "vxlan-pehtjzksi",
+		name(model.NetworkGRE, "2001:db8::2", model.Release2024_1):   "gre-pehtjzksiqr",
+		name(model.NetworkVXLAN, "2001:db8::2", model.Release2024_2): "vxlan-qtfsbtdew",
+		patchName(innerPatchPrefix, "br-ex"):                         "int-br-ex",
+		patchName(outerPatchPrefix, "br-provider-net"):               "phy-br-prcfc9c5",
 	} {
 		if got != want {
 			t.Errorf("got %s, want %s", got, want)

@@ -28,6 +28,7 @@ type Wanted struct {
 	Forwarding  map[model.NetworkID]*model.Forwarding
 	Tunnels     set.Of[model.Tunnel]
 	DVRMACs     *model.DVRMACs
+	Release     model.Release
 
 	Synced, TunnelsSynced bool
 	Revision              uint64
@@ -60,8 +61,8 @@ type Changes struct {
 	// Attached has the ports that have got a new device, even if it is just like the last.
 	Attached set.Of[model.PortID]
 	// VLANs have been seen in an earlier agent's flows.
-	VLANs   set.Of[model.LocalVLAN]
-	DVRMACs bool
+	VLANs            set.Of[model.LocalVLAN]
+	DVRMACs, Release bool
 	// Config says that rows other than interfaces and ports may have changed.
 	Config bool
 }
@@ -76,7 +77,7 @@ func (c *Changes) Merge(other Changes) {
 	c.Interfaces.AddAll(other.Interfaces)
 	c.Attached.AddAll(other.Attached)
 	c.VLANs.AddAll(other.VLANs)
-	c.DVRMACs, c.Config = c.DVRMACs || other.DVRMACs, c.Config || other.Config
+	c.DVRMACs, c.Release, c.Config = c.DVRMACs || other.DVRMACs, c.Release || other.Release, c.Config || other.Config
 }
 
 // New returns a state that wants and has seen nothing.
@@ -132,6 +133,9 @@ func (s *State) Accept(update model.SwitchUpdate) {
 	}
 	if update.DVRMACs != nil && s.Settings.DistributedRouting {
 		s.acceptDVRMACs(update.DVRMACs)
+	}
+	if update.Release != 0 && update.Release != s.Release {
+		s.Release, s.changes.Release = update.Release, true
 	}
 	s.Synced, s.TunnelsSynced = s.Synced || update.Synced, s.TunnelsSynced || update.TunnelsSynced
 	s.InheritedForwarding = s.InheritedForwarding && !s.TunnelsSynced

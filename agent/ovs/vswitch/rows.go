@@ -12,6 +12,7 @@ type Interface struct {
 	Type        string
 	Options     map[string]string
 	ExternalIDs map[string]string
+	OtherConfig map[string]string
 	// OFPort is zero until ovs-vswitchd has opened the device. If it cannot, Error says why.
 	OFPort model.OFPort
 	Error  string

@@ -22,6 +22,8 @@ type Tag struct {
 	VLAN      model.LocalVLAN
 	// Config has keys for the port's other_config. An empty value stands for an absent key.
 	Config map[string]string
+	// InterfaceConfig is the same for the interface's.
+	InterfaceConfig map[string]string
 }
 
 // PortSpec describes a port with one interface.
@@ -55,14 +57,17 @@ type BridgeSpec struct {
 	Controller string
 	// MACTableSize is zero to leave a size that is set alone.
 	MACTableSize int
-	// IGMP is nil to leave the bridge's snooping alone.
-	IGMP *model.IGMPSettings
+	// Snooping is nil to leave the bridge's IGMP snooping alone.
+	Snooping *bool
+	// Config and ExternalIDs have keys for other_config and external_ids. An empty value stands for an absent key.
+	Config, ExternalIDs map[string]string
 }
 
 // ShapedPort is a Neutron port's interface, and the limits that it should have.
 type ShapedPort struct {
 	Interface
 	QoS model.QoS
-	// Meters are recorded on the port, where the next agent will look for them.
-	Meters flows.Meters
+	// Meters are recorded on the port, where a stock agent of Release will look for them.
+	Meters  flows.Meters
+	Release model.Release
 }

@@ -23,6 +23,7 @@ const (
 // A checker holds what the entries checked so far have claimed.
 type checker struct {
 	*report
+	release  model.Release
 	nodes    map[string]*Node
 	networks map[string]*Network
 	groups   map[string]*SecurityGroup
@@ -41,7 +42,7 @@ type claim struct{ scope, value string }
 func (f *File) check(report *report) {
 	c := checker{
 		report: report, nodes: map[string]*Node{}, networks: map[string]*Network{}, groups: map[string]*SecurityGroup{},
-		ports: map[string]*Port{}, claims: map[claim]path{},
+		ports: map[string]*Port{}, claims: map[claim]path{}, release: f.Release,
 	}
 	if _, given := c.lines["version"]; given && f.Version != Version {
 		c.add("version", "this build of Shunt reads version %d, not %d", Version, f.Version)
@@ -233,6 +234,8 @@ func (c *checker) port(port *Port, at path) {
 		}
 	}
 	c.portGroups(port, at.key("security_groups"))
+	c.localIPs(port, at.key("local_ips"))
+	c.txSteering(port.TxSteering, at.key("tx_steering"))
 	for i, pair := range port.AddressPairs {
 		at := at.key("address_pairs").index(i)
 		if !pair.Address.IsValid() {
@@ -244,6 +247,16 @@ func (c *checker) port(port *Port, at path) {
 	}
 	if !isTrue(port.PortSecurity) && len(port.SecurityGroups)+len(port.AddressPairs) > 0 {
 		c.add(at.key("port_security"), "is off, so security_groups and address_pairs would have no effect; remove them")
+	}
+}
+
+func (c *checker) txSteering(steering model.TxSteering, at path) {
+	switch {
+	case steering == "":
+	case !steering.Valid():
+		c.add(at, "must be hash or thread")
+	case c.release < model.Release2023_2:
+		c.add(at, "needs a release of %s or later", model.Release2023_2)
 	}
 }
 

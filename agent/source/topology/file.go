@@ -19,7 +19,9 @@ const Version = 1
 
 // File is a topology as it is written. Every node of a cluster reads the same one.
 type File struct {
-	Version        int             `yaml:"version,omitempty"`
+	Version int `yaml:"version,omitempty"`
+	// Release is the one whose stock agent's names and defaults the nodes take. Zero stands for Zed.
+	Release        model.Release   `yaml:"release,omitempty"`
 	Nodes          []Node          `yaml:"nodes"`
 	Networks       []Network       `yaml:"networks,omitempty"`
 	SecurityGroups []SecurityGroup `yaml:"security_groups,omitempty"`
@@ -67,7 +69,9 @@ type Port struct {
 	AddressPairs   []AddressPair `yaml:"address_pairs,omitempty"`
 	QoS            QoS           `yaml:"qos,omitempty"`
 	// Subports make the port the parent of a trunk.
-	Subports []Subport `yaml:"subports,omitempty"`
+	Subports   []Subport        `yaml:"subports,omitempty"`
+	LocalIPs   []LocalIP        `yaml:"local_ips,omitempty"`
+	TxSteering model.TxSteering `yaml:"tx_steering,omitempty"`
 }
 
 // AddressPair is a further source that a port may use.

@@ -12,8 +12,8 @@ import (
 type Needs struct {
 	TunnelAddress netip.Addr
 	// TunnelTypes has VXLAN, and the other types that networks have.
-	TunnelTypes             []model.NetworkType
-	DistributedRouting, QoS bool
+	TunnelTypes                       []model.NetworkType
+	DistributedRouting, QoS, LocalIPs bool
 }
 
 // Needs returns those of the node called host, which must be in the file.
@@ -28,6 +28,7 @@ func (f *File) Needs(host string) Needs {
 		// A node without the router still has to recognise what the others have routed.
 		needs.DistributedRouting = needs.DistributedRouting || port.Distributed()
 		needs.QoS = needs.QoS || port.node == host && port.QoS != model.QoS{}
+		needs.LocalIPs = needs.LocalIPs || port.node == host && len(port.LocalIPs) > 0
 	}
 	return needs
 }
@@ -38,6 +39,10 @@ func (f *File) Fits(settings model.SwitchSettings) error {
 	switch needs := f.Needs(settings.Host); {
 	case needs.QoS && !settings.QoS:
 		return fmt.Errorf("a port of %s has qos, which needs [agent] extensions = qos"+advice, settings.Host)
+	case needs.LocalIPs && !settings.LocalIPs:
+		return fmt.Errorf("a port of %s has local_ips, which needs [agent] extensions = local_ip"+advice, settings.Host)
+	case settings.NoTrunks && slices.ContainsFunc(f.Ports, func(p Port) bool { return p.Node == settings.Host && len(p.Subports) > 0 }):
+		return fmt.Errorf("a port of %s has subports, which needs [ovs] trunk_enabled = true"+advice, settings.Host)
 	case needs.DistributedRouting && !settings.DistributedRouting:
 		return fmt.Errorf("a router is distributed, which needs [agent] enable_distributed_routing = true on %s"+advice, settings.Host)
 	}

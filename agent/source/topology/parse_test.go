@@ -36,7 +36,7 @@ func mustParse(t testing.TB, text string) *File {
 func TestMistakeGetsItsLineAndReason(t *testing.T) {
 	for _, c := range []struct{ old, new, want string }{
 		{"version: 1", "version: 2", "f:1: version: this build of Shunt reads version 1"},
-		{"version: 1", "versions: 1", `f:1: unknown key "versions"; the keys here are: version, nodes`},
+		{"version: 1", "versions: 1", `f:1: unknown key "versions"; the keys here are: version, release, nodes`},
 		{"name: node2", "name: node1", "f:4: nodes[1].name: node1 is already used on line 3"},
 		{"192.0.2.2", "192.0.2.1", "f:4: nodes[1].tunnel_address: 192.0.2.1 is already used on line 3"},
 		{"192.0.2.2", "192.0.2.256", `f:4: nodes[1].tunnel_address: "192.0.2.256" is not an address`},
@@ -56,6 +56,12 @@ func TestMistakeGetsItsLineAndReason(t *testing.T) {
 		{"admin_up: no", "subports: [{port: db1, vlan: 1}, {port: db9, vlan: 1}]", "f:37: ports[2].subports[1].vlan: 1 is already used"},
 		{"admin_up: no", "subports: [{port: web, vlan: 1}]", "f:37: ports[2].subports[0].port: web is on node1"},
 		{"admin_up: no", "subports: [{port: db2, vlan: 1}]", "f:37: ports[2].subports[0].port: db2 has subports itself"},
+		{"version: 1", "release: yoga", `f:1: release: "yoga" is not zed or a later release`},
+		{"admin_up: no", "tx_steering: fast", "f:37: ports[2].tx_steering: must be hash or thread"},
+		{"admin_up: no", "tx_steering: hash", "f:37: ports[2].tx_steering: needs a release of 2023.2 or later"},
+		{"admin_up: no", `local_ips: [{address: "fd00::9"}]`, "f:37: ports[2].local_ips[0].address: must be an IPv4 address"},
+		{"admin_up: no", "local_ips: [{address: 10.9.9.9, fixed_ip: 10.9.9.8}]", "f:37: ports[2].local_ips[0].fixed_ip: must be one of the port's"},
+		{"admin_up: no", "local_ips: [{address: 10.9.9.9}, {address: 10.9.9.9}]", "f:37: ports[2].local_ips[1].address: 10.9.9.9 is already used"},
 		{"type: vxlan", "type: stt", "f:6: networks[0].type: must be vxlan"},
 		{"type: vlan, physical_network: physnet1, vlan: 010", "type: vxlan, vni: 100", "f:7: networks[1].vni: 100 is already used on line 6"},
 		{"10.0.0.0/24", "10.0.0.1/24", "f:6: networks[0].subnets[0]: 10.0.0.1/24 has host bits set"},

@@ -134,6 +134,9 @@ func (s switchState) since(old switchState) model.SwitchUpdate {
 	if !reflect.DeepEqual(old.dvrMACs, s.dvrMACs) {
 		update.DVRMACs = s.dvrMACs
 	}
+	if old.release != s.release {
+		update.Release = s.release
+	}
 	return update
 }
 

@@ -111,7 +111,7 @@ func TestFirstUpdateIsTheNodesShare(t *testing.T) {
 		s.expectNothing()
 		s.report(model.PortPlugged, "web", "1e3", "db1", "stranger")
 		s.expect(model.SwitchUpdate{
-			Revision: 1,
+			Revision: 1, Release: model.Zed,
 			Ports: map[model.PortID]*model.Port{"db1": nil, "stranger": nil, "1e3": officePort, "web": {
 				ID: "web", Network: "blue", Segment: model.Segment{Type: model.NetworkVXLAN, ID: 100},
 				MAC: model.MAC{0xfa, 0x16, 0x3e, 5: 1}, IPs: addrs("10.0.0.1", "fd00::1"),

@@ -17,6 +17,7 @@ type switchState struct {
 	tunnels     map[model.Tunnel]bool
 	// dvrMACs is nil without distributed routing.
 	dvrMACs *model.DVRMACs
+	release model.Release
 }
 
 // A boundPort is a port together with the name of its node.
@@ -49,6 +50,7 @@ func (f *File) switchState(node model.SwitchSettings) switchState {
 		addressSets: map[model.AddressSetID][]model.Member{},
 		forwarding:  map[model.NetworkID]*model.Forwarding{},
 		tunnels:     map[model.Tunnel]bool{},
+		release:     max(f.Release, model.Zed),
 	}
 	ports := f.boundPorts()
 	for _, port := range ports {
@@ -156,6 +158,8 @@ func (p *Port) toModel(segment model.Segment) *model.Port {
 		AdminUp:      isTrue(p.AdminUp),
 		PortSecurity: isTrue(p.PortSecurity),
 		QoS:          p.QoS.toModel(),
+		TxSteering:   p.TxSteering,
+		LocalIPs:     p.localIPs(),
 	}
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(p.SecurityGroups))) {
 		port.Groups = append(port.Groups, model.GroupID(name))

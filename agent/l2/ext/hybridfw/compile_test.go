@@ -121,13 +121,14 @@ func TestHybridChangeCostsOnlyItsOwnRules(t *testing.T) {
 
 func TestRespellUndoesWhatVersionsOfIptablesPrint(t *testing.T) {
 	for saved, want := range map[string]string{
-		"-p gre -j RETURN":  "-p 47 -j RETURN",
-		"-p 6 -j RETURN":    "-p tcp -j RETURN",
-		"-p icmpv6 -j DROP": "-p ipv6-icmp -j DROP",
+		"-p gre -j RETURN":     "-p 47 -j RETURN",
+		"-p ipencap -j RETURN": "-p 4 -j RETURN",
+		"-p 6 -j RETURN":       "-p tcp -j RETURN",
+		"-p icmpv6 -j DROP":    "-p ipv6-icmp -j DROP",
 		"-s ::10.0.0.1/128 -m mac --mac-sourceFA:16:3E:00:00:01 -j RETURN": "-s ::a00:1/128 -m mac --mac-source fa:16:3e:00:00:01 -j RETURN",
 	} {
 		rules := ruleset.Ruleset{"filter": {inputChain: {Rules: []string{saved}}, "INPUT": {Rules: []string{saved}}}}
-		got := Respell(rules, map[string]model.Protocol{"gre": 47})["filter"]
+		got := Respell(rules, map[string]model.Protocol{"gre": 47, "ipencap": 4})["filter"]
 		if got.Rules(inputChain)[0] != want || got.Rules("INPUT")[0] != saved {
 			t.Errorf("%s became %s, and in another owner's chain %s", saved, got.Rules(inputChain), got.Rules("INPUT"))
 		}

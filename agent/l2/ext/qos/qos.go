@@ -1,5 +1,5 @@
-// Package qos plans the ports' QoS: bandwidth as rows in OVSDB, packet rates as meters, and DSCP as flows. Package
-// applier writes the rows and meters.
+// Package qos plans the ports' QoS: bandwidth as rows in OVSDB, packet rates as meters, and DSCP as flows. With
+// qos_meter_bandwidth, bandwidth limits are meters too. Package applier writes the rows and meters.
 package qos
 
 import (
@@ -51,34 +51,49 @@ func New() *Extension {
 
 // Devices numbers the meters, which have to exist before flows can name them. It needs no rows for that.
 func (e *Extension) Devices(pass *plan.Pass) *plan.Devices {
-	e.RowsDue = e.RowsDue || len(pass.Ports)+len(pass.Changed.Interfaces) > 0 || pass.Changed.Config
+	e.RowsDue = e.RowsDue || len(pass.Ports)+len(pass.Changed.Interfaces) > 0 || pass.Changed.Config || pass.Changed.Release
 	var changed []model.PortID
 	for _, p := range pass.Ports {
 		old := e.ports[p.ID]
-		delete(e.Meters, old.meters.Egress)
-		delete(e.Meters, old.meters.Ingress)
+		for _, id := range old.meters.All() {
+			delete(e.Meters, *id)
+		}
 		delete(e.ports, p.ID)
 		if !p.IsWired() || p.Wired.QoS == (model.QoS{}) {
 			continue
 		}
-		if old.QoS != p.Wired.QoS && p.Wired.QoS.Shaped() && p.Device.Type == "patch" {
+		if old.QoS != p.Wired.QoS && inRows(pass.State, p.Wired.QoS).Shaped() && p.Device.Type == "patch" {
 			pass.Log(slog.LevelWarn, "bandwidth rules have no effect on a patch port, such as a trunk's", slog.Any("port", p.ID))
 		}
 		// The numbers stay the same where they can: those of this agent, or else those of the one before.
 		e.ports[p.ID] = portQoS{p.Wired.QoS, cmp.Or(old.meters, p.Device.RecordedMeters())}
 		changed = append(changed, p.ID)
 	}
-	e.numberMeters(changed)
+	e.numberMeters(changed, pass.State.Settings.MeterBandwidth)
 	return nil
 }
 
-// numberMeters gives the ports a meter for each packet rate. All keep their numbers before any gets a new one.
-func (e *Extension) numberMeters(ports []model.PortID) {
+// inRows leaves out the bandwidth limits if meters enforce them.
+func inRows(s *state.State, qos model.QoS) model.QoS {
+	if s.Settings.MeterBandwidth {
+		return qos.WithoutBandwidthLimits()
+	}
+	return qos
+}
+
+// numberMeters gives the ports a meter for each rate. All keep their numbers before any gets a new one.
+func (e *Extension) numberMeters(ports []model.PortID, bandwidth bool) {
 	each := func(number func(flows.MeterID, Meter) flows.MeterID) {
 		for _, id := range ports {
 			p := e.ports[id]
-			p.meters.Egress = number(p.meters.Egress, meterFor(id, p.Egress))
-			p.meters.Ingress = number(p.meters.Ingress, meterFor(id, p.Ingress))
+			p.meters.Egress = number(p.meters.Egress, packetMeter(id, p.Egress))
+			p.meters.Ingress = number(p.meters.Ingress, packetMeter(id, p.Ingress))
+			var egress, ingress Meter
+			if bandwidth {
+				egress, ingress = bandwidthMeter(id, p.Egress), bandwidthMeter(id, p.Ingress)
+			}
+			p.meters.EgressBandwidth = number(p.meters.EgressBandwidth, egress)
+			p.meters.IngressBandwidth = number(p.meters.IngressBandwidth, ingress)
 			e.ports[id] = p
 		}
 	}
@@ -102,7 +117,11 @@ func (e *Extension) numberMeters(ports []model.PortID) {
 	})
 }
 
-func meterFor(port model.PortID, limit model.QoSLimit) Meter {
+func bandwidthMeter(port model.PortID, limit model.QoSLimit) Meter {
+	return Meter{vswitch.Meter{Rate: limit.Kbps, Burst: limit.BurstKbits, Kilobits: true}, port}
+}
+
+func packetMeter(port model.PortID, limit model.QoSLimit) Meter {
 	packets := func(thousands uint32) uint32 { return uint32(min(uint64(thousands)*1000, math.MaxUint32)) }
 	return Meter{vswitch.Meter{Rate: packets(limit.Kpps), Burst: packets(limit.BurstKpackets)}, port}
 }
@@ -121,7 +140,7 @@ func (e *Extension) Shared(*plan.Pass) (shared plan.Shared) {
 // Port returns the flows that mark, queue and meter a port's packets.
 func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 	meters := e.ports[p.ID].meters
-	for _, id := range []*flows.MeterID{&meters.Egress, &meters.Ingress} {
+	for _, id := range meters.All() {
 		if e.Lacking.Has(*id) {
 			*id = 0
 		}
@@ -141,7 +160,9 @@ func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 func (e *Extension) Bandwidth(s *state.State) (ports []vswitch.ShapedPort, uplinks []vswitch.Interface) {
 	for id, p := range s.Ports {
 		if p.Answered && p.Plugged() {
-			ports = append(ports, vswitch.ShapedPort{Interface: p.Device, QoS: cmp.Or(p.Answer, &model.Port{}).QoS, Meters: e.ports[id].meters})
+			ports = append(ports, vswitch.ShapedPort{
+				Interface: p.Device, QoS: inRows(s, cmp.Or(p.Answer, &model.Port{}).QoS), Meters: e.ports[id].meters, Release: s.Release,
+			})
 		}
 	}
 	if !slices.ContainsFunc(ports, func(p vswitch.ShapedPort) bool { return p.QoS.MinKbps != 0 }) {

@@ -39,7 +39,7 @@ func (w *wirePort) bind(p *Port, host string) error {
 	}
 	p.Host = binding.Host
 	level, destination := w.bottomLevel(host), binding.migratingTo()
-	ofVM := strings.HasPrefix(p.Owner, "compute:")
+	ofVM := p.BelongsToVM()
 	if ofVM && p.Host != host {
 		// A binding that is prepared has levels, and one that has been deactivated has lost them.
 		if level == nil && destination != host {

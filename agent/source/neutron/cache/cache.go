@@ -28,6 +28,7 @@ type Cache struct {
 	Policies      *Table[model.QoS]
 	Subnets       *Table[Subnet]
 	Trunks        *Table[Trunk]
+	LocalIPs      *Table[LocalIP]
 	// Touched collects the queries whose answer may have changed. The caller clears it.
 	Touched map[Query]bool
 

@@ -29,6 +29,7 @@ type wirePort struct {
 	Bindings            []rpc.Versioned[wireBinding]      `json:"bindings"`
 	DistributedBindings []rpc.Versioned[wireBinding]      `json:"distributed_bindings"`
 	Levels              []rpc.Versioned[wireBindingLevel] `json:"binding_levels"`
+	Hints               json.RawMessage                   `json:"hints"`
 }
 
 // wireAddress is a fixed IP, with Subnet, or an address pair, with MAC.
@@ -62,6 +63,8 @@ type Port struct {
 	SubnetIDs []string
 	// Parent says that the port has a trunk, and BindsSubports that the subports are to be bound to this node.
 	Parent, BindsSubports bool
+	// hinted says that the port came in a version that has hints.
+	hinted bool
 }
 
 // DecodePort may return both a port and an error, if all that it had to leave out only would have allowed more.
@@ -88,6 +91,7 @@ func DecodePort(o rpc.Object, host string) (*Port, error) {
 		AdminUp:      *w.AdminUp,
 		PortSecurity: w.Security == nil || w.Security.Data.Enabled == nil || *w.Security.Data.Enabled,
 	}}
+	p.TxSteering, p.hinted = decodeTxSteering(w.Hints), rpc.ReleaseOf(o.Version) >= model.Release2023_2
 	for _, id := range slices.Sorted(slices.Values(w.Groups)) {
 		p.Groups = append(p.Groups, model.GroupID(id))
 	}
@@ -99,6 +103,37 @@ func DecodePort(o rpc.Object, host string) (*Port, error) {
 	}
 	p.AddressPairs, err = decodePairs(unwrap(w.Pairs))
 	return p, err
+}
+
+// decodeTxSteering takes a hint that it cannot read for none, as the stock agent does.
+func decodeTxSteering(text json.RawMessage) model.TxSteering {
+	var (
+		// Hints is JSON inside a string.
+		w rpc.Versioned[struct {
+			Hints string `json:"hints"`
+		}]
+		hints struct {
+			OVS struct {
+				Config struct {
+					Steering model.TxSteering `json:"tx-steering"`
+				} `json:"other_config"`
+			} `json:"openvswitch"`
+		}
+	)
+	if len(text) == 0 || json.Unmarshal(text, &w) != nil || json.Unmarshal([]byte(w.Data.Hints), &hints) != nil || !hints.OVS.Config.Steering.Valid() {
+		return ""
+	}
+	return hints.OVS.Config.Steering
+}
+
+// keepHints is for the push in Zed's version. The server pushes the same change in its own too, before or after it.
+func keepHints(former, next *Port) *Port {
+	if next.hinted || next.TxSteering == former.TxSteering {
+		return next
+	}
+	kept := *next
+	kept.TxSteering = former.TxSteering
+	return &kept
 }
 
 func decodeFixedIPs(wires []wireAddress) (ips []netip.Addr, subnets []string, err error) {

@@ -26,8 +26,9 @@ var (
 	PolicyQuery       = &Kind{rpc.QoSPolicy, "id", 50, 2}
 	SubnetQuery       = &Kind{rpc.Subnet, "id", 50, 2}
 	TrunkQuery        = &Kind{rpc.Trunk, "port_id", 50, 2}
+	LocalIPQuery      = &Kind{rpc.LocalIPAssociation, "fixed_port_id", 100, 2}
 
-	Kinds = []*Kind{PortQuery, GroupQuery, MembersQuery, AddressGroupQuery, PolicyQuery, SubnetQuery, TrunkQuery}
+	Kinds = []*Kind{PortQuery, GroupQuery, MembersQuery, AddressGroupQuery, PolicyQuery, SubnetQuery, TrunkQuery, LocalIPQuery}
 )
 
 // Query is one thing that can be asked of the server, and that pushes then keep up to date.
@@ -60,6 +61,8 @@ type descriptor[T any] struct {
 	listedBy func(*T) []Query
 	// unlisted returns what is left of a value that the answer to a query lacks. By default, nothing is.
 	unlisted func(*T, Query) *T
+	// complete returns a new value with what it lacks and the former one has. By default, a value lacks nothing.
+	complete func(former, next *T) *T
 	// pullOnly takes a push only for a sign that the object has to be pulled again.
 	pullOnly bool
 	// parts returns the objects of other resources that came inside a value. Only a pull removes those that it lacks.
@@ -73,7 +76,7 @@ type descriptor[T any] struct {
 func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
 	c := newCache(log)
 	c.Ports = newTable(c, descriptor[Port]{
-		resource: rpc.Port, byID: PortQuery,
+		resource: rpc.Port, byID: PortQuery, complete: keepHints,
 		decode:   func(o rpc.Object) (*Port, error) { return DecodePort(o, host) },
 		listedBy: func(p *Port) []Query { return queriesFor(MembersQuery, p.Groups) },
 		// A deleted port cannot be told from one that has left the group, so its other groups stay.
@@ -110,6 +113,10 @@ func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
 	c.Trunks = newTable(c, descriptor[Trunk]{
 		resource: rpc.Trunk, decode: decodeTrunk, pullOnly: true,
 		listedBy: func(t *Trunk) []Query { return []Query{TrunkQuery.For(t.Parent)} },
+	})
+	c.LocalIPs = newTable(c, descriptor[LocalIP]{
+		resource: rpc.LocalIPAssociation, decode: decodeLocalIP, pullOnly: true,
+		listedBy: func(l *LocalIP) []Query { return []Query{LocalIPQuery.For(l.Port)} },
 	})
 	return c
 }

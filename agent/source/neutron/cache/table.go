@@ -108,6 +108,9 @@ func (t *Table[T]) put(id string, revision int64, value *T, asOf Moment) {
 	if e := t.entries[id]; e != nil && (e.deleted || e.revision > revision || e.revision == revision && e.asOf > asOf) {
 		return
 	}
+	if former := t.Get(id); former != nil && value != nil && t.complete != nil {
+		value = t.complete(former, value)
+	}
 	e := t.set(id, value)
 	e.revision, e.asOf = revision, max(asOf, e.asOf)
 	for _, part := range t.partsOf(value) {

@@ -41,7 +41,12 @@ func (w *walk) compose(source *cache.Port, sent *model.Port) *composition {
 	}
 	c.addQoS()
 	c.addSubnets()
-	c.addTrunk()
+	if w.trunks {
+		c.addTrunk()
+	}
+	if w.localIPs {
+		c.addLocalIPs()
+	}
 	return c
 }
 

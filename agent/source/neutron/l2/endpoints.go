@@ -45,11 +45,21 @@ func (s *Source) endpoints() []oslo.Endpoint {
 	for _, resource := range resources {
 		endpoints = append(endpoints, rpc.PushEndpoints(resource, host, func(ctx context.Context, p rpc.Push) error {
 			news, err := s.cache.Read(resource, p)
-			s.post(ctx, func() { s.view.pushed(news, rpc.RequestID(ctx)) })
+			s.post(ctx, func() {
+				s.view.pushed(news, rpc.RequestID(ctx))
+				if resource == rpc.Port {
+					s.suspectRelease(p)
+				}
+			})
 			return err
 		})...)
 	}
-	endpoints = append(endpoints, s.subportEndpoints()...)
+	if s.view.trunks {
+		endpoints = append(endpoints, s.subportEndpoints()...)
+	}
+	if s.view.localIPs {
+		endpoints = append(endpoints, s.localIPEndpoints()...)
+	}
 	if s.node.Tunnels.L2Population {
 		endpoints = append(endpoints, s.l2populationEndpoint())
 	}

@@ -13,6 +13,12 @@ func (s *Source) heartbeat() rpc.AgentState {
 	if node.QoS {
 		extensions = append(extensions, "qos")
 	}
+	if node.SharedNICs != nil {
+		extensions = append(extensions, "fdb")
+	}
+	if node.LocalIPs {
+		extensions = append(extensions, "local_ip")
+	}
 	var tunnelIP any
 	if node.Tunnels.LocalIP.IsValid() {
 		tunnelIP = node.Tunnels.LocalIP

@@ -47,6 +47,7 @@ func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, id
 			}
 		}
 	}
+	update.Release = server.Release()
 	reading := Reading{update, map[model.AddressSetID]bool{}, map[model.GroupID]error{}}
 	for id := range update.AddressSets {
 		reading.AddressGroups[id] = view.cache.AddressGroups.Get(string(id)) != nil

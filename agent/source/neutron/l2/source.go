@@ -42,6 +42,7 @@ type Source struct {
 	tunnelSyncs    *rpc.Backlog[model.NetworkType]
 	dvr            dvrMACs
 	reportingTrunk bool
+	release        releaseProbe
 	// initial has the ports of the first event that are yet to be answered. It is nil before that event.
 	initial map[model.PortID]bool
 	// syncedAt is when the last of them was answered.
@@ -119,6 +120,7 @@ func (s *Source) Run(ctx context.Context, updates chan<- model.SwitchUpdate) err
 			s.startDVRFetch(ctx)
 			s.startReport(ctx)
 			s.startTrunkReport(ctx)
+			s.startReleaseProbe(ctx)
 		}
 		select {
 		case err := <-ended:
@@ -205,13 +207,14 @@ func (s *Source) nextUpdate() (u model.SwitchUpdate, changed bool) {
 		}
 	}
 	s.tunnels.update(&u)
-	u.DVRMACs = s.dvr.changed()
+	u.DVRMACs, u.Release = s.dvr.changed(), s.Release()
 	if len(u.Forwarding)+len(u.Tunnels) > 0 {
 		u.Requests.Add(s.tunnelRequests...)
 	}
 	s.tunnelRequests = nil
 	changed = len(u.Ports)+len(u.Groups)+len(u.AddressSets)+len(u.Forwarding)+len(u.Tunnels)+len(u.Requests) > 0 ||
-		u.DVRMACs != nil
+		u.DVRMACs != nil || u.Release != s.release.sent
+	s.release.sent = u.Release
 
 	for id := range s.initial {
 		if p := s.view.plugged[id]; p == nil || p.answered {

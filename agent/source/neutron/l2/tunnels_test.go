@@ -75,3 +75,14 @@ func TestPeerListKeepsWhatCameWhileItWasFetched(t *testing.T) {
 	rpctest.Expect(t, "tunnels", u.Tunnels, map[model.Tunnel]bool{gone: false, ofAnotherType: true, listed: true, late: true})
 	rpctest.Expect(t, "complete without GRE's list", tunnels.allListed(), false)
 }
+
+func TestDeletedEndpointLosesItsTunnel(t *testing.T) {
+	r := newSwitchRig(t, model.NoFirewall, false)
+	tunnel := model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("10.91.0.12")}
+	for _, verb := range []string{"update", "delete"} {
+		body := rpctest.ToJSON(fields{"tunnel_ip": tunnel.Peer, "tunnel_type": tunnel.Type})
+		rpctest.Expect(t, "the error", r.hear(rpctest.Message{Topic: "q-agent-notifier-tunnel-" + verb, Method: "tunnel_" + verb, Body: body}), nil)
+		r.flush()
+		rpctest.Expect(t, "the tunnel after tunnel_"+verb, r.peers[tunnel], verb == "update")
+	}
+}

@@ -14,9 +14,9 @@ import (
 // view works out which part of the cache the plugged ports need, what of that is yet to be pulled, and what the agent
 // is yet to be told. It does no I/O.
 type view struct {
-	cache         *cache.Cache
-	host          string
-	firewall, qos bool
+	cache                           *cache.Cache
+	host                            string
+	firewall, qos, trunks, localIPs bool
 
 	plugged map[model.PortID]*pluggedPort
 	// answered has every query that is needed, and says whether the server has answered it.
@@ -60,7 +60,7 @@ type sentGroup struct {
 
 func newView(c *cache.Cache, node model.SwitchSettings) *view {
 	v := &view{
-		cache: c, host: node.Host, firewall: node.Firewall != model.NoFirewall, qos: node.QoS,
+		cache: c, host: node.Host, firewall: node.Firewall != model.NoFirewall, qos: node.QoS, trunks: !node.NoTrunks, localIPs: node.LocalIPs,
 		trunkReports: rpc.NewBacklog[model.PortID](),
 		pulls:        map[*cache.Kind]*rpc.Backlog[string]{},
 		plugged:      map[model.PortID]*pluggedPort{},

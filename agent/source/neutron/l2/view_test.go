@@ -272,3 +272,24 @@ func TestPushInTwoVersionsIsOneChange(t *testing.T) {
 	n.push(rpc.Port, "updated", vmWith(2, later))
 	rpctest.Expect(t, "admin state after a late copy", n.vm().AdminUp, true)
 }
+
+func TestPortThatIsPluggedAgainIsPulledAgain(t *testing.T) {
+	n, id := wiredNode(t), model.PortID(rpctest.UUID(vm))
+	n.unplug(id)
+	delete(n.ports, id)
+	n.flush()
+	n.plug(id)
+	n.flush()
+	rpctest.Expect(t, "answers from the cache", n.answers, 1)
+	n.ask(cache.PortQuery)(portObject(vm, 2, "there", "ACTIVE", web))
+	rpctest.Expect(t, "a port that has moved unheard", n.vm(), nil)
+}
+
+func TestRemoteGroupOutlivesItsLastLocalMember(t *testing.T) {
+	n := wiredNode(t)
+	n.push(rpc.Port, "updated", portObject(vm, 2, "here", "ACTIVE", web, clients))
+	n.ask(cache.GroupQuery)(rpctest.NewObject(clients, 1, fields{"rules": []fields{}}))
+	rpctest.Expect(t, "members with the local one", len(n.clients()), 2)
+	n.push(rpc.Port, "updated", portObject(vm, 3, "here", "ACTIVE", web))
+	rpctest.Expect(t, "members without it", n.clients(), []int{neighbour})
+}

@@ -50,6 +50,7 @@ type Client struct {
 	silence error
 	// unknownVersions has the types that the server has sent in a version whose pushes are not listened for.
 	unknownVersions map[Resource]bool
+	release         model.Release
 }
 
 // New checks the settings, and dials nothing. The broker lists the connection under name.

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"encoding/json"
+	"strings"
 
 	"shunt/agent/oslo"
 )
@@ -12,17 +13,18 @@ type Resource string
 
 // The resources that the agents ask for or hear of.
 const (
-	Port              Resource = "Port"
-	SecurityGroup     Resource = "SecurityGroup"
-	SecurityGroupRule Resource = "SecurityGroupRule"
-	AddressGroup      Resource = "AddressGroup"
-	PortForwarding    Resource = "PortForwarding"
-	QoSPolicy         Resource = "QosPolicy"
-	Network           Resource = "Network"
-	Subnet            Resource = "Subnet"
-	Trunk             Resource = "Trunk"
-	Subport           Resource = "SubPort"
-	ndpProxy          Resource = "NDPProxy"
+	Port               Resource = "Port"
+	SecurityGroup      Resource = "SecurityGroup"
+	SecurityGroupRule  Resource = "SecurityGroupRule"
+	AddressGroup       Resource = "AddressGroup"
+	PortForwarding     Resource = "PortForwarding"
+	QoSPolicy          Resource = "QosPolicy"
+	Network            Resource = "Network"
+	Subnet             Resource = "Subnet"
+	Trunk              Resource = "Trunk"
+	Subport            Resource = "SubPort"
+	LocalIPAssociation Resource = "LocalIPAssociation"
+	ndpProxy           Resource = "NDPProxy"
 )
 
 // Versioned is an oslo.versionedobjects object whose fields are T. A field that is null may be left out.
@@ -40,7 +42,7 @@ type Object struct {
 	Fields   json.RawMessage
 }
 
-// UnmarshalJSON refuses an object whose id is not a UUID.
+// UnmarshalJSON refuses an object whose id is not a UUID, or for an association those of its two ends.
 func (o *Object) UnmarshalJSON(text []byte) error {
 	var whole Versioned[json.RawMessage]
 	if err := json.Unmarshal(text, &whole); err != nil {
@@ -54,6 +56,9 @@ func (o *Object) UnmarshalJSON(text []byte) error {
 		return err
 	}
 	*o = Object{identity.ID, whole.Version, identity.Revision, whole.Data}
+	if localIP, port, joined := strings.Cut(o.ID, "_"); joined && Resource(whole.Name) == LocalIPAssociation {
+		return CheckIDs(localIP, port)
+	}
 	return CheckIDs(o.ID)
 }
 
@@ -70,7 +75,7 @@ func (c *Client) Pull(ctx context.Context, resource Resource, field string, valu
 		"filter_kwargs": map[string][]string{field: values},
 	}})
 	if len(objects) > 0 {
-		err = c.checkVersion(resource, objects[0].Version)
+		err = c.noteVersion(resource, objects[0].Version)
 	}
 	if err != nil {
 		return nil, err

@@ -74,7 +74,7 @@ func (e *Extension) setMeters(sw apply.Switch) apply.Diff {
 	for _, id := range set.Sorted(e.Meters) {
 		have, exists := e.meters[id]
 		if want := e.Meters[id].Meter; have != want {
-			change := model.Change{Place: bridge, Action: model.Add, Kind: "meter", Text: fmt.Sprintf("meter=%d rate=%d burst=%d", id, want.Rate, want.Burst)}
+			change := model.Change{Place: bridge, Action: model.Add, Kind: "meter", Text: fmt.Sprintf("meter=%d %s rate=%d burst=%d", id, want.Unit(), want.Rate, want.Burst)}
 			if exists {
 				change.Action = model.Alter
 			}
@@ -87,7 +87,7 @@ func (e *Extension) setMeters(sw apply.Switch) apply.Diff {
 			want := e.Meters[id]
 			_, exists := e.meters[id]
 			if err := sw.Switchd.SetMeter(ctx, bridge, id, want.Meter, exists); err != nil {
-				first = cmp.Or(first, fmt.Errorf("limit the packet rate of port %s: %w", want.Port, err))
+				first = cmp.Or(first, fmt.Errorf("limit the rate of port %s: %w", want.Port, err))
 				e.Lacking.Put(id, !exists)
 				continue
 			}
