@@ -550,10 +550,8 @@ type ShuntRouterPort struct {
 	Key        uint32
 	Masquerade ShuntMasquerade
 	Mtu        uint16
-	TcpAllowed bool
 	Gateway    bool
 	Hooked     bool
-	_          [3]byte
 }
 
 type ShuntRouting struct {

@@ -144,7 +144,7 @@ func (m *routerMaps) add(id model.RouterID, wanted Router) error {
 		return err
 	}
 	m.hook(wanted, written)
-	if err := m.write(id, maps.CompileRouter(wanted.Router, written.slot, !wanted.SlowTCP, written.hooked)); err != nil {
+	if err := m.write(id, maps.CompileRouter(wanted.Router, written.slot, written.hooked)); err != nil {
 		return err
 	}
 	return m.generations.Renew(written.slot)

@@ -25,8 +25,8 @@ type Routers struct {
 // Router is one that the fast path may stand in for.
 type Router struct {
 	*model.Router
-	// SlowTCP leaves its TCP alone. Selective lets no connection open through it.
-	SlowTCP, Selective bool
+	// Selective lets no connection open through it.
+	Selective bool
 }
 
 // NewRouters returns a writer for the maps under pinPath. It has none until Refresh is called.

@@ -149,8 +149,7 @@ func TestEitherAgentRevokesRoutedFlows(t *testing.T) {
 
 	must(t, r.routers.Remove(r.router.ID))
 	r.misses(r.red1, eastWest, "slow_destination")
-	must(t, r.routers.Add(Router{Router: r.router, SlowTCP: true}))
-	r.misses(r.red1, eastWest.with(func(p *packet) { p.tcp = "A" }), "conntrack_settings")
+	must(t, r.routers.Add(Router{Router: r.router}))
 	r.establish(r.red1, eastWest, r.blue2, eastWestOut)
 
 	r.blue.Ports[2].Transit = false

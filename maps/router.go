@@ -23,9 +23,9 @@ type RouterEntries struct {
 // CompileRouter returns a router's entries. They need only be right for the flows that are to be accelerated: where
 // the namespace does something else, it never confirms the prediction.
 //
-// Without tcp, TCP stays on the slow path. Connections open through those of RouterDevices that are named in hooked.
-func CompileRouter(router *model.Router, slot Slot, tcp bool, hooked []string) RouterEntries {
-	c := routerCompiler{slot: uint32(slot), key: KeyOfRouter(router.ID), tcp: tcp, onLink: map[netip.Prefix]bpf.ShuntRoute{}, RouterEntries: RouterEntries{
+// Connections open through those of RouterDevices that are named in hooked.
+func CompileRouter(router *model.Router, slot Slot, hooked []string) RouterEntries {
+	c := routerCompiler{slot: uint32(slot), key: KeyOfRouter(router.ID), onLink: map[netip.Prefix]bpf.ShuntRoute{}, RouterEntries: RouterEntries{
 		Ports:       map[bpf.ShuntEntrance]bpf.ShuntRouterPort{},
 		Routes:      map[bpf.ShuntRouteKey]bpf.ShuntRoute{},
 		FloatingIPs: map[bpf.ShuntNatKey]bpf.ShuntNat{},
@@ -59,7 +59,6 @@ type routerCompiler struct {
 	RouterEntries
 	slot uint32
 	key  RouterKey
-	tcp  bool
 	// gatewayHooked is for the device by which the router's own namespace reaches the external network.
 	gatewayHooked bool
 	onLink        map[netip.Prefix]bpf.ShuntRoute
@@ -143,7 +142,7 @@ func (c *routerCompiler) addEntrance(route bpf.ShuntRoute, floating netip.Addr) 
 	entrance := bpf.ShuntEntrance{Port: route.Port}
 	copy(entrance.FloatingIp[:], floating.AsSlice())
 	c.Ports[entrance] = bpf.ShuntRouterPort{
-		Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, TcpAllowed: c.tcp, Masquerade: c.masquerade,
+		Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, Masquerade: c.masquerade,
 		Gateway: route.Gateway, Hooked: route.Hooked,
 	}
 }

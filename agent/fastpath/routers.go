@@ -25,8 +25,6 @@ type Router struct {
 	*model.Router
 	// Verdict is that of all the router's features.
 	Verdict model.Verdict
-	// TCP says that the namespace's conntrack tolerates the segments that it does not see.
-	TCP bool
 	// Selective says that its rules may treat the connections between two addresses differently.
 	Selective bool
 	// Changed says that the namespace has been written to, which ends the router's leases.
@@ -165,7 +163,7 @@ func (r *Routers) Resume(router Router) error {
 	if !router.Verdict.Granted() {
 		return r.maps.Remove(router.ID)
 	}
-	if err := r.maps.Add(loader.Router{Router: router.Router, SlowTCP: !router.TCP, Selective: router.Selective}); err != nil {
+	if err := r.maps.Add(loader.Router{Router: router.Router, Selective: router.Selective}); err != nil {
 		r.verdicts[router.ID] = model.StaySlow(err.Error())
 	}
 	return nil

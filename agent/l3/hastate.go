@@ -72,6 +72,6 @@ func (a *Agent) resume(done outcome) error {
 		done.backup = e.State != model.HAPrimary || !a.primaries.of.Has(done.plan.Router.ID)
 	}
 	return a.fast.Resume(fastpath.Router{
-		Router: done.plan.Router, Verdict: verdictOn(done), TCP: true, Selective: done.plan.Selective, Changed: done.Changed,
+		Router: done.plan.Router, Verdict: verdictOn(done), Selective: done.plan.Selective, Changed: done.Changed,
 	})
 }

@@ -144,8 +144,6 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	prediction->mtu = MIN(prediction->mtu, port->mtu);
 	if (bpf_ktime_get_coarse_ns() > state->alive_until)
 		return MISS_agent_silent;
-	if (tuple->protocol == IPPROTO_TCP && !port->tcp_allowed)
-		return MISS_conntrack_settings;
 
 	prediction->router.generation = generation_in(&router_generations, slot);
 	if (!prediction->router.generation)

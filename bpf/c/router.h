@@ -55,7 +55,6 @@ struct router_port {
 	__u32 key;
 	enum masquerade masquerade;
 	__u16 mtu;
-	bool tcp_allowed;
 	bool gateway;
 	/* The port's device has the hooks of routerhooks.h, without which no path may cross it. */
 	bool hooked;
