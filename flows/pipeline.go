@@ -14,11 +14,12 @@ type TableID uint8
 // tableInput is where every bridge admits packets by the port that they came from.
 const tableInput TableID = 0
 
-// The tables of the integration bridge.
+// The tables of the integration bridge. Shunt keeps out of 3, 4 and 94. The stock agent sends packets there, but never
+// sweeps them, so after a rollback Shunt's flows would go on steering traffic.
 const (
 	tableRestore      TableID = 1  // DVR: gives what another node has routed the router's MAC back.
-	tableToRouter     TableID = 3  // DVR: hands the router what was sent to this node's DVR MAC.
 	tableSortDVR      TableID = 5  // DVR, Shunt's own: picks those two out of what comes from a patch port.
+	tableToRouter     TableID = 6  // DVR, Shunt's own: hands the router what was sent to this node's DVR MAC.
 	tableCanary       TableID = 23 // Never reached. Clean-up tools delete patch ports unless it holds a flow.
 	tableARPSpoof     TableID = 24 // Without a firewall: checks the addresses in ARP and neighbour advertisements.
 	tableMACSpoof     TableID = 25 // Without a firewall: checks source MACs.
@@ -35,10 +36,10 @@ const (
 	tableIngressRules TableID = 82
 	tableDeliver      TableID = 92 // Commits the connection and outputs to the port.
 	tableDropped      TableID = 93 // Counts what the firewall refused.
-	tableForward      TableID = 94 // Switches what left a filtered port for anywhere but another one.
 	tableLocate       TableID = 95 // Shunt's own: looks up where a MAC is.
 	tableOutput       TableID = 96 // Shunt's own: outputs there, if that place is in the packet's network.
 	tableExit         TableID = 97 // Shunt's own: outputs to the patch port of the packet's network.
+	tableForward      TableID = 98 // Shunt's own: switches what left a filtered port for anywhere but another one.
 )
 
 // The tables of the tunnel bridge that a physical bridge has too, with distributed routing.

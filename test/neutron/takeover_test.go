@@ -192,12 +192,21 @@ func (o takeover) watchRollback(pingers []*pinger) *traffic {
 	return pings
 }
 
-// awaitStockFlows waits until the stock agent has swept the tables that only Shunt uses.
+// awaitStockFlows waits until the stock agent has swept Shunt's flows. It does not look into the tables that only Shunt
+// uses, so those have to be out of any packet's reach.
 func (o takeover) awaitStockFlows(n *node) {
 	o.Helper()
-	o.AwaitThat("none of Shunt's flows is left on "+n.Name, func() error {
+	const own = `(5|6|32|33|57|95|96|97|98)\b`
+	inOwn, leadsToOwn := regexp.MustCompile(`.*, table=`+own+`.*`), regexp.MustCompile(`.*(goto_table:|resubmit\(,|[(,]table=)`+own+`.*`)
+	o.AwaitThat("no packet meets Shunt's flows on "+n.Name, func() error {
 		flows := o.Command(n.Namespace, "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", lab.IntegrationBridge)
-		return labtest.Equal(regexp.MustCompile(`.* table=(5|95|96|97),.*`).FindString(flows), "")
+		others := inOwn.ReplaceAllString(flows, "")
+		for _, left := range inOwn.FindAllString(flows, -1) {
+			if cookie := strings.Fields(left)[0]; strings.Contains(others, cookie) {
+				return fmt.Errorf("flows with %s are left:\n%s", cookie, flows)
+			}
+		}
+		return labtest.Equal(leadsToOwn.FindString(others), "")
 	})
 }
 
