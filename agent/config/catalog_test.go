@@ -17,20 +17,21 @@ var update = flag.Bool("update", false, "rewrite the tables of docs/reference/op
 // them, and so no definition.
 var (
 	idleSections = strings.Fields(`cli_script dhcp ironic nova oslo_concurrency oslo_messaging_metrics
-		oslo_messaging_notifications oslo_middleware oslo_policy oslo_versionedobjects placement privsep privsep_conntrack
-		privsep_dhcp_release privsep_link privsep_namespace privsep_ovs_vsctl profiler quotas service_providers`)
-	idleLogOptions = strings.Fields(`default_log_levels fatal_deprecations instance_format instance_uuid_format log_rotate_interval
+		oslo_messaging_notifications oslo_messaging_tracing oslo_middleware oslo_policy oslo_versionedobjects placement privsep
+		privsep_conntrack privsep_dhcp_release privsep_link privsep_namespace privsep_ovs_vsctl profiler profiler_jaeger
+		profiler_otlp quotas service_providers`)
+	idleLogOptions = strings.Fields(`default_log_levels fatal_deprecations instance_format instance_uuid_format log_color log_rotate_interval
 		log_rotate_interval_type logging_context_format_string logging_debug_format_suffix logging_default_format_string
 		logging_exception_prefix logging_user_identity_format max_logfile_count max_logfile_size_mb publish_errors
 		rate_limit_burst rate_limit_except_level rate_limit_interval use_eventlog`)
 	idleServerOptions = strings.Fields(`agent_down_time allow_bulk api_extensions_path api_paste_config api_workers
 		auth_strategy backlog base_mac bind_host bind_port client_socket_timeout core_plugin default_availability_zones
-		dhcp_agent_notification dhcp_load_type enable_new_agents enable_traditional_dhcp
+		dhcp_agent_notification dhcp_load_type enable_new_agents enable_signals enable_traditional_dhcp
 		executor_thread_pool_size external_dns_driver filter_validation global_physnet_mtu http_retries ipam_driver
-		ipv6_pd_enabled max_dns_nameservers max_header_line max_subnet_host_routes network_link_prefix
+		ipv6_pd_enabled max_dns_nameservers max_header_line max_subnet_host_routes my_ip my_ipv6 network_link_prefix
 		notify_nova_on_port_data_changes notify_nova_on_port_status_changes pagination_max_limit retry_until_window
 		rpc_ping_enabled rpc_state_report_workers rpc_workers send_events_interval service_plugins setproctitle tcp_keepidle
-		use_ssl vlan_transparent wsgi_default_pool_size wsgi_keep_alive wsgi_log_format wsgi_server_debug`)
+		use_ssl vlan_qinq vlan_transparent wsgi_default_pool_size wsgi_keep_alive wsgi_log_format wsgi_server_debug`)
 )
 
 func optionTables() string {

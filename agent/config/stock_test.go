@@ -36,8 +36,8 @@ print(json.dumps(found, default=str))
 `
 
 const untidyFile = "[DEFAULT]\r\nstate_path = '/srv/$host'\r\nlogdir: ${external_pids}/log\r\nha_vrrp_advert_int = 3\r\n" +
-	"ha_vrrp_advert_int = +4\r\nrabbit_ha_queues = ON\r\n[AGENT]\r\ntunnel_types = \"vxlan, gre,\"\r\ndscp =\r\n" +
-	"[agent]\r\nreport_interval = 2.5\r\nextensions =\r\n[Ovs]\r\novs_integration_bridge = br-$$\r\nlocal_ip = 2001:db8::1\r\n" +
+	"ha_vrrp_advert_int = +4\r\nenable_metadata_proxy = OFF\r\n[AGENT]\r\ntunnel_types = \"vxlan, gre,\"\r\ndscp =\r\n" +
+	"[agent]\r\nreport_interval = 2.5\r\nextensions =\r\n[Ovs]\r\nintegration_bridge = br-$$\r\nlocal_ip = 2001:db8::1\r\n" +
 	"bridge_mappings = a:br-a,\r\n\tb:br-b\r\nresource_provider_hypervisors = br-a : one,br-b:two:2\r\n"
 
 func TestCatalogAgreesWithTheStockAgents(t *testing.T) {
@@ -62,13 +62,13 @@ func TestCatalogAgreesWithTheStockAgents(t *testing.T) {
 		t.Fatal(err)
 	}
 	values := valuesAsJSON(t, config)
-	// Zed has no default for the driver, and an empty broker URL, where Shunt follows later releases or wants one.
-	// It counts processors for the threads, and has numbers in the inventories' defaults, where a file gives text.
-	// It neither filters nor checks the broker's name unless it is told to.
+	// Zed has another driver and heartbeat_rate than later releases. Stock has an empty broker URL, counts processors for
+	// the threads, and names its own program. It has numbers in some defaults where a file gives text. It neither filters
+	// nor checks the broker's name unless it is told to.
 	otherDefault := strings.Fields(`interface_driver transport_url ha_keepalived_state_change_server_threads
 		resource_provider_inventory_defaults resource_provider_packet_processing_inventory_defaults
-		firewall_driver ssl_enforce_hostname_verification`)
-	idle := slices.Concat(idleLogOptions, idleServerOptions, []string{"config_file", "config_dir"})
+		firewall_driver ssl_enforce_hostname_verification heartbeat_rate processname ip_versions`)
+	idle := slices.Concat(idleLogOptions, idleServerOptions, []string{"config_file", "config_dir", "shell_completion"})
 	for _, option := range stock {
 		k := key{sectionName(option.Section), option.Name}
 		if k.section == rabbit {
