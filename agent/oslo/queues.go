@@ -143,8 +143,8 @@ func (s *session) declareQueues() error {
 	return nil
 }
 
-// declareQueue replaces a classic queue whose node of the broker's cluster is down. Until that node returns, such a queue
-// can be neither read nor declared, and the agent would hear nothing.
+// declareQueue replaces a classic queue that the broker's cluster has left stopped while it lost a node. Such a queue can
+// be neither read nor declared, and the agent would hear nothing.
 func (s *session) declareQueue(name string, durable, autoDelete bool, args amqp.Table) (queue amqp.Queue, err error) {
 	declare := func(c *amqp.Channel) (err error) {
 		queue, err = c.QueueDeclare(name, durable, autoDelete, false, false, args)

@@ -74,7 +74,7 @@ func (s site) awaitConnection(c client) {
 	select {
 	case <-c.Connected():
 	case <-time.After(patience):
-		s.Fatalf("no connection: %v", c.Err())
+		s.Fatalf("no connection: %v\n%s", c.Err(), c.log)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
@@ -51,6 +52,8 @@ func testSwitchBesideStock(t *testing.T, l2population bool) {
 	network, group := s.addNetwork(true, "10.1.0.0/24"), s.addGroup()
 	dhcp := s.listAgents(t.Context(), agents.ListOpts{Binary: stockDHCP.binary})[0].ID
 	s.Must(agents.ScheduleDHCPNetwork(t.Context(), s.api, dhcp, agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
+	// The server of Neutron 29.0.0 does not tell the agent of that, but does tell it of a change.
+	s.request(http.MethodPut, "networks/"+network.id, fields{"network": fields{"name": "scheduled"}}, nil)
 	s.allow(group, rules.CreateOpts{RemoteGroupID: group})
 	a, b := s.boot(shunt, network, group), s.boot(stock, network, group)
 	s.lease(a, network)
