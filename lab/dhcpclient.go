@@ -51,7 +51,7 @@ backoff-cutoff 2;
 `
 
 // AskDHCP runs a client until it has an answer, and leaves the VM as it is. dhclient remembers the VM's last lease, and
-// asks for that again.
+// asks for that again. Udhcpc6 has a new IAID each time, and so is another client to a server that keeps leases.
 func (vm *VM) AskDHCP(ctx context.Context, client DHCPClient) (Lease, error) {
 	files := StateDir + "/dhcp-clients/" + string(vm.Port)
 	if err := vm.writeClientFiles(files); err != nil {
@@ -62,10 +62,6 @@ func (vm *VM) AskDHCP(ctx context.Context, client DHCPClient) (Lease, error) {
 		return nil, err
 	}
 	defer process.Kill()
-	if client == Udhcpc6 {
-		// It releases its address as it stops. Its next run may be another client to the server.
-		defer func() { _ = process.Stop(ctx) }()
-	}
 	var lease Lease
 	err = Await(ctx, func() error {
 		exited := process.Exited()

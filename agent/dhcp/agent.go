@@ -72,7 +72,7 @@ type entry struct {
 	reconcile.Item[model.NetworkID, model.DHCPNetwork]
 	network *apply.Network
 	built   outcome
-	// distrusted says that the next job is to look for what someone else has changed.
+	// distrusted has the next job read the iptables rules too. With thousands of networks, that is too dear for each repair.
 	distrusted bool
 }
 
@@ -148,7 +148,7 @@ func (a *Agent) loop(ctx context.Context, notices <-chan model.DHCPNotice) (err 
 				err = a.checkDaemons() // A repair would start a dead daemon again before anyone had seen it dead.
 			}
 			for _, e := range a.queue.Entries {
-				e.Recheck, e.distrusted = e.checkable(), true
+				e.Recheck = e.checkable()
 			}
 		case <-a.node.DB.Changed():
 			a.checkDevices(a.node.ChangedDevices())
@@ -210,6 +210,9 @@ func (a *Agent) startListing(ctx context.Context, now time.Time) {
 			// What was fetched while the source was listing may be older than what that has taught it.
 			a.queue.Listed(append(ids, present...), a.queue.Now())
 			a.listed = true
+			for _, e := range a.queue.Entries {
+				e.distrusted = true
+			}
 		}
 	})
 }

@@ -35,6 +35,8 @@ func (p Proxy) Daemon(settings *model.MetadataSettings, pidDir string) model.Dae
 		NoReload:   true,
 		// The stock agent limits the threads only from 2025.2 on, and logs more when it is being debugged.
 		Optional: []string{"nbthread ", "log /dev/log "},
+		// Up to 2026.1, it writes an IPv6 address and its port without these.
+		Cosmetic: "[]",
 	}
 	if len(p.Binds) > 0 {
 		d.Config, d.Args = p.config(d.PIDFile, settings), []string{"-f", d.ConfigFile}

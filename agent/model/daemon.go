@@ -30,6 +30,8 @@ type Daemon struct {
 	AnyOrder bool
 	// Optional begins the lines whose lack or whose values are not worth one.
 	Optional []string
+	// Cosmetic has the characters whose lack is not worth one either.
+	Cosmetic string
 }
 
 // Matches reports whether a daemon that runs with config, whoever has written that, can be left alone.
@@ -38,6 +40,9 @@ func (d Daemon) Matches(config string) bool {
 }
 
 func (d Daemon) directives(config string) (lines []string) {
+	for _, character := range d.Cosmetic {
+		config = strings.ReplaceAll(config, string(character), "")
+	}
 	for line := range strings.Lines(config) {
 		line = strings.Join(strings.Fields(line), " ")
 		if line != "" && !slices.ContainsFunc(d.Optional, func(start string) bool { return strings.HasPrefix(line, start) }) {

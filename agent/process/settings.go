@@ -3,6 +3,7 @@ package process
 
 import (
 	"errors"
+	"fmt"
 
 	"shunt/agent/admin"
 	"shunt/agent/config"
@@ -49,8 +50,8 @@ func (in Inputs) FollowTopology() (*topology.File, error) {
 	if in.TopologyPath == "" {
 		return nil, nil
 	}
-	if in.Agent == admin.Metadata {
-		return nil, errors.New("the metadata agent needs a server; a topology file names no instances")
+	if in.Agent == admin.DHCP || in.Agent == admin.Metadata {
+		return nil, fmt.Errorf("%s needs a server, and follows no topology file", in.Agent)
 	}
 	host, err := in.Config.Host()
 	if err != nil {

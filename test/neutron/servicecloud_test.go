@@ -146,6 +146,13 @@ func (s site) askDHCP(v *vm, client lab.DHCPClient) lab.Lease {
 	return labtest.Value(v.AskDHCP(s.Deadline(), client))(s)
 }
 
+// resolver asks one name server, from the VM.
+func (v *vm) resolver(server netip.Addr) *net.Resolver {
+	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return v.Dial(ctx, network, netip.AddrPortFrom(server, 53).String())
+	}}
+}
+
 // dhcpFile returns a file of a network's only dnsmasq, or "".
 func (n *node) dhcpFile(network *network, name string) string {
 	text, _ := os.ReadFile(n.Path(filepath.Join(lab.StateDir, "dhcp", network.id, name)))

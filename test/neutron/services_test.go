@@ -3,10 +3,8 @@
 package neutron
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -96,8 +94,7 @@ func (c services) throughTheProxy(v *vm) {
 }
 
 func (c services) names(v *vm) {
-	server := netip.AddrPortFrom(c.awaitServed(c.node, c.network, 1).Addresses[0], 53).String()
-	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) { return v.Dial(ctx, network, server) }}
+	resolver := v.resolver(c.awaitServed(c.node, c.network, 1).Addresses[0])
 	port := c.createInstancePort(c.node, c.network, "named", fields{"dns_name": "web"})
 	address := port.FixedIPs[0].IPAddress
 	resolves := func(name string) {

@@ -3,6 +3,8 @@
 package neutron
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -11,11 +13,13 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 
+	"shunt/agent/dhcp/plan"
 	"shunt/lab"
 	"shunt/lab/labtest"
 	"shunt/lab/labtest/controller"
@@ -58,6 +62,9 @@ func (d *dhcpTwins) answers() map[string]lab.Lease {
 	all := map[string]lab.Lease{}
 	for v, clients := range d.clients {
 		for _, client := range clients {
+			if client == lab.Udhcpc6 {
+				d.release(v.ipv6)
+			}
 			lease := d.askDHCP(v, client)
 			// These tell the time, or when the client or the server was first started.
 			for _, name := range []string{"expiry", "starts", "life_starts", "dhcp6_server_id", "dhcp6_client_id"} {
@@ -67,6 +74,17 @@ func (d *dhcpTwins) answers() map[string]lab.Lease {
 		}
 	}
 	return all
+}
+
+// release ends any lease of an IPv6 address, which BusyBox's client cannot do.
+func (d *dhcpTwins) release(address netip.Addr) {
+	for network := range d.addresses {
+		leases := plan.ParseLeases(d.node.dhcpFile(network, "leases"))
+		if i := slices.IndexFunc(leases.All, func(l plan.Lease) bool { return l.Address == address }); i >= 0 {
+			d.Command(d.node.Namespace, "ip", "netns", "exec", "qdhcp-"+network.id, "dhcp_release6", "--iface", d.node.dhcpFile(network, "interface"),
+				"--ip", address.String(), "--client-id", leases.All[i].ClientID, "--server-id", leases.ServerID, "--iaid", leases.All[i].Holder)
+		}
+	}
 }
 
 // servers returns each dnsmasq's arguments, tag, addresses and routes, and its files with their lines in order.
@@ -114,12 +132,30 @@ func (d *dhcpTwins) startShunt() {
 	}
 }
 
+// keepResolving has a VM ask its DHCP server for its own name, again and again, and allows no second try.
+func (d *dhcpTwins) keepResolving(v *vm) *traffic {
+	d.Must(v.UseDHCP(d.Deadline()))
+	resolver := v.resolver(netip.MustParseAddr(d.askDHCP(v, lab.Udhcpc)["serverid"]))
+	var dials atomic.Int64
+	dial := resolver.Dial
+	resolver.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		dials.Add(1)
+		return dial(ctx, network, address)
+	}
+	queries := &traffic{site: d.site}
+	queries.repeat(func() error {
+		_, err := resolver.LookupAddr(d.Context(), v.ip.String())
+		return errors.Join(err, labtest.Equal(dials.Swap(0), 1))
+	})
+	return queries
+}
+
 // compare has the guests lease from the stock agent, from Shunt after a takeover, from servers that Shunt has built by
-// itself, and from the stock agent again. It returns the answers. The VM that shows the rollback boots on late.
-func (d *dhcpTwins) compare(late *network) map[string]lab.Lease {
+// itself, and from the stock agent again. It returns the answers. One more VM boots on late to show the rollback,
+// and the guest busy keeps the node at work.
+func (d *dhcpTwins) compare(late *network, busy *vm) map[string]lab.Lease {
 	d.answers() // A first answer may say more than a renewal does.
 	want := d.answers()
-	d.Logf("the stock agent's answers: %v", want)
 	dnsmasqs, proxies, leases, heartbeat := d.processes("dnsmasq"), d.processes("haproxy"), d.leases(), d.heartbeat(d.node, d.stock)
 	d.Must(labtest.Equal(len(dnsmasqs), len(d.addresses)))
 	// Zed's agent tags no daemon, and has the IPv6 metadata address on every network.
@@ -129,9 +165,13 @@ func (d *dhcpTwins) compare(late *network) map[string]lab.Lease {
 		servers = d.servers()
 	}
 
+	queries := d.keepResolving(busy)
 	d.stop(d.node, d.stock)
-	d.Log(d.check(d.node, d.shunt, "--diff"))
+	if changes := d.check(d.node, d.shunt, "--diff"); current {
+		d.Must(labtest.Contains(changes, "\n0 to add, 0 to remove, 0 to alter"))
+	}
 	d.startShunt()
+	queries.end("DNS queries during the takeover")
 	d.expectAsStock("dnsmasq's processes", d.processes("dnsmasq"), dnsmasqs)
 	d.expectAsStock("the leases", d.leases(), leases)
 	d.expectAsStock("the answers after the takeover", d.answers(), want)
@@ -204,15 +244,25 @@ func TestDHCPAgentEqualsStock(t *testing.T) {
 		dual := []fields{{"subnet_id": isolated.subnets[0]}, {"subnet_id": stateful}}
 		bareMetal = d.addGuest(isolated, fields{"extra_dhcp_opts": ironic, "fixed_ips": dual, "dns_name": fmt.Sprint("metal", i)}, append(slices.Clone(ipv4), client)...)
 	}
-	d.addGuest(isolated, at(netip.MustParseAddr("10.2.0.100")), ipv4...)
+	plain := d.addGuest(isolated, at(netip.MustParseAddr("10.2.0.100")), ipv4...)
 	d.addGuest(routed, fields{"extra_dhcp_opts": []fields{dhcpOption(4, "router", ""), ironic[5]}}, slices.Concat(ipv4, statelessClients)...)
 	d.create("port", fields{"network_id": isolated.id, "extra_dhcp_opts": []fields{dhcpOption(4, "client-id", "ff:00:01:02")},
 		"fixed_ips": []fields{{"subnet_id": isolated.subnets[0]}, {"subnet_id": stateful}, {"subnet_id": stateful}}})
 	d.Await(func() error { return labtest.Contains(d.node.dhcpFile(isolated, "host"), "id:ff:00:01:02") })
 
-	answers := d.compare(routed)
+	answers := d.compare(routed, plain)
 	d.Must(labtest.Contains(fmt.Sprint(answers[fmt.Sprint(bareMetal.ip, " ", lab.Udhcpc)]), "undionly.kpxe", "hostname:metal", "mtu:1450", "lease:7200"))
-	d.Must(labtest.Contains(fmt.Sprint(answers[fmt.Sprint(bareMetal.ip, " ", statefulClients[len(statefulClients)-1])]), "snp.efi", "fd00:"))
+	client := statefulClients[len(statefulClients)-1]
+	d.Must(labtest.Contains(fmt.Sprint(answers[fmt.Sprint(bareMetal.ip, " ", client)]), "snp.efi", bareMetal.ipv6.String()))
+
+	// Shunt releases an IPv6 lease too, without a restart, for the next port that gets the address.
+	d.stop(d.node, d.stock)
+	d.startShunt()
+	dnsmasqs := d.processes("dnsmasq")
+	d.request(http.MethodDelete, "ports/"+bareMetal.id, nil, nil)
+	heir := d.addGuest(isolated, at(bareMetal.ipv6))
+	d.Must(labtest.Contains(fmt.Sprint(d.askDHCP(heir, client)), bareMetal.ipv6.String()))
+	d.expectAsStock("dnsmasq's processes after a release", d.processes("dnsmasq"), dnsmasqs)
 }
 
 func TestDHCPAgentServesMetadataAsStock(t *testing.T) {
@@ -232,7 +282,7 @@ func TestDHCPAgentServesMetadataAsStock(t *testing.T) {
 				proxies, nextHop = 3, d.dhcpPorts(routed)[0].FixedIPs[0].IPAddress
 			}
 			d.Await(func() error { return labtest.Equal(len(d.processes("haproxy")), proxies) })
-			d.Must(labtest.Contains(d.compare(isolated)[fmt.Sprint(v.ip, " ", lab.Udhcpc)]["staticroutes"], "169.254.169.254/32 "+nextHop+" "))
+			d.Must(labtest.Contains(d.compare(isolated, v)[fmt.Sprint(v.ip, " ", lab.Udhcpc)]["staticroutes"], "169.254.169.254/32 "+nextHop+" "))
 			d.Await(func() error { return labtest.Equal(len(d.processes("haproxy")), proxies) })
 		})
 	}

@@ -299,3 +299,15 @@ func TestAnIDThatCouldLeaveItsFolderIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestAProxyIsAdoptedHoweverItsIPv6AddressIsWritten(t *testing.T) {
+	s := newSite()
+	s.serveMetadata(false)
+	s.addIPv6(model.RASLAAC)
+	proxy := s.compile(t).Proxy
+	for bind, want := range map[string]bool{"fe80::a9fe:a9fe:80": true, "[fe80::a9fe:a9fe]:81": false} {
+		if got := proxy.Matches(strings.Replace(proxy.Config, "[fe80::a9fe:a9fe]:80", bind, 1)); got != want {
+			t.Errorf("with %s, it is adopted: %v", bind, got)
+		}
+	}
+}
