@@ -95,7 +95,13 @@ func (s site) dhcpAgentID(n *node) string {
 func (s site) scheduleDHCP(network *network, n *node) {
 	s.Helper()
 	s.Must(agents.ScheduleDHCPNetwork(s.Context(), s.api, s.dhcpAgentID(n), agents.ScheduleDHCPNetworkOpts{NetworkID: network.id}).ExtractErr())
+	if !announcesScheduling() {
+		s.request(http.MethodPut, "networks/"+network.id, fields{"network": fields{"description": n.Name}}, nil)
+	}
 }
+
+// announcesScheduling is false for the release whose server tells no DHCP agent that it has got or lost a network.
+func announcesScheduling() bool { return controller.Release() != 29 }
 
 func (s site) dhcpPorts(network *network) []ports.Port {
 	s.Helper()

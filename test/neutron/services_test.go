@@ -226,6 +226,9 @@ func (c services) scheduling(v *vm) {
 	other := c.addNode(true, shuntL2, shuntDHCP)
 	address := c.awaitServed(c.node, c.network, 1).Addresses[0]
 	c.Must(agents.RemoveDHCPNetwork(c.Context(), c.api, c.dhcpAgentID(c.node), c.network.id).ExtractErr())
+	if !announcesScheduling() {
+		c.crash(c.node, c.dhcp)
+	}
 	c.expectGone(c.node, c.network)
 	c.scheduleDHCP(c.network, other)
 	c.Must(labtest.Equal(c.awaitServed(other, c.network, 1).Addresses[0], address))

@@ -84,6 +84,10 @@ const deletionTime = 2 * time.Second
 func (s *Source) portChanged(ctx context.Context, p payload) error {
 	w, value, errPort := decodePort(p.Port)
 	err := s.change(ctx, w.Network, func(n *network) {
+		// Neutron 29.0.0 does not announce that it has scheduled a network. A notice that is merely late finds a record.
+		if n.scheduledAt == 0 {
+			n.schedule(true, s.now())
+		}
 		if errPort != nil {
 			n.doubted = s.now()
 			return

@@ -244,6 +244,17 @@ func TestANetworkThatIsTakenAwayGivesBackItsPort(t *testing.T) {
 	if want := s.want("get_network_info", "release_dhcp_port"); want != nil {
 		t.Errorf("it is still served: %+v", want)
 	}
+	s.tell("port_create_end", fields{"port": guestPort(5, 1)})
+	if want := s.want(); want != nil {
+		t.Errorf("a late notice has brought it back: %+v", want)
+	}
+}
+
+func TestANoticeOfAPortShowsThatItsNetworkIsScheduled(t *testing.T) {
+	s := newCloud(t, wireNet(guestPort(5, 1)))
+	s.tell("port_create_end", fields{"port": guestPort(5, 1)})
+	rpctest.Expect(t, "the notice", (<-s.notices).Changed, []model.NetworkID{networkID})
+	s.expectGuests(s.want("get_network_info", "create_dhcp_port"), "10.0.0.5 revision1")
 }
 
 // FuzzNetwork replaces one value of the server's answer, and follows that into dnsmasq's files.
