@@ -35,8 +35,11 @@ func (c services) step(name string, run func(services)) {
 	c.run(name, func(s site) { run(services{s, c.node, c.dhcp, c.network}) })
 }
 
+const killScripts = lab.StateDir + "/kill-scripts"
+
 func TestVMBootsWithShuntAlone(t *testing.T) {
-	c := services{site: newSite(t), dhcp: shuntDHCP.with(withDomain + "enable_isolated_metadata = true\n[agent]\ncheck_child_processes_interval = 1\n")}
+	c := services{site: newSite(t), dhcp: shuntDHCP.with(withDomain + "enable_isolated_metadata = true\n" +
+		"[agent]\ncheck_child_processes_interval = 1\nkill_scripts_path = " + killScripts + "\n")}
 	c.node = c.addNode(true, shuntL2, c.dhcp, shuntMetadata)
 	c.addNova(c.node)
 	c.network = c.addNetwork(true, "10.1.0.0/24")
@@ -121,6 +124,9 @@ func (c services) hostileText(victim *vm) {
 	c.Must(labtest.Equal(fmt.Sprint(c.askDHCP(victim, lab.Udhcpc)), fmt.Sprint(before)))
 	c.Must(labtest.Contains(fmt.Sprint(c.awaitServed(c.node, c.network, 1).Warnings), `"tag:a,66,b,67" of port `+v.id))
 	c.Must(ports.Delete(c.Context(), c.api, v.id).ExtractErr())
+	c.Await(func() error { return labtest.Equal(len(c.awaitServed(c.node, c.network, 1).Warnings), 0) })
+	// Zed's dnsmasq would crash if it were told to reload now.
+	c.Must(labtest.Equal(regexp.MustCompile("has died|cannot release").FindString(c.node.running[c.dhcp].Log()), ""))
 }
 
 func (c services) repair(v *vm) {
@@ -131,6 +137,10 @@ func (c services) repair(v *vm) {
 		c.AwaitThat("dnsmasq has been started again", func() error { return labtest.Equal(pid() != old && pid() != "", true) })
 		c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
 	}
+	c.Shell(c.node.Namespace, `mkdir "$1"; printf '#!/bin/sh\nrm "$0"; kill -KILL "$2"\n' >"$1/dnsmasq-kill"; chmod +x "$1/dnsmasq-kill"`, killScripts)
+	fatal := c.bootInstance(c.node, c.network, "fatal", nil)
+	c.Must(labtest.Contains(c.node.running[c.dhcp].Log(), "dnsmasq has died while reading its files"))
+	c.Must(labtest.Equal(c.askDHCP(fatal, lab.Udhcpc)["ip"], fatal.ip.String()))
 	// Wrappers name the daemon's container by this, and the stock agent's kill scripts look for it.
 	c.Must(labtest.Contains(c.Command(c.node.Namespace, "cat", "/proc/"+pid()+"/environ"), "PROCESS_TAG=dnsmasq-"+c.network.id+"\x00"))
 }

@@ -262,7 +262,8 @@ func TestDHCPAgentEqualsStock(t *testing.T) {
 	d.request(http.MethodDelete, "ports/"+bareMetal.id, nil, nil)
 	heir := d.addGuest(isolated, at(bareMetal.ipv6))
 	d.Must(labtest.Contains(fmt.Sprint(d.askDHCP(heir, client)), bareMetal.ipv6.String()))
-	d.expectAsStock("dnsmasq's processes after a release", d.processes("dnsmasq"), dnsmasqs)
+	// Zed's Debian has a dnsmasq that cannot reload ports with options.
+	d.Must(labtest.Equal(slices.Equal(d.processes("dnsmasq"), dnsmasqs), controller.Release() != controller.Zed))
 }
 
 func TestDHCPAgentServesMetadataAsStock(t *testing.T) {

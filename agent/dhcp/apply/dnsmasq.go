@@ -32,13 +32,13 @@ func (p *pass) addDnsmasqStages(ctx context.Context, server *plan.Server, config
 		p.dnsmasqs[server.Path] = new(dnsmasq)
 	}
 	state := p.dnsmasqs[server.Path]
-	written := p.Stage(func() error { p.compareFiles(server, state); return nil })
+	written := p.Stage(func() error { p.compareFiles(ctx, server, state); return nil })
 	running := p.Stage(func() error { p.compareProcess(ctx, server, state); return nil }, written, configured)
 	// Only now can the lease of a port that is gone no longer be renewed.
 	return p.Stage(func() error { p.compareLeases(ctx, server, state); return nil }, running)
 }
 
-func (p *pass) compareFiles(server *plan.Server, state *dnsmasq) {
+func (p *pass) compareFiles(ctx context.Context, server *plan.Server, state *dnsmasq) {
 	for _, name := range set.Sorted(server.Files) {
 		path := filepath.Join(server.Path, name)
 		have, err := os.ReadFile(path)
@@ -47,6 +47,12 @@ func (p *pass) compareFiles(server *plan.Server, state *dnsmasq) {
 		}
 		p.Change(model.Alter, "file", path, func() error {
 			state.loaded = false
+			// Stopping it first leaves no files that a later agent could wrongly take for read.
+			if !p.node.mayReload(server) {
+				if err := p.node.Daemons.Stop(ctx, server.Dnsmasq); err != nil {
+					return err
+				}
+			}
 			if name == plan.HostsFile {
 				state.reassigned.Add(server.Reassigned(string(have))...)
 			}
@@ -62,13 +68,12 @@ func (p *pass) compareProcess(ctx context.Context, server *plan.Server, state *d
 		p.Change(model.Add, "daemon", string(plan.Service), start)
 	case !server.SameArguments(arguments(pid)), !state.adopted && isNewer(p.node.settings.ConfigFile, server.Dnsmasq.PIDFile):
 		p.Change(model.Alter, "daemon", string(plan.Service), start)
-	case !state.loaded:
-		// dnsmasq sees to a signal before it reads the next packet, so there is nothing to wait for.
-		p.Step(func() error {
-			err := p.node.Daemons.Reload(ctx, server.Dnsmasq)
-			state.adopted, state.loaded = true, err == nil
-			return err
-		})
+	case state.loaded:
+	case !p.node.mayReload(server):
+		// It would have been stopped for a change, so it has the files as the last agent has left them.
+		p.Step(func() error { state.adopted, state.loaded = true, true; return nil })
+	default:
+		p.Step(func() error { return p.reload(ctx, server, state, pid) })
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"shunt/agent/dhcp/plan"
 	"shunt/agent/linux/daemon"
@@ -25,8 +26,9 @@ import (
 // Node is the machine that DHCP servers run on. It is safe for concurrent use.
 type Node struct {
 	*namespace.Node
-	settings *model.DHCPSettings
-	log      *slog.Logger
+	settings    *model.DHCPSettings
+	log         *slog.Logger
+	reloadsTags func() bool
 }
 
 // NewNode checks that iptables is installed. It changes nothing. The caller closes db.
@@ -35,7 +37,7 @@ func NewNode(settings *model.DHCPSettings, db *ovs.DB, log *slog.Logger) (*Node,
 	if err != nil {
 		return nil, fmt.Errorf("DHCP servers need iptables: %w", err)
 	}
-	return &Node{node, settings, log}, nil
+	return &Node{node, settings, log, sync.OnceValue(reloadsTags)}, nil
 }
 
 // Networks lists those that have a namespace or a folder. A reboot leaves only the folders.
