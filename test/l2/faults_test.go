@@ -235,7 +235,7 @@ func (f faults) olderAgentsOrphan() {
 
 // bundleInsideTheDaemon stands for a commit that waits in a socket while the next agent starts.
 func (f faults) bundleInsideTheDaemon() {
-	const hello, flowMod, barrier, barrierReply, control, add, open, commit, table = 0, 14, 20, 21, 33, 34, 0, 4, 98
+	const hello, flowMod, barrier, barrierReply, control, add, open, commit, table = 0, 14, 20, 21, 33, 34, 0, 4, 200
 	message := func(kind byte, body ...byte) []byte {
 		return slices.Concat(binary.BigEndian.AppendUint16([]byte{5, kind}, uint16(8+len(body))), make([]byte, 4), body)
 	}

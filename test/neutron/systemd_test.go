@@ -29,7 +29,7 @@ mount -n -t overlay -o lowerdir=/,upperdir=upper,workdir=work root root
 sed 's|` + lab.StateDir + `|/var/lib/neutron|' ` + controller.CommonConfigPath + ` >root/etc/neutron/neutron.conf
 tee root/etc/neutron/l3_agent.ini root/etc/neutron/plugins/ml2/openvswitch_agent.ini <` + agentConfigPath + ` >/dev/null
 rm -rf root/etc/systemd/system/*.wants
-find root/etc/rc?.d -name 'S*' ! -name '*neutron-openvswitch-agent' ! -name '*neutron-l3-agent' -delete
+for link in root/etc/rc?.d/S*; do mv "$link" "${link%/*}/K${link##*/S}"; done
 systemctl --root=root enable neutron-openvswitch-agent neutron-l3-agent
 systemctl --root=root --force mask mysql mariadb rabbitmq-server openvswitch-switch console-getty
 systemd-machine-id-setup --root=root

@@ -24,6 +24,8 @@ var Release = sync.OnceValue(func() (major int) {
 	return major
 })
 
+const apiAddress = "10.90.0.1:9696"
+
 // Domain is the one in which the server names ports.
 const Domain = "cloud.example"
 
@@ -89,13 +91,23 @@ func serverCommands() [][]string {
 	return [][]string{python("neutron-rpc-server"), python("neutron-periodic-workers"), {
 		"neutron-api", "OS_NEUTRON_CONFIG_DIR=" + lab.StateDir, "OS_NEUTRON_CONFIG_FILES=" + CommonConfigPath + ";" + serverConfigPath,
 		"uwsgi", "--plugin", "python3", "--master", "--lazy-apps", "--die-on-term", "--need-app", "--threads", "4",
-		"--disable-logging", "--set", fmt.Sprint("start-time=", time.Now().Unix()), "--http-socket", "10.90.0.1:9696",
+		"--disable-logging", "--set", fmt.Sprint("start-time=", time.Now().Unix()), "--http-socket", apiAddress,
 		"--add-header", "Connection: close", "--eval", fewerCollections + "from neutron.wsgi.api import application",
 	}}
 }
 
 // StartServer starts neutron-server, and waits until the API answers.
 func (c *Controller) StartServer(ctx context.Context) error {
+	// A worker of a server that was killed may hold the port for a moment longer.
+	if err := lab.Await(ctx, func() error {
+		listener, err := c.Listen("tcp", apiAddress)
+		if err != nil {
+			return err
+		}
+		return listener.Close()
+	}); err != nil {
+		return err
+	}
 	c.serverParts = nil
 	for _, command := range serverCommands() {
 		part, err := c.Start(command[0], command[1:]...)
