@@ -44,7 +44,12 @@ func (b *bundle) collectAgents(ctx context.Context) {
 	for _, agent := range admin.Agents {
 		folder := string(agent) + "/"
 		status, err := admin.Query[json.RawMessage](ctx, b.RunDir, agent)
-		if b.addJSON(folder+"status.json", status, err); errors.Is(err, admin.ErrNotRunning) {
+		running := !errors.Is(err, admin.ErrNotRunning)
+		// Most nodes have no DHCP or metadata agent, so their absence is no gap.
+		if running || agent == admin.L2 || agent == admin.L3 {
+			b.addJSON(folder+"status.json", status, err)
+		}
+		if !running {
 			continue
 		}
 		profiles, err := admin.Ask[admin.Profiles](ctx, b.RunDir, agent, admin.TopicProfiles)
