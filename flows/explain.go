@@ -33,6 +33,18 @@ func (h Hit) Default() bool { return h.Priority == 0 && h.Match == "" }
 // ChecksSource reports whether the flow is part of anti-spoofing.
 func (h Hit) ChecksSource() bool { return h.Table == tableEgress || h.Table == tableMACSpoof }
 
+// Serves returns the extension to which the flow hands the packet, if it does.
+func (h Hit) Serves() string {
+	switch {
+	case h.Default():
+		return ""
+	case h.Table == tableToProxy:
+		return "metadata_path"
+	default:
+		return map[Punt]string{PuntDHCP: "dhcp", PuntDNS: "dns_forwarder"}[h.Table.Punt()]
+	}
+}
+
 // StopsDHCPServer reports whether the flow is the one that keeps guests from answering DHCP requests.
 func (h Hit) StopsDHCPServer() bool {
 	return h.Refuses() && slices.ContainsFunc(ipTypes[:], func(ip etherType) bool { return h.matches(dhcpReply(ip)) })

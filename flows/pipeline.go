@@ -32,6 +32,9 @@ const (
 	tableEgress       TableID = 71 // Checks a port's source addresses and enters conntrack.
 	tableEgressRules  TableID = 72
 	tableEgressPassed TableID = 73 // Hands over to a local port's ingress, or commits the connection.
+	tableDHCPv4       TableID = 77 // Sends the DHCP requests of the ports that are served to the agent.
+	tableDHCPv6       TableID = 78
+	tableDNS          TableID = 79 // Shunt's own: the same for queries to the DNS forwarder.
 	tableIngress      TableID = 81 // Lets ARP, ND and DHCP in, and enters conntrack.
 	tableIngressRules TableID = 82
 	tableDeliver      TableID = 92 // Commits the connection and outputs to the port.
@@ -50,6 +53,14 @@ const (
 
 // tablePhysicalDVR is where a physical bridge passes on, without learning, what another node has routed.
 const tablePhysicalDVR TableID = 3
+
+// The tables of the metadata bridge.
+const (
+	tableToAlias   TableID = 80 // Gives a request its port's alias as the source.
+	tableToProxy   TableID = 87
+	tableAliasARP  TableID = 90 // Answers the node's ARP for aliases.
+	tableFromAlias TableID = 91 // Gives the proxy's answer the addresses that the port has used.
+)
 
 // The tables of the tunnel bridge.
 const (

@@ -19,6 +19,7 @@ const (
 	priorityDeadVLAN       priority = 65535
 	priorityMarkDSCP       priority = 65535
 	priorityTakeHint       priority = 65534
+	priorityMetadata       priority = 201
 	prioritySetQueue       priority = 200
 	priorityCheckNeighbour priority = 10
 	priorityAdmitPort      priority = 9
@@ -31,17 +32,23 @@ const (
 // Metering: tablePacketRate and tableSecondMeter.
 const priorityMeter priority = 100
 
+// priorityPunt is for a port's flows in the tables of a Punt.
+const priorityPunt priority = 100
+
 // Classification: tableClassify.
 const (
-	priorityToLocalIP    priority = 110
-	priorityLocalIPOwner priority = 109
-	priorityFromLocalIP  priority = 105
-	priorityFromPort     priority = 100
-	priorityToPort       priority = 90
-	priorityRoutedToPort priority = 21
-	priorityRoutedAstray priority = 19
-	priorityFromPatch    priority = 10
-	priorityUnclassified priority = 3
+	priorityToLocalIP     priority = 110
+	priorityLocalIPOwner  priority = 109
+	priorityFromLocalIP   priority = 105
+	priorityMetadataHop   priority = 103
+	priorityToAgent       priority = 102
+	priorityStrayMetadata priority = 101
+	priorityFromPort      priority = 100
+	priorityToPort        priority = 90
+	priorityRoutedToPort  priority = 21
+	priorityRoutedAstray  priority = 19
+	priorityFromPatch     priority = 10
+	priorityUnclassified  priority = 3
 )
 
 // A filtered port's source checks: tableEgress.

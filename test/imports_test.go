@@ -22,6 +22,7 @@ const (
 	hybridfw = "agent/l2/ext/hybridfw"
 	qos      = "agent/l2/ext/qos"
 	fdb      = "agent/l2/ext/fdb"
+	punt     = "agent/l2/punt"
 )
 
 var (
@@ -43,7 +44,8 @@ var compilers = map[string][]string{
 	vswitch:           {"flows"},
 	"agent/l2/state":  {"agent/policy", vswitch},
 	"agent/l2/plan":   switchPlan,
-	"agent/l2/ext":    switchPlan,
+	"agent/l2/ext":    append([]string{"agent/haproxy"}, switchPlan...),
+	"agent/datagram":  nil,
 	"agent/l3/plan":   {ruleset},
 	"agent/l3/ext":    {ruleset, "agent/l3/plan", "agent/haproxy"},
 	"agent/dhcp/plan": {ruleset, "agent/haproxy"},
@@ -53,7 +55,7 @@ var compilers = map[string][]string{
 // computing is what a compiler may import of the standard library, each with the packages below it. It takes from net
 // the type of a MAC, and from time durations; its caller gives it a logger.
 var computing = []string{
-	"bytes", "cmp", "crypto/sha1", "crypto/sha256", "encoding", "errors", "fmt", "hash", "iter", "log/slog", "maps", "math", "net/netip",
+	"bytes", "cmp", "crypto/hmac", "crypto/sha1", "crypto/sha256", "encoding", "errors", "fmt", "hash", "iter", "log/slog", "maps", "math", "net/netip",
 	"path", "reflect", "regexp", "slices", "strconv", "strings", "time", "unicode", "golang.org/x/crypto/blake2b",
 }
 
@@ -83,12 +85,17 @@ var others = map[string][]string{
 	"agent/reconcile": nil,
 	"agent/namespace": {"agent/linux", ruleset, "agent/ovs", vswitch},
 
+	punt:                                slices.Concat(switchHost, []string{"agent/admin", "agent/l2/apply"}),
+	"agent/l2/ext/dhcp":                 slices.Concat(switchPlan, []string{"agent/datagram", punt}),
+	"agent/l2/ext/dns":                  slices.Concat(switchPlan, []string{"agent/datagram", punt}),
+	"agent/l2/ext/metadatapath/applier": slices.Concat(switchHost, []string{"agent/admin", "agent/l2/apply", "agent/l2/ext"}),
+
 	"agent/l2/zones":      {"agent/admin", "agent/linux", "agent/ovs", vswitch},
 	"agent/l2/apply":      slices.Concat(switchHost, []string{"agent/l2/zones"}),
 	hybridfw + "/applier": slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	qos + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	fdb + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
-	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones"},
+	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones", punt},
 	"agent/l3/apply":      {"agent/l3/plan", "agent/namespace", "agent/linux", "agent/ovs"},
 	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/reconcile", "agent/l3/plan", "agent/l3/apply"},
 	"agent/dhcp/apply":    {"agent/dhcp/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},

@@ -37,6 +37,7 @@ var agentNames = []string{"L2", "L3", "DHCP", "metadata"}
 func expositions(size int) []string {
 	switching := SwitchStatus{FastPath: FastPath{Enabled: true, Hits: 7, Bytes: 700, MissReasons: map[string]uint64{"ttl": 2}}}
 	switching.FastPath.Opening = Opening{Enabled: true, Opened: 5, TableFull: 4, Disagreements: 3}
+	switching.Services = []Service{{Name: "dhcp", Ports: size, Packets: map[PacketOutcome]uint64{PacketAnswered: 6}}}
 	var routing RoutingStatus
 	var dhcp DHCPStatus
 	metadata := MetadataStatus{Requests: map[RequestOutcome]uint64{RequestAnswered: uint64(size)}}

@@ -18,6 +18,10 @@ var (
 	portsByState     = gaugeReading("shunt_ports", "Plugged ports, by their state in `shunt status`.", "state")
 	acceleratedPorts = gaugeReading("shunt_accelerated_ports", "Ports that the fast path serves.")
 
+	serviceUp      = gaugeReading("shunt_service_up", "1 while an extension that serves the node's guests is able to.", "extension")
+	servicePorts   = gaugeReading("shunt_service_ports", "Ports that such an extension serves.", "extension")
+	servicePackets = counterReading("shunt_service_packets_total", "Guests' packets that have reached the agent, by what became of them.", "extension", "outcome")
+
 	fastPathEnabled = gaugeReading("shunt_fastpath_enabled", "1 while the fast path is loaded and switched on.")
 	fastPathHits    = counterReading("shunt_fastpath_hits_total", "Packets that the fast path forwarded.")
 	fastPathBytes   = counterReading("shunt_fastpath_bytes_total", "Bytes that the fast path forwarded.")
@@ -49,7 +53,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 
 	readStatus := patiently(status)
 	m.registry.MustRegister(&reader{[]reading{
-		sourceConnected, inSync, ovsConnected, limitedZones, portsByState, acceleratedPorts,
+		sourceConnected, inSync, ovsConnected, limitedZones, portsByState, acceleratedPorts, serviceUp, servicePorts, servicePackets,
 		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
 		openingEnabled, opened, tableFull, disagreements,
 	}, func(s scrape) {
@@ -62,6 +66,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 		s.put(ovsConnected, oneIf(status.OVS.VSwitchd), "ovs-vswitchd")
 		s.put(limitedZones, float64(len(status.LimitedZones)))
 		s.putPorts(status.Ports)
+		s.putServices(status.Services)
 		if fill != nil {
 			s.putFastPath(status.FastPath)
 		}
@@ -92,6 +97,16 @@ func (s scrape) putPorts(ports []Port) {
 		s.put(portsByState, counts[state], string(state))
 	}
 	s.put(acceleratedPorts, accelerated)
+}
+
+func (s scrape) putServices(services []Service) {
+	for _, service := range services {
+		s.put(serviceUp, oneIf(service.Error == ""), service.Name)
+		s.put(servicePorts, float64(service.Ports), service.Name)
+		for outcome, count := range service.Packets {
+			s.put(servicePackets, float64(count), service.Name, string(outcome))
+		}
+	}
 }
 
 func (s scrape) putFastPath(fast FastPath) {

@@ -38,6 +38,7 @@ type SwitchStatus struct {
 	OVS      OVSDaemons     `json:"ovs_connected"`
 	Ports    []Port         `json:"ports"`
 	FastPath FastPath       `json:"fastpath"`
+	Services []Service      `json:"services,omitempty"`
 	// LimitedZones is empty unless a connection table is nearly full.
 	LimitedZones []LimitedZone `json:"limited_zones,omitempty"`
 }

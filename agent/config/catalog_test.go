@@ -16,7 +16,7 @@ var update = flag.Bool("update", false, "rewrite the tables of docs/reference/op
 // The stock agents register these through code that they share with the server and its libraries. Shunt has no use for
 // them, and so no definition.
 var (
-	idleSections = strings.Fields(`cli_script dhcp ironic nova oslo_concurrency oslo_messaging_metrics
+	idleSections = strings.Fields(`cli_script ironic nova oslo_concurrency oslo_messaging_metrics
 		oslo_messaging_notifications oslo_messaging_tracing oslo_middleware oslo_policy oslo_versionedobjects placement privsep
 		privsep_conntrack privsep_dhcp_release privsep_link privsep_namespace privsep_ovs_vsctl profiler profiler_jaeger
 		profiler_otlp quotas service_providers`)
@@ -25,7 +25,7 @@ var (
 		logging_exception_prefix logging_user_identity_format max_logfile_count max_logfile_size_mb publish_errors
 		rate_limit_burst rate_limit_except_level rate_limit_interval use_eventlog`)
 	idleServerOptions = strings.Fields(`agent_down_time allow_bulk api_extensions_path api_paste_config api_workers
-		auth_strategy backlog base_mac bind_host bind_port client_socket_timeout core_plugin default_availability_zones
+		auth_strategy backlog bind_host bind_port client_socket_timeout core_plugin default_availability_zones
 		dhcp_agent_notification dhcp_load_type enable_new_agents enable_signals enable_traditional_dhcp
 		executor_thread_pool_size external_dns_driver filter_validation global_physnet_mtu http_retries ipam_driver
 		ipv6_pd_enabled max_dns_nameservers max_header_line max_subnet_host_routes my_ip my_ipv6 network_link_prefix
@@ -125,8 +125,13 @@ func TestCatalogSaysWhatTheAgentsDo(t *testing.T) {
 			if d.support == refusedIfSet {
 				written = "true"
 			}
-			// The L3 agent would refuse the extension that reads this section.
-			extensions := map[string]string{"fdb": "[agent]\nextensions = fdb\n"}[k.section]
+			// The L3 agent would refuse the extension that reads this option.
+			var extensions string
+			for name, section := range map[string]string{"fdb": "fdb", "dhcp": "dhcp", "dns_forwarder": "dns_forwarder", "metadata_path": "metadata"} {
+				if d.support == supported && (k.section == section || name == "dhcp" && k.name == "base_mac") {
+					extensions = "[agent]\nextensions = " + name + "\n"
+				}
+			}
 			config := load(t, everythingOn+extensions, fmt.Sprintf("[%s]\n%s = %s\n", k.section, k.name, written))
 			for agent, err := range readAll(config) {
 				switch named := strings.Contains(fmt.Sprint(err), k.String()+":"); {

@@ -10,6 +10,7 @@ const (
 	ownRetries    = "Brokers are tried in turn, 1 to 15 s apart"
 	noController  = "Flows are written by `ovs-ofctl`, in bundles"
 	noPolling     = "OVSDB is watched, not polled"
+	plainToNova   = "As under the stock agent, the proxy speaks plain HTTP to Nova"
 	noDelegation  = "Prefix delegation is not implemented"
 )
 
@@ -158,6 +159,33 @@ var switchOptions = []group{
 	}},
 	{"local_ip", l2Only, []definition{
 		{"static_nat", boolean, "false", supported, "Ports behind the `openvswitch` firewall always get static NAT"},
+	}},
+	{defaultSection, l2Only, []definition{
+		{"base_mac", text, "fa:16:3e:00:00:00", supported, "The extension `dhcp` answers from it"},
+	}},
+	{"dhcp", l2Only, []definition{
+		{"enable_ipv6", boolean, "true", supported, ""},
+		{"dhcp_renewal_time", integer, "0", supported, ""},
+		{"dhcp_rebinding_time", integer, "0", supported, ""},
+	}},
+	{"dns_forwarder", l2Only, []definition{
+		{"client_dns_server_ports", list, "169.254.169.254:53,[fd00::254]:53", supported, ""},
+		{"upstream_dns_server_ports", list, "", supported, ""},
+		{"upstream_dns_query_timeout", integer, "5", supported, ""},
+	}},
+	{"metadata", l2Only, []definition{
+		{"provider_cidr", text, "240.0.0.0/16", supported, "From /8 to /30"},
+		{"provider_vlan_id", integer, "1", supported, ""},
+		{"provider_base_mac", text, "fa:16:ee:00:00:00", supported, ""},
+		{"host_proxy_listen_port", port, "80", supported, "The proxy listens only on the first address of `provider_cidr`"},
+		{"nova_metadata_host", text, "127.0.0.1", supported, "A name is resolved whenever the proxy starts"},
+		{"nova_metadata_port", port, "8775", supported, ""},
+		{"metadata_proxy_shared_secret", secret, "", supported, ""},
+		{"nova_metadata_protocol", text, "http", noEffect, plainToNova},
+		{"nova_metadata_insecure", boolean, "false", noEffect, plainToNova},
+		{"auth_ca_cert", text, none, noEffect, plainToNova},
+		{"nova_client_cert", text, "", noEffect, plainToNova},
+		{"nova_client_priv_key", text, "", noEffect, plainToNova},
 	}},
 	{"securitygroup", l2Only, []definition{
 		{"firewall_driver", text, "openvswitch", supported, "`openvswitch`, `iptables_hybrid`, `noop` or their class paths. Any other is refused. " +

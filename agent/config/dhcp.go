@@ -10,17 +10,21 @@ import (
 
 var validDomain = regexp.MustCompile(`^([A-Za-z0-9_][A-Za-z0-9_.-]{0,199})?$`)
 
+func (o option) domain() string {
+	if !validDomain.MatchString(o.text) {
+		o.reject(o.text, "a DNS domain of at most 200 characters")
+	}
+	return o.text
+}
+
 // DHCP returns the settings of the DHCP agent. The defaults are the stock agent's.
 func (c *Config) DHCP() (model.DHCPSettings, error) {
 	r := c.reader()
 	option := func(name string) option { return r.option(defaultSection, name) }
 	r.interfaceDriver()
-	driver, domain := option("dhcp_driver"), option("dns_domain")
+	driver := option("dhcp_driver")
 	if driver.text != dnsmasqDriver {
 		driver.reject(driver.text, "the driver that Shunt implements: "+dnsmasqDriver)
-	}
-	if !validDomain.MatchString(domain.text) {
-		domain.reject(domain.text, "a DNS domain of at most 200 characters")
 	}
 	settings := model.DHCPSettings{
 		Host:             r.host(),
@@ -32,7 +36,7 @@ func (c *Config) DHCP() (model.DHCPSettings, error) {
 		RenewalSeconds:   option("dhcp_renewal_time").integer(0, math.MaxInt32),
 		RebindingSeconds: option("dhcp_rebinding_time").integer(0, math.MaxInt32),
 		MaxLeases:        option("dnsmasq_lease_max").integer(1, math.MaxInt32),
-		Domain:           domain.text,
+		Domain:           option("dns_domain").domain(),
 		Forwarders:       option("dnsmasq_dns_servers").entries(),
 		LocalResolver:    option("dnsmasq_local_resolv").boolean(),
 		ConfigFile:       strings.TrimSpace(option("dnsmasq_config_file").line()),

@@ -47,8 +47,8 @@ func (c *Config) OnlyForRouters() (setting string, found bool) {
 		for _, d := range group.options {
 			k := key{group.section, d.name}
 			switch value, set := c.lookup(k); {
-			// Every Neutron service has a state_path.
-			case !set || d.name == "state_path":
+			// Every Neutron service has a state_path, and the server a base_mac.
+			case !set || d.name == "state_path" || d.name == "base_mac":
 			case group.agents == l2Only:
 				return "", false
 			case group.agents == l3Only && setting == "":

@@ -42,12 +42,9 @@ func (r *reader) socketMode() uint32 {
 
 func (r *reader) nova() model.NovaSettings {
 	option := func(name string) option { return r.option(defaultSection, name) }
-	host, certificate := option("nova_metadata_host"), option("nova_client_cert")
-	if _, err := netip.ParseAddr(host.text); err != nil && (host.text == "" || !validDomain.MatchString(host.text)) {
-		host.reject(host.text, "a host name or an IP address")
-	}
+	certificate := option("nova_client_cert")
 	nova := model.NovaSettings{
-		Scheme: option("nova_metadata_protocol").choice("http", "https"), Host: host.text, Port: option("nova_metadata_port").port(),
+		Scheme: option("nova_metadata_protocol").choice("http", "https"), Host: option("nova_metadata_host").hostAddress(), Port: option("nova_metadata_port").port(),
 		Secret:   []byte(option("metadata_proxy_shared_secret").line()),
 		Insecure: option("nova_metadata_insecure").boolean(),
 		TLS:      model.TLSFiles{CA: option("auth_ca_cert").line(), Certificate: certificate.line(), Key: option("nova_client_priv_key").line()},
@@ -57,4 +54,11 @@ func (r *reader) nova() model.NovaSettings {
 		nova.TLS.Certificate, nova.TLS.Key = "", ""
 	}
 	return nova
+}
+
+func (o option) hostAddress() string {
+	if address, err := netip.ParseAddr(o.text); (err != nil || address.Zone() != "") && (o.text == "" || !validDomain.MatchString(o.text)) {
+		o.reject(o.text, "a host name or an IP address")
+	}
+	return o.text
 }

@@ -13,9 +13,9 @@ import (
 
 // Topology is what a topology file asks of a node.
 type Topology struct {
-	TunnelAddress                     netip.Addr
-	TunnelTypes                       []model.NetworkType
-	DistributedRouting, QoS, LocalIPs bool
+	TunnelAddress                           netip.Addr
+	TunnelTypes                             []model.NetworkType
+	DistributedRouting, QoS, LocalIPs, DHCP bool
 }
 
 // FollowTopology changes the defaults to those that put a topology file into effect.
@@ -39,6 +39,9 @@ func (c *Config) FollowTopology(t Topology) {
 	}
 	if t.LocalIPs {
 		extensions = append(extensions, "local_ip")
+	}
+	if t.DHCP {
+		extensions = append(extensions, "dhcp")
 	}
 	if extensions != nil {
 		c.defaults[key{"agent", "extensions"}] = strings.Join(extensions, ",")
@@ -70,6 +73,9 @@ func (c *Config) Switch() (model.SwitchSettings, error) {
 	}
 	r.switchExtensions(&settings)
 	settings.BridgeMappings = r.bridgeMappings(settings)
+	if settings.MetadataPath != nil {
+		r.addMetadataBridge(settings.BridgeMappings)
+	}
 	if settings.DistributedRouting && len(settings.Tunnels.Types) > 0 {
 		if !settings.Tunnels.L2Population && r.err() == nil {
 			distributed.fail("needs l2_population = true, because tunnel_types is set")
@@ -259,6 +265,12 @@ func (r *reader) switchExtensions(settings *model.SwitchSettings) {
 			settings.LocalIPs = true
 		case "fdb":
 			settings.SharedNICs = nics.sharedNICs()
+		case "dhcp":
+			settings.DHCP = r.nodeDHCP()
+		case "dns_forwarder":
+			settings.DNSForwarder = r.dnsForwarder()
+		case "metadata_path":
+			settings.MetadataPath = r.metadataPath()
 		case "log":
 			extensions.warn("Shunt does not implement log: no security group events are logged")
 		default:

@@ -38,3 +38,21 @@ shared_physical_device_mappings = a:eth1, a:eth2, b:eth3
 		}
 	}
 }
+
+func TestNodeServicesRefuseWhatTheyCannotUse(t *testing.T) {
+	const on = "[agent]\nextensions = dhcp,dns_forwarder,metadata_path\n"
+	settings, err := load(t, on).Switch()
+	if err != nil || settings.BridgeMappings["meta"] != "br-meta" || settings.MetadataPath.Proxy().String() != "240.0.0.1:80" || len(settings.DNSForwarder.Addresses) != 2 {
+		t.Fatalf("the defaults are %+v: %v", settings, err)
+	}
+	for _, setting := range []string{
+		"[DEFAULT] base_mac = 01:00:00:00:00:00", "[dns_forwarder] upstream_dns_server_ports = 192.0.2.53",
+		"[dns_forwarder] client_dns_server_ports = 0.0.0.0:53", "[metadata] provider_cidr = 240.0.0.0/31", "[metadata] provider_cidr = fd00::/16",
+		"[metadata] nova_metadata_host = nova check", "[ovs] bridge_mappings = public:br-meta",
+	} {
+		name, _, _ := strings.Cut(setting, " = ")
+		if _, err := load(t, on, strings.Replace(setting, "] ", "]\n", 1)).Switch(); err == nil || !strings.Contains(err.Error(), name+":") {
+			t.Errorf("%s gives the error %v", setting, err)
+		}
+	}
+}

@@ -24,6 +24,10 @@ func (c *checker) switchNode(ctx context.Context, request Request) {
 	c.writable("[shunt] run_dir", c.RunDir)
 	ready := c.program(SeverityError, "ovs-ofctl", "writes the flows")
 	ready = c.firewallPrograms(settings.Firewall) && ready
+	if path := settings.MetadataPath; path != nil {
+		c.program(SeverityError, "haproxy", "serves metadata for the extension metadata_path")
+		c.writable("[DEFAULT] state_path", path.StateDir)
+	}
 	db := ovs.NewReader(settings.OVS)
 	defer db.Close()
 	if !c.database(ctx, db, settings.OVS) {
@@ -51,6 +55,7 @@ func (c *checker) switchNode(ctx context.Context, request Request) {
 	}
 	c.switchFeatures(reading.Ports)
 	c.ports(outcome)
+	c.services(reading.Ports)
 	c.traffic(ctx, db, reading, outcome.Ports)
 	c.hybridPlugs(db, settings.Firewall, outcome.Ports)
 	c.mtus(db, settings, underlay, outcome.Ports)
@@ -103,8 +108,11 @@ func (c *checker) bridges(db *ovs.DB, settings model.SwitchSettings) bool {
 		name := settings.BridgeMappings[physicalNetwork]
 		if _, exists := db.Bridge(name); !exists {
 			complete = false
-			c.fail(subject, fmt.Sprintf("bridge %s of physical network %s does not exist", name, physicalNetwork),
-				fmt.Sprintf("run ovs-vsctl add-br %[1]s -- add-port %[1]s NIC, or correct [ovs] bridge_mappings", name))
+			fix := fmt.Sprintf("run ovs-vsctl add-br %[1]s -- add-port %[1]s NIC, or correct [ovs] bridge_mappings", name)
+			if settings.MetadataPath != nil && physicalNetwork == model.MetadataPhysicalNetwork {
+				fix = fmt.Sprintf("run ovs-vsctl add-br %s, for the extension metadata_path", name)
+			}
+			c.fail(subject, fmt.Sprintf("bridge %s of physical network %s does not exist", name, physicalNetwork), fix)
 			continue
 		}
 		names = append(names, name)

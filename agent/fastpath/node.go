@@ -158,6 +158,9 @@ func interfaceReason(iface vswitch.Interface) string {
 func (n *node) probeExits(settings model.SwitchSettings, interfaces []vswitch.Interface) {
 	n.exits, n.devices = map[carrier]exit{}, map[maps.Ifindex]loader.Role{}
 	for _, name := range slices.Sorted(stdmaps.Keys(settings.BridgeMappings)) {
+		if settings.MetadataPath != nil && name == model.MetadataPhysicalNetwork {
+			continue // Its bridge leads only to the proxy.
+		}
 		nic, err := n.nicOf(settings.BridgeMappings[name], interfaces)
 		if err != nil {
 			n.limits = append(n.limits, fmt.Sprintf("physical network %s: %v", name, err))

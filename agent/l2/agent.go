@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -19,6 +20,7 @@ import (
 	"shunt/agent/fastpath"
 	"shunt/agent/l2/apply"
 	"shunt/agent/l2/plan"
+	"shunt/agent/l2/punt"
 	"shunt/agent/l2/state"
 	"shunt/agent/l2/zones"
 	"shunt/agent/model"
@@ -62,11 +64,13 @@ type Agent struct {
 	log     *slog.Logger
 	source  Source
 
-	state    *state.State
-	plan     *plan.Plan
-	node     *apply.Node
-	fast     *fastpath.Switch
-	guards   zones.Guards
+	state  *state.State
+	plan   *plan.Plan
+	node   *apply.Node
+	fast   *fastpath.Switch
+	guards zones.Guards
+	// punts is nil unless an extension gets packets.
+	punts    *punt.Channel
 	barriers barriers
 	reports  reports
 	requests requestLog
@@ -86,8 +90,12 @@ func New(options Options, source Source) *Agent { return newAgent(options, sourc
 
 func newAgent(options Options, source Source, dry bool) *Agent {
 	options.Switch.Hint = fastpath.HintFor(options.Switch, options.FastPath)
+	punts := punt.NewChannel(options.Extensions, options.Log)
+	if punts != nil {
+		options.Extensions = slices.Concat([]plan.Extension{punts.Extension()}, options.Extensions)
+	}
 	a := &Agent{
-		options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
+		punts: punts, options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
 		watchdog: admin.NewWatchdog(options.StallTimeout), inquiries: make(chan chan<- admin.Wiring),
 	}
 	a.plan = plan.New(a.state, options.Extensions)
@@ -139,6 +147,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		if first {
 			group.Go(func() error { return a.runSource(ctx, updates) })
 			group.Go(func() error { return a.guards.Run(ctx) })
+			group.Go(func() error { return a.runPunts(ctx) })
 		}
 		var unfinished <-chan time.Time
 		if written {
@@ -214,6 +223,13 @@ func (a *Agent) report(written, first bool) {
 	if first || len(event.Ports)+len(event.Replugged)+len(event.Trunks) > 0 {
 		a.source.Notify(event)
 	}
+}
+
+func (a *Agent) runPunts(ctx context.Context) error {
+	if a.punts != nil {
+		a.punts.Run(ctx, a.node.Switchd, a.options.Switch.OVS.IntegrationBridge)
+	}
+	return nil
 }
 
 func (a *Agent) runSource(ctx context.Context, updates chan<- model.SwitchUpdate) error {

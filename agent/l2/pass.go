@@ -52,7 +52,7 @@ func (a *Agent) takeChanges() {
 	a.plan.Note(changes)
 	a.reports.noteChanges(changes)
 	for id := range changes.AddressSets {
-		a.fast.SetAddressSet(id, a.state.AddressSets[id])
+		a.fast.SetAddressSet(id, a.plan.OpeningMembers(id))
 	}
 	for name := range changes.Interfaces {
 		if a.state.Interfaces[name].Bridge != a.state.Settings.OVS.IntegrationBridge {

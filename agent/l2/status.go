@@ -75,6 +75,9 @@ func (b *sharedStatus) read() (admin.Sync, []admin.Port) {
 	return b.sync, ports
 }
 
+// serving is an extension that serves guests. Services may be called from any goroutine.
+type serving interface{ Services() []admin.Service }
+
 // Status returns the agent's status. It may be called from any goroutine.
 func (a *Agent) Status() admin.SwitchStatus {
 	status := admin.SwitchStatus{
@@ -85,6 +88,11 @@ func (a *Agent) Status() admin.SwitchStatus {
 	status.OVS = admin.OVSDaemons{OVSDBServer: a.node.DB.Err() == nil, VSwitchd: a.node.Switchd.Err() == nil}
 	if err := a.Health(); err != nil {
 		status.Sync.InSync, status.Sync.Error = false, cmp.Or(status.Sync.Error, err.Error())
+	}
+	for _, extension := range a.options.Extensions {
+		if e, ok := extension.(serving); ok {
+			status.Services = append(status.Services, e.Services()...)
+		}
 	}
 	a.guards.Status(&status)
 	a.fast.Status(&status)

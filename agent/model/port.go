@@ -34,6 +34,12 @@ type Port struct {
 	TxSteering TxSteering
 	// LocalIPs are those that lead to the port, sorted. It has none unless SwitchSettings.LocalIPs is set.
 	LocalIPs []LocalIP
+	// DHCP has at most one binding for each IP version. It has none without the dhcp extension.
+	DHCP []DHCPBinding
+	// Instance is the port's VM, and DHCPServers has the IPv4 addresses of its network's DHCP ports. Both are zero without
+	// the metadata_path extension.
+	Instance    Instance
+	DHCPServers []AddressPair
 }
 
 // TxSteering says how the userspace datapath spreads packets over the transmit queues of an interface.

@@ -73,6 +73,10 @@ type SwitchSettings struct {
 	LocalIPs, StaticNAT bool
 	// SharedNICs has the devices that each physical network shares with SR-IOV. It is nil without the fdb extension.
 	SharedNICs map[string][]string
+	// DHCP, DNSForwarder and MetadataPath are nil without their extensions.
+	DHCP         *NodeDHCPSettings
+	DNSForwarder *DNSForwarderSettings
+	MetadataPath *MetadataPathSettings
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int
 	// MaxConnections limits the conntrack entries of each network's zone at all times. Zero is no limit.

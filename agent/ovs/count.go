@@ -13,20 +13,7 @@ import (
 	"shunt/flows"
 )
 
-// Flows are counted after every change, and at every check for drift. Starting ovs-ofctl would cost far more than the
-// count, so this one request is made in OpenFlow 1.4 itself.
-const (
-	openFlowVersion = 5
-
-	typeHello, typeError, typeMultipartRequest, typeMultipartReply = 0, 1, 18, 19
-	multipartAggregate                                             = 2
-)
-
-type openFlowHeader struct {
-	Version, Type uint8
-	Length        uint16
-	ID            uint32
-}
+const multipartAggregate = 2
 
 type aggregateRequest struct {
 	openFlowHeader
@@ -75,7 +62,7 @@ func (s *Switchd) countFlows(ctx context.Context, bridge string, selections ...f
 
 func askAggregates(conn io.ReadWriter, selections []flows.Cookies) (counts []int, err error) {
 	const allTables, anyPort, anyGroup, oxm, emptyMatch = 0xff, 1<<32 - 1, 1<<32 - 1, 1, 4
-	hello := openFlowHeader{Version: openFlowVersion, Type: typeHello, Length: uint16(binary.Size(openFlowHeader{}))}
+	hello := openFlowHeader{Version: openFlowVersion, Type: typeHello, Length: headerLength}
 	err = binary.Write(conn, binary.BigEndian, hello)
 	for _, cookies := range selections {
 		err = errors.Join(err, binary.Write(conn, binary.BigEndian, aggregateRequest{
@@ -85,15 +72,14 @@ func askAggregates(conn io.ReadWriter, selections []flows.Cookies) (counts []int
 		}))
 	}
 	for err == nil && len(counts) < len(selections) {
-		var header openFlowHeader
-		if err := binary.Read(conn, binary.BigEndian, &header); err != nil {
+		var (
+			kind uint8
+			body []byte
+		)
+		if kind, _, body, err = readMessage(conn); err != nil {
 			return nil, err
 		}
-		body := make([]byte, max(header.Length, hello.Length)-hello.Length)
-		if _, err := io.ReadFull(conn, body); err != nil {
-			return nil, err
-		}
-		switch header.Type {
+		switch kind {
 		case typeError:
 			err = fmt.Errorf("the bridge answers with the OpenFlow error %.4x", body)
 		case typeMultipartReply:

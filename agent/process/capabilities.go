@@ -48,6 +48,13 @@ var (
 		{"CAP_NET_ADMIN", "to write iptables rules and ipsets", 1 << unix.CAP_NET_ADMIN},
 		{"CAP_NET_RAW", "to run iptables", 1 << unix.CAP_NET_RAW},
 	}
+	metadataPathCapabilities = []capability{
+		{"CAP_NET_ADMIN", "to give the metadata proxy its address", 1 << unix.CAP_NET_ADMIN},
+		{"CAP_NET_BIND_SERVICE", "for the metadata proxy's port", 1 << unix.CAP_NET_BIND_SERVICE},
+		{"CAP_SETUID", "to start the metadata proxy", 1 << unix.CAP_SETUID},
+		{"CAP_SETGID", "to start the metadata proxy", 1 << unix.CAP_SETGID},
+		{"CAP_KILL", "to replace the metadata proxy", 1 << unix.CAP_KILL},
+	}
 	// fastPathCapabilities are what the L2 agent needs in addition. Without them it carries on with OVS alone.
 	fastPathCapabilities = []capability{
 		{"CAP_BPF", "to load programs and maps", 1<<unix.CAP_BPF | 1<<unix.CAP_SYS_ADMIN},
@@ -61,6 +68,9 @@ func (s *Settings) RequireCapabilities() error {
 	needed := agentCapabilities[s.Agent]
 	if s.Switch.Firewall == model.HybridFirewall {
 		needed = slices.Concat(needed, hybridCapabilities)
+	}
+	if s.Switch.MetadataPath != nil {
+		needed = slices.Concat(needed, metadataPathCapabilities)
 	}
 	return requireCapabilities(string(s.Agent), needed)
 }

@@ -1,10 +1,13 @@
 package main
 
 import (
+	"shunt/agent/l2/ext/dhcp"
+	"shunt/agent/l2/ext/dns"
 	"shunt/agent/l2/ext/dvr"
 	fdb "shunt/agent/l2/ext/fdb/applier"
 	hybridfw "shunt/agent/l2/ext/hybridfw/applier"
 	"shunt/agent/l2/ext/localip"
+	metadatapath "shunt/agent/l2/ext/metadatapath/applier"
 	"shunt/agent/l2/ext/ovsfw"
 	qos "shunt/agent/l2/ext/qos/applier"
 	"shunt/agent/l2/ext/trunk"
@@ -28,6 +31,9 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 	add(!s.NoTrunks, new(trunk.Extension))
 	add(s.LocalIPs, new(localip.Extension))
 	add(s.SharedNICs != nil, fdb.New())
+	add(s.DHCP != nil, dhcp.Extension{Settings: s.DHCP})
+	add(s.DNSForwarder != nil, dns.Extension{Settings: s.DNSForwarder})
+	add(s.MetadataPath != nil, metadatapath.New(s.MetadataPath))
 	add(s.DistributedRouting, dvr.Extension{})
 	add(s.Firewall != model.NoFirewall, new(ovsfw.Extension))
 	add(s.Firewall == model.HybridFirewall, hybridfw.New())

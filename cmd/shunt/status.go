@@ -78,7 +78,7 @@ func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 		status.Problems = append(status.Problems, err.Error())
 	}
 	if l2 != nil {
-		status.noteProblems(admin.L2, l2.Status, failedPorts(l2.Ports))
+		status.noteProblems(admin.L2, l2.Status, append(failedPorts(l2.Ports), failedServices(l2.Services)...))
 	}
 	if l3 != nil {
 		status.noteProblems(admin.L3, l3.Status, failedRouters(l3.Routers))
@@ -149,6 +149,7 @@ func (s nodeStatus) print(out io.Writer) error {
 		begin("L2 agent", s.Status)
 		printField(w, "Datapath", string(s.Datapath))
 		printFastPath(w, s.FastPath)
+		printServices(w, s.Services)
 		printPorts(w, s.Ports)
 	}
 	if s.L3 != nil {

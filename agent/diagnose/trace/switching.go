@@ -27,6 +27,11 @@ func (t *tracer) switchFrame(ctx context.Context, f frame) (*leg, error) {
 	if err != nil {
 		return nil, err
 	}
+	if hit, served := find(trace.Hits, func(h flows.Hit) bool { return h.Serves() != "" }); served {
+		t.slow = "the node answers it itself"
+		t.end(Delivered, Step{Stage: StageSwitch, Network: f.network.ID}, "taken by the extension %s, past the security groups' flows", hit.Serves())
+		return nil, nil
+	}
 	if t.explainFirewall(f, trace.Hits); t.Verdict != "" {
 		return nil, nil
 	}

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"shunt/agent/l2/state"
@@ -11,8 +12,8 @@ import (
 	"shunt/flows"
 )
 
-// Extension adds one feature to the plan. It does no I/O. It may also be an Admitter, a DeviceExtension or a
-// SharedExtension.
+// Extension adds one feature to the plan. It does no I/O. It may also be an Admitter, a Diverter, a
+// DeviceExtension or a SharedExtension.
 type Extension interface {
 	// Port returns the feature's share of a wired port's plan. It is called again whenever the port changes.
 	Port(*Pass, Port) Share
@@ -30,6 +31,8 @@ type Share struct {
 	Grants []flows.Flow
 	// Rules are the firewall's, by which the fast path may open connections. Grants must allow all that they do.
 	Rules *policy.Port
+	// PortConfig has keys for the other_config of the port's row.
+	PortConfig map[string]string
 	// Zone is the conntrack zone in which the extension tracks the port's connections, if it does.
 	Zone model.Zone
 	// Verdict says whether the fast path reproduces what the extension does to the port. The zero value says no.
@@ -40,6 +43,14 @@ type Share struct {
 type Admitter interface {
 	// Admit reserves what a port needs, or says why it must not be wired. A refused port is tried again later.
 	Admit(*Pass, state.Port) error
+}
+
+// Diverter is an extension whose flows take what a port sends to certain addresses off its usual way. Its shares may be
+// Uniform all the same. The addresses are left out of the rules and address sets by which connections open in the fast
+// path, and a port with such flows that has no rules opens none.
+type Diverter interface {
+	// Diverts is called once.
+	Diverts() []netip.Addr
 }
 
 // DeviceExtension is an extension that takes part in the first phase.

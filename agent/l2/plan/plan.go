@@ -6,11 +6,13 @@
 package plan
 
 import (
+	"net/netip"
 	"slices"
 	"time"
 
 	"shunt/agent/l2/state"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/agent/set"
 	"shunt/flows"
 )
@@ -20,6 +22,8 @@ type Plan struct {
 	state      *state.State
 	extensions []Extension
 	pass       Pass
+	// diverted has the addresses of every Diverter.
+	diverted []netip.Addr
 
 	// tunnel is nil on a node without tunnels.
 	tunnel *Bridge
@@ -65,8 +69,18 @@ func New(s *state.State, extensions []Extension) *Plan {
 			Distributed: settings.DistributedRouting, Userspace: settings.OVS.Datapath != model.KernelDatapath, Hint: settings.Hint,
 		}},
 	}
+	for _, extension := range extensions {
+		if e, ok := extension.(Diverter); ok {
+			p.diverted = append(p.diverted, e.Diverts()...)
+		}
+	}
 	p.declareBridges()
 	return p
+}
+
+// OpeningMembers returns those members of an address set with which connections may open in the fast path.
+func (p *Plan) OpeningMembers(id model.AddressSetID) []model.Member {
+	return policy.MembersExcept(p.state.AddressSets[id], p.diverted)
 }
 
 // Note takes in what has changed in the state, for the next pass.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 
 	"shunt/agent/l2/state"
@@ -34,7 +35,8 @@ type Outcome struct {
 	Zone    model.Zone
 	Verdict model.Verdict
 	Uniform bool
-	Rules   policy.Port
+	// Rules are those by which connections may open in the fast path.
+	Rules policy.Port
 }
 
 type port struct {
@@ -43,6 +45,8 @@ type port struct {
 	network *network
 	// compiled says that the tables have flows for the port.
 	compiled bool
+	// config has the extensions' keys for the other_config of the port's row.
+	config map[string]string
 }
 
 func (p *port) wanted() bool { return p.Answer != nil && p.Answer.AdminUp && p.Device.OFPort != 0 }
@@ -150,7 +154,8 @@ func (p *Plan) compilePort(entry *port) (narrowed bool) {
 	if entry.compiled {
 		sum, entry.Bridge = p.sumShares(entry.Port), entry.network.bridge
 	}
-	entry.Zone, entry.Verdict, entry.Uniform, entry.Rules = sum.Zone, sum.Verdict, sum.Uniform, *cmp.Or(sum.Rules, &policy.Port{})
+	entry.Zone, entry.Verdict, entry.Uniform, entry.Rules = sum.Zone, sum.Verdict, sum.Uniform, cmp.Or(sum.Rules, &policy.Port{}).Except(p.diverted)
+	entry.config = sum.PortConfig
 	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform
 
 	unit := flows.Unit("port " + entry.ID)
@@ -175,16 +180,31 @@ func (p *Plan) sumShares(port Port) Share {
 	if port.Wired.Incoming {
 		verdicts[0] = model.StaySlow("its VM is migrating to this node")
 	}
+	diverted := false
 	for _, extension := range p.extensions {
 		share := extension.Port(&p.pass, port)
+		if _, diverts := extension.(Diverter); diverts && len(share.Flows) > 0 {
+			diverted = true
+		}
+		sum.PortConfig = merged(sum.PortConfig, share.PortConfig)
 		sum.Flows, sum.OuterFlows = append(sum.Flows, share.Flows...), append(sum.OuterFlows, share.OuterFlows...)
 		sum.Grants, sum.Zone = append(sum.Grants, share.Grants...), cmp.Or(sum.Zone, share.Zone)
 		sum.Uniform = sum.Uniform && (share.Uniform || len(share.Flows)+len(share.OuterFlows) == 0)
 		sum.Rules = cmp.Or(sum.Rules, share.Rules)
 		verdicts = append(verdicts, share.Verdict)
 	}
-	sum.Verdict = model.Unanimous(verdicts...)
+	sum.Verdict, sum.Uniform = model.Unanimous(verdicts...), sum.Uniform && (!diverted || sum.Rules != nil)
 	return sum
+}
+
+// merged changes neither map.
+func merged(config, more map[string]string) map[string]string {
+	if len(more) == 0 {
+		return config
+	}
+	all := maps.Clone(more)
+	maps.Copy(all, config)
+	return all
 }
 
 // interfaceConfig leaves an operator's tx-steering alone in the releases that have no port hints.
@@ -205,7 +225,8 @@ func (p *Plan) Tags(ids set.Of[model.PortID]) (wired, dead vswitch.Rows) {
 		others := p.state.InterfacesOf(id)
 		if entry := p.ports[id]; entry != nil && entry.network != nil {
 			wired.Tags = append(wired.Tags, vswitch.Tag{
-				Interface: entry.Device, VLAN: entry.network.VLAN, Config: entry.network.portConfig(), InterfaceConfig: p.interfaceConfig(entry.Answer),
+				Interface: entry.Device, VLAN: entry.network.VLAN, Config: merged(entry.network.portConfig(), entry.config),
+				InterfaceConfig: p.interfaceConfig(entry.Answer),
 			})
 			others = slices.DeleteFunc(others, func(iface vswitch.Interface) bool { return iface.Name == entry.Device.Name })
 		}

@@ -17,6 +17,12 @@ type Meter struct {
 	Kilobits bool
 }
 
+// PortMeter is a meter that limits some of a port's packets.
+type PortMeter struct {
+	Meter
+	Port model.PortID
+}
+
 // Unit returns the meter's unit as ovs-ofctl spells it.
 func (m Meter) Unit() string {
 	if m.Kilobits {

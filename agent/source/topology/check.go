@@ -153,6 +153,7 @@ func (c *checker) network(network *Network, at path) {
 			lowestMTU = minIPv6MTU
 		}
 	}
+	c.dhcp(network, at.key("dhcp"))
 	if mtu := network.EffectiveMTU(); mtu < lowestMTU || mtu > maxMTU {
 		c.add(at.key("mtu"), "must be from %d to %d", lowestMTU, maxMTU)
 	}

@@ -50,6 +50,7 @@ type Network struct {
 	// MTU is zero for the default; see EffectiveMTU.
 	MTU     int            `yaml:"mtu,omitempty"`
 	Subnets []netip.Prefix `yaml:"subnets,omitempty,flow"`
+	DHCP    []DHCP         `yaml:"dhcp,omitempty"`
 	// AddressScope holds all the subnets. Routers keep scopes apart.
 	AddressScope model.AddressScope `yaml:"address_scope,omitempty"`
 }

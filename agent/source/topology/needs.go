@@ -12,14 +12,15 @@ import (
 type Needs struct {
 	TunnelAddress netip.Addr
 	// TunnelTypes has VXLAN, and the other types that networks have.
-	TunnelTypes                       []model.NetworkType
-	DistributedRouting, QoS, LocalIPs bool
+	TunnelTypes                             []model.NetworkType
+	DistributedRouting, QoS, LocalIPs, DHCP bool
 }
 
 // Needs returns those of the node called host, which must be in the file.
 func (f *File) Needs(host string) Needs {
 	needs := Needs{TunnelAddress: f.Node(host).TunnelAddress, TunnelTypes: []model.NetworkType{model.NetworkVXLAN}}
 	for _, network := range f.Networks {
+		needs.DHCP = needs.DHCP || len(network.DHCP) > 0
 		if network.Type.Tunnelled() && !slices.Contains(needs.TunnelTypes, network.Type) {
 			needs.TunnelTypes = append(needs.TunnelTypes, network.Type)
 		}
@@ -41,6 +42,8 @@ func (f *File) Fits(settings model.SwitchSettings) error {
 		return fmt.Errorf("a port of %s has qos, which needs [agent] extensions = qos"+advice, settings.Host)
 	case needs.LocalIPs && !settings.LocalIPs:
 		return fmt.Errorf("a port of %s has local_ips, which needs [agent] extensions = local_ip"+advice, settings.Host)
+	case needs.DHCP && settings.DHCP == nil:
+		return fmt.Errorf("a network has dhcp, which needs [agent] extensions = dhcp on %s"+advice, settings.Host)
 	case settings.NoTrunks && slices.ContainsFunc(f.Ports, func(p Port) bool { return p.Node == settings.Host && len(p.Subports) > 0 }):
 		return fmt.Errorf("a port of %s has subports, which needs [ovs] trunk_enabled = true"+advice, settings.Host)
 	case needs.DistributedRouting && !settings.DistributedRouting:

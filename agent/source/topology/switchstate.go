@@ -52,8 +52,11 @@ func (f *File) switchState(node model.SwitchSettings) switchState {
 		tunnels:     map[model.Tunnel]bool{},
 		release:     max(f.Release, model.Zed),
 	}
-	ports := f.boundPorts()
+	ports, dhcp := f.boundPorts(), f.dhcpSubnets()
 	for _, port := range ports {
+		if port.node == host && port.BelongsToVM() {
+			bind(port.Port, dhcp[string(port.Network)])
+		}
 		if port.node == host {
 			state.ports[port.ID] = port.Port
 		}

@@ -20,7 +20,7 @@ import (
 // Extension is the qos extension.
 type Extension struct {
 	// Meters is what the integration bridge should have.
-	Meters map[flows.MeterID]Meter
+	Meters map[flows.MeterID]vswitch.PortMeter
 	// Lacking is set by the applier to the meters that it could not make. Flows leave them out, because one that names
 	// a missing meter would fail the whole bundle.
 	Lacking set.Of[flows.MeterID]
@@ -33,12 +33,6 @@ type Extension struct {
 	leftOut set.Of[flows.MeterID]
 }
 
-// Meter limits one direction of a port.
-type Meter struct {
-	vswitch.Meter
-	Port model.PortID
-}
-
 type portQoS struct {
 	model.QoS
 	meters flows.Meters
@@ -46,7 +40,7 @@ type portQoS struct {
 
 // New returns an extension that knows of no port.
 func New() *Extension {
-	return &Extension{Meters: map[flows.MeterID]Meter{}, ports: map[model.PortID]portQoS{}}
+	return &Extension{Meters: map[flows.MeterID]vswitch.PortMeter{}, ports: map[model.PortID]portQoS{}}
 }
 
 // Devices numbers the meters, which have to exist before flows can name them. It needs no rows for that.
@@ -83,12 +77,12 @@ func inRows(s *state.State, qos model.QoS) model.QoS {
 
 // numberMeters gives the ports a meter for each rate. All keep their numbers before any gets a new one.
 func (e *Extension) numberMeters(ports []model.PortID, bandwidth bool) {
-	each := func(number func(flows.MeterID, Meter) flows.MeterID) {
+	each := func(number func(flows.MeterID, vswitch.PortMeter) flows.MeterID) {
 		for _, id := range ports {
 			p := e.ports[id]
 			p.meters.Egress = number(p.meters.Egress, packetMeter(id, p.Egress))
 			p.meters.Ingress = number(p.meters.Ingress, packetMeter(id, p.Ingress))
-			var egress, ingress Meter
+			var egress, ingress vswitch.PortMeter
 			if bandwidth {
 				egress, ingress = bandwidthMeter(id, p.Egress), bandwidthMeter(id, p.Ingress)
 			}
@@ -97,7 +91,7 @@ func (e *Extension) numberMeters(ports []model.PortID, bandwidth bool) {
 			e.ports[id] = p
 		}
 	}
-	each(func(id flows.MeterID, meter Meter) flows.MeterID {
+	each(func(id flows.MeterID, meter vswitch.PortMeter) flows.MeterID {
 		if _, taken := e.Meters[id]; taken || id == 0 || meter.Rate == 0 {
 			return 0
 		}
@@ -105,7 +99,7 @@ func (e *Extension) numberMeters(ports []model.PortID, bandwidth bool) {
 		return id
 	})
 	free := flows.MeterID(1)
-	each(func(id flows.MeterID, meter Meter) flows.MeterID {
+	each(func(id flows.MeterID, meter vswitch.PortMeter) flows.MeterID {
 		if id != 0 || meter.Rate == 0 {
 			return id
 		}
@@ -117,13 +111,13 @@ func (e *Extension) numberMeters(ports []model.PortID, bandwidth bool) {
 	})
 }
 
-func bandwidthMeter(port model.PortID, limit model.QoSLimit) Meter {
-	return Meter{vswitch.Meter{Rate: limit.Kbps, Burst: limit.BurstKbits, Kilobits: true}, port}
+func bandwidthMeter(port model.PortID, limit model.QoSLimit) vswitch.PortMeter {
+	return vswitch.PortMeter{Meter: vswitch.Meter{Rate: limit.Kbps, Burst: limit.BurstKbits, Kilobits: true}, Port: port}
 }
 
-func packetMeter(port model.PortID, limit model.QoSLimit) Meter {
+func packetMeter(port model.PortID, limit model.QoSLimit) vswitch.PortMeter {
 	packets := func(thousands uint32) uint32 { return uint32(min(uint64(thousands)*1000, math.MaxUint32)) }
-	return Meter{vswitch.Meter{Rate: packets(limit.Kpps), Burst: packets(limit.BurstKpackets)}, port}
+	return vswitch.PortMeter{Meter: vswitch.Meter{Rate: packets(limit.Kpps), Burst: packets(limit.BurstKpackets)}, Port: port}
 }
 
 // Shared has the ports compiled again whose meters have gone missing or come back.

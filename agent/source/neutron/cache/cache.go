@@ -27,6 +27,7 @@ type Cache struct {
 	AddressGroups *Table[AddressGroup]
 	Policies      *Table[model.QoS]
 	Subnets       *Table[Subnet]
+	Networks      *Table[Network]
 	Trunks        *Table[Trunk]
 	LocalIPs      *Table[LocalIP]
 	// Touched collects the queries whose answer may have changed. The caller clears it.

@@ -17,6 +17,8 @@ type wirePort struct {
 	MAC      string                       `json:"mac_address"`
 	AdminUp  *bool                        `json:"admin_state_up"`
 	Owner    string                       `json:"device_owner"`
+	Device   string                       `json:"device_id"`
+	Project  string                       `json:"project_id"`
 	Status   string                       `json:"status"`
 	Groups   []string                     `json:"security_group_ids"`
 	FixedIPs []rpc.Versioned[wireAddress] `json:"fixed_ips"`
@@ -56,6 +58,8 @@ type Port struct {
 	Rebinding bool
 	// Host is that of the active binding.
 	Host string
+	// Device is the VM of a port that is local, or being rebound. Its ID is a tenant's text.
+	Device model.Instance
 	// Active says that the server's status is ACTIVE.
 	Active bool
 	// Policy is the QoS policy that applies. SubnetIDs is sorted.
@@ -100,6 +104,9 @@ func DecodePort(o rpc.Object, host string) (*Port, error) {
 	}
 	if err := w.bind(p, host); err != nil {
 		return nil, err
+	}
+	if p.BelongsToVM() && (p.Local || p.Rebinding) && w.Device != "" {
+		p.Device = model.Instance{ID: w.Device, Project: w.Project}
 	}
 	p.AddressPairs, err = decodePairs(unwrap(w.Pairs))
 	return p, err

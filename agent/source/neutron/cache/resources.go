@@ -14,21 +14,27 @@ type Kind struct {
 	Field    string
 	// Batch is how many values one pull may ask for, and Parallel how many pulls may be under way.
 	Batch, Parallel int
+	// Also is a condition that every such object meets besides.
+	Also rpc.Filter
 }
 
 // The kinds of query.
 var (
-	PortQuery  = &Kind{rpc.Port, "id", 100, 2}
-	GroupQuery = &Kind{rpc.SecurityGroup, "id", 50, 2}
+	PortQuery  = &Kind{rpc.Port, "id", 100, 2, nil}
+	GroupQuery = &Kind{rpc.SecurityGroup, "id", 50, 2, nil}
 	// A group can have thousands of members, and must hold up no other.
-	MembersQuery      = &Kind{rpc.Port, "security_group_ids", 1, 4}
-	AddressGroupQuery = &Kind{rpc.AddressGroup, "id", 50, 2}
-	PolicyQuery       = &Kind{rpc.QoSPolicy, "id", 50, 2}
-	SubnetQuery       = &Kind{rpc.Subnet, "id", 50, 2}
-	TrunkQuery        = &Kind{rpc.Trunk, "port_id", 50, 2}
-	LocalIPQuery      = &Kind{rpc.LocalIPAssociation, "fixed_port_id", 100, 2}
+	MembersQuery      = &Kind{rpc.Port, "security_group_ids", 1, 4, nil}
+	AddressGroupQuery = &Kind{rpc.AddressGroup, "id", 50, 2, nil}
+	PolicyQuery       = &Kind{rpc.QoSPolicy, "id", 50, 2, nil}
+	SubnetQuery       = &Kind{rpc.Subnet, "id", 50, 2, nil}
+	TrunkQuery        = &Kind{rpc.Trunk, "port_id", 50, 2, nil}
+	LocalIPQuery      = &Kind{rpc.LocalIPAssociation, "fixed_port_id", 100, 2, nil}
+	NetworkQuery      = &Kind{rpc.Network, "id", 50, 2, nil}
+	DHCPPortsQuery    = &Kind{rpc.Port, "network_id", 50, 2, rpc.Filter{"device_owner": {model.OwnerDHCP}}}
 
-	Kinds = []*Kind{PortQuery, GroupQuery, MembersQuery, AddressGroupQuery, PolicyQuery, SubnetQuery, TrunkQuery, LocalIPQuery}
+	Kinds = []*Kind{
+		PortQuery, GroupQuery, MembersQuery, AddressGroupQuery, PolicyQuery, SubnetQuery, TrunkQuery, LocalIPQuery, NetworkQuery, DHCPPortsQuery,
+	}
 )
 
 // Query is one thing that can be asked of the server, and that pushes then keep up to date.
@@ -77,10 +83,18 @@ func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
 	c := newCache(log)
 	c.Ports = newTable(c, descriptor[Port]{
 		resource: rpc.Port, byID: PortQuery, complete: keepHints,
-		decode:   func(o rpc.Object) (*Port, error) { return DecodePort(o, host) },
-		listedBy: func(p *Port) []Query { return queriesFor(MembersQuery, p.Groups) },
+		decode: func(o rpc.Object) (*Port, error) { return DecodePort(o, host) },
+		listedBy: func(p *Port) []Query {
+			if p.Owner == model.OwnerDHCP {
+				return append(queriesFor(MembersQuery, p.Groups), DHCPPortsQuery.For(string(p.Network)))
+			}
+			return queriesFor(MembersQuery, p.Groups)
+		},
 		// A deleted port cannot be told from one that has left the group, so its other groups stay.
 		unlisted: func(p *Port, q Query) *Port {
+			if q.Kind == DHCPPortsQuery {
+				return nil
+			}
 			former := *p
 			former.Groups = without(p.Groups, q.ID)
 			return &former
@@ -110,6 +124,7 @@ func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
 	c.AddressGroups = newTable(c, descriptor[AddressGroup]{resource: rpc.AddressGroup, byID: AddressGroupQuery, decode: decodeAddressGroup})
 	c.Policies = newTable(c, descriptor[model.QoS]{resource: rpc.QoSPolicy, byID: PolicyQuery, decode: DecodePolicy, pullOnly: true})
 	c.Subnets = newTable(c, descriptor[Subnet]{resource: rpc.Subnet, byID: SubnetQuery, decode: decodeSubnet, pullOnly: true})
+	c.Networks = newTable(c, descriptor[Network]{resource: rpc.Network, byID: NetworkQuery, decode: decodeNetwork, pullOnly: true})
 	c.Trunks = newTable(c, descriptor[Trunk]{
 		resource: rpc.Trunk, decode: decodeTrunk, pullOnly: true,
 		listedBy: func(t *Trunk) []Query { return []Query{TrunkQuery.For(t.Parent)} },

@@ -33,7 +33,7 @@ func (s *Source) startPulls(ctx context.Context) {
 			asOf := s.cache.Tick()
 			var objects []rpc.Object
 			s.inBackground(ctx, func() (err error) {
-				objects, err = s.Pull(ctx, kind.Resource, kind.Field, ids)
+				objects, err = s.PullWhere(ctx, kind.Resource, kind.Field, ids, kind.Also)
 				return err
 			}, func(err error) {
 				s.pulling[kind]--

@@ -47,6 +47,12 @@ func (w *walk) compose(source *cache.Port, sent *model.Port) *composition {
 	if w.localIPs {
 		c.addLocalIPs()
 	}
+	if w.dhcp && c.port.BelongsToVM() {
+		c.addDHCP()
+	}
+	if w.metadataPath && source.Device.ID != "" {
+		c.addMetadataPath()
+	}
 	return c
 }
 

@@ -39,8 +39,11 @@ func (s *Source) endpoints() []oslo.Endpoint {
 	if s.node.QoS {
 		resources = append(resources, rpc.QoSPolicy)
 	}
+	if s.node.DistributedRouting || s.view.dhcp {
+		resources = append(resources, rpc.Subnet)
+	}
 	if s.node.DistributedRouting {
-		resources, endpoints = append(resources, rpc.Subnet), append(endpoints, s.dvrEndpoint())
+		endpoints = append(endpoints, s.dvrEndpoint())
 	}
 	for _, resource := range resources {
 		endpoints = append(endpoints, rpc.PushEndpoints(resource, host, func(ctx context.Context, p rpc.Push) error {

@@ -10,15 +10,17 @@ func (s *Source) heartbeat() rpc.AgentState {
 	defer s.eventsMu.Unlock()
 	node, providers := s.node, s.Settings.ResourceProviders
 	extensions := []string{}
-	if node.QoS {
-		extensions = append(extensions, "qos")
+	add := func(name string, on bool) {
+		if on {
+			extensions = append(extensions, name)
+		}
 	}
-	if node.SharedNICs != nil {
-		extensions = append(extensions, "fdb")
-	}
-	if node.LocalIPs {
-		extensions = append(extensions, "local_ip")
-	}
+	add("qos", node.QoS)
+	add("fdb", node.SharedNICs != nil)
+	add("local_ip", node.LocalIPs)
+	add("dhcp", node.DHCP != nil)
+	add("dns_forwarder", node.DNSForwarder != nil)
+	add("metadata_path", node.MetadataPath != nil)
 	var tunnelIP any
 	if node.Tunnels.LocalIP.IsValid() {
 		tunnelIP = node.Tunnels.LocalIP

@@ -39,7 +39,7 @@ func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, id
 		for kind, pulls := range view.pulls {
 			for batch := pulls.Take(kind.Batch); batch != nil; batch = pulls.Take(kind.Batch) {
 				asOf := view.cache.Tick()
-				objects, err := server.Pull(ctx, kind.Resource, kind.Field, batch)
+				objects, err := server.PullWhere(ctx, kind.Resource, kind.Field, batch, kind.Also)
 				if err != nil {
 					return Reading{}, err
 				}

@@ -17,6 +17,7 @@ type view struct {
 	cache                           *cache.Cache
 	host                            string
 	firewall, qos, trunks, localIPs bool
+	dhcp, metadataPath              bool
 
 	plugged map[model.PortID]*pluggedPort
 	// answered has every query that is needed, and says whether the server has answered it.
@@ -61,6 +62,7 @@ type sentGroup struct {
 func newView(c *cache.Cache, node model.SwitchSettings) *view {
 	v := &view{
 		cache: c, host: node.Host, firewall: node.Firewall != model.NoFirewall, qos: node.QoS, trunks: !node.NoTrunks, localIPs: node.LocalIPs,
+		dhcp: node.DHCP != nil, metadataPath: node.MetadataPath != nil,
 		trunkReports: rpc.NewBacklog[model.PortID](),
 		pulls:        map[*cache.Kind]*rpc.Backlog[string]{},
 		plugged:      map[model.PortID]*pluggedPort{},
@@ -123,8 +125,9 @@ func (v *view) refetchUnanswered(kind *cache.Kind) {
 	}
 }
 
-// networkChanged pulls the plugged ports of a network again.
+// networkChanged pulls a network and its plugged ports again.
 func (v *view) networkChanged(network model.NetworkID, request model.RequestID) {
+	v.refetch(cache.NetworkQuery.For(string(network)), request)
 	for id := range v.plugged {
 		if p := v.cache.Ports.Get(string(id)); p != nil && p.Network == network {
 			v.refetch(cache.PortQuery.For(string(id)), request)

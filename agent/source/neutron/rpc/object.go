@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"encoding/json"
+	"maps"
 	"strings"
 
 	"shunt/agent/oslo"
@@ -65,14 +66,24 @@ func (o *Object) UnmarshalJSON(text []byte) error {
 // Pull fetches the objects whose field has one of the values. They come in the server's own version, which shows
 // whether its pushes are heard.
 func (c *Client) Pull(ctx context.Context, resource Resource, field string, values []string) ([]Object, error) {
+	return c.PullWhere(ctx, resource, field, values, nil)
+}
+
+// Filter has the values that objects may have in some of their fields.
+type Filter map[string][]string
+
+// PullWhere is Pull for those of the objects that also pass a filter.
+func (c *Client) PullWhere(ctx context.Context, resource Resource, field string, values []string, also Filter) ([]Object, error) {
 	if len(values) == 0 {
 		// To the server, an empty filter can mean every object.
 		return nil, nil
 	}
+	filter := map[string][]string{field: values}
+	maps.Copy(filter, also)
 	objects, err := CallForList[Object](ctx, c, oslo.Request{Topic: PluginTopic, Method: "bulk_pull", Version: "1.1", Args: map[string]any{
 		"resource_type": resource,
 		"version":       nil,
-		"filter_kwargs": map[string][]string{field: values},
+		"filter_kwargs": filter,
 	}})
 	if len(objects) > 0 {
 		err = c.noteVersion(resource, objects[0].Version)

@@ -3,36 +3,28 @@
 package applier
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 
 	"shunt/agent/l2/apply"
 	"shunt/agent/l2/ext/qos"
-	"shunt/agent/model"
 	"shunt/agent/ovs"
-	"shunt/agent/ovs/vswitch"
-	"shunt/agent/set"
 	"shunt/flows"
 )
 
 // Extension is the qos extension with its applier.
 type Extension struct {
 	*qos.Extension
-	// meters is what the integration bridge has, or nil with the reason in unread.
-	meters map[flows.MeterID]vswitch.Meter
-	unread error
+	meters apply.Meters
 }
 
 // New returns the extension.
-func New() *Extension { return &Extension{Extension: qos.New()} }
+func New() *Extension {
+	return &Extension{qos.New(), apply.Meters{Owns: func(id flows.MeterID) bool { return !id.LimitsPunt() }}}
+}
 
-// Observe reads the meters, which change without an event.
+// Observe reads the meters.
 func (e *Extension) Observe(ctx context.Context, sw apply.Switch, again bool) error {
-	bridge := sw.State.Settings.OVS.IntegrationBridge
-	if _, exists := sw.DB.Bridge(bridge); exists && (again || e.meters == nil) {
-		e.meters, e.unread = sw.Switchd.Meters(ctx, bridge)
-	}
+	e.meters.Observe(ctx, sw, again)
 	return nil
 }
 
@@ -42,11 +34,11 @@ func (e *Extension) Diff(sw apply.Switch, stage apply.Stage) apply.Diff {
 	var diff apply.Diff
 	switch stage {
 	case apply.Devices:
-		diff = e.setMeters(sw)
+		diff = e.meters.Set(sw, e.Meters, &e.Lacking)
 	case apply.BeforeFlows:
 		diff = e.setRows(sw)
 	case apply.AfterFlows:
-		diff = e.deleteMeters(sw)
+		diff = e.meters.DeleteOthers(sw, e.Meters)
 	}
 	diff.Optional = true
 	return diff
@@ -62,58 +54,4 @@ func (e *Extension) setRows(sw apply.Switch) apply.Diff {
 	diff := sw.Transaction("set the ports' rate limits", &txn)
 	e.RowsDue = !txn.Empty() // Its commit leads to another pass, which finds nothing more to do.
 	return diff
-}
-
-func (e *Extension) setMeters(sw apply.Switch) apply.Diff {
-	if e.unread != nil {
-		return apply.Diff{Commit: func(context.Context) error { return e.unread }}
-	}
-	bridge := sw.State.Settings.OVS.IntegrationBridge
-	var due []flows.MeterID
-	var changes []model.Change
-	for _, id := range set.Sorted(e.Meters) {
-		have, exists := e.meters[id]
-		if want := e.Meters[id].Meter; have != want {
-			change := model.Change{Place: bridge, Action: model.Add, Kind: "meter", Text: fmt.Sprintf("meter=%d %s rate=%d burst=%d", id, want.Unit(), want.Rate, want.Burst)}
-			if exists {
-				change.Action = model.Alter
-			}
-			due, changes = append(due, id), append(changes, change)
-		}
-	}
-	return apply.Diff{Changes: apply.Known(changes), Commit: func(ctx context.Context) (first error) {
-		e.Lacking = nil
-		for _, id := range due {
-			want := e.Meters[id]
-			_, exists := e.meters[id]
-			if err := sw.Switchd.SetMeter(ctx, bridge, id, want.Meter, exists); err != nil {
-				first = cmp.Or(first, fmt.Errorf("limit the rate of port %s: %w", want.Port, err))
-				e.Lacking.Put(id, !exists)
-				continue
-			}
-			e.meters[id] = want.Meter
-		}
-		return first
-	}}
-}
-
-func (e *Extension) deleteMeters(sw apply.Switch) apply.Diff {
-	bridge := sw.State.Settings.OVS.IntegrationBridge
-	var unwanted []flows.MeterID
-	var changes []model.Change
-	for _, id := range set.Sorted(e.meters) {
-		if _, wanted := e.Meters[id]; !wanted {
-			unwanted = append(unwanted, id)
-			changes = append(changes, model.Change{Place: bridge, Action: model.Remove, Kind: "meter", Text: fmt.Sprint("meter=", id)})
-		}
-	}
-	return apply.Diff{Changes: apply.Known(changes), Commit: func(ctx context.Context) error {
-		for _, id := range unwanted {
-			if err := sw.Switchd.DeleteMeter(ctx, bridge, id); err != nil {
-				return err
-			}
-			delete(e.meters, id)
-		}
-		return nil
-	}}
 }

@@ -1,0 +1,88 @@
+package apply
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+
+	"shunt/agent/model"
+	"shunt/agent/ovs/vswitch"
+	"shunt/agent/set"
+	"shunt/flows"
+)
+
+// Meters keeps one extension's meters on the integration bridge.
+type Meters struct {
+	// Owns says which numbers are the extension's.
+	Owns func(flows.MeterID) bool
+
+	// have is what the bridge has of those, or nil with the reason in unread.
+	have   map[flows.MeterID]vswitch.Meter
+	unread error
+}
+
+// Observe reads the meters, which change without an event.
+func (m *Meters) Observe(ctx context.Context, sw Switch, again bool) {
+	bridge := sw.State.Settings.OVS.IntegrationBridge
+	if _, exists := sw.DB.Bridge(bridge); exists && (again || m.have == nil) {
+		m.have, m.unread = sw.Switchd.Meters(ctx, bridge)
+		maps.DeleteFunc(m.have, func(id flows.MeterID, _ vswitch.Meter) bool { return !m.Owns(id) })
+	}
+}
+
+// Set adds and alters meters, before flows name them. Its commit sets lacking to those that it could not add.
+func (m *Meters) Set(sw Switch, wanted map[flows.MeterID]vswitch.PortMeter, lacking *set.Of[flows.MeterID]) Diff {
+	if m.unread != nil {
+		return Diff{Optional: true, Commit: func(context.Context) error { return m.unread }}
+	}
+	bridge := sw.State.Settings.OVS.IntegrationBridge
+	var due []flows.MeterID
+	var changes []model.Change
+	for _, id := range set.Sorted(wanted) {
+		have, exists := m.have[id]
+		if want := wanted[id].Meter; have != want {
+			change := model.Change{Place: bridge, Action: model.Add, Kind: "meter", Text: fmt.Sprintf("meter=%d %s rate=%d burst=%d", id, want.Unit(), want.Rate, want.Burst)}
+			if exists {
+				change.Action = model.Alter
+			}
+			due, changes = append(due, id), append(changes, change)
+		}
+	}
+	return Diff{Optional: true, Changes: Known(changes), Commit: func(ctx context.Context) (first error) {
+		*lacking = nil
+		for _, id := range due {
+			want := wanted[id]
+			_, exists := m.have[id]
+			if err := sw.Switchd.SetMeter(ctx, bridge, id, want.Meter, exists); err != nil {
+				first = cmp.Or(first, fmt.Errorf("limit the rate of port %s: %w", want.Port, err))
+				lacking.Put(id, !exists)
+				continue
+			}
+			m.have[id] = want.Meter
+		}
+		return first
+	}}
+}
+
+// DeleteOthers deletes the meters that are not wanted, once no flow uses them.
+func (m *Meters) DeleteOthers(sw Switch, wanted map[flows.MeterID]vswitch.PortMeter) Diff {
+	bridge := sw.State.Settings.OVS.IntegrationBridge
+	var unwanted []flows.MeterID
+	var changes []model.Change
+	for _, id := range set.Sorted(m.have) {
+		if _, kept := wanted[id]; !kept {
+			unwanted = append(unwanted, id)
+			changes = append(changes, model.Change{Place: bridge, Action: model.Remove, Kind: "meter", Text: fmt.Sprint("meter=", id)})
+		}
+	}
+	return Diff{Optional: true, Changes: Known(changes), Commit: func(ctx context.Context) error {
+		for _, id := range unwanted {
+			if err := sw.Switchd.DeleteMeter(ctx, bridge, id); err != nil {
+				return err
+			}
+			delete(m.have, id)
+		}
+		return nil
+	}}
+}

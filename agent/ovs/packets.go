@@ -1,0 +1,144 @@
+package ovs
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"shunt/agent/model"
+	"shunt/flows"
+)
+
+// packetTimeout is how long the daemon may take to answer a new connection, or to accept a packet.
+const packetTimeout = 5 * time.Second
+
+// PacketConn gets what a bridge's flows send to the controller, and sends packets out of its ports. It is one of the
+// bridge's management connections, so the Controller row is not involved, and Fence ends it.
+type PacketConn struct{ conn net.Conn }
+
+// PacketIn is a frame that a flow has sent to the controller.
+type PacketIn struct {
+	Table flows.TableID
+	Port  model.OFPort
+	Frame []byte
+}
+
+// DialPackets connects to a bridge.
+func (s *Switchd) DialPackets(ctx context.Context, bridge string) (*PacketConn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", s.socketPath(bridge))
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s: %w", bridge, err)
+	}
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	c := &PacketConn{conn}
+	if err := errors.Join(conn.SetReadDeadline(time.Now().Add(packetTimeout)), c.subscribe(), conn.SetReadDeadline(time.Time{})); err != nil {
+		conn.Close()
+		return nil, fmt.Errorf("ask %s for its packets: %w", bridge, err)
+	}
+	return c, nil
+}
+
+// subscribe sets miss_send_len, without which a management connection gets no packets. The same message sets how the
+// whole bridge treats fragments, so that is read first.
+func (c *PacketConn) subscribe() error {
+	const wholePackets = 0xffff
+	if err := errors.Join(c.write(typeHello, nil), c.write(typeGetConfigRequest, nil)); err != nil {
+		return err
+	}
+	config, err := c.next(typeGetConfigReply)
+	if err != nil {
+		return err
+	}
+	if len(config) < 2 {
+		return io.ErrUnexpectedEOF
+	}
+	return c.write(typeSetConfig, binary.BigEndian.AppendUint16(config[:2], wholePackets))
+}
+
+// Close ends a Read that is waiting.
+func (c *PacketConn) Close() { c.conn.Close() }
+
+// Read waits for a packet. Only one goroutine may call it.
+func (c *PacketConn) Read() (PacketIn, error) {
+	body, err := c.next(typePacketIn)
+	if err != nil {
+		return PacketIn{}, err
+	}
+	return parsePacketIn(body)
+}
+
+// next returns the body of the next message of a type. It skips errors, which can only be about a packet that was sent.
+func (c *PacketConn) next(wanted uint8) ([]byte, error) {
+	for {
+		kind, id, body, err := readMessage(c.conn)
+		if err == nil && kind == typeEchoRequest {
+			err = c.writeWithID(typeEchoReply, id, body)
+		}
+		if err != nil || kind == wanted {
+			return body, err
+		}
+	}
+}
+
+func parsePacketIn(body []byte) (PacketIn, error) {
+	const tableAt, matchAt, fieldsAt, fieldHeader, inPortField = 7, 16, 20, 4, 0x80000004
+	if len(body) < fieldsAt {
+		return PacketIn{}, io.ErrUnexpectedEOF
+	}
+	matchLength := int(binary.BigEndian.Uint16(body[matchAt+2:]))
+	// The match is padded to 8 bytes, and 2 more follow.
+	matchEnd, frameAt := matchAt+matchLength, matchAt+(matchLength+7)/8*8+2
+	if frameAt > len(body) {
+		return PacketIn{}, io.ErrUnexpectedEOF
+	}
+	packet := PacketIn{Table: flows.TableID(body[tableAt]), Frame: body[frameAt:]}
+	for at := fieldsAt; at+fieldHeader+4 <= matchEnd; at += fieldHeader + int(body[at+3]) {
+		if binary.BigEndian.Uint32(body[at:]) == inPortField {
+			packet.Port = model.OFPort(binary.BigEndian.Uint32(body[at+fieldHeader:]))
+		}
+	}
+	return packet, nil
+}
+
+type packetOut struct {
+	Buffer, InPort uint32
+	ActionsLength  uint16
+	_              [6]byte
+	// The rest is one action.
+	Type, Length uint16
+	Port         uint32
+	_            [8]byte
+}
+
+// Send outputs a frame to a port, past all flows. It is safe for concurrent use.
+func (c *PacketConn) Send(port model.OFPort, frame []byte) error {
+	const noBuffer, controller, outputLength = 0xffffffff, 0xfffffffd, 16
+	body, err := binary.Append(nil, binary.BigEndian, packetOut{
+		Buffer: noBuffer, InPort: controller, ActionsLength: outputLength, Length: outputLength, Port: uint32(port),
+	})
+	if err != nil {
+		return err
+	}
+	return c.write(typePacketOut, append(body, frame...))
+}
+
+func (c *PacketConn) write(kind uint8, body []byte) error { return c.writeWithID(kind, 0, body) }
+
+// writeWithID closes the connection if it fails, since a part of the message may have been sent.
+func (c *PacketConn) writeWithID(kind uint8, id uint32, body []byte) error {
+	message, err := binary.Append(nil, binary.BigEndian, openFlowHeader{openFlowVersion, kind, uint16(headerLength + len(body)), id})
+	if err == nil {
+		err = c.conn.SetWriteDeadline(time.Now().Add(packetTimeout))
+	}
+	if err == nil {
+		_, err = c.conn.Write(append(message, body...))
+	}
+	if err != nil {
+		c.Close()
+	}
+	return err
+}
