@@ -44,6 +44,8 @@ type Options struct {
 	// NIC is the kind of every VM's NIC, except for the ports that NICs names.
 	NIC  NIC
 	NICs map[string]NIC
+	// Unaddressed plugs VMs without addresses, so that they can get them by DHCP.
+	Unaddressed bool
 	// BeforeAgents runs when the nodes are up and the VMs are plugged, but no agent has started.
 	BeforeAgents func(*Cluster) error
 }
@@ -230,6 +232,9 @@ func (c *Cluster) vmSpec(port topology.Port) VMSpec {
 	}
 	if nic, ok := c.options.NICs[port.Name]; ok {
 		spec.NIC = nic
+	}
+	if c.options.Unaddressed {
+		return spec
 	}
 	for _, address := range port.Addresses {
 		bits := usualSubnetBits(address)

@@ -49,13 +49,17 @@ func Run(ctx context.Context, binary string, out io.Writer) error {
 	}()
 
 	fmt.Fprintf(out, "Building two sealed nodes on the %s\n", lab.DescribeDatapath(l.Datapath))
-	cluster, err := l.Deploy(ctx, file, lab.Options{Binary: binary, Accelerate: true, L2Population: true})
+	cluster, err := l.Deploy(ctx, file, lab.Options{Binary: binary, Accelerate: true, L2Population: true, Unaddressed: true})
 	if err != nil {
 		return err
 	}
 	d := demo{cluster, out}
 	for _, port := range file.Ports {
-		d.item("VM %-6s  %-10s  on %s, VXLAN network %s", port.Name, port.Addresses[0], port.Node, port.Network)
+		vm := d.VM(port.Name)
+		if err := useDHCP(ctx, vm); err != nil {
+			return err
+		}
+		d.item("VM %-6s  %-10s  on %s, VXLAN network %s, addressed by DHCP", port.Name, vm.IPv4(), port.Node, port.Network)
 	}
 	router := file.Routers[0]
 	d.item("Router     %-10s  on %s, gateway %s", router.Interfaces[0].Addresses[0], router.Node, router.Gateway.Addresses[0])

@@ -3,7 +3,7 @@ nodes:
   - {name: node2, tunnel_address: 10.91.0.2}
 
 networks:
-  - {name: blue, type: vxlan, vni: 101, subnets: [10.1.0.0/24]}
+  - {name: blue, type: vxlan, vni: 101, subnets: [10.1.0.0/24], dhcp: [{subnet: 10.1.0.0/24}]}
   - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24]}
 
 security_groups:
