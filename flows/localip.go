@@ -71,7 +71,8 @@ func staticRequests(client, server Port, l model.LocalIP) (flows []Flow) {
 		request := func(protocol model.Protocol, actions ...action) {
 			actions = append(actions, learn(tableAskedLast, clientLifetime, ""), setAsked())
 			if asked != l.FixedIP {
-				actions = append(actions, setDestinationMAC(server.MAC), actionf("set_field:%s->ip_dst", l.FixedIP))
+				// A hint is about a connection with the address's real owner, so conntrack has to judge this one.
+				actions = append(actions, setDestinationMAC(server.MAC), actionf("set_field:%s->ip_dst", l.FixedIP), actionf("set_field:0->reg%d", regRole))
 			}
 			m := match{unset: regAsked, inPort: client.OFPort, ether: ipv4, protocol: protocol, dst: host(asked)}
 			flows = append(flows, flow(tableClassify, priorityToLocalIP, m, append(actions, resubmit(tableClassify))...))

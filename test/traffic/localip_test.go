@@ -62,7 +62,6 @@ func (c cloud) answeredBy(from, network, address, server string) (probe *labtest
 
 func (c cloud) localIPs(options lab.Options) {
 	const local = "10.0.0.10"
-	c.Patience = 30 * time.Second
 	for _, server := range []string{"cache", "open-cache", "owner", "bare"} {
 		c.Serve(c.At(server), server, 80, "tcp", "udp")
 	}
@@ -88,7 +87,7 @@ func (c cloud) localIPs(options lab.Options) {
 		c.Command(c.At("bare"), "ping", "-c1", "-W20", "-s3000", "10.0.0.11")
 		// The userspace datapath damages UDP's later fragments when a flow changes their address.
 		if c.Datapath == model.KernelDatapath || options.Firewall != model.NoFirewall {
-			c.Must(c.answeredBy("bare", "udp", "10.0.0.11", "open-cache").RoundTrip(strings.Repeat("fragments ", 300)+"\n", c.Patience))
+			c.Must(c.answeredBy("bare", "udp", "10.0.0.11", "open-cache").RoundTrip(strings.Repeat("fragments ", 300)+"\n", labtest.Patience))
 		}
 		c.answeredBy("cache", "tcp", "10.0.0.2", "bare")
 	})
