@@ -29,7 +29,7 @@ scrape_configs:
 `
 
 // needsServer matches the metrics that agents on a topology file lack. test/neutron checks their values.
-var needsServer = regexp.MustCompile(`shunt_(rpc|broker)_`)
+var needsServer = regexp.MustCompile(`shunt_(rpc|broker|dhcp|metadata)_`)
 
 func (s monitored) testDashboard(t *testing.T) {
 	for _, query := range dashboardQueries(t) {

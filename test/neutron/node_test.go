@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"time"
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 
@@ -181,13 +182,26 @@ func (s site) start(n *node, p program) {
 
 func (s site) stop(n *node, p program) {
 	s.Helper()
-	ctx, cancel := context.WithTimeout(s.Context(), patience)
-	defer cancel()
-	s.Must(n.running[p].Stop(ctx))
-	if p.shunt != "" {
-		s.Must(labtest.Equal(labtest.Value(n.running[p].Wait(ctx))(s), 0))
-	}
+	s.end(n.running[p], p)
 	delete(n.running, p)
+}
+
+// stockStopTimeout is how long a stock agent has to end. That of 2026.2 sometimes hangs, and systemd would kill it too.
+const stockStopTimeout = 20 * time.Second
+
+func (s site) end(process *lab.Process, p program) {
+	s.Helper()
+	if p.shunt != "" {
+		s.Must(process.Stop(s.Deadline()))
+		s.Must(labtest.Equal(labtest.Value(process.Wait(s.Deadline()))(s), 0))
+		return
+	}
+	ctx, cancel := context.WithTimeout(s.Context(), stockStopTimeout)
+	defer cancel()
+	if process.Stop(ctx) != nil {
+		s.Log(process, "did not end, and is killed")
+		process.Kill()
+	}
 }
 
 func (n *node) status(ctx context.Context, p program) (admin.Status, error) {

@@ -12,6 +12,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
+	"shunt/lab/labtest/controller"
 )
 
 // dice make every choice of the parity test, so that a seed gives the same cloud and the same probes each time.
@@ -352,7 +353,8 @@ func (c *parityCloud) addGuest(tenant int, f filtering, a addressing) {
 		if c.oneIn(2) {
 			pair.MAC[3] = 1
 		}
-		if anyAddress {
+		// The server refuses ::/0 from 2026.2 on.
+		if anyAddress && (family == model.IPv4 || controller.Release() < 29) {
 			pair.Prefix = netip.PrefixFrom(pair.Prefix.Addr(), 0).Masked()
 		}
 		g.pairs[family] = pair

@@ -252,7 +252,10 @@ func (s site) l3AgentID(n *node) string {
 
 func (s site) schedule(pr *project, n *node) {
 	s.Helper()
-	s.Must(agents.ScheduleL3Router(s.Context(), s.api, s.l3AgentID(n), agents.ScheduleL3RouterOpts{RouterID: string(pr.id)}).ExtractErr())
+	// The server answers with a conflict if one of its own transactions gets in the way.
+	s.AwaitThat("the router is scheduled", func() error {
+		return agents.ScheduleL3Router(s.Context(), s.api, s.l3AgentID(n), agents.ScheduleL3RouterOpts{RouterID: string(pr.id)}).ExtractErr()
+	})
 }
 
 func (s site) unschedule(pr *project, n *node) {

@@ -226,7 +226,13 @@ func (o takeover) stopAgents(l2, l3 program) {
 		o.Must(agent.Signal(syscall.SIGTERM))
 	}
 	for _, agent := range agents {
-		o.AwaitThat(agent.String()+" has ended", func() error { return labtest.Equal(agent.Exited() != nil, true) })
+		ctx, cancel := context.WithTimeout(o.Context(), map[bool]time.Duration{true: stockStopTimeout, false: patience}[l2.shunt == ""])
+		_, err := agent.Wait(ctx)
+		cancel()
+		if err != nil && l2.shunt != "" {
+			o.Fatal(err)
+		}
+		agent.Kill()
 	}
 }
 
