@@ -186,7 +186,7 @@ func (s site) stop(n *node, p program) {
 	delete(n.running, p)
 }
 
-// stockStopTimeout is how long a stock agent has to end. That of 2026.2 sometimes hangs, and systemd would kill it too.
+// stockStopTimeout is how long a stock agent has to end. The L2 agent of 2026.2 hangs, and systemd would kill it too.
 const stockStopTimeout = 20 * time.Second
 
 func (s site) end(process *lab.Process, p program) {

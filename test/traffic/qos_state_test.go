@@ -119,7 +119,7 @@ func TestQoSRowsAndMeters(t *testing.T) {
 		c.setQoS(policies{"gold": "egress: {kpps: 1}"})
 		c.Must(node.L2.Start(c.Deadline()))
 		c.Await(func() error {
-			if sync := c.Status(node).Sync; !strings.Contains(sync.Error, "packet rate of port gold") || c.node1Port("gold").State != admin.PortUp {
+			if sync := c.Status(node).Sync; !strings.Contains(sync.Error, "limit the rate of port gold") || c.node1Port("gold").State != admin.PortUp {
 				return fmt.Errorf("the status is %+v, and the port's %+v", sync, c.node1Port("gold"))
 			}
 			return nil
