@@ -31,6 +31,12 @@ const (
 	bootingGuests, guestsAtOnce, requestsOfAGuest = 16, 4, 20
 )
 
+// Shunt's agents send heartbeats at the default interval here, as the stock ones do.
+var (
+	benchedDHCP     = program{binary: stockDHCP.binary, shunt: admin.DHCP}
+	benchedMetadata = program{binary: stockMetadata.binary, shunt: admin.Metadata, options: withNova}
+)
+
 // The database notes when a port begins and ends to wait for the DHCP agent.
 const recordDHCPBlocks = `create table dhcp_blocks (port bigint, at bigint);
 create trigger note_block after insert on provisioningblocks for each row
@@ -46,22 +52,22 @@ type dhcpNode struct {
 
 func (s site) compareDHCP(l2 program) []comparison {
 	labtest.Value(s.controller.SQL(s.Context(), recordDHCPBlocks))(s)
-	n := s.addNode(true, l2, shuntDHCP)
+	n := s.addNode(true, l2, benchedDHCP)
 	d := dhcpNode{stopwatch: stopwatch{s, n, []*lab.Process{n.running[l2]}}}
 	for i := range restartedNetworks {
 		d.networks = append(d.networks, s.addNetwork(true, fmt.Sprintf("10.3.%d.0/24", i)))
 		s.scheduleDHCP(d.networks[i], n)
 	}
-	d.inSync(shuntDHCP)
+	d.inSync(benchedDHCP)
 	s.Must(lab.Poll(s.Context(), time.Second, longPatience, func() error {
 		active := labtest.Value(s.controller.SQL(s.Context(), "select count(*) from ports where device_owner = 'network:dhcp' and status = 'ACTIVE'"))(s)
 		return labtest.Equal(active, fmt.Sprintln(restartedNetworks))
 	}))
-	s.stopWithHelpers(d.stopwatch, shuntDHCP)
+	s.stopWithHelpers(d.stopwatch, benchedDHCP)
 	var stock, shunt dhcpFigures
 	for range alternations {
 		d.measure(stockDHCP, &stock)
-		d.measure(shuntDHCP, &shunt)
+		d.measure(benchedDHCP, &shunt)
 	}
 	return []comparison{
 		compareTimes("dhcp-restart", median(stock.restarts), median(shunt.restarts)),
@@ -142,16 +148,16 @@ func (s site) compareMetadata(l2 program) []comparison {
 	watch := stopwatch{s, n, []*lab.Process{n.running[l2]}}
 	boots, mib := map[program][]lap{}, map[program]float64{}
 	for range alternations {
-		for _, agent := range []program{stockMetadata, shuntMetadata} {
+		for _, agent := range []program{stockMetadata, benchedMetadata} {
 			took, used := watch.measureMetadata(agent)
 			boots[agent], mib[agent] = append(boots[agent], took), max(mib[agent], used)
 		}
 	}
-	stock, shunt := median(boots[stockMetadata]), median(boots[shuntMetadata])
+	stock, shunt := median(boots[stockMetadata]), median(boots[benchedMetadata])
 	rate := compareTimes("metadata-rate", stock, shunt)
 	const requests = bootingGuests * requestsOfAGuest
 	rate.Stock, rate.Shunt, rate.Unit = rounded(requests/stock.wall), rounded(requests/shunt.wall), "1/s"
-	return []comparison{rate, compareMemory("metadata-memory", mib[stockMetadata], mib[shuntMetadata])}
+	return []comparison{rate, compareMemory("metadata-memory", mib[stockMetadata], mib[benchedMetadata])}
 }
 
 // measureMetadata has guests that the agent has never heard from ask through a network's proxy.

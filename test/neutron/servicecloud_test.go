@@ -39,9 +39,9 @@ const (
 )
 
 var (
-	shuntDHCP     = program{binary: stockDHCP.binary, shunt: admin.DHCP}
+	shuntDHCP     = program{binary: stockDHCP.binary, shunt: admin.DHCP, options: quickHeartbeats}
 	stockMetadata = program{binary: "neutron-metadata-agent", options: withNova}
-	shuntMetadata = program{binary: stockMetadata.binary, shunt: admin.Metadata, options: withNova}
+	shuntMetadata = program{binary: stockMetadata.binary, shunt: admin.Metadata, options: quickHeartbeats + withNova}
 )
 
 // dhcpClients returns those that the release's Debian has. BusyBox has one for IPv6 from 2025.1 on, and ISC's is gone

@@ -53,6 +53,8 @@ func TestVMBootsWithShuntAlone(t *testing.T) {
 	c.step("a tenant's text stays text", func(c services) { c.hostileText(first) })
 	c.step("a dead daemon and a lost device come back", func(c services) { c.repair(first) })
 	c.step("a port is not ACTIVE before it is served", services.readiness)
+	c.step("nor before its server's port is wired", services.unwired)
+	c.step("the broker is out of reach", func(c services) { c.outage(first) })
 	c.step("an address passes to another instance", services.reuse)
 	c.step("a router's guests", func(c services) { c.behindARouter(first) })
 	c.step("subnets come and go", services.subnets)
@@ -145,15 +147,50 @@ func (c services) repair(v *vm) {
 	c.Must(labtest.Contains(c.Command(c.node.Namespace, "cat", "/proc/"+pid()+"/environ"), "PROCESS_TAG=dnsmasq-"+c.network.id+"\x00"))
 }
 
+// blocks returns the agents that the server waits for before it makes a port ACTIVE.
+func (c services) blocks(port string) string {
+	return labtest.Value(c.controller.SQL(c.Context(), "select entity from provisioningblocks join ports using (standard_attr_id) where id = '"+port+"'"))(c)
+}
+
+func (c services) unwired() {
+	c.stop(c.node, shuntL2)
+	network := c.addNetwork(true, "10.8.0.0/24")
+	c.scheduleDHCP(network, c.node)
+	port := c.createInstancePort(c.node, network, "early", nil)
+	c.Await(func() error {
+		return labtest.Matches(fmt.Sprintf("%+v", labtest.Value(c.node.DHCPStatus(c.Context()))(c)), `ID:`+network.id+` State:unwired [^}]* Ports:1 `)
+	})
+	// A later port on a wired network is reported meanwhile.
+	later := c.createInstancePort(c.node, c.network, "later", nil)
+	c.Await(func() error { return labtest.Equal(c.blocks(later.ID), "L2\n") })
+	c.Must(labtest.Contains(c.blocks(port.ID), "DHCP"))
+	c.start(c.node, shuntL2)
+	v := c.plug(c.node, network, port)
+	c.awaitPortStatus(v, "ACTIVE")
+	c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
+	c.Must(ports.Delete(c.Context(), c.api, v.id).ExtractErr())
+	c.request(http.MethodDelete, "networks/"+network.id, nil, nil)
+	c.expectGone(c.node, network)
+}
+
+func (c services) outage(v *vm) {
+	ask := func() (string, error) { return c.node.askAgent(c.Context(), "Network", c.network.id, v.ip) }
+	c.Must(isInstance(ask())("first"))
+	heal := c.partition(c.node, shuntL2, c.dhcp, shuntMetadata)
+	missed := c.plug(c.node, c.network, c.createInstancePort(c.node, c.network, "missed", nil))
+	c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
+	c.Must(labtest.Equal(labtest.Value(ask())(c), "503 Service Unavailable"))
+	heal()
+	c.awaitPortStatus(missed, "ACTIVE")
+	c.Must(labtest.Equal(c.askDHCP(missed, lab.Udhcpc)["ip"], missed.ip.String()))
+	c.Await(func() error { return isInstance(ask())("first") })
+}
+
 func (c services) readiness() {
 	pid := c.node.dhcpFile(c.network, "pid")
 	c.node.running[c.dhcp].Kill()
 	v := c.plug(c.node, c.network, c.createInstancePort(c.node, c.network, "late", nil))
-	blocks := func() string {
-		return labtest.Value(c.controller.SQL(c.Context(),
-			"select entity from provisioningblocks join ports using (standard_attr_id) where id = '"+v.id+"'"))(c)
-	}
-	c.AwaitThat("only DHCP is lacking", func() error { return labtest.Equal(blocks(), "DHCP\n") })
+	c.AwaitThat("only DHCP is lacking", func() error { return labtest.Equal(c.blocks(v.id), "DHCP\n") })
 	c.start(c.node, c.dhcp)
 	c.awaitPortStatus(v, "ACTIVE")
 	c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
@@ -233,7 +270,7 @@ func (c services) expectGone(n *node, network *network) {
 }
 
 func (c services) scheduling(v *vm) {
-	other := c.addNode(true, shuntL2, shuntDHCP)
+	other := c.addNode(true, shuntL2, shuntDHCP.with("[DEFAULT]\novs_use_veth = true\n"))
 	address := c.awaitServed(c.node, c.network, 1).Addresses[0]
 	c.Must(agents.RemoveDHCPNetwork(c.Context(), c.api, c.dhcpAgentID(c.node), c.network.id).ExtractErr())
 	if !announcesScheduling() {
@@ -243,6 +280,7 @@ func (c services) scheduling(v *vm) {
 	c.scheduleDHCP(c.network, other)
 	c.Must(labtest.Equal(c.awaitServed(other, c.network, 1).Addresses[0], address))
 	c.Must(labtest.Contains(other.dhcpFile(c.network, "leases"), v.MAC.String()+" "+v.ip.String()+" "))
+	c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
 
 	c.scheduleDHCP(c.network, c.node)
 	second := c.awaitServed(c.node, c.network, 1).Addresses[0]
