@@ -8,10 +8,10 @@ import (
 	"shunt/agent/model"
 )
 
-var validDomain = regexp.MustCompile(`^([A-Za-z0-9_][A-Za-z0-9_.-]{0,199})?$`)
+var validDomain = regexp.MustCompile(`^([A-Za-z0-9_][A-Za-z0-9_.-]*)?$`)
 
 func (o option) domain() string {
-	if !validDomain.MatchString(o.text) {
+	if len(o.text) > 200 || !validDomain.MatchString(o.text) {
 		o.reject(o.text, "a DNS domain of at most 200 characters")
 	}
 	return o.text

@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"os"
+	"runtime/debug"
 
 	"github.com/urfave/cli/v2"
 
@@ -21,6 +23,10 @@ func metadataAgentCommand() *cli.Command {
 }
 
 func runMetadataAgent(ctx context.Context, p *agentProcess) error {
+	// The agent keeps about a megabyte, and Go would let four of garbage gather on every node.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(25)
+	}
 	source, err := neutronmetadata.New(p.Server, p.Metadata, p.log)
 	if err != nil {
 		return err

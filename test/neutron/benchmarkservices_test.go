@@ -95,7 +95,7 @@ func (d dhcpNode) measure(agent program, figures *dhcpFigures) {
 	time.Sleep(settling)
 	figures.mib = append(figures.mib, d.usage().MiB)
 	d.stopWithHelpers(d.stopwatch, agent)
-	d.Logf("%s %s: %.3v", agent.binary, agent.shunt, *figures)
+	d.Logf("%s %s: the restarts so far: %.3v", agent.binary, agent.shunt, figures.restarts)
 }
 
 var stockDHCPInSync = regexp.MustCompile(`(\d{4}-\d\d-\d\d [\d:.]+) .*Synchronizing state complete`)

@@ -91,7 +91,7 @@ func (d *dnsmasq) hostEntries(port *model.DHCPPort, subnets map[string]model.DHC
 }
 
 var (
-	dnsName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,254}$`)
+	dnsName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]*$`)
 	// keyword is what dnsmasq would take, in a name's place, for an address, a lease time or an order.
 	keyword = regexp.MustCompile(`^(?:[0-9.]+[smhdwSMHDW]?|ignore|infinite)$`)
 
@@ -99,7 +99,8 @@ var (
 )
 
 func (d *dnsmasq) names(port *model.DHCPPort, a model.DHCPAddress) (hostname, fqdn string) {
-	if dnsName.MatchString(a.Hostname) && dnsName.MatchString(a.FQDN) && !keyword.MatchString(a.FQDN) {
+	const maxName = 255
+	if max(len(a.Hostname), len(a.FQDN)) <= maxName && dnsName.MatchString(a.Hostname) && dnsName.MatchString(a.FQDN) && !keyword.MatchString(a.FQDN) {
 		return a.Hostname, a.FQDN
 	}
 	if a.Hostname != "" {

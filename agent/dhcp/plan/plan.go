@@ -100,11 +100,11 @@ const (
 // Owner is the owner of the namespace's rules.
 var Owner = ruleset.Owner{Prefix: chainPrefix}
 
-var safeID = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$`)
+var safeID = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]*$`)
 
 // CheckID reports whether id is fit to name a namespace, a file or one of dnsmasq's tags.
 func CheckID[ID ~string](id ID) error {
-	if !safeID.MatchString(string(id)) {
+	if len(id) > 64 || !safeID.MatchString(string(id)) {
 		return fmt.Errorf("ID %.80q is not 1 to 64 letters, digits, dots, dashes and underscores", id)
 	}
 	return nil
