@@ -12,7 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 )
 
-// stockOptions registers what both agents do up to their main loops, and prints it with the values that the files give.
+// stockOptions registers what the agents do up to their main loops, and prints it with the values that the files give.
 const stockOptions = `
 import json, sys
 from oslo_config import cfg
@@ -21,6 +21,10 @@ from oslo_messaging.rpc import client, dispatcher
 from neutron.agent import l3_agent
 from neutron.common import config
 l3_agent.register_opts(cfg.CONF)
+from neutron.agent import dhcp_agent
+dhcp_agent.register_options(cfg.CONF)
+from neutron.conf.agent.metadata import config as metadata
+cfg.CONF.register_opts(metadata.UNIX_DOMAIN_METADATA_PROXY_OPTS + metadata.METADATA_PROXY_HANDLER_OPTS)
 from neutron.agent.l3 import agent
 from neutron.plugins.ml2.drivers.openvswitch.agent import main, ovs_neutron_agent
 for options in client._client_opts, server._pool_opts, dispatcher._dispatcher_opts:
