@@ -131,9 +131,22 @@ func (s site) awaitServed(n *node, network *network, addresses int) (served admi
 // bootInstance is boot with an instance's ID and further fields. The VM has no address.
 func (s site) bootInstance(n *node, network *network, instance string, more fields) *vm {
 	s.Helper()
-	v := s.plug(n, network, s.createInstancePort(n, network, instance, more))
+	return s.plugWhenServed(n, network, s.createInstancePort(n, network, instance, more))
+}
+
+// plugWhenServed returns once the port is ACTIVE. Neutron 29.0.0 leaves it DOWN if the DHCP agent and the L2 agent
+// report it at the same moment.
+func (s site) plugWhenServed(n *node, network *network, port *ports.Port) *vm {
+	s.Helper()
+	s.AwaitThat("the server waits for no DHCP agent", func() error { return labtest.Equal(strings.Contains(s.blocks(port.ID), "DHCP"), false) })
+	v := s.plug(n, network, port)
 	s.awaitPortStatus(v, "ACTIVE")
 	return v
+}
+
+// blocks returns the agents that the server waits for before it makes a port ACTIVE.
+func (s site) blocks(port string) string {
+	return labtest.Value(s.controller.SQL(s.Context(), "select entity from provisioningblocks join ports using (standard_attr_id) where id = '"+port+"'"))(s)
 }
 
 func (s site) createInstancePort(n *node, network *network, instance string, more fields) *ports.Port {

@@ -51,6 +51,7 @@ func (m machine) moveServices() {
 		printf '[DEFAULT]\nmetadata_proxy_socket = %[1]s/socket\n' >>neutron.conf
 		printf '[DEFAULT]\nenable_isolated_metadata = true\n' | cat l3_agent.ini - >dhcp_agent.ini
 		echo '%s' >metadata_agent.ini
+		rm -f /etc/rc?.d/K*neutron-{dhcp,metadata}-agent
 		systemctl enable --now neutron-dhcp-agent neutron-metadata-agent`, folder, withNova))
 	m.Await(func() error { _, err := m.agentID(m.node, stockDHCP); return err })
 	network := m.addNetwork(true, "10.7.0.0/24")

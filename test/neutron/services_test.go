@@ -147,11 +147,6 @@ func (c services) repair(v *vm) {
 	c.Must(labtest.Contains(c.Command(c.node.Namespace, "cat", "/proc/"+pid()+"/environ"), "PROCESS_TAG=dnsmasq-"+c.network.id+"\x00"))
 }
 
-// blocks returns the agents that the server waits for before it makes a port ACTIVE.
-func (c services) blocks(port string) string {
-	return labtest.Value(c.controller.SQL(c.Context(), "select entity from provisioningblocks join ports using (standard_attr_id) where id = '"+port+"'"))(c)
-}
-
 func (c services) unwired() {
 	c.stop(c.node, shuntL2)
 	network := c.addNetwork(true, "10.8.0.0/24")
@@ -165,8 +160,7 @@ func (c services) unwired() {
 	c.Await(func() error { return labtest.Equal(c.blocks(later.ID), "L2\n") })
 	c.Must(labtest.Contains(c.blocks(port.ID), "DHCP"))
 	c.start(c.node, shuntL2)
-	v := c.plug(c.node, network, port)
-	c.awaitPortStatus(v, "ACTIVE")
+	v := c.plugWhenServed(c.node, network, port)
 	c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
 	c.Must(ports.Delete(c.Context(), c.api, v.id).ExtractErr())
 	c.request(http.MethodDelete, "networks/"+network.id, nil, nil)
@@ -177,11 +171,11 @@ func (c services) outage(v *vm) {
 	ask := func() (string, error) { return c.node.askAgent(c.Context(), "Network", c.network.id, v.ip) }
 	c.Must(isInstance(ask())("first"))
 	heal := c.partition(c.node, shuntL2, c.dhcp, shuntMetadata)
-	missed := c.plug(c.node, c.network, c.createInstancePort(c.node, c.network, "missed", nil))
+	port := c.createInstancePort(c.node, c.network, "missed", nil)
 	c.Must(labtest.Equal(c.askDHCP(v, lab.Udhcpc)["ip"], v.ip.String()))
 	c.Must(labtest.Equal(labtest.Value(ask())(c), "503 Service Unavailable"))
 	heal()
-	c.awaitPortStatus(missed, "ACTIVE")
+	missed := c.plugWhenServed(c.node, c.network, port)
 	c.Must(labtest.Equal(c.askDHCP(missed, lab.Udhcpc)["ip"], missed.ip.String()))
 	c.Await(func() error { return isInstance(ask())("first") })
 }

@@ -253,7 +253,9 @@ func TestDHCPAgentEqualsStock(t *testing.T) {
 	answers := d.compare(routed, plain)
 	d.Must(labtest.Contains(fmt.Sprint(answers[fmt.Sprint(bareMetal.ip, " ", lab.Udhcpc)]), "undionly.kpxe", "hostname:metal", "mtu:1450", "lease:7200"))
 	client := statefulClients[len(statefulClients)-1]
-	d.Must(labtest.Contains(fmt.Sprint(answers[fmt.Sprint(bareMetal.ip, " ", client)]), "snp.efi", bareMetal.ipv6.String()))
+	leased := func(lease lab.Lease) netip.Addr { return labtest.Value(netip.ParseAddr(lease["ipv6"] + lease["ip6_address"]))(d) }
+	lease := answers[fmt.Sprint(bareMetal.ip, " ", client)]
+	d.Must(errors.Join(labtest.Contains(fmt.Sprint(lease), "snp.efi"), labtest.Equal(leased(lease), bareMetal.ipv6)))
 
 	// Shunt releases an IPv6 lease too, without a restart, for the next port that gets the address.
 	d.stop(d.node, d.stock)
@@ -261,7 +263,7 @@ func TestDHCPAgentEqualsStock(t *testing.T) {
 	dnsmasqs := d.processes("dnsmasq")
 	d.request(http.MethodDelete, "ports/"+bareMetal.id, nil, nil)
 	heir := d.addGuest(isolated, at(bareMetal.ipv6))
-	d.Must(labtest.Contains(fmt.Sprint(d.askDHCP(heir, client)), bareMetal.ipv6.String()))
+	d.Must(labtest.Equal(leased(d.askDHCP(heir, client)), bareMetal.ipv6))
 	// Zed's Debian has a dnsmasq that cannot reload ports with options.
 	d.Must(labtest.Equal(slices.Equal(d.processes("dnsmasq"), dnsmasqs), controller.Release() != controller.Zed))
 }
