@@ -39,7 +39,7 @@ func (t token) isOneOf(marks string) bool { return len(t.text) == 1 && strings.C
 var (
 	// cToken also matches comments and directives, which the lexer drops.
 	cToken  = regexp.MustCompile(`(?s)/\*.*?\*/|//[^\n]*|#(?:\\\n|[^\n])*|"(?:\\.|[^"])*"|\w+|\|\||&&|->|<<=?|>>=?|[-+*/%&|^<>=!]=|\S`)
-	refusal = regexp.MustCompile(`^(MISS_\w+|NOT_VXLAN|NULL|false|0|;|outcome|TC_PASS|TC_ACT_SHOT|XDP_PASS|XDP_ABORTED)$`)
+	refusal = regexp.MustCompile(`^(MISS_\w+|NOT_TUNNELLED|NULL|false|0|;|outcome|TC_PASS|TC_ACT_SHOT|XDP_PASS|XDP_ABORTED)$`)
 )
 
 func lex(source string) (tokens []token) {

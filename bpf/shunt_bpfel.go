@@ -33,11 +33,19 @@ const (
 )
 
 type ShuntAttachment struct {
+	_        structs.HostLayout
+	Network  uint64
+	Slot     uint32
+	Mtu      uint16
+	Zone     uint16
+	HasPaths bool
+	_        [7]byte
+}
+
+type ShuntAttachmentKey struct {
 	_       structs.HostLayout
-	Network uint64
-	Slot    uint32
-	Mtu     uint16
-	Zone    uint16
+	Ifindex int32
+	Id      uint32
 }
 
 type ShuntBucket struct {
@@ -50,6 +58,20 @@ type ShuntBucket struct {
 		Tag  uint16
 		Time uint16
 	}
+}
+
+type ShuntBudget struct {
+	_       structs.HostLayout
+	Cost    uint64
+	BurstNs uint64
+	FullAt  uint64
+}
+
+type ShuntBudgets struct {
+	_            structs.HostLayout
+	PolicedBytes ShuntBudget
+	Packets      ShuntBudget
+	MeteredBytes ShuntBudget
 }
 
 type ShuntBuild struct {
@@ -99,21 +121,22 @@ type ShuntCounters struct {
 	Opened    uint64
 	TableFull uint64
 	Bytes     uint64
+	OverLimit uint64
 }
 
 type ShuntDevice struct {
-	_           structs.HostLayout
-	Attachment  ShuntAttachment
-	Zone        ShuntZone
-	Policy      uint32
-	HasPaths    bool
-	SeveralMacs bool
-	AnySource   bool
-	Marks       bool
-	Dscp        uint8
-	SourceCount uint8
-	_           [2]byte
-	Sources     [16]struct {
+	_                 structs.HostLayout
+	Attachment        ShuntAttachment
+	Zone              ShuntZone
+	Policy            uint32
+	SeveralMacs       bool
+	AnySource         bool
+	Marks             bool
+	Dscp              uint8
+	SourceCount       uint8
+	HasFurtherSources bool
+	_                 [2]byte
+	Sources           [16]struct {
 		_       structs.HostLayout
 		Address [16]uint8
 		Mask    [16]uint8
@@ -133,6 +156,16 @@ type ShuntDvrMacKey struct {
 	Mac [6]uint8
 }
 
+type ShuntEncapsulation uint32
+
+const (
+	ShuntEncapsulationENCAP_NONE     ShuntEncapsulation = 0
+	ShuntEncapsulationENCAP_VXLAN    ShuntEncapsulation = 1
+	ShuntEncapsulationENCAP_GENEVE   ShuntEncapsulation = 2
+	ShuntEncapsulationENCAP_GRE      ShuntEncapsulation = 3
+	ShuntEncapsulationENCAPSULATIONS ShuntEncapsulation = 4
+)
+
 type ShuntEnds struct {
 	_               structs.HostLayout
 	Source          [4]uint8
@@ -149,62 +182,9 @@ type ShuntEntrance struct {
 }
 
 type ShuntFlow struct {
-	_    structs.HostLayout
-	Key  ShuntFlowKey
-	Plan struct {
-		_       structs.HostLayout
-		Expires uint64
-		Input   struct {
-			_          structs.HostLayout
-			Slot       uint32
-			Generation uint32
-		}
-		Output struct {
-			_          structs.HostLayout
-			Slot       uint32
-			Generation uint32
-		}
-		Ifindex        uint32
-		Mtu            uint16
-		VlanTag        uint16
-		Rewrites       bool
-		Tunnelled      bool
-		TunnelChecksum bool
-		Checks         uint8
-		Hops           uint8
-		Dscp           uint8
-		ByLearning     bool
-		Moves          uint8
-		Rewrite        struct {
-			_      structs.HostLayout
-			Router struct {
-				_          structs.HostLayout
-				Slot       uint32
-				Generation uint32
-			}
-			DestinationMac    [6]uint8
-			SourceMac         [6]uint8
-			TransitGeneration uint32
-			Ends              ShuntEnds
-			InputChecks       uint8
-			OutputChecks      uint8
-			Zero              uint16
-		}
-		Tunnel struct {
-			_               structs.HostLayout
-			DestinationMac  [6]uint8
-			SourceMac       [6]uint8
-			Tos             uint8
-			Ttl             uint8
-			DontFragment    bool
-			Ipv6            bool
-			DestinationPort uint16
-			SourcePort      uint16
-			Vni             uint32
-			Source          [16]uint8
-			Destination     [16]uint8
-		}
-	}
+	_             structs.HostLayout
+	Key           ShuntFlowKey
+	Plan          ShuntPlan
 	Checksum      uint64
 	RenewalMargin uint32
 	Sender        uint16
@@ -351,16 +331,16 @@ type ShuntNode struct {
 	AliveUntil      uint64
 	LeaseJiffies    uint32
 	Uplink          uint32
+	TunnelDevices   [4]uint32
 	LocalIp         [16]uint8
 	LocalMac        [6]uint8
 	VxlanPort       uint16
 	DvrMac          [6]uint8
 	Distributed     bool
 	UnderlayIpv6    bool
-	SumsTunnels     bool
 	UplinkShared    bool
 	TcpAllowed      bool
-	_               [1]byte
+	_               [2]byte
 	ChangesFollowed uint32
 	UdpYouthJiffies uint32
 	_               [4]byte
@@ -460,11 +440,10 @@ type ShuntOverload struct {
 
 type ShuntOwner struct {
 	_           structs.HostLayout
-	Kind        ShuntOwnerKind
-	Ifindex     uint32
 	Peer        [16]uint8
+	Device      ShuntAttachmentKey
+	Kind        ShuntOwnerKind
 	GatewayMacs [2][6]uint8
-	_           [4]byte
 }
 
 type ShuntOwnerKind uint32
@@ -483,11 +462,6 @@ const (
 	ShuntPathKindPATH_ROUTED   ShuntPathKind = 255
 )
 
-type ShuntPeerKey struct {
-	_       structs.HostLayout
-	Address [16]uint8
-}
-
 type ShuntPendingLookup struct {
 	_       structs.HostLayout
 	RetryAt uint64
@@ -497,9 +471,64 @@ type ShuntPendingLookup struct {
 
 type ShuntPlace struct {
 	_       structs.HostLayout
-	Ifindex uint32
+	Ifindex int32
 	Segment uint32
 	Peer    [16]uint8
+}
+
+type ShuntPlan struct {
+	_       structs.HostLayout
+	Expires uint64
+	Input   struct {
+		_          structs.HostLayout
+		Slot       uint32
+		Generation uint32
+	}
+	Output struct {
+		_          structs.HostLayout
+		Slot       uint32
+		Generation uint32
+	}
+	Ifindex        uint32
+	Mtu            uint16
+	VlanTag        uint16
+	Rewrites       bool
+	Encapsulation  uint8
+	TunnelChecksum bool
+	Checks         uint8
+	Hops           uint8
+	Dscp           uint8
+	ByLearning     bool
+	Moves          uint8
+	Rewrite        struct {
+		_      structs.HostLayout
+		Router struct {
+			_          structs.HostLayout
+			Slot       uint32
+			Generation uint32
+		}
+		DestinationMac    [6]uint8
+		SourceMac         [6]uint8
+		TransitGeneration uint32
+		Ends              ShuntEnds
+		InputChecks       uint8
+		OutputChecks      uint8
+		Zero              uint16
+	}
+	Tunnel struct {
+		_               structs.HostLayout
+		DestinationMac  [6]uint8
+		SourceMac       [6]uint8
+		Tos             uint8
+		Ttl             uint8
+		DontFragment    bool
+		Ipv6            bool
+		DestinationPort uint16
+		SourcePort      uint16
+		Vni             uint32
+		Source          [16]uint8
+		Destination     [16]uint8
+	}
 }
 
 type ShuntPortId struct {
@@ -552,17 +581,12 @@ type ShuntRouterPort struct {
 	Mtu        uint16
 	Gateway    bool
 	Hooked     bool
+	ToSnat     ShuntRoute
 }
 
 type ShuntRouting struct {
 	_          structs.HostLayout
 	AliveUntil uint64
-}
-
-type ShuntSegmentKey struct {
-	_       structs.HostLayout
-	Ifindex uint32
-	Id      uint32
 }
 
 type ShuntService struct {
@@ -615,6 +639,16 @@ const (
 	ShuntSlotSLOT_FIRST_FREE ShuntSlot = 2
 	ShuntSlotSLOTS           ShuntSlot = 8192
 )
+
+type ShuntSourceKey struct {
+	_            structs.HostLayout
+	PrefixLength uint32
+	Slot         uint32
+	Network      uint64
+	Mac          [6]uint8
+	Ipv6         uint16
+	Address      [16]uint8
+}
 
 type ShuntStamps struct {
 	_     structs.HostLayout
@@ -744,60 +778,7 @@ type ShuntWork struct {
 		Hinted        bool
 		_             [2]byte
 	}
-	Plan struct {
-		_       structs.HostLayout
-		Expires uint64
-		Input   struct {
-			_          structs.HostLayout
-			Slot       uint32
-			Generation uint32
-		}
-		Output struct {
-			_          structs.HostLayout
-			Slot       uint32
-			Generation uint32
-		}
-		Ifindex        uint32
-		Mtu            uint16
-		VlanTag        uint16
-		Rewrites       bool
-		Tunnelled      bool
-		TunnelChecksum bool
-		Checks         uint8
-		Hops           uint8
-		Dscp           uint8
-		ByLearning     bool
-		Moves          uint8
-		Rewrite        struct {
-			_      structs.HostLayout
-			Router struct {
-				_          structs.HostLayout
-				Slot       uint32
-				Generation uint32
-			}
-			DestinationMac    [6]uint8
-			SourceMac         [6]uint8
-			TransitGeneration uint32
-			Ends              ShuntEnds
-			InputChecks       uint8
-			OutputChecks      uint8
-			Zero              uint16
-		}
-		Tunnel struct {
-			_               structs.HostLayout
-			DestinationMac  [6]uint8
-			SourceMac       [6]uint8
-			Tos             uint8
-			Ttl             uint8
-			DontFragment    bool
-			Ipv6            bool
-			DestinationPort uint16
-			SourcePort      uint16
-			Vni             uint32
-			Source          [16]uint8
-			Destination     [16]uint8
-		}
-	}
+	Plan  ShuntPlan
 	Other struct {
 		_             structs.HostLayout
 		Key           ShuntFlowKey
@@ -818,7 +799,8 @@ type ShuntWork struct {
 		Hinted        bool
 		_             [2]byte
 	}
-	Zones struct {
+	Source ShuntSourceKey
+	Zones  struct {
 		_      structs.HostLayout
 		Input  uint16
 		Output uint16
@@ -832,60 +814,7 @@ type ShuntWork struct {
 	Copies      [64]struct {
 		_    structs.HostLayout
 		Tag  uint64
-		Plan struct {
-			_       structs.HostLayout
-			Expires uint64
-			Input   struct {
-				_          structs.HostLayout
-				Slot       uint32
-				Generation uint32
-			}
-			Output struct {
-				_          structs.HostLayout
-				Slot       uint32
-				Generation uint32
-			}
-			Ifindex        uint32
-			Mtu            uint16
-			VlanTag        uint16
-			Rewrites       bool
-			Tunnelled      bool
-			TunnelChecksum bool
-			Checks         uint8
-			Hops           uint8
-			Dscp           uint8
-			ByLearning     bool
-			Moves          uint8
-			Rewrite        struct {
-				_      structs.HostLayout
-				Router struct {
-					_          structs.HostLayout
-					Slot       uint32
-					Generation uint32
-				}
-				DestinationMac    [6]uint8
-				SourceMac         [6]uint8
-				TransitGeneration uint32
-				Ends              ShuntEnds
-				InputChecks       uint8
-				OutputChecks      uint8
-				Zero              uint16
-			}
-			Tunnel struct {
-				_               structs.HostLayout
-				DestinationMac  [6]uint8
-				SourceMac       [6]uint8
-				Tos             uint8
-				Ttl             uint8
-				DontFragment    bool
-				Ipv6            bool
-				DestinationPort uint16
-				SourcePort      uint16
-				Vni             uint32
-				Source          [16]uint8
-				Destination     [16]uint8
-			}
-		}
+		Plan ShuntPlan
 	}
 }
 
@@ -921,6 +850,7 @@ type ShuntZoneState struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	ShuntMapBudgets                = "budgets"
 	ShuntMapBuild                  = "build"
 	ShuntMapConnections            = "connections"
 	ShuntMapCounters               = "counters"
@@ -930,6 +860,7 @@ const (
 	ShuntMapFloatingIps            = "floating_ips"
 	ShuntMapFlows                  = "flows"
 	ShuntMapFragments              = "fragments"
+	ShuntMapFurtherSources         = "further_sources"
 	ShuntMapGenerations            = "generations"
 	ShuntMapHeard                  = "heard"
 	ShuntMapInquiries              = "inquiries"
@@ -965,6 +896,7 @@ const (
 	ShuntProgShuntConfirm          = "shunt_confirm"
 	ShuntProgShuntExplain          = "shunt_explain"
 	ShuntProgShuntImport           = "shunt_import"
+	ShuntProgShuntLimited          = "shunt_limited"
 	ShuntProgShuntNative           = "shunt_native"
 	ShuntProgShuntPort             = "shunt_port"
 	ShuntProgShuntRouterIn         = "shunt_router_in"
@@ -974,10 +906,13 @@ const (
 	ShuntProgShuntXdp              = "shunt_xdp"
 	ShuntVarBucketMask             = "bucket_mask"
 	ShuntVarExplainWork            = "explain_work"
+	ShuntVarExportedBudget         = "exported_budget"
 	ShuntVarExportedChecks         = "exported_checks"
+	ShuntVarExportedEncapsulations = "exported_encapsulations"
 	ShuntVarExportedImport         = "exported_import"
 	ShuntVarExportedOutcomes       = "exported_outcomes"
 	ShuntVarExportedPathKinds      = "exported_path_kinds"
+	ShuntVarExportedPlan           = "exported_plan"
 	ShuntVarExportedProbe          = "exported_probe"
 	ShuntVarExportedRouterDevice   = "exported_router_device"
 	ShuntVarExportedSets           = "exported_sets"
@@ -1041,6 +976,7 @@ type ShuntProgramSpecs struct {
 	ShuntConfirm   *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
 	ShuntExplain   *ebpf.ProgramSpec `ebpf:"shunt_explain"`
 	ShuntImport    *ebpf.ProgramSpec `ebpf:"shunt_import"`
+	ShuntLimited   *ebpf.ProgramSpec `ebpf:"shunt_limited"`
 	ShuntNative    *ebpf.ProgramSpec `ebpf:"shunt_native"`
 	ShuntPort      *ebpf.ProgramSpec `ebpf:"shunt_port"`
 	ShuntRouterIn  *ebpf.ProgramSpec `ebpf:"shunt_router_in"`
@@ -1054,6 +990,7 @@ type ShuntProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntMapSpecs struct {
+	Budgets           *ebpf.MapSpec `ebpf:"budgets"`
 	Build             *ebpf.MapSpec `ebpf:"build"`
 	Connections       *ebpf.MapSpec `ebpf:"connections"`
 	Counters          *ebpf.MapSpec `ebpf:"counters"`
@@ -1063,6 +1000,7 @@ type ShuntMapSpecs struct {
 	FloatingIps       *ebpf.MapSpec `ebpf:"floating_ips"`
 	Flows             *ebpf.MapSpec `ebpf:"flows"`
 	Fragments         *ebpf.MapSpec `ebpf:"fragments"`
+	FurtherSources    *ebpf.MapSpec `ebpf:"further_sources"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
 	Heard             *ebpf.MapSpec `ebpf:"heard"`
 	Inquiries         *ebpf.MapSpec `ebpf:"inquiries"`
@@ -1103,10 +1041,13 @@ type ShuntMapSpecs struct {
 type ShuntVariableSpecs struct {
 	BucketMask             *ebpf.VariableSpec `ebpf:"bucket_mask"`
 	ExplainWork            *ebpf.VariableSpec `ebpf:"explain_work"`
+	ExportedBudget         *ebpf.VariableSpec `ebpf:"exported_budget"`
 	ExportedChecks         *ebpf.VariableSpec `ebpf:"exported_checks"`
+	ExportedEncapsulations *ebpf.VariableSpec `ebpf:"exported_encapsulations"`
 	ExportedImport         *ebpf.VariableSpec `ebpf:"exported_import"`
 	ExportedOutcomes       *ebpf.VariableSpec `ebpf:"exported_outcomes"`
 	ExportedPathKinds      *ebpf.VariableSpec `ebpf:"exported_path_kinds"`
+	ExportedPlan           *ebpf.VariableSpec `ebpf:"exported_plan"`
 	ExportedProbe          *ebpf.VariableSpec `ebpf:"exported_probe"`
 	ExportedRouterDevice   *ebpf.VariableSpec `ebpf:"exported_router_device"`
 	ExportedSets           *ebpf.VariableSpec `ebpf:"exported_sets"`
@@ -1145,6 +1086,7 @@ func (o *ShuntObjects) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntMaps struct {
+	Budgets           *ebpf.Map `ebpf:"budgets"`
 	Build             *ebpf.Map `ebpf:"build"`
 	Connections       *ebpf.Map `ebpf:"connections"`
 	Counters          *ebpf.Map `ebpf:"counters"`
@@ -1154,6 +1096,7 @@ type ShuntMaps struct {
 	FloatingIps       *ebpf.Map `ebpf:"floating_ips"`
 	Flows             *ebpf.Map `ebpf:"flows"`
 	Fragments         *ebpf.Map `ebpf:"fragments"`
+	FurtherSources    *ebpf.Map `ebpf:"further_sources"`
 	Generations       *ebpf.Map `ebpf:"generations"`
 	Heard             *ebpf.Map `ebpf:"heard"`
 	Inquiries         *ebpf.Map `ebpf:"inquiries"`
@@ -1190,6 +1133,7 @@ type ShuntMaps struct {
 
 func (m *ShuntMaps) Close() error {
 	return _ShuntClose(
+		m.Budgets,
 		m.Build,
 		m.Connections,
 		m.Counters,
@@ -1199,6 +1143,7 @@ func (m *ShuntMaps) Close() error {
 		m.FloatingIps,
 		m.Flows,
 		m.Fragments,
+		m.FurtherSources,
 		m.Generations,
 		m.Heard,
 		m.Inquiries,
@@ -1240,10 +1185,13 @@ func (m *ShuntMaps) Close() error {
 type ShuntVariables struct {
 	BucketMask             *ebpf.Variable `ebpf:"bucket_mask"`
 	ExplainWork            *ebpf.Variable `ebpf:"explain_work"`
+	ExportedBudget         *ebpf.Variable `ebpf:"exported_budget"`
 	ExportedChecks         *ebpf.Variable `ebpf:"exported_checks"`
+	ExportedEncapsulations *ebpf.Variable `ebpf:"exported_encapsulations"`
 	ExportedImport         *ebpf.Variable `ebpf:"exported_import"`
 	ExportedOutcomes       *ebpf.Variable `ebpf:"exported_outcomes"`
 	ExportedPathKinds      *ebpf.Variable `ebpf:"exported_path_kinds"`
+	ExportedPlan           *ebpf.Variable `ebpf:"exported_plan"`
 	ExportedProbe          *ebpf.Variable `ebpf:"exported_probe"`
 	ExportedRouterDevice   *ebpf.Variable `ebpf:"exported_router_device"`
 	ExportedSets           *ebpf.Variable `ebpf:"exported_sets"`
@@ -1269,6 +1217,7 @@ type ShuntPrograms struct {
 	ShuntConfirm   *ebpf.Program `ebpf:"shunt_confirm"`
 	ShuntExplain   *ebpf.Program `ebpf:"shunt_explain"`
 	ShuntImport    *ebpf.Program `ebpf:"shunt_import"`
+	ShuntLimited   *ebpf.Program `ebpf:"shunt_limited"`
 	ShuntNative    *ebpf.Program `ebpf:"shunt_native"`
 	ShuntPort      *ebpf.Program `ebpf:"shunt_port"`
 	ShuntRouterIn  *ebpf.Program `ebpf:"shunt_router_in"`
@@ -1283,6 +1232,7 @@ func (p *ShuntPrograms) Close() error {
 		p.ShuntConfirm,
 		p.ShuntExplain,
 		p.ShuntImport,
+		p.ShuntLimited,
 		p.ShuntNative,
 		p.ShuntPort,
 		p.ShuntRouterIn,

@@ -126,7 +126,7 @@ func (c cable) addVethAt(ifindex, mtu int, datapath model.Datapath) error {
 		return nil
 	}
 	for _, end := range c {
-		if err := end.ns.Do(func() error { return disableOffloads(end.device) }); err != nil {
+		if err := end.ns.DisableOffloads(end.device); err != nil {
 			return fmt.Errorf("turn offloads off on %s in %s: %w", end.device, end.ns.Name, err)
 		}
 	}

@@ -17,9 +17,12 @@ import (
 // TrunkBridge returns the name that Neutron gives the bridge of a trunk.
 func TrunkBridge(id model.TrunkID) string { return fmt.Sprintf("%s%.10s", model.TrunkBridgePrefix, id) }
 
+// SubportNIC returns the name of a subport's device in its VM.
+func SubportNIC(vlan model.SegmentID) string { return fmt.Sprintf("%s.%d", GuestNIC, vlan) }
+
 // AddSubport gives a trunk's VM a VLAN device for a subport. It needs the 8021q module.
 func (vm *VM) AddSubport(subport model.Subport, addresses ...netip.Prefix) error {
-	vlan := &netlink.Vlan{LinkAttrs: linkAttrs(fmt.Sprintf("%s.%d", GuestNIC, subport.VLAN), vm.MTU), VlanId: int(subport.VLAN)}
+	vlan := &netlink.Vlan{LinkAttrs: linkAttrs(SubportNIC(subport.VLAN), vm.MTU), VlanId: int(subport.VLAN)}
 	vlan.HardwareAddr = subport.MAC[:]
 	if err := vm.withLink(GuestNIC, "add a VLAN device, which needs the 8021q module", func(link netlink.Link) error {
 		vlan.ParentIndex = link.Attrs().Index

@@ -14,13 +14,17 @@ import (
 // Role is what a device is to the fast path.
 type Role uint8
 
-// The roles of a device.
+// The roles of a device. Of two that ports on one device call for, the later serves both.
 const (
 	// PortRole is a VM's tap or a physical network's NIC.
 	PortRole Role = iota
-	// UplinkRole is the NIC that carries VXLAN.
+	// MeteredPortRole is a tap with a limit on what it sends.
+	MeteredPortRole
+	// PolicedPortRole is the same where OVS has put a policer on the tap. It needs tcx.
+	PolicedPortRole
+	// UplinkRole is the NIC that carries the tunnels.
 	UplinkRole
-	// TunnelRole is the kernel datapath's VXLAN device.
+	// TunnelRole is the kernel datapath's device for one type of tunnel.
 	TunnelRole
 )
 
@@ -45,7 +49,7 @@ func (p point) tcx() ebpf.AttachType {
 // Attach puts this process's programs on a device, replacing an earlier agent's without a gap. It changes nothing if
 // they are there already. It refuses a device with traffic control that a redirect would skip.
 func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
-	if err := f.checkNothingSkipped(ifindex); err != nil {
+	if err := f.checkNothingSkipped(ifindex, role); err != nil {
 		return err
 	}
 	programs := f.collection.Programs
@@ -60,7 +64,10 @@ func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
 		}
 		return nil
 	}
-	name := [...]string{PortRole: bpf.ShuntProgShuntPort, UplinkRole: bpf.ShuntProgShuntUplink, TunnelRole: bpf.ShuntProgShuntTunnel}[role]
+	name := [...]string{
+		PortRole: bpf.ShuntProgShuntPort, MeteredPortRole: bpf.ShuntProgShuntLimited, PolicedPortRole: bpf.ShuntProgShuntLimited,
+		UplinkRole: bpf.ShuntProgShuntUplink, TunnelRole: bpf.ShuntProgShuntTunnel,
+	}[role]
 	if err := f.attachTC(ifindex, tcIngress, programs[name]); err != nil {
 		return fmt.Errorf("attach to TC ingress: %w", err)
 	}

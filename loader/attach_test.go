@@ -124,7 +124,7 @@ func TestADeviceWithAForeignFilterIsRefused(t *testing.T) {
 	if freed, err := FreeIngress(device); freed || err != nil {
 		t.Fatalf("freed %t, %v", freed, err)
 	}
-	if _, foreign, err := filtersAt(device, tcIngress); err != nil || !foreign {
+	if _, foreign, err := filtersAt(device, tcIngress); err != nil || foreign == 0 {
 		t.Fatalf("the other filter is gone (%v)", err)
 	}
 }

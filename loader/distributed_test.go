@@ -3,6 +3,7 @@ package loader
 import (
 	"net/netip"
 	"testing"
+	"time"
 
 	"shunt/agent/model"
 )
@@ -72,4 +73,42 @@ func TestDistributedFloatingIPsCrossTwoNamespaces(t *testing.T) {
 		must(t, r.routers.Suspend(r.router.ID))
 		r.misses(r.nic, in, "suspended")
 	})
+}
+
+func TestWhatNeedsSNATGoesBackIntoItsNetwork(t *testing.T) {
+	forEachHook(t, func(t *testing.T, hook Hook) {
+		r := newDistributedRig(t, hook)
+		r.router.SNATPorts = r.router.Interfaces[:1]
+		// The SNAT namespace's port has the remote MAC.
+		toSNAT := func(p packet) packet {
+			p.from.mac, p.to.mac, p.ttl = ownDVRMAC, remote.mac, 63
+			return p.through(toPeer)
+		}
+		out := packet{from: vm2, to: viaRed}
+		for _, agentGateway := range []*model.Gateway{r.router.Gateway, nil} {
+			r.router.AgentGateway = agentGateway
+			must(t, r.routers.Add(Router{Router: r.router}))
+			r.establish(r.red2, out, r.uplink, toSNAT(out))
+			r.establish(r.red2, out.v6(), r.uplink, toSNAT(out.v6()))
+		}
+
+		// A floating IP of this node leaves here.
+		r.router.AgentGateway = r.router.Gateway
+		must(t, r.routers.Add(Router{Router: r.router}))
+		out.from = vm1
+		r.misses(r.red1, out, "unconfirmed")
+		r.sent(r.uplink, toSNAT(out))
+		r.misses(r.red1, out, "unconfirmed")
+	})
+}
+
+func TestTheSNATNamespaceTakesWhatAnotherNodeRouted(t *testing.T) {
+	r := newSNATRig(t, XDP)
+	_, err := r.sw.SetDVRMACs(&model.DVRMACs{Local: ownDVRMAC, Remote: []model.MAC{peerDVRMAC}})
+	must(t, err)
+	in := masqueraded.with(func(p *packet) { p.from = endpoint{peerDVRMAC, vm2.ip} })
+	r.misses(r.uplink, in.through(fromPeer), "untranslated")
+	r.misses(r.uplink, in.through(fromPeer), "untranslated")
+	r.serve(in, masqueradedOut, time.Minute)
+	r.establish(r.uplink, in.through(fromPeer), r.nic, masqueradedOut)
 }

@@ -100,7 +100,7 @@ func (r *rig) behindTunnel(program *ebpf.Program, through tunnel, more ...asm.In
 	for i, word := range key {
 		instructions = append(instructions, asm.StoreImm(asm.RFP, int16(4*i-size), int64(int32(word)), asm.Word))
 	}
-	return door{device: r.nic, program: r.before(program, slices.Concat(instructions, asm.Instructions{
+	return door{device: r.tunnelDevice(through.kind), program: r.before(program, slices.Concat(instructions, asm.Instructions{
 		asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, int32(-size)), asm.Mov.Imm(asm.R3, int32(size)), asm.Mov.Imm(asm.R4, flags),
 		asm.FnSkbSetTunnelKey.Call(),
 	}, more)...)}

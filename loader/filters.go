@@ -39,17 +39,17 @@ func (p point) parent() uint32 {
 	return netlink.HANDLE_MIN_INGRESS
 }
 
-// filtersAt returns the device's filter of ours, if any, and whether it has others. No such device has none.
-func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign bool, err error) {
+// filtersAt returns the device's filter of ours, if any, and how many others it has. No such device has none.
+func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign int, err error) {
 	filters, err := netlink.FilterList(deviceAt(ifindex), at.parent())
 	if err != nil {
-		return nil, false, fmt.Errorf("list TC filters: %w", err)
+		return nil, 0, fmt.Errorf("list TC filters: %w", err)
 	}
 	for _, filter := range filters {
 		if program, ok := filter.(*netlink.BpfFilter); ok && program.Priority == filterPriority && strings.HasPrefix(program.Name, filterName) {
 			ours = program
 		} else {
-			foreign = true
+			foreign++
 		}
 	}
 	return ours, foreign, nil
@@ -139,7 +139,7 @@ func FreeIngress(devices ...maps.Ifindex) (freed bool, err error) {
 func hasFilters(ifindex maps.Ifindex) bool {
 	return slices.ContainsFunc([]point{tcIngress, tcEgress}, func(at point) bool {
 		ours, foreign, err := filtersAt(ifindex, at)
-		return err != nil || ours != nil || foreign
+		return err != nil || ours != nil || foreign > 0
 	})
 }
 

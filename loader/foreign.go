@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -21,12 +22,16 @@ var shapers = []string{"cake", "hfsc", "htb", "netem", "tbf"}
 
 // checkNothingSkipped fails if a redirect from or to a device would pass by another's traffic control. Both
 // hooks skip what follows them on the way in. XDP skips all that is on the way out too.
-func (f *FastPath) checkNothingSkipped(ifindex maps.Ifindex) error {
-	err := f.checkNoForeignFilter(ifindex, tcIngress)
+func (f *FastPath) checkNothingSkipped(ifindex maps.Ifindex, role Role) error {
+	policers := 0
+	if role == PolicedPortRole {
+		policers = 1
+	}
+	err := f.checkNoForeignFilter(ifindex, tcIngress, policers)
 	if err != nil || f.hook == TC {
 		return err
 	}
-	if err := f.checkNoForeignFilter(ifindex, tcEgress); err != nil {
+	if err := f.checkNoForeignFilter(ifindex, tcEgress, 0); err != nil {
 		return err
 	}
 	kind, err := rootQdisc(ifindex)
@@ -36,10 +41,10 @@ func (f *FastPath) checkNothingSkipped(ifindex maps.Ifindex) error {
 	return err
 }
 
-// checkNoForeignFilter looks for classic filters, and for tcx programs other than that of our pinned link.
-func (f *FastPath) checkNoForeignFilter(ifindex maps.Ifindex, at point) error {
+// checkNoForeignFilter looks for more classic filters than expected, and for tcx programs besides our pinned link's.
+func (f *FastPath) checkNoForeignFilter(ifindex maps.Ifindex, at point, expected int) error {
 	_, foreign, err := filtersAt(ifindex, at)
-	if foreign {
+	if foreign > expected {
 		return ErrForeignFilter
 	}
 	if err != nil {
@@ -57,6 +62,13 @@ func (f *FastPath) checkNoForeignFilter(ifindex maps.Ifindex, at point) error {
 		return ErrForeignFilter
 	}
 	return err
+}
+
+// HasTCX reports whether the kernel attaches TC programs without a qdisc, as it does from Linux 6.6 on.
+func HasTCX() bool {
+	const loopback = 1
+	_, err := link.QueryPrograms(link.QueryOptions{Target: loopback, Attach: ebpf.AttachTCXIngress})
+	return err == nil
 }
 
 // rootQdisc returns the kind of a device's root qdisc. The library would list those of all devices to find it.

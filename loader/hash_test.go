@@ -29,7 +29,7 @@ func TestNoFlowsCollideUnderEverySeed(t *testing.T) {
 	r.useUnderlay(here.v6(), peer.v6())
 	for n := range 3 {
 		from := at(20, fmt.Sprintf("fd00:0:%d::", n+1))
-		must(t, r.sw.SetPeer(from.ip, true))
+		must(t, r.sw.SetTunnel(vxlanTo(from.ip), true))
 		p := packet{from: at(40, "10.0.0.40"), to: vm1}
 		door := r.behindTunnel(r.fastPath.collection.Programs[bpf.ShuntProgShuntTunnel], tunnel{from: from, to: here.v6(), vni: redVNI})
 		p.id = uint16(n)

@@ -85,7 +85,7 @@ func (i *Inspector) readCache() (c cache, err error) {
 			holds(c.generations, plan.Input.Slot, plan.Input.Generation) && holds(c.generations, plan.Output.Slot, plan.Output.Generation) &&
 			(plan.Hops == 0 || holds(routerGenerations, router.Slot, router.Generation)) {
 			c.leased = append(c.leased, *entry)
-		} else if plan.Tunnelled || entry.Checksum != 0 && entry.Key.Input.Ifindex == 0 {
+		} else if plan.Encapsulation != 0 || entry.Key.Input.Ifindex < 0 {
 			c.lapsed = append(c.lapsed, *entry)
 		}
 	})

@@ -40,7 +40,7 @@ func TestFlowsAndTalliesCountHits(t *testing.T) {
 
 	size := uint64(len(eastWest.bytes()))
 	want := []maps.Flow{
-		{Probe: probeOf(maps.Place{Ifindex: r.red2}, packet{from: vm2, to: remote}, maps.Place{Segment: redVNI, Peer: peer.ip}), Packets: 1, Bytes: size},
+		{Probe: probeOf(maps.Place{Ifindex: r.red2}, packet{from: vm2, to: remote}, maps.Place{Tunnel: model.NetworkVXLAN, Segment: redVNI, Peer: peer.ip}), Packets: 1, Bytes: size},
 		{
 			Probe:  probeOf(maps.Place{Ifindex: r.red1}, eastWest, maps.Place{Ifindex: r.blue2}),
 			Routed: true, NewSource: netip.AddrPortFrom(vm1.ip, 40000), NewDestination: netip.AddrPortFrom(blueVM.ip, 5001),
@@ -101,7 +101,7 @@ func TestExplainAgreesWithPacketsAndChangesNothing(t *testing.T) {
 
 	r.eachFlow(func(flow *bpf.ShuntFlow) { flow.RenewalMargin = math.MaxUint32 })
 	check(probeOf(red1, localUDP, red2), maps.Explanation{Leased: true})
-	for protocol, miss := range map[model.Protocol]string{model.TCP: "", model.ICMP: "protocol"} {
+	for protocol, miss := range map[model.Protocol]string{model.TCP: "", model.ICMP: "", model.ICMPv6: "protocol"} {
 		probe := probeOf(red1, localUDP, red2)
 		probe.Protocol = protocol
 		check(probe, maps.Explanation{Miss: miss})
@@ -109,7 +109,7 @@ func TestExplainAgreesWithPacketsAndChangesNothing(t *testing.T) {
 	check(probeOf(red1, localUDP.with(func(p *packet) { p.to.mac[0] |= 1 }), red2), maps.Explanation{Miss: "multicast"})
 
 	stranger := packet{from: at(99, "10.0.0.99"), to: vm1}
-	check(probeOf(maps.Place{Segment: redVNI, Peer: peer.ip}, stranger, red1), maps.Explanation{})
+	check(probeOf(maps.Place{Tunnel: model.NetworkVXLAN, Segment: redVNI, Peer: peer.ip}, stranger, red1), maps.Explanation{})
 	r.misses(r.red1, stranger.reply(), "unknown_destination")
 
 	must(t, r.sw.Suspend(r.slots[r.red2]))

@@ -38,8 +38,9 @@ type liveInput struct {
 }
 
 type farAddress struct {
-	vni  model.SegmentID
-	addr netip.Addr
+	tunnel model.NetworkType
+	vni    model.SegmentID
+	addr   netip.Addr
 }
 
 type sighting struct {
@@ -60,11 +61,11 @@ func (i *Inspector) readEnds(cached cache) (*ends, error) {
 		}
 	}
 	err := errors.Join(
-		scan(i.kernel[bpf.ShuntMapDevices], func(ifindex maps.Ifindex, device *bpf.ShuntDevice) {
-			add(device.Attachment, maps.Place{Ifindex: ifindex}, new(*device))
+		scan(i.kernel[bpf.ShuntMapDevices], func(key bpf.ShuntAttachmentKey, device *bpf.ShuntDevice) {
+			add(device.Attachment, maps.DecodeAttachmentKey(key), new(*device))
 		}),
-		scan(i.kernel[bpf.ShuntMapSegments], func(key bpf.ShuntSegmentKey, segment *bpf.ShuntAttachment) {
-			add(*segment, maps.Place{Ifindex: maps.Ifindex(key.Ifindex), Segment: model.SegmentID(key.Id)}, nil)
+		scan(i.kernel[bpf.ShuntMapSegments], func(key bpf.ShuntAttachmentKey, segment *bpf.ShuntAttachment) {
+			add(*segment, maps.DecodeAttachmentKey(key), nil)
 		}),
 	)
 	now := monotonic()
@@ -92,10 +93,10 @@ func (e *ends) learnRouted(path *bpf.ShuntFlow) {
 
 func (e *ends) learn(entry *bpf.ShuntFlow, age time.Duration) {
 	flow, plan := maps.DecodeFlow(entry), &entry.Plan
-	seen, far := sighting{flow.Input.Peer, flow.SourceMAC, age}, farAddress{flow.Input.Segment, flow.Source.Addr()}
+	seen, far := sighting{flow.Input.Peer, flow.SourceMAC, age}, farAddress{flow.Input.Tunnel, flow.Input.Segment, flow.Source.Addr()}
 	between := [2]uint32{plan.Input.Generation, plan.Output.Generation}
 	if !seen.peer.IsValid() {
-		seen, far = sighting{flow.Output.Peer, flow.DestinationMAC, age}, farAddress{flow.Output.Segment, flow.Destination.Addr()}
+		seen, far = sighting{flow.Output.Peer, flow.DestinationMAC, age}, farAddress{flow.Output.Tunnel, flow.Output.Segment, flow.Destination.Addr()}
 		between[0], between[1] = between[1], between[0]
 	}
 	if !seen.peer.IsValid() || flow.Routed {
@@ -185,7 +186,7 @@ func (e *ends) switchedFlowsOf(c maps.Opened) (flows [2]*maps.Flow) {
 		if a.place.Ifindex != 0 {
 			continue
 		}
-		seen, known := e.heard[farAddress{a.place.Segment, addresses[end].Addr()}]
+		seen, known := e.heard[farAddress{a.place.Tunnel, a.place.Segment, addresses[end].Addr()}]
 		// The path of a connection that has been idle for longer may have left the cache.
 		if !known && c.Idle < e.lease {
 			seen = e.paths[[2]uint32{a.generation, at[end^1].generation}]

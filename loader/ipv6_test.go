@@ -49,7 +49,7 @@ func TestEncapsulationOfEitherVersionInEither(t *testing.T) {
 		for _, ends := range [][3]endpoint{{here, peer, farPeer}, {here.v6(), peer.v6(), farPeer.v6()}} {
 			here, peer, farPeer := ends[0], ends[1], ends[2]
 			r.useUnderlay(here, peer)
-			must(t, r.sw.SetPeer(farPeer.ip, true))
+			must(t, r.sw.SetTunnel(vxlanTo(farPeer.ip), true))
 			for _, p := range []packet{remoteUDP, remoteUDP.v6()} {
 				r.misses(r.red1, p, "unconfirmed")
 				r.sent(r.uplink, p.through(tunnel{from: here, to: farPeer, vni: redVNI}))

@@ -32,7 +32,7 @@ func (h Hook) programs() []string {
 		return []string{bpf.ShuntProgShuntXdp, bpf.ShuntProgShuntConfirm}
 	}
 	return []string{
-		bpf.ShuntProgShuntPort, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm,
+		bpf.ShuntProgShuntPort, bpf.ShuntProgShuntLimited, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm,
 		bpf.ShuntProgShuntImport, bpf.ShuntProgShuntRouterIn, bpf.ShuntProgShuntRouterOut,
 	}
 }
@@ -146,8 +146,7 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 	if err != nil {
 		return err
 	}
-	f.node.LeaseJiffies, f.node.SumsTunnels = uint32(settings.Lease/tick), f.hook == XDP
-	f.node.UdpYouthJiffies = uint32(udpYouth / tick)
+	f.node.LeaseJiffies, f.node.UdpYouthJiffies = uint32(settings.Lease/tick), uint32(udpYouth/tick)
 	if err := errors.Join(f.writeNode(), f.sharePrograms(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}

@@ -95,7 +95,7 @@ func (f *FastPath) isPlainTap(ifindex maps.Ifindex) (bool, error) {
 	if err != nil || device.Type() != "tuntap" {
 		return false, err
 	}
-	if err := f.checkNoForeignFilter(ifindex, tcEgress); errors.Is(err, ErrForeignFilter) {
+	if err := f.checkNoForeignFilter(ifindex, tcEgress, 0); errors.Is(err, ErrForeignFilter) {
 		return false, nil
 	} else if err != nil {
 		return false, err

@@ -30,7 +30,9 @@ func (e endpoint) v6() endpoint {
 type packet struct {
 	from, to endpoint
 	// tcp holds the flags, as in "SA". A packet without it is UDP.
-	tcp      string
+	tcp string
+	// ping is "request" or "reply" for an ICMP echo, whose identifier is fromPort.
+	ping     string
 	port     uint16
 	fromPort uint16
 	id       uint16
@@ -52,6 +54,8 @@ type segment struct {
 }
 
 type tunnel struct {
+	// kind is VXLAN if it is empty.
+	kind     model.NetworkType
 	from, to endpoint
 	vni      uint32
 	tos      uint8
@@ -95,6 +99,9 @@ func (p packet) headers() (stack []gopacket.SerializableLayer, ip networkLayer) 
 	if p.tcp != "" {
 		protocol = layers.IPProtocolTCP
 	}
+	if p.ping != "" {
+		protocol = map[bool]layers.IPProtocol{false: layers.IPProtocolICMPv4, true: layers.IPProtocolICMPv6}[p.from.ip.Is6()]
+	}
 	source, destination, ttl := p.from.ip.AsSlice(), p.to.ip.AsSlice(), cmp.Or(p.ttl, 64)
 	if p.from.ip.Is6() {
 		ipv6 := &layers.IPv6{Version: 6, HopLimit: ttl, TrafficClass: p.tos, FlowLabel: uint32(p.id), NextHeader: protocol, SrcIP: source, DstIP: destination}
@@ -124,7 +131,10 @@ func (p packet) bytes() []byte {
 	for i := range payload {
 		payload[i] = byte(i) + byte(p.id)
 	}
-	frame := serialize(append(stack, p.transport(ip), gopacket.Payload(payload))...)
+	if stack = append(stack, p.transport(ip)); p.ping != "" && p.from.ip.Is6() {
+		stack = append(stack, &layers.ICMPv6Echo{Identifier: cmp.Or(p.fromPort, 40000), SeqNumber: p.id})
+	}
+	frame := serialize(append(stack, gopacket.Payload(payload))...)
 	if p.zeroChecksum {
 		clear(frame[len(frame)-len(payload)-2:][:2])
 	}
@@ -136,7 +146,14 @@ func (p packet) bytes() []byte {
 
 func (p packet) transport(ip networkLayer) gopacket.SerializableLayer {
 	fromPort, port := cmp.Or(p.fromPort, 40000), cmp.Or(p.port, 5001)
-	if p.tcp == "" {
+	switch {
+	case p.ping != "" && p.from.ip.Is6():
+		icmp := &layers.ICMPv6{TypeCode: layers.CreateICMPv6TypeCode(map[string]uint8{"request": 128, "reply": 129}[p.ping], 0)}
+		_ = icmp.SetNetworkLayerForChecksum(ip)
+		return icmp
+	case p.ping != "":
+		return &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(map[string]uint8{"request": 8}[p.ping], 0), Id: fromPort, Seq: p.id}
+	case p.tcp == "":
 		udp := &layers.UDP{SrcPort: layers.UDPPort(fromPort), DstPort: layers.UDPPort(port)}
 		_ = udp.SetNetworkLayerForChecksum(ip)
 		return udp
@@ -156,10 +173,21 @@ func (p packet) transport(ip networkLayer) gopacket.SerializableLayer {
 }
 
 func (t *tunnel) wrap(inner []byte) []byte {
-	stack, ip := packet{from: t.from, to: t.to, tos: t.tos}.headers()
+	outer := packet{from: t.from, to: t.to, tos: t.tos}
+	if t.kind == model.NetworkGRE {
+		outer.edit = func(ip *layers.IPv4) { ip.Protocol = layers.IPProtocolGRE }
+		stack, _ := outer.headers()
+		gre := &layers.GRE{KeyPresent: true, Key: t.vni, Protocol: layers.EthernetTypeTransparentEthernetBridging}
+		return serialize(append(stack, gre, gopacket.Payload(inner))...)
+	}
+	stack, ip := outer.headers()
 	udp := &layers.UDP{SrcPort: 51234, DstPort: 4789}
 	_ = udp.SetNetworkLayerForChecksum(ip)
-	frame := serialize(append(stack, udp, &layers.VXLAN{ValidIDFlag: true, VNI: t.vni}, gopacket.Payload(inner))...)
+	var header gopacket.SerializableLayer = &layers.VXLAN{ValidIDFlag: true, VNI: t.vni}
+	if t.kind == model.NetworkGeneve {
+		udp.DstPort, header = 6081, &layers.Geneve{Protocol: layers.EthernetTypeTransparentEthernetBridging, VNI: t.vni}
+	}
+	frame := serialize(append(stack, udp, header, gopacket.Payload(inner))...)
 	if !t.checksum {
 		const checksumAndVXLAN = 2 + 8
 		clear(frame[len(frame)-len(inner)-checksumAndVXLAN:][:2])

@@ -33,6 +33,6 @@ func Probe(settings model.FastPathSettings, hook Hook) error {
 }
 
 // ProbeDevice returns the refusal that Attach would give for a device's traffic control, and attaches nothing.
-func ProbeDevice(settings model.FastPathSettings, hook Hook, ifindex maps.Ifindex) error {
-	return (&FastPath{attacher: attacher{pinPath: settings.PinPath}, hook: hook}).checkNothingSkipped(ifindex)
+func ProbeDevice(settings model.FastPathSettings, hook Hook, ifindex maps.Ifindex, role Role) error {
+	return (&FastPath{attacher: attacher{pinPath: settings.PinPath}, hook: hook}).checkNothingSkipped(ifindex, role)
 }

@@ -2,6 +2,7 @@ package loader
 
 import (
 	"bytes"
+	"cmp"
 	"net/netip"
 	"testing"
 
@@ -69,12 +70,12 @@ func newRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) *r
 	var err error
 	r.sw, err = r.fastPath.Reset()
 	must(t, err)
-	must(t, r.sw.SetUplink(Uplink{Ifindex: r.uplink, IP: here.ip, MAC: here.mac, Port: 4789}))
+	r.setUplink(here, false)
 	must(t, r.sw.AllowTCP(true))
 	must(t, r.sw.KeepAlive())
 	must(t, r.sw.RenewTransit())
-	must(t, r.sw.SetPeer(peer.ip, true))
-	must(t, r.sw.SetPeer(farPeer.ip, true))
+	must(t, r.sw.SetTunnel(vxlanTo(peer.ip), true))
+	must(t, r.sw.SetTunnel(vxlanTo(farPeer.ip), true))
 
 	remotes := []model.RemotePort{{MAC: remote.mac, Peer: peer.ip}}
 	r.red = maps.Network{
@@ -90,10 +91,23 @@ func newRig(t testing.TB, hook Hook, adjust ...func(*model.FastPathSettings)) *r
 	return r
 }
 
+// tunnelDevice returns the device that plays the kernel's for a type of tunnel.
+func (r *rig) tunnelDevice(kind model.NetworkType) maps.Ifindex {
+	return cmp.Or(map[model.NetworkType]maps.Ifindex{model.NetworkGeneve: r.blue1, model.NetworkGRE: r.blue2}[kind], r.nic)
+}
+
+func (r *rig) setUplink(here endpoint, shared bool) {
+	uplink := Uplink{Ifindex: r.uplink, IP: here.ip, MAC: here.mac, Port: 4789, Shared: shared}
+	for _, kind := range []model.NetworkType{model.NetworkVXLAN, model.NetworkGeneve, model.NetworkGRE} {
+		uplink.Devices[maps.EncapsulationOf(kind)] = r.tunnelDevice(kind)
+	}
+	must(r.t, r.sw.SetUplink(uplink))
+}
+
 // useUnderlay moves the node, and the peer that has red's remote port, to other addresses.
 func (r *rig) useUnderlay(here, peer endpoint) {
-	must(r.t, r.sw.SetUplink(Uplink{Ifindex: r.uplink, IP: here.ip, MAC: here.mac, Port: 4789}))
-	must(r.t, r.sw.SetPeer(peer.ip, true))
+	r.setUplink(here, false)
+	must(r.t, r.sw.SetTunnel(vxlanTo(peer.ip), true))
 	must(r.t, r.sw.Renew(r.red.Exit.Slot))
 	r.red.Remotes = []model.RemotePort{{MAC: remote.mac, Peer: peer.ip}}
 	r.write(r.red)
@@ -253,3 +267,5 @@ func (r *rig) eachFlow(visit func(*bpf.ShuntFlow)) {
 		}
 	}
 }
+
+func vxlanTo(peer netip.Addr) model.Tunnel { return model.Tunnel{Type: model.NetworkVXLAN, Peer: peer} }

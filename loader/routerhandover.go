@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -28,9 +27,9 @@ func InRouters(wanted func(maps.RouterKey) bool, work func(maps.RouterKey) error
 	names, err := netns.List()
 	errs := []error{err}
 	for _, name := range names {
-		id, isRouter := strings.CutPrefix(name, model.NamespacePrefix)
-		if key := maps.KeyOfRouter(model.RouterID(id)); isRouter && wanted(key) {
-			errs = append(errs, InRouter(model.RouterID(id), func() error { return work(key) }))
+		id, isRouter := model.RouterIn(name)
+		if key := maps.KeyOfRouter(id); isRouter && wanted(key) {
+			errs = append(errs, InRouter(id, func() error { return work(key) }))
 		}
 	}
 	return errors.Join(errs...)

@@ -467,7 +467,7 @@ func TestAStreamGivesWayOnlyOnceItHasBeenRead(t *testing.T) {
 		r.sent(r.blue2, p)
 	}
 	r.eachFlow(func(flow *bpf.ShuntFlow) {
-		if flow.Key.Input.Ifindex == uint32(r.blue1) {
+		if flow.Key.Input.Ifindex == int32(r.blue1) {
 			greedy = uint32(flow.Sender)
 		}
 	})

@@ -15,10 +15,12 @@ type Switch struct {
 	*Generations
 	*Rules
 	fastPath *FastPath
-	devices  *table[model.NetworkID, maps.Ifindex, bpf.ShuntDevice]
-	segments *table[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment]
+	devices  *table[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntDevice]
+	budgets  *table[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntBudgets]
+	sources  *table[model.NetworkID, bpf.ShuntSourceKey, bool]
+	segments *table[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntAttachment]
 	macs     *table[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner]
-	peers    *table[netip.Addr, bpf.ShuntPeerKey, bool]
+	peers    *table[model.Tunnel, bpf.ShuntPlace, bool]
 	dvrMACs  *table[struct{}, bpf.ShuntDvrMacKey, bool]
 }
 
@@ -27,7 +29,7 @@ type Switch struct {
 func (f *FastPath) Reset() (*Switch, error) {
 	kernel := f.collection.Maps
 	s := &Switch{fastPath: f}
-	var errs [6]error
+	var errs [8]error
 	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
 	// Hints need the maps, so those stay as they are if this fails.
 	connections, err := f.Connections()
@@ -41,24 +43,29 @@ func (f *FastPath) Reset() (*Switch, error) {
 		return nil, err
 	}
 	s.Rules, errs[0] = newRules(kernel)
-	s.devices, errs[1] = newTable[model.NetworkID, maps.Ifindex, bpf.ShuntDevice](kernel, bpf.ShuntMapDevices)
-	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntSegmentKey, bpf.ShuntAttachment](kernel, bpf.ShuntMapSegments)
+	s.devices, errs[1] = newTable[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntDevice](kernel, bpf.ShuntMapDevices)
+	s.segments, errs[2] = newTable[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntAttachment](kernel, bpf.ShuntMapSegments)
 	s.macs, errs[3] = newTable[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner](kernel, bpf.ShuntMapMacs)
-	s.peers, errs[4] = newTable[netip.Addr, bpf.ShuntPeerKey, bool](kernel, bpf.ShuntMapPeers)
+	s.peers, errs[4] = newTable[model.Tunnel, bpf.ShuntPlace, bool](kernel, bpf.ShuntMapPeers)
 	s.dvrMACs, errs[5] = newTable[struct{}, bpf.ShuntDvrMacKey, bool](kernel, bpf.ShuntMapDvrMacs)
+	s.sources, errs[6] = newTable[model.NetworkID, bpf.ShuntSourceKey, bool](kernel, bpf.ShuntMapFurtherSources)
+	s.budgets, errs[7] = newTable[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntBudgets](kernel, bpf.ShuntMapBudgets)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-// Uplink is the device that carries VXLAN. The zero Uplink is none.
+// Uplink is the device that carries the tunnels. The zero Uplink is none.
 type Uplink struct {
 	Ifindex maps.Ifindex
 	// IP and MAC are this node's on the underlay. They may belong to a bridge that the device is in.
-	IP   netip.Addr
-	MAC  model.MAC
+	IP  netip.Addr
+	MAC model.MAC
+	// Port is VXLAN's.
 	Port uint16
+	// Devices has the kernel's device for each encapsulation that has one.
+	Devices [bpf.ShuntEncapsulationENCAPSULATIONS]maps.Ifindex
 	// Shared says that the device carries flat or VLAN networks too.
 	Shared bool
 }
@@ -68,6 +75,9 @@ func (s *Switch) SetUplink(uplink Uplink) error {
 	node := &s.fastPath.node
 	node.Uplink, node.LocalIp, node.LocalMac = uint32(uplink.Ifindex), maps.AddressOf(uplink.IP), uplink.MAC
 	node.VxlanPort, node.UplinkShared, node.UnderlayIpv6 = uplink.Port, uplink.Shared, uplink.IP.Is6()
+	for encapsulation, device := range uplink.Devices {
+		node.TunnelDevices[encapsulation] = uint32(device)
+	}
 	return s.fastPath.writeNode()
 }
 
@@ -108,18 +118,24 @@ func (s *Switch) SetNetwork(id model.NetworkID, entries maps.NetworkEntries) (mo
 	}
 	segmentMoved, err := s.segments.set(id, entries.Segments)
 	if err == nil {
+		_, err = s.sources.set(id, entries.Sources)
+	}
+	if err == nil {
+		_, err = s.budgets.set(id, entries.Budgets)
+	}
+	if err == nil {
 		_, err = s.devices.set(id, entries.Devices)
 	}
 	return macsMoved || segmentMoved, err
 }
 
-// SetPeer adds or removes a tunnel peer. Leases of a removed one run on until their segment's slot is renewed.
-func (s *Switch) SetPeer(peer netip.Addr, present bool) error {
-	entries := map[bpf.ShuntPeerKey]bool{}
+// SetTunnel adds or removes a tunnel. Leases of a removed one run on until their segment's slot is renewed.
+func (s *Switch) SetTunnel(tunnel model.Tunnel, present bool) error {
+	entries := map[bpf.ShuntPlace]bool{}
 	if present {
-		entries[bpf.ShuntPeerKey{Address: maps.AddressOf(peer)}] = true
+		entries[maps.CompilePlace(maps.Place{Tunnel: tunnel.Type, Peer: tunnel.Peer})] = true
 	}
-	_, err := s.peers.set(peer, entries)
+	_, err := s.peers.set(tunnel, entries)
 	return err
 }
 

@@ -225,7 +225,7 @@ func TestDecapsulation(t *testing.T) {
 	}
 }
 
-func TestOnlyXDPHandlesATunnelsChecksum(t *testing.T) {
+func TestATunnelsChecksum(t *testing.T) {
 	for _, ends := range [][2]endpoint{{here, peer}, {here.v6(), peer.v6()}} {
 		out, in := tunnel{from: ends[0], to: ends[1], vni: redVNI, checksum: true}, tunnel{from: ends[1], to: ends[0], vni: redVNI, checksum: true}
 		r := newRig(t, XDP)
@@ -248,9 +248,21 @@ func TestOnlyXDPHandlesATunnelsChecksum(t *testing.T) {
 
 		r = newRig(t, TC)
 		r.useUnderlay(ends[0], ends[1])
-		r.misses(r.red1, remoteUDP, "unconfirmed")
-		r.sent(r.uplink, remoteUDP.through(out))
-		r.misses(r.red1, remoteUDP, "unconfirmed")
+		for _, p := range []packet{remoteUDP, remoteUDP.v6()} {
+			for _, p := range []packet{p, p.with(func(p *packet) { p.tcp = "A" }), p.with(func(p *packet) { p.ping = "request" })} {
+				r.establish(r.red1, p, r.uplink, p.through(out))
+				for p.size = 18; p.size < 1300; p.size += 1 + p.size/2 {
+					p.id++
+					r.hits(r.red1, p, r.uplink, p.through(out))
+				}
+			}
+		}
+		// TC has only the headers to go by.
+		r.misses(r.red1, remoteUDP.with(func(p *packet) { p.zeroChecksum = true }), "tunnel_header")
+		r.misses(r.red1, remoteUDP.with(func(p *packet) { p.size = 1 }), "tunnel_header")
+		r.gsoSize = 1000
+		r.misses(r.red1, remoteUDP.with(func(p *packet) { p.tcp, p.size = "A", 2000 }), "tunnel_header")
+		r.gsoSize = 0
 		r.leaseInbound(remoteUDP.reply().through(tunnel{from: in.from, to: in.to, vni: redVNI}), r.red1, remoteUDP.reply())
 		if r.receive(r.uplink, remoteUDP.reply().through(in).bytes()) != nil {
 			t.Error("TC forwarded a packet whose checksum it cannot verify")
@@ -271,7 +283,7 @@ func TestATunnelIsPredictedOnlyForItsOwnMACs(t *testing.T) {
 	r := newRig(t, XDP)
 	r.misses(r.uplink, localUDP.through(fromPeer), "foreign_source")
 	r.misses(r.uplink, remoteUDP.reply().through(tunnel{from: farPeer, to: here, vni: redVNI}), "foreign_source")
-	must(t, r.sw.SetPeer(peer.ip, false))
+	must(t, r.sw.SetTunnel(vxlanTo(peer.ip), false))
 	r.misses(r.uplink, remoteUDP.reply().through(fromPeer), "unknown_input")
 }
 

@@ -112,7 +112,7 @@ func TestTheTunnelDeviceForwardsOnlyWhatOVSWould(t *testing.T) {
 
 // shareUplink adds a network on the uplink itself, and moves blue's ports there.
 func (r *rig) shareUplink(segment model.Segment, shared bool) {
-	must(r.t, r.sw.SetUplink(Uplink{Ifindex: r.uplink, IP: here.ip, MAC: here.mac, Port: 4789, Shared: shared}))
+	r.setUplink(here, shared)
 	r.blue.Segment, r.blue.Exit, r.blue.Remotes = segment, r.attachment(r.uplink, 1500), nil
 	r.write(r.blue)
 }

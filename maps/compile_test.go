@@ -29,8 +29,8 @@ func TestOwnersOfMACs(t *testing.T) {
 	}
 	red := KeyOf("red")
 	want := map[bpf.ShuntMacKey]bpf.ShuntOwner{
-		macKey(red, mac(1)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: 11},
-		macKey(red, mac(2)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: 12},
+		macKey(red, mac(1)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Device: bpf.ShuntAttachmentKey{Ifindex: 11}},
+		macKey(red, mac(2)): {Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Device: bpf.ShuntAttachmentKey{Ifindex: 12}},
 		macKey(red, mac(3)): {Kind: bpf.ShuntOwnerKindOWNER_ROUTER},
 		macKey(red, mac(4)): {Kind: bpf.ShuntOwnerKindOWNER_SLOW},
 		macKey(red, mac(5)): {Kind: bpf.ShuntOwnerKindOWNER_PEER, Peer: AddressOf(peer)},
@@ -44,12 +44,12 @@ func TestOwnersOfMACs(t *testing.T) {
 	}
 }
 
-func TestSourcesAreMaskedAndBounded(t *testing.T) {
+func TestSourcesAreMasked(t *testing.T) {
 	port := &model.Port{MAC: mac(1), IPs: []netip.Addr{netip.MustParseAddr("2001:db8::1")}}
 	for i := range 40 {
 		port.AddressPairs = append(port.AddressPairs, model.AddressPair{MAC: mac(2), Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(i), 3, 4}), 20)})
 	}
-	device := CompileNetwork(Network{Ports: []Port{{Port: port, Filtered: true, Device: &Attachment{Ifindex: 7}}}}).Devices[7]
+	device := CompileNetwork(Network{Ports: []Port{{Port: port, Filtered: true, Device: &Attachment{Ifindex: 7}}}}).Devices[bpf.ShuntAttachmentKey{Ifindex: 7}]
 	own, pair := device.Sources[0], device.Sources[1]
 	if device.AnySource || int(device.SourceCount) != len(device.Sources) ||
 		!own.Ipv6 || own.Address != port.IPs[0].As16() || own.Mask[15] != 255 || own.Mac != mac(1) ||

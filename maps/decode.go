@@ -20,6 +20,8 @@ type Counters struct {
 	Leases, CacheFull uint64
 	// Opened counts the connections that have opened, and TableFull the first packets that found no room for one.
 	Opened, TableFull uint64
+	// OverLimit counts the packets that were dropped for a rate limit.
+	OverLimit uint64
 }
 
 // DecodeCounters adds up the counters of all CPUs.
@@ -31,6 +33,7 @@ func DecodeCounters(perCPU []bpf.ShuntCounters) Counters {
 		sum.Leases += cpu.Leases
 		sum.CacheFull += cpu.CacheFull
 		sum.Opened += cpu.Opened
+		sum.OverLimit += cpu.OverLimit
 		sum.TableFull += cpu.TableFull
 		for i, reason := range missReasons {
 			count := reflect.ValueOf(cpu.Misses).Field(1 + i).Uint() // The first field only fixes the layout.

@@ -8,23 +8,6 @@ import (
 	"shunt/bpf"
 )
 
-// Place is where a packet enters or leaves the node: a device, or a tunnel if Peer is set.
-type Place struct {
-	Ifindex Ifindex
-	// Segment is a tunnel's VNI, or the VLAN id on a physical network's NIC.
-	Segment model.SegmentID
-	Peer    netip.Addr
-}
-
-const vlanIDMask = 0x0fff
-
-func (p Place) entry() bpf.ShuntPlace {
-	if p.Peer.IsValid() {
-		return bpf.ShuntPlace{Segment: uint32(p.Segment), Peer: AddressOf(p.Peer)}
-	}
-	return bpf.ShuntPlace{Ifindex: uint32(p.Ifindex), Segment: uint32(p.Segment)}
-}
-
 // Probe is one direction of a connection, as it enters the node, and the place where it leaves.
 type Probe struct {
 	Input, Output             Place
@@ -75,9 +58,9 @@ const (
 // CompileProbe returns the input of the program shunt_explain.
 func CompileProbe(p Probe) bpf.ShuntProbe {
 	return bpf.ShuntProbe{
-		Output: p.Output.entry(),
+		Output: CompilePlace(p.Output),
 		Key: bpf.ShuntFlowKey{
-			Input: p.Input.entry(), SourceMac: p.SourceMAC, DestinationMac: p.DestinationMAC,
+			Input: CompilePlace(p.Input), SourceMac: p.SourceMAC, DestinationMac: p.DestinationMAC,
 			Tuple: compileTuple(p.Protocol, p.Source, p.Destination),
 		},
 	}
@@ -101,7 +84,7 @@ func DecodeExplanation(result uint32) Explanation {
 }
 
 // Flow is one direction of some traffic that the fast path carries. If its Protocol is zero it is a path, which has
-// no ports, and addresses only if it is Routed.
+// no ports, and addresses only if it is Routed. An ICMP echo has its identifier and its type for ports.
 type Flow struct {
 	Probe
 	DSCP uint8
@@ -126,8 +109,7 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 	key, plan := &entry.Key, &entry.Plan
 	flow := Flow{
 		Probe: Probe{
-			Input:     Place{Ifindex: Ifindex(key.Input.Ifindex), Segment: model.SegmentID(key.Input.Segment & vlanIDMask)},
-			Output:    Place{Ifindex: Ifindex(plan.Ifindex), Segment: model.SegmentID(plan.VlanTag & vlanIDMask)},
+			Input: decodePlace(key.Input), Output: outputOf(plan),
 			SourceMAC: key.SourceMac, DestinationMAC: key.DestinationMac, Protocol: model.Protocol(key.Tuple.Protocol),
 		},
 		DSCP: key.Tuple.Dscp, Routed: plan.Hops > 0, Packets: entry.Packets, Bytes: entry.Bytes,
@@ -137,12 +119,6 @@ func DecodeFlow(entry *bpf.ShuntFlow) Flow {
 	}
 	if flow.Protocol == model.Protocol(bpf.ShuntPathKindPATH_ROUTED) {
 		flow.Protocol = model.AnyProtocol
-	}
-	if key.Input.Ifindex == 0 {
-		flow.Input = Place{Segment: model.SegmentID(key.Input.Segment), Peer: decodePeer(key.Input.Peer)}
-	}
-	if plan.Tunnelled {
-		flow.Output = Place{Segment: model.SegmentID(plan.Tunnel.Vni), Peer: decodePeer(plan.Tunnel.Destination)}
 	}
 	if flow.Routed && key.Tuple.Ipv6 {
 		flow.NewSource, flow.NewDestination = flow.Source, flow.Destination

@@ -28,8 +28,9 @@ func KeyOf(id model.NetworkID) NetworkKey {
 
 // Attachment is a way in and out of a network that has the fast path's hooks.
 type Attachment struct {
-	// Ifindex is zero for VXLAN.
+	// Ifindex is zero for tunnels. VLAN is the tag of a trunk's subport.
 	Ifindex Ifindex
+	VLAN    model.SegmentID
 	Slot    Slot
 	// MTU is the largest IP packet of the network that fits through.
 	MTU int
@@ -42,9 +43,12 @@ type Network struct {
 	// Zone is zero unless connections open on the network.
 	Zone model.Zone
 	// Exit leads to other nodes. It is nil if traffic to and from them stays on OVS.
-	Exit    *Attachment
-	Ports   []Port
-	Remotes []model.RemotePort
+	Exit *Attachment
+	// OtherLegs are the further NICs of an exit that is a bond. Hashed says that it chooses one for each connection.
+	OtherLegs []Ifindex
+	Hashed    bool
+	Ports     []Port
+	Remotes   []model.RemotePort
 }
 
 // Port is a wired port.
@@ -60,6 +64,7 @@ type Port struct {
 	// the id of those rules, or zero if the maps lack them.
 	HasPaths bool
 	Policy   uint32
+	Limits   Limits
 	// Device is nil if the port has no hooks.
 	Device *Attachment
 	// Transit lets flows bypass the port together with the router behind it.
@@ -68,8 +73,10 @@ type Port struct {
 
 // NetworkEntries is what one network adds to the maps.
 type NetworkEntries struct {
-	Devices  map[Ifindex]bpf.ShuntDevice
-	Segments map[bpf.ShuntSegmentKey]bpf.ShuntAttachment
+	Devices  map[bpf.ShuntAttachmentKey]bpf.ShuntDevice
+	Sources  map[bpf.ShuntSourceKey]bool
+	Budgets  map[bpf.ShuntAttachmentKey]bpf.ShuntBudgets
+	Segments map[bpf.ShuntAttachmentKey]bpf.ShuntAttachment
 	MACs     map[bpf.ShuntMacKey]bpf.ShuntOwner
 }
 
@@ -77,19 +84,26 @@ type NetworkEntries struct {
 func CompileNetwork(network Network) NetworkEntries {
 	key := KeyOf(network.ID)
 	entries := NetworkEntries{
-		Devices:  map[Ifindex]bpf.ShuntDevice{},
-		Segments: map[bpf.ShuntSegmentKey]bpf.ShuntAttachment{},
+		Devices:  map[bpf.ShuntAttachmentKey]bpf.ShuntDevice{},
+		Sources:  map[bpf.ShuntSourceKey]bool{},
+		Budgets:  map[bpf.ShuntAttachmentKey]bpf.ShuntBudgets{},
+		Segments: map[bpf.ShuntAttachmentKey]bpf.ShuntAttachment{},
 		MACs:     map[bpf.ShuntMacKey]bpf.ShuntOwner{},
 	}
 	if exit := network.Exit; exit != nil {
-		segment := bpf.ShuntSegmentKey{Ifindex: uint32(exit.Ifindex), Id: uint32(network.Segment.ID)}
-		entries.Segments[segment] = exit.entry(key, network.Zone)
+		for _, nic := range append([]Ifindex{exit.Ifindex}, network.OtherLegs...) {
+			place := Place{Ifindex: nic, Segment: network.Segment.ID}
+			if network.Segment.Type.Tunnelled() {
+				place.Tunnel = network.Segment.Type
+			}
+			entries.Segments[place.key()] = exit.entry(key, network.Zone, !network.Hashed)
+		}
 	}
 
 	gateways := gatewaysOf(network.Ports)
 	for _, port := range network.Ports {
 		if port.Device != nil {
-			entries.Devices[port.Device.Ifindex] = port.device(key, network.Zone)
+			entries.addDevice(port, key, network.Zone)
 		}
 		for mac := range port.macs() {
 			owner := port.owner(gateways)
@@ -113,8 +127,14 @@ func macKey(network NetworkKey, mac model.MAC) bpf.ShuntMacKey {
 	return bpf.ShuntMacKey{Network: uint64(network), Mac: mac}
 }
 
-func (a *Attachment) entry(network NetworkKey, zone model.Zone) bpf.ShuntAttachment {
-	return bpf.ShuntAttachment{Network: uint64(network), Slot: uint32(a.Slot), Mtu: uint16(min(a.MTU, math.MaxUint16)), Zone: uint16(zone)}
+func (a *Attachment) key() bpf.ShuntAttachmentKey {
+	return Place{Ifindex: a.Ifindex, Segment: a.VLAN}.key()
+}
+
+func (a *Attachment) entry(network NetworkKey, zone model.Zone, hasPaths bool) bpf.ShuntAttachment {
+	return bpf.ShuntAttachment{
+		Network: uint64(network), Slot: uint32(a.Slot), Mtu: uint16(min(a.MTU, math.MaxUint16)), Zone: uint16(zone), HasPaths: hasPaths,
+	}
 }
 
 func (p Port) macs() map[model.MAC]bool {
@@ -128,7 +148,7 @@ func (p Port) macs() map[model.MAC]bool {
 func (p Port) owner(gateways gateways) bpf.ShuntOwner {
 	switch {
 	case p.Device != nil:
-		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Ifindex: uint32(p.Device.Ifindex), GatewayMacs: gateways.macsFor(p.IPs)}
+		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_DEVICE, Device: p.Device.key(), GatewayMacs: gateways.macsFor(p.IPs)}
 	case p.Transit:
 		return bpf.ShuntOwner{Kind: bpf.ShuntOwnerKindOWNER_ROUTER}
 	default:
@@ -136,24 +156,40 @@ func (p Port) owner(gateways gateways) bpf.ShuntOwner {
 	}
 }
 
-// device lists the port's first sources. Packets from those that do not fit take the slow path.
-func (p Port) device(network NetworkKey, zone model.Zone) bpf.ShuntDevice {
+func (e NetworkEntries) addDevice(p Port, network NetworkKey, zone model.Zone) {
 	device := bpf.ShuntDevice{
-		Attachment: p.Device.entry(network, zone), AnySource: !p.Filtered, Marks: p.QoS.MarkDSCP, Dscp: p.QoS.DSCP,
-		HasPaths: p.HasPaths, Policy: p.Policy, SeveralMacs: len(p.macs()) > 1,
+		Attachment: p.Device.entry(network, zone, p.HasPaths), AnySource: !p.Filtered, Marks: p.QoS.MarkDSCP, Dscp: p.QoS.DSCP,
+		Policy: p.Policy, SeveralMacs: len(p.macs()) > 1,
 	}
-	if device.AnySource {
-		return device
-	}
-	device.Zone = bpf.ShuntZone{Id: uint16(p.Zone), Userspace: p.Userspace && p.Zone != 0}
-	for _, source := range p.Sources() {
-		if int(device.SourceCount) == len(device.Sources) {
-			break
+	if p.Filtered {
+		device.Zone = bpf.ShuntZone{Id: uint16(p.Zone), Userspace: p.Userspace && p.Zone != 0}
+		for _, source := range p.Sources() {
+			e.addSource(&device, source)
 		}
-		entry, first := &device.Sources[device.SourceCount], source.Prefix.Masked().Addr()
+	}
+	if p.Limits != (Limits{}) {
+		e.Budgets[p.Device.key()] = p.Limits.entry()
+	}
+	e.Devices[p.Device.key()] = device
+}
+
+// addSource puts a port's first sources into its own entry, where they are quickest to find.
+func (e NetworkEntries) addSource(device *bpf.ShuntDevice, source model.AddressPair) {
+	first := source.Prefix.Masked().Addr()
+	if int(device.SourceCount) < len(device.Sources) {
+		entry := &device.Sources[device.SourceCount]
 		entry.Address, entry.Ipv6, entry.Mac = AddressOf(first), first.Is6(), source.MAC
 		copy(entry.Mask[:], net.CIDRMask(source.Prefix.Bits(), first.BitLen()))
 		device.SourceCount++
+		return
 	}
-	return device
+	const bitsBeforeAddress = 160
+	key := bpf.ShuntSourceKey{
+		PrefixLength: uint32(bitsBeforeAddress + source.Prefix.Bits()), Slot: device.Attachment.Slot, Network: device.Attachment.Network,
+		Mac: source.MAC, Address: AddressOf(first),
+	}
+	if first.Is6() {
+		key.Ipv6 = 1
+	}
+	device.HasFurtherSources, e.Sources[key] = true, true
 }

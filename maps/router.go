@@ -41,6 +41,9 @@ func CompileRouter(router *model.Router, slot Slot, hooked []string) RouterEntri
 			route := routeOut(port)
 			route.Distributed, route.Hooked = router.Distributed, slices.Contains(hooked, port.InterfaceDevice())
 			c.addEntrance(route, netip.Addr{})
+			if slices.ContainsFunc(router.SNATPorts, func(leg model.RouterPort) bool { return leg.Network == port.Network }) {
+				c.leadToSNAT(route)
+			}
 			c.addSubnets(port, route)
 		}
 	}
@@ -109,19 +112,13 @@ func trackedAddresses(router *model.Router) (addresses []netip.Addr, limited boo
 	return addresses, limited
 }
 
-// SlowSNAT says why a router's SNAT and port forwarding stay on the slow path, if it has any and they do.
-func SlowSNAT(router *model.Router) (reason string) {
-	switch addresses, limited := trackedAddresses(router); {
-	case len(addresses) > 0 && router.Distributed && router.HostsSNAT:
-		return "they are in the router's SNAT namespace"
-	case limited && !router.Distributed:
-		return "one of their addresses has a rate limit"
-	default:
-		return ""
-	}
+// HasLimitedSNAT reports whether a rate limit keeps the SNAT and port forwarding that a router does here on the slow path.
+func HasLimitedSNAT(router *model.Router) bool {
+	_, limited := trackedAddresses(router)
+	return limited && (!router.Distributed || router.HostsSNAT)
 }
 
-// addAgentGateway covers the floating IPs of this node's ports. The router's SNAT namespace stays slow.
+// addAgentGateway covers the floating IPs of this node's ports.
 func (c *routerCompiler) addAgentGateway(router *model.Router) {
 	if gateway := router.AgentGateway; gateway != nil && gateway.AdminUp {
 		c.addWayOut(gateway, true)
@@ -145,6 +142,14 @@ func (c *routerCompiler) addEntrance(route bpf.ShuntRoute, floating netip.Addr) 
 		Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, Masquerade: c.masquerade,
 		Gateway: route.Gateway, Hooked: route.Hooked,
 	}
+}
+
+// leadToSNAT has what the router cannot send out itself go back by the port that it came in by.
+func (c *routerCompiler) leadToSNAT(route bpf.ShuntRoute) {
+	entrance := bpf.ShuntEntrance{Port: route.Port}
+	port := c.Ports[entrance]
+	port.ToSnat = route
+	c.Ports[entrance] = port
 }
 
 func (c *routerCompiler) wayOut(gateway *model.Gateway) bpf.ShuntRoute {

@@ -4,6 +4,7 @@
 package admin
 
 import (
+	"cmp"
 	"net/netip"
 
 	"shunt/agent/model"
@@ -87,7 +88,18 @@ type Port struct {
 	Addresses []netip.Addr    `json:"addresses,omitempty"`
 	LocalVLAN model.LocalVLAN `json:"local_vlan,omitempty"`
 	Error     string          `json:"error,omitempty"`
+	// TrunkDevice is the VM's device if the port is part of a trunk, and TrunkVLAN a subport's tag there.
+	TrunkDevice string          `json:"trunk_device,omitempty"`
+	TrunkVLAN   model.SegmentID `json:"trunk_vlan,omitempty"`
 	Acceleration
+}
+
+// GuestDevice returns the device on which the port's packets come from its guest.
+func (p Port) GuestDevice() string {
+	if p.Device == p.ID.SwitchVeth() {
+		return p.ID.TapDevice()
+	}
+	return cmp.Or(p.TrunkDevice, p.Device)
 }
 
 // Acceleration says whether the fast path serves something. Reason says why not, or which part of it stays slow.
@@ -115,8 +127,10 @@ type FastPath struct {
 	// Bytes adds up the frames of the hits.
 	Bytes uint64 `json:"bytes"`
 	// Leases counts the leases granted, renewals included, and CacheFull those for which the cache had no room.
-	Leases    uint64  `json:"leases"`
-	CacheFull uint64  `json:"cache_full"`
+	Leases    uint64 `json:"leases"`
+	CacheFull uint64 `json:"cache_full"`
+	// OverLimit counts the packets that the hooks have dropped for a rate limit.
+	OverLimit uint64  `json:"over_limit"`
 	Opening   Opening `json:"opening"`
 }
 

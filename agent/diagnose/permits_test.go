@@ -60,7 +60,7 @@ func TestAConnectionKeepsItsRateWhenItsPeerBecomesKnown(t *testing.T) {
 	const absent = 1 << 30
 	flow := maps.Flow{
 		Probe: maps.Probe{
-			Input: maps.Place{Segment: 5001}, Output: maps.Place{Ifindex: absent},
+			Input: maps.Place{Tunnel: model.NetworkVXLAN, Segment: 5001}, Output: maps.Place{Ifindex: absent},
 			Protocol: model.TCP, Source: query.Source, Destination: query.Destination,
 		},
 		Packets: 100, Connection: &maps.Opened{Zone: 1, Tuple: query, State: maps.Established},

@@ -57,26 +57,28 @@ var (
 		maps.SynSent: "syn_sent", maps.SynReceived: "syn_received", maps.Established: "established", maps.HalfClosed: "half_closed",
 		maps.UDPUnreplied: "unreplied", maps.UDPReplied: "replied", maps.UDPStream: "replied",
 	}
-	protocolNames = map[model.Protocol]string{model.AnyProtocol: "any", model.TCP: "tcp", model.UDP: "udp"}
+	protocolNames = map[model.Protocol]string{model.AnyProtocol: "any", model.TCP: "tcp", model.UDP: "udp", model.ICMP: "icmp", model.ICMPv6: "icmpv6"}
 )
 
 // FlowEnd is where a flow enters or leaves the node: a port, a physical network's NIC, or a tunnel. The peer of a
 // connection's tunnel may be unknown.
 type FlowEnd struct {
-	Port   model.PortID    `json:"port,omitempty"`
-	Device string          `json:"device,omitempty"`
-	VLAN   model.SegmentID `json:"vlan,omitempty"`
-	Peer   netip.Addr      `json:"peer,omitzero"`
-	VNI    model.SegmentID `json:"vni,omitempty"`
+	Port   model.PortID      `json:"port,omitempty"`
+	Device string            `json:"device,omitempty"`
+	VLAN   model.SegmentID   `json:"vlan,omitempty"`
+	Tunnel model.NetworkType `json:"tunnel,omitempty"`
+	Peer   netip.Addr        `json:"peer,omitzero"`
+	VNI    model.SegmentID   `json:"vni,omitempty"`
 }
 
 func (e FlowEnd) String() string {
+	id := cmp.Or(map[model.NetworkType]string{model.NetworkGeneve: "geneve vni", model.NetworkGRE: "gre key"}[e.Tunnel], "vni")
 	switch {
 	case e.Peer.IsValid():
-		return fmt.Sprintf("%s vni %d", e.Peer, e.VNI)
+		return fmt.Sprintf("%s %s %d", e.Peer, id, e.VNI)
 	case e.VNI != 0:
-		return fmt.Sprintf("vni %d", e.VNI)
-	case e.VLAN != 0:
+		return fmt.Sprintf("%s %d", id, e.VNI)
+	case e.VLAN != 0 && e.Port == "":
 		return fmt.Sprintf("%s vlan %d", e.Device, e.VLAN)
 	default:
 		return cmp.Or(string(e.Port), e.Device)
@@ -167,9 +169,9 @@ func changed(before, after netip.AddrPort) (address netip.Addr, port uint16) {
 
 // flowEnds returns a function that names places.
 func flowEnds(ports []admin.Port) func(maps.Place) FlowEnd {
-	portOn := map[string]model.PortID{}
+	portOn := map[FlowEnd]model.PortID{}
 	for _, port := range ports {
-		portOn[port.Device] = port.ID
+		portOn[FlowEnd{Device: port.GuestDevice(), VLAN: port.TrunkVLAN}] = port.ID
 	}
 	names := map[maps.Ifindex]string{}
 	devices, _ := net.Interfaces() // Without names, numbers will do.
@@ -178,9 +180,10 @@ func flowEnds(ports []admin.Port) func(maps.Place) FlowEnd {
 	}
 	return func(place maps.Place) FlowEnd {
 		if place.Ifindex == 0 {
-			return FlowEnd{Peer: place.Peer, VNI: place.Segment}
+			return FlowEnd{Tunnel: place.Tunnel, Peer: place.Peer, VNI: place.Segment}
 		}
-		device := cmp.Or(names[place.Ifindex], fmt.Sprintf("if%d", place.Ifindex))
-		return FlowEnd{Port: portOn[device], Device: device, VLAN: place.Segment}
+		end := FlowEnd{Device: cmp.Or(names[place.Ifindex], fmt.Sprintf("if%d", place.Ifindex)), VLAN: place.Segment}
+		end.Port = portOn[end]
+		return end
 	}
 }

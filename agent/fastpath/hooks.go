@@ -17,10 +17,10 @@ const hookSlice = 50 * time.Millisecond
 // hooks tracks which devices should have the programs.
 type hooks struct {
 	programs *loader.FastPath
-	// deviceOf and portsOn are inverses. A device has two ports while it passes from one to the other.
-	deviceOf map[model.PortID]maps.Ifindex
-	portsOn  map[maps.Ifindex][]model.PortID
-	others   map[maps.Ifindex]loader.Role
+	// claims and portsOn are inverses. A device has several ports if it is a trunk's, or passes from one to another.
+	claims  map[model.PortID]claim
+	portsOn map[maps.Ifindex][]model.PortID
+	others  map[maps.Ifindex]loader.Role
 
 	// due has the devices whose hooks are known to be wrong, and unchecked those that are to be looked at anyway.
 	due, unchecked map[maps.Ifindex]bool
@@ -35,18 +35,25 @@ type hooks struct {
 
 func newHooks(programs *loader.FastPath) hooks {
 	return hooks{
-		programs: programs, deviceOf: map[model.PortID]maps.Ifindex{}, portsOn: map[maps.Ifindex][]model.PortID{},
+		programs: programs, claims: map[model.PortID]claim{}, portsOn: map[maps.Ifindex][]model.PortID{},
 		due: map[maps.Ifindex]bool{}, refused: map[maps.Ifindex]string{},
 	}
 }
 
-// claim says which device a port needs hooks on. Zero is none.
-func (h *hooks) claim(id model.PortID, device maps.Ifindex) {
-	old := h.deviceOf[id]
-	if old == device {
+// claim is what a port needs. Its device is zero if it needs no hooks.
+type claim struct {
+	device maps.Ifindex
+	role   loader.Role
+	// qdisc is the type of its QoS row, which native XDP must not skip.
+	qdisc string
+}
+
+func (h *hooks) claim(id model.PortID, now claim) {
+	old, device := h.claims[id].device, now.device
+	if h.claims[id] == now {
 		return
 	}
-	set.Store(h.deviceOf, id, device, device != 0)
+	set.Store(h.claims, id, now, device != 0)
 	if old != 0 {
 		rest := slices.DeleteFunc(h.portsOn[old], func(other model.PortID) bool { return other == id })
 		set.Store(h.portsOn, old, rest, len(rest) > 0)
@@ -73,7 +80,9 @@ func (h *hooks) setOthers(now map[maps.Ifindex]loader.Role) {
 // role says whether a device should have hooks, and which.
 func (h *hooks) role(device maps.Ifindex) (role loader.Role, wanted bool) {
 	if role, wanted = h.others[device]; !wanted {
-		role, wanted = loader.PortRole, len(h.portsOn[device]) > 0
+		for _, id := range h.portsOn[device] {
+			role, wanted = max(role, h.claims[id].role), true
+		}
 	}
 	return role, wanted && h.killSwitch.Mode != loader.Detached
 }

@@ -3,7 +3,7 @@ package fastpath
 import (
 	"errors"
 	"fmt"
-	"net/netip"
+	"slices"
 
 	"shunt/agent/model"
 	"shunt/agent/set"
@@ -24,6 +24,8 @@ type Network struct {
 type writtenNetwork struct {
 	ports map[model.PortID]*writtenPort
 	exit  *maps.Attachment
+	// paused says that the exit is suspended while its bond settles.
+	paused bool
 	// zone is zero unless connections open on the network. inputs are those that have given them hints since they were
 	// last released.
 	zone   model.Zone
@@ -41,10 +43,10 @@ func (s *Switch) SetNetwork(id model.NetworkID, n Network) {
 	s.dirtyNetworks[id] = true
 }
 
-// SetPeer takes note of whether the node has a working VXLAN tunnel to peer.
-func (s *Switch) SetPeer(peer netip.Addr, present bool) {
-	set.Store(s.peers, peer, true, present)
-	s.dirtyPeers[peer] = true
+// SetTunnel takes note of whether a tunnel has a working port.
+func (s *Switch) SetTunnel(tunnel model.Tunnel, present bool) {
+	set.Store(s.tunnels, tunnel, true, present)
+	s.dirtyTunnels[tunnel] = true
 }
 
 // SetDVRMACs takes note of the MACs under which nodes send what they have routed. Nil is for a node without DVR.
@@ -74,12 +76,18 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 	if n := s.networks[id]; len(n.Segments) == 1 {
 		compiled.Segment, compiled.Remotes = n.Segments[0], n.Remotes
 		way = w.node.exits[carrierOf(compiled.Segment)]
+		compiled.Hashed = way.hashed
+		if way.Ifindex != 0 {
+			compiled.OtherLegs = way.nics[1:]
+		}
 		if w.keeper != nil {
 			compiled.Zone = model.Zone(n.VLAN)
 		}
 	}
-	old := state.exit
-	state.exit, err = s.reattach(old, way.Attachment, way.nic != 0 && w.hooks.refused[way.nic] == "")
+	old, wasPaused := state.exit, state.paused
+	refused := slices.ContainsFunc(way.nics, func(nic maps.Ifindex) bool { return w.hooks.refused[nic] != "" })
+	state.paused = way.settling
+	state.exit, err = s.reattach(old, way.Attachment, way.nics != nil && !refused)
 	if err != nil && !s.shortOfRoom(fmt.Sprintf("network %s between nodes", id), err) {
 		return err
 	}
@@ -94,8 +102,8 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 	s.status.setNetwork(id, err)
 	if s.shortOfRoom(fmt.Sprintf("network %s", id), err) {
 		err = s.withdraw(id, state)
-	} else if err == nil && state.exit != nil && (moved || state.exit != old) {
-		err = w.maps.Renew(state.exit.Slot)
+	} else if err == nil && (moved || state.exit != old || state.paused != wasPaused) {
+		err = s.renewExit(state)
 	}
 	if state.exit == nil && len(state.ports) == 0 {
 		delete(w.networks, id)
@@ -115,22 +123,31 @@ func (s *Switch) withdraw(id model.NetworkID, n *writtenNetwork) error {
 			err = errors.Join(err, writer.Renew(entry.Device.Slot))
 		}
 	}
-	if n.exit != nil {
-		err = errors.Join(err, writer.Renew(n.exit.Slot))
-	}
-	return err
+	return errors.Join(err, s.renewExit(n))
 }
 
-func (s *Switch) updatePeers() error {
+// renewExit ends the leases of a network's flows that enter or leave the node.
+func (s *Switch) renewExit(n *writtenNetwork) error {
+	switch {
+	case n.exit == nil:
+		return nil
+	case n.paused:
+		return s.written.maps.Suspend(n.exit.Slot)
+	default:
+		return s.written.maps.Renew(n.exit.Slot)
+	}
+}
+
+func (s *Switch) updateTunnels() error {
 	removed := false
-	for peer := range s.dirtyPeers {
-		removed = removed || !s.peers[peer]
-		err := s.written.maps.SetPeer(peer, s.peers[peer])
-		if err != nil && !s.shortOfRoom("VXLAN with some peers", err) {
+	for tunnel := range s.dirtyTunnels {
+		removed = removed || !s.tunnels[tunnel]
+		err := s.written.maps.SetTunnel(tunnel, s.tunnels[tunnel])
+		if err != nil && !s.shortOfRoom("the tunnels to some peers", err) {
 			return err
 		}
 	}
-	clear(s.dirtyPeers)
+	clear(s.dirtyTunnels)
 	if removed {
 		return s.endExitLeases()
 	}
@@ -153,10 +170,8 @@ func (s *Switch) updateDVRMACs() error {
 // endExitLeases ends the leases of all flows that enter or leave the node.
 func (s *Switch) endExitLeases() error {
 	for _, n := range s.written.networks {
-		if n.exit != nil {
-			if err := s.written.maps.Renew(n.exit.Slot); err != nil {
-				return err
-			}
+		if err := s.renewExit(n); err != nil {
+			return err
 		}
 	}
 	return nil

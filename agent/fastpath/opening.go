@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs"
 	"shunt/agent/set"
 	"shunt/flows"
 	"shunt/loader"
@@ -56,9 +57,21 @@ func (s *Switch) SetAddressSet(id model.AddressSetID, members []model.Member) {
 func (s *Switch) SetCookies(cookies map[string]flows.Cookie) {
 	if w := s.written; w != nil && w.keeper != nil && !stdmaps.Equal(cookies, s.cookies) {
 		w.disagreement = "" // The flows that OVS was asked about have been replaced.
-		w.keeper.SetCookies(cookies)
+		w.keeper.SetCookies(s.withTrunkBridges(cookies))
 	}
 	s.cookies = cookies
+}
+
+// withTrunkBridges adds the bridges that accelerated packets would cross, and on which the agent has no flows.
+func (s *Switch) withTrunkBridges(cookies map[string]flows.Cookie) map[string]flows.Cookie {
+	if cookies == nil {
+		return nil
+	}
+	all := stdmaps.Clone(cookies)
+	for bridge := range s.trunkBridges {
+		all[bridge] = ovs.DefaultFlowOnly
+	}
+	return all
 }
 
 func (s *Switch) updateAddressSets() error {
@@ -88,7 +101,7 @@ func (s *Switch) addPolicy(p Port) (*loader.Policy, error) {
 // keepsItsInput reports whether a port that is suspended goes on as it is, as far as its connections are concerned.
 func keepsItsInput(entry *writtenPort, now Port) bool {
 	return now.Port != nil && now.Verdict.Granted() && now.Network == entry.network && now.Segment == entry.Segment &&
-		now.Device.Index == entry.index && slices.Equal(now.Sources(), entry.Sources())
+		now.entrance().Same(entry.entrance) && slices.Equal(now.Sources(), entry.Sources())
 }
 
 // release gives conntrack the connections of a network, before one of its inputs stops giving hints or one of its
@@ -166,7 +179,7 @@ func (s *Switch) settleZones() {
 	if w.keeper == nil {
 		return
 	}
-	w.keeper.SetCookies(s.cookies)
+	w.keeper.SetCookies(s.withTrunkBridges(s.cookies))
 	w.keeper.Veto(s.veto())
 	if !w.unsettled || w.hooks.killSwitch.Mode != loader.On {
 		return

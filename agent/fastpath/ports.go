@@ -19,6 +19,8 @@ type Port struct {
 	*model.Port
 	// Device is the port's interface on the integration bridge.
 	Device vswitch.Interface
+	// Trunk is set if the port's packets come by a trunk's bridge.
+	Trunk vswitch.Entrance
 	// Verdict is that of all the port's features.
 	Verdict model.Verdict
 	// Zone is the conntrack zone of the port's firewall, or zero if that tracks no connections.
@@ -36,14 +38,17 @@ type writtenPort struct {
 	maps.Port
 	network model.NetworkID
 	// live says that the device's slot has a generation.
-	live bool
-	// index is that of the port's interface on the integration bridge.
-	index  int
-	policy *loader.Policy
+	live     bool
+	entrance vswitch.Entrance
+	policy   *loader.Policy
 }
 
 // SetPort takes note of a port. The zero Port is one that is not wired, or has gone.
 func (s *Switch) SetPort(id model.PortID, p Port) {
+	s.trunkBridges.Remove(id, s.ports[id].Trunk.Bridge)
+	if p.Trunk.Name != "" && p.Verdict.Granted() {
+		s.trunkBridges.Add(id, p.Trunk.Bridge)
+	}
 	set.Store(s.ports, id, p, p.Port != nil)
 	s.dirtyPorts[id] = true
 	s.policingDue = s.policingDue || isPoliced(p.Device) || p.Port != nil && p.QoS.Limited()
@@ -94,8 +99,8 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	p, wired := s.ports[id]
 	if wired {
 		filtered := s.config.Settings.Firewall != model.NoFirewall && p.Filtered()
-		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered, HasPaths: p.HasPaths}, network: p.Network, index: p.Device.Index}
-		entry.Zone, entry.Userspace = p.Zone, s.usesUserspaceConntrack()
+		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered, HasPaths: p.HasPaths}, network: p.Network, entrance: p.entrance()}
+		entry.Zone, entry.Userspace, entry.Limits = p.Zone, s.usesUserspaceConntrack(), limitsOf(p, s.config.Settings)
 		w.ports[id] = entry
 		w.network(p.Network).ports[id] = entry
 		s.dirtyNetworks[p.Network] = true
@@ -108,7 +113,7 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	}
 	w.transitCut = w.transitCut || old.Transit && (!entry.Transit || entry.network != old.network)
 
-	w.hooks.claim(id, want.Ifindex)
+	w.hooks.claim(id, claim{want.Ifindex, roleFor(entry.Limits), p.Device.Port.QoSType})
 	if refusal := w.hooks.refused[want.Ifindex]; refusal != "" {
 		want, verdict = maps.Attachment{}, model.StaySlow(refusal)
 	}
@@ -142,7 +147,7 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 // reattach returns have if it is what is wanted. Otherwise it releases it, and returns a suspended one or nil.
 func (s *Switch) reattach(have *maps.Attachment, want maps.Attachment, wanted bool) (_ *maps.Attachment, err error) {
 	if have != nil {
-		if wanted && have.Ifindex == want.Ifindex && have.MTU == want.MTU {
+		if wanted && have.Ifindex == want.Ifindex && have.VLAN == want.VLAN && have.MTU == want.MTU {
 			return have, nil
 		}
 		if err := s.written.maps.Release(have.Slot); err != nil {
@@ -162,7 +167,7 @@ func (s *Switch) reattach(have *maps.Attachment, want maps.Attachment, wanted bo
 // evaluate adds to a port's own verdict what the node, its device and the operator have to say. With a grant it
 // returns the device that needs hooks, which a router's port does not.
 func (s *Switch) evaluate(p Port, w *written) (maps.Attachment, model.Verdict) {
-	reason := cmp.Or(w.node.slowReason, interfaceReason(p.Device))
+	reason := cmp.Or(w.node.slowReason, w.node.copying[p.Trunk.Bridge], w.node.limitReason(p, s.config.Settings.OVS.Datapath))
 	switch on, chosen := w.portSwitches[p.ID]; {
 	case reason != "":
 	case chosen && !on:
@@ -190,19 +195,19 @@ func (s *Switch) DryRun(ctx context.Context) (ports map[model.PortID]admin.Accel
 	// An agent would make the switches anew if it could not read them.
 	w.hooks.killSwitch, w.portSwitches, _ = loader.ReadSwitches(s.config.FastPath.PinPath)
 	w.hooks.refused = map[maps.Ifindex]string{}
-	probe := func(device maps.Ifindex) {
-		if err := loader.ProbeDevice(s.config.FastPath, loader.HookFor(s.config.Settings.OVS.Datapath), device); err != nil {
+	probe := func(device maps.Ifindex, role loader.Role) {
+		if err := loader.ProbeDevice(s.config.FastPath, loader.HookFor(s.config.Settings.OVS.Datapath), device, role); err != nil {
 			w.hooks.refused[device] = err.Error()
 		}
 	}
-	for device := range w.node.devices {
-		probe(device)
+	for device, role := range w.node.devices {
+		probe(device, role)
 	}
 	ports = map[model.PortID]admin.Acceleration{}
 	for id, p := range s.ports {
 		input, verdict := s.evaluate(p, w)
 		if input.Ifindex != 0 {
-			probe(input.Ifindex)
+			probe(input.Ifindex, roleFor(limitsOf(p, s.config.Settings)))
 		}
 		if refusal := w.hooks.refused[input.Ifindex]; refusal != "" {
 			verdict = model.StaySlow(refusal)

@@ -27,7 +27,7 @@ func (s *Switch) retryShortages() {
 	w.oldShortages, w.shortages = w.shortages, map[string]bool{}
 	if len(w.oldShortages) > 0 {
 		s.markAll()
-		s.markPeers()
+		s.markTunnels()
 		w.dvrMACs = nil
 		for id := range s.addressSets {
 			s.dirtySets[id] = true

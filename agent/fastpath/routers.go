@@ -25,6 +25,8 @@ type Router struct {
 	*model.Router
 	// Verdict is that of all the router's features.
 	Verdict model.Verdict
+	// SNAT says that the SNAT namespace of a distributed router is here, and may be accelerated too.
+	SNAT bool
 	// Selective says that its rules may treat the connections between two addresses differently.
 	Selective bool
 	// Changed says that the namespace has been written to, which ends the router's leases.
@@ -121,7 +123,7 @@ func (r *Routers) Suspend(id model.RouterID) error {
 		r.takeCharge()
 	}
 	delete(r.verdicts, id)
-	return r.maps.Suspend(id)
+	return errors.Join(r.maps.Suspend(id), r.maps.Suspend(id.SNATPart()))
 }
 
 // takeCharge ends whatever an earlier agent has left running. It needs the lock.
@@ -143,7 +145,11 @@ func (r *Routers) takeCharge() {
 
 // Remove comes before a router is taken off the node.
 func (r *Routers) Remove(id model.RouterID) error {
-	return errors.Join(r.Suspend(id), r.maps.Remove(id))
+	return errors.Join(r.Suspend(id), r.withdraw(id))
+}
+
+func (r *Routers) withdraw(id model.RouterID) error {
+	return errors.Join(r.maps.Remove(id), r.maps.Remove(id.SNATPart()))
 }
 
 // Forget follows that.
@@ -161,10 +167,17 @@ func (r *Routers) Resume(router Router) error {
 	}
 	r.verdicts[router.ID] = router.Verdict
 	if !router.Verdict.Granted() {
-		return r.maps.Remove(router.ID)
+		return r.withdraw(router.ID)
 	}
 	if err := r.maps.Add(loader.Router{Router: router.Router, Selective: router.Selective}); err != nil {
 		r.verdicts[router.ID] = model.StaySlow(err.Error())
+	}
+	if !router.SNAT {
+		return r.maps.Remove(router.ID.SNATPart())
+	}
+	// Selective leaves the namespace without hooks. Nothing opens through SNAT.
+	if err := r.maps.Add(loader.Router{Router: router.SNATPart(), Selective: true}); err != nil {
+		r.verdicts[router.ID] = model.Unanimous(r.verdicts[router.ID], model.AccelerateExcept("its SNAT namespace stays slow: "+err.Error()))
 	}
 	return nil
 }
@@ -183,7 +196,7 @@ func (r *Routers) Status(id model.RouterID) admin.Acceleration {
 		}
 		status = Acceleration(verdict)
 	}
-	tally := r.maps.Tally(id)
-	status.Hits, status.Misses = tally.Hits, tally.Misses
+	own, snat := r.maps.Tally(id), r.maps.Tally(id.SNATPart())
+	status.Hits, status.Misses = own.Hits+snat.Hits, own.Misses+snat.Misses
 	return status
 }

@@ -92,6 +92,7 @@ func (s *Switch) Status(status *admin.SwitchStatus) {
 			fast.Reason, fast.Hook = killSwitch.Mode.Reason(), string(b.programs.Hook())
 			fast.Hits, fast.Misses, fast.MissReasons = counters.Hits, counters.Misses, counters.MissReasons
 			fast.Bytes, fast.Leases, fast.CacheFull = counters.Bytes, counters.Leases, counters.CacheFull
+			fast.OverLimit = counters.OverLimit
 			fast.Opening.Opened, fast.Opening.TableFull = counters.Opened, counters.TableFull
 		}
 	}

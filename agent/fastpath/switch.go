@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -14,6 +13,7 @@ import (
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/agent/policy"
+	"shunt/agent/set"
 	"shunt/flows"
 	"shunt/loader"
 )
@@ -50,12 +50,14 @@ type Switch struct {
 
 	ports    map[model.PortID]Port
 	networks map[model.NetworkID]Network
-	peers    map[netip.Addr]bool
+	tunnels  map[model.Tunnel]bool
 	dvrMACs  *model.DVRMACs
 	arrivals arrivals
 	// addressSets and cookies are kept only where connections open.
 	addressSets policy.Sets
 	cookies     map[string]flows.Cookie
+	// trunkBridges has the accelerated ports that are behind each trunk's bridge.
+	trunkBridges set.Index[string, model.PortID]
 
 	// stopKeeper ends the care of conntrack's entries. It is nil until that has begun.
 	stopKeeper func()
@@ -72,7 +74,7 @@ type Switch struct {
 
 	dirtyPorts    map[model.PortID]bool
 	dirtyNetworks map[model.NetworkID]bool
-	dirtyPeers    map[netip.Addr]bool
+	dirtyTunnels  map[model.Tunnel]bool
 	dirtySets     map[model.AddressSetID]bool
 	// probeDue says that what lies beyond the integration bridge has to be looked at again.
 	probeDue bool
@@ -107,8 +109,8 @@ type written struct {
 func NewSwitch(config SwitchConfig) *Switch {
 	s := &Switch{
 		config: config, log: config.Log,
-		ports: map[model.PortID]Port{}, networks: map[model.NetworkID]Network{}, peers: map[netip.Addr]bool{},
-		dirtyPorts: map[model.PortID]bool{}, dirtyNetworks: map[model.NetworkID]bool{}, dirtyPeers: map[netip.Addr]bool{},
+		ports: map[model.PortID]Port{}, networks: map[model.NetworkID]Network{}, tunnels: map[model.Tunnel]bool{},
+		dirtyPorts: map[model.PortID]bool{}, dirtyNetworks: map[model.NetworkID]bool{}, dirtyTunnels: map[model.Tunnel]bool{},
 		addressSets: policy.Sets{}, dirtySets: map[model.AddressSetID]bool{},
 	}
 	s.status.reset(nil, "acceleration is not configured")
@@ -229,7 +231,7 @@ func (s *Switch) takeOver() error {
 		s.status.setKeeper(s.written.keeper)
 	}
 	s.markAll()
-	s.markPeers()
+	s.markTunnels()
 	s.probeDue = true
 	return errors.Join(writer.KeepAlive(), s.followKillSwitch())
 }
@@ -243,9 +245,9 @@ func (s *Switch) markAll() {
 	}
 }
 
-func (s *Switch) markPeers() {
-	for peer := range s.peers {
-		s.dirtyPeers[peer] = true
+func (s *Switch) markTunnels() {
+	for tunnel := range s.tunnels {
+		s.dirtyTunnels[tunnel] = true
 	}
 }
 
@@ -275,7 +277,7 @@ func (s *Switch) Commit(ctx context.Context, synced bool, barriers Barriers) {
 	if s.written == nil {
 		clear(s.dirtyPorts)
 		clear(s.dirtyNetworks)
-		clear(s.dirtyPeers)
+		clear(s.dirtyTunnels)
 		clear(s.dirtySets)
 	}
 }
@@ -290,7 +292,7 @@ func (s *Switch) write(ctx context.Context) error {
 		}
 	}
 	clear(s.dirtyPorts)
-	if err := errors.Join(s.updatePeers(), s.updateDVRMACs(), s.updateNetworks()); err != nil {
+	if err := errors.Join(s.updateTunnels(), s.updateDVRMACs(), s.updateNetworks()); err != nil {
 		return err
 	}
 	err := s.updateHooks()
@@ -320,6 +322,7 @@ func (s *Switch) Tick(ctx context.Context) {
 	if s.written == nil {
 		return
 	}
+	s.probeDue = s.probeDue || s.written.node.settling()
 	s.selfCheck(ctx)
 	s.check(errors.Join(s.written.maps.KeepAlive(), s.followKillSwitch(), s.followTaps()))
 }

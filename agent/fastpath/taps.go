@@ -5,22 +5,32 @@ import (
 	"fmt"
 
 	"shunt/agent/linux/netdev"
+	"shunt/agent/ovs/vswitch"
 	"shunt/maps"
 )
 
 func (p Port) hybridPlugged() bool { return p.Device.Name == p.ID.SwitchVeth() }
 
+// entrance returns where the port's packets enter OVS.
+func (p Port) entrance() vswitch.Entrance {
+	if p.Trunk.Name != "" {
+		return p.Trunk
+	}
+	return vswitch.Entrance{Interface: p.Device}
+}
+
 // inputOf returns the device on which a port's packets come from its guest. For a hybrid-plugged port that is the
 // tap, so that the Linux bridge and its iptables rules are part of the slow path.
 func inputOf(p Port) (maps.Attachment, error) {
-	if !p.Device.IsKernelDevice() {
-		return maps.Attachment{}, fmt.Errorf("OVS interfaces of type %s have no hook", p.Device.Type)
+	entrance := p.entrance()
+	if !entrance.IsKernelDevice() {
+		return maps.Attachment{}, fmt.Errorf("OVS interfaces of type %s have no hook", entrance.Type)
 	}
-	if p.Device.Index == 0 || p.Device.MTU == 0 {
+	if entrance.Index == 0 || entrance.MTU == 0 {
 		return maps.Attachment{}, errors.New("OVS does not know its device yet")
 	}
 	if !p.hybridPlugged() {
-		return maps.Attachment{Ifindex: maps.Ifindex(p.Device.Index), MTU: p.Device.MTU}, nil
+		return maps.Attachment{Ifindex: maps.Ifindex(entrance.Index), VLAN: entrance.VLAN, MTU: entrance.MTU}, nil
 	}
 	tap, tapErr := netdev.Named(p.ID.TapDevice())
 	bridge, bridgeErr := netdev.Named(p.ID.HybridBridge())

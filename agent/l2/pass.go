@@ -82,9 +82,7 @@ func (a *Agent) takeUpdate(ctx context.Context, update plan.Update) {
 		a.fast.SetNetwork(id, network)
 	}
 	for tunnel, present := range update.Tunnels {
-		if tunnel.Type == model.NetworkVXLAN {
-			a.fast.SetPeer(tunnel.Peer, present)
-		}
+		a.fast.SetTunnel(tunnel, present)
 	}
 	a.fast.SetDVRMACs(a.state.DVRMACs)
 }
@@ -95,7 +93,8 @@ func (a *Agent) describePorts() {
 		var described fastpath.Port
 		if p := a.plan.Port(id); a.plan.Compiled(id) && p.IsWired() {
 			described = fastpath.Port{
-				Port: p.Wired.Port, Device: p.Device, Verdict: p.Verdict, Zone: p.Zone, HasPaths: p.Uniform, Rules: p.Rules, Revoking: a.barriers.has(id),
+				Port: p.Wired.Port, Device: p.Device, Trunk: p.Trunk, Verdict: p.Verdict,
+				Zone: p.Zone, HasPaths: p.Uniform, Rules: p.Rules, Revoking: a.barriers.has(id),
 			}
 		}
 		a.fast.SetPort(id, described)

@@ -152,7 +152,7 @@ func (r *reports) forget(id model.PortID) {
 
 // portStatus returns the status of a port whose plan is in force, and the state that the source should hear of, if any.
 func portStatus(p plan.Outcome) (status admin.Port, state model.PortState) {
-	status = admin.Port{ID: p.ID, Device: p.Device.Name, State: admin.PortWaiting, LocalVLAN: p.Wired.VLAN}
+	status = admin.Port{ID: p.ID, Device: p.Device.Name, State: admin.PortWaiting, LocalVLAN: p.Wired.VLAN, TrunkDevice: p.Trunk.Name, TrunkVLAN: p.Trunk.VLAN}
 	if p.Answer != nil {
 		status.Network, status.MAC, status.Addresses = p.Answer.Network, p.Answer.MAC, p.Answer.IPs
 	}

@@ -73,5 +73,6 @@ func (a *Agent) resume(done outcome) error {
 	}
 	return a.fast.Resume(fastpath.Router{
 		Router: done.plan.Router, Verdict: verdictOn(done), Selective: done.plan.Selective, Changed: done.Changed,
+		SNAT: hasSNATNamespace(done.plan.Router) && slowSNATNamespace(done) == "",
 	})
 }

@@ -22,13 +22,21 @@ type QoSLimit struct {
 	Kpps, BurstKpackets uint32
 }
 
-// Limited reports whether the port's packets must be counted or queued, which only Open vSwitch does.
+// Limited reports whether the port's packets must be counted or queued.
 func (q QoS) Limited() bool { return q.Shaped() || q.Egress.Kpps != 0 || q.Ingress.Kpps != 0 }
 
 // WithoutBandwidthLimits returns the rest of q.
 func (q QoS) WithoutBandwidthLimits() QoS {
 	q.Egress.Kbps, q.Egress.BurstKbits, q.Ingress.Kbps, q.Ingress.BurstKbits = 0, 0, 0, 0
 	return q
+}
+
+// Metered returns the limits that meters enforce. withBandwidth is the option qos_meter_bandwidth.
+func (q QoS) Metered(withBandwidth bool) QoS {
+	if !withBandwidth {
+		q = q.WithoutBandwidthLimits()
+	}
+	return QoS{Egress: q.Egress, Ingress: q.Ingress}
 }
 
 // Shaped reports whether the port has a bandwidth limit or a minimum bandwidth.

@@ -179,3 +179,14 @@ type RateLimits struct{ Ingress, Egress RateLimit }
 
 // RateLimit is a QoS bandwidth limit rule. Zero Kbps is no limit, and zero BurstKbits is 80% of Kbps.
 type RateLimit struct{ Kbps, BurstKbits uint32 }
+
+// SNATPart returns a distributed router's SNAT namespace as a router that is not distributed.
+func (r *Router) SNATPart() *Router {
+	part := &Router{ID: r.ID.SNATPart(), AdminUp: r.AdminUp, Interfaces: r.SNATPorts, Gateway: r.Gateway, Routes: r.Routes}
+	for _, floating := range r.FloatingIPs {
+		if floating.Placement == PlacedCentrally || len(floating.Forwardings) > 0 {
+			part.FloatingIPs = append(part.FloatingIPs, floating)
+		}
+	}
+	return part
+}

@@ -1,5 +1,7 @@
 package model
 
+import "strings"
+
 // The prefixes by which Neutron and its tools know a router's namespace and devices.
 const (
 	NamespacePrefix = "qrouter-"
@@ -22,7 +24,27 @@ const (
 const deviceNameLength = 14
 
 // Namespace returns the name of the router's network namespace.
-func (id RouterID) Namespace() string { return NamespacePrefix + string(id) }
+func (id RouterID) Namespace() string {
+	if whole, isPart := strings.CutSuffix(string(id), snatPartSuffix); isPart {
+		return RouterID(whole).SNATNamespace()
+	}
+	return NamespacePrefix + string(id)
+}
+
+// snatPartSuffix ends no router's own id, which has to be fit for a file's name.
+const snatPartSuffix = "/snat"
+
+// SNATPart returns the id under which a distributed router's SNAT namespace counts as a router of its own.
+func (id RouterID) SNATPart() RouterID { return id + snatPartSuffix }
+
+// RouterIn is the inverse of RouterID.Namespace.
+func RouterIn(namespace string) (id RouterID, found bool) {
+	if whole, isPart := strings.CutPrefix(namespace, SNATNamespacePrefix); isPart {
+		return RouterID(whole).SNATPart(), true
+	}
+	whole, found := strings.CutPrefix(namespace, NamespacePrefix)
+	return RouterID(whole), found
+}
 
 // SNATNamespace returns the name of the namespace with a distributed router's gateway.
 func (id RouterID) SNATNamespace() string { return SNATNamespacePrefix + string(id) }

@@ -18,7 +18,7 @@ func Accelerate() Verdict { return Verdict{granted: true} }
 // AccelerateExcept grants like Accelerate, and names a part of the traffic that the programs leave to the slow path.
 func AccelerateExcept(limit string) Verdict { return Verdict{granted: true, reason: limit} }
 
-// StaySlow refuses. Status shows the reason after the name of the port or router: "it is part of a trunk".
+// StaySlow refuses. Status shows the reason after the name of the port or router: "it has a rate limit".
 func StaySlow(reason string) Verdict { return Verdict{reason: reason} }
 
 // Granted reports whether the fast path may serve the port or router.

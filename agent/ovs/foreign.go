@@ -21,12 +21,18 @@ func (s *Switchd) FlowsVersion(ctx context.Context) (string, error) {
 	return ruleCount.FindString(memory) + " " + changes, err
 }
 
+// DefaultFlowOnly stands for the cookie of a bridge that should have only the flow with which OVS makes it.
+const DefaultFlowOnly flows.Cookie = 0
+
 // CountForeignFlows returns the number of a bridge's flows that neither have the cookie nor were learned. A change
 // while it counts may make that wrong, also negative.
 func (s *Switchd) CountForeignFlows(ctx context.Context, bridge string, cookie flows.Cookie) (int, error) {
 	counts, err := s.countFlows(ctx, bridge, flows.Cookies{}, flows.AllLearned(), cookie.Only())
 	if err != nil {
 		return 0, err
+	}
+	if cookie == DefaultFlowOnly {
+		return counts[0] - 1, nil
 	}
 	return counts[0] - counts[1] - counts[2], nil
 }

@@ -92,7 +92,7 @@ func (s shaping) ingressLimit(p vswitch.ShapedPort) qosSpec {
 		octets := func(kbits uint32) string { return fmt.Sprint(uint64(kbits) * 1000 / 8) }
 		spec.qosType, spec.otherConfig = dpdkPolicer, dict{"cir": octets(limit.Kbps), "cbs": octets(limit.BurstKbits)}
 	} else {
-		spec.qosType, spec.otherConfig, spec.externalIDs["_type"] = "linux-htb", dict{"max-rate": unlimited}, bandwidthLimit
+		spec.qosType, spec.otherConfig, spec.externalIDs["_type"] = vswitch.HTB, dict{"max-rate": unlimited}, bandwidthLimit
 		// Queue 0 takes every packet that names no queue of the device.
 		spec.queues = map[uint32]queueRow{0: {
 			ExternalIDs: dict{"port": p.Name, "type": bandwidthLimit, "queue-num": "0"},
@@ -109,7 +109,7 @@ func (s shaping) ingressLimit(p vswitch.ShapedPort) qosSpec {
 // at random, and its max-rate, which an operator may have set to the links' real speed.
 func (s shaping) minimumBandwidths(queues map[uint32]queueRow, uplinks []vswitch.Interface) qosSpec {
 	spec := qosSpec{
-		qosType: "linux-htb", queues: queues, users: uplinks,
+		qosType: vswitch.HTB, queues: queues, users: uplinks,
 		externalIDs: dict{"id": "shunt", "_type": minimumBandwidth}, otherConfig: dict{"max-rate": unlimited},
 	}
 	var candidates []uuid

@@ -38,6 +38,8 @@ type (
 		VLANMode    set[string] `json:"vlan_mode"`
 		OtherConfig dict        `json:"other_config"`
 		QoS         set[uuid]   `json:"qos"`
+		BondMode    set[string] `json:"bond_mode"`
+		ActiveLeg   set[string] `json:"bond_active_slave"`
 	}
 	interfaceRow struct {
 		Name               string      `json:"name"`
@@ -49,6 +51,8 @@ type (
 		Index              set[int]    `json:"ifindex"`
 		MTU                set[int]    `json:"mtu"`
 		Error              set[string] `json:"error"`
+		LinkState          set[string] `json:"link_state"`
+		LACPCurrent        set[bool]   `json:"lacp_current"`
 		PolicingRate       int64       `json:"ingress_policing_rate"`
 		PolicingBurst      int64       `json:"ingress_policing_burst"`
 		PolicingPacketRate int64       `json:"ingress_policing_kpkts_rate"`

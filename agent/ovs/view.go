@@ -80,6 +80,7 @@ func (r *replica) describeInterface(id uuid) vswitch.Interface {
 		Index:              row.Index.value(),
 		MTU:                row.MTU.value(),
 		PolicingRate:       row.PolicingRate,
+		PolicingBurst:      row.PolicingBurst,
 		PolicingPacketRate: row.PolicingPacketRate,
 	}
 	portID := r.parent[id]
@@ -90,6 +91,10 @@ func (r *replica) describeInterface(id uuid) vswitch.Interface {
 			Access:      len(port.VLANMode) == 0 && len(port.Trunks) == 0,
 			OtherConfig: port.OtherConfig,
 			Row:         string(portID),
+		}
+		if len(port.Interfaces) > 1 {
+			iface.Port.BondMode, iface.Port.ActiveLeg = cmp.Or(port.BondMode.value(), "active-backup"), port.ActiveLeg.value()
+			iface.InService = row.LinkState.value() == "up" && !slices.Contains(row.LACPCurrent, false)
 		}
 		if qos := r.qos[port.QoS.value()]; qos != nil {
 			iface.Port.QoSType = qos.Type

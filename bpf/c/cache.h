@@ -10,7 +10,7 @@
 #include "router.h"
 #include "shares.h"
 #include "translations.h"
-#include "vxlan.h"
+#include "tunnel.h"
 
 /* What the slow path changed in the flow's packets. The generations are for routed flows, the ends for IPv4. */
 struct rewrite {
@@ -38,12 +38,12 @@ enum check {
 };
 
 /* Returns the checks that one end of a path calls for, or zero if it may have no path. A segment has no device. */
-INLINE __u8 checks_at(const struct device *device, enum check rules)
+INLINE __u8 checks_at(const struct attachment *end, const struct device *device, enum check rules)
 {
+	if (!end->has_paths)
+		return 0;
 	if (!device)
 		return CHECK_PATH;
-	if (!device->has_paths)
-		return 0;
 	return CHECK_PATH | (device->any_source ? 0 : rules) | (device->zone.id ? CHECK_CONNECTION : 0);
 }
 
@@ -56,7 +56,7 @@ struct plan {
 	__u16 mtu;
 	__u16 vlan_tag;
 	bool rewrites;
-	bool tunnelled;
+	__u8 encapsulation;
 	bool tunnel_checksum;
 	/* Zero for a flow. */
 	__u8 checks;
@@ -152,7 +152,7 @@ INLINE __u64 flow_hash(const struct node *node, const struct flow_key *key)
 INLINE bool same_path(const struct flow_key *a, const struct flow_key *key)
 {
 	return same_word(&a->input, &key->input) && same_word(a->destination_mac, key->destination_mac) &&
-	       key_mac_tail(a) == key_mac_tail(key) && (key->input.ifindex || address_equal(a->input.peer, key->input.peer));
+	       key_mac_tail(a) == key_mac_tail(key) && (!is_tunnel(&key->input) || address_equal(a->input.peer, key->input.peer));
 }
 
 /* Compares everything but the DSCP. */
@@ -225,7 +225,7 @@ INLINE __u64 copy_plan(__u64 hash, struct plan *to, const struct plan *from)
 	hash = copy_checksummed(hash, to, from, offsetof(struct plan, rewrite) / sizeof(__u64));
 	if (READ_ONCE(to->rewrites))
 		hash = copy_checksummed(hash, &to->rewrite, &from->rewrite, WORDS(to->rewrite));
-	if (!READ_ONCE(to->tunnelled))
+	if (!READ_ONCE(to->encapsulation))
 		return hash;
 	hash = copy_checksummed(hash, &to->tunnel, &from->tunnel, offsetof(struct tunnel, source) / sizeof(__u64) + 1);
 	if (READ_ONCE(to->tunnel.ipv6))

@@ -48,7 +48,7 @@ INLINE bool grant(const struct node *node, struct flow_key *key, const struct pr
 		return false;
 	if (key->tuple.protocol == IPPROTO_TCP)
 		flow->stream = index;
-	else
+	else if (key->tuple.protocol == IPPROTO_UDP)
 		renew_at_maturity(node, flow, &sent->key, key, prediction->written, now);
 	return true;
 }
@@ -72,9 +72,10 @@ __noinline int grant_path(struct flow_key *key, const struct plan *plan, __u32 i
 }
 
 /* Gives the plan the checks of a confirmed packet's path, and says whether there may be one. to is its output port, if any. */
-INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, const struct device *to, bool translated)
+INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, const struct attachment *end, const struct device *to,
+		       bool translated)
 {
-	__u8 input = prediction->checks, output = checks_at(to, CHECK_OUTPUT);
+	__u8 input = prediction->checks, output = checks_at(end, to, CHECK_OUTPUT);
 	/* The answers go through another node's router. */
 	bool one_way = prediction->distributed && !to;
 
@@ -122,7 +123,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	/* A flooded copy leaves where its destination is not. */
 	destination = mac_on(seen.network, sent->destination_mac);
 	plan->moves = generation_in(&moves, plan->output.slot);
-	if (!mac_lives_at(&destination, &sent->input, &plan->by_learning))
+	if (!mac_lives_at(&destination, &sent->input, device, &plan->by_learning))
 		return;
 	plan->output.generation = generation_in(&generations, plan->output.slot);
 	if (!plan->output.generation || plan->output.generation > prediction.newest_generation)
@@ -131,7 +132,7 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	note_spend(note);
 	plan->input = prediction.input;
 	plan->expires = prediction.written + node->lease_jiffies;
-	if (prediction.zone && output->zone && set_checks(plan, &prediction, device, !words_equal(key.tuple.source, sent->tuple.source, 4))) {
+	if (prediction.zone && output->zone && set_checks(plan, &prediction, output, device, !words_equal(key.tuple.source, sent->tuple.source, 4))) {
 		/* The seen tuple has served, and keeps the key's meanwhile. */
 		seen.tuple = key.tuple;
 		grant_path(&key, plan, prediction.zone, output->zone);

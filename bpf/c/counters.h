@@ -12,10 +12,10 @@
 	X(malformed)	       /* truncated, or a wrong length or IP checksum */                   \
 	X(ip_options)	       /* or IPv6 extension headers */                                     \
 	X(fragment)                                                                                \
-	X(protocol)	       /* neither TCP nor UDP */                                           \
+	X(protocol)	       /* neither TCP, UDP nor ping */                                     \
 	X(service_port)	       /* DHCP, or a protocol that conntrack has to read */                \
 	X(tcp_control)	       /* SYN, FIN, RST, or no ACK */                                      \
-	X(tunnel_header)       /* an outer congestion mark or an unknown flag */                   \
+	X(tunnel_header)       /* an outer congestion mark, flag or checksum */                    \
 	X(oversize)                                                                                \
 	X(ttl)                                                                                     \
 	X(no_headroom)	       /* the kernel would not resize the packet */                        \
@@ -59,6 +59,8 @@ struct counters {
 	__u64 table_full;
 	/* Of the hits' frames, without tunnel headers and VLAN tags. */
 	__u64 bytes;
+	/* Packets that were dropped for a limit of their port. They are neither hits nor misses. */
+	__u64 over_limit;
 };
 
 struct {

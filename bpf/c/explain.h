@@ -46,7 +46,7 @@ INLINE enum outcome read_probe(struct __sk_buff *skb, struct packet *packet, str
 		return MISS_switched_off;
 	if (mac_is_group(packet->key.destination_mac))
 		return MISS_multicast;
-	return packet->key.tuple.protocol == IPPROTO_TCP || packet->key.tuple.protocol == IPPROTO_UDP ? HIT : MISS_protocol;
+	return has_ports(&packet->key.tuple) || packet->key.tuple.protocol == icmp_of(packet->key.tuple.ipv6) ? HIT : MISS_protocol;
 }
 
 /* Returns HIT for a flow that has a lease, MISS_unconfirmed for one that would get one, or else the reason. */
@@ -90,12 +90,13 @@ INLINE enum admission plan_path(const struct flow_key *key, const struct attachm
 	if (owner && owner->kind == OWNER_ROUTER)
 		return ADMISSION_ROUTED;
 	output = attachment_at(exit, &to);
-	if (!output || !checks_at(from, CHECK_INPUT) || !checks_at(to, CHECK_OUTPUT))
+	if (!output || !input->has_paths || !output->has_paths)
 		return ADMISSION_NO_PATHS;
-	plan->checks = checks_at(from, CHECK_INPUT) | checks_at(to, CHECK_OUTPUT);
+	plan->checks = checks_at(input, from, CHECK_INPUT) | checks_at(output, to, CHECK_OUTPUT);
 	plan->input.slot = input->slot;
 	plan->output.slot = output->slot;
 	plan->ifindex = exit->ifindex;
+	plan->vlan_tag = exit->segment;
 	return ADMISSION_NONE;
 }
 
@@ -187,7 +188,7 @@ __noinline enum admission explain_path(struct __sk_buff *skb)
 	__builtin_memset(work, 0, offsetof(struct work, permissions));
 	work->packet.tcp_flags = TCP_SYN;
 	key = &work->packet.key;
-	if (read_probe(skb, &work->packet, &exit))
+	if (read_probe(skb, &work->packet, &exit) || !has_ports(&key->tuple))
 		return ADMISSION_NONE;
 	input = attachment_at(&key->input, &device);
 	if (!input || !input->zone)

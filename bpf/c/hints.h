@@ -93,7 +93,7 @@ INLINE bool read_ports(struct __sk_buff *skb, const struct layer *layer, struct 
 {
 	__be32 ports;
 
-	if ((tuple->protocol != IPPROTO_TCP && tuple->protocol != IPPROTO_UDP) || layer->part == LATER_FRAGMENT ||
+	if (!has_ports(tuple) || layer->part == LATER_FRAGMENT ||
 	    bpf_skb_load_bytes(skb, layer->offset, &ports, sizeof(ports)))
 		return false;
 	PORTS(tuple) = bpf_ntohl(ports);
@@ -125,7 +125,7 @@ INLINE bool is_icmp_error(struct __sk_buff *skb, const struct layer *layer, cons
 	const __u32 errors = 1 << 3 | 1 << 4 | 1 << 5 | 1 << 11 | 1 << 12;
 	__u8 type;
 
-	if (layer->part != WHOLE || tuple->protocol != (tuple->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP) ||
+	if (layer->part != WHOLE || tuple->protocol != icmp_of(tuple->ipv6) ||
 	    bpf_skb_load_bytes(skb, layer->offset, &type, sizeof(type)))
 		return false;
 	return tuple->ipv6 ? type < 128 : type < 32 && errors >> type & 1;
@@ -166,7 +166,7 @@ enum origin { FROM_SEGMENT, FROM_PORT, FROM_SPOOFER, FROM_ROUTER };
 
 /*
  * Returns the role of a TCP or UDP packet. One whose source seems spoofed changes no connection. It may be genuine, since
- * the maps hold only a port's first sources, so it is left to conntrack where that can keep the connection alive.
+ * the maps lack a port's link-local address, so it is left to conntrack where that can keep the connection alive.
  */
 __noinline enum role role_of_packet(const struct packet *packet, __u64 network, __u32 zone, enum origin origin, __u32 now)
 {
@@ -291,9 +291,9 @@ __noinline bool hint_input(struct __sk_buff *skb, bool parsed)
 }
 
 /* Stamps a datagram that is delivered by a device, if that is a port. */
-__noinline int stamp_delivered(__u32 ifindex, const struct tuple *tuple)
+__noinline int stamp_delivered(__u32 ifindex, __u32 vlan_tag, const struct tuple *tuple)
 {
-	const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
+	const struct device *device = device_at(key_on(ifindex, vlan_tag));
 	struct work *work = my_work();
 
 	if (tuple && device && work)

@@ -16,7 +16,7 @@ enum step {
 	STEP_BROKEN = OUTCOMES,
 	/* The packet is for a more general step. */
 	STEP_UNUSUAL,
-	STEP_NOT_VXLAN,
+	STEP_NOT_TUNNELLED,
 	/* It is not for this hook to count. */
 	STEP_PASSED,
 	/* It has a path, and admit has to say whether it may take it. */
@@ -69,8 +69,14 @@ INLINE enum outcome lacks_lease(const struct packet *packet)
 
 INLINE int plan_fits(const struct plan *plan, const struct packet *packet, const enum hook hook)
 {
-	if (packet->wire_size > plan->mtu || (plan->tunnelled && packet->length > 0xffff - vxlan_overhead(true)))
+	if (packet->wire_size > plan->mtu || (plan->encapsulation && packet->length > 0xffff - tunnel_overhead(ENCAP_VXLAN, true)))
 		return MISS_oversize;
+	/* The kernel would copy one checksum into every segment. */
+	if (packet->segmented && plan->tunnel_checksum)
+		return MISS_tunnel_header;
+	/* Outer headers can only be overwritten by others of their size. */
+	if (hook == ON_UPLINK && plan->encapsulation && (plan->encapsulation == ENCAP_GRE) != (encapsulation_of(&packet->key.input) == ENCAP_GRE))
+		return STEP_PASSED;
 	if (plan->hops && packet->ttl <= plan->hops)
 		return MISS_ttl;
 	return hook == IN_DRIVER && !bpf_map_lookup_elem(&taps, &plan->ifindex) ? STEP_PASSED : HIT;
@@ -185,7 +191,8 @@ INLINE int look_up(const struct node *node, const struct packet *packet, struct 
 {
 	const struct flow_key *key = &packet->key;
 	__u64 now = bpf_jiffies64(), hash = path_hash(node, key);
-	struct flow *path = is_opening(time_in(work, now)) ? if_running(path_find(hash, key), now) : NULL;
+	bool opening = is_opening(time_in(work, now)) && has_ports(&key->tuple);
+	struct flow *path = opening ? if_running(path_find(hash, key), now) : NULL;
 
 	if (path && path->plan.checks & CHECK_CONNECTION) {
 		__u64 of_connection = connection_hash(path->zones.input, &key->tuple);
@@ -211,7 +218,7 @@ INLINE int look_up(const struct node *node, const struct packet *packet, struct 
 			*plan = leased_plan(work, flow, of_flow, key, now);
 			return keep_order(&flow->in_stack, take_flow(flow, *plan, packet, now, hook), hook);
 		}
-		if (!path && is_granted(&opening_value.routed_until, work->time) && is_opening(work->time))
+		if (!path && opening && is_granted(&opening_value.routed_until, work->time))
 			path = if_running(routed_path_find(node, key, &hash), now);
 		if (flow && !path && hook != ON_PORT)
 			flow->in_stack = hook != ON_TUNNEL;
@@ -232,7 +239,7 @@ INLINE void count_hit(const struct plan *plan, const struct packet *packet)
 		counted->hits++;
 		counted->bytes += ETH_HLEN + packet->length;
 	}
-	if (may_be_port(&packet->key.input))
+	if (!is_tunnel(&packet->key.input))
 		tally(&tallies, &plan->input.slot, true);
 	if (plan->hops)
 		tally(&router_tallies, &plan->rewrite.router.slot, true);
@@ -276,7 +283,8 @@ INLINE bool miss(const struct node *node, struct packet *packet, enum outcome ou
 	switch (outcome) {
 	case MISS_renewal:
 		put_off_renewal(node, flow_find(hash, &packet->key), now);
-		put_off_renewal(node, any_path_of(node, &packet->key, &hash), now);
+		if (has_ports(&packet->key.tuple))
+			put_off_renewal(node, any_path_of(node, &packet->key, &hash), now);
 		action = ACTION_NOTE;
 		break;
 	case MISS_unconfirmed:

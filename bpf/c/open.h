@@ -22,10 +22,13 @@ enum permission {
 /* How a port stands to a packet. */
 enum { AS_SENDER = 1, AS_REPLY = 2 };
 
-/* Asks the filtered port on a device about a packet. A port's connections have one of its own addresses at its end. */
-__noinline enum permission port_permits(const struct packet *packet, __u32 ifindex, __u32 slot, __u32 zone, __u32 as)
+/*
+ * Asks a filtered port about a packet. at has its ifindex, and above that its VLAN tag. A port's connections have one of
+ * its own addresses at its end.
+ */
+__noinline enum permission port_permits(const struct packet *packet, __u64 at, __u32 slot, __u32 zone, __u32 as)
 {
-	const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
+	const struct device *device = device_at(key_on(at, at >> 32));
 	bool sends = as & AS_SENDER, stateful, several_macs, replies;
 	const struct tuple *tuple;
 	__u32 policy;
@@ -51,7 +54,7 @@ __noinline enum permission port_permits(const struct packet *packet, __u32 ifind
 }
 
 /* The same, but a port is not asked twice under one generation about the same service and the same two addresses. */
-INLINE enum permission port_has_permitted(const struct packet *packet, __u32 ifindex, const struct slot_generation *port, __u16 zone, __u32 as)
+INLINE enum permission port_has_permitted(const struct packet *packet, __u64 at, const struct slot_generation *port, __u16 zone, __u32 as)
 {
 	const struct tuple *tuple = &packet->key.tuple;
 	__u64 service = as & AS_REPLY ? tuple->source_port : tuple->destination_port, hash, *kept;
@@ -67,7 +70,7 @@ INLINE enum permission port_has_permitted(const struct packet *packet, __u32 ifi
 	kept = &work->permissions[hash % KEPT_PERMISSIONS];
 	if (*kept == hash)
 		return ALLOWED;
-	permission = port_permits(packet, ifindex, port->slot, zone, as);
+	permission = port_permits(packet, at, port->slot, zone, as);
 	if (permission == ALLOWED && port->generation)
 		*kept = hash;
 	return permission;
@@ -81,9 +84,9 @@ INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, __u
 	enum permission input = ALLOWED, output = ALLOWED;
 
 	if (checks & CHECK_INPUT)
-		input = port_has_permitted(packet, packet->key.input.ifindex, &plan->input, zone, AS_SENDER | reply * AS_REPLY);
+		input = port_has_permitted(packet, WORD(&packet->key.input, 0), &plan->input, zone, AS_SENDER | reply * AS_REPLY);
 	if (input != DENIED && checks & CHECK_OUTPUT)
-		output = port_has_permitted(packet, plan->ifindex, &plan->output, zone, reply * AS_REPLY);
+		output = port_has_permitted(packet, plan->ifindex | (__u64)plan->vlan_tag << 32, &plan->output, zone, reply * AS_REPLY);
 	if (input == DENIED || output == DENIED)
 		return 0;
 	return PASSES | (input == ALLOWED) * INPUT_LASTS | (output == ALLOWED) * OUTPUT_LASTS;
@@ -110,11 +113,6 @@ INLINE void count_on(struct connection *connection, __u64 end, const struct pack
 {
 	connection->packets[end]++;
 	connection->bytes[end] += ETH_HLEN + packet->length;
-}
-
-INLINE bool is_for_a_service_port(const struct tuple *tuple)
-{
-	return is_service_port(tuple->source_port) || is_service_port(tuple->destination_port);
 }
 
 /* Says whether a packet is the first of a connection, as far as anyone can tell, and all of its replies will be seen. */

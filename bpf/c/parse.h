@@ -20,6 +20,17 @@ struct vlan_tag {
 
 enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10, TCP_URG = 0x20 };
 
+enum { ICMP_ECHO_REPLY = 0, ICMP_ECHO_REQUEST = 8, ICMP6_ECHO_REQUEST = 128, ICMP6_ECHO_REPLY = 129 };
+
+struct echo {
+	__u8 type;
+	__u8 code;
+	__sum16 check;
+	__be16 id;
+	__be16 sequence;
+};
+
+/* An ICMP echo has its identifier for a source port, and its type for a destination port. */
 struct tuple {
 	__u8 source[16];
 	__u8 destination[16];
@@ -34,6 +45,11 @@ struct tuple {
 
 #define PORTS(tuple) (*(__u32 *)&(tuple)->destination_port)
 
+INLINE bool has_ports(const struct tuple *tuple)
+{
+	return tuple->protocol == IPPROTO_TCP || tuple->protocol == IPPROTO_UDP;
+}
+
 /* The input and both MACs are part of the key, so equal addresses on two networks are two flows. */
 struct flow_key {
 	struct place input;
@@ -45,7 +61,7 @@ struct flow_key {
 
 struct packet {
 	struct flow_key key;
-	/* The TCP sequence number or the UDP length. With the IP id, it tells one packet of a flow from the next. */
+	/* The sequence number of TCP or an echo, or the UDP length. With the IP id, it tells one packet of a flow from the next. */
 	__u32 stamp;
 	/* These three are for TCP. */
 	__be32 ack;
@@ -98,6 +114,23 @@ INLINE __u32 ip_header_size(bool ipv6)
 	return ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
 }
 
+INLINE __u8 icmp_of(bool ipv6)
+{
+	return ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP;
+}
+
+INLINE enum outcome parse_echo(const struct frame *frame, const struct echo *echo, __u32 length, const bool ipv6, struct packet *packet)
+{
+	if ((void *)(echo + 1) > frame->end || length < sizeof(*echo) || frame->gso_size)
+		return MISS_malformed;
+	if (echo->code || (echo->type != (ipv6 ? ICMP6_ECHO_REQUEST : ICMP_ECHO_REQUEST) && echo->type != (ipv6 ? ICMP6_ECHO_REPLY : ICMP_ECHO_REPLY)))
+		return MISS_protocol;
+	PORTS(&packet->key.tuple) = bpf_ntohs(echo->id) << 16 | echo->type;
+	packet->stamp = echo->sequence;
+	packet->wire_size = packet->length;
+	return HIT;
+}
+
 /* Parses the length bytes that follow an IP header of ip_size bytes. */
 INLINE enum outcome parse_transport(const struct frame *frame, const void *ip, const __u32 ip_size, __u8 protocol,
 				    __u32 length, struct packet *packet)
@@ -122,7 +155,9 @@ INLINE enum outcome parse_transport(const struct frame *frame, const void *ip, c
 		packet->payload = length - header_length;
 		packet->tcp_flags = ((const __u8 *)tcp)[13];
 	} else {
-		return MISS_protocol;
+		const bool ipv6 = ip_size == sizeof(struct ipv6hdr);
+
+		return protocol == icmp_of(ipv6) ? parse_echo(frame, ip + ip_size, length, ipv6, packet) : MISS_protocol;
 	}
 	if (header_length > length)
 		return MISS_malformed;
@@ -203,7 +238,7 @@ INLINE enum outcome parse_frame(const struct frame *frame, __u32 offset, struct 
 
 	protocol = ETHERTYPE(eth);
 	if (protocol == bpf_htons(ETH_P_8021Q)) {
-		if (offset || !input->ifindex || input->segment || !(bpf_ntohs(tag->tci) & VLAN_ID_MASK))
+		if (offset || is_tunnel(input) || input->segment || !(bpf_ntohs(tag->tci) & VLAN_ID_MASK))
 			return MISS_vlan_tag;
 		input->segment = bpf_ntohs(tag->tci);
 		protocol = tag->protocol;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "note.h"
+#include "work.h"
 
 enum { PORT_FTP = 21, PORT_DHCP_SERVER = 67, PORT_TFTP = 69, PORT_DHCP6_CLIENT = 546, PORT_DHCP6_SERVER = 547 };
 
@@ -24,6 +25,23 @@ INLINE bool is_service_port(__u16 port)
 	       (port >= PORT_DHCP6_CLIENT && port <= PORT_DHCP6_SERVER);
 }
 
+INLINE bool is_for_a_service_port(const struct tuple *tuple)
+{
+	return (is_service_port(tuple->source_port) || is_service_port(tuple->destination_port)) && has_ports(tuple);
+}
+
+INLINE bool is_further_source(const struct attachment *port, const __u8 *mac, const __u8 *address, bool ipv6)
+{
+	struct work *work = my_work();
+
+	if (!work)
+		return false;
+	work->source = (struct source_key){ .prefix_length = 160 + 128, .slot = port->slot, .network = port->network, .ipv6 = ipv6 };
+	mac_copy(work->source.mac, mac);
+	address_copy(work->source.address, address);
+	return bpf_map_lookup_elem(&further_sources, &work->source);
+}
+
 INLINE bool device_owns(const struct device *device, const __u8 *mac, const __u8 *address, bool ipv6)
 {
 	for (int i = 0; i < MAX_SOURCES && i < device->source_count; i++) {
@@ -34,7 +52,7 @@ INLINE bool device_owns(const struct device *device, const __u8 *mac, const __u8
 		    ipv6 == source->ipv6 && mac_equal(mac, source->mac))
 			return true;
 	}
-	return false;
+	return device->has_further_sources && is_further_source(&device->attachment, mac, address, ipv6);
 }
 
 INLINE bool device_owns_source(const struct device *device, const struct flow_key *key)
@@ -87,6 +105,12 @@ INLINE const struct router_port *enter_router(const struct mac_key *port, const 
 	return bpf_map_lookup_elem(&router_ports, &entrance);
 }
 
+/* Says whether a distributed router leaves a packet to its SNAT namespace, unless its source has a floating IP here. */
+INLINE bool goes_to_snat(const struct router_port *port, const struct route *route)
+{
+	return port->to_snat.mtu && (!route || route->gateway);
+}
+
 /* Gives an IPv4 packet the addresses and ports that the router would, and finds its route. */
 INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port, struct prediction *prediction,
 				       const struct tuple *in, struct tuple *tuple, enum miss_action action, const struct route **route)
@@ -98,12 +122,14 @@ INLINE enum outcome predict_translated(const struct node *node, const struct rou
 	if (!IP(tuple->destination))
 		return MISS_slow_destination;
 	*route = route_to(slot, false, tuple->destination);
-	if (!*route)
-		return MISS_no_route;
-	if ((*route)->gateway || to_floating_ip) {
+	if (!*route || (*route)->gateway || to_floating_ip) {
 		from_floating_ip = translate(slot, NAT_SOURCE, tuple->source);
 		masquerades = !from_floating_ip && port->masquerade != MASQUERADE_NEVER;
 	}
+	if (!from_floating_ip && goes_to_snat(port, *route))
+		*route = &port->to_snat;
+	if (!*route)
+		return MISS_no_route;
 	/* A path needs a router that does the same whichever end has opened: a floating IP at the gateway, or no gateway. */
 	if (port->gateway != to_floating_ip || (*route)->gateway != from_floating_ip || (to_floating_ip && from_floating_ip))
 		prediction->checks = 0;
@@ -116,9 +142,11 @@ INLINE enum outcome predict_translated(const struct node *node, const struct rou
 		return HIT;
 
 	prediction->checks = 0;
+	if (!has_ports(tuple))
+		return MISS_protocol;
 	if (!translate_connection(node, router, in, tuple, action == ACTION_NOTE))
 		return action == ACTION_NOTE ? MISS_untranslated : HIT;
-	if (is_service_port(tuple->source_port) || is_service_port(tuple->destination_port))
+	if (is_for_a_service_port(tuple))
 		return MISS_service_port;
 	if ((*route)->tracked)
 		*route = route_to(slot, false, tuple->destination);
@@ -149,10 +177,13 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 	if (!prediction->router.generation)
 		return MISS_suspended;
 
-	if (tuple->ipv6)
+	if (tuple->ipv6) {
 		route = route_to(slot, true, tuple->destination);
-	else
+		if (goes_to_snat(port, route))
+			route = &port->to_snat;
+	} else {
 		outcome = predict_translated(node, port, prediction, in, tuple, action, &route);
+	}
 	if (outcome || !route)
 		return outcome ?: MISS_no_route;
 
@@ -186,7 +217,7 @@ INLINE enum outcome predict_destination(const struct node *node, const struct fl
 	const __u8 *gateway;
 
 	mac_copy(prediction->source_mac, key->source_mac);
-	if (from_dvr) {
+	if (from_dvr && (!owner || owner->kind != OWNER_ROUTER)) {
 		if (!owner || owner->kind != OWNER_DEVICE)
 			return MISS_slow_destination;
 		gateway = expected->tuple.ipv6 ? owner->gateway_macs[1] : owner->gateway_macs[0];
@@ -216,17 +247,17 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	__u32 newest, slot, mtu;
 	__u64 network;
 
-	if (action == ACTION_TALLY && !may_be_port(&key->input))
+	if (action == ACTION_TALLY && is_tunnel(&key->input))
 		return HIT;
 	/* Read before any look-up, so that whatever the agent changes from here on makes the note too old. */
 	newest = generation_in(&generations, SLOT_NEWEST);
 	input = attachment_at(&key->input, &device);
 	if (!input)
-		return key->input.ifindex && key->input.segment ? MISS_vlan_tag : MISS_unknown_input;
+		return !is_tunnel(&key->input) && key->input.segment ? MISS_vlan_tag : MISS_unknown_input;
 	network = input->network;
 	slot = input->slot;
 	mtu = input->mtu;
-	if (may_be_port(&key->input) && action != ACTION_EXPLAIN)
+	if (device && action != ACTION_EXPLAIN)
 		tally(&tallies, &slot, false);
 	if (action == ACTION_TALLY)
 		return HIT;
@@ -242,7 +273,7 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	if (!owned)
 		return MISS_foreign_source;
 
-	if (is_service_port(key->tuple.source_port) || is_service_port(key->tuple.destination_port))
+	if (is_for_a_service_port(&key->tuple))
 		return MISS_service_port;
 	if (key->tuple.protocol == IPPROTO_TCP && !node->tcp_allowed)
 		return MISS_conntrack_settings;
@@ -254,7 +285,7 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	prediction.input.slot = slot;
 	if (device)
 		prediction.input_zone = device->zone;
-	prediction.checks = checks_at(device, CHECK_INPUT);
+	prediction.checks = has_ports(&key->tuple) ? checks_at(input, device, CHECK_INPUT) : 0;
 	prediction.zone = input->zone;
 	prediction.hinted = packet->hinted;
 	prediction.input.generation = generation_in(&generations, slot);

@@ -7,8 +7,8 @@
 /* The number of bytes that the plan puts before the IP header. An skb keeps its VLAN tag apart. */
 INLINE __u32 front_of(const struct plan *plan, const bool tag_in_frame)
 {
-	if (plan->tunnelled)
-		return vxlan_overhead(plan->tunnel.ipv6) + ETH_HLEN;
+	if (plan->encapsulation)
+		return tunnel_overhead(plan->encapsulation, plan->tunnel.ipv6) + ETH_HLEN;
 	return tag_in_frame && plan->vlan_tag ? ETH_HLEN + sizeof(struct vlan_tag) : ETH_HLEN;
 }
 
@@ -23,9 +23,13 @@ INLINE void *write_front(const struct frame *frame, const struct plan *plan, str
 	if (plan->rewrites)
 		macs_copy(packet->key.destination_mac, plan->rewrite.destination_mac);
 
-	if (plan->tunnelled) {
-		eth = plan->tunnel.ipv6 ? write_tunnel(frame, &plan->tunnel, packet, true) :
-					  write_tunnel(frame, &plan->tunnel, packet, false);
+	if (plan->encapsulation) {
+		if (plan->encapsulation == ENCAP_GRE)
+			eth = write_gre(frame, &plan->tunnel, packet);
+		else if (plan->tunnel.ipv6)
+			eth = write_udp_tunnel(frame, &plan->tunnel, plan->encapsulation, packet, true);
+		else
+			eth = write_udp_tunnel(frame, &plan->tunnel, plan->encapsulation, packet, false);
 		if (!eth)
 			return NULL;
 	} else if ((void *)(tag + 1) > frame->end) {

@@ -49,6 +49,21 @@ enum masquerade {
 	MASQUERADE_SLOW,
 };
 
+/* The router's port on the way out. The next hop is left to the slow path, which shows it when it confirms. */
+struct route {
+	struct mac_key port;
+	__u16 mtu;
+	bool gateway;
+	/* The port is on every node that the router is on. */
+	bool distributed;
+	/* The port is that of a fip- namespace, which routes the packet once more. */
+	bool relayed;
+	/* The address is the router's own, for SNAT or port forwarding, and conntrack knows where it leads. */
+	bool tracked;
+	/* The port's device has the hooks of routerhooks.h, without which no path may cross it. */
+	bool hooked;
+};
+
 struct router_port {
 	__u32 slot;
 	/* A hash of the router's id, and never zero. Unlike the slot, it outlasts the agent. */
@@ -56,8 +71,10 @@ struct router_port {
 	enum masquerade masquerade;
 	__u16 mtu;
 	bool gateway;
-	/* The port's device has the hooks of routerhooks.h, without which no path may cross it. */
+	/* As in struct route. */
 	bool hooked;
+	/* A distributed router's way back out of this port, to its SNAT namespace. Its MTU is zero if there is none. */
+	struct route to_snat;
 };
 
 struct {
@@ -75,21 +92,6 @@ struct route_key {
 	__u16 ipv6;
 	__u8 destination[16];
 } ALIGNED(8);
-
-/* The router's port on the way out. The next hop is left to the slow path, which shows it when it confirms. */
-struct route {
-	struct mac_key port;
-	__u16 mtu;
-	bool gateway;
-	/* The port is on every node that the router is on. */
-	bool distributed;
-	/* The port is that of a fip- namespace, which routes the packet once more. */
-	bool relayed;
-	/* The address is the router's own, for SNAT or port forwarding, and conntrack knows where it leads. */
-	bool tracked;
-	/* As in struct router_port. */
-	bool hooked;
-};
 
 struct {
 	__uint(type, BPF_MAP_TYPE_LPM_TRIE);

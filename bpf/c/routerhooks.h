@@ -190,7 +190,7 @@ INLINE __u32 zone_of_receiver(__u64 network, const struct flow_key *key)
 {
 	struct mac_key destination = mac_on(network, key->destination_mac);
 	const struct owner *owner = network ? bpf_map_lookup_elem(&macs, &destination) : NULL;
-	const struct device *device = owner && owner->kind == OWNER_DEVICE ? bpf_map_lookup_elem(&devices, &owner->ifindex) : NULL;
+	const struct device *device = owner && owner->kind == OWNER_DEVICE ? bpf_map_lookup_elem(&devices, &owner->device) : NULL;
 
 	return device && device->attachment.network == network ? device->attachment.zone : 0;
 }

@@ -29,14 +29,19 @@ INLINE __u32 key_mac_tail(const struct flow_key *key)
 	return ((const __u32 *)key->destination_mac)[2];
 }
 
-/* A sender is a device, or a MAC behind a tunnel or a VLAN. A guest cannot become several by changing its MAC. */
+INLINE bool is_provider_vlan(const struct place *place)
+{
+	struct attachment_key key = key_on(place->ifindex, place->segment);
+
+	return place->segment && bpf_map_lookup_elem(&segments, &key);
+}
+
+/* A sender is a device, or a MAC behind a tunnel or a VLAN. A guest cannot become several by changing its MAC or its tag. */
 INLINE __u16 sender_of(const struct node *node, const struct flow_key *key)
 {
-	__u64 hash = mix(node->seed, WORD(&key->input, 0));
-
-	if (!key->input.ifindex || key->input.segment)
-		hash = mix(hash, *(const __u16 *)key->source_mac | (__u64)key_mac_tail(key) << 16);
-	return hash % SHARES;
+	if (!is_tunnel(&key->input) && !is_provider_vlan(&key->input))
+		return mix(node->seed, key->input.ifindex) % SHARES;
+	return mix(mix(node->seed, WORD(&key->input, 0)), *(const __u16 *)key->source_mac | (__u64)key_mac_tail(key) << 16) % SHARES;
 }
 
 INLINE struct share *share_of(const struct node *node, __u32 sender, __u64 now)

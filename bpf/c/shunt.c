@@ -35,6 +35,9 @@ const enum path_kind *const exported_path_kinds __attribute__((unused));
 const enum shared_program *const exported_shared_programs __attribute__((unused));
 const enum router_device *const exported_router_device __attribute__((unused));
 const enum stream_run *const exported_stream_run __attribute__((unused));
+const enum encapsulation *const exported_encapsulations __attribute__((unused));
+const struct budget *const exported_budget __attribute__((unused));
+const struct plan *const exported_plan __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -95,8 +95,8 @@ INLINE __u64 stream_tag(const struct node *node, const struct flow_key *key, con
 {
 	const struct place *place = &key->input;
 	const struct tuple *tuple = &key->tuple;
-	__u64 segment = place->ifindex ? place->segment & VLAN_ID_MASK : place->segment;
-	__u64 hash = mix_words(mix(node->seed, place->ifindex | segment << 32), place->peer, 2);
+	__u64 segment = is_tunnel(place) ? place->segment : place->segment & VLAN_ID_MASK;
+	__u64 hash = mix_words(mix(node->seed, (__u32)place->ifindex | segment << 32), place->peer, 2);
 
 	hash = mix_words(hash, answer ? tuple->destination : tuple->source, 2);
 	hash = mix_words(hash, answer ? tuple->source : tuple->destination, 2);

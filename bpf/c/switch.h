@@ -4,14 +4,18 @@
 
 #include "counters.h"
 
+enum encapsulation { ENCAP_NONE, ENCAP_VXLAN, ENCAP_GENEVE, ENCAP_GRE, ENCAPSULATIONS };
+
 struct node {
 	/* Keys every hash, so that a guest cannot aim at another flow's entry. */
 	__u64 seed;
 	/* CLOCK_MONOTONIC in nanoseconds. */
 	__u64 alive_until;
 	__u32 lease_jiffies;
-	/* The device that carries VXLAN, with this node's address on it. Zero if there is none. */
+	/* The device that carries the tunnels, with this node's address on it. Zero if there is none. */
 	__u32 uplink;
+	/* The kernel's device for each encapsulation, or zero. */
+	__u32 tunnel_devices[ENCAPSULATIONS];
 	__u8 local_ip[16];
 	__u8 local_mac[6];
 	__u16 vxlan_port;
@@ -19,8 +23,6 @@ struct node {
 	__u8 dvr_mac[6];
 	bool distributed;
 	bool underlay_ipv6;
-	/* The input hook can give a tunnel's packets a checksum. */
-	bool sums_tunnels;
 	/* The uplink carries flat or VLAN networks as well. */
 	bool uplink_shared;
 	bool tcp_allowed;
@@ -85,17 +87,34 @@ INLINE __u32 generation_in(void *map, __u32 slot)
 
 /* Where a packet enters or leaves the node. */
 struct place {
-	/* Zero for a tunnel. */
-	__u32 ifindex;
-	/* A tunnel's VNI, or the VLAN tag with its priority bits. */
+	/* For a tunnel, the negative of its encapsulation. */
+	__s32 ifindex;
+	/* A tunnel's VNI or key, or the VLAN tag with its priority bits. */
 	__u32 segment;
 	__u8 peer[16];
 } ALIGNED(8);
 
-/* A flat network's NIC looks the same. */
-INLINE bool may_be_port(const struct place *place)
+INLINE bool is_tunnel(const struct place *place)
 {
-	return place->ifindex && !place->segment;
+	return place->ifindex < 0;
+}
+
+INLINE enum encapsulation encapsulation_of(const struct place *tunnel)
+{
+	return -tunnel->ifindex;
+}
+
+/* A place without its peer and its priority bits. A port has a VLAN id if it is a trunk's subport. */
+struct attachment_key {
+	__s32 ifindex;
+	__u32 id;
+};
+
+#define VLAN_ID_MASK 0x0fff
+
+INLINE struct attachment_key key_on(__u32 ifindex, __u32 vlan_tag)
+{
+	return (struct attachment_key){ .ifindex = ifindex, .id = vlan_tag & VLAN_ID_MASK };
 }
 
 /* What a place leads to. A network is named by a hash of its id: unlike a local VLAN, that is never reused. */
@@ -106,6 +125,8 @@ struct attachment {
 	__u16 mtu;
 	/* The network's zone in the table of connections, or zero if none open on it. */
 	__u16 zone;
+	/* Nothing but a port's rules sets some of the packets between two MACs apart from others, so it may have paths. */
+	bool has_paths;
 };
 
 #define MAX_SOURCES 16
@@ -130,8 +151,6 @@ struct device {
 	struct zone zone;
 	/* The id of its rules, or zero if the maps lack them. */
 	__u32 policy;
-	/* Nothing but its rules sets some of the packets between two MACs apart from others, so it may have paths. */
-	bool has_paths;
 	bool several_macs;
 	/* Port security is off. */
 	bool any_source;
@@ -139,41 +158,53 @@ struct device {
 	bool marks;
 	__u8 dscp;
 	__u8 source_count;
+	/* It has others in further_sources. */
+	bool has_further_sources;
 	struct source sources[MAX_SOURCES];
 };
 
-/* Accelerated ports, by ifindex. */
+/* Accelerated ports. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 	__uint(max_entries, 8192);
-	__type(key, __u32);
+	__type(key, struct attachment_key);
 	__type(value, struct device);
 } devices SEC(".maps");
 
-struct segment_key {
-	/* A physical network's NIC, or zero for VXLAN. */
-	__u32 ifindex;
-	/* A VNI, a VLAN id, or zero for a flat network. */
-	__u32 id;
-};
-
-struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, 4096);
-	__type(key, struct segment_key);
-	__type(value, struct attachment);
-} segments SEC(".maps");
-
-struct peer_key {
+struct source_key {
+	/* Counts the 160 bits between it and the address too. */
+	__u32 prefix_length;
+	__u32 slot;
+	__u64 network;
+	__u8 mac[6];
+	__u16 ipv6;
 	__u8 address[16];
 };
 
+/* The sources for which a port's own entry has no room. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 262144);
+	__type(key, struct source_key);
+	__type(value, bool);
+} further_sources SEC(".maps");
+
+/* The ways to other nodes. A segment on a bond has an entry for each leg. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 16384);
+	__type(key, struct attachment_key);
+	__type(value, struct attachment);
+} segments SEC(".maps");
+
+/* A tunnel's place without a segment. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 	__uint(max_entries, 16384);
-	__type(key, struct peer_key);
+	__type(key, struct place);
 	__type(value, bool);
 } peers SEC(".maps");
 
@@ -193,9 +224,9 @@ enum owner_kind {
 };
 
 struct owner {
-	enum owner_kind kind;
-	__u32 ifindex;
 	__u8 peer[16];
+	struct attachment_key device;
+	enum owner_kind kind;
 	/* For a device: the source that OVS gives to IPv4 and IPv6 from other nodes' distributed routers, if any. */
 	__u8 gateway_macs[2][6];
 } ALIGNED(8);
@@ -237,8 +268,6 @@ struct {
 	__type(value, bool);
 } dvr_macs SEC(".maps");
 
-#define VLAN_ID_MASK 0x0fff
-
 INLINE struct mac_key mac_on(__u64 network, const __u8 *mac)
 {
 	struct mac_key key = { .network = network };
@@ -247,43 +276,45 @@ INLINE struct mac_key mac_on(__u64 network, const __u8 *mac)
 	return key;
 }
 
+INLINE const struct device *device_at(struct attachment_key key)
+{
+	return bpf_map_lookup_elem(&devices, &key);
+}
+
 /* Returns what place leads to, or NULL. If it is a port, device is set too. */
 INLINE const struct attachment *attachment_at(const struct place *place, const struct device **device)
 {
-	struct segment_key key = { .ifindex = place->ifindex, .id = place->segment };
+	struct place key = *place;
 
 	*device = NULL;
-	if (!place->ifindex) {
-		if (!bpf_map_lookup_elem(&peers, place->peer))
-			return NULL;
-	} else if (place->segment) {
-		key.id &= VLAN_ID_MASK;
-	} else {
-		*device = bpf_map_lookup_elem(&devices, &place->ifindex);
-		if (*device)
-			return &(*device)->attachment;
+	if (is_tunnel(place)) {
+		key.segment = 0;
+		return bpf_map_lookup_elem(&peers, &key) ? bpf_map_lookup_elem(&segments, place) : NULL;
 	}
-	return bpf_map_lookup_elem(&segments, &key);
+	key.segment &= VLAN_ID_MASK;
+	*device = bpf_map_lookup_elem(&devices, &key);
+	return *device ? &(*device)->attachment : bpf_map_lookup_elem(&segments, &key);
 }
 
 INLINE bool owner_is_at(const struct owner *owner, const struct place *place)
 {
 	if (owner->kind == OWNER_DEVICE)
-		return owner->ifindex == place->ifindex;
-	return owner->kind == OWNER_PEER && !place->ifindex && address_equal(owner->peer, place->peer);
+		return owner->device.ifindex == place->ifindex && owner->device.id == (place->segment & VLAN_ID_MASK);
+	return owner->kind == OWNER_PEER && is_tunnel(place) && address_equal(owner->peer, place->peer);
 }
 
+/* Neither place is a port. A network has one way to other nodes, and the legs of a bond are all the same to it. */
 INLINE bool learned_is_at(const struct place *seen, const struct place *place)
 {
-	return seen && seen->ifindex == place->ifindex && address_equal(seen->peer, place->peer);
+	return seen && address_equal(seen->peer, place->peer);
 }
 
-INLINE bool mac_lives_at(const struct mac_key *key, const struct place *place, bool *by_learning)
+INLINE bool mac_lives_at(const struct mac_key *key, const struct place *place, bool is_port, bool *by_learning)
 {
 	const struct owner *owner = bpf_map_lookup_elem(&macs, key);
 
 	*by_learning = !owner;
 	if (owner)
 		return owner_is_at(owner, place);
-	return learned_is_at(bpf_map_lookup_elem(&learned, key), place);
+	return !is_port && learned_is_at(bpf_map_lookup_elem(&learned, key), place);
 }

@@ -2,6 +2,7 @@
 /* Entry points for TC: the input hooks of the kernel datapath, and the confirming hook of both datapaths. */
 #pragma once
 
+#include "budgets.h"
 #include "confirm.h"
 #include "hints.h"
 #include "input.h"
@@ -68,7 +69,7 @@ INLINE bool is_ipv4(const struct frame *frame, const __u32 offset)
 }
 
 /*
- * Gives the skb the hash by which the kernel chooses a NIC's queue and VXLAN's source port, and returns it. Hits and
+ * Gives the skb the hash by which the kernel chooses a NIC's queue and a tunnel's source port, and returns it. Hits and
  * misses both get it, so a flow keeps to one way through the underlay. The kernel's own would cost more than a look-up.
  */
 INLINE __u32 set_hash(struct __sk_buff *skb, const struct tuple *tuple)
@@ -82,20 +83,29 @@ INLINE __u32 set_hash(struct __sk_buff *skb, const struct tuple *tuple)
 	return hash;
 }
 
-/* Makes room for the outer headers. Like the kernel's VXLAN device, it has the skb forget the queue that it came in by. */
+/* Is the kernel's choice. Geneve's device takes any port but the first and the last, and VXLAN's a local one. */
+INLINE __u16 outer_source_port(enum encapsulation encapsulation, __u32 hash)
+{
+	__u64 spread = hash ^ hash << 16;
+
+	if (encapsulation == ENCAP_GENEVE)
+		return 1 + (spread * 0xfffe >> 32);
+	return opening_value.first_port + (spread * opening_value.port_count >> 32);
+}
+
+/* Makes room for the outer headers. Like the kernel's tunnel devices, it has the skb forget the queue that it came in by. */
 INLINE bool push_tunnel(struct __sk_buff *skb, struct plan *plan, const struct packet *packet, __s32 size)
 {
 	__u32 hash = set_hash(skb, &packet->key.tuple);
-	bool ipv6 = plan->tunnel.ipv6;
 
 	/* A path has only seen the source port of one flow. */
 	if (plan->checks)
-		plan->tunnel.source_port = opening_value.first_port + ((__u64)(hash ^ hash << 16) * opening_value.port_count >> 32);
+		plan->tunnel.source_port = outer_source_port(plan->encapsulation, hash);
 	skb->queue_mapping = 0;
 	return !bpf_skb_adjust_room(skb, size, BPF_ADJ_ROOM_MAC,
-				    BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L4_UDP |
-				    (ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4) |
-				    BPF_F_ADJ_ROOM_ENCAP_L2_ETH | BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN));
+				    BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L2_ETH | BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN) |
+				    (plan->encapsulation == ENCAP_GRE ? BPF_F_ADJ_ROOM_ENCAP_L4_GRE : BPF_F_ADJ_ROOM_ENCAP_L4_UDP) |
+				    (plan->tunnel.ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4));
 }
 
 /*
@@ -105,28 +115,39 @@ INLINE bool push_tunnel(struct __sk_buff *skb, struct plan *plan, const struct p
  */
 INLINE bool pull_tunnel(struct __sk_buff *skb, const struct packet *packet)
 {
+	enum encapsulation encapsulation = encapsulation_of(&packet->key.input);
 	__be16 protocol = ethertype_of(packet->key.tuple.ipv6);
 
 	if (skb->protocol != protocol && bpf_skb_change_proto(skb, protocol, 0))
 		return false;
-	if (bpf_skb_adjust_room(skb, -vxlan_overhead(packet->key.tuple.ipv6), BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_NO_CSUM_RESET))
+	if (bpf_skb_adjust_room(skb, -tunnel_overhead(encapsulation, packet->key.tuple.ipv6), BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_NO_CSUM_RESET))
 		return false;
 	/* The outer UDP header counts as one of the checksums that the NIC has verified, even if it has none. */
-	bpf_csum_level(skb, BPF_CSUM_LEVEL_DEC);
+	if (encapsulation != ENCAP_GRE)
+		bpf_csum_level(skb, BPF_CSUM_LEVEL_DEC);
 	return true;
 }
 
-/* Resizing is the only step that can fail, so it comes first and a refused packet is left as it was. */
 INLINE bool resize_skb(struct __sk_buff *skb, struct plan *plan, const struct packet *packet)
 {
 	__s32 change = front_of(plan, false) - packet->front;
 
 	if (!change)
 		return true;
-	if (plan->tunnelled)
+	if (plan->encapsulation)
 		return push_tunnel(skb, plan, packet, change);
 	/* The kernel resizes no frame that has a VLAN tag within it. */
-	return packet->front > vxlan_overhead(false) && pull_tunnel(skb, packet);
+	return is_tunnel(&packet->key.input) && pull_tunnel(skb, packet);
+}
+
+/* Is the only step that can fail, so it comes first and a refused packet is left as it was. */
+INLINE enum outcome prepare_skb(struct __sk_buff *skb, struct plan *plan, const struct packet *packet)
+{
+	const struct tuple *tuple = &packet->key.tuple;
+
+	if (UNLIKELY(plan->tunnel_checksum) && !is_summable(skb, packet->front, tuple->ipv6, tuple->protocol))
+		return MISS_tunnel_header;
+	return resize_skb(skb, plan, packet) ? HIT : MISS_no_headroom;
 }
 
 /* Only the helper knows whether the field holds a checksum or a seed for the NIC. */
@@ -163,6 +184,9 @@ INLINE bool rewrite_skb(struct __sk_buff *skb, const struct plan *plan, struct p
 	}
 
 	by_addresses = rewrite_ipv4(ip, plan);
+	/* ICMP's checksum leaves the addresses out. */
+	if (!has_ports(&packet->key.tuple))
+		return true;
 	by_ports = rewrite_ports(ip + sizeof(struct iphdr), plan);
 	update_skb_checksum(skb, plan, packet, by_addresses, BPF_F_PSEUDO_HDR);
 	update_skb_checksum(skb, plan, packet, by_ports, 0);
@@ -173,8 +197,10 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 {
 	if (skb->vlan_present)
 		bpf_skb_vlan_pop(skb);
-	if ((plan->rewrites || plan->tunnelled || packet->front != ETH_HLEN) && !rewrite_skb(skb, plan, packet))
+	if ((plan->rewrites || plan->encapsulation || packet->front != ETH_HLEN) && !rewrite_skb(skb, plan, packet))
 		return STEP_BROKEN;
+	if (UNLIKELY(plan->tunnel_checksum))
+		write_skb_tunnel_sum(skb, plan->tunnel.ipv6);
 	if (plan->vlan_tag)
 		bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), plan->vlan_tag);
 
@@ -185,8 +211,10 @@ INLINE int forward_skb(struct __sk_buff *skb, const struct plan *plan, struct pa
 
 INLINE int forward_permitted(struct __sk_buff *skb, struct packet *packet, struct plan *plan)
 {
-	if (!resize_skb(skb, plan, packet))
-		return MISS_no_headroom;
+	enum outcome refusal = prepare_skb(skb, plan, packet);
+
+	if (UNLIKELY(refusal))
+		return refusal;
 	count_hit(plan, packet);
 	return forward_skb(skb, plan, packet);
 }
@@ -226,11 +254,11 @@ INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct w
 	int step = look_up(this_node(), packet, work, &plan, hook);
 
 	if (LIKELY(!step)) {
-		if (LIKELY(resize_skb(skb, plan, packet))) {
+		step = prepare_skb(skb, plan, packet);
+		if (LIKELY(!step)) {
 			count_hit(plan, packet);
 			return forward_skb(skb, plan, packet);
 		}
-		step = MISS_no_headroom;
 	}
 	if (!in_work && (hook != ON_UPLINK || step == STEP_ADMIT))
 		work->packet = *packet;
@@ -256,7 +284,7 @@ __noinline int leave_to_ovs(struct __sk_buff *skb, int step, bool hinted)
 	if (!work)
 		return TC_PASS;
 	work->packet.hinted = hinted;
-	if (!(step & UNPARSED) && work->packet.key.input.ifindex)
+	if (!(step & UNPARSED) && !is_tunnel(&work->packet.key.input))
 		set_hash(skb, &work->packet.key.tuple);
 	if (!hinted)
 		stream_observe(this_node(), &work->packet);
@@ -305,7 +333,8 @@ __noinline int forward_ipv4(struct __sk_buff *skb)
 	struct frame frame = frame_of_skb(skb);
 	struct packet packet = {};
 
-	if (!work || !switched_on() || !is_ipv4(&frame, 0) || take_input(skb, &packet.key.input) || parse_frame(&frame, 0, &packet))
+	if (!work || !switched_on() || !is_ipv4(&frame, 0) || take_input(skb, &packet.key.input) || parse_frame(&frame, 0, &packet) ||
+	    !has_ports(&packet.key.tuple))
 		return STEP_UNUSUAL;
 	return forward_leased(skb, &packet, work, false, ON_PORT);
 }
@@ -326,12 +355,28 @@ int shunt_port(struct __sk_buff *skb)
 	return leave_to_ovs(skb, step, opening_value.hint && hint_plain(skb, !(step & UNPARSED)));
 }
 
+/* On ports that have a limit on what they send. */
+SEC("tc")
+int shunt_limited(struct __sk_buff *skb)
+{
+	struct counters *counted;
+
+	if (is_within_budget(skb)) {
+		bpf_tail_call(skb, &programs, PROGRAM_PORT);
+		return TC_PASS;
+	}
+	counted = my_counters();
+	if (counted)
+		counted->over_limit++;
+	return TC_ACT_SHOT;
+}
+
 /*
- * On the uplink, a short cut for VXLAN packets that have a lease. All others go up the IP stack to shunt_tunnel,
+ * On the uplink, a short cut for tunnelled packets that have a lease. All others go up the IP stack to shunt_tunnel,
  * which counts and predicts them. So do those with a checksum to verify, and GSO packets: TCP loses segments if
  * bpf_skb_adjust_room strips their header.
  */
-__noinline int forward_vxlan_any(struct __sk_buff *skb)
+__noinline int forward_tunnelled_any(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
 	struct work *work = blank_work();
@@ -340,24 +385,26 @@ __noinline int forward_vxlan_any(struct __sk_buff *skb)
 
 	if (!work)
 		return STEP_PASSED;
-	outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, &work->packet, NULL);
+	outcome = skb->vlan_present ? NOT_TUNNELLED : parse_tunnel(&frame, node, &work->packet, NULL);
 	if (outcome)
-		return outcome == NOT_VXLAN ? STEP_NOT_VXLAN : STEP_PASSED;
-	if (!switched_on() || work->packet.outer_checksum || parse_skb(skb, vxlan_overhead(node->underlay_ipv6), &work->packet))
+		return outcome == NOT_TUNNELLED ? STEP_NOT_TUNNELLED : STEP_PASSED;
+	if (!switched_on() || work->packet.outer_checksum || parse_skb(skb, inner_offset(node, &work->packet), &work->packet))
 		return STEP_PASSED;
 	return forward_leased(skb, &work->packet, work, true, ON_UPLINK);
 }
 
-__noinline int forward_vxlan_ipv4(struct __sk_buff *skb)
+/* The same for VXLAN and Geneve with IPv4 on both sides. */
+__noinline int forward_tunnelled_ipv4(struct __sk_buff *skb)
 {
 	const struct node *node = this_node();
 	struct work *work = my_work();
 	struct frame frame = frame_of_skb(skb);
+	const __u32 offset = tunnel_overhead(ENCAP_VXLAN, false);
 	struct packet packet = {};
 
-	if (!work || !switched_on() || skb->vlan_present || node->underlay_ipv6 || !is_ipv4(&frame, vxlan_overhead(false)) ||
-	    parse_vxlan4(&frame, node, &packet, NULL) || packet.outer_checksum ||
-	    parse_frame(&frame, vxlan_overhead(false), &packet))
+	if (!work || !switched_on() || skb->vlan_present || node->underlay_ipv6 || !is_ipv4(&frame, offset) ||
+	    parse_tunnel4(&frame, node, &packet, NULL, false) || packet.outer_checksum || parse_frame(&frame, offset, &packet) ||
+	    !has_ports(&packet.key.tuple))
 		return STEP_UNUSUAL;
 	return forward_leased(skb, &packet, work, false, ON_UPLINK);
 }
@@ -365,24 +412,46 @@ __noinline int forward_vxlan_ipv4(struct __sk_buff *skb)
 SEC("tc")
 int shunt_uplink(struct __sk_buff *skb)
 {
-	int step = forward_vxlan_ipv4(skb);
+	int step = forward_tunnelled_ipv4(skb);
 
 	if (LIKELY(step == STEP_REDIRECTED))
 		return TC_ACT_REDIRECT;
 	if (step == STEP_UNUSUAL)
-		step = forward_vxlan_any(skb);
+		step = forward_tunnelled_any(skb);
 	step = admit_if_asked(skb, step);
-	if (step == STEP_NOT_VXLAN && this_node()->uplink_shared)
+	if (step == STEP_NOT_TUNNELLED && this_node()->uplink_shared)
 		bpf_tail_call(skb, &programs, PROGRAM_PORT);
 	return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : step == STEP_BROKEN ? TC_ACT_SHOT : TC_PASS;
 }
 
+INLINE enum encapsulation encapsulation_on(const struct node *node, __u32 ifindex)
+{
+	UNROLLED
+	for (enum encapsulation kind = ENCAP_VXLAN; kind < ENCAPSULATIONS; kind++) {
+		if (node->tunnel_devices[kind] == ifindex)
+			return kind;
+	}
+	return ENCAP_NONE;
+}
+
+/* Geneve's options are for OVS to read. */
+INLINE bool has_options(struct __sk_buff *skb)
+{
+	__u32 first;
+	long size = bpf_skb_get_tunnel_opt(skb, &first, sizeof(first));
+
+	return size && size != -ENOENT;
+}
+
 INLINE enum outcome parse_tunnel_key(struct __sk_buff *skb, const struct node *node, struct place *input)
 {
+	enum encapsulation encapsulation = encapsulation_on(node, skb->ifindex);
 	__u64 flags = node->underlay_ipv6 ? BPF_F_TUNINFO_IPV6 : 0;
 	struct bpf_tunnel_key key = {};
 	bool has_local = !bpf_skb_get_tunnel_key(skb, &key, sizeof(key), flags);
 
+	if (!encapsulation)
+		return MISS_unknown_input;
 	/* Kernels before 6.0 know only a shorter key, without the local address. */
 	if (!has_local && bpf_skb_get_tunnel_key(skb, &key, offsetof(struct bpf_tunnel_key, local_ipv4), flags))
 		return MISS_unknown_input;
@@ -396,8 +465,9 @@ INLINE enum outcome parse_tunnel_key(struct __sk_buff *skb, const struct node *n
 			return MISS_unknown_input;
 		((__u32 *)input->peer)[i] = key.remote_ipv6[i];
 	}
+	input->ifindex = -encapsulation;
 	input->segment = key.tunnel_id;
-	return (key.tunnel_tos & ECN_MASK) == ECN_CE ? MISS_tunnel_header : HIT;
+	return (key.tunnel_tos & ECN_MASK) == ECN_CE || (encapsulation == ENCAP_GENEVE && has_options(skb)) ? MISS_tunnel_header : HIT;
 }
 
 INLINE enum outcome parse_decapsulated(struct __sk_buff *skb, const struct node *node, struct packet *packet)
@@ -428,7 +498,7 @@ __noinline bool hint_decapsulated(struct __sk_buff *skb, bool parsed)
 	return (!input || parse_tunnel_key(skb, this_node(), input) != MISS_unknown_input) && hint_input(skb, parsed);
 }
 
-/* On OVS's VXLAN device, where the kernel has checked and removed the outer headers. */
+/* On OVS's tunnel devices, where the kernel has checked and removed the outer headers. */
 SEC("tc")
 int shunt_tunnel(struct __sk_buff *skb)
 {
@@ -447,13 +517,11 @@ INLINE enum outcome parse_sent(struct __sk_buff *skb, const struct node *node, s
 	if (skb->ifindex == node->uplink) {
 		struct frame frame = frame_of_skb(skb);
 
-		outcome = skb->vlan_present ? NOT_VXLAN : parse_vxlan(&frame, node, packet, &plan->tunnel);
-		if (outcome != NOT_VXLAN) {
-			plan->tunnelled = true;
+		outcome = skb->vlan_present ? NOT_TUNNELLED : parse_tunnel(&frame, node, packet, &plan->tunnel);
+		if (outcome != NOT_TUNNELLED) {
+			plan->encapsulation = encapsulation_of(&packet->key.input);
 			plan->tunnel_checksum = packet->outer_checksum;
-			if (plan->tunnel_checksum && !node->sums_tunnels)
-				return MISS_tunnel_header;
-			return outcome ?: parse_skb(skb, vxlan_overhead(node->underlay_ipv6), packet);
+			return outcome ?: parse_skb(skb, inner_offset(node, packet), packet);
 		}
 		if (!node->uplink_shared)
 			return MISS_unknown_input;
@@ -496,10 +564,10 @@ __noinline int stamp_if_datagram(struct __sk_buff *skb)
 	} else if (!read_outermost(skb, &tuple, &layer) || !read_ports(skb, &layer, &tuple)) {
 		return 0;
 	}
-	return tuple.protocol == IPPROTO_UDP ? stamp_delivered(skb->ifindex, &tuple) : 0;
+	return tuple.protocol == IPPROTO_UDP ? stamp_delivered(skb->ifindex, skb->vlan_present ? skb->vlan_tci : 0, &tuple) : 0;
 }
 
-/* At the egress of every device that has an input hook, the tunnel device apart. */
+/* At the egress of every device that has an input hook, the tunnel devices apart. */
 SEC("tc")
 int shunt_confirm(struct __sk_buff *skb)
 {

@@ -18,6 +18,7 @@ struct work {
 	struct plan plan;
 	/* The packet as a router sends it on, or as it is read for a hint if the parser has refused it. */
 	struct packet other;
+	struct source_key source;
 	/* Those of the path which the plan is for. */
 	struct path_zones zones;
 	/* That path's lease is near its end. */

@@ -46,6 +46,8 @@ INLINE int send_xdp(struct xdp_md *xdp, const struct plan *plan, struct packet *
 		return STEP_BROKEN;
 	if (plan->rewrites && packet->key.tuple.ipv6) {
 		rewrite_ipv6(ip, plan);
+	} else if (plan->rewrites && !has_ports(&packet->key.tuple)) {
+		rewrite_ipv4(ip, plan);
 	} else if (plan->rewrites) {
 		__u16 difference = csum_fold(rewrite_ipv4(ip, plan) + rewrite_ports(ip + sizeof(struct iphdr), plan));
 
@@ -61,14 +63,14 @@ INLINE int send_xdp(struct xdp_md *xdp, const struct plan *plan, struct packet *
 INLINE int parse_xdp(struct xdp_md *xdp, const struct node *node, struct packet *packet)
 {
 	struct frame frame = frame_of_xdp(xdp);
-	enum outcome outcome = NOT_VXLAN;
+	enum outcome outcome = NOT_TUNNELLED;
 
 	if (xdp->ingress_ifindex == node->uplink) {
-		outcome = parse_vxlan(&frame, node, packet, NULL);
-		if (outcome == NOT_VXLAN && !node->uplink_shared)
+		outcome = parse_tunnel(&frame, node, packet, NULL);
+		if (outcome == NOT_TUNNELLED && !node->uplink_shared)
 			return STEP_PASSED;
 	}
-	if (outcome == NOT_VXLAN) {
+	if (outcome == NOT_TUNNELLED) {
 		packet->key.input.ifindex = xdp->ingress_ifindex;
 		return parse_frame(&frame, 0, packet);
 	}
@@ -76,7 +78,7 @@ INLINE int parse_xdp(struct xdp_md *xdp, const struct node *node, struct packet 
 		return outcome;
 	if (packet->outer_checksum && tunnel_sum(xdp, node->underlay_ipv6) != 0xffff)
 		return MISS_malformed;
-	outcome = parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), packet);
+	outcome = parse_frame(&frame, inner_offset(node, packet), packet);
 	return outcome ?: ecn_survives(packet) ? HIT : MISS_tunnel_header;
 }
 
@@ -160,7 +162,7 @@ INLINE bool checksum_unfinished(const struct frame *frame, const struct packet *
 }
 
 /*
- * In the uplink's driver on the kernel datapath, a short cut for leased UDP flows from VXLAN to a tap. All else goes
+ * In the uplink's driver on the kernel datapath, a short cut for leased UDP flows from a tunnel to a tap. All else goes
  * on to shunt_uplink: TCP gains more from GRO.
  */
 SEC("xdp")
@@ -172,8 +174,8 @@ int shunt_native(struct xdp_md *xdp)
 	struct packet packet = {};
 	struct plan *plan = NULL;
 
-	if (!work || !switched_on() || parse_vxlan(&frame, node, &packet, NULL) || packet.outer_checksum ||
-	    parse_frame(&frame, vxlan_overhead(node->underlay_ipv6), &packet) || !ecn_survives(&packet) ||
+	if (!work || !switched_on() || parse_tunnel(&frame, node, &packet, NULL) || packet.outer_checksum ||
+	    parse_frame(&frame, inner_offset(node, &packet), &packet) || !ecn_survives(&packet) ||
 	    packet.key.tuple.protocol != IPPROTO_UDP || checksum_unfinished(&frame, &packet))
 		return XDP_PASS;
 	if (look_up(node, &packet, work, &plan, IN_DRIVER) || bpf_xdp_adjust_head(xdp, packet.front - front_of(plan, true)))

@@ -220,8 +220,11 @@ func printFastPath(w io.Writer, fast admin.FastPath) {
 	})
 	for _, reason := range reasons {
 		if count := fast.MissReasons[reason]; count > 0 {
-			fmt.Fprintf(w, "  %s\t%d\n", reason, count)
+			fmt.Fprintf(w, "  %s\t%d (%.1f%%)\n", reason, count, 100*float64(count)/float64(total))
 		}
+	}
+	if fast.OverLimit > 0 {
+		fmt.Fprintf(w, "Over a limit\t%d\n", fast.OverLimit)
 	}
 }
 

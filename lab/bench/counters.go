@@ -84,10 +84,11 @@ func (m *meter) count(ctx context.Context, w workload) (c counters, err error) {
 		}
 	}
 	for _, port := range m.cluster.Topology.Ports {
-		if port.Name == w.client || port.Name == w.server {
+		// A subport has no VM of its own.
+		vm := m.cluster.VM(port.Name)
+		if vm == nil || port.Name == w.client || port.Name == w.server {
 			continue
 		}
-		vm := m.cluster.VM(port.Name)
 		device, err := vm.Node.Link(vm.Device)
 		if err != nil {
 			return c, err

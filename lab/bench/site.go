@@ -4,6 +4,7 @@ import (
 	"context"
 	"embed"
 	"errors"
+	"net/netip"
 
 	"shunt/agent/model"
 	"shunt/agent/source/topology"
@@ -29,13 +30,16 @@ var (
 		Config:     "[agent]\nenable_distributed_routing = true",
 		NodeConfig: map[string]string{"node1": "[DEFAULT]\nagent_mode = dvr_snat", "node2": "[DEFAULT]\nagent_mode = dvr"},
 	}}
+	kinds = &site{name: "kinds", options: lab.Options{
+		TunnelTypes: []model.NetworkType{model.NetworkVXLAN, model.NetworkGeneve, model.NetworkGRE},
+	}}
 	// Only one node has native XDP, so the two directions compare it with TC.
 	direct = &site{name: "direct", direct: true, options: lab.Options{NodeConfig: map[string]string{"node2": "[fastpath]\nuplink_xdp = true"}}}
 	hybrid = &site{name: "hybrid", options: lab.Options{Firewall: model.HybridFirewall}}
 )
 
 // The hybrid site comes last: it loads br_netfilter, which would weigh on the others' cabling.
-var sites = []*site{basic, ipv6, distributed, direct, hybrid}
+var sites = []*site{basic, ipv6, distributed, kinds, direct, hybrid}
 
 // half is 1 for the basic site, which has most workloads, and 2 for the others.
 func (s *site) half() int {
@@ -91,5 +95,22 @@ func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Clus
 			return nil, err
 		}
 	}
+	if err := addSubports(cluster); err != nil {
+		return nil, err
+	}
 	return cluster, cluster.AwaitFastPath(ctx, true)
+}
+
+// hasVLANDevices says whether a trunk's VM uses its subport. A kernel without OVS's module often lacks 8021q too.
+func hasVLANDevices(c *lab.Cluster) bool { return c.Datapath == model.KernelDatapath }
+
+func addSubports(c *lab.Cluster) (err error) {
+	for _, parent := range c.Topology.Ports {
+		if len(parent.Subports) > 0 && hasVLANDevices(c) {
+			port := c.Topology.Port(parent.Subports[0].Port)
+			subport := model.Subport{MAC: port.MAC, VLAN: parent.Subports[0].VLAN}
+			err = errors.Join(err, c.VM(parent.Name).AddSubport(subport, netip.PrefixFrom(port.Addresses[0], 24)))
+		}
+	}
+	return err
 }

@@ -24,6 +24,9 @@ type wire struct {
 
 // lay builds the wire. Whether or not it fails, remove takes away what it has built.
 func (w *wire) lay(r route) error {
+	if err := errors.Join(removeLimits(r.client), removeLimits(r.server)); err != nil {
+		return err
+	}
 	if r.client.node == r.server.node {
 		if err := w.join(r.client.node, r.client.device, r.server.device); err != nil {
 			return err
@@ -42,6 +45,21 @@ func (w *wire) lay(r route) error {
 		}
 	}
 	return errors.Join(w.introduce(r.client, r.target, r.server), w.introduce(r.server, r.client.address, r.client))
+}
+
+// removeLimits takes OVS's policer and shaper off an end's device for good. They are part of what switching costs.
+func removeLimits(at end) error {
+	device, err := at.node.Link(at.device)
+	if err != nil {
+		return err
+	}
+	qdiscs, err := at.node.Netlink.QdiscList(device)
+	for _, qdisc := range qdiscs {
+		if qdisc.Type() == "ingress" || qdisc.Type() == "htb" {
+			err = errors.Join(err, at.node.Netlink.QdiscDel(qdisc))
+		}
+	}
+	return err
 }
 
 func (w *wire) remove() (err error) {
@@ -114,7 +132,7 @@ func (w *wire) attachXDP(node *lab.Node, ifindex int, program *ebpf.Program) err
 }
 
 func (w *wire) addAddress(at end, address netip.Addr) error {
-	device, err := at.Link(lab.GuestNIC)
+	device, err := at.Link(at.guestNIC)
 	if err != nil {
 		return err
 	}
@@ -128,11 +146,11 @@ func (w *wire) addAddress(at end, address netip.Addr) error {
 
 // introduce makes one end send what is for address straight to the other's MAC.
 func (w *wire) introduce(from end, address netip.Addr, to end) error {
-	own, err := from.Link(lab.GuestNIC)
+	own, err := from.Link(from.guestNIC)
 	if err != nil {
 		return err
 	}
-	other, err := to.Link(lab.GuestNIC)
+	other, err := to.Link(to.guestNIC)
 	if err != nil {
 		return err
 	}

@@ -27,6 +27,8 @@ type workload struct {
 	flows int
 	// unconfirmed has OVS do something to the packets that the fast path does not predict.
 	unconfirmed bool
+	// limited says that its ports have rate limits, which not every kernel and datapath lets the fast path keep.
+	limited bool
 	// native says that the server's node has native XDP on its uplink.
 	native bool
 }
@@ -55,6 +57,12 @@ var workloads = []workload{
 	{name: "dvr-udp", site: distributed, pattern: load.Datagrams, client: "client", server: "routed"},
 	{name: "dvr-crr", site: distributed, pattern: load.Connections, client: "client", server: "routed"},
 	{name: "dvr-fip-udp", site: distributed, pattern: load.Datagrams, client: outside, server: "routed"},
+	{name: "dvr-snat-udp", site: distributed, pattern: load.Datagrams, client: "masqueraded", server: outside},
+	{name: "limited-udp", site: kinds, pattern: load.Datagrams, client: "limited1", server: "limited2", limited: true},
+	{name: "trunk-udp", site: kinds, pattern: load.Datagrams, client: "trunk1", server: "trunk2"},
+	{name: "geneve-udp", site: kinds, pattern: load.Datagrams, client: "geneve1", server: "geneve2"},
+	{name: "gre-udp", site: kinds, pattern: load.Datagrams, client: "gre1", server: "gre2"},
+	{name: "vxlan-icmp", site: kinds, pattern: load.Pings, client: "client", server: "remote"},
 	{name: "xdp-udp", site: direct, pattern: load.Datagrams, client: "behind-tc", server: "behind-xdp", native: true},
 	{name: "tc-udp", site: direct, pattern: load.Datagrams, client: "behind-xdp", server: "behind-tc"},
 	{name: "hybrid-udp", site: hybrid, pattern: load.Datagrams, client: "client", server: "remote"},
@@ -101,6 +109,8 @@ type end struct {
 	address netip.Addr
 	node    *lab.Node
 	device  string
+	// guestNIC is the device that has the address.
+	guestNIC string
 }
 
 // route is a workload's way through a cluster.
@@ -120,10 +130,13 @@ func (w workload) route(c *lab.Cluster) route {
 		if vm.NIC == lab.PolledTap {
 			r.polled = append(r.polled, vm)
 		}
-		return end{vm.Namespace, vm.Addresses[0].Addr(), vm.Node, vm.Device}
+		if subports := c.Topology.Port(port).Subports; len(subports) > 0 && hasVLANDevices(c) {
+			return end{vm.Namespace, c.Topology.Port(subports[0].Port).Addresses[0], vm.Node, vm.Device, lab.SubportNIC(subports[0].VLAN)}
+		}
+		return end{vm.Namespace, vm.Addresses[0].Addr(), vm.Node, vm.Device, lab.GuestNIC}
 	}
 	locateOutside := func() end {
-		return end{c.Outside, lab.OutsideAddress.Addr(), c.Member(c.Topology.Routers[0].Node).Node, lab.ExternalNIC}
+		return end{c.Outside, lab.OutsideAddress.Addr(), c.Member(c.Topology.Routers[0].Node).Node, lab.ExternalNIC, lab.GuestNIC}
 	}
 	if w.server == outside {
 		r.client, r.server = locate(w.client), locateOutside()

@@ -37,6 +37,8 @@ const (
 	// Mix is a server's traffic. An operation is one of Connections, two of Queries, a request on each of ten open
 	// connections, twenty datagrams of Path.Crowd, and one of Bulk.
 	Mix
+	// Pings is one ping over IPv4. An operation is an echo request and its reply.
+	Pings
 )
 
 // BulkBytes is the size of one operation of Bulk.
@@ -109,6 +111,8 @@ func Open(ctx context.Context, pattern Pattern, path Path) (*Generator, error) {
 		open, g.step = g.openCrowd, g.sendCrowd
 	case Queries:
 		open, g.step = g.openQueries, g.query
+	case Pings:
+		open, g.step = g.openPings, g.ping
 	case Mix:
 		open, g.step = g.openMix, g.sendMix
 	}

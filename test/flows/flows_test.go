@@ -96,7 +96,8 @@ func TestLookingIntoTheFastPath(t *testing.T) {
 
 	step("top talkers come first", func(n operator) {
 		top := n.awaitSenders("loud", "quiet")[0]
-		if top.To != (diagnose.FlowEnd{Peer: netip.MustParseAddr("10.91.0.2"), VNI: 5001}) || top.Destination.String() != "10.1.0.12:5001" ||
+		if top.To != (diagnose.FlowEnd{Tunnel: "vxlan", Peer: netip.MustParseAddr("10.91.0.2"), VNI: 5001}) ||
+			top.Destination.String() != "10.1.0.12:5001" ||
 			top.Packets == 0 || top.Bytes < 1000*(top.Packets-1) || top.BitsPerSecond < 8*1000*(top.PacketsPerSecond-2) {
 			n.Errorf("got %+v", top)
 		}

@@ -21,15 +21,15 @@ const routedOnce = "router router "
 var distributedJourneys = []journey{
 	{"remote group", "client", "near", "--from client --to 10.1.0.12 --port 3306", tcpOut + groupIn, "port near", true},
 	{"port range", "client", "near", "--from client --to 10.1.0.12 --proto udp --port 4050", udpOut + udpIn, "port near", true},
-	{"to a trunk", "client", "parent", "--from client --to 10.1.0.13 --proto udp --port 4000", udpOut + "ingress destination", "port parent", false},
-	{"from a trunk", "parent", "near", "--from parent --to 10.1.0.12 --proto udp --port 4001", "egress " + udpIn, "port near", false},
+	{"to a trunk", "client", "parent", "--from client --to 10.1.0.13 --proto udp --port 4000", udpOut + "ingress destination", "port parent", true},
+	{"from a trunk", "parent", "near", "--from parent --to 10.1.0.12 --proto udp --port 4001", "egress " + udpIn, "port near", true},
 	{"GRE", "gre1", "gre2", "--from gre1 --to 10.4.0.12 --proto udp --port 4000", anyOut + "tunnel|" + udpIn, "port gre2", false},
-	{"Geneve", "geneve1", "geneve2", "--from geneve1 --to 10.5.0.12 --proto udp --port 4000", anyOut + "tunnel|" + udpIn, "port geneve2", false},
+	{"Geneve", "geneve1", "geneve2", "--from geneve1 --to 10.5.0.12 --proto udp --port 4000", anyOut + "tunnel|" + udpIn, "port geneve2", true},
 	{"east-west", "client", "routed", "--from client --to 10.2.0.11 --proto udp --port 4002", udpOut + routedOnce + udpIn, "port routed", true},
 	{"east-west across nodes", "client", "far", "--from client --to 10.2.0.12 --proto udp --port 4003", udpOut + routedOnce + "tunnel|" + udpIn, "port far", true},
 	{"to a floating IP", "outside", "near", "--from 203.0.113.1 --to 203.0.113.12 --proto udp --port 4004", routedOnce + "router nat router " + udpIn, "port near", true},
 	{"from a floating IP", "near", "outside", "--from near --to 203.0.113.1 --proto udp --port 53", anyOut + routedOnce + "nat " + routedOnce + "physical", "physical network external", true},
-	{"central SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + routedOnce + "tunnel|" + routedOnce + "nat physical", "physical network external", false},
+	{"central SNAT", "client", "outside", "--from client --to 203.0.113.1 --proto udp --port 53", udpOut + routedOnce + "tunnel|" + routedOnce + "nat physical", "physical network external", true},
 }
 
 func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {

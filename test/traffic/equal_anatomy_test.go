@@ -19,6 +19,8 @@ const (
 	udpSize      = 8
 	vxlanSize    = udpSize + 8
 	vxlanPort    = 4789
+	genevePort   = 6081
+	greSize      = 8
 	// numberedLabel begins the flow label of a numbered IPv6 packet.
 	numberedLabel = 0xa
 )
@@ -120,9 +122,14 @@ func (a anatomy) setTOS(mask, bits int) {
 	putWord(a.ip(), word(a.ip())&^(mask<<shift)|bits<<shift)
 }
 
-// inner returns the frame within a VXLAN packet.
+func (a anatomy) isGRE() bool { return a.carries(layers.IPProtocolGRE, greSize) }
+
+// inner returns the frame within a tunnel's packet.
 func (a anatomy) inner() (anatomy, bool) {
-	if !a.carries(layers.IPProtocolUDP, vxlanSize) || word(a.transport()[2:]) != vxlanPort {
+	if a.isGRE() {
+		return dissect(a.transport()[greSize:])
+	}
+	if !a.carries(layers.IPProtocolUDP, vxlanSize) || word(a.transport()[2:]) != vxlanPort && word(a.transport()[2:]) != genevePort {
 		return anatomy{}, false
 	}
 	return dissect(a.transport()[vxlanSize:])
@@ -195,8 +202,10 @@ func (a anatomy) tunnelWithoutFreedoms(anyPort bool) anatomy {
 	padding := len(inner.frame) - len(kept)
 	a.frame = append(bytes.Clone(a.frame[:len(a.frame)-len(inner.frame)]), kept...)
 	addToWord(a.lengthField(), -padding)
-	addToWord(a.transport()[4:], -padding)
-	if anyPort {
+	if !a.isGRE() {
+		addToWord(a.transport()[4:], -padding)
+	}
+	if anyPort && !a.isGRE() {
 		clear(a.transport()[:2])
 	}
 	if !a.ipv6 && headerRight {

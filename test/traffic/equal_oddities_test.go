@@ -292,7 +292,7 @@ func (m *oddityMaker) transportHeaders() {
 	})
 }
 
-// tunnels varies the VXLAN packet in which the direction's packets cross the underlay.
+// tunnels varies the outer packet in which the direction's packets cross the underlay.
 func (m *oddityMaker) tunnels() {
 	vary := func(name string, from *lookout, change func(outer, inner anatomy), spoil func(outer anatomy)) {
 		outer, number := m.tunnelled.clone(), m.nextNumber()
@@ -302,19 +302,23 @@ func (m *oddityMaker) tunnels() {
 			a.setNumber(number)
 			a.sumHeader()
 		}
-		if word(outer.checksumField()) != 0 {
+		if !outer.isGRE() && word(outer.checksumField()) != 0 {
 			outer.sumTransport()
 		}
 		spoil(outer)
-		m.made = append(m.made, oddity{name: "VXLAN " + name, number: number, from: from, frames: [][]byte{outer.frame}})
+		m.made = append(m.made, oddity{name: "a tunnel " + name, number: number, from: from, frames: [][]byte{outer.frame}})
 	}
 	inject := func(name string, change func(outer anatomy)) {
 		vary(name, m.underlay, func(outer, _ anatomy) { change(outer) }, func(anatomy) {})
 	}
 	vni := func(vni int) func(anatomy) {
 		return func(a anatomy) {
-			putWord(a.transport()[12:], vni>>8)
-			a.transport()[14] = byte(vni)
+			id := a.transport()[12:]
+			if a.isGRE() {
+				id = a.transport()[5:]
+			}
+			putWord(id, vni>>8)
+			id[2] = byte(vni)
 		}
 	}
 	vary("sent by a guest", m.from, func(_, _ anatomy) {}, func(anatomy) {})
@@ -324,15 +328,19 @@ func (m *oddityMaker) tunnels() {
 	inject("to another address", func(a anatomy) { a.addresses()[a.either(7, 31)] = 99 })
 	inject("with an unknown VNI", vni(1<<24-1))
 	inject("with the twin network's VNI", vni(m.site.twinVNI))
-	inject("without its flag", func(a anatomy) { a.transport()[8] = 0 })
-	inject("with an unknown flag", func(a anatomy) { a.transport()[8] |= 0x80 })
-	inject("with a reserved bit", func(a anatomy) { a.transport()[15] = 1 })
+	flags := map[bool]int{false: udpSize}[m.tunnelled.isGRE()]
+	for _, bit := range []int{0, 1, 2, 4, 7, 8, 9, 15, 31} {
+		inject(fmt.Sprint("with another bit ", bit), func(a anatomy) { a.transport()[flags+bit/8] ^= 0x80 >> (bit % 8) })
+	}
+	inject("with another bit 63", func(a anatomy) { a.transport()[flags+7] ^= 1 })
 	inject("with TTL 1", func(a anatomy) { *a.ttlField() = 1 })
 	inject("with too long an IP length", func(a anatomy) { addToWord(a.lengthField(), 4) })
 	inject("with too short an IP length", func(a anatomy) { addToWord(a.lengthField(), -4) })
-	inject("with too long a UDP length", func(a anatomy) { addToWord(a.transport()[4:], 4) })
-	inject("with a UDP checksum", func(a anatomy) { putWord(a.checksumField(), 1) })
-	vary("with a wrong UDP checksum", m.underlay, func(a, _ anatomy) { putWord(a.checksumField(), 1) }, func(a anatomy) { a.checksumField()[0] ^= 0x10 })
+	if !m.tunnelled.isGRE() {
+		inject("with too long a UDP length", func(a anatomy) { addToWord(a.transport()[4:], 4) })
+		inject("with a UDP checksum", func(a anatomy) { putWord(a.checksumField(), 1) })
+		vary("with a wrong UDP checksum", m.underlay, func(a, _ anatomy) { putWord(a.checksumField(), 1) }, func(a anatomy) { a.checksumField()[0] ^= 0x10 })
+	}
 	if !m.tunnelled.ipv6 {
 		vary("with a wrong IP checksum", m.underlay, func(_, _ anatomy) {}, func(a anatomy) { a.ip()[10] ^= 0x10 })
 	}

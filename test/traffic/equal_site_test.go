@@ -10,17 +10,19 @@ import (
 	"strings"
 	"time"
 
+	"shunt/agent/model"
 	"shunt/lab"
 )
 
 // A site is a generated topology. Its nodes, networks and VMs last; every round has another policy.
 //
-// The router joins the VXLAN network blue, the VLAN network green and the flat network public. The VXLAN network twin
+// The router joins the tunnel network blue, the VLAN network green and the flat network public. The tunnel network twin
 // repeats blue's MACs and addresses.
 type site struct {
 	random *rand.Rand
 
 	ipv6Underlay, l2Population bool
+	tunnel                     model.NetworkType
 	routerNode                 int
 	blueVNI, twinVNI, vlan     int
 	blueMTU, greenMTU          int
@@ -56,6 +58,8 @@ func newSite(seed uint64) *site {
 			{"green1", "green", 1, 2, 1}, {"green2", "green", 2, 2, 2},
 		},
 	}
+	// Even seeds have IPv6, over which GRE is not accelerated.
+	s.tunnel = []model.NetworkType{model.NetworkGeneve, model.NetworkVXLAN, model.NetworkVXLAN, model.NetworkGeneve, model.NetworkVXLAN, model.NetworkGRE}[seed%6]
 	if s.ipv6Underlay {
 		s.blueMTU -= 20
 	}
@@ -65,7 +69,7 @@ func newSite(seed uint64) *site {
 func (s *site) options() lab.Options {
 	// With the longest lease, one that a change has failed to end is still there to be seen.
 	return lab.Options{
-		Accelerate: true, L2Population: s.l2Population, NIC: lab.Tap, Lease: 8 * time.Second,
+		Accelerate: true, L2Population: s.l2Population, NIC: lab.Tap, Lease: 8 * time.Second, TunnelTypes: []model.NetworkType{s.tunnel},
 		Config: "[ovs]\novsdb_timeout = 60",
 	}
 }
@@ -88,6 +92,10 @@ func (s *site) nextRound() string {
 	if s.ipv6Underlay {
 		underlay = "fd91::"
 	}
+	idKey := "vni"
+	if s.tunnel == model.NetworkGRE {
+		idKey = "gre_key"
+	}
 	var groups, ports strings.Builder
 	for _, vm := range s.vms {
 		fmt.Fprintf(&groups, "  - {name: %s, rules: [%s]}\n", vm.name, strings.Join(slices.Concat(s.rules("ingress"), s.rules("egress")), ", "))
@@ -102,8 +110,8 @@ func (s *site) nextRound() string {
 	return fmt.Sprintf(`
 nodes: [{name: node1, tunnel_address: '%[1]s1'}, {name: node2, tunnel_address: '%[1]s2'}]
 networks:
-  - {name: blue, type: vxlan, vni: %[2]d, mtu: %[3]d, subnets: [10.1.0.0/24, 'fd00:1::/64']}
-  - {name: twin, type: vxlan, vni: %[4]d, mtu: %[3]d}
+  - {name: blue, type: %[14]s, %[15]s: %[2]d, mtu: %[3]d, subnets: [10.1.0.0/24, 'fd00:1::/64']}
+  - {name: twin, type: %[14]s, %[15]s: %[4]d, mtu: %[3]d}
   - {name: green, type: vlan, physical_network: external, vlan: %[5]d, mtu: %[6]d, subnets: [10.2.0.0/24, 'fd00:2::/64']}
   - {name: public, type: flat, physical_network: external, subnets: [203.0.113.0/24, '2001:db8::/64']}
 security_groups:
@@ -119,7 +127,7 @@ security_groups:
       - {address: %[10]s, %[11]s}
       - {address: %[12]s, port_forwardings: [{protocol: tcp, %[13]s}, {protocol: udp, %[13]s}]}
 `, underlay, s.blueVNI, s.blueMTU, s.twinVNI, s.vlan, s.greenMTU, &groups, &ports, s.routerNode,
-		siteFloatingIP, target(s.floating), siteForwardedIP, forwarding)
+		siteFloatingIP, target(s.floating), siteForwardedIP, forwarding, s.tunnel, idKey)
 }
 
 // rules allow this round's connections, and mostly those of earlier rounds too. Replies depend on conntrack.
@@ -184,7 +192,7 @@ func (s *site) itineraries() (all []itinerary) {
 			add(kind, ends[first], ends[1-first], ipv6, netip.AddrPort{})
 		}
 	}
-	between("VXLAN", "blue1", "blue2")
+	between(string(s.tunnel), "blue1", "blue2")
 	between("switched", "blue3", fmt.Sprint("blue", s.vm("blue3").node))
 	between("VLAN", "green1", "green2")
 	between("routed", fmt.Sprint("blue", 1+s.random.IntN(3)), fmt.Sprint("green", 1+s.random.IntN(2)))

@@ -487,7 +487,7 @@ func (d *duel) echoOf(way *direction, o oddity) echo {
 		case o.badChecksum && !seen.tenants().keeps(anatomy.sumTransport):
 			mended := sighting{seen.at, seen.clone()}
 			mended.tenants().sumTransport()
-			if seen.at == d.underlay && word(seen.checksumField()) != 0 && seen.keeps(anatomy.sumTransport) {
+			if seen.at == d.underlay && !seen.isGRE() && word(seen.checksumField()) != 0 && seen.keeps(anatomy.sumTransport) {
 				mended.sumTransport()
 			}
 			bad[d.describe(o, seen)] = d.describe(o, mended)

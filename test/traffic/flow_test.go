@@ -279,3 +279,12 @@ func (c cloud) barrier(a, b *lab.VM) {
 	defer f.server.Close()
 	c.Must(f.exchange(5))
 }
+
+// opened sums the nodes' counts of connections that have opened in the fast path.
+func (c cloud) opened() (sum uint64) {
+	c.Helper()
+	for _, member := range c.Members {
+		sum += c.Status(member).FastPath.Opening.Opened
+	}
+	return sum
+}

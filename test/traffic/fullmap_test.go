@@ -20,8 +20,8 @@ func (c cloud) fullMap() {
 	devices, err := ebpf.LoadPinnedMap(node.Path(model.DefaultPinPath+"/devices"), nil)
 	c.Must(err)
 	defer devices.Close()
-	var padding []uint32
-	for ifindex := uint32(1 << 20); devices.Put(ifindex, make([]byte, devices.ValueSize())) == nil; ifindex++ {
+	var padding []uint64
+	for ifindex := uint64(1 << 20); devices.Put(ifindex, make([]byte, devices.ValueSize())) == nil; ifindex++ {
 		padding = append(padding, ifindex)
 	}
 

@@ -22,6 +22,8 @@ func TestKernelSwitch(t *testing.T) {
 	c.step("forwarding", cloud.forwarding)
 }
 
+func TestKernelKindsOfTraffic(t *testing.T) { TestKindsOfTraffic(t) }
+
 func TestKernelRouterFastPath(t *testing.T) { TestRouterFastPath(t) }
 
 func TestKernelConntrack(t *testing.T) { TestConntrack(t) }

@@ -169,15 +169,6 @@ func (r route) ask(q question) error {
 	return r.askOn(conn, q)
 }
 
-// opened sums the nodes' counts of connections that have opened in the fast path.
-func (c cloud) opened() (sum uint64) {
-	c.Helper()
-	for _, member := range c.Members {
-		sum += c.Status(member).FastPath.Opening.Opened
-	}
-	return sum
-}
-
 // whenOpened repeats open, which makes one connection, until that has opened in the fast path of every node on its way.
 // It takes a path's lease, so some may not.
 func (c cloud) whenOpened(r route, open func()) {

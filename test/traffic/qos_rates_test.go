@@ -65,6 +65,17 @@ func (s *stream) receive(socket net.Conn) {
 	}
 }
 
+// startStream offers a load on a flow until ctx ends.
+func (c cloud) startStream(ctx context.Context, senders *sync.WaitGroup, l load, f *flow) *stream {
+	c.Helper()
+	socket, err := f.client.(*net.UDPConn).SyscallConn()
+	c.Must(err)
+	s := &stream{load: l}
+	go s.receive(f.server)
+	senders.Go(func() { s.send(ctx, socket) })
+	return s
+}
+
 // measure offers the loads together until, in one period, judge accepts the rates of all. Earlier periods use up
 // bursts and fill queues, or fall on a moment when the machine cannot keep up.
 func (c cloud) measure(loads []load, judge func(l load, offered, arrived float64) bool) {
@@ -73,14 +84,9 @@ func (c cloud) measure(loads []load, judge func(l load, offered, arrived float64
 	var senders sync.WaitGroup
 	defer senders.Wait()
 	defer stop()
-	streams := make([]stream, len(loads))
+	streams := make([]*stream, len(loads))
 	for i, l := range loads {
-		f := c.connect("udp", c.endpoint(l.from, c.FreshPort()), c.endpoint(l.to, c.FreshPort()))
-		socket, err := f.client.(*net.UDPConn).SyscallConn()
-		c.Must(err)
-		streams[i].load = l
-		go streams[i].receive(f.server)
-		senders.Go(func() { streams[i].send(ctx, socket) })
+		streams[i] = c.startStream(ctx, &senders, l, c.connect("udp", c.endpoint(l.from, c.FreshPort()), c.endpoint(l.to, c.FreshPort())))
 	}
 	var report string
 	c.Await(func() error {
@@ -93,7 +99,7 @@ func (c cloud) measure(loads []load, judge func(l load, offered, arrived float64
 		accepted, seconds := true, time.Since(start).Seconds()
 		report = ""
 		for i := range streams {
-			s := &streams[i]
+			s := streams[i]
 			offered, arrived := float64(s.sent.Load())/seconds, float64(s.received.Load())/seconds
 			accepted = accepted && judge(s.load, offered, arrived)
 			report += fmt.Sprintf("\n%s to %s: %s offered, %s arrived", s.from, s.to, s.describe(offered), s.describe(arrived))

@@ -70,7 +70,21 @@ func (r *routerLab) distributedFlowsGoAround() {
 		r.accelerated(r.reaches(path[0], "udp", path[1], path[2], path[3]))
 		r.Must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).Echo(256 << 10))
 	}
-	// This need not be fast, but must not be taken for a flow that leaves by the node's own gateway.
+	snat, err := r.Here.OpenNamespace("snat-r1")
+	r.Must(err)
+	defer snat.Close()
+	for _, network := range []string{"udp", "tcp"} {
+		conn := r.reaches("green2", network, "203.0.113.1", "outside", "203.0.113.2")
+		for _, ns := range []*lab.Namespace{r.on("node2").namespace(), snat} {
+			r.awaitBypassOf(ns, network+" through SNAT", 4*routedBatch, func() {
+				for range routedBatch {
+					r.alive(conn)
+				}
+			})
+		}
+	}
+	// This crosses two of the router's namespaces on one node, and must not be taken for a flow that leaves by its own gateway.
+	r.Must(r.reaches("green1", "tcp", "198.18.0.1", "outside", "203.0.113.2").Echo(256 << 10))
 	r.Must(r.reaches("green2", "tcp", "198.18.0.1", "outside", "203.0.113.2").Echo(256 << 10))
 }
 

@@ -50,7 +50,11 @@ func (r *routerLab) received(ns *lab.Namespace) (sum uint64) {
 // alone would not show that: the way to the namespace may have some too.
 func (r *routerLab) awaitBypass(what string, packets uint64, send func()) {
 	r.Helper()
-	ns := r.namespace()
+	r.awaitBypassOf(r.namespace(), what, packets, send)
+}
+
+func (r *routerLab) awaitBypassOf(ns *lab.Namespace, what string, packets uint64, send func()) {
+	r.Helper()
 	r.Await(func() error {
 		hits, received := r.hits(), r.received(ns)
 		send()

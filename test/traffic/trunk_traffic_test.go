@@ -87,6 +87,22 @@ func (l trunkLeg) pass(w *wire, frame []byte, vlan uint16) {
 	})
 }
 
+// wantFast sends one flow's frames until the fast path forwards them, and checks that those arrive.
+func (l trunkLeg) wantFast(w *wire, frame []byte, vlan uint16) {
+	l.c.Helper()
+	l.c.Await(func() error {
+		hits, copies := l.c.Status(l.c.Here).FastPath.Hits, w.copies(frame)
+		for range batch {
+			w.send(tagFrame(frame, vlan))
+		}
+		l.c.Await(func() error { return labtest.Equal(w.copies(frame), copies+batch) })
+		if hits = l.c.Status(l.c.Here).FastPath.Hits - hits; hits < batch*9/10 {
+			return fmt.Errorf("%d hits from %s to %s", hits, w.from.Port, w.to.Port)
+		}
+		return nil
+	})
+}
+
 // wantRefused sends a frame between others that do arrive.
 func (l trunkLeg) wantRefused(what string, w *wire, frame []byte, vlan uint16, witness func()) {
 	l.c.Helper()
@@ -165,7 +181,7 @@ func TestTrunk(t *testing.T) {
 			c.Errorf("the VM's interface has %s, want %s", got, want)
 		}
 		for _, id := range []model.PortID{trunkParent, redSubport} {
-			if port := c.node1Port(id); port.State != admin.PortUp || port.Accelerated || !strings.Contains(port.Reason, "trunk") {
+			if port := c.node1Port(id); port.State != admin.PortUp || !port.Accelerated || port.TrunkDevice != c.VM(trunkParent).Device {
 				c.Errorf("port %s has the status %+v", id, port)
 			}
 		}
@@ -179,6 +195,10 @@ func TestTrunk(t *testing.T) {
 		both()
 		blue.pass(blue.in, blue.inbound(5002), 0)
 		red.pass(red.in, red.inbound(5001), 0)
+		blue.wantFast(blue.out, blue.outbound(), 0)
+		blue.wantFast(blue.in, blue.inbound(5002), 0)
+		red.wantFast(red.out, red.outbound(), 10)
+		red.wantFast(red.in, red.inbound(5001), 0)
 		blue.wantRefused("a frame with red's tag", blue.out, blue.outbound(), 10, both)
 		blue.wantRefused("a frame with an unknown tag", blue.out, blue.outbound(), 30, both)
 		red.wantRefused("a frame without a tag", red.out, red.outbound(), 0, both)
@@ -188,12 +208,25 @@ func TestTrunk(t *testing.T) {
 		c.step("TCP from a VLAN device", func(c cloud) {
 			vm, address := c.VM(trunkParent), netip.MustParsePrefix("10.0.1.1/24")
 			c.Must(vm.AddSubport(model.Subport{MAC: c.Topology.Port(redSubport).MAC, VLAN: 10}, address))
-			c.Must(c.connect("tcp", endpoint{vm, netip.AddrPortFrom(address.Addr(), c.FreshPort())}, c.endpoint("red", c.FreshPort())).exchange(10))
+			connect := func(network string, port uint16) *flow {
+				return c.connect(network, endpoint{vm, netip.AddrPortFrom(address.Addr(), port)}, c.endpoint("red", port))
+			}
+			c.wantFast(connect("tcp", c.FreshPort()))
+			// The far port has no port security, and so needs no entry.
+			c.wantOpening(1, func(port uint16) *flow { return connect("udp", port) })
+			c.Exec("ovs-ofctl", "add-flow", lab.TrunkBridge(trunkParent), "udp,udp_dst=1,actions=drop")
+			c.Await(func() error {
+				return labtest.Contains(c.Status(c.Here).FastPath.Opening.Reason, lab.TrunkBridge(trunkParent))
+			})
+			c.Exec("ovs-ofctl", "del-flows", lab.TrunkBridge(trunkParent), "udp")
 		})
 	}
 	c.step("subports come, move and go while the parent carries traffic", func(c cloud) {
 		parent := c.connect("udp", c.endpoint(trunkParent, c.FreshPort()), c.endpoint("blue", c.FreshPort()))
 		c.during([]*flow{parent}, func() {
+			before := c.trunkLeg(redSubport, "red")
+			leased := before.outbound()
+			before.wantFast(before.out, leased, 10)
 			spec := *c.Topology.Port(redSubport)
 			spec.Name, spec.Network, spec.SecurityGroups = greenSubport, "green", []string{"green"}
 			spec.MAC, spec.Addresses = model.MAC{0xfa, 0x16, 0x3e, 0, 2, 1}, []netip.Addr{netip.MustParseAddr("10.0.2.1")}
@@ -203,6 +236,8 @@ func TestTrunk(t *testing.T) {
 			red.pass(red.out, red.outbound(), 20)
 			green.pass(green.out, green.outbound(), 10)
 			red.wantRefused("a frame with the old tag", red.out, red.outbound(), 10, func() { red.pass(red.out, red.outbound(), 20) })
+			red.wantRefused("a fast flow with the old tag", red.out, leased, 10, func() { red.pass(red.out, red.outbound(), 20) })
+			red.wantFast(red.out, red.outbound(), 20)
 			green.wantRefused("a port that only others allow", green.in, green.inbound(5001), 0, func() { green.pass(green.in, green.inbound(5002), 0) })
 
 			c.Topology.Ports = c.Topology.Ports[:len(c.Topology.Ports)-1]

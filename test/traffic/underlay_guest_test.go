@@ -29,7 +29,7 @@ func TestTaggedAndBondedUnderlay(t *testing.T) {
 
 func TestKernelIPv6Underlay(t *testing.T) { TestIPv6Underlay(t) }
 
-// The programs cannot write the checksum that OVS 3.4 and later add over IPv6 by default.
+// The programs cannot give each segment the checksum that OVS 3.4 and later add over IPv6 by default.
 func TestStatusExplainsTheChecksumOverIPv6(t *testing.T) {
 	c := startCloud(t, `nodes: [{name: node1, tunnel_address: "fd91::1"}]`, lab.Options{})
 	version := strings.Fields(c.Exec("ovs-vswitchd", "--version"))[3]

@@ -15,7 +15,7 @@ import (
 
 // missCauses says in words what the counters' names stand for.
 var missCauses = map[string]string{
-	"protocol":            "only TCP and UDP are accelerated",
+	"protocol":            "only TCP and UDP are accelerated, and ping without SNAT",
 	"service_port":        "DHCP, FTP and TFTP are not accelerated",
 	"conntrack_settings":  "conntrack could not be made to tolerate accelerated TCP",
 	"agent_silent":        "an agent has shown no sign of life for a minute",
@@ -54,6 +54,7 @@ func (t *tracer) askFastPath(ctx context.Context) *FastPath {
 	case t.inspectErr != nil:
 		return &FastPath{Unknown: true, Reason: t.inspectErr.Error()}
 	}
+	t.adoptPing()
 	explanation, err := t.inspector.Explain(t.probe)
 	switch miss := explanation.Miss; {
 	case err != nil:
@@ -65,6 +66,19 @@ func (t *tracer) askFastPath(ctx context.Context) *FastPath {
 	default:
 		reasons := append([]string{cmp.Or(missCauses[miss], miss)}, t.limits(ctx)...)
 		return &FastPath{Miss: miss, Reason: strings.Join(reasons, "; ")}
+	}
+}
+
+// adoptPing gives the probe of a ping the identifier and the type of one that has a lease, since a request names neither.
+func (t *tracer) adoptPing() {
+	p := &t.probe
+	if p.Protocol != model.ICMP && p.Protocol != model.ICMPv6 {
+		return
+	}
+	if flow, leased := find(t.cached, func(f maps.Flow) bool {
+		return f.Protocol == p.Protocol && f.Input == p.Input && f.Source.Addr() == p.Source.Addr() && f.Destination.Addr() == p.Destination.Addr()
+	}); leased {
+		p.Source, p.Destination = flow.Source, flow.Destination
 	}
 }
 
@@ -84,7 +98,7 @@ func (t *tracer) accelerated(e maps.Explanation) *FastPath {
 // portAt returns the port among the packet's ends that is at a place, if one is.
 func (t *tracer) portAt(place maps.Place) model.PortID {
 	port, _ := find(t.status.Ports, func(p admin.Port) bool {
-		return slices.Contains(t.ends, p.ID) && devicePlace(guestDevice(p)) == place
+		return slices.Contains(t.ends, p.ID) && portPlace(p) == place
 	})
 	return port.ID
 }

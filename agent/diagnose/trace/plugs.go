@@ -4,7 +4,6 @@ import (
 	"slices"
 	"strings"
 
-	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 )
@@ -26,14 +25,6 @@ func (n *node) outlets(device string) []ovs.Attachment {
 func (n *node) bridged(id model.PortID) bool {
 	_, found := n.attachment(id.SwitchVeth())
 	return found
-}
-
-// guestDevice returns the device that the fast path knows a port by.
-func guestDevice(p admin.Port) string {
-	if p.Device == p.ID.SwitchVeth() {
-		return p.ID.TapDevice()
-	}
-	return p.Device
 }
 
 // tunnels returns the tunnel ports that can carry a segment. Their names begin with their type.

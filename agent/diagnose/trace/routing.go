@@ -75,10 +75,8 @@ func (p *passage) forward(ctx context.Context, way Way) (frame, error) {
 	} else {
 		p.step(step, "routed to %s by %s", way.NextHop, way.Leg.Name)
 	}
-	// A distributed router sends what needs SNAT back into the sender's network, by a rule that the prediction lacks.
-	if out, _ := p.wired(port.ID); out.Port != nil && out.Distributed() && way.Leg.Name == p.state.In && way.NextHop != p.packet.Destination {
-		p.slow = "it is passed on to the router's SNAT namespace"
-	}
+	out, _ := p.wired(port.ID)
+	toSNAT := out.Port != nil && out.Distributed() && way.Leg.Name == p.state.In && way.NextHop != p.packet.Destination
 	p.state.Out = way.Leg.Name
 	if !p.passes("FORWARD", "mangle", "filter") {
 		return frame{}, nil
@@ -98,6 +96,9 @@ func (p *passage) forward(ctx context.Context, way Way) (frame, error) {
 		f.to = p.locate(f.network, mac)
 	} else {
 		f.to = p.resolve(f.network, way.NextHop)
+	}
+	if toSNAT && f.to.local() {
+		p.slow = "it crosses both the router's namespace and its SNAT namespace on this node"
 	}
 	if slices.Contains(way.Leg.Silent, way.NextHop) {
 		p.Warnings = append(p.Warnings, fmt.Sprintf("%s did not answer when %s last asked for its MAC", way.NextHop, describeRouter(p.router)))

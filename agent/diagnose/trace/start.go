@@ -65,7 +65,7 @@ func (t *tracer) startAtPort(port admin.Port, via string) (f frame, err error) {
 		f.sourceMAC = source.MAC
 	}
 	t.step(Step{Stage: StageSource, Port: port.ID, Network: port.Network}, "port %s on %s, network %s", port.ID, port.Device, port.Network)
-	t.ends, t.probe.Input = append(t.ends, port.ID), devicePlace(guestDevice(port))
+	t.ends, t.probe.Input = append(t.ends, port.ID), portPlace(port)
 
 	if f.to, err = t.nextHop(f.network, via, false); err == nil && !f.to.known() && via == "" {
 		// A cached flow shows whom the guest really addresses.
@@ -125,7 +125,7 @@ func (t *tracer) startElsewhere(request Request) (f frame, err error) {
 	}
 	segment, sender := f.network.Segment, t.resolve(f.network, t.packet.Source)
 	for _, flow := range t.cached {
-		if !sender.peer.IsValid() && flow.Input.Peer.IsValid() && flow.Input.Segment == segment.ID && flow.Source.Addr() == t.packet.Source &&
+		if !sender.peer.IsValid() && flow.Input == tunnelPlace(segment, flow.Input.Peer) && flow.Source.Addr() == t.packet.Source &&
 			flow.SourceMAC != (model.MAC{}) {
 			sender = neighbour{mac: flow.SourceMAC, peer: flow.Input.Peer}
 		}
@@ -142,7 +142,7 @@ func (t *tracer) startElsewhere(request Request) (f frame, err error) {
 	})
 	switch {
 	case tunnelled:
-		f.in, t.probe.Input = tunnel, t.tunnelPlace(segment, tunnel.Peer)
+		f.in, t.probe.Input = tunnel, tunnelPlace(segment, tunnel.Peer)
 		from := "a tunnel peer, such as "
 		if sender.peer.IsValid() {
 			from, step.Peers = "", []netip.Addr{sender.peer}
@@ -199,12 +199,15 @@ func (t *tracer) arrivalNetwork(request Request) (admin.WiredNetwork, error) {
 		request.From, strings.Join(names, ", "))
 }
 
-// tunnelPlace also notes a tunnel that the fast path does not speak. Its id may equal a VXLAN network's.
-func (t *tracer) tunnelPlace(segment model.Segment, peer netip.Addr) maps.Place {
-	if segment.Type != model.NetworkVXLAN {
-		t.slow = string(segment.Type) + " tunnels are not accelerated"
-	}
-	return maps.Place{Segment: segment.ID, Peer: peer}
+func tunnelPlace(segment model.Segment, peer netip.Addr) maps.Place {
+	return maps.Place{Tunnel: segment.Type, Segment: segment.ID, Peer: peer}
+}
+
+// portPlace returns the place that the fast path knows a port by.
+func portPlace(p admin.Port) maps.Place {
+	place := devicePlace(p.GuestDevice())
+	place.Segment = p.TrunkVLAN
+	return place
 }
 
 // devicePlace has no index for a device that the kernel does not have here. The fast path knows no such place.

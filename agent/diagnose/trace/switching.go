@@ -100,7 +100,7 @@ func (t *tracer) deliver(f frame, trace *ovs.Trace) *leg {
 		t.noteUnfiltered(StageIngress, receiver)
 		if t.crossBridge(receiver, model.Ingress, f); t.Verdict == "" {
 			t.end(Delivered, step, "delivered to port %s on %s", port.ID, port.Device)
-			t.ends, t.probe.Output = append(t.ends, port.ID), devicePlace(guestDevice(port))
+			t.ends, t.probe.Output = append(t.ends, port.ID), portPlace(port)
 		}
 	}
 	return nil
@@ -119,7 +119,7 @@ func (t *tracer) leave(f frame, trace *ovs.Trace) {
 	if len(peers) > 0 {
 		t.end(Forwarded, Step{Stage: StageTunnel, Network: f.network.ID, Peers: peers},
 			"leaves by %s %d to %s; trace it there for the rest", tunnelIDNames[segment.Type], segment.ID, strings.Join(names, ", "))
-		t.probe.Output = t.tunnelPlace(segment, peers[0])
+		t.probe.Output = tunnelPlace(segment, peers[0])
 		return
 	}
 	for _, uplink := range t.uplinks(segment) {

@@ -35,6 +35,8 @@ type Share struct {
 	PortConfig map[string]string
 	// Zone is the conntrack zone in which the extension tracks the port's connections, if it does.
 	Zone model.Zone
+	// Trunk is set if the port's packets come by a trunk's bridge.
+	Trunk vswitch.Entrance
 	// Verdict says whether the fast path reproduces what the extension does to the port. The zero value says no.
 	Verdict model.Verdict
 }

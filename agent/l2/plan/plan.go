@@ -171,7 +171,7 @@ func (p *Plan) compileShared() {
 			continue
 		}
 		shared := e.Shared(&p.pass)
-		p.uncompiled.Add(shared.Recompile...)
+		p.uncompiled.Add(slices.DeleteFunc(shared.Recompile, func(id model.PortID) bool { return p.ports[id] == nil })...)
 		p.update.Narrowed.Add(shared.Narrowed...)
 		for _, grant := range shared.Grants {
 			if _, withdrew := grant.Bridge.Table.Set(grant.Unit, grant.Flows); withdrew {

@@ -37,6 +37,7 @@ type Outcome struct {
 	Uniform bool
 	// Rules are those by which connections may open in the fast path.
 	Rules policy.Port
+	Trunk vswitch.Entrance
 }
 
 type port struct {
@@ -155,8 +156,8 @@ func (p *Plan) compilePort(entry *port) (narrowed bool) {
 		sum, entry.Bridge = p.sumShares(entry.Port), entry.network.bridge
 	}
 	entry.Zone, entry.Verdict, entry.Uniform, entry.Rules = sum.Zone, sum.Verdict, sum.Uniform, cmp.Or(sum.Rules, &policy.Port{}).Except(p.diverted)
-	entry.config = sum.PortConfig
-	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform
+	entry.config, entry.Trunk = sum.PortConfig, sum.Trunk
+	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform || !old.Trunk.Same(entry.Trunk)
 
 	unit := flows.Unit("port " + entry.ID)
 	replace := func(b *Bridge, compiled []flows.Flow) {
@@ -191,6 +192,9 @@ func (p *Plan) sumShares(port Port) Share {
 		sum.Grants, sum.Zone = append(sum.Grants, share.Grants...), cmp.Or(sum.Zone, share.Zone)
 		sum.Uniform = sum.Uniform && (share.Uniform || len(share.Flows)+len(share.OuterFlows) == 0)
 		sum.Rules = cmp.Or(sum.Rules, share.Rules)
+		if share.Trunk.Name != "" {
+			sum.Trunk = share.Trunk
+		}
 		verdicts = append(verdicts, share.Verdict)
 	}
 	sum.Verdict, sum.Uniform = model.Unanimous(verdicts...), sum.Uniform && (!diverted || sum.Rules != nil)

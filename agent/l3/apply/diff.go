@@ -29,6 +29,8 @@ type Result struct {
 	// Foreign says where a namespace that the fast path would go around holds netfilter rules that are not the
 	// agent's, if one does. It is known before Commit.
 	Foreign string
+	// ForeignInSNAT is the same for the SNAT namespace of a distributed router.
+	ForeignInSNAT string
 	// Due is set if something has been put off. It says when to compile and apply the router again.
 	Due time.Time
 }

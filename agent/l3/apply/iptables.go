@@ -50,7 +50,9 @@ func (p *pass) compareRules(ctx context.Context) error {
 	if have.err != nil {
 		return have.err
 	}
-	if p.plan.Role != plan.SNAT {
+	if p.plan.Role == plan.SNAT {
+		p.ForeignInSNAT = have.foreign
+	} else {
 		p.Foreign = cmp.Or(p.Foreign, have.foreign)
 	}
 	// Neither a distributed router nor a backup has its floating IPs on a device.

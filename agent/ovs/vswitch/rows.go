@@ -21,7 +21,11 @@ type Interface struct {
 	MTU   int
 	// PolicingRate and PolicingPacketRate limit what the interface receives, in kbit/s and kpps. Zero is no limit.
 	PolicingRate, PolicingPacketRate int64
-	Port                             Port
+	// PolicingBurst goes with PolicingRate, and is in kbit.
+	PolicingBurst int64
+	// InService is set for a leg of a bond, if it has a link and LACP has not given it up.
+	InService bool
+	Port      Port
 }
 
 // PortIDKey is the key of an interface's external_ids that names its Neutron port.
@@ -38,8 +42,22 @@ func (i Interface) Supersedes(other Interface) bool {
 	return i.OFPort > other.OFPort || i.OFPort == other.OFPort && i.Name > other.Name
 }
 
+// Entrance is where a port's packets enter OVS. Those of a trunk's subport have a VLAN tag there.
+type Entrance struct {
+	Interface
+	VLAN model.SegmentID
+}
+
+// Same reports whether two entrances are one device with one tag.
+func (e Entrance) Same(other Entrance) bool {
+	return e.Name == other.Name && e.Index == other.Index && e.VLAN == other.VLAN
+}
+
 // MaxDeviceName is the kernel's limit on the length of a device's name.
 const MaxDeviceName = 15
+
+// HTB is the type of QoS row that shapes what a kernel device sends by its qdisc.
+const HTB = "linux-htb"
 
 // Port is the part of an Interface that a bond's members share.
 type Port struct {
@@ -51,6 +69,8 @@ type Port struct {
 	OtherConfig map[string]string
 	// QoSType is the type of the port's QoS row, such as "linux-htb", or empty.
 	QoSType string
+	// BondMode is empty unless the port is a bond. ActiveLeg is then the MAC of the leg that takes what has no other.
+	BondMode, ActiveLeg string
 	// Row is the UUID of the port's row.
 	Row string
 }

@@ -17,6 +17,7 @@ security_groups:
 ports:
   - {name: client, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [bench]}
   - {name: routed, node: node2, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [bench]}
+  - {name: masqueraded, node: node2, network: green, mac: "fa:16:3e:00:02:12", addresses: [10.2.0.12], security_groups: [bench]}
 
 routers:
   - name: router

@@ -50,14 +50,9 @@ type Extension struct {
 	interfaces set.Of[string]
 	// emptySince has the bridges that have no VM.
 	emptySince map[string]time.Time
-}
-
-// Port keeps a trunk's ports on the slow path.
-func (*Extension) Port(_ *plan.Pass, p plan.Port) plan.Share {
-	if isPatch(p.Device) {
-		return plan.Share{Verdict: model.StaySlow("it is part of a trunk")}
-	}
-	return plan.Share{Verdict: model.Accelerate()}
+	// entrances has the ports whose patch ports are as they should be, and moved those whose entry has changed.
+	entrances map[model.PortID]vswitch.Entrance
+	moved     []model.PortID
 }
 
 // Devices returns the patch ports of all trunks.
@@ -72,7 +67,7 @@ func (e *Extension) Devices(pass *plan.Pass) *plan.Devices {
 	if !due {
 		return nil
 	}
-	w := wiring{pass: pass, Devices: plan.Devices{
+	w := wiring{pass: pass, entrances: map[model.PortID]vswitch.Entrance{}, Devices: plan.Devices{
 		Purpose: "plug the ports of trunks", Trunks: map[model.TrunkID]model.TrunkState{},
 		Rows: vswitch.Rows{Labels: map[string]map[string]string{}},
 	}}
@@ -85,6 +80,7 @@ func (e *Extension) Devices(pass *plan.Pass) *plan.Devices {
 		}
 	}
 	e.emptySince = emptySince
+	e.setEntrances(w.entrances)
 	w.sweep(e.interfaces, emptySince)
 	return &w.Devices
 }
@@ -118,11 +114,12 @@ type wiring struct {
 	// claimed has the names of the patch ports that are wanted.
 	claimed set.Of[string]
 	// unknown has the bridges whose subports stay as they are, because the source has not said what they should be.
-	unknown set.Of[string]
+	unknown   set.Of[string]
+	entrances map[model.PortID]vswitch.Entrance
 }
 
 func (w *wiring) connectTrunk(vm vswitch.Interface) {
-	if !w.connect(vm.Bridge, parentInner, parentOuter, vm.PortID(), vm.ExternalIDs["attached-mac"], 0) {
+	if !w.connect(vm, parentInner, parentOuter, vm.PortID(), vm.ExternalIDs["attached-mac"], 0) {
 		return
 	}
 	switch p := w.pass.State.Ports[vm.PortID()]; {
@@ -134,8 +131,8 @@ func (w *wiring) connectTrunk(vm vswitch.Interface) {
 }
 
 // connect leads a port from a trunk's bridge to the integration bridge, unless another has claimed the names.
-func (w *wiring) connect(bridge, innerPrefix, outerPrefix string, id model.PortID, mac string, vlan model.SegmentID) bool {
-	inner, outer := patchName(innerPrefix, id), patchName(outerPrefix, id)
+func (w *wiring) connect(vm vswitch.Interface, innerPrefix, outerPrefix string, id model.PortID, mac string, vlan model.SegmentID) bool {
+	bridge, inner, outer := vm.Bridge, patchName(innerPrefix, id), patchName(outerPrefix, id)
 	if w.claimed.Has(inner) {
 		w.pass.Log(slog.LevelError, "cannot plug a port of a trunk: another has the same patch port",
 			slog.Any("port", id), slog.String("bridge", bridge), slog.String("patch", inner))
@@ -146,6 +143,9 @@ func (w *wiring) connect(bridge, innerPrefix, outerPrefix string, id model.PortI
 	w.Rows.Ports = append(w.Rows.Ports,
 		vswitch.PortSpec{Bridge: w.pass.Integration.Name, Name: inner, Type: "patch", Options: map[string]string{"peer": outer}, ExternalIDs: ids, Dead: true},
 		vswitch.PortSpec{Bridge: bridge, Name: outer, Type: "patch", Options: map[string]string{"peer": inner}, ExternalIDs: ids, VLAN: vlan})
+	if patch := w.pass.State.Interfaces[outer]; patch.Bridge == bridge && model.SegmentID(patch.Port.Tag) == vlan && vm.Port.Tag == 0 {
+		w.entrances[id] = vswitch.Entrance{Interface: vm, VLAN: vlan}
+	}
 	return true
 }
 
@@ -159,7 +159,7 @@ func (w *wiring) connectSubports(vm vswitch.Interface, trunk *model.Trunk) model
 			w.pass.Log(slog.LevelError, "cannot plug a subport: its VLAN is taken, or not between 1 and 4094",
 				slog.Any("trunk", trunk.ID), slog.Any("port", subport.Port), slog.Any("vlan", subport.VLAN))
 			state = model.TrunkDegraded
-		case w.connect(vm.Bridge, subportInner, subportOuter, subport.Port, subport.MAC.String(), subport.VLAN):
+		case w.connect(vm, subportInner, subportOuter, subport.Port, subport.MAC.String(), subport.VLAN):
 			vlans.Add(subport.VLAN)
 			plugged = append(plugged, subport.Port)
 		default:
