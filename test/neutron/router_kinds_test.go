@@ -189,7 +189,7 @@ func (c *routedCloud) testTakeover(s site) {
 		s.Must(labtest.Equal(s.describeVRRP(c.peer, pr), before))
 	}
 	s.AwaitThat("the stock agent's monitors have gone", func() error {
-		monitors, _ := s.Try(c.peer.Namespace, "sh", "-c", "pgrep -a -f 'keepalived-state-chang[e]|monitor addres[s]' || true")
+		monitors, _ := s.Try(c.peer.Namespace, "sh", "-c", "pgrep -a -f 'keepalived-state-chang[e]|monito[r] address' || true")
 		return labtest.Equal(monitors, "")
 	})
 	c.expectTraffic(s)

@@ -253,7 +253,9 @@ func TestDHCPAgentEqualsStock(t *testing.T) {
 	answers := d.compare(routed, plain)
 	d.Must(labtest.Contains(fmt.Sprint(answers[fmt.Sprint(bareMetal.ip, " ", lab.Udhcpc)]), "undionly.kpxe", "hostname:metal", "mtu:1450", "lease:7200"))
 	client := statefulClients[len(statefulClients)-1]
-	leased := func(lease lab.Lease) netip.Addr { return labtest.Value(netip.ParseAddr(lease["ipv6"] + lease["ip6_address"]))(d) }
+	leased := func(lease lab.Lease) netip.Addr {
+		return labtest.Value(netip.ParseAddr(lease["ipv6"] + lease["ip6_address"]))(d)
+	}
 	lease := answers[fmt.Sprint(bareMetal.ip, " ", client)]
 	d.Must(errors.Join(labtest.Contains(fmt.Sprint(lease), "snp.efi"), labtest.Equal(leased(lease), bareMetal.ipv6)))
 

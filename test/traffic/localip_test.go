@@ -131,7 +131,7 @@ func (c cloud) localIPs(options lab.Options) {
 		if options.Accelerate {
 			c.Must(probe.Exchange())
 			c.Must(labtest.Equal(probe.Server, "cache:80"))
-			c.Must(labtest.Equal(c.node1Port("cache").Acceleration.Reason, "a local IP leads to it"))
+			c.Must(labtest.Equal(c.node1Port("cache").Reason, "a local IP leads to it"))
 		}
 	})
 }
