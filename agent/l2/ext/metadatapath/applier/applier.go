@@ -80,6 +80,8 @@ func (e *Extension) changes(proxy model.Daemon) (changes []model.Change) {
 	if !netdev.Configured(metadatapath.Device, flows.MetadataProxyMAC, e.address()) {
 		changes = append(changes, model.Change{Place: metadatapath.Device, Action: model.Add, Kind: "address", Text: e.address().String()})
 	}
+	// A dry run need not be made under the agent's account.
+	proxy.Optional = []string{"user ", "group "}
 	change := model.Change{Place: metadatapath.Device, Kind: "daemon", Text: fmt.Sprintf("%s -f %s", proxy.Service, proxy.ConfigFile)}
 	switch runs, wanted := daemon.PID(proxy) != 0, proxy.Config != ""; {
 	case wanted && !runs:
