@@ -70,7 +70,7 @@ func (r *routerLab) distributedFlowsGoAround() {
 		r.accelerated(r.reaches(path[0], "udp", path[1], path[2], path[3]))
 		r.Must(r.accelerated(r.reaches(path[0], "tcp", path[1], path[2], path[3])).Echo(256 << 10))
 	}
-	snat, err := r.Here.OpenNamespace("snat-r1")
+	snat, err := r.on("node1").Here.OpenNamespace("snat-r1")
 	r.Must(err)
 	defer snat.Close()
 	for _, network := range []string{"udp", "tcp"} {
