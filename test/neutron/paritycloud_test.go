@@ -12,7 +12,7 @@ import (
 
 	"shunt/agent/model"
 	"shunt/lab"
-	"shunt/lab/labtest/controller"
+	"shunt/lab/labtest"
 )
 
 // dice make every choice of the parity test, so that a seed gives the same cloud and the same probes each time.
@@ -317,6 +317,9 @@ func (c *parityCloud) someRule(groups []string) fields {
 	return rule
 }
 
+// standInForAnyIPv6 becomes ::/0 in the database. From 2026.2 on the API refuses that pair, which upgraded clouds still have.
+const standInForAnyIPv6 = "::/1"
+
 func (c *parityCloud) addGuest(tenant int, f filtering, a addressing) {
 	c.Helper()
 	t := c.tenants[tenant]
@@ -353,11 +356,13 @@ func (c *parityCloud) addGuest(tenant int, f filtering, a addressing) {
 		if c.oneIn(2) {
 			pair.MAC[3] = 1
 		}
-		// The server refuses ::/0 from 2026.2 on.
-		if anyAddress && (family == model.IPv4 || controller.Release() < 29) {
+		if anyAddress {
 			pair.Prefix = netip.PrefixFrom(pair.Prefix.Addr(), 0).Masked()
 		}
 		g.pairs[family] = pair
+		if anyAddress && family == model.IPv6 {
+			pair.Prefix = netip.MustParsePrefix(standInForAnyIPv6)
+		}
 		pairs = append(pairs, fields{"mac_address": pair.MAC.String(), "ip_address": pair.Prefix})
 	}
 	owner := "compute:nova"
@@ -370,5 +375,6 @@ func (c *parityCloud) addGuest(tenant int, f filtering, a addressing) {
 		"mac_address": g.mac.String(), "fixed_ips": addresses, "allowed_address_pairs": pairs,
 		"security_groups": groups, "port_security_enabled": f.secured(),
 	}}, &reply)
+	labtest.Value(c.controller.SQL(c.Context(), "update allowedaddresspairs set ip_address = '::/0' where ip_address = '"+standInForAnyIPv6+"'"))(c)
 	g.port, t.guests = reply.Port, append(t.guests, g)
 }
