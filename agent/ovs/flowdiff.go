@@ -30,8 +30,8 @@ func (s *Switchd) DumpFlows(ctx context.Context, bridge string) (string, error) 
 	return dump, nil
 }
 
-// DiffFlows returns what turns the flows of a dump into want, cookies aside. It overlooks the groups that are kept.
-// Only OVS knows which spellings of a flow are equal, so ovs-ofctl does the comparing.
+// DiffFlows returns what turns the flows of a dump into want, cookies aside. A flow of a group that is kept stays
+// unless want replaces it. Only OVS knows which spellings of a flow are equal, so ovs-ofctl does the comparing.
 func DiffFlows(ctx context.Context, bridge, dump string, kept func(FlowGroup) bool, want []flows.Entry) ([]model.Change, error) {
 	var before, after bytes.Buffer
 	for line := range strings.Lines(dump) {
@@ -39,8 +39,9 @@ func DiffFlows(ctx context.Context, bridge, dump string, kept func(FlowGroup) bo
 			// The pattern admits only digits, and OVS prints no number that is too large for its field.
 			cookie, _ := strconv.ParseUint(flow[1], 16, 64)
 			table, _ := strconv.ParseUint(flow[3], 10, 8)
-			if !kept(FlowGroup{flows.TableID(table), flows.Cookie(cookie)}) {
-				fmt.Fprintln(&before, flow[2])
+			fmt.Fprintln(&before, flow[2])
+			if kept(FlowGroup{flows.TableID(table), flows.Cookie(cookie)}) {
+				fmt.Fprintln(&after, flow[2])
 			}
 		}
 	}

@@ -237,7 +237,7 @@ func TestMetadataPath(t *testing.T) {
 		m.crash(m.node, shuntL2)
 		m.Must(labtest.Equal(m.proxyPID(), pid))
 		// Only the running agent can tell what br-tun should have.
-		m.Must(labtest.Matches(m.check(m.node, shuntL2, "--diff"), `(?s)a proxy at 240.0.0.1:8080.*agent\n\n(br-tun\n(\+ flow table=2[^\n]*\n)+\n)?\d to add, 0 to remove, 0 to alter`))
+		m.Must(labtest.Matches(m.check(m.node, shuntL2, "--diff"), `(?s)a proxy at 240.0.0.1:8080.*agent\n\n0 to add, 0 to remove, 0 to alter`))
 		m.Must(labtest.Contains(m.Command(m.node.Namespace, labtest.Binary(m), "trace", "--from", first.id, "--to", model.MetadataIPv4.String(),
 			"--via", "fa:16:3e:00:00:99", "--proto", "tcp", "--port", "80"), "taken by the extension metadata_path"))
 		m.Must(labtest.Equal(labtest.Value(os.Stat(m.node.Path(hostProxyFile)))(m).Mode().Perm(), syscall.S_IRUSR))
