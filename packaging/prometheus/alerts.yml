@@ -91,6 +91,14 @@ groups:
           summary: "Requests for metadata at {{ $labels.instance }} keep ending as {{ $labels.outcome }}."
           description: "VMs may boot without their keys. The agent's log has the cause."
 
+      - alert: ShuntServiceDown
+        expr: shunt_service_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The extension {{ $labels.extension }} at {{ $labels.instance }} does not serve the node's guests."
+          description: "VMs may lose their leases, or boot without their keys. `shunt status` gives the cause."
+
       - alert: ShuntSlowWiring
         expr: histogram_quantile(0.9, rate(shunt_port_wiring_duration_seconds_bucket[15m])) > 30
         for: 10m

@@ -157,6 +157,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'shunt_service_up{instance="bad",extension="dhcp"}', values: 0x30}
+      - {series: 'shunt_service_up{instance="good",extension="dhcp"}', values: 1x17 0 0 0 1x9}
+    alert_rule_test:
+      - alertname: ShuntServiceDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, extension: dhcp, severity: warning}
+            exp_annotations:
+              summary: "The extension dhcp at bad does not serve the node's guests."
+              description: "VMs may lose their leases, or boot without their keys. `shunt status` gives the cause."
+
+  - interval: 1m
+    input_series:
       - {series: 'shunt_port_wiring_duration_seconds_bucket{instance="bad",le="30"}', values: 0+5x30}
       - {series: 'shunt_port_wiring_duration_seconds_bucket{instance="good",le="30"}', values: 0+19x30}
       - {series: 'shunt_port_wiring_duration_seconds_bucket{instance="bad",le="60"}', values: 0+10x30}
