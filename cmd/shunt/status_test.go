@@ -78,8 +78,8 @@ Fast path     on, tc
 Opening       on; 12 opened, 1 found the table full, 0 refused by the self-check
 Hits          97 (97.0%)
 Misses        3
-  b           2
-  a           1
+  b           2 (2.0%)
+  a           1 (1.0%)
 
 PORT  DEVICE  STATE    NETWORK  VLAN  HIT RATE  PATH
 web   tap1    up       blue     1     75.0%     fast
