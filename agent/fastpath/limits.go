@@ -26,6 +26,9 @@ func (n *node) limitReason(p Port, datapath model.Datapath) string {
 	if datapath != model.KernelDatapath || p.hybridPlugged() || p.BelongsToRouter() {
 		return interfaceReason(iface)
 	}
+	if iface.PolicingRate != 0 && p.Trunk.Name != "" {
+		return iface.Name + " has a rate limit that all ports of its trunk share"
+	}
 	if iface.PolicingRate != 0 && !n.tcx {
 		return iface.Name + " has a rate limit, whose qdisc leaves no room for hooks before Linux 6.6"
 	}

@@ -271,6 +271,22 @@ func TestAnyChangeOfAShareButAnotherGrantSuspendsThePort(t *testing.T) {
 	}
 }
 
+func TestANewLimitOnWhatAPortSendsSuspendsIt(t *testing.T) {
+	n := newNode(model.NoFirewall)
+	n.plug(newPort(1, 0).ID, 10)
+	for _, step := range []struct {
+		kbps     uint32
+		suspends bool
+	}{{0, false}, {1000, true}, {1000, false}, {500, true}} {
+		p := newPort(1, 0)
+		p.QoS.Egress.Kbps = step.kbps
+		n.answer(p)
+		if got := n.pass().Narrowed.Has(p.ID); got != step.suspends {
+			t.Errorf("%+v: suspended is %t", step, got)
+		}
+	}
+}
+
 func TestATunnelPortThatCannotBeMadeHoldsUpNoRevocation(t *testing.T) {
 	n, p := newNode(model.OVSFirewall, new(ovsfw.Extension)), newPort(1, 0, "a")
 	tunnel := model.Tunnel{Type: model.NetworkVXLAN, Peer: netip.MustParseAddr("192.0.2.1")}

@@ -48,6 +48,8 @@ type port struct {
 	compiled bool
 	// config has the extensions' keys for the other_config of the port's row.
 	config map[string]string
+	// sendLimits are those of the last compilation. A policer changes no flow, and hits do not pass it.
+	sendLimits model.QoSLimit
 }
 
 func (p *port) wanted() bool { return p.Answer != nil && p.Answer.AdminUp && p.Device.OFPort != 0 }
@@ -149,15 +151,17 @@ func (p *Plan) compilePorts() {
 
 // compilePort reports whether the port had a plan before, and the new one is anything but that with more grants.
 func (p *Plan) compilePort(entry *port) (narrowed bool) {
-	old, had := entry.Outcome, entry.compiled
+	old, had, sent := entry.Outcome, entry.compiled, entry.sendLimits
 	var sum Share
 	entry.Bridge, entry.compiled = nil, entry.network != nil
 	if entry.compiled {
 		sum, entry.Bridge = p.sumShares(entry.Port), entry.network.bridge
+		entry.sendLimits = entry.Wired.QoS.Egress
 	}
 	entry.Zone, entry.Verdict, entry.Uniform, entry.Rules = sum.Zone, sum.Verdict, sum.Uniform, cmp.Or(sum.Rules, &policy.Port{}).Except(p.diverted)
 	entry.config, entry.Trunk = sum.PortConfig, sum.Trunk
-	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform || !old.Trunk.Same(entry.Trunk)
+	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform || !old.Trunk.Same(entry.Trunk) ||
+		sent != entry.sendLimits
 
 	unit := flows.Unit("port " + entry.ID)
 	replace := func(b *Bridge, compiled []flows.Flow) {
