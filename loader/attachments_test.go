@@ -96,15 +96,33 @@ func TestAPortMayHaveManySources(t *testing.T) {
 	})
 }
 
-func TestAFlowKeepsTheLegThatItWasSeenOn(t *testing.T) {
-	r := newRig(t, XDP)
-	second := r.redOpen
+// bondBlue makes blue a flat network on a bond of the NIC and a second leg.
+func (r *rig) bondBlue() (second maps.Ifindex) {
+	second = r.redOpen
 	r.red.Ports = r.red.Ports[:2]
 	r.write(r.red)
 	r.blue.Segment, r.blue.Exit, r.blue.Remotes = model.Segment{Type: model.NetworkFlat}, r.attachment(r.nic, 1500), nil
 	r.blue.OtherLegs = []maps.Ifindex{second}
 	r.write(r.blue)
+	return second
+}
 
+func TestAStrayIsCountedOnAnyLeg(t *testing.T) {
+	r := newRig(t, XDP)
+	second := r.bondBlue()
+	p := packet{from: remote, to: vm1, port: 1000}
+	client, server := r.connect(r.nic, p, r.blue1, p)
+	client.wantSlow("A")
+	server.wantSlow("A")
+	client.wantFast("A", 100)
+	client.input = second
+	client.transmit("R", segment{seq: client.next + 1<<30})
+	client.wantSeen(maps.Connection{Strays: 1})
+}
+
+func TestAFlowKeepsTheLegThatItWasSeenOn(t *testing.T) {
+	r := newRig(t, XDP)
+	second := r.bondBlue()
 	r.establish(r.nic, remoteUDP.reply(), r.blue1, remoteUDP.reply())
 	r.establish(r.blue1, remoteUDP, second, remoteUDP)
 	// A MAC that is heard on both legs has not moved, and a leg that OVS may not listen to earns its own leases.

@@ -89,15 +89,17 @@ INLINE __u32 stream_index(__u64 tag, __u32 way)
 
 /*
  * Returns the tag of key's stream, or of the one that answers it from the same place. MACs and VLAN priorities are
- * left out, because an answer need not mirror them.
+ * left out, because an answer need not mirror them. So is a bond's leg: a physical network counts as one place.
  */
 INLINE __u64 stream_tag(const struct node *node, const struct flow_key *key, const bool answer)
 {
 	const struct place *place = &key->input;
 	const struct tuple *tuple = &key->tuple;
-	__u64 segment = is_tunnel(place) ? place->segment : place->segment & VLAN_ID_MASK;
-	__u64 hash = mix_words(mix(node->seed, (__u32)place->ifindex | segment << 32), place->peer, 2);
+	struct attachment_key at = { place->ifindex, is_tunnel(place) ? place->segment : place->segment & VLAN_ID_MASK };
+	const struct attachment *wire = is_tunnel(place) ? NULL : bpf_map_lookup_elem(&segments, &at);
+	__u64 hash = mix(node->seed, wire ? wire->network : (__u32)at.ifindex | (__u64)at.id << 32);
 
+	hash = mix_words(hash, place->peer, 2);
 	hash = mix_words(hash, answer ? tuple->destination : tuple->source, 2);
 	hash = mix_words(hash, answer ? tuple->source : tuple->destination, 2);
 	return mix(hash, (answer ? ports_reversed(tuple) : PORTS(tuple)) | (__u64)tuple->ipv6 << 32) | 1ULL << 63;
