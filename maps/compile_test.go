@@ -101,3 +101,25 @@ func TestMissReasonsAreThoseOfThePrograms(t *testing.T) {
 		t.Fatal(diff)
 	}
 }
+
+func TestASubnetInTheGatewaysScopeIsNotLedToSNAT(t *testing.T) {
+	leg := model.RouterPort{
+		Network: "red", MAC: model.MAC{2, 1}, MTU: 1500, AdminUp: true, Addresses: []netip.Prefix{netip.MustParsePrefix("10.0.0.1/24")},
+	}
+	gateway := &model.Gateway{}
+	gateway.Network, gateway.ScopeIPv4 = "public", "routed"
+	for _, scoped := range []bool{false, true} {
+		if scoped {
+			leg.ScopeIPv4 = gateway.ScopeIPv4
+		}
+		legs := []model.RouterPort{leg}
+		router := &model.Router{ID: "r", Distributed: true, Interfaces: legs, SNATPorts: legs, Gateway: gateway, AgentGateway: gateway}
+		led := false
+		for _, port := range CompileRouter(router, 1, nil).Ports {
+			led = led || port.ToSnat.Mtu != 0
+		}
+		if led == scoped {
+			t.Errorf("in the gateway's scope: %t, and led to the SNAT namespace: %t", scoped, led)
+		}
+	}
+}

@@ -41,7 +41,8 @@ func CompileRouter(router *model.Router, slot Slot, hooked []string) RouterEntri
 			route := routeOut(port)
 			route.Distributed, route.Hooked = router.Distributed, slices.Contains(hooked, port.InterfaceDevice())
 			c.addEntrance(route, netip.Addr{})
-			if slices.ContainsFunc(router.SNATPorts, func(leg model.RouterPort) bool { return leg.Network == port.Network }) {
+			beside := func(leg model.RouterPort) bool { return leg.Network == port.Network }
+			if slices.ContainsFunc(router.SNATPorts, beside) && !router.LeavesLocally(*port) {
 				c.leadToSNAT(route)
 			}
 			c.addSubnets(port, route)

@@ -1,6 +1,9 @@
 package model
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // RouterID names a router: a Neutron UUID, or a name in a topology file.
 type RouterID string
@@ -179,6 +182,18 @@ type RateLimits struct{ Ingress, Egress RateLimit }
 
 // RateLimit is a QoS bandwidth limit rule. Zero Kbps is no limit, and zero BurstKbits is 80% of Kbps.
 type RateLimit struct{ Kbps, BurstKbits uint32 }
+
+// LeavesLocally reports whether the subnets of a distributed router's port are routable on the external network, and
+// reach it from this node. Nothing leads IPv6 back through the floating namespace, so a port that has any goes through
+// the SNAT namespace.
+func (r *Router) LeavesLocally(port RouterPort) bool {
+	return r.AgentGateway != nil && port.ScopeIPv4 != "" && port.ScopeIPv4 == r.Gateway.ScopeIPv4 && !port.HasIPv6()
+}
+
+// HasIPv6 reports whether the port has an IPv6 address.
+func (p RouterPort) HasIPv6() bool {
+	return slices.ContainsFunc(p.Addresses, func(address netip.Prefix) bool { return address.Addr().Is6() })
+}
 
 // SNATPart returns a distributed router's SNAT namespace as a router that is not distributed.
 func (r *Router) SNATPart() *Router {

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -33,21 +32,11 @@ func (c Compiler) Compile(r *model.Router, facts Facts) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	plan.Router, plan.Verdict = r, verdict(r)
+	plan.Router, plan.Verdict = r, model.Accelerate()
 	if err := (&compiler{c, v, facts, r}).namespaces(); err != nil {
 		return nil, err
 	}
 	return plan, nil
-}
-
-func verdict(r *model.Router) model.Verdict {
-	verdicts := []model.Verdict{model.Accelerate()}
-	for _, floating := range r.FloatingIPs {
-		if floating.Placement == model.PlacedCentrally {
-			verdicts = append(verdicts, model.AccelerateExcept(fmt.Sprintf("floating IP %s stays slow: it is in the router's SNAT namespace", floating.Address)))
-		}
-	}
-	return model.Unanimous(verdicts...)
 }
 
 func (c *compiler) namespaces() error {

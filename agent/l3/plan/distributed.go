@@ -83,16 +83,6 @@ func (c *compiler) floatingIPs(central bool) []model.FloatingIP {
 	})
 }
 
-func hasIPv6Address(port model.RouterPort) bool {
-	return slices.ContainsFunc(port.Addresses, func(p netip.Prefix) bool { return p.Addr().Is6() })
-}
-
-// leavesLocally reports whether the port's subnets are routable on the external network, and reach it from this node.
-// Nothing leads IPv6 back through the floating namespace, so a port that has any goes through the SNAT namespace.
-func (c *compiler) leavesLocally(port model.RouterPort) bool {
-	return c.router.AgentGateway != nil && port.ScopeIPv4 != "" && port.ScopeIPv4 == c.router.Gateway.ScopeIPv4 && !hasIPv6Address(port)
-}
-
 func (c *compiler) routerNamespace() Namespace {
 	r := c.router
 	view := &model.Router{ID: r.ID, Interfaces: r.Interfaces, FloatingIPs: c.floatingIPs(false)}
@@ -119,7 +109,7 @@ func (c *compiler) routerNamespace() Namespace {
 	ns.Devices = append(ns.Devices, link)
 	ns.Routes = append(ns.Routes, defaultRoute(FloatingTable, link.Name, far.Address))
 	// The stock agent always has this route. Where there is IPv6, it would keep that from the SNAT namespace.
-	if c.hasIPv6(link.MTU) && !slices.ContainsFunc(r.Interfaces, hasIPv6Address) {
+	if c.hasIPv6(link.MTU) && !slices.ContainsFunc(r.Interfaces, model.RouterPort.HasIPv6) {
 		ns.Routes = append(ns.Routes, defaultRoute(0, link.Name, far.MAC.LinkLocal()))
 	}
 	for _, floating := range view.FloatingIPs {
@@ -131,7 +121,7 @@ func (c *compiler) routerNamespace() Namespace {
 // leadOut gives each of the port's subnets its way to the external network.
 func (c *compiler) leadOut(ns *Namespace, port model.RouterPort) {
 	for _, address := range port.Addresses {
-		if c.leavesLocally(port) {
+		if c.router.LeavesLocally(port) {
 			ns.Rules = append(ns.Rules, Rule{Priority: sameScopePriority, From: address.Masked(), Table: FloatingTable})
 			continue
 		}
@@ -165,7 +155,7 @@ func (c *compiler) snatNeighbours(port model.RouterPort) []model.Neighbour {
 func (c *compiler) neighbours(port model.RouterPort) []model.Neighbour {
 	macs := map[netip.Addr]model.MAC{}
 	for _, n := range port.Neighbours {
-		if IsUnicast(n.Address) && isUnicastMAC(n.MAC) && !c.taken[n.Address] && (n.Address.Is4() || hasIPv6Address(port)) {
+		if IsUnicast(n.Address) && isUnicastMAC(n.MAC) && !c.taken[n.Address] && (n.Address.Is4() || port.HasIPv6()) {
 			macs[n.Address] = n.MAC
 		}
 	}
@@ -228,7 +218,7 @@ func (c *compiler) floatingNamespace() *Namespace {
 	}
 	for _, port := range r.Interfaces {
 		for _, address := range port.Addresses {
-			if c.leavesLocally(port) {
+			if c.router.LeavesLocally(port) {
 				leadIn(address.Masked())
 			}
 		}
