@@ -19,6 +19,7 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/security/rules"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
 	"shunt/agent/model"
 	"shunt/lab"
@@ -193,12 +194,19 @@ func (o takeover) watchRollback(pingers []*pinger) *traffic {
 }
 
 // awaitStockFlows waits until the stock agent has swept Shunt's flows. It does not look into the tables that only Shunt
-// uses, so those have to be out of any packet's reach.
+// uses, so those have to be out of any packet's reach. The agent of 2026.2 sweeps only when a port has changed since it
+// started, so the node's VM is renamed.
 func (o takeover) awaitStockFlows(n *node) {
 	o.Helper()
+	resident := map[*node]*vm{o.gateway: o.near, o.compute: o.far}[n]
+	var renamed time.Time
 	const own = `(5|6|32|33|57|95|96|97|98)\b`
 	inOwn, leadsToOwn := regexp.MustCompile(`.*, table=`+own+`.*`), regexp.MustCompile(`.*(goto_table:|resubmit\(,|[(,]table=)`+own+`.*`)
 	o.AwaitThat("no packet meets Shunt's flows on "+n.Name, func() error {
+		if time.Since(renamed) > 5*time.Second {
+			renamed = time.Now()
+			o.updatePort(resident, ports.UpdateOpts{Name: new(renamed.Format(time.TimeOnly))})
+		}
 		flows := o.Command(n.Namespace, "ovs-ofctl", "-O", "OpenFlow13", "dump-flows", lab.IntegrationBridge)
 		others := inOwn.ReplaceAllString(flows, "")
 		for _, left := range inOwn.FindAllString(flows, -1) {
