@@ -1,10 +1,12 @@
 package dhcp
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -122,6 +124,21 @@ func TestAnswers(t *testing.T) {
 		if got := describe(t, e.frame); got != e.want {
 			t.Errorf("request %d is answered with %q, not %q", i, got, e.want)
 		}
+	}
+}
+
+func TestCompressedNamesAreNotExpanded(t *testing.T) {
+	names := slices.Concat(bytes.Repeat([]byte{1, 'a'}, 60), []byte{0}, bytes.Repeat([]byte{0xc0, 0}, 60))
+	search := &dhcpv6.OptionGeneric{OptionCode: dhcpv6.OptionDomainSearchList, OptionData: names}
+	address := &dhcpv6.OptIAAddress{IPv6Addr: net.ParseIP("fd00::5")}
+	address.Options.Add(search)
+	asked := &dhcpv6.OptIANA{}
+	asked.Options.Options = dhcpv6.Options{search, address}
+	frame := frameOf(port.MAC, true, append(ipv6Message(dhcpv6.MessageTypeSolicit, ""), dhcpv6.Options{search, asked}.ToBytes()...))
+	var got string
+	allocations := testing.AllocsPerRun(1, func() { got = describe(t, frame) })
+	if want := "ADVERTISE Success 400 700 fd00::5/800" + resolver; got != want || allocations > 1000 {
+		t.Errorf("the answer is %q after %.0f allocations, want %q", got, allocations, want)
 	}
 }
 

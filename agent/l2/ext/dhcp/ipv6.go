@@ -16,7 +16,7 @@ import (
 
 // answerIPv6 returns a message and its destination, or no message.
 func (s server) answerIPv6(d datagram.Datagram) (_ []byte, to netip.Addr, _ error) {
-	request, err := dhcpv6.MessageFromBytes(d.Payload)
+	request, err := readMessage(d.Payload)
 	if err != nil {
 		return nil, to, err
 	}
@@ -61,6 +61,36 @@ func (s server) answerIPv6(d datagram.Datagram) (_ []byte, to netip.Addr, _ erro
 		return nil, to, nil
 	}
 	return reply.ToBytes(), d.From.Addr(), nil
+}
+
+// readMessage decodes only the options that the answer depends on. Compressed names in the others can take gigabytes
+// to expand.
+func readMessage(payload []byte) (*dhcpv6.Message, error) {
+	const headerSize = 4
+	message, err := dhcpv6.MessageFromBytes(payload[:min(len(payload), headerSize)])
+	if err != nil {
+		return nil, err
+	}
+	return message, message.Options.FromBytesWithParser(payload[headerSize:], readOption)
+}
+
+func readOption(code dhcpv6.OptionCode, data []byte) (dhcpv6.Option, error) {
+	// These are the sizes without the options inside.
+	const associationSize, addressSize = 12, 24
+	switch code {
+	case dhcpv6.OptionClientID, dhcpv6.OptionServerID:
+		return dhcpv6.ParseOption(code, data)
+	case dhcpv6.OptionIAAddr:
+		return dhcpv6.ParseOption(code, data[:min(len(data), addressSize)])
+	case dhcpv6.OptionIANA:
+		asked := new(dhcpv6.OptIANA)
+		if err := asked.FromBytes(data[:min(len(data), associationSize)]); err != nil {
+			return nil, err
+		}
+		return asked, asked.Options.FromBytesWithParser(data[associationSize:], readOption)
+	default:
+		return &dhcpv6.OptionGeneric{OptionCode: code}, nil
+	}
 }
 
 func status(code iana.StatusCode, text string) dhcpv6.Option {
