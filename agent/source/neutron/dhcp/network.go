@@ -83,6 +83,7 @@ func (s *Source) fetched(n *network, w *wireNetwork, fresh *info, asOf moment) {
 	if asOf < n.infoAt {
 		return
 	}
+	changed := !reflect.DeepEqual(n.info, fresh)
 	n.info, n.infoAt = fresh, asOf
 	if fresh != nil && fresh.invalid != nil {
 		return
@@ -102,6 +103,13 @@ func (s *Source) fetched(n *network, w *wireNetwork, fresh *info, asOf moment) {
 	for id, p := range n.ports {
 		if p.value != nil && !listed[id] && p.asOf < asOf {
 			n.remove(id, asOf)
+			changed = true
+		}
+	}
+	// What the agent is applying now may lack a waiting port's subnet, or give its address to another.
+	for _, p := range n.ports {
+		if changed && p.value != nil && !p.ready {
+			s.renew(p, *p.value)
 		}
 	}
 	maps.DeleteFunc(n.ports, func(_ model.PortID, p *port) bool { return p.value == nil && time.Since(p.goneAt) > cache.Retention })

@@ -182,6 +182,22 @@ func TestOnlyWhatIsServedAsItIsNowIsReported(t *testing.T) {
 	}
 }
 
+func TestAPortIsNotReportedFromANetworkThatHasChangedSince(t *testing.T) {
+	s := listed(t, ownPort())
+	s.tell("port_create_end", fields{"port": guestPort(5, 1)})
+	earlier := s.want()
+	network := wireNet(ownPort(), guestPort(5, 1))
+	network["mtu"] = 1300
+	s.network = network
+	s.list()
+	s.SetReady(networkID, earlier.Ports)
+	_, ids := s.take(s.announced)
+	rpctest.Expect(t, "with the earlier network served", ids, nil)
+	s.SetReady(networkID, s.want().Ports)
+	_, ids = s.take(s.announced)
+	rpctest.Expect(t, "once it is served", ids, []model.PortID{model.PortID(rpctest.UUID(5))})
+}
+
 func TestTheServersPort(t *testing.T) {
 	impostor := wire(3, 1, "compute:nova", ownDevice)
 	impostor["project_id"] = "another"
