@@ -163,7 +163,10 @@ func (m *meter) flushConntrack(ctx context.Context) (err error) {
 		err = errors.Join(err, member.Netlink.ConntrackTableFlush(netlink.ConntrackTable))
 	}
 	for _, port := range m.cluster.Topology.Ports {
-		err = errors.Join(err, m.cluster.VM(port.Name).Netlink.ConntrackTableFlush(netlink.ConntrackTable))
+		// A subport has no VM of its own.
+		if vm := m.cluster.VM(port.Name); vm != nil {
+			err = errors.Join(err, vm.Netlink.ConntrackTableFlush(netlink.ConntrackTable))
+		}
 	}
 	return err
 }
