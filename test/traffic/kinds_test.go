@@ -81,22 +81,21 @@ func (c cloud) wantOpening(nodes uint64, connect func(port uint16) *flow) {
 	})
 }
 
+// Each transfer uses a connection that has just passed OVS. Otherwise its first renewal may be an upcall, which hits
+// overtake.
 func (c cloud) everyTypeOfTunnel() {
 	udp, tcp := c.FreshPort(), c.FreshPort()
-	var flows []*flow
-	for _, ends := range [][2]string{{"client", "far"}, {"geneve1", "geneve2"}, {"gre1", "gre2"}} {
-		flows = append(flows, c.between("udp", ends[0], ends[1], udp), c.between("tcp", ends[0], ends[1], tcp))
-	}
-	// Each exchange checks what it gets, so a packet in the wrong network would show.
-	c.during(flows[:2], func() {
-		c.wantFast(flows[2:]...)
-	})
+	others := []*flow{c.between("udp", "client", "far", udp), c.between("tcp", "client", "far", tcp)}
 	for _, kind := range []string{"geneve", "gre"} {
+		c.ignoreStalls(c.VM(kind + "1"))
+		stream, datagrams := c.between("tcp", kind+"1", kind+"2", tcp), c.between("udp", kind+"1", kind+"2", udp)
+		// Each exchange checks what it gets, so a packet in the wrong network would show.
+		c.during(others, func() { c.wantFast(datagrams, stream) })
+		others = append(others, datagrams)
+		c.bulkTransfer(stream, kind+"1")
 		c.wantOpening(2, func(port uint16) *flow {
 			return c.connect("udp", c.endpoint(kind+"1", port), c.endpoint(kind+"2", port))
 		})
-		c.ignoreStalls(c.VM(kind + "1"))
-		c.bulkTransfer(c.between("tcp", kind+"1", kind+"2", c.FreshPort()), kind+"1")
 	}
 }
 
