@@ -32,6 +32,7 @@ const (
 // DHCPNetwork is one network that is scheduled to the node.
 type DHCPNetwork struct {
 	ID    model.NetworkID `json:"id"`
+	Name  model.Name      `json:"name,omitempty"`
 	State NetworkState    `json:"state"`
 	Error string          `json:"error,omitempty"`
 	// Devices and Addresses are those of the node's servers.

@@ -26,6 +26,7 @@ const (
 // Router is one router that is scheduled to the node.
 type Router struct {
 	ID          model.RouterID `json:"id"`
+	Name        model.Name     `json:"name,omitempty"`
 	State       RouterState    `json:"state"`
 	Error       string         `json:"error,omitempty"`
 	Interfaces  int            `json:"interfaces"`
@@ -40,3 +41,6 @@ type Router struct {
 	Warnings []string `json:"warnings,omitempty"`
 	Acceleration
 }
+
+// Label returns the router's id and name.
+func (r Router) Label() string { return model.Label(r.ID, r.Name) }

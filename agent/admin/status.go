@@ -80,19 +80,29 @@ const (
 
 // Port is one plugged port.
 type Port struct {
-	ID        model.PortID    `json:"id"`
-	Device    string          `json:"device"`
-	State     PortState       `json:"state"`
-	Network   model.NetworkID `json:"network,omitempty"`
-	MAC       model.MAC       `json:"mac,omitzero"`
-	Addresses []netip.Addr    `json:"addresses,omitempty"`
-	LocalVLAN model.LocalVLAN `json:"local_vlan,omitempty"`
-	Error     string          `json:"error,omitempty"`
+	ID          model.PortID    `json:"id"`
+	Name        model.Name      `json:"name,omitempty"`
+	Device      string          `json:"device"`
+	State       PortState       `json:"state"`
+	Network     model.NetworkID `json:"network,omitempty"`
+	NetworkName model.Name      `json:"network_name,omitempty"`
+	MAC         model.MAC       `json:"mac,omitzero"`
+	Addresses   []netip.Addr    `json:"addresses,omitempty"`
+	LocalVLAN   model.LocalVLAN `json:"local_vlan,omitempty"`
+	Error       string          `json:"error,omitempty"`
 	// TrunkDevice is the VM's device if the port is part of a trunk, and TrunkVLAN a subport's tag there.
 	TrunkDevice string          `json:"trunk_device,omitempty"`
 	TrunkVLAN   model.SegmentID `json:"trunk_vlan,omitempty"`
 	Acceleration
 }
+
+// TakeNames gives the port its name, and that of its network.
+func (p *Port) TakeNames(names model.Names) {
+	p.Name, p.NetworkName = names.Ports[p.ID], names.Networks[p.Network]
+}
+
+// Label returns the port's id and name.
+func (p Port) Label() string { return model.Label(p.ID, p.Name) }
 
 // GuestDevice returns the device on which the port's packets come from its guest.
 func (p Port) GuestDevice() string {

@@ -16,6 +16,7 @@ type Wiring struct {
 	// AddressSets has the members of the sets that Groups refer to.
 	AddressSets map[model.AddressSetID][]model.Member
 	Networks    []WiredNetwork
+	Names       model.Names
 }
 
 // WiredPort is a port that has flows.

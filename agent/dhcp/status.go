@@ -54,7 +54,7 @@ func (a *Agent) status() admin.DHCPStatus {
 func describe(id model.NetworkID, want *model.DHCPNetwork, done outcome) admin.DHCPNetwork {
 	status := admin.DHCPNetwork{ID: id, State: admin.NetworkUp}
 	if want != nil {
-		done.err = cmp.Or(done.err, want.Incomplete)
+		status.Name, done.err = want.Name, cmp.Or(done.err, want.Incomplete)
 	}
 	if done.refusal != nil {
 		status.State, status.Error = admin.NetworkRefused, done.refusal.Error()

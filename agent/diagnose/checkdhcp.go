@@ -76,7 +76,7 @@ func (c *checker) networks(networks []admin.DHCPNetwork) {
 	var unread, refused, failed, partial grouped
 	served := 0
 	for _, n := range networks {
-		switch id := string(n.ID); {
+		switch id := model.Label(n.ID, n.Name); {
 		case strings.Contains(n.Error, neutrondhcp.ErrNoPort.Error()):
 			unread.add("not checked: "+n.Error, id)
 		case n.State == admin.NetworkRefused:

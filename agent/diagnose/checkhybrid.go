@@ -25,9 +25,9 @@ func (c *checker) hybridPlugs(db *ovs.DB, firewall model.Firewall, ports []admin
 	for _, port := range ports {
 		switch _, bridged := db.Interface(port.ID.SwitchVeth()); {
 		case firewall == model.HybridFirewall && port.Filtered && !bridged:
-			direct.add("not plugged through a Linux bridge, so the stock agent does not enforce its security groups; Shunt does, with OpenFlow", string(port.ID))
+			direct.add("not plugged through a Linux bridge, so the stock agent does not enforce its security groups; Shunt does, with OpenFlow", port.Label())
 		case firewall != model.HybridFirewall && bridged:
-			leftBehind.add("plugged through a Linux bridge, where any rules that iptables_hybrid has left still apply", string(port.ID))
+			leftBehind.add("plugged through a Linux bridge, where any rules that iptables_hybrid has left still apply", port.Label())
 		}
 	}
 	for _, line := range direct.lines() {

@@ -52,7 +52,7 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 	c.routers(outcome.Routers)
 	for _, r := range reading.Routers {
 		for _, subnet := range reading.Delegated[r.ID] {
-			c.warn("routers", fmt.Sprintf("%s: subnet %s uses IPv6 prefix delegation, and Shunt neither asks for a prefix nor renews one", r.ID, subnet),
+			c.warn("routers", fmt.Sprintf("%s: subnet %s uses IPv6 prefix delegation, and Shunt neither asks for a prefix nor renews one", model.Label(r.ID, r.Name), subnet),
 				"keep the stock L3 agent on this node, or replace the subnet with one that has a fixed prefix")
 		}
 	}
@@ -121,7 +121,7 @@ func (c *checker) routers(routers []admin.Router) {
 	var unread, refused, failed, partial, slow grouped
 	built, fast := 0, 0
 	for _, r := range routers {
-		switch id := string(r.ID); r.State {
+		switch id := r.Label(); r.State {
 		case admin.RouterRefused:
 			if strings.Contains(r.Error, neutronl3.ErrBoundElsewhere.Error()) {
 				unread.add("not checked: "+r.Error, id)

@@ -195,7 +195,7 @@ func (c *checker) mtus(db *ovs.DB, settings model.SwitchSettings, underlay bottl
 		}
 		if iface, _ := db.Interface(port.Device); iface.Type != "internal" && way.mtu != 0 && iface.MTU+overhead > way.mtu {
 			oversize.add(fmt.Sprintf("MTU %d on %s network %s needs %d on %s, which has %d; large packets are lost",
-				iface.MTU, port.Segment.Type, port.Network, iface.MTU+overhead, way.device, way.mtu), string(port.ID))
+				iface.MTU, port.Segment.Type, model.Label(port.Network, port.NetworkName), iface.MTU+overhead, way.device, way.mtu), port.Label())
 		}
 	}
 	for _, line := range oversize.lines() {
@@ -208,7 +208,7 @@ func (c *checker) ports(outcome admin.SwitchDryRun) {
 	var unbound, failed, deviceless, slow grouped
 	wired, fast := 0, 0
 	for _, port := range outcome.Ports {
-		switch id := string(port.ID); {
+		switch id := port.Label(); {
 		case port.State == admin.PortUnbound:
 			unbound.add("unbound: unknown or not bound to this host, so kept in the dead VLAN", id)
 		case port.State == admin.PortFailed:

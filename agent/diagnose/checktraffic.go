@@ -81,7 +81,7 @@ func (c *checker) traffic(ctx context.Context, db *ovs.DB, reading neutronl2.Rea
 			if names[change] == nil {
 				changes = append(changes, change)
 			}
-			names[change] = append(names[change], string(port.ID))
+			names[change] = append(names[change], port.Label())
 		}
 	}
 	for _, change := range changes {

@@ -15,10 +15,12 @@ type Permit struct {
 	Direction model.Direction `json:"direction"`
 	Group     model.GroupID   `json:"security_group"`
 	Rule      string          `json:"rule"`
+	PortName  model.Name      `json:"port_name,omitempty"`
+	GroupName model.Name      `json:"security_group_name,omitempty"`
 }
 
 func (p Permit) String() string {
-	return fmt.Sprintf("rule %s of security group %s (%s of port %s)", p.Rule, p.Group, p.Direction, p.Port)
+	return fmt.Sprintf("rule %s of security group %s (%s of port %s)", p.Rule, model.Label(p.Group, p.GroupName), p.Direction, model.Label(p.Port, p.PortName))
 }
 
 // PolicyOf returns the policy that a port has from those of its groups that are known.
@@ -36,6 +38,7 @@ func PolicyOf(p admin.WiredPort, known map[model.GroupID]*model.SecurityGroup) p
 type Policies struct {
 	ports map[model.PortID]policy.Port
 	sets  policy.Sets
+	names model.Names
 	// decided spares most of a busy server's connections the search.
 	decided map[question]policy.Rule
 }
@@ -48,7 +51,7 @@ type question struct {
 
 // NewPolicies returns the policies of the filtered ports in a wiring.
 func NewPolicies(wiring admin.Wiring) Policies {
-	p := Policies{ports: map[model.PortID]policy.Port{}, sets: wiring.AddressSets, decided: map[question]policy.Rule{}}
+	p := Policies{ports: map[model.PortID]policy.Port{}, sets: wiring.AddressSets, names: wiring.Names, decided: map[question]policy.Rule{}}
 	for _, port := range wiring.Ports {
 		if wiring.Settings.Firewall != model.NoFirewall && port.Filtered() {
 			p.ports[port.ID] = PolicyOf(port, wiring.Groups)
@@ -77,7 +80,7 @@ func (p Policies) Permits(from, to model.PortID, packet model.Tuple, reply bool)
 			p.decided[q] = rule
 		}
 		if rule.Action == policy.Allow {
-			permits = append(permits, Permit{q.port, q.direction, rule.Group, rule.ID})
+			permits = append(permits, Permit{q.port, q.direction, rule.Group, rule.ID, p.names.Ports[q.port], p.names.Groups[rule.Group]})
 		}
 	}
 	return permits
@@ -90,7 +93,7 @@ func (p Policies) Annotate(talkers []Talker) {
 			continue
 		}
 		packet := model.Tuple{Protocol: model.UDP, Source: t.Source, Destination: t.Destination}
-		if t.Protocol == protocolNames[model.TCP] {
+		if t.Protocol == model.TCP.Name() {
 			packet.Protocol = model.TCP
 		}
 		talkers[i].AllowedBy = p.Permits(t.From.Port, t.To.Port, packet, t.Connection.Reply)

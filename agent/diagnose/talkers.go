@@ -52,18 +52,16 @@ type Connection struct {
 	IdleSeconds float64 `json:"idle_seconds"`
 }
 
-var (
-	stateNames = map[maps.State]string{
-		maps.SynSent: "syn_sent", maps.SynReceived: "syn_received", maps.Established: "established", maps.HalfClosed: "half_closed",
-		maps.UDPUnreplied: "unreplied", maps.UDPReplied: "replied", maps.UDPStream: "replied",
-	}
-	protocolNames = map[model.Protocol]string{model.AnyProtocol: "any", model.TCP: "tcp", model.UDP: "udp", model.ICMP: "icmp", model.ICMPv6: "icmpv6"}
-)
+var stateNames = map[maps.State]string{
+	maps.SynSent: "syn_sent", maps.SynReceived: "syn_received", maps.Established: "established", maps.HalfClosed: "half_closed",
+	maps.UDPUnreplied: "unreplied", maps.UDPReplied: "replied", maps.UDPStream: "replied",
+}
 
 // FlowEnd is where a flow enters or leaves the node: a port, a physical network's NIC, or a tunnel. The peer of a
 // connection's tunnel may be unknown.
 type FlowEnd struct {
 	Port   model.PortID      `json:"port,omitempty"`
+	Name   model.Name        `json:"name,omitempty"`
 	Device string            `json:"device,omitempty"`
 	VLAN   model.SegmentID   `json:"vlan,omitempty"`
 	Tunnel model.NetworkType `json:"tunnel,omitempty"`
@@ -81,7 +79,7 @@ func (e FlowEnd) String() string {
 	case e.VLAN != 0 && e.Port == "":
 		return fmt.Sprintf("%s vlan %d", e.Device, e.VLAN)
 	default:
-		return cmp.Or(string(e.Port), e.Device)
+		return cmp.Or(e.Name.Short(), string(e.Port), e.Device)
 	}
 }
 
@@ -132,7 +130,7 @@ func Talkers(before, now FlowSample, ports []admin.Port) []Talker {
 			old = maps.Flow{} // The flow left the cache and came back.
 		}
 		talker := Talker{
-			From: endAt(flow.Input), To: endAt(flow.Output), Protocol: protocolNames[flow.Protocol],
+			From: endAt(flow.Input), To: endAt(flow.Output), Protocol: flow.Protocol.Name(),
 			Source: flow.Source, Destination: flow.Destination, Routed: flow.Routed, Packets: flow.Packets, Bytes: flow.Bytes,
 			PacketsPerSecond: float64(flow.Packets-old.Packets) / seconds,
 			BitsPerSecond:    8 * float64(flow.Bytes-min(old.Bytes, flow.Bytes)) / seconds,
@@ -169,9 +167,9 @@ func changed(before, after netip.AddrPort) (address netip.Addr, port uint16) {
 
 // flowEnds returns a function that names places.
 func flowEnds(ports []admin.Port) func(maps.Place) FlowEnd {
-	portOn := map[FlowEnd]model.PortID{}
+	portOn := map[FlowEnd]admin.Port{}
 	for _, port := range ports {
-		portOn[FlowEnd{Device: port.GuestDevice(), VLAN: port.TrunkVLAN}] = port.ID
+		portOn[FlowEnd{Device: port.GuestDevice(), VLAN: port.TrunkVLAN}] = port
 	}
 	names := map[maps.Ifindex]string{}
 	devices, _ := net.Interfaces() // Without names, numbers will do.
@@ -183,7 +181,8 @@ func flowEnds(ports []admin.Port) func(maps.Place) FlowEnd {
 			return FlowEnd{Tunnel: place.Tunnel, Peer: place.Peer, VNI: place.Segment}
 		}
 		end := FlowEnd{Device: cmp.Or(names[place.Ifindex], fmt.Sprintf("if%d", place.Ifindex)), VLAN: place.Segment}
-		end.Port = portOn[end]
+		port := portOn[end]
+		end.Port, end.Name = port.ID, port.Name
 		return end
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"shunt/agent/admin"
 	"shunt/agent/fastpath/opening"
 	"shunt/agent/linux/conntrack"
 	"shunt/agent/linux/netdev"
@@ -116,7 +117,7 @@ func NewSwitch(config SwitchConfig) *Switch {
 	s.status.reset(nil, "acceleration is not configured")
 	if config.FastPath.Enabled {
 		s.ticks = time.Tick(tickInterval)
-		s.status.reset(nil, "starting")
+		s.status.reset(nil, admin.ReasonStarting)
 	}
 	return s
 }

@@ -208,6 +208,7 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 		a.log.Info("the source has answered for every port", "ports", len(a.state.Ports))
 	}
 	a.state.Accept(update)
+	a.status.setNames(a.state.Names)
 	a.requests.unwritten.Add(update.Requests...)
 	for id := range update.Ports {
 		a.reports.repeat(id)

@@ -33,6 +33,7 @@ func DryRun(ctx context.Context, options Options, read func(context.Context, []m
 		p := a.plan.Port(id)
 		var port admin.PortDryRun
 		port.Port, _ = portStatus(p)
+		port.TakeNames(a.state.Names)
 		if p.IsWired() {
 			port.Filtered, port.Segment, port.Acceleration = p.Wired.Filtered(), p.Wired.Segment, accelerations[id]
 		}

@@ -208,7 +208,7 @@ func (r *reports) record(p *portReport, status admin.Port) {
 	}
 	if status.State != p.logged {
 		p.logged = status.State
-		r.log.Info("a port has changed state", "port", status.ID, "device", status.Device, "state", status.State)
+		r.log.Info("a port has changed state", "port", status.ID, r.state.Names.Ports[status.ID].Attr(), "device", status.Device, "state", status.State)
 	}
 }
 

@@ -20,6 +20,7 @@ type sharedStatus struct {
 	mu    sync.Mutex
 	sync  admin.Sync
 	ports map[model.PortID]admin.Port
+	names model.Names
 	// unready says why the agent could not wire a port now.
 	unready error
 }
@@ -48,6 +49,12 @@ func (b *sharedStatus) setSync(state admin.Sync) {
 	b.sync = state
 }
 
+func (b *sharedStatus) setNames(names model.Names) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.names = names
+}
+
 func (b *sharedStatus) setPort(status admin.Port) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -72,6 +79,9 @@ func (b *sharedStatus) read() (admin.Sync, []admin.Port) {
 	defer b.mu.Unlock()
 	ports := slices.AppendSeq([]admin.Port{}, maps.Values(b.ports))
 	slices.SortFunc(ports, func(p, q admin.Port) int { return cmp.Compare(p.ID, q.ID) })
+	for i := range ports {
+		ports[i].TakeNames(b.names)
+	}
 	return b.sync, ports
 }
 

@@ -21,7 +21,7 @@ func (a *Agent) Wiring(ctx context.Context) (admin.Wiring, error) {
 
 func (a *Agent) wiring() admin.Wiring {
 	wiring := admin.Wiring{
-		Settings: a.options.Switch, PinPath: a.options.FastPath.PinPath,
+		Settings: a.options.Switch, PinPath: a.options.FastPath.PinPath, Names: a.state.Names,
 		Groups: maps.Clone(a.state.Groups), AddressSets: maps.Clone(a.state.AddressSets),
 	}
 	for _, id := range set.Sorted(a.state.Ports) {

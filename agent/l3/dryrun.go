@@ -37,6 +37,9 @@ func DryRun(ctx context.Context, config Config, read func(context.Context, []mod
 	}
 	for _, id := range set.Sorted(wanted) {
 		namespace, status := node.Router(id), admin.Router{ID: id, State: admin.RouterUp}
+		if want := wanted[id]; want != nil {
+			status.Name = want.Name
+		}
 		next, refusal, err := config.compile(ctx, namespace, wanted[id])
 		if refusal == nil && err == nil {
 			diff := namespace.Diff(ctx, next)

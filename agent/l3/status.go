@@ -35,6 +35,9 @@ func (a *Agent) status() admin.RoutingStatus {
 	return status
 }
 
+// Acceleration sums up all routers. It may be called from any goroutine.
+func (a *Agent) Acceleration() admin.Acceleration { return a.fast.Total() }
+
 func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 	status = admin.Router{ID: e.ID, State: admin.RouterUp}
 	switch built := e.built; {
@@ -47,6 +50,9 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 		status.State = admin.RouterWaiting
 	default:
 		return status, false
+	}
+	if e.Want != nil {
+		status.Name = e.Want.Name
 	}
 	if e.built.plan != nil {
 		describe(&status, e.built.plan)

@@ -87,7 +87,10 @@ func (c *Config) compile(ctx context.Context, namespace *apply.Router, want *mod
 	if err != nil {
 		return nil, nil, err
 	}
-	next, refusal = c.compiler().Compile(want, facts)
+	// With the name in it, the plan would change at a renaming, which would suspend the fast path.
+	unnamed := *want
+	unnamed.Name = ""
+	next, refusal = c.compiler().Compile(&unnamed, facts)
 	return next, refusal, nil
 }
 
@@ -115,7 +118,11 @@ func (a *Agent) enforce(ctx context.Context, job job, next *plan.Plan) outcome {
 }
 
 func (a *Agent) logOutcome(e *entry, outcome outcome, requests model.Requests) {
-	log := a.log.With("router", e.ID, requests.Attr())
+	var name model.Name
+	if e.Want != nil {
+		name = e.Want.Name
+	}
+	log := a.log.With("router", e.ID, name.Attr(), requests.Attr())
 	switch {
 	case outcome.refusal != nil:
 		log.Error("refusing the router, and leaving it as it is", "reason", outcome.refusal)

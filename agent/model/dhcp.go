@@ -19,7 +19,8 @@ var RouterInterfaceOwners = []string{OwnerRouterInterface, OwnerHAInterface, Own
 
 // DHCPNetwork is a network for which this node serves DHCP and DNS. It has only the subnets with DHCP enabled.
 type DHCPNetwork struct {
-	ID NetworkID
+	ID   NetworkID
+	Name Name
 	// Invalid says why the source could not read the network. Only ID is then set, and the agent leaves whatever the
 	// node has of the network as it is.
 	Invalid error

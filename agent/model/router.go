@@ -16,7 +16,8 @@ type AddressScope string
 
 // Router is a router that is scheduled to this node, as this node sees it.
 type Router struct {
-	ID RouterID
+	ID   RouterID
+	Name Name
 	// AdminUp is false for a router that is not to exist on the node.
 	AdminUp         bool
 	HA, Distributed bool

@@ -23,6 +23,8 @@ type SwitchUpdate struct {
 	// Release replaces the last one unless it is zero. A server shows it only by its ports, so it comes no later than
 	// the first port does, and may be earlier than the server's if no object has changed in between.
 	Release Release
+	// Names replaces the last one unless it is nil.
+	Names *Names
 
 	// Synced says that every port of the first SwitchEvent has been answered. Until then nothing is swept.
 	Synced bool

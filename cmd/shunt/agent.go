@@ -82,6 +82,7 @@ type agentProcess struct {
 	reloads <-chan os.Signal
 	// rpcMetrics is nil unless a server drives the agent.
 	rpcMetrics *admin.RPCMetrics
+	fleet      *admin.FleetReporter
 }
 
 // agentAction prepares an agent, and runs it.
@@ -120,6 +121,8 @@ func (p *agentProcess) prepare(in process.Inputs) (err error) {
 		return err
 	}
 	p.log.Info("starting", "agent", p.Agent, "version", version(), "host", p.Host)
+	p.fleet = admin.NewFleetReporter(version())
+	p.Server.Report = p.fleet.Next
 	if p.Topology == nil {
 		p.Server.Broker.Observer = p.observeBroker()
 	}

@@ -20,7 +20,7 @@ const followTimeout = time.Minute
 
 func fastPathCommand() *cli.Command {
 	portFlag := func() cli.Flag {
-		return &cli.StringFlag{Name: "port", Usage: "switch only `PORT`: an id, a prefix of one, an address or a device name"}
+		return &cli.StringFlag{Name: "port", Usage: "switch only `PORT`: " + admin.PortForms}
 	}
 	return &cli.Command{
 		Name:  "fastpath",
@@ -142,10 +142,10 @@ func (p fastPathPlace) switchPort(c *cli.Context, on bool) (id model.PortID, out
 		return "", "", err
 	}
 	if !on {
-		return port.ID, fmt.Sprintf("port %s takes OVS", port.ID), nil
+		return port.ID, fmt.Sprintf("port %s takes OVS", port.Label()), nil
 	}
 	if port, err = p.findPort(c); err != nil || port.Accelerated {
-		return port.ID, fmt.Sprintf("port %s is accelerated", port.ID), err
+		return port.ID, fmt.Sprintf("port %s is accelerated", port.Label()), err
 	}
-	return "", "", fmt.Errorf("port %s is switched on, but stays on OVS for now: %s", port.ID, cmp.Or(port.Reason, "it is not wired"))
+	return "", "", fmt.Errorf("port %s is switched on, but stays on OVS for now: %s", port.Label(), cmp.Or(port.Reason, "it is not wired"))
 }

@@ -31,7 +31,7 @@ func flowsCommand() *cli.Command {
 			"A connection that has opened in the fast path is listed with its state and the rules that allow it.\n\n" +
 			"Example:\n  shunt flows --port 10.1.0.11 --watch",
 		Flags: append(configFlags(), runDirFlag(), pinPathFlag(),
-			&cli.StringFlag{Name: "port", Usage: "only flows from or to `PORT`: an id, a prefix of one, an address or a device name"},
+			&cli.StringFlag{Name: "port", Usage: "only flows from or to `PORT`: " + admin.PortForms},
 			&cli.BoolFlag{Name: "watch", Usage: "repeat every second until interrupted"},
 			&cli.BoolFlag{Name: "json", Usage: "print JSON; with --watch, one object a line"},
 		),

@@ -42,6 +42,7 @@ func runL2Agent(ctx context.Context, p *agentProcess) error {
 	options := switchOptions(p.Settings, p.log)
 	options.Warnings = append(p.logWarnings(), port.warnings...)
 	agent = l2.New(options, source)
+	p.fleet.Follow(func() admin.Acceleration { return agent.Status().FastPath.Acceleration() })
 	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })

@@ -38,6 +38,7 @@ func runL3Agent(ctx context.Context, p *agentProcess) error {
 	if err != nil {
 		return err
 	}
+	p.fleet.Follow(agent.Acceleration)
 	return runAgent(ctx, p, socket, port, agent, agent.Status, agent.Metrics())
 }
 

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"unicode"
 
 	"github.com/urfave/cli/v2"
 
@@ -99,8 +101,10 @@ func (s *nodeStatus) noteProblems(agent admin.Agent, status admin.Status, failur
 	} else if source.Error != "" {
 		problems = append(problems, source.Error)
 	}
-	// The sync error is often one of the failures.
-	if status.Sync.Error != "" && !slices.Contains(failures, status.Sync.Error) {
+	// The sync error is often one of the failures, but for the name.
+	_, cause, _ := strings.Cut(status.Sync.Error, ": ")
+	repeated := slices.ContainsFunc(failures, func(f string) bool { return f == status.Sync.Error || cause != "" && strings.HasSuffix(f, "): "+cause) })
+	if status.Sync.Error != "" && !repeated {
 		problems = append(problems, status.Sync.Error)
 	}
 	for _, problem := range append(problems, failures...) {
@@ -111,7 +115,7 @@ func (s *nodeStatus) noteProblems(agent admin.Agent, status admin.Status, failur
 func failedPorts(ports []admin.Port) (failures []string) {
 	for _, port := range ports {
 		if port.State == admin.PortFailed {
-			failures = append(failures, fmt.Sprintf("port %s: %s", port.ID, port.Error))
+			failures = append(failures, fmt.Sprintf("port %s: %s", port.Label(), port.Error))
 		}
 	}
 	return failures
@@ -120,7 +124,7 @@ func failedPorts(ports []admin.Port) (failures []string) {
 func failedRouters(routers []admin.Router) (failures []string) {
 	for _, router := range routers {
 		if router.State == admin.RouterFailed || router.State == admin.RouterRefused {
-			failures = append(failures, fmt.Sprintf("router %s: %s", router.ID, router.Error))
+			failures = append(failures, fmt.Sprintf("router %s: %s", router.Label(), router.Error))
 		}
 	}
 	return failures
@@ -245,13 +249,14 @@ func printPorts(w io.Writer, ports []admin.Port) {
 		printField(w, "Ports", "none")
 		return
 	}
-	fmt.Fprintln(w, "\nPORT\tDEVICE\tSTATE\tNETWORK\tVLAN\tHIT RATE\tPATH")
+	fmt.Fprintln(w, "\nPORT\tNAME\tADDRESSES\tDEVICE\tSTATE\tNETWORK\tVLAN\tHIT RATE\tPATH")
 	for _, port := range ports {
 		vlan := ""
 		if port.LocalVLAN != 0 {
 			vlan = strconv.Itoa(int(port.LocalVLAN))
 		}
-		printRow(w, string(port.ID), port.Device, string(port.State), string(port.Network), vlan,
+		printRow(w, string(port.ID), port.Name.Short(), joinAddresses(port.Addresses), port.Device, string(port.State),
+			cmp.Or(port.NetworkName.Short(), string(port.Network)), vlan,
 			hitRate(port.Acceleration), cmp.Or(port.Error, describePath(port.Acceleration)))
 	}
 }
@@ -263,14 +268,22 @@ func printRouters(w io.Writer, routers []admin.Router) {
 	}
 	for _, router := range routers {
 		for _, warning := range router.Warnings {
-			printField(w, "Warning", fmt.Sprintf("router %s: %s", router.ID, warning))
+			printField(w, "Warning", fmt.Sprintf("router %s: %s", router.Label(), warning))
 		}
 	}
-	fmt.Fprintln(w, "\nROUTER\tSTATE\tKIND\tINTERFACES\tGATEWAY\tFLOATING IPS\tHIT RATE\tPATH")
+	fmt.Fprintln(w, "\nROUTER\tNAME\tSTATE\tKIND\tINTERFACES\tGATEWAY\tFLOATING IPS\tHIT RATE\tPATH")
 	for _, router := range routers {
-		printRow(w, string(router.ID), string(router.State), describeKind(router), strconv.Itoa(router.Interfaces), yesOrNo(router.Gateway),
-			strconv.Itoa(router.FloatingIPs), hitRate(router.Acceleration), cmp.Or(router.Error, describePath(router.Acceleration)))
+		printRow(w, string(router.ID), router.Name.Short(), string(router.State), describeKind(router), strconv.Itoa(router.Interfaces),
+			yesOrNo(router.Gateway), strconv.Itoa(router.FloatingIPs), hitRate(router.Acceleration), cmp.Or(router.Error, describePath(router.Acceleration)))
 	}
+}
+
+func joinAddresses(addresses []netip.Addr) string {
+	texts := make([]string, len(addresses))
+	for i, address := range addresses {
+		texts[i] = address.String()
+	}
+	return strings.Join(texts, ",")
 }
 
 func yesOrNo(yes bool) string {
@@ -318,7 +331,7 @@ func describePath(acceleration admin.Acceleration) string {
 // printRow keeps a row on one line and in its columns, whatever its cells hold.
 func printRow(w io.Writer, cells ...string) {
 	for i, cell := range cells {
-		cells[i] = cmp.Or(strings.Join(strings.Fields(cell), " "), "-")
+		cells[i] = cmp.Or(strings.Join(strings.FieldsFunc(cell, unicode.IsControl), " "), "-")
 	}
 	fmt.Fprintln(w, strings.Join(cells, "\t"))
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -30,7 +31,11 @@ func healthySwitch() admin.SwitchStatus {
 		},
 		Datapath: model.KernelDatapath,
 		Ports: []admin.Port{
-			{ID: "web", Device: "tap1", State: admin.PortUp, Network: "blue", LocalVLAN: 1, Acceleration: admin.Acceleration{Accelerated: true, Hits: 3, Misses: 1}},
+			{
+				ID: "web", Name: "a\x1b[H\nb", Device: "tap1", State: admin.PortUp, Network: "blue", NetworkName: "front", LocalVLAN: 1,
+				Addresses:    []netip.Addr{netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("fd00::1")},
+				Acceleration: admin.Acceleration{Accelerated: true, Hits: 3, Misses: 1},
+			},
 			{ID: "db", Device: "tap2", State: admin.PortUnbound, Acceleration: admin.Acceleration{Reason: "not wired"}},
 		},
 		FastPath: admin.FastPath{
@@ -65,7 +70,7 @@ func TestStatusTable(t *testing.T) {
 	status.Source.Error = "t.yaml:1: a\nt.yaml:2: b"
 	serve(t, runDir, admin.L2, status)
 	serve(t, runDir, admin.L3, admin.RoutingStatus{Status: healthySwitch().Status, Routers: []admin.Router{{
-		ID: "edge", State: admin.RouterUp, Interfaces: 2, Acceleration: admin.Acceleration{Accelerated: true, Reason: "TCP stays slow", Hits: 1},
+		ID: "edge", Name: "main", State: admin.RouterUp, Interfaces: 2, Acceleration: admin.Acceleration{Accelerated: true, Reason: "TCP stays slow", Hits: 1},
 	}, {ID: "pair", State: admin.RouterUp, Distributed: true, Central: true, HAState: model.HABackup}}})
 	got, err := runShunt(t, "status", "--run-dir", runDir)
 	want := `L2 agent      node1
@@ -81,17 +86,17 @@ Misses        3
   b           2 (2.0%)
   a           1 (1.0%)
 
-PORT  DEVICE  STATE    NETWORK  VLAN  HIT RATE  PATH
-web   tap1    up       blue     1     75.0%     fast
-db    tap2    unbound  -        -     -         slow: not wired
+PORT  NAME          ADDRESSES         DEVICE  STATE    NETWORK  VLAN  HIT RATE  PATH
+web   "a\x1b[H\nb"  10.0.0.1,fd00::1  tap1    up       front    1     75.0%     fast
+db    -             -                 tap2    unbound  -        -     -         slow: not wired
 
 L3 agent  node1
 Source    topology t.yaml
 Sync      in sync, revision 3
 
-ROUTER  STATE  KIND                INTERFACES  GATEWAY  FLOATING IPS  HIT RATE  PATH
-edge    up     legacy              2           no       0             100.0%    fast, but TCP stays slow
-pair    up     dvr_snat,ha:backup  0           no       0             -         slow
+ROUTER  NAME  STATE  KIND                INTERFACES  GATEWAY  FLOATING IPS  HIT RATE  PATH
+edge    main  up     legacy              2           no       0             100.0%    fast, but TCP stays slow
+pair    -     up     dvr_snat,ha:backup  0           no       0             -         slow
 `
 	if diff := cmp.Diff(want, got); diff != "" || err == nil {
 		t.Error(diff, err)
@@ -111,7 +116,7 @@ func TestStatusFailsWhenSomethingIsWrong(t *testing.T) {
 		"l2-agent: not connected to t.yaml: why": func(a *agents) { a.l2.Source.Connected, a.l2.Source.Error = false, "why" },
 		"l3-agent: bad file":                     func(a *agents) { a.l3.Source.Error = "bad file" },
 		"l2-agent: no bridge":                    func(a *agents) { a.l2.Sync.Error = "no bridge" },
-		"l2-agent: port web: why": func(a *agents) {
+		`l2-agent: port web ("a\x1b[H\nb"): why`: func(a *agents) {
 			a.l2.Ports[0].State, a.l2.Ports[0].Error, a.l2.Sync.Error = admin.PortFailed, "why", "port web: why"
 		},
 		"l3-agent: router edge: why": func(a *agents) { a.l3.Routers[0].State, a.l3.Routers[0].Error = admin.RouterFailed, "why" },

@@ -7,12 +7,13 @@ import (
 	"strings"
 
 	"shunt/agent/admin"
+	"shunt/agent/model"
 )
 
 func failedNetworks(networks []admin.DHCPNetwork) (failures []string) {
 	for _, network := range networks {
 		if network.State == admin.NetworkFailed || network.State == admin.NetworkRefused {
-			failures = append(failures, fmt.Sprintf("network %s: %s", network.ID, network.Error))
+			failures = append(failures, fmt.Sprintf("network %s: %s", model.Label(network.ID, network.Name), network.Error))
 		}
 	}
 	return failures
@@ -25,16 +26,12 @@ func printNetworks(w io.Writer, networks []admin.DHCPNetwork) {
 	}
 	for _, network := range networks {
 		for _, warning := range network.Warnings {
-			printField(w, "Warning", fmt.Sprintf("network %s: %s", network.ID, warning))
+			printField(w, "Warning", fmt.Sprintf("network %s: %s", model.Label(network.ID, network.Name), warning))
 		}
 	}
-	fmt.Fprintln(w, "\nNETWORK\tSTATE\tDEVICE\tADDRESSES\tPORTS\tMETADATA\tERROR")
+	fmt.Fprintln(w, "\nNETWORK\tNAME\tSTATE\tDEVICE\tADDRESSES\tPORTS\tMETADATA\tERROR")
 	for _, network := range networks {
-		var addresses []string
-		for _, address := range network.Addresses {
-			addresses = append(addresses, address.String())
-		}
-		printRow(w, string(network.ID), string(network.State), strings.Join(network.Devices, ","), strings.Join(addresses, ","),
+		printRow(w, string(network.ID), network.Name.Short(), string(network.State), strings.Join(network.Devices, ","), joinAddresses(network.Addresses),
 			strconv.Itoa(network.Ports), yesOrNo(network.Metadata), network.Error)
 	}
 }

@@ -207,11 +207,13 @@ func (d *dhcpTwins) compare(late *network, busy *vm) map[string]lab.Lease {
 	return want
 }
 
-// heartbeat returns what the server has of an agent's, but for the counts, which are as old as the last one.
+// heartbeat returns what the server has of an agent's, but for the counts, which are as old as the last one,
+// and for what tells Shunt from the stock agent.
 func (s site) heartbeat(n *node, p program) fields {
 	agent := s.listAgents(s.Context(), agents.ListOpts{Host: n.Name, Binary: p.binary})[0]
 	told := fields{"type": agent.AgentType, "topic": agent.Topic, "zone": agent.AvailabilityZone}
 	maps.Copy(told, agent.Configurations)
+	delete(told, "shunt")
 	for _, count := range []string{"networks", "subnets", "ports"} {
 		_, told[count] = told[count]
 	}

@@ -29,6 +29,7 @@ type Wanted struct {
 	Tunnels     set.Of[model.Tunnel]
 	DVRMACs     *model.DVRMACs
 	Release     model.Release
+	Names       model.Names
 
 	Synced, TunnelsSynced bool
 	Revision              uint64
@@ -136,6 +137,9 @@ func (s *State) Accept(update model.SwitchUpdate) {
 	}
 	if update.Release != 0 && update.Release != s.Release {
 		s.Release, s.changes.Release = update.Release, true
+	}
+	if update.Names != nil {
+		s.Names = *update.Names
 	}
 	s.Synced, s.TunnelsSynced = s.Synced || update.Synced, s.TunnelsSynced || update.TunnelsSynced
 	s.InheritedForwarding = s.InheritedForwarding && !s.TunnelsSynced

@@ -13,6 +13,7 @@ import (
 )
 
 type wirePort struct {
+	Name     model.Name                   `json:"name"`
 	Network  string                       `json:"network_id"`
 	MAC      string                       `json:"mac_address"`
 	AdminUp  *bool                        `json:"admin_state_up"`
@@ -51,6 +52,7 @@ func unwrap[T any](objects []rpc.Versioned[T]) (values []T) {
 // Port is a port anywhere in the cloud, as this node sees it.
 type Port struct {
 	model.Port
+	Name model.Name
 	// Local says that the port is to be wired if it is plugged here. Only then is Segment set.
 	Local bool
 	// Rebinding says that the port would be local, but has no segment while the server binds it anew. That happens to
@@ -87,7 +89,7 @@ func DecodePort(o rpc.Object, host string) (*Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Port{Active: w.Status == "ACTIVE", Policy: w.policy(), Port: model.Port{
+	p := &Port{Name: w.Name, Active: w.Status == "ACTIVE", Policy: w.policy(), Port: model.Port{
 		ID:           model.PortID(o.ID),
 		Network:      model.NetworkID(w.Network),
 		MAC:          mac,

@@ -13,6 +13,7 @@ import (
 
 // Group is a security group. Its rules are cached one by one, because the server also pushes them so.
 type Group struct {
+	Name      model.Name
 	Stateless bool
 	// rules are those that came with it.
 	rules []reading
@@ -20,13 +21,14 @@ type Group struct {
 
 func (c *Cache) decodeGroup(o rpc.Object) (*Group, error) {
 	var w struct {
+		Name     model.Name   `json:"name"`
 		Stateful *bool        `json:"stateful"`
 		Rules    []rpc.Object `json:"rules"`
 	}
 	if err := json.Unmarshal(o.Fields, &w); err != nil {
 		return nil, err
 	}
-	g := &Group{Stateless: w.Stateful != nil && !*w.Stateful}
+	g := &Group{Name: w.Name, Stateless: w.Stateful != nil && !*w.Stateful}
 	for _, rule := range w.Rules {
 		g.rules = append(g.rules, c.Rules.read(rule))
 	}
@@ -42,18 +44,22 @@ func (g *Group) Skipped() (err error) {
 }
 
 // AddressGroup is a list of prefixes that rules can name.
-type AddressGroup struct{ Prefixes []netip.Prefix }
+type AddressGroup struct {
+	Name     model.Name
+	Prefixes []netip.Prefix
+}
 
 // decodeAddressGroup returns the addresses that it could read, even with an error.
 func decodeAddressGroup(o rpc.Object) (*AddressGroup, error) {
 	var w struct {
+		Name      model.Name
 		Addresses []rpc.Versioned[struct{ Address string }]
 	}
 	if err := json.Unmarshal(o.Fields, &w); err != nil {
 		return nil, err
 	}
 	var (
-		g       AddressGroup
+		g       = AddressGroup{Name: w.Name}
 		skipped error
 	)
 	for _, address := range w.Addresses {
@@ -105,13 +111,13 @@ func decodeRule(o rpc.Object, firewall model.Firewall) (*Rule, error) {
 		return nil, fmt.Errorf("unknown ethertype %q", w.EtherType)
 	}
 	var err error
-	if r.Protocol, err = rpc.ParseProtocol(w.Protocol, r.Family); err != nil {
+	if r.Protocol, err = model.ParseProtocol(w.Protocol, r.Family); err != nil {
 		return nil, err
 	}
 	if err := errors.Join(w.decodeRange(r), w.decodeRemote(r)); err != nil {
 		return nil, err
 	}
-	if r.Ports != nil && (r.Protocol == model.DCCP || r.Protocol == rpc.UDPLite) && firewall != model.HybridFirewall {
+	if r.Ports != nil && (r.Protocol == model.DCCP || r.Protocol == model.UDPLite) && firewall != model.HybridFirewall {
 		return nil, fmt.Errorf("OpenFlow cannot match the ports of protocol %d", r.Protocol)
 	}
 	return r, nil
@@ -122,7 +128,7 @@ func (w *wireRule) decodeRange(r *Rule) error {
 		return nil
 	}
 	switch r.Protocol {
-	case model.TCP, model.UDP, model.SCTP, model.DCCP, rpc.UDPLite:
+	case model.TCP, model.UDP, model.SCTP, model.DCCP, model.UDPLite:
 		if w.Min == nil || w.Max == nil || *w.Min > *w.Max {
 			return errors.New("incomplete or reversed port range")
 		}

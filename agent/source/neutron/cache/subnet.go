@@ -74,15 +74,19 @@ func decodeSubnet(o rpc.Object) (_ *Subnet, err error) {
 	return &s, skipped
 }
 
-// Network is what DHCP tells a VM of its network.
-type Network struct{ MTU int }
+// Network has what ports do not tell of theirs.
+type Network struct {
+	Name model.Name
+	MTU  int
+}
 
 func decodeNetwork(o rpc.Object) (*Network, error) {
 	var w struct {
-		MTU int `json:"mtu"`
+		Name model.Name `json:"name"`
+		MTU  int        `json:"mtu"`
 	}
 	if err := json.Unmarshal(o.Fields, &w); err != nil {
 		return nil, err
 	}
-	return &Network{MTU: min(w.MTU, math.MaxUint16)}, nil
+	return &Network{Name: w.Name, MTU: min(w.MTU, math.MaxUint16)}, nil
 }

@@ -196,7 +196,7 @@ func (s *Source) desired(id model.NetworkID, n *network) *model.DHCPNetwork {
 	case !n.served():
 		return nil
 	}
-	want := &model.DHCPNetwork{ID: id, MTU: n.info.mtu, Remote: n.info.remote, Incomplete: n.failure}
+	want := &model.DHCPNetwork{ID: id, Name: n.info.name, MTU: n.info.mtu, Remote: n.info.remote, Incomplete: n.failure}
 	for _, server := range s.servers(id, n) {
 		if server.port != nil {
 			server.Port = server.port.ID

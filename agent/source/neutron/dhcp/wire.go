@@ -17,6 +17,7 @@ import (
 
 type wireNetwork struct {
 	ID       model.NetworkID   `json:"id"`
+	Name     model.Name        `json:"name"`
 	Project  string            `json:"project_id"`
 	AdminUp  *bool             `json:"admin_state_up"`
 	MTU      uint16            `json:"mtu"`
@@ -76,6 +77,7 @@ type wireFixedIP struct {
 type info struct {
 	// invalid says why the rest is not set.
 	invalid error
+	name    model.Name
 	project string
 	adminUp bool
 	mtu     int
@@ -100,7 +102,7 @@ func decodeNetwork(text json.RawMessage) (*wireNetwork, *info, error) {
 	if err != nil {
 		return w, &info{invalid: err}, nil
 	}
-	n := &info{project: w.Project, adminUp: *w.AdminUp, mtu: int(w.MTU), enabled: map[string]bool{}, segments: map[string]uint32{}}
+	n := &info{name: w.Name, project: w.Project, adminUp: *w.AdminUp, mtu: int(w.MTU), enabled: map[string]bool{}, segments: map[string]uint32{}}
 	for _, segment := range w.Segments {
 		n.segments[segment.ID] = segment.Number
 	}

@@ -16,7 +16,8 @@ import (
 func (s *Source) refresh(ctx context.Context, routine bool) {
 	witnesses, large := s.view.largeGroups()
 	for q := range s.view.answered {
-		if large[q] == nil || witnesses == nil {
+		onlyAName := q.Kind == cache.NetworkQuery && !s.view.dhcp
+		if (large[q] == nil || witnesses == nil) && (routine || !onlyAName) {
 			s.view.refetch(q, "")
 		}
 	}

@@ -49,7 +49,7 @@ func TestRefreshAsksForEveryKindOfResource(t *testing.T) {
 	for l2population, more := range map[bool][]string{false: {"tunnel_sync"}, true: {"shunt_flush", "update_device_list"}} {
 		r := settledSwitch(t, c, model.OVSFirewall, l2population)
 		rpctest.Expect(t, "the calls of a frequent refresh", r.record(t, false), always)
-		rpctest.Expect(t, "the calls of a routine one", r.record(t, true), slices.Concat(always, more))
+		rpctest.Expect(t, "the calls of a routine one", r.record(t, true), slices.Sorted(slices.Values(slices.Concat(always, more, []string{"Network[id]"}))))
 	}
 }
 

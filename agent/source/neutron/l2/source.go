@@ -213,7 +213,7 @@ func (s *Source) nextUpdate() (u model.SwitchUpdate, changed bool) {
 	}
 	s.tunnelRequests = nil
 	changed = len(u.Ports)+len(u.Groups)+len(u.AddressSets)+len(u.Forwarding)+len(u.Tunnels)+len(u.Requests) > 0 ||
-		u.DVRMACs != nil || u.Release != s.release.sent
+		u.DVRMACs != nil || u.Names != nil || u.Release != s.release.sent
 	s.release.sent = u.Release
 
 	for id := range s.initial {

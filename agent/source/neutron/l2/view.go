@@ -32,9 +32,10 @@ type view struct {
 	// effective has those that have changed what the agent has, and that no update has named yet.
 	effective model.Requests
 
-	// groups and sets are what the agent has.
+	// groups, sets and names are what the agent has.
 	groups map[model.GroupID]*sentGroup
 	sets   map[cache.Query][]model.Member
+	names  model.Names
 }
 
 type pluggedPort struct {
@@ -174,6 +175,7 @@ func (v *view) update(u *model.SwitchUpdate) bool {
 	for id, p := range v.plugged {
 		w.port(id, p)
 	}
+	w.gatherNames()
 	w.dropUnneeded()
 	w.nameRequests()
 	return true

@@ -28,7 +28,7 @@ func decodePortForwarding(o rpc.Object) (floatingIP string, f model.PortForwardi
 	}
 	f.ID = o.ID
 	var errProtocol, errIP, errExternal, errInternal error
-	f.Protocol, errProtocol = rpc.ParseProtocol(w.Protocol, model.IPv4)
+	f.Protocol, errProtocol = model.ParseProtocol(w.Protocol, model.IPv4)
 	f.InternalIP, errIP = parseIPv4(w.InternalIP)
 	f.ExternalPorts, errExternal = parsePortRange(w.ExternalPorts)
 	f.InternalPorts, errInternal = parsePortRange(w.InternalPorts)

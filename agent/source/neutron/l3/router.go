@@ -14,11 +14,12 @@ import (
 
 // wireRouter is an element of the reply to sync_routers.
 type wireRouter struct {
-	ID          string `json:"id"`
-	AdminUp     *bool  `json:"admin_state_up"`
-	HA          bool   `json:"ha"`
-	Distributed bool   `json:"distributed"`
-	SNAT        *bool  `json:"enable_snat"`
+	ID          string     `json:"id"`
+	Name        model.Name `json:"name"`
+	AdminUp     *bool      `json:"admin_state_up"`
+	HA          bool       `json:"ha"`
+	Distributed bool       `json:"distributed"`
+	SNAT        *bool      `json:"enable_snat"`
 	GatewayInfo struct {
 		Policy string `json:"qos_policy_id"`
 	} `json:"external_gateway_info"`
@@ -97,7 +98,7 @@ func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
 	if w.AdminUp == nil {
 		return nil, errors.New("admin_state_up is missing")
 	}
-	r := &model.Router{ID: model.RouterID(w.ID), AdminUp: *w.AdminUp, HA: w.HA, Distributed: w.Distributed}
+	r := &model.Router{ID: model.RouterID(w.ID), Name: w.Name, AdminUp: *w.AdminUp, HA: w.HA, Distributed: w.Distributed}
 	var err error
 	if r.Interfaces, err = d.ports(w.Interfaces); err != nil {
 		return nil, fmt.Errorf("interface %w", err)

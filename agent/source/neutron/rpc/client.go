@@ -25,6 +25,8 @@ type Settings struct {
 	// Health may be nil. While it fails no heartbeat is sent, which is the only way to tell the server that the node
 	// should get no more work. It must not block.
 	Health func() error
+	// Report may be nil. It is called for each heartbeat.
+	Report func() model.FleetReport
 	// AvailabilityZone and VhostUserSocketDir are only passed on in heartbeats.
 	AvailabilityZone, VhostUserSocketDir string
 	// ResourceProviders is passed on in the L2 agent's heartbeat.

@@ -13,12 +13,12 @@ import (
 
 // AgentState is a heartbeat. Binary names the stock agent, because that is what monitoring looks for.
 type AgentState struct {
-	Binary           string `json:"binary"`
-	Type             string `json:"agent_type"`
-	Host             string `json:"host"`
-	Topic            string `json:"topic"`
-	AvailabilityZone string `json:"availability_zone,omitempty"`
-	Configurations   any    `json:"configurations"`
+	Binary           string         `json:"binary"`
+	Type             string         `json:"agent_type"`
+	Host             string         `json:"host"`
+	Topic            string         `json:"topic"`
+	AvailabilityZone string         `json:"availability_zone,omitempty"`
+	Configurations   map[string]any `json:"configurations"`
 	// ResourceVersions makes a newer server go on pushing objects in the versions that this agent reads.
 	ResourceVersions map[Resource]string `json:"resource_versions,omitempty"`
 	StartFlag        bool                `json:"start_flag,omitempty"`
@@ -77,6 +77,9 @@ func (c *Client) beat(ctx context.Context, state func() AgentState, resync func(
 		if err == nil {
 			heartbeat := state()
 			heartbeat.StartFlag = !started
+			if c.Settings.Report != nil {
+				heartbeat.Configurations["shunt"] = c.Settings.Report()
+			}
 			verdict, err = c.ReportState(ctx, heartbeat)
 		}
 		if ctx.Err() != nil {

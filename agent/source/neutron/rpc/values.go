@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"regexp"
-	"strconv"
 	"strings"
 
 	"shunt/agent/model"
@@ -49,37 +48,4 @@ func ParsePrefix(text string) (netip.Prefix, error) {
 	}
 	prefix, err := netip.ParsePrefix(text)
 	return prefix.Masked(), err
-}
-
-// UDPLite is the one protocol with ports that the model has no name for.
-const UDPLite model.Protocol = 136
-
-// protocolNumbers has IANA's number for each name that Neutron's API accepts. It lacks "hopopt", whose number
-// stands for every protocol in a rule.
-var protocolNumbers = map[string]model.Protocol{
-	"": model.AnyProtocol, "any": model.AnyProtocol, "ip": model.AnyProtocol,
-	"icmp": model.ICMP, "igmp": 2, "ipip": 4, "tcp": model.TCP, "egp": 8, "udp": model.UDP, "dccp": model.DCCP,
-	"ipv6-encap": 41, "ipv6-route": 43, "ipv6-frag": 44, "rsvp": 46, "gre": 47, "esp": 50, "ah": 51,
-	"ipv6-icmp": model.ICMPv6, "icmpv6": model.ICMPv6, "ipv6-nonxt": 59, "ipv6-opts": 60,
-	"ospf": 89, "vrrp": 112, "pgm": 113, "sctp": model.SCTP, "udplite": UDPLite,
-}
-
-// ParseProtocol reads a name or a number. In IPv6, "icmp" means ICMPv6.
-func ParseProtocol(text string, family model.Family) (model.Protocol, error) {
-	name := strings.ToLower(text)
-	if name == "icmp" && family == model.IPv6 {
-		return model.ICMPv6, nil
-	}
-	protocol, known := protocolNumbers[name]
-	if !known {
-		number, err := strconv.ParseUint(name, 10, 8)
-		if err != nil {
-			return 0, fmt.Errorf("unknown protocol %.32q", text)
-		}
-		protocol = model.Protocol(number)
-	}
-	if protocol == model.ICMP && family == model.IPv6 || protocol == model.ICMPv6 && family == model.IPv4 {
-		return 0, fmt.Errorf("protocol %s does not exist in IPv%d", text, family)
-	}
-	return protocol, nil
 }
