@@ -20,7 +20,7 @@ const (
 	PortRole Role = iota
 	// MeteredPortRole is a tap with a limit on what it sends.
 	MeteredPortRole
-	// PolicedPortRole is the same where OVS has put a policer on the tap. It needs tcx.
+	// PolicedPortRole is the same where the tap has a policer: OVS's, or the stand-in of HoldPolicer.
 	PolicedPortRole
 	// UplinkRole is the NIC that carries the tunnels.
 	UplinkRole
@@ -78,7 +78,7 @@ func (f *FastPath) Attach(ifindex maps.Ifindex, role Role) error {
 type attacher struct {
 	// pinPath has the folder of its links.
 	pinPath string
-	// noTCX records that the kernel has refused a tcx link, as those before 6.6 do.
+	// noTCX records that the kernel has no tcx links, as before 6.6.
 	noTCX bool
 	// hooksMade counts the TC hooks that were attached where there was none.
 	hooksMade int

@@ -39,6 +39,11 @@ func (p point) parent() uint32 {
 	return netlink.HANDLE_MIN_INGRESS
 }
 
+func isHook(filter netlink.Filter) bool {
+	program, ok := filter.(*netlink.BpfFilter)
+	return ok && program.Priority == filterPriority && strings.HasPrefix(program.Name, filterName)
+}
+
 // filtersAt returns the device's filter of ours, if any, and how many others it has. No such device has none.
 func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign int, err error) {
 	filters, err := netlink.FilterList(deviceAt(ifindex), at.parent())
@@ -46,8 +51,8 @@ func filtersAt(ifindex maps.Ifindex, at point) (ours *netlink.BpfFilter, foreign
 		return nil, 0, fmt.Errorf("list TC filters: %w", err)
 	}
 	for _, filter := range filters {
-		if program, ok := filter.(*netlink.BpfFilter); ok && program.Priority == filterPriority && strings.HasPrefix(program.Name, filterName) {
-			ours = program
+		if isHook(filter) {
+			ours = filter.(*netlink.BpfFilter)
 		} else {
 			foreign++
 		}
@@ -123,7 +128,7 @@ func FreeIngress(devices ...maps.Ifindex) (freed bool, err error) {
 	// A deletion does not name the kind, and would as well take the qdisc that OVS is just putting its policer on.
 	occupied, err := devicesWithClsact()
 	for _, ifindex := range occupied {
-		if !slices.Contains(devices, ifindex) || hasFilters(ifindex) {
+		if !slices.Contains(devices, ifindex) || hasFilters(ifindex, tcIngress, tcEgress) {
 			continue
 		}
 		failure := netlink.QdiscDel(clsactOn(ifindex))
@@ -136,8 +141,8 @@ func FreeIngress(devices ...maps.Ifindex) (freed bool, err error) {
 }
 
 // hasFilters says yes when it cannot tell.
-func hasFilters(ifindex maps.Ifindex) bool {
-	return slices.ContainsFunc([]point{tcIngress, tcEgress}, func(at point) bool {
+func hasFilters(ifindex maps.Ifindex, points ...point) bool {
+	return slices.ContainsFunc(points, func(at point) bool {
 		ours, foreign, err := filtersAt(ifindex, at)
 		return err != nil || ours != nil || foreign > 0
 	})

@@ -19,6 +19,7 @@ func TestKernelPrograms(t *testing.T) {
 	t.Run("ATunnelsChecksum", TestATunnelsChecksum)
 	t.Run("GenevesOptionsTakeOVS", TestGenevesOptionsTakeOVS)
 	t.Run("FastAndSlowPacketsShareABudget", TestFastAndSlowPacketsShareABudget)
+	t.Run("APolicerMovesWithTheHooks", testAPolicerMovesWithTheHooks)
 	t.Run("TagsBesideAFrame", TestTagsBesideAFrame)
 	t.Run("QueuesOfATapShareDecapsulatedFlows", TestQueuesOfATapShareDecapsulatedFlows)
 	t.Run("ChecksumVerdictOfTheNICOutlastsDecapsulation", TestChecksumVerdictOfTheNICOutlastsDecapsulation)

@@ -68,7 +68,7 @@ func Load(settings model.FastPathSettings, hook Hook) (*FastPath, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &FastPath{attacher: attacher{pinPath: settings.PinPath}, hook: hook, collection: collection}
+	f := &FastPath{attacher: attacher{pinPath: settings.PinPath, noTCX: !HasTCX()}, hook: hook, collection: collection}
 	if err := f.initialise(settings); err != nil {
 		f.Close()
 		return nil, err

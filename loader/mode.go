@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"shunt/bpf"
+	"shunt/maps"
 )
 
 // Mode is the position of the kill switch. It lives in a pinned map, so it works without an agent and outlasts one.
@@ -75,7 +76,9 @@ func SetMode(pinPath string, mode Mode) error {
 	if err := HandOverAll(pinPath); err != nil || mode != Detached {
 		return err
 	}
-	return errors.Join(detachAll(pinPath), detachFromRouters(pinPath))
+	detachErr := detachAll(pinPath)
+	_, policersErr := ReturnPolicers(nil, func(maps.Ifindex) bool { return false })
+	return errors.Join(detachErr, policersErr, detachFromRouters(pinPath))
 }
 
 // changeKillSwitch returns the new state. A lock on the pin path keeps two commands from undoing each other.

@@ -17,11 +17,11 @@ type Limits struct {
 // costShift is COST_SHIFT.
 const costShift = 16
 
-// entry gives each burst that is not set the value that OVS would.
+// entry gives a meter's burst that is not set the value that OVS would.
 func (l Limits) entry() bpf.ShuntBudgets {
-	const defaultPolicerKbits, bytesInKbit = 8000, 1000 / 8
+	const bytesInKbit = 1000 / 8
 	return bpf.ShuntBudgets{
-		PolicedBytes: budget(uint64(l.Policed.Kbps)*bytesInKbit, uint64(cmp.Or(l.Policed.BurstKbits, defaultPolicerKbits))*1024/8),
+		PolicedBytes: budget(uint64(l.Policed.Kbps)*bytesInKbit, uint64(l.Policed.BurstKbits)*1024/8),
 		Packets:      budget(uint64(l.Metered.Kpps)*1000, uint64(cmp.Or(l.Metered.BurstKpackets, l.Metered.Kpps))*1000),
 		MeteredBytes: budget(uint64(l.Metered.Kbps)*bytesInKbit, uint64(cmp.Or(l.Metered.BurstKbits, l.Metered.Kbps))*bytesInKbit),
 	}

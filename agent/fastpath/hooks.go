@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -44,6 +45,8 @@ func newHooks(programs *loader.FastPath) hooks {
 type claim struct {
 	device maps.Ifindex
 	role   loader.Role
+	// policer is what OVS is configured to police the device with.
+	policer model.Policer
 	// qdisc is the type of its QoS row, which native XDP must not skip.
 	qdisc string
 }
@@ -85,6 +88,18 @@ func (h *hooks) role(device maps.Ifindex) (role loader.Role, wanted bool) {
 		}
 	}
 	return role, wanted && h.killSwitch.Mode != loader.Detached
+}
+
+// attach gives a device its hooks, and with them the policer whose place they take.
+func (h *hooks) attach(device maps.Ifindex, role loader.Role) error {
+	var policer model.Policer
+	for _, id := range h.portsOn[device] {
+		policer = cmp.Or(policer, h.claims[id].policer)
+	}
+	if err := h.programs.HoldPolicer(device, policer); err != nil {
+		return err
+	}
+	return h.programs.Attach(device, role)
 }
 
 func (h *hooks) claimed() map[maps.Ifindex]bool {
@@ -157,7 +172,7 @@ func (s *Switch) updateHook(device maps.Ifindex) {
 	h, refusal := &s.written.hooks, ""
 	role, wanted := h.role(device)
 	if wanted {
-		if err := h.programs.Attach(device, role); err != nil {
+		if err := h.attach(device, role); err != nil {
 			refusal = err.Error()
 		} else {
 			s.adjustNativeXDP(device, role)

@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"cmp"
 	"math"
 
 	"shunt/agent/model"
@@ -11,13 +12,23 @@ import (
 
 // limitsOf returns what OVS lets a port send. What it receives is shaped by its device's qdisc, which hits pass too.
 func limitsOf(p Port, settings model.SwitchSettings) (limits maps.Limits) {
-	entrance := p.entrance()
-	if entrance.PolicingRate != 0 {
-		limits.Policed.Kbps = uint32(min(entrance.PolicingRate, math.MaxUint32))
-		limits.Policed.BurstKbits = uint32(min(entrance.PolicingBurst, math.MaxUint32))
-	}
+	limits.Policed = policerOf(p.entrance().Interface)
 	limits.Metered = p.QoS.Metered(settings.MeterBandwidth).Egress
 	return limits
+}
+
+// policerOf gives a burst that is not set the value that OVS would.
+func policerOf(iface vswitch.Interface) model.QoSLimit {
+	const defaultBurstKbits = 8000
+	if iface.PolicingRate == 0 {
+		return model.QoSLimit{}
+	}
+	burst := cmp.Or(iface.PolicingBurst, defaultBurstKbits)
+	return model.QoSLimit{Kbps: uint32(min(iface.PolicingRate, math.MaxUint32)), BurstKbits: uint32(min(burst, math.MaxUint32))}
+}
+
+func standInFor(limit model.QoSLimit) model.Policer {
+	return model.NewPolicer(limit.Kbps, limit.BurstKbits)
 }
 
 // limitReason says which limit on a port's own interface the fast path would skip.
@@ -29,8 +40,8 @@ func (n *node) limitReason(p Port, datapath model.Datapath) string {
 	if iface.PolicingRate != 0 && p.Trunk.Name != "" {
 		return iface.Name + " has a rate limit that all ports of its trunk share"
 	}
-	if iface.PolicingRate != 0 && !n.tcx {
-		return iface.Name + " has a rate limit, whose qdisc leaves no room for hooks before Linux 6.6"
+	if iface.PolicingRate > model.MaxPolicedKbps && !n.tcx {
+		return iface.Name + " has a rate limit above 34 Gbit/s, which is accelerated only from Linux 6.6 on"
 	}
 	iface.PolicingRate = 0
 	if iface.Port.QoSType == vswitch.HTB {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/agent/ovs/vswitch"
 	"shunt/loader"
@@ -14,24 +15,39 @@ func isPoliced(iface vswitch.Interface) bool {
 	return iface.PolicingRate != 0 || iface.PolicingPacketRate != 0
 }
 
-// makeWayForPolicing lets OVS enforce its rate limits. Before Linux 6.6 the hooks need a clsact qdisc, which stays on
-// a device when they go, and OVS only logs that it cannot put its policer there. The qdisc may be an earlier agent's,
-// so this is done without acceleration too.
+// keepsHooks reports whether a device has hooks or may be about to get them.
+func (s *Switch) keepsHooks(device maps.Ifindex) bool {
+	if s.written == nil {
+		return s.programs != nil
+	}
+	_, wanted := s.written.hooks.role(device)
+	return wanted && s.written.hooks.refused[device] == ""
+}
+
+// makeWayForPolicing lets OVS enforce the rate limits of devices without hooks. Before Linux 6.6 the hooks need a clsact
+// qdisc, which stays on a device when they go, and OVS only logs that it cannot put its policer there. The qdisc may be
+// an earlier agent's, so this is done without acceleration too.
 func (s *Switch) makeWayForPolicing(ctx context.Context) {
 	if !s.policingDue {
 		return
 	}
 	s.policingDue = false
+	var freed bool
+	var err error
 	var policed []maps.Ifindex
+	configured := map[maps.Ifindex]model.Policer{}
 	for _, iface := range s.config.DB.Interfaces() {
-		if isPoliced(iface) {
-			policed = append(policed, maps.Ifindex(iface.Index))
+		if device := maps.Ifindex(iface.Index); isPoliced(iface) {
+			policed, configured[device] = append(policed, device), standInFor(policerOf(iface))
 		}
 	}
-	if len(policed) == 0 {
-		return
+	if !loader.HasTCX() {
+		freed, err = loader.ReturnPolicers(configured, s.keepsHooks)
 	}
-	freed, err := loader.FreeIngress(policed...)
+	if len(policed) > 0 {
+		emptied, freeErr := loader.FreeIngress(policed...)
+		freed, err = freed || emptied, errors.Join(err, freeErr)
+	}
 	if freed || s.policingUnapplied {
 		// OVS tries again only when its configuration changes.
 		applyErr := s.config.DB.Apply(ctx, new(ovs.Txn))

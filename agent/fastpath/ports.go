@@ -113,7 +113,7 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	}
 	w.transitCut = w.transitCut || old.Transit && (!entry.Transit || entry.network != old.network)
 
-	w.hooks.claim(id, claim{want.Ifindex, roleFor(entry.Limits), p.Device.Port.QoSType})
+	w.hooks.claim(id, claim{want.Ifindex, roleFor(entry.Limits), standInFor(entry.Limits.Policed), p.Device.Port.QoSType})
 	if refusal := w.hooks.refused[want.Ifindex]; refusal != "" {
 		want, verdict = maps.Attachment{}, model.StaySlow(refusal)
 	}

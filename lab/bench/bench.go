@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"shunt/agent/admin"
 	"shunt/agent/model"
 	"shunt/lab"
 )
@@ -152,7 +151,7 @@ func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, erro
 	}
 	var complaint string
 	switch {
-	case w.limited && m.staysOnOVS(ctx, w.client):
+	case w.limited && m.cluster.Datapath != model.KernelDatapath:
 		// The result says so by its hits.
 	case got.hits+got.misses < got.operations:
 		complaint = "the fast path did not see every packet"
@@ -167,11 +166,6 @@ func (m *meter) measureShunt(ctx context.Context, w workload) (measurement, erro
 		return got, fmt.Errorf("%s: %d hits and %d misses in %d operations", complaint, got.hits, got.misses, got.operations)
 	}
 	return got, nil
-}
-
-func (m *meter) staysOnOVS(ctx context.Context, port string) bool {
-	status, err := m.cluster.Member(m.cluster.Topology.Port(port).Node).SwitchStatus(ctx)
-	return err == nil && slices.ContainsFunc(status.Ports, func(p admin.Port) bool { return string(p.ID) == port && !p.Accelerated })
 }
 
 func (m *meter) measureOVS(ctx context.Context, w workload) (measurement, error) {

@@ -27,7 +27,7 @@ type workload struct {
 	flows int
 	// unconfirmed has OVS do something to the packets that the fast path does not predict.
 	unconfirmed bool
-	// limited says that its ports have rate limits, which not every kernel and datapath lets the fast path keep.
+	// limited says that its ports have rate limits, which keep them on OVS on the userspace datapath.
 	limited bool
 	// native says that the server's node has native XDP on its uplink.
 	native bool

@@ -5,14 +5,12 @@ package traffic_test
 import (
 	"context"
 	"fmt"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"shunt/lab"
 	"shunt/lab/labtest"
-	"shunt/loader"
 )
 
 // wantFastAtRate checks a load's rate, and that most of it takes the fast path. The rate must also hold while a flow that
@@ -64,12 +62,27 @@ func TestKernelLimitedPortsAreFast(t *testing.T) {
 	})
 	c.step("egress bandwidth", func(c cloud) {
 		c.setQoS(policies{"vm": "egress: {kbps: 1000}"})
-		if loader.HasTCX() {
-			c.wantFastAtRate(bandwidthLoad("vm", "sink", 1000))
-			c.Must(c.Shunt(c.Deadline(), "fastpath", "detach"))
-		} else if port := c.node1Port("vm"); port.Accelerated || !strings.Contains(port.Reason, "6.6") {
-			c.Errorf("the port has the status %+v", port)
-		}
+		c.wantFastAtRate(bandwidthLoad("vm", "sink", 1000))
+	})
+	// Before Linux 6.6 the agent holds the tap's policer while that has hooks.
+	c.step("a new rate, with the fast path off", func(c cloud) {
+		c.Must(c.Shunt(c.Deadline(), "fastpath", "off"))
+		c.setQoS(policies{"vm": "egress: {kbps: 500}"})
+		c.wantRates(bandwidthLoad("vm", "sink", 500))
+		c.setQoS(nil)
+		c.wantUnlimited(bandwidthLoad("vm", "sink", 500))
+		c.setQoS(policies{"vm": "egress: {kbps: 1000}"})
+	})
+	c.step("OVS has the limit back after a detach without an agent", func(c cloud) {
+		c.Must(c.Member("node1").L2.Stop(c.Deadline()))
+		c.Must(c.Shunt(c.Deadline(), "fastpath", "detach"))
 		c.wantRates(bandwidthLoad("vm", "sink", 1000))
+		c.vsctl1("set Interface " + c.VM("vm").Device + " ingress_policing_rate=500")
+		c.wantRates(bandwidthLoad("vm", "sink", 500))
+	})
+	c.step("hooks come to a tap that OVS polices", func(c cloud) {
+		c.startAgents()
+		c.Must(c.Shunt(c.Deadline(), "fastpath", "on"))
+		c.wantFastAtRate(bandwidthLoad("vm", "sink", 1000))
 	})
 }

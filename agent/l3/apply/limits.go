@@ -9,7 +9,6 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/l3/plan"
@@ -20,8 +19,6 @@ import (
 // Rate limits are u32 filters with a policer, laid out as the stock agent's are, so that either adopts the other's.
 const (
 	limitPriority = 1
-	// policerMTU admits the largest packet that segmentation offload makes.
-	policerMTU = 64 << 10
 	// The offsets of the addresses in an IPv4 header.
 	sourceOffset, destinationOffset = 12, 16
 )
@@ -32,7 +29,7 @@ type direction struct {
 	// qdisc holds the filters, each of which matches its address at offset.
 	qdisc  netlink.Qdisc
 	offset int32
-	want   map[netip.Addr]plan.Policer
+	want   map[netip.Addr]model.Policer
 }
 
 func (p *pass) compareLimits(device *plan.Device) (err error) {
@@ -74,15 +71,15 @@ func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d directio
 	missing, unused := maps.Clone(d.want), len(d.want) == 0
 	var stale []netlink.Filter
 	for _, filter := range filters {
-		addr, police := policedAddress(filter)
-		switch policer, wanted := missing[addr]; {
-		case police == nil:
+		have, polices := netdev.PolicingOf(filter)
+		switch policer, wanted := missing[have.Address]; {
+		case !polices || filter.Attrs().Priority != limitPriority:
 			unused = false
-		case wanted && polices(police, policer):
-			delete(missing, addr)
+		case wanted && have.Is(policer):
+			delete(missing, have.Address)
 		default:
 			stale = append(stale, &netlink.U32{FilterAttrs: *filter.Attrs()})
-			note(model.Remove, addr, police.Rate)
+			note(model.Remove, have.Address, have.BytesPerSecond)
 		}
 	}
 	for addr, policer := range missing {
@@ -121,7 +118,7 @@ func (p *pass) addQdisc(qdisc netlink.Qdisc, present []netlink.Qdisc) error {
 }
 
 // replaceFilters adds before it removes, so an address is never without a limit.
-func (p *pass) replaceFilters(link netlink.Link, d direction, missing map[netip.Addr]plan.Policer, stale []netlink.Filter) error {
+func (p *pass) replaceFilters(link netlink.Link, d direction, missing map[netip.Addr]model.Policer, stale []netlink.Filter) error {
 	for addr, policer := range missing {
 		if err := p.NS.FilterAdd(newPolicingFilter(link, d.qdisc.Attrs().Handle, d.offset, addr, policer)); err != nil {
 			return fmt.Errorf("limit %s: %w", addr, err)
@@ -135,37 +132,7 @@ func (p *pass) replaceFilters(link netlink.Link, d direction, missing map[netip.
 	return nil
 }
 
-func newPolicingFilter(link netlink.Link, parent uint32, offset int32, addr netip.Addr, policer plan.Policer) *netlink.U32 {
-	police := netlink.NewPoliceAction()
-	police.Rate, police.Burst, police.Mtu = policer.BytesPerSecond, policer.BurstBytes, policerMTU
-	police.ExceedAction = netlink.TC_POLICE_SHOT
-	return &netlink.U32{
-		FilterAttrs: netlink.FilterAttrs{LinkIndex: link.Attrs().Index, Parent: parent, Priority: limitPriority, Protocol: unix.ETH_P_IP},
-		ClassId:     netlink.MakeHandle(0, 1),
-		Sel: &netlink.TcU32Sel{
-			Flags: nl.TC_U32_TERMINAL,
-			Keys:  []netlink.TcU32Key{{Mask: 1<<32 - 1, Val: binary.BigEndian.Uint32(addr.AsSlice()), Off: offset}},
-		},
-		Actions: []netlink.Action{police},
-	}
-}
-
-// policedAddress returns a nil policer for a filter that is not a rate limit.
-func policedAddress(filter netlink.Filter) (netip.Addr, *netlink.PoliceAction) {
-	u32, ok := filter.(*netlink.U32)
-	if !ok || u32.Priority != limitPriority || u32.Sel == nil || len(u32.Sel.Keys) != 1 {
-		return netip.Addr{}, nil
-	}
-	police := u32.Police
-	if police == nil && len(u32.Actions) == 1 {
-		police, _ = u32.Actions[0].(*netlink.PoliceAction)
-	}
-	return netdev.Addr(binary.BigEndian.AppendUint32(nil, u32.Sel.Keys[0].Val)), police
-}
-
-// polices allows for the burst's rounding: the kernel keeps it as a time, and gives it back in whole microseconds.
-func polices(have *netlink.PoliceAction, want plan.Policer) bool {
-	slack := 2*int64(want.BytesPerSecond)/1e6 + 2
-	difference := int64(have.Burst) - int64(want.BurstBytes)
-	return have.Rate == want.BytesPerSecond && max(difference, -difference) <= slack
+func newPolicingFilter(link netlink.Link, parent uint32, offset int32, addr netip.Addr, policer model.Policer) *netlink.U32 {
+	place := netlink.FilterAttrs{LinkIndex: link.Attrs().Index, Parent: parent, Priority: limitPriority, Protocol: unix.ETH_P_IP}
+	return netdev.PolicingFilter(place, netlink.TcU32Key{Mask: 1<<32 - 1, Val: binary.BigEndian.Uint32(addr.AsSlice()), Off: offset}, policer)
 }

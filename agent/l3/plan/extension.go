@@ -35,7 +35,7 @@ type Share struct {
 	// Config is stopped. None runs on an HA backup.
 	Daemons []model.Daemon
 	// Ingress and Egress police what the namespace's external device receives for an IPv4 address, and sends from one.
-	Ingress, Egress map[netip.Addr]Policer
+	Ingress, Egress map[netip.Addr]model.Policer
 	// Verdict, if left zero, keeps the whole router off the fast path.
 	Verdict model.Verdict
 }
@@ -82,7 +82,7 @@ func (c *compiler) extend(ns *Namespace) {
 	}
 }
 
-func merge(into, from map[netip.Addr]Policer) map[netip.Addr]Policer {
+func merge(into, from map[netip.Addr]model.Policer) map[netip.Addr]model.Policer {
 	if into == nil {
 		return maps.Clone(from)
 	}

@@ -121,11 +121,8 @@ type Device struct {
 	// External says that the namespace's translated traffic goes through the device. Ingress and Egress then police
 	// what it receives for an address and sends from one.
 	External        bool
-	Ingress, Egress map[netip.Addr]Policer
+	Ingress, Egress map[netip.Addr]model.Policer
 }
-
-// Policer is a token bucket that drops what exceeds it.
-type Policer struct{ BytesPerSecond, BurstBytes uint32 }
 
 func (p *Plan) warn(format string, args ...any) {
 	p.Warnings = append(p.Warnings, fmt.Sprintf(format, args...))

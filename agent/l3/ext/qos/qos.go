@@ -2,6 +2,7 @@
 package qos
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 
@@ -11,7 +12,7 @@ import (
 
 // Share is a plan.Extension. Only the namespace enforces a limit, so an address that has one stays slow.
 func Share(in plan.Input) plan.Share {
-	share := plan.Share{Ingress: map[netip.Addr]plan.Policer{}, Egress: map[netip.Addr]plan.Policer{}, Verdict: model.Accelerate()}
+	share := plan.Share{Ingress: map[netip.Addr]model.Policer{}, Egress: map[netip.Addr]model.Policer{}, Verdict: model.Accelerate()}
 	police := func(addr netip.Addr, limits model.RateLimits) (limited bool) {
 		if limits.Ingress.Kbps != 0 {
 			share.Ingress[addr] = newPolicer(limits.Ingress)
@@ -37,17 +38,7 @@ func Share(in plan.Input) plan.Share {
 	return share
 }
 
-// newPolicer uses tc's units, as the stock agent does: a kilobit is 1,000 bits in a rate and 1,024 in a size.
-func newPolicer(limit model.RateLimit) plan.Policer {
-	const (
-		maxBytes = 1<<32 - 1
-		// The kernel takes the burst as a time, in 32 bits of 64 ns.
-		maxBurstSeconds = 250
-	)
-	burstKbits := uint64(limit.BurstKbits)
-	if burstKbits == 0 {
-		burstKbits = max(1, uint64(limit.Kbps)*8/10)
-	}
-	rate := min(uint64(limit.Kbps)*1000/8, maxBytes)
-	return plan.Policer{BytesPerSecond: uint32(rate), BurstBytes: uint32(min(burstKbits*1024/8, rate*maxBurstSeconds, maxBytes))}
+// newPolicer gives a burst that is not set the stock agent's value.
+func newPolicer(limit model.RateLimit) model.Policer {
+	return model.NewPolicer(limit.Kbps, cmp.Or(limit.BurstKbits, max(1, uint32(uint64(limit.Kbps)*8/10))))
 }
