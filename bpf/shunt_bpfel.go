@@ -392,6 +392,7 @@ type ShuntOpening struct {
 	RoutedUntil        uint32
 	Hint               uint32
 	Dormant            uint32
+	PortZones          uint32
 	Quota              int32
 	FirstPort          uint16
 	PortCount          uint16
@@ -534,6 +535,20 @@ type ShuntPlan struct {
 type ShuntPortId struct {
 	_    structs.HostLayout
 	Text [128]uint8
+}
+
+type ShuntPortZone struct {
+	_    structs.HostLayout
+	Slot uint32
+	Zone uint32
+}
+
+type ShuntPortZoneKey struct {
+	_       structs.HostLayout
+	Address [16]uint8
+	Zone    uint16
+	Ipv6    bool
+	Zero    [5]uint8
 }
 
 type ShuntProbe struct {
@@ -875,6 +890,7 @@ const (
 	ShuntMapOverload               = "overload"
 	ShuntMapPeers                  = "peers"
 	ShuntMapPortSwitches           = "port_switches"
+	ShuntMapPortZones              = "port_zones"
 	ShuntMapPrograms               = "programs"
 	ShuntMapQuestions              = "questions"
 	ShuntMapRouterGenerations      = "router_generations"
@@ -1015,6 +1031,7 @@ type ShuntMapSpecs struct {
 	Overload          *ebpf.MapSpec `ebpf:"overload"`
 	Peers             *ebpf.MapSpec `ebpf:"peers"`
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
+	PortZones         *ebpf.MapSpec `ebpf:"port_zones"`
 	Programs          *ebpf.MapSpec `ebpf:"programs"`
 	Questions         *ebpf.MapSpec `ebpf:"questions"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
@@ -1111,6 +1128,7 @@ type ShuntMaps struct {
 	Overload          *ebpf.Map `ebpf:"overload"`
 	Peers             *ebpf.Map `ebpf:"peers"`
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
+	PortZones         *ebpf.Map `ebpf:"port_zones"`
 	Programs          *ebpf.Map `ebpf:"programs"`
 	Questions         *ebpf.Map `ebpf:"questions"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
@@ -1158,6 +1176,7 @@ func (m *ShuntMaps) Close() error {
 		m.Overload,
 		m.Peers,
 		m.PortSwitches,
+		m.PortZones,
 		m.Programs,
 		m.Questions,
 		m.RouterGenerations,

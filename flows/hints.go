@@ -41,6 +41,27 @@ func (b Integration) Hints() (flows []Flow) {
 	for _, ip := range ipTypes {
 		flows = append(flows, flow(tableIngress, priorityHintedIn, match{anyRole: true, ether: ip, fragment: noFragment}, resubmit(tableIngressRules)))
 	}
+	// NORMAL could not give the mark back to one port alone.
+	if b.Firewall == model.HybridFirewall {
+		flows = append(flows,
+			flow(tableClassify, priorityHintedArrival, match{anyRole: true}, resubmit(tableForward)),
+			flow(tableEgressPassed, priorityHintedOnward, match{anyRole: true}, resubmit(tableForward)))
+	}
+	return flows
+}
+
+// hintedDelivery returns the flows that give a packet its mark back on its way to a port's Linux bridge.
+func (b Integration) hintedDelivery(p Port) []Flow {
+	if b.Hint == 0 || !p.Bridged || !p.Filtered() {
+		return nil
+	}
+	deliver := []action{
+		actionf("set_field:%#x->pkt_mark", uint32(b.Hint)), actionf("move:NXM_NX_REG%d[0..1]->NXM_NX_PKT_MARK[0..1]", regRole), untag, output(p.OFPort),
+	}
+	flows := []Flow{flow(tableOutput, priorityLocatedHinted, match{anyRole: true, network: p.VLAN, location: p.OFPort}, deliver...)}
+	if b.Distributed {
+		flows = append(flows, flow(tableClassify, priorityRoutedHinted, match{anyRole: true, routed: true, vlan: tagged(p.VLAN), dstMAC: mac(p.MAC)}, deliver...))
+	}
 	return flows
 }
 

@@ -149,7 +149,7 @@ func (b Integration) Port(p Port) []Flow {
 		flows = append(spoofingGuards(p), p.admit(tableMACSpoof))
 	}
 	if b.direct() {
-		flows = append(flows, b.switchedPort(p)...)
+		flows = slices.Concat(flows, b.switchedPort(p), b.hintedDelivery(p))
 	}
 	return flows
 }

@@ -45,8 +45,10 @@ const (
 	priorityStrayMetadata priority = 101
 	priorityFromPort      priority = 100
 	priorityToPort        priority = 90
+	priorityRoutedHinted  priority = 22
 	priorityRoutedToPort  priority = 21
 	priorityRoutedAstray  priority = 19
+	priorityHintedArrival priority = 11
 	priorityFromPatch     priority = 10
 	priorityUnclassified  priority = 3
 )
@@ -87,6 +89,7 @@ const (
 	priorityCommitOpener   priority = 91
 	priorityCommit         priority = 90
 	priorityPassToRouter   priority = 85
+	priorityHintedOnward   priority = 81
 	priorityUnfiltered     priority = 80
 )
 
@@ -101,6 +104,7 @@ const (
 	priorityLocal   priority = 2
 	priorityRemote  priority = 1
 
+	priorityLocatedHinted    priority = 11
 	priorityLocated          priority = 10
 	priorityHereOrThere      priority = 5
 	priorityUnknownOfRouter  priority = 3

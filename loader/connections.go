@@ -33,13 +33,15 @@ type Connections struct {
 	due     []uint64
 	zones   []bpf.ShuntZoneState
 	opening *bpf.ShuntOpening
+	// portZones is a hash map, and so is read by system calls.
+	portZones *ebpf.Map
 	mappings
 }
 
 // OpenConnections returns ErrNotLoaded if no table is pinned.
 func OpenConnections(pinPath string) (*Connections, error) {
 	kernel := map[string]*ebpf.Map{}
-	for _, name := range []string{bpf.ShuntMapConnections, bpf.ShuntMapDueBuckets, bpf.ShuntMapZones, bpf.ShuntMapOpening} {
+	for _, name := range []string{bpf.ShuntMapConnections, bpf.ShuntMapDueBuckets, bpf.ShuntMapZones, bpf.ShuntMapOpening, bpf.ShuntMapPortZones} {
 		m, err := openPinned(pinPath, name)
 		if err != nil {
 			return nil, err
@@ -55,12 +57,13 @@ func (f *FastPath) Connections() (*Connections, error) { return mapConnections(f
 
 func mapConnections(kernel map[string]*ebpf.Map) (*Connections, error) {
 	c := new(Connections)
-	var errs [4]error
+	var errs [5]error
 	var opening []bpf.ShuntOpening
 	c.buckets, errs[0] = mapArray[bpf.ShuntBucket](&c.mappings, kernel[bpf.ShuntMapConnections])
 	c.due, errs[1] = mapArray[uint64](&c.mappings, kernel[bpf.ShuntMapDueBuckets])
 	c.zones, errs[2] = mapArray[bpf.ShuntZoneState](&c.mappings, kernel[bpf.ShuntMapZones])
 	opening, errs[3] = mapArray[bpf.ShuntOpening](&c.mappings, kernel[bpf.ShuntMapOpening])
+	c.portZones, errs[4] = kernel[bpf.ShuntMapPortZones].Clone()
 	if err := errors.Join(errs[:]...); err != nil {
 		c.Close()
 		return nil, fmt.Errorf("read the table of connections: %w", err)
@@ -72,12 +75,15 @@ func mapConnections(kernel map[string]*ebpf.Map) (*Connections, error) {
 // Close ends every use of the table.
 func (c *Connections) Close() {
 	c.unmap()
+	c.portZones.Close()
 	*c = Connections{}
 }
 
 // Terms are those on which connections open.
 type Terms struct {
 	Hint model.Hint
+	// Hybrid says that the firewall has a zone for each port.
+	Hybrid bool
 	// Quota is how many connections that conntrack lacks each zone may have.
 	Quota int
 	// FirstPort and LastPort bound the outer source ports of VXLAN. The last is not used.
@@ -89,6 +95,11 @@ type Terms struct {
 func (c *Connections) SetTerms(t Terms) {
 	o := c.opening
 	o.Hint, o.Quota, o.FirstPort, o.PortCount = uint32(t.Hint), int32(t.Quota), t.FirstPort, t.LastPort-t.FirstPort
+	var portZones uint32
+	if t.Hybrid {
+		portZones = 1
+	}
+	o.PortZones = portZones
 	for state := range o.Timeouts {
 		// The programs compare times that wrap round.
 		o.Timeouts[state] = maps.Coarse(min(timeoutIn(maps.State(state), t.Timeouts), 100*24*time.Hour))
@@ -246,17 +257,19 @@ func (c *Connections) Sample(zone model.Zone) (sample []maps.Opened) {
 // Capacity returns the number of entries.
 func (c *Connections) Capacity() int { return len(c.buckets) * bucketWays }
 
-// Import puts a UDP connection that conntrack has into the table, where there is room. In any case it does not open.
-func (f *FastPath) Import(entry conntrack.Entry, timeouts conntrack.Timeouts) error {
-	c := maps.Opened{Zone: entry.Zone, Tuple: entry.Original, State: maps.UDPUnreplied, Tracked: entry.Timeout}
+// Import puts a UDP connection that conntrack has into a network's zone of the table, where there is room. In any case
+// it does not open.
+func (f *FastPath) Import(zone model.Zone, entry conntrack.Entry, timeouts conntrack.Timeouts) error {
+	c := maps.Opened{Zone: zone, Tuple: entry.Original, State: maps.UDPUnreplied, Tracked: entry.Timeout}
 	if entry.Assured {
 		c.State = maps.UDPStream
 	} else if entry.Replied {
 		c.State = maps.UDPReplied
 	}
 	c.Idle = max(0, timeoutIn(c.State, timeouts)-entry.Timeout-time.Second)
-	// OVS asks more of these than their role, which is all that a hint says. Without a state they only leave a stamp.
-	if entry.Labelled || entry.Expected || entry.Helped {
+	// The slow path asks more of these than their role, which is all that a hint says. The hybrid firewall's, in their
+	// ports' zones, may have marks. Without a state they only leave a stamp.
+	if entry.Labelled || entry.Expected || entry.Helped || entry.Zone != zone {
 		c.State = bpf.ShuntStateSTATE_FREE
 	}
 	return runImport(f.collection.Programs[bpf.ShuntProgShuntImport], c)

@@ -82,6 +82,8 @@ type write struct {
 	timeout time.Duration
 	release bool
 	tries   int
+	// into is the zone of the node's conntrack that it is written into, and next the one after that.
+	into, next model.Zone
 }
 
 // Close ends the use of conntrack and of the table.
@@ -283,7 +285,7 @@ func (h *HandOver) finish() (err error) {
 
 func (w write) connection() conntrack.Connection {
 	return conntrack.Connection{
-		Zone: w.Zone, Tuple: w.Tuple, State: conntrackStates[w.State], Timeout: w.timeout, Known: w.HandedOver,
+		Zone: w.into, Tuple: w.Tuple, State: conntrackStates[w.State], Timeout: w.timeout, Known: w.HandedOver,
 		Replied: w.State != maps.SynSent && w.State != maps.UDPUnreplied,
 		Assured: w.State == maps.Established || w.State == maps.HalfClosed || w.State == maps.UDPStream,
 	}
@@ -293,18 +295,26 @@ func (h *HandOver) flush() {
 	if h.routers {
 		h.flushIntoRouters()
 	} else {
-		h.put(&h.table, h.pending, write.connection, h.resolve)
+		h.flushIntoZones()
 	}
 	h.pending = h.pending[:0]
 }
 
-// put writes connections into a table. resolve is for one that meets an entry there.
+// put stores connections, and records that conntrack has them.
 func (h *HandOver) put(table *conntrack.Table, writes []write, connection func(write) conntrack.Connection, resolve func(*write) error) {
+	now := monotonic()
+	for _, w := range h.store(table, writes, connection, resolve) {
+		h.buckets[w.bucket].Connection[w.way].TrackedUntil = maps.Coarse(now + w.timeout)
+		h.record(w)
+	}
+}
+
+// store writes connections into a table, and returns those that are there. resolve is for one that meets an entry.
+func (h *HandOver) store(table *conntrack.Table, writes []write, connection func(write) conntrack.Connection, resolve func(*write) error) (stored []write) {
 	connections := make([]conntrack.Connection, len(writes))
 	for i, w := range writes {
 		connections[i] = connection(w)
 	}
-	now := monotonic()
 	for i, err := range table.Put(connections) {
 		w := writes[i]
 		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY) {
@@ -314,16 +324,16 @@ func (h *HandOver) put(table *conntrack.Table, writes []write, connection func(w
 			h.err = cmp.Or(h.err, fmt.Errorf("give conntrack the connection from %s to %s: %w", w.Source, w.Destination, err))
 			continue
 		}
-		h.buckets[w.bucket].Connection[w.way].TrackedUntil = maps.Coarse(now + w.timeout)
-		h.record(w)
+		stored = append(stored, w)
 	}
+	return stored
 }
 
 // resolve deals with an entry that conntrack has already. No UDP connection opens while conntrack may have it, and a
 // whole handshake proves that a TCP one is new, so the table is right. The exception is a SYN that has gone
 // unanswered, which may be a stray in a connection of conntrack's.
 func (h *HandOver) resolve(w *write) error {
-	entry, found, err := h.table.Get(w.Zone, w.Tuple)
+	entry, found, err := h.table.Get(w.into, w.Tuple)
 	want := w.connection()
 	switch {
 	case err != nil:

@@ -88,7 +88,7 @@ func newOpeningRig(t testing.TB, adjust ...func(*model.FastPathSettings)) *openi
 }
 
 func (r *openingRig) setQuota(quota int) {
-	r.SetTerms(Terms{Hint: testHint, Quota: quota, FirstPort: 32768, LastPort: 61000, Timeouts: r.Timeouts})
+	r.SetTerms(Terms{Hint: testHint, Hybrid: r.red.Hybrid, Quota: quota, FirstPort: 32768, LastPort: 61000, Timeouts: r.Timeouts})
 }
 
 func (r *openingRig) trust(zone model.Zone) {
@@ -288,7 +288,9 @@ func (r *openingRig) age(d time.Duration) {
 
 // tracked returns conntrack's entries in the rig's zones.
 func (r *openingRig) tracked() []conntrack.Entry {
-	entries, err := r.table.Find(func(e conntrack.Entry) bool { return e.Zone == redZone || e.Zone == blueZone })
+	entries, err := r.table.Find(func(e conntrack.Entry) bool {
+		return slices.Contains([]model.Zone{redZone, blueZone, zoneOfVM1, zoneOfVM2}, e.Zone)
+	})
 	must(r.t, err)
 	return entries
 }

@@ -83,7 +83,7 @@ func (h *HandOver) flushIntoRouters() {
 // timeout. That state lets each of its segments through, also one that has passed since the connection was read.
 func (w write) inRouter() conntrack.Connection {
 	c := w.connection()
-	c.Zone, c.Known, c.NewSource = 0, false, w.FloatingIPs[0]
+	c.Known, c.NewSource = false, w.FloatingIPs[0]
 	if floating := w.FloatingIPs[1]; floating.IsValid() {
 		c.Destination, c.NewDestination = netip.AddrPortFrom(floating, w.Destination.Port()), w.Destination.Addr()
 	}

@@ -20,6 +20,7 @@ type Switch struct {
 	sources  *table[model.NetworkID, bpf.ShuntSourceKey, bool]
 	segments *table[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntAttachment]
 	macs     *table[model.NetworkID, bpf.ShuntMacKey, bpf.ShuntOwner]
+	zones    *table[model.NetworkID, bpf.ShuntPortZoneKey, bpf.ShuntPortZone]
 	peers    *table[model.Tunnel, bpf.ShuntPlace, bool]
 	dvrMACs  *table[struct{}, bpf.ShuntDvrMacKey, bool]
 }
@@ -29,7 +30,7 @@ type Switch struct {
 func (f *FastPath) Reset() (*Switch, error) {
 	kernel := f.collection.Maps
 	s := &Switch{fastPath: f}
-	var errs [8]error
+	var errs [9]error
 	s.Generations, errs[0] = newGenerations(kernel[bpf.ShuntMapGenerations], kernel[bpf.ShuntMapTallies])
 	// Hints need the maps, so those stay as they are if this fails.
 	connections, err := f.Connections()
@@ -50,6 +51,7 @@ func (f *FastPath) Reset() (*Switch, error) {
 	s.dvrMACs, errs[5] = newTable[struct{}, bpf.ShuntDvrMacKey, bool](kernel, bpf.ShuntMapDvrMacs)
 	s.sources, errs[6] = newTable[model.NetworkID, bpf.ShuntSourceKey, bool](kernel, bpf.ShuntMapFurtherSources)
 	s.budgets, errs[7] = newTable[model.NetworkID, bpf.ShuntAttachmentKey, bpf.ShuntBudgets](kernel, bpf.ShuntMapBudgets)
+	s.zones, errs[8] = newTable[model.NetworkID, bpf.ShuntPortZoneKey, bpf.ShuntPortZone](kernel, bpf.ShuntMapPortZones)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -122,6 +124,9 @@ func (s *Switch) SetNetwork(id model.NetworkID, entries maps.NetworkEntries) (mo
 	}
 	if err == nil {
 		_, err = s.budgets.set(id, entries.Budgets)
+	}
+	if err == nil {
+		_, err = s.zones.set(id, entries.Zones)
 	}
 	if err == nil {
 		_, err = s.devices.set(id, entries.Devices)

@@ -186,7 +186,7 @@ func TestAnAnswerIsNeverTakenForAFirstDatagram(t *testing.T) {
 	imported := func(r *openingRig) {
 		r.Distrust(redZone)
 		r.want(datagram(vm2, remote), unhinted)
-		must(r.t, r.fastPath.Import(conntrack.Entry{Zone: redZone, Original: in.tuple(), Timeout: testTimeouts.UDP}, testTimeouts))
+		must(r.t, r.fastPath.Import(redZone, conntrack.Entry{Zone: redZone, Original: in.tuple(), Timeout: testTimeouts.UDP}, testTimeouts))
 		r.trust(redZone)
 	}
 	for name, admit := range map[string]func(*openingRig){
@@ -260,7 +260,7 @@ func TestAnAnswerIsNeverTakenForAFirstDatagram(t *testing.T) {
 		for i, entry := range []conntrack.Entry{{Labelled: true}, {Expected: true}, {Helped: true}, {}} {
 			p := in.with(func(p *packet) { p.port = []uint16{5001, 5002, 5003, 69}[i] })
 			entry.Zone, entry.Original, entry.Timeout = redZone, p.tuple(), testTimeouts.UDP
-			must(t, r.fastPath.Import(entry, testTimeouts))
+			must(t, r.fastPath.Import(redZone, entry, testTimeouts))
 			r.want(p.answer(), unhinted)
 		}
 		r.wantState(0)

@@ -42,6 +42,8 @@ type Network struct {
 	Segment model.Segment
 	// Zone is zero unless connections open on the network.
 	Zone model.Zone
+	// Hybrid says that the firewall does not track connections in that zone, but in one for each port.
+	Hybrid bool
 	// Exit leads to other nodes. It is nil if traffic to and from them stays on OVS.
 	Exit *Attachment
 	// OtherLegs are the further NICs of an exit that is a bond. Hashed says that it chooses one for each connection.
@@ -78,6 +80,7 @@ type NetworkEntries struct {
 	Budgets  map[bpf.ShuntAttachmentKey]bpf.ShuntBudgets
 	Segments map[bpf.ShuntAttachmentKey]bpf.ShuntAttachment
 	MACs     map[bpf.ShuntMacKey]bpf.ShuntOwner
+	Zones    PortZones
 }
 
 // CompileNetwork returns a network's entries.
@@ -89,6 +92,7 @@ func CompileNetwork(network Network) NetworkEntries {
 		Budgets:  map[bpf.ShuntAttachmentKey]bpf.ShuntBudgets{},
 		Segments: map[bpf.ShuntAttachmentKey]bpf.ShuntAttachment{},
 		MACs:     map[bpf.ShuntMacKey]bpf.ShuntOwner{},
+		Zones:    CompilePortZones(network),
 	}
 	if exit := network.Exit; exit != nil {
 		for _, nic := range append([]Ifindex{exit.Ifindex}, network.OtherLegs...) {

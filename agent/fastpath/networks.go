@@ -30,6 +30,8 @@ type writtenNetwork struct {
 	// last released.
 	zone   model.Zone
 	inputs map[*maps.Attachment]bool
+	// portZones are the entries by which those connections would be handed over.
+	portZones maps.PortZones
 	// checked is the last connection that the self-check has looked at.
 	checked model.Tuple
 }
@@ -81,7 +83,7 @@ func (s *Switch) updateNetwork(id model.NetworkID) (err error) {
 			compiled.OtherLegs = way.nics[1:]
 		}
 		if w.keeper != nil {
-			compiled.Zone = model.Zone(n.VLAN)
+			compiled.Zone, compiled.Hybrid = model.Zone(n.VLAN), s.isHybrid()
 		}
 	}
 	old, wasPaused := state.exit, state.paused

@@ -6,10 +6,10 @@ import (
 	"errors"
 	"fmt"
 	stdmaps "maps"
-	"net/netip"
 	"os"
 	"slices"
 
+	"shunt/agent/fastpath/opening"
 	"shunt/agent/model"
 	"shunt/agent/ovs"
 	"shunt/agent/set"
@@ -26,9 +26,9 @@ func HintFor(settings model.SwitchSettings, fastPath model.FastPathSettings) mod
 		return 0
 	}
 	// kube-proxy masquerades or drops a packet that has one of these bits.
-	const roleBits, kubeProxyBits = 3, 0xc000
+	const kubeProxyBits = 0xc000
 	sum := sha256.Sum256(boot)
-	return model.Hint(binary.BigEndian.Uint32(sum[:])&^(roleBits|kubeProxyBits) | 1<<31)
+	return model.Hint(binary.BigEndian.Uint32(sum[:]))&^(model.HintRoles|kubeProxyBits) | 1<<31
 }
 
 // openingReason says why a node's settings let no connection open in the fast path, if they do not.
@@ -36,8 +36,6 @@ func openingReason(settings model.SwitchSettings) string {
 	switch {
 	case settings.OVS.Datapath != model.KernelDatapath:
 		return "the userspace datapath's conntrack cannot be written"
-	case settings.Firewall == model.HybridFirewall:
-		return "the firewall is iptables_hybrid"
 	case settings.MaxConnections != 0:
 		return "only OVS enforces [shunt] max_network_connections"
 	default:
@@ -104,6 +102,29 @@ func keepsItsInput(entry *writtenPort, now Port) bool {
 		now.entrance().Same(entry.entrance) && slices.Equal(now.Sources(), entry.Sources())
 }
 
+func (s *Switch) isHybrid() bool { return s.config.Settings.Firewall == model.HybridFirewall }
+
+// releaseForHybrid comes before iptables is changed. The hybrid firewall revokes a connection by a mark in conntrack,
+// and believes hints about a port's addresses, so the table must have no connection from before the port had them.
+func (s *Switch) releaseForHybrid(narrowed []model.PortID) (err error) {
+	w := s.written
+	if w.keeper == nil || !s.isHybrid() {
+		return nil
+	}
+	for _, id := range narrowed {
+		if entry := w.ports[id]; entry != nil && entry.Zone != 0 {
+			err = errors.Join(err, s.release(w.networks[entry.network]))
+		}
+	}
+	for id := range s.dirtyPorts {
+		p, entry := s.ports[id], w.ports[id]
+		if p.Zone != 0 && w.networks[p.Network] != nil && (entry == nil || entry.network != p.Network || entry.Zone != p.Zone || !slices.Equal(entry.IPs, p.IPs)) {
+			err = errors.Join(err, s.release(w.networks[p.Network]))
+		}
+	}
+	return err
+}
+
 // release gives conntrack the connections of a network, before one of its inputs stops giving hints or one of its
 // addresses changes hands.
 func (s *Switch) release(n *writtenNetwork) error {
@@ -153,7 +174,8 @@ func (s *Switch) updateZone(n *writtenNetwork, network maps.Network) error {
 			detour = detour || p.BelongsToRouter() || len(p.AddressPairs) > 0 || !p.PortSecurity && !p.NetworkOwned()
 		}
 	}
-	lost := n.zone != network.Zone
+	portZones := maps.CompilePortZones(network)
+	lost := n.zone != network.Zone || !stdmaps.Equal(n.portZones, portZones)
 	for input := range n.inputs {
 		lost = lost || !inputs[input]
 	}
@@ -169,7 +191,7 @@ func (s *Switch) updateZone(n *writtenNetwork, network maps.Network) error {
 			w.unsettled = true
 		}
 	}
-	n.zone, n.inputs = network.Zone, inputs
+	n.zone, n.inputs, n.portZones = network.Zone, inputs, portZones
 	return nil
 }
 
@@ -186,11 +208,11 @@ func (s *Switch) settleZones() {
 	}
 	w.unsettled = false
 	for _, n := range w.networks {
-		var own []netip.Prefix
+		own := opening.Tracked{}
 		for _, p := range n.ports {
 			for _, source := range p.Sources() {
 				if p.Device != nil && p.Zone != 0 {
-					own = append(own, source.Prefix)
+					own[p.Zone] = append(own[p.Zone], source.Prefix)
 				}
 			}
 		}

@@ -15,10 +15,10 @@ import (
 const selfCheckTimeout = time.Second
 
 // selfCheck asks OVS about the newest connection of one network, and stops all opening if its rules would not have
-// allowed it. That means that the maps or the flows are wrong.
+// allowed it. That means that the maps or the flows are wrong. OVS does not have the hybrid firewall's rules.
 func (s *Switch) selfCheck(ctx context.Context) {
 	w := s.written
-	if w.keeper == nil || w.disagreement != "" {
+	if w.keeper == nil || w.disagreement != "" || s.isHybrid() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, selfCheckTimeout)

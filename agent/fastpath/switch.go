@@ -226,7 +226,7 @@ func (s *Switch) takeOver() error {
 		ports: map[model.PortID]*writtenPort{}, networks: map[model.NetworkID]*writtenNetwork{},
 	}
 	if hint := s.config.Settings.Hint; hint != 0 {
-		if s.written.keeper, err = opening.Start(s.programs, hint, s.config.Switchd, s.log); err != nil {
+		if s.written.keeper, err = opening.Start(s.programs, loader.Terms{Hint: hint, Hybrid: s.isHybrid()}, s.config.Switchd, s.log); err != nil {
 			return err
 		}
 		s.status.setKeeper(s.written.keeper)
@@ -255,14 +255,14 @@ func (s *Switch) markTunnels() {
 // Suspend ends the leases of ports that are about to change. It comes before OVS is changed. The caller then sets
 // the ports as Revoking, and they stay suspended until it sets them again without.
 func (s *Switch) Suspend(ports ...model.PortID) {
-	if len(ports) == 0 || !s.prepare(true) {
+	if len(ports) == 0 && s.written == nil || !s.prepare(true) {
 		return
 	}
 	var errs []error
 	for _, id := range ports {
 		errs = append(errs, s.suspendPort(id))
 	}
-	s.check(errors.Join(errs...))
+	s.check(errors.Join(append(errs, s.releaseForHybrid(ports))...))
 }
 
 // Commit writes what has been set. It follows each pass that has left the integration bridge as planned. Until

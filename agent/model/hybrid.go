@@ -7,6 +7,14 @@ type Zone uint16
 //
 //	guest ─ tap ─ qbr ─ qvb ═ qvo ─ integration bridge
 
+const (
+	// HybridChainPrefix begins the names of the chains that belong to the L2 agent, stock or Shunt.
+	HybridChainPrefix = "neutron-openvswi-"
+	// RevokedChain drops the packets of revoked connections. The stock agent ignores their marks and replaces its own
+	// chains, but leaves this one and the jump to it alone, so that going back to it revives no connection.
+	RevokedChain = "shunt-revoked"
+)
+
 // hybridIDLength is how much of a port's ID Nova puts into the names of these devices.
 const hybridIDLength = 11
 

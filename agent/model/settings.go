@@ -89,6 +89,13 @@ type SwitchSettings struct {
 // Hint is the packet mark by which the fast path tells OVS the role of a packet, which goes into its two lowest bits.
 type Hint uint32
 
+// The roles that pass a firewall without a rule of their own, and the bits that any role takes.
+const (
+	HintReply Hint = 1 + iota
+	HintRelated
+	HintRoles
+)
+
 // IGMPSettings says how the integration bridge forwards multicast.
 type IGMPSettings struct {
 	// Snooping sends a group's packets only to the ports that have joined it. The other fields need it, and are nil if

@@ -179,6 +179,8 @@ struct opening {
 	__u32 hint;
 	/* No port has a connection in the table, and none will before the agent has read conntrack again. */
 	__u32 dormant;
+	/* The firewall is the hybrid one. See portzones.h. */
+	__u32 port_zones;
 	/* How many connections that conntrack lacks each zone may have. */
 	__s32 quota;
 	/* The outer source ports of VXLAN. */

@@ -152,6 +152,15 @@ __noinline enum role role_of_error(struct __sk_buff *skb, const struct tuple *er
 	return connection_find(connection_hash(zone, &quoted), zone, &quoted, coarse_time(), &match) ? ROLE_RELATED : ROLE_UNKNOWN;
 }
 
+/* Says whether an error is about a packet to its own sender. A port with a zone of its own knows of no others. */
+__noinline bool is_own_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset)
+{
+	struct layer layer = { .offset = offset + ICMP_HEADER_SIZE };
+	struct tuple quoted = {};
+
+	return error && read_quoted(skb, error, &layer, &quoted) && address_equal(quoted.destination, error->source);
+}
+
 /* Says whether a packet is for a local port that has no hooks. Replies from there would get no hints. */
 INLINE bool leaves_the_hooks(__u64 network, const struct flow_key *key)
 {
@@ -279,6 +288,8 @@ __noinline bool hint_input(struct __sk_buff *skb, bool parsed)
 		return false;
 	input = attachment_at(&packet->key.input, &device);
 	if (!input || !input->zone)
+		return false;
+	if (content == ICMP_ERROR && opening_value.port_zones && device && device->zone.id && !is_own_error(skb, &packet->key.tuple, layer.offset))
 		return false;
 	if (device)
 		origin = device->any_source || device_owns_source(device, &packet->key) ? FROM_PORT : FROM_SPOOFER;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "fragments.h"
+#include "portzones.h"
 #include "predict.h"
 #include "rules.h"
 #include "stamps.h"
@@ -83,6 +84,8 @@ INLINE __u32 ask_ports(const struct packet *packet, const struct plan *plan, __u
 {
 	enum permission input = ALLOWED, output = ALLOWED;
 
+	if (UNLIKELY(opening_value.port_zones) && checks & CHECK_CONNECTION && !addresses_name_zones(packet, plan, zone, checks))
+		return 0;
 	if (checks & CHECK_INPUT)
 		input = port_has_permitted(packet, WORD(&packet->key.input, 0), &plan->input, zone, AS_SENDER | reply * AS_REPLY);
 	if (input != DENIED && checks & CHECK_OUTPUT)

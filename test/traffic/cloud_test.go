@@ -158,5 +158,9 @@ func (c cloud) conntrack(member *lab.Member, port uint16) (entries []string) {
 
 // pairAddress returns the address that a VM may use but does not have.
 func (c cloud) pairAddress(vm *lab.VM) netip.Addr {
-	return c.Topology.Port(string(vm.Port)).AddressPairs[0].Address.Addr()
+	port := c.Topology.Port(string(vm.Port))
+	if len(port.AddressPairs) == 0 { // A further fixed address stands in.
+		return vm.Addresses[len(vm.Addresses)-1].Addr()
+	}
+	return port.AddressPairs[0].Address.Addr()
 }

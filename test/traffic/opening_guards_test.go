@@ -37,6 +37,20 @@ func TestSoakOpeningGuards(t *testing.T) {
 	c.openingStep("the self-check finds an error in the maps", cloud.plantedError)
 }
 
+var pairAddresses = regexp.MustCompile(`\]\n +address_pairs: \[\{address: (.*)\}\]`)
+
+// Only fixed addresses open behind the hybrid firewall, so here they stand in for the address pairs.
+func TestSoakOpeningGuardsBehindTheHybridFirewall(t *testing.T) {
+	c := newOpeningCloudOf(t, pairAddresses.ReplaceAllString(cloudTopology, ", $1]"), model.HybridFirewall)
+	for _, name := range append([]string{"client"}, servers...) {
+		vm := c.VM(name)
+		c.Command(vm.Namespace, "ip", "address", "flush", "to", c.pairAddress(vm).String())
+	}
+	c.openingStep("ports are reused when the path has no lease", cloud.reusedOnALapsedPath)
+	c.openingStep("UDP does not open backwards", cloud.admittedByOVS)
+	c.openingStep("packet sequences meet the same fate", func(c cloud) { c.sameFates(*openingSeed) })
+}
+
 // amidBarriers keeps the blue network's paths leased during action, whatever becomes of the servers' rules. It holds
 // the port that barrier needs.
 func (c cloud) amidBarriers(action func()) {

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"shunt/agent/model"
 	"shunt/lab"
 	"shunt/lab/labtest"
 )
@@ -34,8 +35,14 @@ const (
 // newOpeningCloud has the same addresses on two VXLAN networks and a VLAN. Its servers answer questions.
 func newOpeningCloud(t *testing.T) cloud {
 	t.Helper()
-	text := strings.Replace(cloudTopology, "networks:\n", greenNetwork, 1) + redPorts + greenPorts
-	c := deployCloud(t, text, lab.Options{Config: "[ovs]\novsdb_timeout = 60"})
+	return newOpeningCloudOf(t, cloudTopology, model.OVSFirewall)
+}
+
+// newOpeningCloudOf is the same for a variant of cloudTopology, or another firewall.
+func newOpeningCloudOf(t *testing.T, base string, firewall model.Firewall) cloud {
+	t.Helper()
+	text := strings.Replace(base, "networks:\n", greenNetwork, 1) + redPorts + greenPorts
+	c := deployCloud(t, text, lab.Options{Firewall: firewall, Config: "[ovs]\novsdb_timeout = 60"})
 	for _, server := range []string{"near", "far", "red-near", "red-far", "green-far"} {
 		c.answerAt(c.VM(server))
 	}

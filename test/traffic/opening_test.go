@@ -24,12 +24,14 @@ func TestKernelOpening(t *testing.T) {
 	c.openingStep("what the rules deny stays denied", cloud.deniedOnOpenPaths)
 	c.openingStep("fragments and ICMP errors arrive", cloud.unusualAnswers)
 	c.openingStep("idle connections last until their rule goes", cloud.openedAndIdle)
-	c.openingStep("none notices the kill switch or the agent's death", func(c cloud) {
-		c.endure(1, c.routesTo("near", "far", "green-far"), switchedTo("off"), disturbance{"kill -9", func(c cloud) func() {
-			c.Here.L2.Kill()
-			return nil
-		}})
-	})
+	c.openingStep("none notices the kill switch or the agent's death", cloud.switchedOffAndKilled)
+}
+
+func (c cloud) switchedOffAndKilled() {
+	c.endure(1, c.routesTo("near", "far", "green-far"), switchedTo("off"), disturbance{"kill -9", func(c cloud) func() {
+		c.Here.L2.Kill()
+		return nil
+	}})
 }
 
 func (c cloud) shortConnections() {

@@ -16,7 +16,7 @@ const importBatch = 1024
 // untrustedZone is a settled zone whose connections have to be imported.
 type untrustedZone struct {
 	epoch uint32
-	own   []netip.Prefix
+	own   Tracked
 }
 
 func (k *Keeper) untrusted() map[model.Zone]untrustedZone {
@@ -58,17 +58,23 @@ func rest(ctx context.Context, began time.Time) bool {
 func (k *Keeper) importFrom(zones map[model.Zone]untrustedZone) error {
 	var table conntrack.Table
 	defer table.Close()
+	networkOf := map[model.Zone]model.Zone{}
+	for zone, z := range zones {
+		for tracked := range z.own {
+			networkOf[tracked] = zone
+		}
+	}
 	entries, err := table.Find(func(e conntrack.Entry) bool {
 		atAnEnd := func(p netip.Prefix) bool {
 			return p.Contains(e.Original.Source.Addr()) || p.Contains(e.Original.Destination.Addr())
 		}
-		return e.Original.Protocol == model.UDP && slices.ContainsFunc(zones[e.Zone].own, atAnEnd)
+		return e.Original.Protocol == model.UDP && slices.ContainsFunc(zones[networkOf[e.Zone]].own[e.Zone], atAnEnd)
 	})
 	if err != nil {
 		return err
 	}
 	for batch := range slices.Chunk(entries, importBatch) {
-		if err := k.importEntries(batch, zones); err != nil {
+		if err := k.importEntries(batch, zones, networkOf); err != nil {
 			return err
 		}
 	}
@@ -79,14 +85,15 @@ func (k *Keeper) importFrom(zones map[model.Zone]untrustedZone) error {
 }
 
 // importEntries leaves out the zones that have been released since the dump began. Their entries may have been flushed.
-func (k *Keeper) importEntries(entries []conntrack.Entry, zones map[model.Zone]untrustedZone) error {
+func (k *Keeper) importEntries(entries []conntrack.Entry, zones map[model.Zone]untrustedZone, networkOf map[model.Zone]model.Zone) error {
 	k.work.Lock()
 	defer k.work.Unlock()
 	for _, entry := range entries {
-		if epoch, _ := k.handOver.Epoch(entry.Zone); epoch != zones[entry.Zone].epoch {
+		zone := networkOf[entry.Zone]
+		if epoch, _ := k.handOver.Epoch(zone); epoch != zones[zone].epoch {
 			continue
 		}
-		if err := k.programs.Import(entry, k.handOver.Timeouts); err != nil {
+		if err := k.programs.Import(zone, entry, k.handOver.Timeouts); err != nil {
 			return err
 		}
 	}

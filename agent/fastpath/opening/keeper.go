@@ -36,6 +36,8 @@ type Keeper struct {
 	programs *loader.FastPath
 	log      *slog.Logger
 	flows    flowWatch
+	// findings has that of flows, and under the hybrid firewall that of netfilter.
+	findings []*finding
 	stop     func()
 
 	// work is held while connections are written, into conntrack or into the table.
@@ -46,8 +48,8 @@ type Keeper struct {
 	readAt   time.Time
 
 	mu sync.Mutex
-	// settled has the zones whose inputs all have their hooks, with the addresses of their stateful ports. zones has all.
-	settled map[model.Zone][]netip.Prefix
+	// settled has the zones whose inputs all have their hooks. zones has all.
+	settled map[model.Zone]Tracked
 	zones   map[model.Zone]bool
 	// veto is the caller's reason why nothing may open. failure and importFailure are those of the last attempts.
 	veto                   string
@@ -56,16 +58,20 @@ type Keeper struct {
 	released bool
 }
 
-// Start begins to look after the table. Nothing opens in a zone until it is Settled.
-func Start(programs *loader.FastPath, hint model.Hint, switchd *ovs.Switchd, log *slog.Logger) (*Keeper, error) {
+// Tracked has the addresses of a network's stateful ports, by the zones in which conntrack has their connections.
+type Tracked map[model.Zone][]netip.Prefix
+
+// Start begins to look after the table, and fills in the terms that the kernel decides. Nothing opens in a zone until it
+// is Settled.
+func Start(programs *loader.FastPath, terms loader.Terms, switchd *ovs.Switchd, log *slog.Logger) (*Keeper, error) {
 	table, err := programs.Connections()
 	if err != nil {
 		return nil, err
 	}
 	k := &Keeper{
 		programs: programs, log: log, flows: flowWatch{switchd: switchd},
-		handOver: loader.HandOver{Connections: table}, terms: loader.Terms{Hint: hint},
-		settled: map[model.Zone][]netip.Prefix{}, zones: map[model.Zone]bool{},
+		handOver: loader.HandOver{Connections: table}, terms: terms,
+		settled: map[model.Zone]Tracked{}, zones: map[model.Zone]bool{},
 	}
 	if err := k.setTerms(0); err != nil {
 		table.Close()
@@ -73,9 +79,15 @@ func Start(programs *loader.FastPath, hint model.Hint, switchd *ovs.Switchd, log
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
+	k.findings = []*finding{&k.flows.finding}
+	if terms.Hybrid {
+		rules := &netfilterWatch{}
+		k.findings = append(k.findings, &rules.finding)
+		running.Go(func() { repeat(ctx, watchInterval, func(time.Duration) { rules.check(ctx) }) })
+	}
 	running.Go(func() { repeat(ctx, roundInterval, k.round) })
 	running.Go(func() { repeat(ctx, roundInterval, func(time.Duration) { k.importZones(ctx) }) })
-	running.Go(func() { repeat(ctx, flowsInterval, func(time.Duration) { k.flows.check(ctx) }) })
+	running.Go(func() { repeat(ctx, watchInterval, func(time.Duration) { k.flows.check(ctx) }) })
 	k.stop = func() {
 		cancel()
 		running.Wait()
@@ -107,8 +119,8 @@ func (k *Keeper) Close() error {
 // Table returns the table, for reading.
 func (k *Keeper) Table() *loader.Connections { return k.handOver.Connections }
 
-// Settle says that all inputs of a zone have their hooks. own has the addresses of its stateful ports among them.
-func (k *Keeper) Settle(zone model.Zone, own []netip.Prefix) {
+// Settle says that all inputs of a zone have their hooks. own has the stateful ports among them.
+func (k *Keeper) Settle(zone model.Zone, own Tracked) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.settled[zone], k.zones[zone] = own, true
@@ -164,7 +176,13 @@ func (k *Keeper) Reason() string {
 }
 
 // obstruction is a reason that does not pass by itself.
-func (k *Keeper) obstruction() string { return cmp.Or(k.veto, k.flows.reason()) }
+func (k *Keeper) obstruction() string {
+	reason := k.veto
+	for _, f := range k.findings {
+		reason = cmp.Or(reason, f.reason())
+	}
+	return reason
+}
 
 // Opening reports whether connections open now, in every zone that is settled.
 func (k *Keeper) Opening() bool { return k.handOver.IsOpening() && len(k.untrusted()) == 0 }
@@ -180,7 +198,11 @@ func (k *Keeper) round(elapsed time.Duration) {
 	k.handOver.SetDormant(dormant)
 	err := k.setTerms(untracked)
 	if err == nil && !obstructed {
-		k.handOver.OpenFor(min(silenceLimit, k.flows.cleanFor()))
+		limit := silenceLimit
+		for _, f := range k.findings {
+			limit = min(limit, f.cleanFor())
+		}
+		k.handOver.OpenFor(limit)
 	} else {
 		k.handOver.OpenFor(0)
 	}

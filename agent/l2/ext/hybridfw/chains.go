@@ -20,6 +20,8 @@ type Port struct {
 	Sets policy.Sets
 	// NoIPSets gives each member a rule of its own.
 	NoIPSets bool
+	// Hint is zero unless connections open in the fast path.
+	Hint model.Hint
 }
 
 // Filtered reports whether the port has chains of its own.
@@ -197,7 +199,7 @@ func (p *Port) stateful(c chains, direction model.Direction, first []chainRule) 
 	if replies := p.chainName(repliesChain[direction.Opposite()]); c[replies] != nil {
 		rules = append(rules, chainRule{tracked: markByMAC[direction.Opposite()].isSet() + " -m conntrack --ctstate ESTABLISHED --ctdir REPLY", jump: replies})
 	}
-	return slices.Concat(rules, []chainRule{{Rule: allowAll, tracked: "-m state --state RELATED,ESTABLISHED"}}, first, last)
+	return slices.Concat(rules, []chainRule{{Rule: allowAll, tracked: "-m state --state RELATED,ESTABLISHED"}}, p.hinted(), first, last)
 }
 
 // groupRules returns the policy's rules for one direction, as far as addresses decide them. What they allow to members

@@ -9,8 +9,7 @@ import (
 	"shunt/agent/set"
 )
 
-// chainPrefix is the prefix of the chains that belong to the L2 agent, stock or Shunt.
-const chainPrefix = "neutron-openvswi-"
+const chainPrefix = model.HybridChainPrefix
 
 var l2Agent = ruleset.Owner{Prefix: chainPrefix, Shared: []string{model.FilterTopChain}}
 
@@ -30,6 +29,9 @@ type PortRules struct {
 	// untranslated keeps the node's own NAT rules, such as kube-proxy's, off the port's bridged traffic.
 	untranslated []string
 	chains       ruleset.Table
+	// hinted go into hintedChain, and are for packets that have the hint.
+	hinted []string
+	hint   model.Hint
 }
 
 // Compile returns the port's rules. Its ID must be Nameable.
@@ -56,7 +58,7 @@ func (p *Port) Compile(family model.Family) PortRules {
 		input:    []string{leaving + p.chainName(rulesChain[model.Egress])},
 		filtered: []string{arriving + dispatchChain, leaving + dispatchChain},
 		dispatch: []string{arriving + p.chainName(rulesChain[model.Ingress]), leaving + p.chainName(rulesChain[model.Egress])},
-		chains:   ruleset.Table{}, untranslated: untranslated,
+		chains:   ruleset.Table{}, untranslated: untranslated, hinted: p.untracked(family), hint: p.Hint,
 	}
 	for name, chain := range p.chains(family) {
 		// Groups may repeat each other's rules.
@@ -78,6 +80,7 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 	for _, port := range ports {
 		all.zones = append(all.zones, port.zones...)
 		all.untranslated = append(all.untranslated, port.untranslated...)
+		all.hinted, all.hint = append(all.hinted, port.hinted...), max(all.hint, port.hint)
 		all.input = append(all.input, port.input...)
 		all.filtered = append(all.filtered, port.filtered...)
 		all.accepted = append(all.accepted, port.accepted...)
@@ -85,6 +88,9 @@ func Assemble(ports []PortRules) ruleset.Ruleset {
 		for name, chain := range port.chains {
 			filter[name] = chain
 		}
+	}
+	if len(all.hinted) > 0 {
+		raw[hintedChain], all.zones = &ruleset.Chain{Rules: all.hinted}, slices.Insert(all.zones, 0, anyHint(all.hint))
 	}
 	raw[preroutingChain] = &ruleset.Chain{Rules: all.zones}
 	nat[preroutingChain] = &ruleset.Chain{Rules: all.untranslated}

@@ -21,7 +21,7 @@ func Diff(have, want ruleset.Ruleset) string {
 	for _, name := range ruleset.TableOrder {
 		edited := maps.Clone(have[name])
 		var edits []string
-		for _, chain := range []string{preroutingChain, inputChain, forwardChain, dispatchChain} {
+		for _, chain := range []string{preroutingChain, hintedChain, inputChain, forwardChain, dispatchChain} {
 			if edited[chain] == nil || want[name][chain] == nil {
 				continue
 			}

@@ -84,16 +84,20 @@ func (e *Extension) port(id model.PortID) *plannedPort {
 	return e.ports[id]
 }
 
-// Port gives a port's zone. Its rules are part of Want.
+// Port gives a port's zone, and the policy by which its connections may open in the fast path. Its rules are part of Want.
 func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
-	switch planned := e.ports[p.ID]; {
-	case pass.Compiler.Filters(p.Wired):
+	if pass.Compiler.Filters(p.Wired) {
 		return plan.Share{Verdict: model.StaySlow("it is not plugged through a Linux bridge, as iptables_hybrid expects")}
-	case planned.tracked():
-		return plan.Share{Verdict: model.Accelerate(), Zone: planned.zone}
-	default:
-		return plan.Share{Verdict: model.Accelerate()}
 	}
+	share, planned := plan.Share{Verdict: model.Accelerate()}, e.ports[p.ID]
+	if planned.tracked() {
+		share.Zone = planned.zone
+	}
+	// Without ipsets, the rules for a remote group leave out the port's own addresses, which the policy does not.
+	if spec := planned.spec; spec != nil && spec.Filtered() && spec.Hint != 0 && !spec.NoIPSets {
+		share.Rules = &spec.Policy
+	}
+	return share
 }
 
 // Shared brings Want up to date.
@@ -149,7 +153,7 @@ func specOf(s *state.State, p *plannedPort) *Port {
 	if !Nameable(p.ID) || !p.IsWired() && (!p.Answered || !s.Bridged(p.Port.Port)) {
 		return nil
 	}
-	spec := &Port{ID: p.ID, Port: p.Wired.Port, Zone: p.zone, NoIPSets: s.Settings.NoIPSets}
+	spec := &Port{ID: p.ID, Port: p.Wired.Port, Zone: p.zone, NoIPSets: s.Settings.NoIPSets, Hint: s.Settings.Hint}
 	if !spec.Filtered() {
 		return spec
 	}

@@ -33,11 +33,7 @@ var (
 
 func (m Mark) isSet() string { return fmt.Sprintf("-m connmark --mark %#x/%#[1]x", uint32(m)) }
 
-// revokedChain drops the packets of revoked connections. The stock agent ignores the marks and replaces its own chains,
-// but leaves this one and the jump to it alone, so that going back to it revives no connection.
-const revokedChain = "shunt-revoked"
-
-var revoker = ruleset.Owner{Prefix: revokedChain}
+var revoker = ruleset.Owner{Prefix: model.RevokedChain}
 
 func revokedRules() ruleset.Table {
 	rules := []string{
@@ -51,7 +47,7 @@ func revokedRules() ruleset.Table {
 			fmt.Sprintf(format, entrance[direction], markRevokedIf[direction].isSet(), "ORIGINAL"),
 			fmt.Sprintf(format, entrance[direction.Opposite()], markRevokedIf[direction].isSet(), "REPLY"))
 	}
-	return ruleset.Table{revokedChain: {Rules: rules}, model.FilterTopChain: {Rules: []string{"-j " + revokedChain}}}
+	return ruleset.Table{model.RevokedChain: {Rules: rules}, model.FilterTopChain: {Rules: []string{"-j " + model.RevokedChain}}}
 }
 
 // Mark returns the mark that a connection in the port's zone should have.
