@@ -67,6 +67,7 @@ var workloads = []workload{
 	{name: "tc-udp", site: direct, pattern: load.Datagrams, client: "behind-xdp", server: "behind-tc"},
 	{name: "hybrid-udp", site: hybrid, pattern: load.Datagrams, client: "client", server: "remote"},
 	{name: "hybrid-rr", site: hybrid, pattern: load.Requests, client: "client", server: "remote"},
+	{name: "hybrid-crr", site: hybrid, pattern: load.Connections, client: "client", server: "remote"},
 }
 
 // leastHits is how many packets of so many operations the fast path must forward for a measurement to be one of it.
