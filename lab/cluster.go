@@ -51,8 +51,8 @@ type Options struct {
 }
 
 // Cluster is a lab in which Shunt's agents follow a topology, with a VM on each of its ports. Every node runs an L2
-// agent, and an L3 agent too once there is a router. A VM has a default route if its subnet had a router when it was
-// plugged.
+// agent, an L3 agent too once there is a router, and a metering agent once there is a label. A VM has a default route if
+// its subnet had a router when it was plugged.
 type Cluster struct {
 	*Lab
 	// Topology is the one last applied. It may be edited and given to Apply again.
@@ -105,20 +105,25 @@ func (l *Lab) Deploy(ctx context.Context, file *topology.File, options Options) 
 		if err := m.L2.Start(ctx); err != nil {
 			return err
 		}
-		return c.startL3Agent(ctx, m)
+		return c.startRouterAgents(ctx, m)
 	}); err != nil {
 		return nil, err
 	}
 	return c, c.Sync(ctx)
 }
 
-// startL3Agent starts a member's L3 agent for the cluster's first router, wherever that is: a distributed router
-// follows its VMs. An agent that was stopped stays so.
-func (c *Cluster) startL3Agent(ctx context.Context, m *Member) error {
-	if everStarted := m.L3.revision > 0; everStarted || len(c.Topology.Routers) == 0 {
-		return nil
+// startRouterAgents starts a member's L3 agent for the cluster's first router, wherever that is: a distributed router
+// follows its VMs. Its metering agent starts for the first label. An agent that was stopped stays so.
+func (c *Cluster) startRouterAgents(ctx context.Context, m *Member) error {
+	for agent, work := range map[*Agent]int{m.L3: len(c.Topology.Routers), m.Metering: len(c.Topology.MeteringLabels)} {
+		if everStarted := agent.revision > 0; everStarted || work == 0 {
+			continue
+		}
+		if err := agent.Start(ctx); err != nil {
+			return err
+		}
 	}
-	return m.L3.Start(ctx)
+	return nil
 }
 
 // checked returns a topology's text, and a copy of it that is known to be valid.
@@ -182,7 +187,7 @@ func (c *Cluster) Apply(ctx context.Context, file *topology.File) error {
 	if err := c.plugMissing(ctx); err != nil {
 		return err
 	}
-	if err := c.each(func(m *Member) error { return c.startL3Agent(ctx, m) }); err != nil {
+	if err := c.each(func(m *Member) error { return c.startRouterAgents(ctx, m) }); err != nil {
 		return err
 	}
 	return c.Sync(ctx)

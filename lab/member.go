@@ -13,7 +13,7 @@ import (
 // Member is a node of a cluster, with its agents.
 type Member struct {
 	*Node
-	L2, L3 *Agent
+	L2, L3, Metering *Agent
 
 	binary string
 }
@@ -22,7 +22,9 @@ func newMember(node *Node, options Options) *Member {
 	agent := func(kind admin.Agent) *Agent {
 		return &Agent{Binary: options.Binary, Accelerate: options.Accelerate, kind: kind, host: node.Host}
 	}
-	return &Member{Node: node, L2: agent(admin.L2), L3: agent(admin.L3), binary: options.Binary}
+	m := &Member{Node: node, L2: agent(admin.L2), L3: agent(admin.L3), Metering: agent(admin.Metering), binary: options.Binary}
+	m.Metering.Accelerate = false // It follows the other two.
+	return m
 }
 
 func configuration(node *Node, physicalNetwork string, options Options) string {
@@ -68,6 +70,11 @@ func (h *Host) RoutingStatus(ctx context.Context) (admin.RoutingStatus, error) {
 	return admin.Query[admin.RoutingStatus](ctx, h.Path(model.DefaultRunDir), admin.L3)
 }
 
+// MeteringStatus asks the node's metering agent for its status.
+func (h *Host) MeteringStatus(ctx context.Context) (admin.MeteringStatus, error) {
+	return admin.Query[admin.MeteringStatus](ctx, h.Path(model.DefaultRunDir), admin.Metering)
+}
+
 func (m *Member) reload(ctx context.Context, topology string) error {
 	if err := m.WriteFile(TopologyPath, topology); err != nil {
 		return err
@@ -78,10 +85,21 @@ func (m *Member) reload(ctx context.Context, topology string) error {
 	return m.L3.reload(ctx)
 }
 
+// awaitMetering has the metering agent read the topology only now, so that its answer covers the newest routers.
+func (m *Member) awaitMetering(ctx context.Context) error {
+	if err := m.Metering.reload(ctx); err != nil {
+		return err
+	}
+	return m.Metering.awaitSync(ctx)
+}
+
 // Sync waits until the node's running agents are in sync and have dealt with every plugged port.
 func (m *Member) Sync(ctx context.Context) error {
 	// Routers come first, because they plug ports.
 	if err := m.L3.awaitSync(ctx); err != nil {
+		return err
+	}
+	if err := m.awaitMetering(ctx); err != nil {
 		return err
 	}
 	if m.L2.Process == nil {

@@ -50,6 +50,9 @@ var compilers = map[string][]string{
 	"agent/l3/ext":    {ruleset, "agent/l3/plan", "agent/haproxy"},
 	"agent/dhcp/plan": {ruleset, "agent/haproxy"},
 	"agent/haproxy":   nil,
+
+	"agent/metering/plan":   {ruleset},
+	"agent/metering/ledger": nil,
 }
 
 // computing is what a compiler may import of the standard library, each with the packages below it. It takes from net
@@ -76,6 +79,7 @@ var others = map[string][]string{
 
 	neutron + "dhcp":     {"agent/oslo", rpc, neutron + "cache"},
 	neutron + "metadata": {"agent/oslo", rpc},
+	neutron + "metering": {"agent/oslo", rpc},
 
 	"agent/linux":    {ruleset},
 	"agent/ovs":      {"flows", vswitch, "agent/linux"},
@@ -96,17 +100,18 @@ var others = map[string][]string{
 	qos + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	fdb + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones", punt},
-	"agent/l3/apply":      {"agent/l3/plan", "agent/namespace", "agent/linux", "agent/ovs"},
+	"agent/l3/apply":      {"agent/l3/plan", "agent/metering/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},
 	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/reconcile", "agent/l3/plan", "agent/l3/apply"},
 	"agent/dhcp/apply":    {"agent/dhcp/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},
 	"agent/dhcp":          {"agent/admin", "agent/ovs", "agent/reconcile", "agent/dhcp/plan", "agent/dhcp/apply"},
 	"agent/metadata":      {"agent/admin", "agent/linux"},
+	"agent/metering":      {"agent/admin", "agent/linux", ruleset, "agent/reconcile", "agent/metering/plan", "agent/metering/ledger"},
 
 	"agent/process": {"agent/admin", "agent/config", "agent/oslo", rpc, topology},
 	"agent/diagnose": slices.Concat(switchHost, []string{
 		"agent/admin", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", topology,
 		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "agent/haproxy", "maps", "loader",
-		neutron + "dhcp", "agent/dhcp/plan", "agent/dhcp/apply", "agent/metadata",
+		neutron + "dhcp", "agent/dhcp/plan", "agent/dhcp/apply", "agent/metadata", neutron + "metering",
 	}),
 
 	"agent/policy/policytest": {"agent/policy"},

@@ -54,6 +54,7 @@ const (
 	l3Only       agents = "L3"
 	dhcpOnly     agents = "DHCP"
 	metadataOnly agents = "metadata"
+	meteringOnly agents = "metering"
 	bothAgents   agents = "both"
 )
 
@@ -65,7 +66,7 @@ type group struct {
 
 const rabbit = "oslo_messaging_rabbit"
 
-var catalog = slices.Concat(ownOptions, processOptions, brokerOptions, switchOptions, routerOptions, dhcpOptions, metadataOptions)
+var catalog = slices.Concat(ownOptions, processOptions, brokerOptions, switchOptions, routerOptions, dhcpOptions, metadataOptions, meteringOptions)
 
 var definitions = func() map[key]definition {
 	byKey := map[key]definition{}
@@ -95,6 +96,9 @@ var deprecatedNames = map[key][]key{
 	{rabbit, "ssl_cert_file"}:                        {{rabbit, "kombu_ssl_certfile"}},
 	{rabbit, "ssl_key_file"}:                         {{rabbit, "kombu_ssl_keyfile"}},
 	{rabbit, "ssl_version"}:                          {{rabbit, "kombu_ssl_version"}},
+	notificationDrivers:                              {{defaultSection, "notification_driver"}},
+	{notifications, "transport_url"}:                 {{defaultSection, "notification_transport_url"}},
+	{notifications, "topics"}:                        {{"rpc_notifier2", "topics"}, {defaultSection, "notification_topics"}},
 	// Zed has only the misspelt names.
 	{rabbit, "rabbit_quorum_max_memory_length"}: {{rabbit, "rabbit_quroum_max_memory_length"}},
 	{rabbit, "rabbit_quorum_max_memory_bytes"}:  {{rabbit, "rabbit_quroum_max_memory_bytes"}},
@@ -120,4 +124,5 @@ var ownOptions = []group{
 	{"shunt", l3Only, []definition{{"l3_metrics_address", text, model.DefaultL3MetricsAddress, supported, ""}}},
 	{"shunt", dhcpOnly, []definition{{"dhcp_metrics_address", text, model.DefaultDHCPMetricsAddress, supported, ""}}},
 	{"shunt", metadataOnly, []definition{{"metadata_metrics_address", text, model.DefaultMetadataMetricsAddress, supported, ""}}},
+	{"shunt", meteringOnly, []definition{{"metering_metrics_address", text, model.DefaultMeteringMetricsAddress, supported, ""}}},
 }

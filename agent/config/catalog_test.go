@@ -17,7 +17,7 @@ var update = flag.Bool("update", false, "rewrite the tables of docs/reference/op
 // them, and so no definition.
 var (
 	idleSections = strings.Fields(`cli_script ironic nova oslo_concurrency oslo_messaging_metrics
-		oslo_messaging_notifications oslo_messaging_tracing oslo_middleware oslo_policy oslo_versionedobjects placement privsep
+		oslo_messaging_tracing oslo_middleware oslo_policy oslo_versionedobjects placement privsep
 		privsep_conntrack privsep_dhcp_release privsep_link privsep_namespace privsep_ovs_vsctl profiler profiler_jaeger
 		profiler_otlp quotas service_providers`)
 	idleLogOptions = strings.Fields(`default_log_levels fatal_deprecations instance_format instance_uuid_format log_color log_rotate_interval
@@ -40,7 +40,7 @@ func optionTables() string {
 		title  string
 		groups []group
 	}{{"All agents", processOptions}, {"The broker", brokerOptions}, {"L2 agent", switchOptions}, {"L3 agent", routerOptions},
-		{"DHCP agent", dhcpOptions}, {"Metadata agent", metadataOptions}} {
+		{"DHCP agent", dhcpOptions}, {"Metadata agent", metadataOptions}, {"Metering agent", meteringOptions}} {
 		fmt.Fprintf(&page, "## %s\n\n| Option | Default | Status | Note |\n|---|---|---|---|\n", part.title)
 		for _, group := range part.groups {
 			for _, d := range group.options {
@@ -111,8 +111,12 @@ func readAll(c *Config) map[agents]error {
 	_, dhcpMonitoring := c.DHCPMonitoring()
 	_, metadata := c.MetadataAgent()
 	_, metadataMonitoring := c.MetadataMonitoring()
+	_, metering := c.Metering()
+	_, _, notifying := c.Notifications()
+	_, meteringMonitoring := c.MeteringMonitoring()
 	return map[agents]error{
-		l2Only: errors.Join(common, l2, providers, l2Monitoring), l3Only: errors.Join(common, l3, l3Monitoring),
+		meteringOnly: errors.Join(common, metering, notifying, meteringMonitoring),
+		l2Only:       errors.Join(common, l2, providers, l2Monitoring), l3Only: errors.Join(common, l3, l3Monitoring),
 		dhcpOnly: errors.Join(common, dhcp, dhcpMonitoring), metadataOnly: errors.Join(common, metadata, metadataMonitoring),
 	}
 }

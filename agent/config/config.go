@@ -4,6 +4,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net/netip"
@@ -129,7 +130,8 @@ func (c *Config) ActAs(program string) { c.defaults[key{rabbit, "processname"}] 
 // Warnings names what is set but has no effect, among the settings that have been asked for so far.
 func (c *Config) Warnings() []string { return slices.Clone(c.warnings) }
 
-// lookup finds an option, under its deprecated names too. The last file that has it under any name wins.
+// lookup finds an option, under its deprecated names too. The last file that has it under any name wins, unless
+// the option is repeatable.
 func (c *Config) lookup(option key) (value, bool) {
 	if found, ok := c.commandLine[option]; ok {
 		return found, true
@@ -138,14 +140,17 @@ func (c *Config) lookup(option key) (value, bool) {
 	if text, ok := os.LookupEnv(variable); ok {
 		return value{text, "environment variable " + variable}, true
 	}
+	var all value
 	for _, file := range c.files {
 		for _, name := range append([]key{option}, deprecatedNames[option]...) {
-			if found, ok := file[name]; ok {
+			if found, ok := file[name]; ok && !isRepeatable(option) {
 				return found, true
+			} else if ok {
+				all = value{found.text + "," + all.text, cmp.Or(all.origin, found.origin)}
 			}
 		}
 	}
-	return value{}, false
+	return all, all.origin != ""
 }
 
 // fallback returns the default of an option, if it is one of the catalog.

@@ -27,7 +27,7 @@ type value struct {
 	origin string
 }
 
-// A layer holds the last value of each option in one file.
+// A layer holds the last value of each option in one file, or a list of all if the option is repeatable.
 type layer map[key]value
 
 const (
@@ -79,7 +79,13 @@ func parseINI(name, text string) (layer, error) {
 				return nil, fmt.Errorf("%s: an option comes before the first [section]", origin)
 			}
 			open = &key{section, strings.TrimSpace(trimmed[:split])}
-			options[*open] = value{unquote(strings.TrimSpace(trimmed[split+1:])), origin}
+			text := unquote(strings.TrimSpace(trimmed[split+1:]))
+			if earlier := options[*open].text; earlier != "" && isRepeatable(*open) {
+				if text = earlier + "," + text; len(text) > maxNameSize {
+					return nil, fmt.Errorf("%s: the values of %s have over %d bytes together", origin, open, maxNameSize)
+				}
+			}
+			options[*open] = value{text, origin}
 			continued.Reset()
 			continued.WriteString(options[*open].text)
 		}

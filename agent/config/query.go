@@ -6,10 +6,11 @@ import (
 	"strings"
 )
 
-// queryOptions returns the options after the question mark of transport_url. They belong to [oslo_messaging_rabbit],
-// and win over every other source. Errors quote nothing, since a mistyped password may have ended up there.
-func (r *reader) queryOptions() layer {
-	transport := r.option(defaultSection, "transport_url")
+// queryOptions returns the options after the question mark of a section's transport_url. They belong to
+// [oslo_messaging_rabbit], and win over every other source. Errors quote nothing, since a mistyped password may have
+// ended up there.
+func (r *reader) queryOptions(section string) layer {
+	transport := r.option(section, "transport_url")
 	_, query, _ := strings.Cut(transport.line(), "?")
 	if strings.Contains(query, "@") {
 		transport.fail("has an @ after a ?; in a user name or password, write ? as %%3F")

@@ -59,8 +59,14 @@ type TLS struct {
 // RPC returns the options of oslo.messaging and of the heartbeat.
 func (c *Config) RPC() (RPC, error) {
 	r := c.reader()
-	r.query = r.queryOptions()
-	url := r.option(defaultSection, "transport_url")
+	rpc := r.rpc(defaultSection)
+	return rpc, r.err()
+}
+
+// rpc takes transport_url from a section.
+func (r *reader) rpc(section string) RPC {
+	r.query = r.queryOptions(section)
+	url := r.option(section, "transport_url")
 	if url.text == "" && r.err() == nil {
 		url.fail("is not set; pass neutron.conf with --config-file, or run without a server with --topology")
 	}
@@ -83,7 +89,7 @@ func (c *Config) RPC() (RPC, error) {
 	if rpc.CertificateLogin && (!rpc.TLS.Enabled || rpc.TLS.CertFile == "") {
 		login.fail("EXTERNAL needs ssl = true and ssl_cert_file")
 	}
-	return rpc, r.err()
+	return rpc
 }
 
 func (r *reader) queues() Queues {

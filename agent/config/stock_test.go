@@ -25,6 +25,8 @@ from neutron.agent import dhcp_agent
 dhcp_agent.register_options(cfg.CONF)
 from neutron.conf.agent.metadata import config as metadata
 cfg.CONF.register_opts(metadata.UNIX_DOMAIN_METADATA_PROXY_OPTS + metadata.METADATA_PROXY_HANDLER_OPTS)
+from neutron.conf.services import metering_agent
+metering_agent.register_metering_agent_opts()
 from neutron.agent.l3 import agent
 from neutron.plugins.ml2.drivers.openvswitch.agent import main, ovs_neutron_agent
 for options in client._client_opts, server._pool_opts, dispatcher._dispatcher_opts:

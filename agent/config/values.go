@@ -25,7 +25,7 @@ type Value struct {
 // Whether the values make sense together is for the agents to say.
 func (c *Config) Values() ([]Value, error) {
 	r := c.reader()
-	r.query = r.queryOptions()
+	r.query = r.queryOptions(defaultSection)
 	var values []Value
 	for _, group := range catalog {
 		for _, d := range group.options {

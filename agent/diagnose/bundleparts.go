@@ -45,7 +45,7 @@ func (b *bundle) collectAgents(ctx context.Context) {
 		folder := string(agent) + "/"
 		status, err := admin.Query[json.RawMessage](ctx, b.RunDir, agent)
 		running := !errors.Is(err, admin.ErrNotRunning)
-		// Most nodes have no DHCP or metadata agent, so their absence is no gap.
+		// Most nodes have no other agent, so their absence is no gap.
 		if running || agent == admin.L2 || agent == admin.L3 {
 			b.addJSON(folder+"status.json", status, err)
 		}

@@ -15,16 +15,17 @@ import (
 // Request says what to check.
 type Request struct {
 	Agent admin.Agent
-	// Guessed says that the operator has named no agent. The L3 agent is then checked too if a topology needs it.
+	// Guessed says that the operator has named no agent. Those that a topology needs are then checked too.
 	Guessed bool
 	// Diff asks for Checkup.Changes.
 	Diff bool
 	// Load reads an agent's files.
 	Load func(admin.Agent) (process.Inputs, error)
-	// Switch, Router and DHCP are the agents' dry runs. Each calls read for the state that it should bring about.
-	Switch func(context.Context, *process.Settings, ReadPorts) (admin.SwitchDryRun, error)
-	Router func(context.Context, *process.Settings, ReadRouters) (admin.RoutingDryRun, error)
-	DHCP   func(context.Context, *process.Settings, ReadNetworks) (admin.DHCPDryRun, error)
+	// Switch, Router, DHCP and Metering are the agents' dry runs. Each calls read for the state that it should bring about.
+	Switch   func(context.Context, *process.Settings, ReadPorts) (admin.SwitchDryRun, error)
+	Router   func(context.Context, *process.Settings, ReadRouters) (admin.RoutingDryRun, error)
+	DHCP     func(context.Context, *process.Settings, ReadNetworks) (admin.DHCPDryRun, error)
+	Metering func(context.Context, *process.Settings, ReadLabels) (admin.MeteringDryRun, error)
 }
 
 // ReadPorts answers for the plugged ports.
@@ -45,6 +46,9 @@ func Check(ctx context.Context, request Request) *Checkup {
 	s := checkup.check(ctx, request, request.Agent)
 	if request.Guessed && s != nil && s.Agent == admin.L2 && s.Topology != nil && len(s.Topology.RoutersOn(s.Host)) > 0 {
 		checkup.check(ctx, request, admin.L3)
+		if len(s.Topology.MeteringLabels) > 0 {
+			checkup.check(ctx, request, admin.Metering)
+		}
 	}
 	return checkup
 }
@@ -72,6 +76,8 @@ func (checkup *Checkup) check(ctx context.Context, request Request, agent admin.
 		c.dhcpNode(ctx, request)
 	case admin.Metadata:
 		c.metadataNode(ctx)
+	case admin.Metering:
+		c.meteringNode(ctx, request)
 	}
 	return c.Settings
 }

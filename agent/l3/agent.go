@@ -99,6 +99,9 @@ func New(config Config, source Source) (*Agent, error) {
 	}
 	a.fetcher.Queue, a.fetcher.Loop, a.fetcher.Fetch, a.fetcher.Max = a.queue.Queue, a.tasks, a.fetch, maxFetches
 	node.OnHAState(a.hearHAState)
+	if config.FastPath.Enabled {
+		node.OnMetering(a.hearMetering)
+	}
 	a.metrics = admin.NewRoutingMetrics(a.Status)
 	return a, nil
 }

@@ -137,10 +137,15 @@ func (c *Conn) cast(ctx context.Context, r Request, exchangeOf func(*session) (s
 
 // publish returns when the broker has confirmed the message.
 func (s *session) publish(ctx context.Context, exchange, key string, p amqp.Publishing, message any) (err error) {
-	p.ContentType, p.ContentEncoding, p.DeliveryMode = "application/json", "utf-8", amqp.Persistent
 	if p.Body, err = seal(message, s.config.MaxMessageSize); err != nil {
 		return err
 	}
+	return s.send(ctx, exchange, key, p)
+}
+
+// send is publish for a finished body.
+func (s *session) send(ctx context.Context, exchange, key string, p amqp.Publishing) error {
+	p.ContentType, p.ContentEncoding, p.DeliveryMode = "application/json", "utf-8", amqp.Persistent
 	if err := ctx.Err(); err != nil {
 		return err
 	}

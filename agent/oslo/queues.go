@@ -111,9 +111,8 @@ func (s *session) chooseFanoutDurability() error {
 }
 
 // declareQueues declares every queue and starts to read it.
-func (s *session) declareQueues() error {
-	durable, err := s.declareTopicExchange()
-	if err != nil {
+func (s *session) declareQueues() (err error) {
+	if s.durableTopics, err = s.declareTopicExchange(); err != nil {
 		return fmt.Errorf("declare exchange %s (%s): %w", s.config.Exchange, matchTopics, err)
 	}
 	if err := s.chooseFanoutDurability(); err != nil {
@@ -132,7 +131,7 @@ func (s *session) declareQueues() error {
 			topics = []string{e.Topic, e.Topic + "." + e.Server}
 		}
 		for _, name := range topics {
-			if err := s.listenOnTopic(name, durable, serve); err != nil {
+			if err := s.listenOnTopic(name, serve); err != nil {
 				return fmt.Errorf("listen on queue %s (%s): %w", name, matchTopics, err)
 			}
 		}
@@ -164,12 +163,16 @@ func (s *session) declareQueue(name string, durable, autoDelete bool, args amqp.
 	return queue, err
 }
 
-func (s *session) listenOnTopic(name string, durable bool, handle func([]byte) error) error {
+func (s *session) declareTopicQueue(name string) error {
 	q := s.config.Queues
-	if _, err := s.declareQueue(name, durable || q.Quorum, q.AutoDelete, q.arguments(q.Quorum)); err != nil {
+	if _, err := s.declareQueue(name, s.durableTopics || q.Quorum, q.AutoDelete, q.arguments(q.Quorum)); err != nil {
 		return err
 	}
-	if err := s.channel.QueueBind(name, name, s.config.Exchange, false, nil); err != nil {
+	return s.channel.QueueBind(name, name, s.config.Exchange, false, nil)
+}
+
+func (s *session) listenOnTopic(name string, handle func([]byte) error) error {
+	if err := s.declareTopicQueue(name); err != nil {
 		return err
 	}
 	return s.consume(name, nil, handle)

@@ -26,6 +26,7 @@ type session struct {
 	amqp           *amqp.Connection
 	channel        *amqp.Channel
 	replyQueue     string
+	durableTopics  bool
 	durableFanouts bool
 	readers        sync.WaitGroup
 	calls          sync.Map // message id to chan outcome

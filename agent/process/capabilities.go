@@ -33,6 +33,12 @@ var (
 			{"CAP_SETGID", "to start routers' daemons", 1 << unix.CAP_SETGID},
 			{"CAP_KILL", "to stop routers' daemons", 1 << unix.CAP_KILL},
 		},
+		admin.Metering: {
+			{"CAP_DAC_OVERRIDE", "to take the lock of iptables, and to open the fast path's counters", 1 << unix.CAP_DAC_OVERRIDE},
+			{"CAP_SYS_ADMIN", "to enter namespaces", 1 << unix.CAP_SYS_ADMIN},
+			{"CAP_NET_ADMIN", "to write and read iptables rules", 1 << unix.CAP_NET_ADMIN},
+			{"CAP_NET_RAW", "to run iptables", 1 << unix.CAP_NET_RAW},
+		},
 		admin.DHCP: {
 			{"CAP_DAC_OVERRIDE", "to write in /run/netns", 1 << unix.CAP_DAC_OVERRIDE},
 			{"CAP_SYS_ADMIN", "to create and enter namespaces", 1 << unix.CAP_SYS_ADMIN},

@@ -16,6 +16,7 @@ import (
 // StockProgram is the program whose place each agent takes. Default files, logs and queues are named after it.
 var StockProgram = map[admin.Agent]string{
 	admin.L2: "neutron-openvswitch-agent", admin.L3: "neutron-l3-agent", admin.DHCP: "neutron-dhcp-agent", admin.Metadata: "neutron-metadata-agent",
+	admin.Metering: "neutron-metering-agent",
 }
 
 // Inputs are what an agent is started with.
@@ -32,11 +33,15 @@ type Settings struct {
 	Host, RunDir string
 	FastPath     model.FastPathSettings
 	Monitoring   config.Monitoring
-	// Only the agent's own is set of these four. Switch is the L2 agent's, and Router the L3 agent's.
+	// Only the agent's own is set of these five. Switch is the L2 agent's, and Router the L3 agent's.
 	Switch   model.SwitchSettings
 	Router   model.RouterSettings
 	DHCP     model.DHCPSettings
 	Metadata model.MetadataAgentSettings
+	Metering model.MeteringSettings
+	// Notifications are the metering agent's. NotificationBroker is set if Topology is nil.
+	Notifications      model.NotificationSettings
+	NotificationBroker oslo.Config
 	// Server is set if Topology is nil.
 	Topology *topology.File
 	Server   rpc.Settings
@@ -45,7 +50,7 @@ type Settings struct {
 // Logging returns where the agent logs.
 func (in Inputs) Logging() (config.Logging, error) { return in.Config.Logging(StockProgram[in.Agent]) }
 
-// FollowTopology reads the topology, and gives the L2 agent the defaults that suit it. Without one it returns nil.
+// FollowTopology reads the topology, and gives the agent the defaults that suit it. Without one it returns nil.
 func (in Inputs) FollowTopology() (*topology.File, error) {
 	if in.TopologyPath == "" {
 		return nil, nil
@@ -60,6 +65,9 @@ func (in Inputs) FollowTopology() (*topology.File, error) {
 	file, err := topology.LoadFor(in.TopologyPath, host)
 	if err == nil && in.Agent == admin.L2 {
 		in.Config.FollowTopology(config.Topology(file.Needs(host)))
+	}
+	if in.Agent == admin.Metering {
+		in.Config.MeterByDefault()
 	}
 	return file, err
 }
@@ -77,10 +85,12 @@ func (in Inputs) Read() (_ *Settings, err error) {
 	s.RunDir, errRunDir = in.Config.RunDir()
 	s.FastPath, errFastPath = in.Config.FastPath()
 	if s.Topology == nil {
-		s.Server, errServer = serverSettings(in.Config)
+		var options config.RPC
+		options, errServer = in.Config.RPC()
+		s.Server = serverSettings(options)
 	}
 	readOwn := map[admin.Agent]func() error{
-		admin.L2: s.readSwitch, admin.L3: s.readRouter, admin.DHCP: s.readDHCP, admin.Metadata: s.readMetadata,
+		admin.L2: s.readSwitch, admin.L3: s.readRouter, admin.DHCP: s.readDHCP, admin.Metadata: s.readMetadata, admin.Metering: s.readMetering,
 	}[in.Agent]
 	return s, errors.Join(errRunDir, errFastPath, readOwn(), errServer)
 }
@@ -118,8 +128,21 @@ func (s *Settings) readMetadata() error {
 	return errors.Join(err, errMonitoring)
 }
 
-func serverSettings(conf *config.Config) (rpc.Settings, error) {
-	options, err := conf.RPC()
+func (s *Settings) readMetering() error {
+	var err, errMonitoring, errNotifications error
+	s.Monitoring, errMonitoring = s.Config.MeteringMonitoring()
+	s.Metering, err = s.Config.Metering()
+	s.Notifications = model.NotificationSettings{Drivers: []model.NotificationDriver{model.NotifyLog}}
+	// Without a server's broker, the notifications' would only repeat that error.
+	if s.Server.Broker.TransportURL != "" {
+		var broker config.RPC
+		s.Notifications, broker, errNotifications = s.Config.Notifications()
+		s.NotificationBroker = serverSettings(broker).Broker
+	}
+	return errors.Join(err, errMonitoring, errNotifications)
+}
+
+func serverSettings(options config.RPC) rpc.Settings {
 	return rpc.Settings{
 		Broker: oslo.Config{
 			TransportURL:     string(options.TransportURL),
@@ -137,5 +160,5 @@ func serverSettings(conf *config.Config) (rpc.Settings, error) {
 		LogHeartbeats:      options.LogHeartbeats,
 		AvailabilityZone:   options.AvailabilityZone,
 		VhostUserSocketDir: options.VhostUserSocketDir,
-	}, err
+	}
 }

@@ -57,6 +57,8 @@ var exampleFiles = map[admin.Agent]string{
 		"    --config-dir /etc/neutron/agent.conf.d \\\n    --config-file /etc/neutron/l3_agent.ini",
 	admin.DHCP:     " \\\n    --config-file /etc/neutron/neutron.conf \\\n    --config-file /etc/neutron/dhcp_agent.ini",
 	admin.Metadata: " \\\n    --config-file /etc/neutron/neutron.conf \\\n    --config-file /etc/neutron/metadata_agent.ini",
+	admin.Metering: " \\\n    --config-file /etc/neutron/neutron.conf \\\n" +
+		"    --config-dir /etc/neutron/agent.conf.d \\\n    --config-file /etc/neutron/metering_agent.ini",
 }
 
 // agentInputs reads the files that an agent would, given this command line.

@@ -15,6 +15,7 @@ import (
 	"shunt/agent/diagnose"
 	"shunt/agent/l2"
 	"shunt/agent/l3"
+	"shunt/agent/metering"
 	"shunt/agent/process"
 )
 
@@ -27,7 +28,8 @@ It exits with 1 if it finds an error. The examples read the same files as Shunt'
 
 Examples:
   shunt check --agent l2-agent` + exampleFiles[admin.L2] + "\n  shunt check --agent l3-agent --diff" + exampleFiles[admin.L3] +
-			"\n  shunt check --agent dhcp-agent" + exampleFiles[admin.DHCP] + "\n  shunt check --agent metadata-agent" + exampleFiles[admin.Metadata],
+			"\n  shunt check --agent dhcp-agent" + exampleFiles[admin.DHCP] + "\n  shunt check --agent metadata-agent" + exampleFiles[admin.Metadata] +
+			"\n  shunt check --agent metering-agent" + exampleFiles[admin.Metering],
 		Flags: append([]cli.Flag{
 			&cli.StringFlag{Name: "agent", Usage: "check for `AGENT`, " + agentChoice + ", with any other that a topology needs here"},
 			&cli.BoolFlag{Name: "diff", Usage: "also list the flows, ports and rules that the agent would change"},
@@ -55,6 +57,9 @@ func runCheck(c *cli.Context) error {
 		DHCP: func(ctx context.Context, s *process.Settings, read diagnose.ReadNetworks) (admin.DHCPDryRun, error) {
 			return dhcp.DryRun(ctx, dhcpOptions(s, noLog), read)
 		},
+		Metering: func(ctx context.Context, s *process.Settings, read diagnose.ReadLabels) (admin.MeteringDryRun, error) {
+			return metering.DryRun(ctx, meteringOptions(s, noLog), read)
+		},
 	})
 	if c.Bool("json") {
 		err = printJSON(c.App.Writer, checkup)
@@ -68,7 +73,7 @@ func runCheck(c *cli.Context) error {
 }
 
 const (
-	agentNames  = "l2-agent, l3-agent, dhcp-agent or metadata-agent"
+	agentNames  = "l2-agent, l3-agent, dhcp-agent, metadata-agent or metering-agent"
 	agentChoice = agentNames + "; by default the one that a configuration file is named after, and otherwise l2-agent"
 )
 
@@ -79,8 +84,8 @@ func chosenAgent(c *cli.Context) (admin.Agent, error) {
 	} else if agent != "" {
 		return "", fmt.Errorf("--agent is %q, but must be %s", agent, agentNames)
 	}
-	// The L3 and DHCP agents are often given the metadata agent's file too.
-	for _, agent := range []admin.Agent{admin.L3, admin.DHCP, admin.Metadata} {
+	// The L3 and DHCP agents are often given the metadata agent's file too, and the metering agent the L3 agent's.
+	for _, agent := range []admin.Agent{admin.Metering, admin.L3, admin.DHCP, admin.Metadata} {
 		if slices.ContainsFunc(configSources(c), func(source config.Source) bool {
 			return strings.Contains(source.Path, agent.Short()+"_agent") || strings.Contains(source.Path, string(agent))
 		}) {

@@ -38,7 +38,7 @@ func runConfig(c *cli.Context) error {
 		return err
 	}
 	in, err := agentInputs(c, agent)
-	if err == nil && agent == admin.L2 {
+	if err == nil && (agent == admin.L2 || agent == admin.Metering) {
 		_, err = in.FollowTopology()
 	}
 	if err != nil {

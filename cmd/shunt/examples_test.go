@@ -38,7 +38,7 @@ func TestExamplesReadTheFilesOfTheSystemdUnits(t *testing.T) {
 	fileFlags := regexp.MustCompile(`(\s+\\?\s*--config-(file|dir) \S+)+`)
 	words := func(text string) string { return strings.Join(strings.Fields(strings.ReplaceAll(text, `\`, "")), " ") }
 	unitOf := map[string]string{}
-	for _, agent := range []string{"l2-agent", "l3-agent", "dhcp-agent", "metadata-agent"} {
+	for _, agent := range []string{"l2-agent", "l3-agent", "dhcp-agent", "metadata-agent", "metering-agent"} {
 		unit, err := os.ReadFile("../../packaging/systemd/shunt-" + agent + ".service.in")
 		if err != nil {
 			t.Fatal(err)

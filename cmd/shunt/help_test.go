@@ -93,6 +93,7 @@ func TestStockNamesChooseTheAgent(t *testing.T) {
 		"neutron-l3-agent":           "shunt l3-agent",
 		"neutron-dhcp-agent":         "shunt dhcp-agent",
 		"neutron-metadata-agent":     "shunt metadata-agent",
+		"neutron-metering-agent":     "shunt metering-agent",
 		"neutron-l3-agent --version": "shunt --version",
 		"shunt status":               "shunt status",
 	} {

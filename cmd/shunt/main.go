@@ -1,4 +1,4 @@
-// Shunt replaces Neutron's Open vSwitch, L3, DHCP and metadata agents, and carries established traffic in eBPF.
+// Shunt replaces Neutron's Open vSwitch, L3, DHCP, metadata and metering agents, and carries established traffic in eBPF.
 package main
 
 import (
@@ -44,7 +44,7 @@ func commandLine(args []string) []string {
 func newApp() *cli.App {
 	app := &cli.App{
 		Name:  "shunt",
-		Usage: "Neutron's Open vSwitch, L3, DHCP and metadata agents, with an eBPF fast path",
+		Usage: "Neutron's Open vSwitch, L3, DHCP, metadata and metering agents, with an eBPF fast path",
 		Description: "Started under a stock agent's name, such as neutron-l3-agent, shunt runs that agent.\n\n" +
 			"Example:\n  shunt demo",
 		Version: version(),
@@ -53,6 +53,7 @@ func newApp() *cli.App {
 			l3AgentCommand(),
 			dhcpAgentCommand(),
 			metadataAgentCommand(),
+			meteringAgentCommand(),
 			configCommand(),
 			checkCommand(),
 			bundleCommand(),

@@ -26,6 +26,7 @@ type nodeStatus struct {
 	L3       *admin.RoutingStatus  `json:"l3,omitempty"`
 	DHCP     *admin.DHCPStatus     `json:"dhcp,omitempty"`
 	Metadata *admin.MetadataStatus `json:"metadata,omitempty"`
+	Metering *admin.MeteringStatus `json:"metering,omitempty"`
 	// Problems are what makes the command fail.
 	Problems []string `json:"problems"`
 }
@@ -70,12 +71,13 @@ func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 	l3, l3Err := queryIfRunning[admin.RoutingStatus](ctx, runDir, admin.L3)
 	dhcp, dhcpErr := queryIfRunning[admin.DHCPStatus](ctx, runDir, admin.DHCP)
 	metadata, metadataErr := queryIfRunning[admin.MetadataStatus](ctx, runDir, admin.Metadata)
-	err := cmp.Or(l2Err, l3Err, dhcpErr, metadataErr)
-	if l2 == nil && l3 == nil && dhcp == nil && metadata == nil {
+	metering, meteringErr := queryIfRunning[admin.MeteringStatus](ctx, runDir, admin.Metering)
+	err := cmp.Or(l2Err, l3Err, dhcpErr, metadataErr, meteringErr)
+	if l2 == nil && l3 == nil && dhcp == nil && metadata == nil && metering == nil {
 		return nodeStatus{}, cmp.Or(err, fmt.Errorf("no agent is running: nothing listens in %s; "+
 			"if they use another folder, pass their --config-file, or --run-dir", runDir))
 	}
-	status := nodeStatus{SwitchStatus: l2, L3: l3, DHCP: dhcp, Metadata: metadata, Problems: []string{}}
+	status := nodeStatus{SwitchStatus: l2, L3: l3, DHCP: dhcp, Metadata: metadata, Metering: metering, Problems: []string{}}
 	if err != nil {
 		status.Problems = append(status.Problems, err.Error())
 	}
@@ -90,6 +92,9 @@ func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 	}
 	if metadata != nil {
 		status.noteProblems(admin.Metadata, metadata.Status, nil)
+	}
+	if metering != nil {
+		status.noteProblems(admin.Metering, metering.Status, nil)
 	}
 	return status, nil
 }
@@ -167,6 +172,10 @@ func (s nodeStatus) print(out io.Writer) error {
 	if s.Metadata != nil {
 		begin("Metadata agent", s.Metadata.Status)
 		printMetadata(w, s.Metadata)
+	}
+	if s.Metering != nil {
+		begin("Metering agent", s.Metering.Status)
+		printMetering(w, s.Metering)
 	}
 	return w.Flush()
 }

@@ -43,9 +43,10 @@ func expectInstallation(t *testing.T, machine *lab.Host, prefix, commit string) 
 	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "pgrep -l shunt || true; find /run/changed -path '*.wants*' -o -path '*/etc/systemd*'"), "^$"))
 	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `"$1/bin/shunt" version`, prefix), "Commit +"+commit))
 	// systemd-analyze finds the units by name, and checks that their program and manual page are there.
-	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "systemd-analyze verify shunt-l2-agent.service shunt-l3-agent.service shunt-dhcp-agent.service shunt-metadata-agent.service 2>&1"), "^$"))
+	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "systemd-analyze verify shunt-l2-agent.service shunt-l3-agent.service shunt-dhcp-agent.service shunt-metadata-agent.service shunt-metering-agent.service 2>&1"), "^$"))
 	for agent, stock := range map[string]string{
 		"l2": "neutron-openvswitch-agent", "l3": "neutron-l3-agent", "dhcp": "neutron-dhcp-agent", "metadata": "neutron-metadata-agent",
+		"metering": "neutron-metering-agent",
 	} {
 		labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, `cat "$1"`, prefix+"/lib/systemd/system/shunt-"+agent+"-agent.service"),
 			"(?s)\nConflicts="+stock+".service\n.*\nType=notify\nExecStart="+prefix+"/bin/shunt "+agent+"-agent .*\nWatchdogSec="))
@@ -102,6 +103,6 @@ func TestInstallations(t *testing.T) {
 		expectInstallation(t, machine, "/usr", commit)
 		labtest.For(t).Shell(machine.Namespace, "dpkg --no-triggers --purge shunt")
 		labtest.Must(t, labtest.Matches(labtest.For(t).Shell(machine.Namespace, "find /run/changed/usr -name '*shunt*'; cat /run/systemctl.log"),
-			"^daemon-reload\ndisable --now shunt-l2-agent.service shunt-l3-agent.service shunt-dhcp-agent.service shunt-metadata-agent.service\n(daemon-reload\n)+$"))
+			"^daemon-reload\ndisable --now shunt-l2-agent.service shunt-l3-agent.service shunt-dhcp-agent.service shunt-metadata-agent.service shunt-metering-agent.service\n(daemon-reload\n)+$"))
 	})
 }

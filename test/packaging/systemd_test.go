@@ -280,7 +280,7 @@ func TestTheHandOverAfterAStopReadsTheAgentsFiles(t *testing.T) {
 
 func TestManualListsTheCapabilitiesOfTheUnits(t *testing.T) {
 	manual := readFile(t, "../../docs/guide/install.md")
-	for agent, row := range map[admin.Agent]string{admin.L2: "L2", admin.L3: "L3", admin.DHCP: "DHCP", admin.Metadata: "Metadata"} {
+	for agent, row := range map[admin.Agent]string{admin.L2: "L2", admin.L3: "L3", admin.DHCP: "DHCP", admin.Metadata: "Metadata", admin.Metering: "Metering"} {
 		u := readUnit(t, agent)
 		if u["CapabilityBoundingSet"] != u["AmbientCapabilities"] || strings.Count(manual, "\n| "+row+" | `CAP_") != len(u.capabilities()) {
 			t.Errorf("%s: the unit's two sets and the manual differ", agent)

@@ -6,6 +6,7 @@ import (
 
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables"
+	metering "shunt/agent/metering/plan"
 	"shunt/agent/model"
 )
 
@@ -26,13 +27,16 @@ func (p *pass) save(ctx context.Context) *savedRules {
 	}
 	s := &savedRules{rules: plan.Rulesets{}}
 	p.saved[p.plan.Name] = s
+	if s.err = p.watchMetering(ctx); s.err != nil {
+		return s
+	}
 	for _, family := range p.node.Families {
 		var saved iptables.Saved
 		if saved, s.err = iptables.Save(ctx, p.NS, family); s.err != nil {
 			return s
 		}
 		s.rules[family] = saved.Rules
-		if chain := plan.Owner.Foreign(saved.Rules); chain != "" {
+		if chain := plan.Owner.Foreign(metering.WithoutHooks(saved.Rules)); chain != "" {
 			s.foreign = cmp.Or(s.foreign, iptables.Program(family)+" chain "+chain)
 		}
 		if saved.Incomplete {

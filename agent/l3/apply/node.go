@@ -31,6 +31,7 @@ type Node struct {
 	background  sync.WaitGroup
 	unannounced unannounced
 	onHAState   func(model.RouterID, model.HAState)
+	onMetering  func(model.RouterID)
 	allocator   *allocator
 	// floating has a lock for each floating namespace, and floatingMu guards the map.
 	floating   map[string]*sync.Mutex

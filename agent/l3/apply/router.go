@@ -25,11 +25,13 @@ type Router struct {
 	// unlinked says that the router has left a floating namespace, which is yet to be tidied.
 	unlinked bool
 	watch    *watch
+	// meteringWatches are by namespace.
+	meteringWatches map[string]meteringWatch
 }
 
 // Router returns a handle on a router, which need not exist.
 func (n *Node) Router(id model.RouterID) *Router {
-	return &Router{node: n, id: id, revocations: map[string]*revocation{}}
+	return &Router{node: n, id: id, revocations: map[string]*revocation{}, meteringWatches: map[string]meteringWatch{}}
 }
 
 // Facts finds out what the plan for want depends on. It changes nothing on the node.
@@ -182,7 +184,11 @@ func (p *pass) compareEmpty(ctx context.Context) error {
 }
 
 func (p *pass) compareRemoval() error {
-	p.Step(func() error { delete(p.revocations, p.plan.Name); return nil })
+	p.Step(func() error {
+		delete(p.revocations, p.plan.Name)
+		p.stopWatchingMetering(p.plan.Name)
+		return nil
+	})
 	p.Remove()
 	return nil
 }

@@ -75,6 +75,7 @@ func (f *File) check(report *report) {
 		c.router(&f.Routers[i], path("routers").index(i))
 	}
 	c.distributedRouting(f)
+	c.meteringLabels(f)
 }
 
 // claim reports a value that has been used in scope before.

@@ -27,6 +27,7 @@ type File struct {
 	SecurityGroups []SecurityGroup `yaml:"security_groups,omitempty"`
 	Ports          []Port          `yaml:"ports,omitempty"`
 	Routers        []Router        `yaml:"routers,omitempty"`
+	MeteringLabels []MeteringLabel `yaml:"metering_labels,omitempty"`
 }
 
 // Node is a machine that runs agents.
