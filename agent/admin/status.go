@@ -28,6 +28,8 @@ type Sync struct {
 	// written, and nothing that was revoked still passes.
 	InSync   bool   `json:"in_sync"`
 	Revision uint64 `json:"revision"`
+	// WaitingFor says what keeps the agent from being in sync, besides Error.
+	WaitingFor []string `json:"waiting_for,omitempty"`
 	// Error is the last failure that is still being retried.
 	Error string `json:"error,omitempty"`
 }

@@ -25,6 +25,8 @@ type WiredPort struct {
 	Device string
 	OFPort model.OFPort
 	VLAN   model.LocalVLAN
+	// Zone is zero unless a firewall has given the port a conntrack zone.
+	Zone model.Zone
 }
 
 // WiredNetwork is a network's segment on the node.

@@ -27,6 +27,7 @@ func (a *Agent) status() admin.DHCPStatus {
 	status := admin.DHCPStatus{Networks: []admin.DHCPNetwork{}}
 	behind, _ := a.queue.Backlog()
 	status.Sync = admin.Sync{InSync: behind == 0 && a.listing.Idle(), Revision: a.applied}
+	a.noteWaiting(&status.Sync)
 	failure := a.listing.Err
 	for _, id := range set.Sorted(a.queue.Entries) {
 		e := a.queue.Entries[id]
@@ -48,6 +49,19 @@ func (a *Agent) status() admin.DHCPStatus {
 		status.Sync.Error = failure.Error()
 	}
 	return status
+}
+
+func (a *Agent) noteWaiting(sync *admin.Sync) {
+	label := func(id model.NetworkID) string {
+		if want := a.queue.Entries[id].Want; want != nil {
+			return model.Label(id, want.Name)
+		}
+		return string(id)
+	}
+	outdated, unbuilt := a.queue.Unsettled()
+	sync.Await(!a.listing.Idle(), "the server to list the node's networks")
+	admin.AwaitEach(sync, "the server to answer for network %s", outdated, label)
+	admin.AwaitEach(sync, "network %s to be brought up to date", unbuilt, label)
 }
 
 // describe takes a network for up unless it has failed or is refused.

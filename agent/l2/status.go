@@ -99,6 +99,7 @@ func (a *Agent) Status() admin.SwitchStatus {
 	if err := a.Health(); err != nil {
 		status.Sync.InSync, status.Sync.Error = false, cmp.Or(status.Sync.Error, err.Error())
 	}
+	status.Sync.Await(!status.Sync.InSync && status.Sync.Error == "" && status.Sync.WaitingFor == nil, "a change to be written to Open vSwitch")
 	for _, extension := range a.options.Extensions {
 		if e, ok := extension.(serving); ok {
 			status.Services = append(status.Services, e.Services()...)
@@ -156,5 +157,8 @@ func (a *Agent) publish(took time.Duration, written bool, err error) {
 	}
 	state.InSync = state.Error == "" && a.state.Synced && !a.state.InheritedForwarding &&
 		a.reports.settled() && a.barriers.idle() && a.fast.Idle()
+	if !state.InSync {
+		a.noteWaiting(&state)
+	}
 	a.status.setSync(state)
 }

@@ -26,7 +26,7 @@ func (a *Agent) wiring() admin.Wiring {
 	}
 	for _, id := range set.Sorted(a.state.Ports) {
 		if p := a.plan.Port(id); p.IsWired() {
-			wiring.Ports = append(wiring.Ports, admin.WiredPort{Port: p.Wired.Port, Device: p.Device.Name, OFPort: p.Wired.OFPort, VLAN: p.Wired.VLAN})
+			wiring.Ports = append(wiring.Ports, admin.WiredPort{Port: p.Wired.Port, Device: p.Device.Name, OFPort: p.Wired.OFPort, VLAN: p.Wired.VLAN, Zone: p.Zone})
 		}
 	}
 	for _, id := range a.plan.Networks() {

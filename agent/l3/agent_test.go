@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -171,6 +172,8 @@ func TestNothingIsSweptUntilTheSourceHasAnsweredForEveryRouter(t *testing.T) {
 	eventually(t, "good=up unheard=waiting", states(agent))
 	if sync := agent.Status().Sync; sync.InSync || !strings.Contains(sync.Error, errAway.Error()) {
 		t.Errorf("sync is %+v", sync)
+	} else if waiting := strings.Join(sync.WaitingFor, "; "); !regexp.MustCompile(`the source to answer for router [^;]*unheard.*removal`).MatchString(waiting) {
+		t.Errorf("it waits for %q", waiting)
 	}
 	if got := namespaces(t)(); got != "qrouter-good qrouter-stale qrouter-unheard" {
 		t.Errorf("namespaces: %s", got)

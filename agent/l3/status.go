@@ -7,6 +7,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/l3/plan"
+	"shunt/agent/model"
 	"shunt/agent/set"
 )
 
@@ -19,6 +20,7 @@ func (a *Agent) inSync() bool {
 func (a *Agent) status() admin.RoutingStatus {
 	status := admin.RoutingStatus{Routers: []admin.Router{}}
 	status.Sync = admin.Sync{InSync: a.inSync(), Revision: a.applied}
+	a.noteWaiting(&status.Sync)
 	failure := cmp.Or(a.listing.Err, a.sweeping.Err)
 	for _, id := range set.Sorted(a.queue.Entries) {
 		e := a.queue.Entries[id]
@@ -33,6 +35,20 @@ func (a *Agent) status() admin.RoutingStatus {
 		status.Sync.Error = failure.Error()
 	}
 	return status
+}
+
+func (a *Agent) noteWaiting(sync *admin.Sync) {
+	label := func(id model.RouterID) string {
+		if want := a.queue.Entries[id].Want; want != nil {
+			return model.Label(id, want.Name)
+		}
+		return string(id)
+	}
+	outdated, unbuilt := a.queue.Unsettled()
+	sync.Await(!a.listing.Idle(), "the source to list the node's routers")
+	admin.AwaitEach(sync, "the source to answer for router %s", outdated, label)
+	admin.AwaitEach(sync, "router %s to be brought up to date", unbuilt, label)
+	sync.Await(!a.sweeping.Idle(), "the removal of what no router needs")
 }
 
 // Acceleration sums up all routers. It may be called from any goroutine.

@@ -147,6 +147,7 @@ func (a *Agent) Status() admin.MetadataStatus {
 	status := admin.MetadataStatus{Socket: a.config.Settings.Socket, Nova: a.nova.String()}
 	status.Host, status.Source, status.Warnings = a.config.Settings.Host, a.source.Status(), a.config.Warnings
 	status.Sync.InSync = a.listening.Load()
+	status.Sync.Await(!status.Sync.InSync, "its socket to be opened")
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	status.Requests = maps.Clone(a.requests)

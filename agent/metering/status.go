@@ -53,6 +53,8 @@ func (a *Agent) publish() {
 		}
 	}
 	status.Sync = admin.Sync{InSync: a.known && behind == 0 && a.fetching.Idle() && !a.arrived, Revision: a.revision}
+	status.Sync.Await(!a.known || !a.fetching.Idle(), "the source to list the labels")
+	status.Sync.Await(behind > 0 || a.arrived, "the routers' counters to be brought up to date")
 	if failure != nil {
 		status.Sync.Error = failure.Error()
 	}

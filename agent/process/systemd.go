@@ -87,6 +87,8 @@ func summary(status admin.Status) string {
 		line = "retrying: " + status.Sync.Error
 	case status.Sync.InSync:
 		line = "in sync"
+	case len(status.Sync.WaitingFor) > 0:
+		line += ": waiting for " + status.Sync.WaitingFor[0]
 	}
 	return fmt.Sprintf("%.500s", strings.Join(strings.Fields(line), " "))
 }
