@@ -45,17 +45,16 @@ func unruled(permitted []model.EtherType) (ethers []etherType) {
 
 // firewallBase returns the part of the firewall that is the same for every port.
 func firewallBase(permitted []model.EtherType) []Flow {
-	refuse := resubmit(tableDropped)
+	spoofed, denied, invalid := refuse(refusedSource), refuse(refusedByRules), refuse(refusedState)
 	flows := []Flow{
-		flow(tableEgress, priorityImpostor, icmp6(routerAdvertisement), refuse),
-		flow(tableEgress, priorityDefault, match{}, refuse),
+		flow(tableEgress, priorityImpostor, icmp6(routerAdvertisement), spoofed...),
+		flow(tableEgress, priorityDefault, match{}, spoofed...),
 		flow(tableIngress, priorityLinkControlIn, match{ether: arp}, outputToPort()),
-		flow(tableIngress, priorityDefault, match{}, refuse),
+		flow(tableIngress, priorityDefault, match{}, denied...),
 		flow(tableDeliver, priorityOnward, match{}, outputToPort()),
-		flow(tableDropped, priorityDefault, match{}),
 	}
 	for _, table := range []TableID{tableEgressRules, tableIngressRules} {
-		flows = append(flows, flow(table, priorityInvalid, match{state: ctInvalid}, refuse), flow(table, priorityDefault, match{}, refuse))
+		flows = append(flows, flow(table, priorityInvalid, match{state: ctInvalid}, invalid...), flow(table, priorityDefault, match{}, denied...))
 	}
 	for _, icmpType := range []uint8{mldQuery, routerAdvertisement, neighborSolicitation, neighborAdvertisement} {
 		flows = append(flows, flow(tableIngress, priorityLinkControlIn, icmp6(icmpType), outputToPort()))
@@ -65,7 +64,7 @@ func firewallBase(permitted []model.EtherType) []Flow {
 	}
 	for _, ip := range ipTypes {
 		flows = append(flows,
-			flow(tableEgress, priorityImpostor, dhcpReply(ip), refuse),
+			flow(tableEgress, priorityImpostor, dhcpReply(ip), spoofed...),
 			flow(tableEgressPassed, priorityCommit, match{state: ctNew, ether: ip}, commit(), resubmit(tableForward)),
 			flow(tableIngress, priorityDHCPReply, dhcpReply(ip), outputToPort()),
 			flow(tableIngress, priorityTrack, match{ether: ip}, track(tableIngressRules)),
@@ -137,7 +136,7 @@ func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 	// No rule may let a port advertise an address that is not its own.
 	forged := icmp6(neighborAdvertisement)
 	forged.port = p.OFPort
-	return append(flows, flow(tableEgress, priorityImpostor, forged, resubmit(tableDropped)))
+	return append(flows, flow(tableEgress, priorityImpostor, forged, refuse(refusedSource)...))
 }
 
 // spoofingGuards returns what protects a port's neighbours when there is no firewall. IP sources are not checked.

@@ -18,7 +18,7 @@ const (
 	hinted role = 4 + iota
 	roleReply
 	roleRelated
-	// roleInvalid has no flows, and is therefore refused.
+	// roleInvalid meets no rule, and is therefore refused.
 	roleInvalid
 	roleOriginal = hinted
 )
@@ -36,7 +36,9 @@ func (b Integration) Hints() (flows []Flow) {
 	}
 	// Fragments visit conntrack, which puts them together, and so do packets from link-local addresses. Its word is ignored.
 	for _, s := range ruleStages {
-		flows = append(flows, flow(s.table, priorityUntrack, match{anyRole: true, state: ctTracked}, "ct_clear", resubmit(s.table)))
+		flows = append(flows,
+			flow(s.table, priorityUntrack, match{anyRole: true, state: ctTracked}, "ct_clear", resubmit(s.table)),
+			flow(s.table, priorityInvalid, match{role: roleInvalid}, refuse(refusedState)...))
 	}
 	for _, ip := range ipTypes {
 		flows = append(flows, flow(tableIngress, priorityHintedIn, match{anyRole: true, ether: ip, fragment: noFragment}, resubmit(tableIngressRules)))

@@ -59,7 +59,8 @@ func (b Integration) direct() bool {
 func (b Integration) Base() []Flow {
 	flows := []Flow{
 		flow(tableInput, priorityDeadVLAN, match{vlan: tagged(model.DeadVLAN)}),
-		flow(tableInput, priorityDefault, match{}),
+		flow(tableInput, priorityDefault, match{}, refuseSender()...),
+		flow(tableDropped, priorityDefault, match{}),
 		flow(tableCanary, priorityDefault, match{}),
 		flow(tablePacketRate, priorityDefault, match{}, resubmit(tableClassify)),
 		flow(tableClassify, priorityUnclassified, match{}, normal),
@@ -68,7 +69,7 @@ func (b Integration) Base() []Flow {
 		flows = append(flows, firewallBase(b.EtherTypes)...)
 	}
 	if b.Firewall != model.OVSFirewall {
-		flows = append(flows, flow(tableARPSpoof, priorityDefault, match{}), flow(tableMACSpoof, priorityDefault, match{}))
+		flows = append(flows, flow(tableARPSpoof, priorityDefault, match{}, refuseSender()...), flow(tableMACSpoof, priorityDefault, match{}, refuseSender()...))
 	}
 	if b.direct() {
 		flows = append(flows,

@@ -122,6 +122,7 @@ type match struct {
 	routed        bool            // regRouted
 	role          role            // regRole
 	anyRole       bool
+	refusal       refusal // regRefusal
 	mark          uint32
 	inPort        model.OFPort
 	tunnelID      *model.SegmentID
@@ -169,6 +170,7 @@ func (m match) String() string {
 	f.addIf(m.routed, "reg%d=1", regRouted)
 	f.addIf(m.role != 0, "reg%d=%d", regRole, m.role)
 	f.addIf(m.anyRole, "reg%d=%#x/%#[2]x", regRole, hinted)
+	f.addIf(m.refusal != 0, "reg%d=%d", regRefusal, m.refusal)
 	f.addIf(m.mark != 0, "pkt_mark=%#x", m.mark)
 	f.addIf(m.inPort == localPort, "in_port=LOCAL")
 	f.addIf(m.inPort != 0 && m.inPort != localPort, "in_port=%d", m.inPort)

@@ -38,7 +38,7 @@ const (
 	tableIngress      TableID = 81 // Lets ARP, ND and DHCP in, and enters conntrack.
 	tableIngressRules TableID = 82
 	tableDeliver      TableID = 92 // Commits the connection and outputs to the port.
-	tableDropped      TableID = 93 // Counts what the firewall refused.
+	tableDropped      TableID = 93 // Counts what was refused, for each port and reason.
 	tableLocate       TableID = 95 // Shunt's own: looks up where a MAC is.
 	tableOutput       TableID = 96 // Shunt's own: outputs there, if that place is in the packet's network.
 	tableExit         TableID = 97 // Shunt's own: outputs to the patch port of the packet's network.
@@ -91,6 +91,7 @@ const (
 	regRole     register = 10 // The role that the fast path has given the packet, or zero.
 	regAsked    register = 11 // Set once a packet has passed the flows that lead to local IPs.
 	regClient   register = 12 // The port to which the server of a local IP sends the packet, once that has been seen to.
+	regRefusal  register = 13 // Why the packet is in tableDropped.
 )
 
 // Cookie marks the flows that were written together.

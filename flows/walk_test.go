@@ -126,7 +126,7 @@ func (w *walker) walk(t *rapid.T, flows []Flow, table TableID, depth int) {
 			w.Outputs, w.Marks = append(w.Outputs, fmt.Sprint("output:", w.regs[regPort])), append(w.Marks, w.mark)
 		case a == normal, begins("output:"):
 			w.Outputs, w.Marks = append(w.Outputs, text), append(w.Marks, w.mark)
-		case a == loadVLAN(vxlanNetwork.VLAN), begins("learn("), begins("set_queue:"), strings.HasSuffix(text, "->ip_dscp"):
+		case a == loadVLAN(vxlanNetwork.VLAN), begins("learn("), begins("move:NXM_OF_IN_PORT"), begins("set_queue:"), strings.HasSuffix(text, "->ip_dscp"):
 		default:
 			t.Fatalf("the model lacks the action %s", a)
 		}

@@ -9,7 +9,8 @@ import (
 )
 
 // The names and labels of metrics are a public interface, and docs/reference/metrics.md lists them. A label's values
-// come from a fixed set in the code, never from the cloud, so that a full node has as many series as an empty one.
+// come from a fixed set in the code, never from the cloud, so that a full node has as many series as an empty one. The
+// one exception is the port of shunt_port_drops_total.
 
 // durationBuckets reach from a pass that writes one flow to the default time-out of a call.
 var durationBuckets = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60}

@@ -38,6 +38,8 @@ func expositions(size int) []string {
 	switching := SwitchStatus{FastPath: FastPath{Enabled: true, Hits: 7, Bytes: 700, MissReasons: map[string]uint64{"ttl": 2}}}
 	switching.FastPath.Opening = Opening{Enabled: true, Opened: 5, TableFull: 4, Disagreements: 3}
 	switching.Services = []Service{{Name: "dhcp", Ports: size, Packets: map[PacketOutcome]uint64{PacketAnswered: 6}}}
+	switching.Drops = model.Drops{model.DropSpoofed: 9}
+	switching.Ports = []Port{{ID: "spoofer", State: PortDown, Drops: model.Drops{model.DropSpoofed: 8}}}
 	var routing RoutingStatus
 	var dhcp DHCPStatus
 	metadata := MetadataStatus{Requests: map[RequestOutcome]uint64{RequestAnswered: uint64(size)}}
@@ -63,6 +65,9 @@ func TestValues(t *testing.T) {
 	all := strings.Join(expositions(12), "")
 	for _, line := range []string{
 		`shunt_ports{agent="l2",state="up"} 2`,
+		`shunt_drops_total{agent="l2",reason="spoofed"} 9`,
+		`shunt_drops_total{agent="l2",reason="invalid"} 0`,
+		`shunt_port_drops_total{agent="l2",port="spoofer",reason="spoofed"} 8`,
 		`shunt_fastpath_hits_total{agent="l2"} 7`,
 		`shunt_fastpath_bytes_total{agent="l2"} 700`,
 		`shunt_fastpath_misses_total{agent="l2",reason="ttl"} 2`,

@@ -4,6 +4,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"shunt/agent/model"
 )
 
 // MapFill says how full one of the fast path's maps is.
@@ -17,6 +19,9 @@ var (
 	limitedZones     = gaugeReading("shunt_conntrack_limited_zones", "Zones that are limited because the connection table is nearly full.")
 	portsByState     = gaugeReading("shunt_ports", "Plugged ports, by their state in `shunt status`.", "state")
 	acceleratedPorts = gaugeReading("shunt_accelerated_ports", "Ports that the fast path serves.")
+
+	allDrops  = counterReading("shunt_drops_total", "Packets of the node's ports that were dropped.", "reason")
+	portDrops = counterReading("shunt_port_drops_total", "The same for each port, from its first drop for that reason on.", "port", "reason")
 
 	serviceUp      = gaugeReading("shunt_service_up", "1 while an extension that serves the node's guests is able to.", "extension")
 	servicePorts   = gaugeReading("shunt_service_ports", "Ports that such an extension serves.", "extension")
@@ -54,6 +59,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 	readStatus := patiently(status)
 	m.registry.MustRegister(&reader{[]reading{
 		sourceConnected, inSync, ovsConnected, limitedZones, portsByState, acceleratedPorts, serviceUp, servicePorts, servicePackets,
+		allDrops, portDrops,
 		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
 		openingEnabled, opened, tableFull, disagreements,
 	}, func(s scrape) {
@@ -66,6 +72,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 		s.put(ovsConnected, oneIf(status.OVS.VSwitchd), "ovs-vswitchd")
 		s.put(limitedZones, float64(len(status.LimitedZones)))
 		s.putPorts(status.Ports)
+		s.putDrops(status)
 		s.putServices(status.Services)
 		if fill != nil {
 			s.putFastPath(status.FastPath)
@@ -97,6 +104,17 @@ func (s scrape) putPorts(ports []Port) {
 		s.put(portsByState, counts[state], string(state))
 	}
 	s.put(acceleratedPorts, accelerated)
+}
+
+func (s scrape) putDrops(status SwitchStatus) {
+	for _, reason := range model.DropReasons {
+		s.put(allDrops, float64(status.Drops[reason]), string(reason))
+	}
+	for _, port := range status.Ports {
+		for reason, count := range port.Drops {
+			s.put(portDrops, float64(count), string(port.ID), string(reason))
+		}
+	}
 }
 
 func (s scrape) putServices(services []Service) {

@@ -42,6 +42,8 @@ type SwitchStatus struct {
 	Ports    []Port         `json:"ports"`
 	FastPath FastPath       `json:"fastpath"`
 	Services []Service      `json:"services,omitempty"`
+	// Drops counts those of all ports since the agent started, also of ports that have gone.
+	Drops model.Drops `json:"drops,omitempty"`
 	// LimitedZones is empty unless a connection table is nearly full.
 	LimitedZones []LimitedZone `json:"limited_zones,omitempty"`
 }
@@ -95,6 +97,8 @@ type Port struct {
 	// TrunkDevice is the VM's device if the port is part of a trunk, and TrunkVLAN a subport's tag there.
 	TrunkDevice string          `json:"trunk_device,omitempty"`
 	TrunkVLAN   model.SegmentID `json:"trunk_vlan,omitempty"`
+	// Drops counts what the port has sent or was sent in vain, since it was plugged or the agent started.
+	Drops model.Drops `json:"drops,omitempty"`
 	Acceleration
 }
 

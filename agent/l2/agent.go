@@ -19,6 +19,7 @@ import (
 	"shunt/agent/backoff"
 	"shunt/agent/fastpath"
 	"shunt/agent/l2/apply"
+	"shunt/agent/l2/drops"
 	"shunt/agent/l2/plan"
 	"shunt/agent/l2/punt"
 	"shunt/agent/l2/state"
@@ -69,6 +70,7 @@ type Agent struct {
 	node   *apply.Node
 	fast   *fastpath.Switch
 	guards zones.Guards
+	drops  *drops.Counter
 	// punts is nil unless an extension gets packets.
 	punts    *punt.Channel
 	barriers barriers
@@ -94,8 +96,10 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 	if punts != nil {
 		options.Extensions = slices.Concat([]plan.Extension{punts.Extension()}, options.Extensions)
 	}
+	counter := drops.NewCounter(options.Log)
+	options.Extensions = slices.Concat(options.Extensions, []plan.Extension{drops.Extension{Counter: counter}})
 	a := &Agent{
-		punts: punts, options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
+		drops: counter, punts: punts, options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
 		watchdog: admin.NewWatchdog(options.StallTimeout), inquiries: make(chan chan<- admin.Wiring),
 	}
 	a.plan = plan.New(a.state, options.Extensions)
@@ -104,11 +108,12 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 	a.fast = fastpath.NewSwitch(fastpath.SwitchConfig{
 		Settings: options.Switch, FastPath: options.FastPath, DB: a.node.DB, Switchd: a.node.Switchd, Log: a.log, Dry: dry,
 	})
+	a.drops.ReadFrom(a.node.Switchd, options.Switch.OVS.IntegrationBridge, a.dropSources())
 	var fill func() []admin.MapFill
 	if options.FastPath.Enabled {
 		fill = a.mapFill
 	}
-	a.metrics = admin.NewSwitchMetrics(a.Status, fill)
+	a.metrics = admin.NewSwitchMetrics(a.StatusWithDrops, fill)
 	a.reports = reports{state: a.state, plan: a.plan, status: &a.status, metrics: a.metrics, log: a.log, ports: map[model.PortID]*portReport{}}
 	a.status.setUnready(errStarting)
 	return a
@@ -119,6 +124,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	defer a.node.DB.Close()
 	defer a.fast.Close()
 	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return a.drops.Run(ctx) })
 	group.Go(func() error { return a.loop(ctx, group) })
 	return group.Wait()
 }

@@ -85,23 +85,12 @@ func (c *PacketConn) next(wanted uint8) ([]byte, error) {
 }
 
 func parsePacketIn(body []byte) (PacketIn, error) {
-	const tableAt, matchAt, fieldsAt, fieldHeader, inPortField = 7, 16, 20, 4, 0x80000004
-	if len(body) < fieldsAt {
+	const tableAt, matchAt, padding = 7, 16, 2
+	fields, rest, err := parseMatch(body[min(matchAt, len(body)):])
+	if err != nil || len(rest) < padding {
 		return PacketIn{}, io.ErrUnexpectedEOF
 	}
-	matchLength := int(binary.BigEndian.Uint16(body[matchAt+2:]))
-	// The match is padded to 8 bytes, and 2 more follow.
-	matchEnd, frameAt := matchAt+matchLength, matchAt+(matchLength+7)/8*8+2
-	if frameAt > len(body) {
-		return PacketIn{}, io.ErrUnexpectedEOF
-	}
-	packet := PacketIn{Table: flows.TableID(body[tableAt]), Frame: body[frameAt:]}
-	for at := fieldsAt; at+fieldHeader+4 <= matchEnd; at += fieldHeader + int(body[at+3]) {
-		if binary.BigEndian.Uint32(body[at:]) == inPortField {
-			packet.Port = model.OFPort(binary.BigEndian.Uint32(body[at+fieldHeader:]))
-		}
-	}
-	return packet, nil
+	return PacketIn{Table: flows.TableID(body[tableAt]), Port: fields.inPort, Frame: rest[padding:]}, nil
 }
 
 type packetOut struct {
@@ -130,12 +119,9 @@ func (c *PacketConn) write(kind uint8, body []byte) error { return c.writeWithID
 
 // writeWithID closes the connection if it fails, since a part of the message may have been sent.
 func (c *PacketConn) writeWithID(kind uint8, id uint32, body []byte) error {
-	message, err := binary.Append(nil, binary.BigEndian, openFlowHeader{openFlowVersion, kind, uint16(headerLength + len(body)), id})
+	err := c.conn.SetWriteDeadline(time.Now().Add(packetTimeout))
 	if err == nil {
-		err = c.conn.SetWriteDeadline(time.Now().Add(packetTimeout))
-	}
-	if err == nil {
-		_, err = c.conn.Write(append(message, body...))
+		_, err = c.conn.Write(appendMessage(nil, kind, id, body))
 	}
 	if err != nil {
 		c.Close()

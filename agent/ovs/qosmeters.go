@@ -3,6 +3,7 @@ package ovs
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -44,27 +45,62 @@ func parseMeters(dump string) map[flows.MeterID]vswitch.Meter {
 	return meters
 }
 
-// SetMeter adds a meter, or alters one that exists without disturbing the flows that use it.
-func (s *Switchd) SetMeter(ctx context.Context, bridge string, id flows.MeterID, meter vswitch.Meter, exists bool) error {
-	command, config := "add-meter", fmt.Sprintf("meter=%d,%s,band=type=drop,rate=%d", id, meter.Unit(), meter.Rate)
-	if exists {
-		command = "mod-meter"
-	}
-	if meter.Burst != 0 {
-		config = fmt.Sprintf("burst,%s,burst_size=%d", config, meter.Burst)
-	}
-	if _, err := s.ofctl(ctx, nil, command, s.socket(bridge), config); err != nil {
-		return fmt.Errorf("set meter %d of %s: %w", id, bridge, err)
-	}
-	return nil
+// MeterCommand says what a MeterChange does.
+type MeterCommand uint16
+
+// The commands. Altering a meter does not disturb the flows that use it. Deleting one deletes them too.
+const (
+	AddMeter MeterCommand = iota
+	AlterMeter
+	DeleteMeter
+)
+
+// MeterChange is a change to one meter.
+type MeterChange struct {
+	Command MeterCommand
+	ID      flows.MeterID
+	vswitch.Meter
 }
 
-// DeleteMeter deletes a meter. The switch deletes every flow that uses it too.
-func (s *Switchd) DeleteMeter(ctx context.Context, bridge string, id flows.MeterID) error {
-	if _, err := s.ofctl(ctx, nil, "del-meter", s.socket(bridge), fmt.Sprint("meter=", id)); err != nil {
-		return fmt.Errorf("delete meter %d of %s: %w", id, bridge, err)
+func (c MeterChange) message() []byte {
+	const kilobits, packets, burst, dropBand, bandLength = 1, 2, 4, 1, 16
+	flags := uint32(packets)
+	if c.Kilobits {
+		flags = kilobits
 	}
-	return nil
+	if c.Burst != 0 {
+		flags |= burst
+	}
+	words := []uint32{uint32(c.Command)<<16 | flags, uint32(c.ID), dropBand<<16 | bandLength, c.Rate, c.Burst, 0}
+	if c.Command == DeleteMeter {
+		words = words[:2]
+	}
+	var message []byte
+	for _, word := range words {
+		message = binary.BigEndian.AppendUint32(message, word)
+	}
+	return message
+}
+
+// ChangeMeters makes changes over one connection, and returns why the bridge has refused some. After an error, any of
+// them may have been made.
+func (s *Switchd) ChangeMeters(ctx context.Context, bridge string, changes []MeterChange) (refused map[flows.MeterID]error, err error) {
+	if len(changes) == 0 {
+		return nil, nil
+	}
+	messages := make([][]byte, len(changes))
+	for i, change := range changes {
+		messages[i] = change.message()
+	}
+	refused = map[flows.MeterID]error{}
+	err = s.converse(ctx, bridge, typeMeterMod, messages, func(_ uint8, i int, body []byte) error {
+		refused[changes[i].ID] = fmt.Errorf("change meter %d of %s: %w", changes[i].ID, bridge, switchError(body))
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("change the meters of %s: %w", bridge, err)
+	}
+	return refused, nil
 }
 
 func (t *Txn) recordMeters(p vswitch.ShapedPort) {

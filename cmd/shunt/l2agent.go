@@ -45,7 +45,7 @@ func runL2Agent(ctx context.Context, p *agentProcess) error {
 	p.fleet.Follow(func() admin.Acceleration { return agent.Status().FastPath.Acceleration() })
 	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return admin.Serve(ctx, socket, agent.Status) })
+	group.Go(func() error { return admin.Serve(ctx, socket, agent.StatusWithDrops) })
 	go p.serveMetrics(ctx, port, agent, agent.Metrics())
 	process.NotifySystemd(ctx, group, p.log, func() admin.Status { return agent.Status().Status }, agent.Alive)
 	group.Go(func() error { return agent.Run(ctx) })

@@ -160,6 +160,7 @@ func (s nodeStatus) print(out io.Writer) error {
 		printFastPath(w, s.FastPath)
 		printServices(w, s.Services)
 		printPorts(w, s.Ports)
+		printDrops(w, s.Ports)
 	}
 	if s.L3 != nil {
 		begin("L3 agent", s.L3.Status)

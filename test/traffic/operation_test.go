@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"reflect"
 	"regexp"
 	"strings"
 	"syscall"
@@ -75,7 +76,7 @@ func (c cloud) badTopology() {
 		})
 	})
 	c.wantFast(c.open("tcp", "far"))
-	if got := c.Status(node).Sync; got != before {
+	if got := c.Status(node).Sync; !reflect.DeepEqual(got, before) {
 		c.Errorf("sync is %+v, and was %+v", got, before)
 	}
 	c.Must(c.Apply(c.Deadline(), c.Topology))

@@ -7,6 +7,7 @@ import (
 	"maps"
 
 	"shunt/agent/model"
+	"shunt/agent/ovs"
 	"shunt/agent/ovs/vswitch"
 	"shunt/agent/set"
 	"shunt/flows"
@@ -37,52 +38,62 @@ func (m *Meters) Set(sw Switch, wanted map[flows.MeterID]vswitch.PortMeter, lack
 		return Diff{Optional: true, Commit: func(context.Context) error { return m.unread }}
 	}
 	bridge := sw.State.Settings.OVS.IntegrationBridge
-	var due []flows.MeterID
+	var due []ovs.MeterChange
 	var changes []model.Change
 	for _, id := range set.Sorted(wanted) {
 		have, exists := m.have[id]
 		if want := wanted[id].Meter; have != want {
 			change := model.Change{Place: bridge, Action: model.Add, Kind: "meter", Text: fmt.Sprintf("meter=%d %s rate=%d burst=%d", id, want.Unit(), want.Rate, want.Burst)}
+			command := ovs.AddMeter
 			if exists {
-				change.Action = model.Alter
+				change.Action, command = model.Alter, ovs.AlterMeter
 			}
-			due, changes = append(due, id), append(changes, change)
+			due, changes = append(due, ovs.MeterChange{Command: command, ID: id, Meter: want}), append(changes, change)
 		}
 	}
 	return Diff{Optional: true, Changes: Known(changes), Commit: func(ctx context.Context) (first error) {
 		*lacking = nil
-		for _, id := range due {
-			want := wanted[id]
-			_, exists := m.have[id]
-			if err := sw.Switchd.SetMeter(ctx, bridge, id, want.Meter, exists); err != nil {
-				first = cmp.Or(first, fmt.Errorf("limit the rate of port %s: %w", want.Port, err))
-				lacking.Put(id, !exists)
-				continue
+		refused, err := m.change(ctx, sw, due)
+		for _, change := range due {
+			if err := cmp.Or(err, refused[change.ID]); err != nil {
+				first = cmp.Or(first, fmt.Errorf("limit the rate of port %s: %w", wanted[change.ID].Port, err))
+				lacking.Put(change.ID, change.Command == ovs.AddMeter)
 			}
-			m.have[id] = want.Meter
 		}
 		return first
 	}}
 }
 
+// change notes the changes that the bridge has made. If that is not known, the next pass reads the meters again.
+func (m *Meters) change(ctx context.Context, sw Switch, changes []ovs.MeterChange) (refused map[flows.MeterID]error, err error) {
+	if refused, err = sw.Switchd.ChangeMeters(ctx, sw.State.Settings.OVS.IntegrationBridge, changes); err != nil {
+		m.have = nil
+		return nil, err
+	}
+	for _, change := range changes {
+		if refused[change.ID] == nil {
+			set.Store(m.have, change.ID, change.Meter, change.Command != ovs.DeleteMeter)
+		}
+	}
+	return refused, nil
+}
+
 // DeleteOthers deletes the meters that are not wanted, once no flow uses them.
 func (m *Meters) DeleteOthers(sw Switch, wanted map[flows.MeterID]vswitch.PortMeter) Diff {
 	bridge := sw.State.Settings.OVS.IntegrationBridge
-	var unwanted []flows.MeterID
+	var unwanted []ovs.MeterChange
 	var changes []model.Change
 	for _, id := range set.Sorted(m.have) {
 		if _, kept := wanted[id]; !kept {
-			unwanted = append(unwanted, id)
+			unwanted = append(unwanted, ovs.MeterChange{Command: ovs.DeleteMeter, ID: id})
 			changes = append(changes, model.Change{Place: bridge, Action: model.Remove, Kind: "meter", Text: fmt.Sprint("meter=", id)})
 		}
 	}
 	return Diff{Optional: true, Changes: Known(changes), Commit: func(ctx context.Context) error {
-		for _, id := range unwanted {
-			if err := sw.Switchd.DeleteMeter(ctx, bridge, id); err != nil {
-				return err
-			}
-			delete(m.have, id)
+		refused, err := m.change(ctx, sw, unwanted)
+		for _, refusal := range refused {
+			err = cmp.Or(err, refusal)
 		}
-		return nil
+		return err
 	}}
 }
