@@ -84,7 +84,7 @@ var others = map[string][]string{
 	"agent/linux":    {ruleset},
 	"agent/ovs":      {"flows", vswitch, "agent/linux"},
 	"loader":         {"agent/policy", "agent/linux", "bpf", "maps"},
-	"agent/fastpath": {"agent/admin", "agent/policy", "flows", "maps", vswitch, "loader", "agent/ovs", "agent/linux"},
+	"agent/fastpath": {"agent/admin", "agent/policy", "flows", "maps", vswitch, ruleset, "loader", "agent/ovs", "agent/linux"},
 
 	"agent/reconcile": nil,
 	"agent/namespace": {"agent/linux", ruleset, "agent/ovs", vswitch},
