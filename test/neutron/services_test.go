@@ -61,6 +61,7 @@ func TestVMBootsWithShuntAlone(t *testing.T) {
 	c.step("a network moves and has two agents", func(c services) { c.scheduling(first) })
 	c.step("a routed network", services.segments)
 	c.step("check, status, metrics and bundle", services.tools)
+	c.step("an IPv6 address passes on while the agent is away", services.reuseIPv6)
 }
 
 func (c services) throughTheProxy(v *vm) {
@@ -202,6 +203,28 @@ func (c services) reuse() {
 	}
 	c.Await(func() error { return labtest.Equal(labtest.Value(ask())(c), "404 Not Found") })
 	c.Must(labtest.Equal(c.node.dhcpFile(c.network, "pid"), pid))
+}
+
+// A lease does not say whose it is, and the agent never sees the address without a port.
+func (c services) reuseIPv6() {
+	address, network := netip.MustParseAddr("fd00:9::250"), c.addNetwork(true, "10.9.0.0/24")
+	c.addSubnet(network, "fd00:9::/64", fields{"ipv6_address_mode": "dhcpv6-stateful"})
+	c.scheduleDHCP(network, c.node)
+	c.awaitServed(c.node, network, 2)
+	_, clients, _ := dhcpClients()
+	addresses := fields{"fixed_ips": []fields{{"subnet_id": network.subnets[0]}, {"ip_address": address}}}
+	wantLease := func(v *vm) {
+		lease := c.askDHCP(v, clients[0])
+		c.Must(labtest.Equal(labtest.Value(netip.ParseAddr(lease["ipv6"]+lease["ip6_address"]))(c), address))
+	}
+	earlier := c.bootInstance(c.node, network, "earlier", addresses)
+	wantLease(earlier)
+
+	c.node.running[c.dhcp].Kill()
+	c.Must(ports.Delete(c.Context(), c.api, earlier.id).ExtractErr())
+	later := c.createInstancePort(c.node, network, "later", addresses)
+	c.start(c.node, c.dhcp)
+	wantLease(c.plugWhenServed(c.node, network, later))
 }
 
 func (c services) behindARouter(v *vm) {

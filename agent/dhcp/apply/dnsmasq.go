@@ -22,8 +22,6 @@ type dnsmasq struct {
 	// adopted says that this agent has started or reloaded it, and loaded that it has done so since the files last
 	// changed. Whoever wrote them before may have ended without telling it.
 	adopted, loaded bool
-	// reassigned has the IPv6 addresses whose leases may still be an earlier port's.
-	reassigned set.Of[netip.Addr]
 }
 
 // addDnsmasqStages returns the last. The files are written even if the device is not ready.
@@ -47,14 +45,16 @@ func (p *pass) compareFiles(ctx context.Context, server *plan.Server, state *dns
 		}
 		p.Change(model.Alter, "file", path, func() error {
 			state.loaded = false
-			// Stopping it first leaves no files that a later agent could wrongly take for read.
-			if !p.node.mayReload(server) {
-				if err := p.node.Daemons.Stop(ctx, server.Dnsmasq); err != nil {
+			var reassigned []netip.Addr
+			if name == plan.HostsFile {
+				reassigned = server.Reassigned(string(have))
+			}
+			// Stopping it first leaves no files that a later agent could wrongly take for read. Once the new hosts are
+			// written, nothing would show that a lease is an earlier port's.
+			if !p.node.mayReload(server) || len(reassigned) > 0 {
+				if err := p.stop(ctx, server, reassigned); err != nil {
 					return err
 				}
-			}
-			if name == plan.HostsFile {
-				state.reassigned.Add(server.Reassigned(string(have))...)
 			}
 			return files.Replace(path, server.Files[name], 0o644)
 		})
@@ -88,20 +88,24 @@ func isNewer(first, second string) bool {
 	return errA == nil && errB == nil && a.ModTime().After(b.ModTime())
 }
 
-// start also stops one that runs.
-func (p *pass) start(ctx context.Context, server *plan.Server, state *dnsmasq) error {
-	d := server.Dnsmasq
-	if err := p.node.Daemons.Stop(ctx, d); err != nil {
+// stop leaves the leases that dnsmasq is to start with, which are none for the IPv6 addresses given.
+func (p *pass) stop(ctx context.Context, server *plan.Server, reassigned []netip.Addr) error {
+	if err := p.node.Daemons.Stop(ctx, server.Dnsmasq); err != nil {
 		return err
 	}
-	err := files.Replace(filepath.Join(server.Path, plan.LeasesFile), server.InitialLeases(readLeases(server), state.reassigned), 0o644)
+	return files.Replace(filepath.Join(server.Path, plan.LeasesFile), server.InitialLeases(readLeases(server), reassigned), 0o644)
+}
+
+// start also stops one that runs.
+func (p *pass) start(ctx context.Context, server *plan.Server, state *dnsmasq) error {
+	err := p.stop(ctx, server, nil)
 	if server.LogDir != "" {
 		err = errors.Join(err, os.MkdirAll(server.LogDir, 0o755))
 	}
 	if err != nil {
 		return err
 	}
-	if err := daemon.Launch(ctx, p.NS, d); err != nil {
+	if err := daemon.Launch(ctx, p.NS, server.Dnsmasq); err != nil {
 		return err
 	}
 	*state = dnsmasq{adopted: true, loaded: true}

@@ -29,9 +29,8 @@ func readLeases(server *plan.Server) plan.Leases {
 
 func (p *pass) compareLeases(ctx context.Context, server *plan.Server, state *dnsmasq) {
 	leases := readLeases(server)
-	stale := server.Stale(leases, state.reassigned)
+	stale := server.Stale(leases)
 	if len(stale) == 0 {
-		p.Step(func() error { state.reassigned = nil; return nil })
 		return
 	}
 	var changes []model.Change
@@ -43,7 +42,6 @@ func (p *pass) compareLeases(ctx context.Context, server *plan.Server, state *dn
 			p.node.log.Warn("cannot release leases; restarting dnsmasq without them", "network", p.id, "error", err)
 			return p.start(ctx, server, state)
 		}
-		state.reassigned = nil
 		return nil
 	}, changes...)
 }

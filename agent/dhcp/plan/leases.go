@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"shunt/agent/model"
-	"shunt/agent/set"
 )
 
 // Client is the port that may lease an address.
@@ -78,9 +77,9 @@ func (s *Server) Reassigned(hosts string) (addrs []netip.Addr) {
 }
 
 // Stale returns the leases in the server's subnets whose ports are gone, or have those addresses no more.
-func (s *Server) Stale(leases Leases, reassigned set.Of[netip.Addr]) []Lease {
+func (s *Server) Stale(leases Leases) []Lease {
 	return slices.DeleteFunc(slices.Clone(leases.All), func(l Lease) bool {
-		return s.backs(l) && !reassigned.Has(l.Address) || !slices.ContainsFunc(s.Subnets, func(p netip.Prefix) bool { return p.Contains(l.Address) })
+		return s.backs(l) || !slices.ContainsFunc(s.Subnets, func(p netip.Prefix) bool { return p.Contains(l.Address) })
 	})
 }
 
@@ -92,7 +91,7 @@ func (s *Server) backs(l Lease) bool {
 
 // InitialLeases returns the file that dnsmasq is to start with. It has a lease for every IPv4 address, or dnsmasq
 // would refuse to renew those that another server has granted. One for IPv6 cannot be made up, and can only be kept.
-func (s *Server) InitialLeases(old Leases, reassigned set.Of[netip.Addr]) string {
+func (s *Server) InitialLeases(old Leases, reassigned []netip.Addr) string {
 	var text strings.Builder
 	for _, addr := range slices.SortedFunc(maps.Keys(s.Clients), netip.Addr.Compare) {
 		if addr.Is4() {
@@ -104,7 +103,7 @@ func (s *Server) InitialLeases(old Leases, reassigned set.Of[netip.Addr]) string
 		fmt.Fprintln(&text, "duid", old.ServerID)
 	}
 	for _, l := range old.All {
-		if l.Address.Is6() && s.backs(l) && !reassigned.Has(l.Address) {
+		if l.Address.Is6() && s.backs(l) && !slices.Contains(reassigned, l.Address) {
 			text.WriteString(l.line)
 		}
 	}

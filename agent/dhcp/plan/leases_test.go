@@ -2,12 +2,10 @@ package plan
 
 import (
 	"fmt"
-	"net/netip"
 	"strings"
 	"testing"
 
 	"shunt/agent/model"
-	"shunt/agent/set"
 )
 
 const (
@@ -34,7 +32,7 @@ func TestWhichLeasesAreReleased(t *testing.T) {
 		"99 02:00:00:00:00:09 192.0.2.5 * *\n":       false, // The operator's own file has a range.
 		"99 02:00:00:00:00:09 10.0.0.5 * 01:02:00:0": false, // dnsmasq is still writing.
 	} {
-		if got := len(server.Stale(ParseLeases(line), nil)) > 0; got != want {
+		if got := len(server.Stale(ParseLeases(line))) > 0; got != want {
 			t.Errorf("%q: stale is %v", line, got)
 		}
 	}
@@ -46,11 +44,10 @@ func TestAnIPv6LeaseDoesNotPassToTheNextPort(t *testing.T) {
 	if got := server.Reassigned(hosts); got != nil {
 		t.Errorf("%v are taken for reassigned", got)
 	}
-	var reassigned set.Of[netip.Addr]
-	reassigned.Add(server.Reassigned(strings.ReplaceAll(hosts, "00:02,", "00:09,"))...)
+	reassigned := server.Reassigned(strings.ReplaceAll(hosts, "00:02,", "00:09,"))
 	leases := ParseLeases(ownIPv4 + serverDUID + ownIPv6)
-	if stale := server.Stale(leases, reassigned); len(stale) != 1 || stale[0].Address != addr("fd00::5") {
-		t.Errorf("the stale leases are %v", stale)
+	if len(reassigned) != 1 || reassigned[0] != addr("fd00::5") {
+		t.Errorf("the reassigned addresses are %v", reassigned)
 	}
 	if got := server.InitialLeases(leases, reassigned); strings.Contains(got, "fd00::5") {
 		t.Errorf("a restart keeps the lease:\n%s", got)
@@ -70,10 +67,8 @@ func FuzzLeases(f *testing.F) {
 	f.Add("1 2 fd00::5%x 4 5\nduid\n\x00", ",\n[]")
 	f.Fuzz(func(t *testing.T, leases, hosts string) {
 		server := dualStack(t)
-		var reassigned set.Of[netip.Addr]
-		reassigned.Add(server.Reassigned(hosts)...)
-		initial := ParseLeases(server.InitialLeases(ParseLeases(leases), reassigned))
-		if stale := server.Stale(initial, reassigned); len(stale) > 0 || !strings.Contains(fmt.Sprint(initial.All), "02:00:00:00:00:02 10.0.0.5") {
+		initial := ParseLeases(server.InitialLeases(ParseLeases(leases), server.Reassigned(hosts)))
+		if stale := server.Stale(initial); len(stale) > 0 || !strings.Contains(fmt.Sprint(initial.All), "02:00:00:00:00:02 10.0.0.5") {
 			t.Errorf("dnsmasq would start with %v, of which %v are stale", initial.All, stale)
 		}
 	})
