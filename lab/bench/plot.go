@@ -105,7 +105,7 @@ var captions = map[string]string{
 	"dvr-fip-udp":   "UDP, distributed floating IP",
 	"hybrid-udp":    "UDP, VXLAN, hybrid firewall",
 	"hybrid-rr":     "TCP round trip, hybrid firewall",
-	"hybrid-crr":    "Short connection, hybrid firewall",
+	"hybrid-crr":    "New TCP connection, hybrid firewall",
 	"snat-udp":      "Small UDP packet, default SNAT",
 	"dvr-snat-udp":  "UDP, DVR with central SNAT",
 	"limited-udp":   "UDP, VXLAN, rate limit",
