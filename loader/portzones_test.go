@@ -116,3 +116,18 @@ func TestUDPFromAPortsZoneNeitherOpensNorGetsHints(t *testing.T) {
 	p.fromPort++
 	r.want(p, forwarded)
 }
+
+// The peer's datagrams are dropped, but they keep the revoked entry in conntrack.
+func TestARevokedFlowDoesNotOpenWhileItsPeerSends(t *testing.T) {
+	r, p := newOpeningRig(t), datagram(remote, vm1)
+	r.change(vm1, onlyOut)
+	r.useHybrid()
+	must(t, r.fastPath.Import(redZone, conntrack.Entry{Zone: zoneOfVM1, Original: p.tuple(), Timeout: testTimeouts.UDP}, testTimeouts))
+	for range 3 {
+		r.age(testTimeouts.UDPStream / 2)
+		r.want(p, unhinted)
+	}
+	r.want(p.answer(), unhinted)
+	r.age(2 * testTimeouts.UDPStream)
+	r.want(p.answer(), forwarded)
+}

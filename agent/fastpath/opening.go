@@ -36,6 +36,9 @@ func openingReason(settings model.SwitchSettings) string {
 	switch {
 	case settings.OVS.Datapath != model.KernelDatapath:
 		return "the userspace datapath's conntrack cannot be written"
+	// The rules for a remote group then leave out a port's own addresses, which the maps do not.
+	case settings.Firewall == model.HybridFirewall && settings.NoIPSets:
+		return "the hybrid firewall has enable_ipset = false"
 	case settings.MaxConnections != 0:
 		return "only OVS enforces [shunt] max_network_connections"
 	default:

@@ -13,6 +13,8 @@ const (
 	// RevokedChain drops the packets of revoked connections. The stock agent ignores their marks and replaces its own
 	// chains, but leaves this one and the jump to it alone, so that going back to it revives no connection.
 	RevokedChain = "shunt-revoked"
+	// MaxSetMembers is the capacity of an ipset. The stock agent cannot take over one that was made with another.
+	MaxSetMembers = 65536
 )
 
 // hybridIDLength is how much of a port's ID Nova puts into the names of these devices.

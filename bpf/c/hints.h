@@ -200,6 +200,9 @@ __noinline enum role role_of_packet(const struct packet *packet, __u64 network, 
 	/* What arrives for a port gets its stamp only if OVS delivers it, so that a flood which OVS drops leaves none. */
 	if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && (origin == FROM_PORT || origin == FROM_SPOOFER || found))
 		stamp_datagram(hash, now);
+	/* It also keeps alive an entry that the hybrid firewall has marked as revoked, of which the table has only the stamp. */
+	else if (role == ROLE_UNKNOWN && tuple->protocol == IPPROTO_UDP && opening_value.port_zones)
+		renew_stamp(hash, now);
 	if (origin != FROM_SPOOFER)
 		note_if_detour(zone, tuple, now);
 	return role;

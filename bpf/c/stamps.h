@@ -72,6 +72,14 @@ INLINE void stamp_datagram(__u64 hash, __u32 now)
 		stamp(datagram_stamp(bucket, hash), hash, now);
 }
 
+INLINE void renew_stamp(__u64 hash, __u32 now)
+{
+	struct bucket *bucket = bucket_of(hash);
+
+	if (bucket && is_stamped(datagram_stamp(bucket, hash), hash, now))
+		stamp(datagram_stamp(bucket, hash), hash, now);
+}
+
 struct stamps {
 	struct stamp stamp[16];
 };

@@ -80,6 +80,10 @@ func New(s *state.State, extensions []Extension) *Plan {
 
 // OpeningMembers returns those members of an address set with which connections may open in the fast path.
 func (p *Plan) OpeningMembers(id model.AddressSetID) []model.Member {
+	// The hybrid firewall leaves out those that its ipset has no room for.
+	if p.state.Settings.Firewall == model.HybridFirewall && len(p.state.AddressSets[id]) >= model.MaxSetMembers {
+		return nil
+	}
 	return policy.MembersExcept(p.state.AddressSets[id], p.diverted)
 }
 

@@ -93,8 +93,7 @@ func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 	if planned.tracked() {
 		share.Zone = planned.zone
 	}
-	// Without ipsets, the rules for a remote group leave out the port's own addresses, which the policy does not.
-	if spec := planned.spec; spec != nil && spec.Filtered() && spec.Hint != 0 && !spec.NoIPSets {
+	if spec := planned.spec; spec != nil && spec.Filtered() && spec.Hint != 0 {
 		share.Rules = &spec.Policy
 	}
 	return share
@@ -238,15 +237,16 @@ func (e *Extension) compileSets(pass *plan.Pass, old Sets, narrow func(*plannedP
 			if !known || pass.Changed.AddressSets.Has(id) {
 				members = SetMembers(pass.State.AddressSets[id], family)
 			}
-			if len(members) > MaxSetMembers {
+			if len(members) > model.MaxSetMembers {
 				pass.Log(slog.LevelError, "a group has more addresses than an ipset holds; the rest are not let in",
 					slog.Any("group", id), slog.Int("addresses", len(members)))
-				members = members[:MaxSetMembers]
+				members = members[:model.MaxSetMembers]
 			}
 			sets[name] = members
 			_, removed := DiffMembers(old[name], members)
 			for p := range users {
-				if p.opened && len(removed) > 0 {
+				// A stateless port has no connections, but it has leases.
+				if (p.opened || !p.tracked()) && len(removed) > 0 {
 					narrow(p)
 				}
 			}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"shunt/agent/l2/plan"
 	"shunt/agent/l2/state"
 	"shunt/agent/model"
 	"shunt/agent/set"
@@ -52,5 +53,22 @@ func TestHybridFirewallRefusesPortsThatItCannotName(t *testing.T) {
 	e.remove("web-server-1")
 	if err := admit("web-server-2"); err != nil {
 		t.Errorf("after the first port has gone: %v", err)
+	}
+}
+
+func TestAStatelessPortIsSuspendedWhenAMemberLeaves(t *testing.T) {
+	e, spec := New([]model.Family{model.IPv4}), webPort(peersIn)
+	spec.Policy.Stateless = true
+	e.respecify(e.port(spec.ID), spec)
+	e.Reviewed()
+	pass := &plan.Pass{State: &state.State{}}
+	pass.State.AddressSets = spec.Sets
+	pass.Changed.AddressSets.Add(peersSetID)
+	narrowed := 0
+	count := func(*plannedPort) { narrowed++ }
+	sets := e.compileSets(pass, nil, count)
+	spec.Sets[peersSetID] = spec.Sets[peersSetID][:1]
+	if e.compileSets(pass, sets, count); narrowed != 1 {
+		t.Errorf("the port was suspended %d times", narrowed)
 	}
 }

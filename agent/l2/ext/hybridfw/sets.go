@@ -17,8 +17,6 @@ const (
 	setPrefix = "NIPv"
 	// setIDLength is how much of a group's UUID the stock agent puts into an ipset's name.
 	setIDLength = 24
-	// MaxSetMembers is the capacity of an ipset. The stock agent cannot take over one that was made with another.
-	MaxSetMembers = 65536
 )
 
 var (

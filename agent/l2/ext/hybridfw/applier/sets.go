@@ -6,6 +6,7 @@ import (
 
 	"shunt/agent/l2/ext/hybridfw"
 	"shunt/agent/linux/ipset"
+	"shunt/agent/model"
 )
 
 func dumpSets() (hybridfw.Sets, error) {
@@ -29,7 +30,7 @@ func growSets(have, want hybridfw.Sets) error {
 			}
 		}
 		added, removed := hybridfw.DiffMembers(have[name], members)
-		if len(have[name])+len(added) > hybridfw.MaxSetMembers {
+		if len(have[name])+len(added) > model.MaxSetMembers {
 			if err := conn.Delete(name, removed); err != nil {
 				return err
 			}
