@@ -123,6 +123,7 @@ type match struct {
 	role          role            // regRole
 	anyRole       bool
 	refusal       refusal // regRefusal
+	unreported    uint8   // A bit of regReported that is still clear.
 	mark          uint32
 	inPort        model.OFPort
 	tunnelID      *model.SegmentID
@@ -138,6 +139,7 @@ type match struct {
 	protocol           model.Protocol
 	srcPort, dstPort   masked
 	acknowledges       bool // TCP's ACK flag
+	synchronizes       bool // TCP's SYN flag, without ACK
 	icmpType, icmpCode *uint8
 	ndTarget           netip.Prefix
 }
@@ -171,6 +173,7 @@ func (m match) String() string {
 	f.addIf(m.role != 0, "reg%d=%d", regRole, m.role)
 	f.addIf(m.anyRole, "reg%d=%#x/%#[2]x", regRole, hinted)
 	f.addIf(m.refusal != 0, "reg%d=%d", regRefusal, m.refusal)
+	f.addIf(m.unreported != 0, "reg%d=0/%#x", regReported, m.unreported)
 	f.addIf(m.mark != 0, "pkt_mark=%#x", m.mark)
 	f.addIf(m.inPort == localPort, "in_port=LOCAL")
 	f.addIf(m.inPort != 0 && m.inPort != localPort, "in_port=%d", m.inPort)
@@ -200,6 +203,7 @@ func (m match) String() string {
 	f.masked("tp_src", m.srcPort)
 	f.masked("tp_dst", m.dstPort)
 	f.addIf(m.acknowledges, "tcp_flags=+ack")
+	f.addIf(m.synchronizes, "tcp_flags=+syn-ack")
 	if m.icmpType != nil {
 		f.add("icmp_type=%d", *m.icmpType)
 	}

@@ -92,6 +92,7 @@ const (
 	regAsked    register = 11 // Set once a packet has passed the flows that lead to local IPs.
 	regClient   register = 12 // The port to which the server of a local IP sends the packet, once that has been seen to.
 	regRefusal  register = 13 // Why the packet is in tableDropped.
+	regReported register = 14 // Has a bit for each report that the agent has got of the packet.
 )
 
 // Cookie marks the flows that were written together.

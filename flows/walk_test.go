@@ -34,6 +34,7 @@ type fate struct {
 	Outputs          []string
 	Marks            []uint32
 	Lookups, Commits int
+	Reports          []Report
 }
 
 // holds reports whether a state, given as the flags that are set, meets the condition.
@@ -59,7 +60,7 @@ func (w *walker) meets(m match) bool {
 	return is(uint32(m.port), w.regs[regPort]) && is(uint32(m.network), w.regs[regNetwork]) && is(uint32(m.location), w.regs[regLocation]) &&
 		is(uint32(m.role), w.regs[regRole]) && (!m.anyRole || w.regs[regRole]&uint32(hinted) != 0) && is(m.mark, w.mark) &&
 		(m.unset == 0 || w.regs[m.unset] == 0) && (!m.routed || w.regs[regRouted] == 1) &&
-		is(uint32(m.inPort), uint32(w.inPort)) && w.vlan&m.vlan.mask == m.vlan.value &&
+		w.regs[regReported]&uint32(m.unreported) == 0 && is(uint32(m.inPort), uint32(w.inPort)) && w.vlan&m.vlan.mask == m.vlan.value &&
 		m.state.holds(w.state) && is(uint32(m.zone), uint32(w.zone)) && (m.fragment == "" || w.fragment == (m.fragment == anyFragment)) &&
 		hasMAC(m.srcMAC, w.SourceMAC) && hasMAC(m.dstMAC, w.DestinationMAC) && headers.covers(tracked{Packet: w.Packet})
 }
@@ -114,6 +115,10 @@ func (w *walker) walk(t *rapid.T, flows []Flow, table TableID, depth int) {
 			w.walk(t, flows, TableID(number(0)), depth+1)
 		case begins("ct(commit"):
 			w.Commits++
+		case begins("controller("):
+			w.Reports = append(w.Reports, ReportOf(table, w.inPort, w.regs))
+		case strings.HasSuffix(text, fmt.Sprint("->reg", regReported)):
+			w.regs[regReported] |= number(0)
 		case a == "ct_clear":
 			w.state, w.zone = "", 0
 		case strings.HasSuffix(text, "->pkt_mark"):

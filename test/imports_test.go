@@ -46,6 +46,7 @@ var compilers = map[string][]string{
 	"agent/l2/plan":   switchPlan,
 	"agent/l2/ext":    append([]string{"agent/haproxy"}, switchPlan...),
 	"agent/datagram":  nil,
+	"agent/frame":     {"agent/policy"},
 	"agent/l3/plan":   {ruleset},
 	"agent/l3/ext":    {ruleset, "agent/l3/plan", "agent/haproxy"},
 	"agent/dhcp/plan": {ruleset, "agent/haproxy"},
@@ -86,6 +87,8 @@ var others = map[string][]string{
 	"loader":         {"agent/policy", "agent/linux", "bpf", "maps"},
 	"agent/fastpath": {"agent/admin", "agent/policy", "flows", "maps", vswitch, ruleset, "loader", "agent/ovs", "agent/linux"},
 
+	"agent/fair":      nil,
+	"agent/netlog":    {"agent/admin", "agent/fair", "agent/frame"},
 	"agent/reconcile": nil,
 	"agent/namespace": {"agent/linux", ruleset, "agent/ovs", vswitch},
 
@@ -95,12 +98,13 @@ var others = map[string][]string{
 	"agent/l2/ext/metadatapath/applier": slices.Concat(switchHost, []string{"agent/admin", "agent/l2/apply", "agent/l2/ext"}),
 
 	"agent/l2/drops":      slices.Concat(switchHost, []string{"agent/l2/apply"}),
+	"agent/l2/events":     slices.Concat(switchHost, []string{"agent/admin", "agent/fair", "agent/frame", "agent/netlog", "agent/l2/apply", "agent/l2/drops"}),
 	"agent/l2/zones":      {"agent/admin", "agent/linux", "agent/ovs", vswitch},
 	"agent/l2/apply":      slices.Concat(switchHost, []string{"agent/l2/zones"}),
 	hybridfw + "/applier": slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	qos + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
 	fdb + "/applier":      slices.Concat(switchHost, []string{"agent/l2/apply", "agent/l2/ext"}),
-	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones", "agent/l2/drops", punt},
+	"agent/l2":            {"agent/admin", "agent/fastpath", "loader", "agent/ovs", "agent/l2/state", "agent/l2/plan", "agent/l2/apply", "agent/l2/zones", "agent/l2/drops", "agent/l2/events", "agent/netlog", punt},
 	"agent/l3/apply":      {"agent/l3/plan", "agent/metering/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},
 	"agent/l3":            {"agent/admin", "agent/fastpath", "maps", "agent/ovs", "agent/reconcile", "agent/l3/plan", "agent/l3/apply"},
 	"agent/dhcp/apply":    {"agent/dhcp/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},
@@ -108,7 +112,7 @@ var others = map[string][]string{
 	"agent/metadata":      {"agent/admin", "agent/linux"},
 	"agent/metering":      {"agent/admin", "agent/linux", ruleset, "agent/reconcile", "agent/metering/plan", "agent/metering/ledger"},
 
-	"agent/process": {"agent/admin", "agent/config", "agent/oslo", rpc, topology},
+	"agent/process": {"agent/admin", "agent/netlog", "agent/config", "agent/oslo", rpc, topology},
 	"agent/diagnose": slices.Concat(switchHost, []string{
 		"agent/admin", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", topology,
 		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "agent/haproxy", "maps", "loader",

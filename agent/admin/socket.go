@@ -123,33 +123,43 @@ func Query[S any](ctx context.Context, runDir string, agent Agent) (S, error) {
 // Ask asks a running agent for a topic, which is of type T.
 func Ask[T any](ctx context.Context, runDir string, agent Agent, topic Topic) (T, error) {
 	var answer T
+	body, err := request(ctx, runDir, agent, topic, nil, requestTimeout)
+	if err != nil {
+		return answer, err
+	}
+	defer body.Close()
+	if err := json.NewDecoder(body).Decode(&answer); err != nil {
+		return answer, fmt.Errorf("read the %s of %s: %w", topic, agent, err)
+	}
+	return answer, nil
+}
+
+// request returns the body of an agent's answer. A timeout of zero is none.
+func request(ctx context.Context, runDir string, agent Agent, topic Topic, query []byte, timeout time.Duration) (io.ReadCloser, error) {
 	path := agent.socket(runDir)
-	client := http.Client{Timeout: requestTimeout, Transport: &http.Transport{
+	client := http.Client{Timeout: timeout, Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", path)
 		},
 	}}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://shunt/"+string(topic), nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://shunt/"+string(topic), bytes.NewReader(query))
 	if err != nil {
-		return answer, err
+		return nil, err
 	}
 	response, err := client.Do(request)
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
-		return answer, fmt.Errorf("%s is %w: nothing listens on %s", agent, ErrNotRunning, path)
+		return nil, fmt.Errorf("%s is %w: nothing listens on %s", agent, ErrNotRunning, path)
 	case errors.Is(err, fs.ErrPermission):
-		return answer, fmt.Errorf("no permission to open %s; run as root", path)
+		return nil, fmt.Errorf("no permission to open %s; run as root", path)
 	case err != nil:
-		return answer, fmt.Errorf("ask %s for its %s: %w", agent, topic, err)
+		return nil, fmt.Errorf("ask %s for its %s: %w", agent, topic, err)
 	}
-	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
+		defer response.Body.Close()
 		reason, _ := io.ReadAll(response.Body) // It only adorns the error.
-		return answer, fmt.Errorf("ask %s for its %s: %s", agent, topic, bytes.TrimSpace(reason))
+		return nil, fmt.Errorf("ask %s for its %s: %s", agent, topic, bytes.TrimSpace(reason))
 	}
-	if err := json.NewDecoder(response.Body).Decode(&answer); err != nil {
-		return answer, fmt.Errorf("read the %s of %s: %w", topic, agent, err)
-	}
-	return answer, nil
+	return response.Body, nil
 }

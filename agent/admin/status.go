@@ -44,6 +44,8 @@ type SwitchStatus struct {
 	Services []Service      `json:"services,omitempty"`
 	// Drops counts those of all ports since the agent started, also of ports that have gone.
 	Drops model.Drops `json:"drops,omitempty"`
+	// NetworkLog is nil without the extension log.
+	NetworkLog *NetworkLog `json:"network_log,omitempty"`
 	// LimitedZones is empty unless a connection table is nearly full.
 	LimitedZones []LimitedZone `json:"limited_zones,omitempty"`
 }

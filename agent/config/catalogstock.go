@@ -157,6 +157,11 @@ var switchOptions = []group{
 	{"fdb", l2Only, []definition{
 		{"shared_physical_device_mappings", list, "", supported, "Must be set for the extension `fdb`"},
 	}},
+	{"network_log", l2Only, []definition{
+		{"rate_limit", integer, "100", supported, "At most 1,000,000. See [its limits](../guide/watch-and-log.md#limits)"},
+		{"burst_limit", integer, "25", supported, "At most 1,000,000"},
+		{"local_output_log_base", text, none, supported, ""},
+	}},
 	{"local_ip", l2Only, []definition{
 		{"static_nat", boolean, "false", supported, "Ports behind the `openvswitch` firewall always get static NAT"},
 	}},

@@ -163,8 +163,8 @@ func TestRefusalNamesTheLineAndTheCause(t *testing.T) {
 	}
 }
 
-func TestObserversAreWarnings(t *testing.T) {
-	config := load(t, fullSwitchFile, "[agent]\nextensions = qos,log\n")
+func TestLogWarnsOfAnotherFirewall(t *testing.T) {
+	config := load(t, fullSwitchFile, "[agent]\nextensions = qos,log\n[securitygroup]\nfirewall_driver = iptables_hybrid\n")
 	for range 2 {
 		if _, err := config.Switch(); err != nil {
 			t.Fatal(err)

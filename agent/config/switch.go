@@ -13,9 +13,9 @@ import (
 
 // Topology is what a topology file asks of a node.
 type Topology struct {
-	TunnelAddress                           netip.Addr
-	TunnelTypes                             []model.NetworkType
-	DistributedRouting, QoS, LocalIPs, DHCP bool
+	TunnelAddress                                 netip.Addr
+	TunnelTypes                                   []model.NetworkType
+	DistributedRouting, QoS, LocalIPs, DHCP, Logs bool
 }
 
 // FollowTopology changes the defaults to those that put a topology file into effect.
@@ -42,6 +42,9 @@ func (c *Config) FollowTopology(t Topology) {
 	}
 	if t.DHCP {
 		extensions = append(extensions, "dhcp")
+	}
+	if t.Logs {
+		extensions = append(extensions, "log")
 	}
 	if extensions != nil {
 		c.defaults[key{"agent", "extensions"}] = strings.Join(extensions, ",")
@@ -272,7 +275,10 @@ func (r *reader) switchExtensions(settings *model.SwitchSettings) {
 		case "metadata_path":
 			settings.MetadataPath = r.metadataPath()
 		case "log":
-			extensions.warn("Shunt does not implement log: no security group events are logged")
+			settings.NetworkLog = r.networkLog()
+			if settings.Firewall != model.OVSFirewall {
+				extensions.warn("log records only what the firewall driver openvswitch decides")
+			}
 		default:
 			extensions.refuseExtension(name, l2Only)
 		}

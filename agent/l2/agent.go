@@ -20,11 +20,13 @@ import (
 	"shunt/agent/fastpath"
 	"shunt/agent/l2/apply"
 	"shunt/agent/l2/drops"
+	"shunt/agent/l2/events"
 	"shunt/agent/l2/plan"
 	"shunt/agent/l2/punt"
 	"shunt/agent/l2/state"
 	"shunt/agent/l2/zones"
 	"shunt/agent/model"
+	"shunt/agent/netlog"
 )
 
 // Source says what the node should carry.
@@ -43,6 +45,8 @@ type Options struct {
 	FastPath model.FastPathSettings
 	// Extensions are the features beyond switching. They keep state, so each list serves one agent.
 	Extensions []plan.Extension
+	// NetworkLog is needed with the extension log, unless the agent only makes a dry run.
+	NetworkLog netlog.Output
 	// Warnings are repeated in the status.
 	Warnings []string
 	Log      *slog.Logger
@@ -71,6 +75,9 @@ type Agent struct {
 	fast   *fastpath.Switch
 	guards zones.Guards
 	drops  *drops.Counter
+	// events plans what hub gets.
+	events *events.Extension
+	hub    *events.Hub
 	// punts is nil unless an extension gets packets.
 	punts    *punt.Channel
 	barriers barriers
@@ -96,10 +103,12 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 	if punts != nil {
 		options.Extensions = slices.Concat([]plan.Extension{punts.Extension()}, options.Extensions)
 	}
-	counter := drops.NewCounter(options.Log)
-	options.Extensions = slices.Concat(options.Extensions, []plan.Extension{drops.Extension{Counter: counter}})
+	counter, hub := drops.NewCounter(options.Log), events.NewHub(options.Switch.NetworkLog, options.NetworkLog, options.Log)
+	reporting := events.NewExtension(hub)
+	options.Extensions = slices.Concat(options.Extensions, []plan.Extension{drops.Extension{Counter: counter}, reporting})
 	a := &Agent{
-		drops: counter, punts: punts, options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
+		drops: counter, events: reporting, hub: hub,
+		punts: punts, options: options, log: options.Log, source: source, state: state.New(options.Switch), barriers: newBarriers(),
 		watchdog: admin.NewWatchdog(options.StallTimeout), inquiries: make(chan chan<- admin.Wiring),
 	}
 	a.plan = plan.New(a.state, options.Extensions)
@@ -122,6 +131,7 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 // Run keeps the bridges in step with the source until ctx ends. It leaves them forwarding.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.node.DB.Close()
+	defer a.startEvents()()
 	defer a.fast.Close()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return a.drops.Run(ctx) })
@@ -160,6 +170,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 			a.barriers.start(ctx, group, a.node.Switchd)
 			a.fast.SetCookies(a.node.Cookies())
 			a.fast.Commit(ctx, a.state.Synced, fastpath.Barriers{Finished: a.barriers.finished, Horizon: a.barriers.horizon()})
+			a.events.Written(a.barriers.finished, a.barriers.horizon())
 			if a.fast.Unfinished() || len(a.state.Untaken()) > 0 {
 				unfinished = time.After(0)
 			}
@@ -186,6 +197,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		case answer := <-a.inquiries:
 			answer <- a.wiring()
 		case <-a.node.DB.Changed():
+		case <-a.hub.Changed():
 		case <-a.node.Gone():
 			a.log.Warn("ovs-vswitchd has gone; its flows will be written again when it is back")
 			a.status.markBusy()
@@ -215,6 +227,7 @@ func (a *Agent) accept(update model.SwitchUpdate) {
 	}
 	a.state.Accept(update)
 	a.status.setNames(a.state.Names)
+	a.hub.SetNames(a.state.Names)
 	a.requests.unwritten.Add(update.Requests...)
 	for id := range update.Ports {
 		a.reports.repeat(id)

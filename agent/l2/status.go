@@ -105,6 +105,7 @@ func (a *Agent) Status() admin.SwitchStatus {
 			status.Services = append(status.Services, e.Services()...)
 		}
 	}
+	status.NetworkLog = a.hub.Status()
 	a.guards.Status(&status)
 	a.fast.Status(&status)
 	return status

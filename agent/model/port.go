@@ -34,6 +34,8 @@ type Port struct {
 	TxSteering TxSteering
 	// LocalIPs are those that lead to the port, sorted. It has none unless SwitchSettings.LocalIPs is set.
 	LocalIPs []LocalIP
+	// Logs are those that concern the port. It has none without the log extension.
+	Logs []Log
 	// DHCP has at most one binding for each IP version. It has none without the dhcp extension.
 	DHCP []DHCPBinding
 	// Instance is the port's VM, and DHCPServers has the IPv4 addresses of its network's DHCP ports. Both are zero without

@@ -77,6 +77,7 @@ type SwitchSettings struct {
 	DHCP         *NodeDHCPSettings
 	DNSForwarder *DNSForwarderSettings
 	MetadataPath *MetadataPathSettings
+	NetworkLog   *NetworkLogSettings
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int
 	// MaxConnections limits the conntrack entries of each network's zone at all times. Zero is no limit.

@@ -22,20 +22,21 @@ type PacketConn struct{ conn net.Conn }
 
 // PacketIn is a frame that a flow has sent to the controller.
 type PacketIn struct {
-	Table flows.TableID
-	Port  model.OFPort
-	Frame []byte
+	Table     flows.TableID
+	Port      model.OFPort
+	Registers flows.Registers
+	Frame     []byte
 }
 
-// DialPackets connects to a bridge.
-func (s *Switchd) DialPackets(ctx context.Context, bridge string) (*PacketConn, error) {
+// DialPackets connects to a bridge, for the packets that flows send to one controller. Those that name none are for zero.
+func (s *Switchd) DialPackets(ctx context.Context, bridge string, controller uint16) (*PacketConn, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", s.socketPath(bridge))
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", bridge, err)
 	}
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	c := &PacketConn{conn}
-	if err := errors.Join(conn.SetReadDeadline(time.Now().Add(packetTimeout)), c.subscribe(), conn.SetReadDeadline(time.Time{})); err != nil {
+	if err := errors.Join(conn.SetReadDeadline(time.Now().Add(packetTimeout)), c.subscribe(controller), conn.SetReadDeadline(time.Time{})); err != nil {
 		conn.Close()
 		return nil, fmt.Errorf("ask %s for its packets: %w", bridge, err)
 	}
@@ -44,9 +45,10 @@ func (s *Switchd) DialPackets(ctx context.Context, bridge string) (*PacketConn, 
 
 // subscribe sets miss_send_len, without which a management connection gets no packets. The same message sets how the
 // whole bridge treats fragments, so that is read first.
-func (c *PacketConn) subscribe() error {
-	const wholePackets = 0xffff
-	if err := errors.Join(c.write(typeHello, nil), c.write(typeGetConfigRequest, nil)); err != nil {
+func (c *PacketConn) subscribe(controller uint16) error {
+	const wholePackets, nicira, setControllerID = 0xffff, 0x2320, 20
+	identity := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, nicira<<32|setControllerID), uint64(controller))
+	if err := errors.Join(c.write(typeHello, nil), c.write(typeExperimenter, identity), c.write(typeGetConfigRequest, nil)); err != nil {
 		return err
 	}
 	config, err := c.next(typeGetConfigReply)
@@ -90,7 +92,7 @@ func parsePacketIn(body []byte) (PacketIn, error) {
 	if err != nil || len(rest) < padding {
 		return PacketIn{}, io.ErrUnexpectedEOF
 	}
-	return PacketIn{Table: flows.TableID(body[tableAt]), Port: fields.inPort, Frame: rest[padding:]}, nil
+	return PacketIn{Table: flows.TableID(body[tableAt]), Port: fields.inPort, Registers: fields.registers, Frame: rest[padding:]}, nil
 }
 
 type packetOut struct {

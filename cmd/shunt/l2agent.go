@@ -9,6 +9,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/l2"
+	"shunt/agent/netlog"
 	"shunt/agent/process"
 	neutronl2 "shunt/agent/source/neutron/l2"
 	"shunt/agent/source/topology"
@@ -41,9 +42,15 @@ func runL2Agent(ctx context.Context, p *agentProcess) error {
 	port := p.openMetricsPort()
 	options := switchOptions(p.Settings, p.log)
 	options.Warnings = append(p.logWarnings(), port.warnings...)
+	if settings := p.Switch.NetworkLog; settings != nil {
+		if options.NetworkLog, err = process.OpenNetworkLog(*settings, process.StockProgram[admin.L2], netlog.SecurityGroupLogger); err != nil {
+			return err
+		}
+	}
 	agent = l2.New(options, source)
 	p.fleet.Follow(func() admin.Acceleration { return agent.Status().FastPath.Acceleration() })
 	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
+	admin.OfferStream(socket, admin.TopicEvents, agent.Watch)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.StatusWithDrops) })
 	go p.serveMetrics(ctx, port, agent, agent.Metrics())

@@ -59,6 +59,7 @@ func newApp() *cli.App {
 			bundleCommand(),
 			statusCommand(),
 			flowsCommand(),
+			watchCommand(),
 			traceCommand(),
 			fastPathCommand(),
 			demoCommand(),

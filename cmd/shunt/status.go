@@ -82,7 +82,7 @@ func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 		status.Problems = append(status.Problems, err.Error())
 	}
 	if l2 != nil {
-		status.noteProblems(admin.L2, l2.Status, append(failedPorts(l2.Ports), failedServices(l2.Services)...))
+		status.noteProblems(admin.L2, l2.Status, slices.Concat(failedPorts(l2.Ports), failedServices(l2.Services), failedNetworkLog(l2.NetworkLog)))
 	}
 	if l3 != nil {
 		status.noteProblems(admin.L3, l3.Status, failedRouters(l3.Routers))
@@ -159,6 +159,7 @@ func (s nodeStatus) print(out io.Writer) error {
 		printField(w, "Datapath", string(s.Datapath))
 		printFastPath(w, s.FastPath)
 		printServices(w, s.Services)
+		printNetworkLog(w, s.NetworkLog)
 		printPorts(w, s.Ports)
 		printDrops(w, s.Ports)
 	}

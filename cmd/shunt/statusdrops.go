@@ -11,6 +11,19 @@ import (
 	"shunt/agent/model"
 )
 
+func printNetworkLog(w io.Writer, log *admin.NetworkLog) {
+	if log != nil {
+		printField(w, "Network log", fmt.Sprintf("for %d of the ports, %d records written, %d left out", log.Ports, log.Written, log.LeftOut))
+	}
+}
+
+func failedNetworkLog(log *admin.NetworkLog) []string {
+	if log == nil || log.Error == "" {
+		return nil
+	}
+	return []string{"cannot write the network log: " + log.Error}
+}
+
 // printDrops lists the ports that have had any.
 func printDrops(w io.Writer, ports []admin.Port) {
 	ports = slices.DeleteFunc(slices.Clone(ports), func(p admin.Port) bool { return len(p.Drops) == 0 })

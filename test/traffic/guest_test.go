@@ -15,8 +15,9 @@ func TestKernelFastPathEqualsSlowPath(t *testing.T) { TestFastPathEqualsSlowPath
 
 // Deploying takes most of a minute under emulation, so these share a lab.
 func TestKernelSwitch(t *testing.T) {
-	c := newCloud(t, redPorts+bystanderPorts, lab.Options{L2Population: true, Lease: longLease})
+	c := newCloud(t, redPorts+bystanderPorts, lab.Options{L2Population: true, Lease: longLease, Config: eventsConfig})
 	c.step("shown to operators", cloud.shownToOperators)
+	c.step("events", cloud.events)
 	c.step("firewall", cloud.firewall)
 	c.step("bulk transfer", cloud.bulkTransfers)
 	c.step("forwarding", cloud.forwarding)

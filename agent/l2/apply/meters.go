@@ -32,6 +32,18 @@ func (m *Meters) Observe(ctx context.Context, sw Switch, again bool) {
 	}
 }
 
+// Diff is Set and DeleteOthers, each at its stage.
+func (m *Meters) Diff(sw Switch, stage Stage, wanted map[flows.MeterID]vswitch.PortMeter, lacking *set.Of[flows.MeterID]) Diff {
+	switch stage {
+	case Devices:
+		return m.Set(sw, wanted, lacking)
+	case AfterFlows:
+		return m.DeleteOthers(sw, wanted)
+	default:
+		return Diff{}
+	}
+}
+
 // Set adds and alters meters, before flows name them. Its commit sets lacking to those that it could not add.
 func (m *Meters) Set(sw Switch, wanted map[flows.MeterID]vswitch.PortMeter, lacking *set.Of[flows.MeterID]) Diff {
 	if m.unread != nil {

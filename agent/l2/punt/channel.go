@@ -74,7 +74,7 @@ func NewChannel(extensions []plan.Extension, log *slog.Logger) *Channel {
 func (c *Channel) Run(ctx context.Context, switchd *ovs.Switchd, bridge string) {
 	delays := backoff.Backoff{Min: minRedial, Max: maxRedial}
 	for {
-		conn, err := switchd.DialPackets(ctx, bridge)
+		conn, err := switchd.DialPackets(ctx, bridge, 0)
 		c.setDown(err)
 		if err == nil {
 			delays.Reset()

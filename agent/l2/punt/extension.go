@@ -29,7 +29,8 @@ type extension struct {
 func (c *Channel) Extension() plan.Extension {
 	return &extension{
 		channel: c, numbers: map[model.PortID]model.OFPort{},
-		meters: apply.Meters{Owns: flows.MeterID.LimitsPunt}, wanted: map[flows.MeterID]vswitch.PortMeter{},
+		meters: apply.Meters{Owns: func(id flows.MeterID) bool { return id.LimitsPunt() && !id.LimitsReports() }},
+		wanted: map[flows.MeterID]vswitch.PortMeter{},
 	}
 }
 
@@ -85,12 +86,5 @@ func (e *extension) Observe(ctx context.Context, sw apply.Switch, again bool) er
 }
 
 func (e *extension) Diff(sw apply.Switch, stage apply.Stage) apply.Diff {
-	switch stage {
-	case apply.Devices:
-		return e.meters.Set(sw, e.wanted, &e.lacking)
-	case apply.AfterFlows:
-		return e.meters.DeleteOthers(sw, e.wanted)
-	default:
-		return apply.Diff{}
-	}
+	return e.meters.Diff(sw, stage, e.wanted, &e.lacking)
 }

@@ -28,6 +28,7 @@ type File struct {
 	Ports          []Port          `yaml:"ports,omitempty"`
 	Routers        []Router        `yaml:"routers,omitempty"`
 	MeteringLabels []MeteringLabel `yaml:"metering_labels,omitempty"`
+	Logs           []Log           `yaml:"logs,omitempty"`
 }
 
 // Node is a machine that runs agents.

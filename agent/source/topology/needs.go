@@ -12,13 +12,14 @@ import (
 type Needs struct {
 	TunnelAddress netip.Addr
 	// TunnelTypes has VXLAN, and the other types that networks have.
-	TunnelTypes                             []model.NetworkType
-	DistributedRouting, QoS, LocalIPs, DHCP bool
+	TunnelTypes                                   []model.NetworkType
+	DistributedRouting, QoS, LocalIPs, DHCP, Logs bool
 }
 
 // Needs returns those of the node called host, which must be in the file.
 func (f *File) Needs(host string) Needs {
 	needs := Needs{TunnelAddress: f.Node(host).TunnelAddress, TunnelTypes: []model.NetworkType{model.NetworkVXLAN}}
+	needs.Logs = len(f.Logs) > 0
 	for _, network := range f.Networks {
 		needs.DHCP = needs.DHCP || len(network.DHCP) > 0
 		if network.Type.Tunnelled() && !slices.Contains(needs.TunnelTypes, network.Type) {
@@ -44,6 +45,8 @@ func (f *File) Fits(settings model.SwitchSettings) error {
 		return fmt.Errorf("a port of %s has local_ips, which needs [agent] extensions = local_ip"+advice, settings.Host)
 	case needs.DHCP && settings.DHCP == nil:
 		return fmt.Errorf("a network has dhcp, which needs [agent] extensions = dhcp on %s"+advice, settings.Host)
+	case needs.Logs && settings.NetworkLog == nil:
+		return fmt.Errorf("the file has logs, which need [agent] extensions = log on %s"+advice, settings.Host)
 	case settings.NoTrunks && slices.ContainsFunc(f.Ports, func(p Port) bool { return p.Node == settings.Host && len(p.Subports) > 0 }):
 		return fmt.Errorf("a port of %s has subports, which needs [ovs] trunk_enabled = true"+advice, settings.Host)
 	case needs.DistributedRouting && !settings.DistributedRouting:

@@ -58,6 +58,7 @@ func (f *File) switchState(node model.SwitchSettings) switchState {
 			bind(port.Port, dhcp[string(port.Network)])
 		}
 		if port.node == host {
+			port.Logs = f.logsOf(port.Port)
 			state.ports[port.ID] = port.Port
 		}
 	}

@@ -30,6 +30,7 @@ type Cache struct {
 	Networks      *Table[Network]
 	Trunks        *Table[Trunk]
 	LocalIPs      *Table[LocalIP]
+	Logs          *Table[Log]
 	// Touched collects the queries whose answer may have changed. The caller clears it.
 	Touched map[Query]bool
 

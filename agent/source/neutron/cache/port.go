@@ -62,6 +62,8 @@ type Port struct {
 	Host string
 	// Device is the VM of a port that is local, or being rebound. Its ID is a tenant's text.
 	Device model.Instance
+	// Project is set if the port is local, or being rebound.
+	Project string
 	// Active says that the server's status is ACTIVE.
 	Active bool
 	// Policy is the QoS policy that applies. SubnetIDs is sorted.
@@ -106,6 +108,9 @@ func DecodePort(o rpc.Object, host string) (*Port, error) {
 	}
 	if err := w.bind(p, host); err != nil {
 		return nil, err
+	}
+	if p.Local || p.Rebinding {
+		p.Project = w.Project
 	}
 	if p.BelongsToVM() && (p.Local || p.Rebinding) && w.Device != "" {
 		p.Device = model.Instance{ID: w.Device, Project: w.Project}

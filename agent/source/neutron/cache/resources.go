@@ -31,9 +31,12 @@ var (
 	LocalIPQuery      = &Kind{rpc.LocalIPAssociation, "fixed_port_id", 100, 2, nil}
 	NetworkQuery      = &Kind{rpc.Network, "id", 50, 2, nil}
 	DHCPPortsQuery    = &Kind{rpc.Port, "network_id", 50, 2, rpc.Filter{"device_owner": {model.OwnerDHCP}}}
+	// LogQuery asks for all logs of the cloud that are for one type of resource.
+	LogQuery = &Kind{rpc.Log, "resource_type", 1, 1, nil}
 
 	Kinds = []*Kind{
 		PortQuery, GroupQuery, MembersQuery, AddressGroupQuery, PolicyQuery, SubnetQuery, TrunkQuery, LocalIPQuery, NetworkQuery, DHCPPortsQuery,
+		LogQuery,
 	}
 )
 
@@ -132,6 +135,9 @@ func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
 	c.LocalIPs = newTable(c, descriptor[LocalIP]{
 		resource: rpc.LocalIPAssociation, decode: decodeLocalIP, pullOnly: true,
 		listedBy: func(l *LocalIP) []Query { return []Query{LocalIPQuery.For(l.Port)} },
+	})
+	c.Logs = newTable(c, descriptor[Log]{
+		resource: rpc.Log, decode: decodeLog, listedBy: func(l *Log) []Query { return []Query{LogQuery.For(l.Type)} },
 	})
 	return c
 }

@@ -15,6 +15,7 @@ import (
 type Group struct {
 	Name      model.Name
 	Stateless bool
+	Project   string
 	// rules are those that came with it.
 	rules []reading
 }
@@ -22,13 +23,14 @@ type Group struct {
 func (c *Cache) decodeGroup(o rpc.Object) (*Group, error) {
 	var w struct {
 		Name     model.Name   `json:"name"`
+		Project  string       `json:"project_id"`
 		Stateful *bool        `json:"stateful"`
 		Rules    []rpc.Object `json:"rules"`
 	}
 	if err := json.Unmarshal(o.Fields, &w); err != nil {
 		return nil, err
 	}
-	g := &Group{Name: w.Name, Stateless: w.Stateful != nil && !*w.Stateful}
+	g := &Group{Project: w.Project, Name: w.Name, Stateless: w.Stateful != nil && !*w.Stateful}
 	for _, rule := range w.Rules {
 		g.rules = append(g.rules, c.Rules.read(rule))
 	}

@@ -47,6 +47,9 @@ func (w *walk) compose(source *cache.Port, sent *model.Port) *composition {
 	if w.localIPs {
 		c.addLocalIPs()
 	}
+	if w.logs && w.firewall && c.port.Filtered() {
+		c.addLogs()
+	}
 	if w.dhcp && c.port.BelongsToVM() {
 		c.addDHCP()
 	}

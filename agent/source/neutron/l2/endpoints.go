@@ -36,6 +36,9 @@ func (s *Source) endpoints() []oslo.Endpoint {
 	if s.view.firewall {
 		resources = append(resources, rpc.SecurityGroup, rpc.SecurityGroupRule, rpc.AddressGroup)
 	}
+	if s.view.logs {
+		resources = append(resources, rpc.Log)
+	}
 	if s.node.QoS {
 		resources = append(resources, rpc.QoSPolicy)
 	}

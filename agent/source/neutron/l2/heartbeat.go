@@ -16,6 +16,7 @@ func (s *Source) heartbeat() rpc.AgentState {
 		}
 	}
 	add("qos", node.QoS)
+	add("log", node.NetworkLog != nil)
 	add("fdb", node.SharedNICs != nil)
 	add("local_ip", node.LocalIPs)
 	add("dhcp", node.DHCP != nil)

@@ -17,7 +17,7 @@ type view struct {
 	cache                           *cache.Cache
 	host                            string
 	firewall, qos, trunks, localIPs bool
-	dhcp, metadataPath              bool
+	dhcp, metadataPath, logs        bool
 
 	plugged map[model.PortID]*pluggedPort
 	// answered has every query that is needed, and says whether the server has answered it.
@@ -63,7 +63,7 @@ type sentGroup struct {
 func newView(c *cache.Cache, node model.SwitchSettings) *view {
 	v := &view{
 		cache: c, host: node.Host, firewall: node.Firewall != model.NoFirewall, qos: node.QoS, trunks: !node.NoTrunks, localIPs: node.LocalIPs,
-		dhcp: node.DHCP != nil, metadataPath: node.MetadataPath != nil,
+		dhcp: node.DHCP != nil, metadataPath: node.MetadataPath != nil, logs: node.NetworkLog != nil,
 		trunkReports: rpc.NewBacklog[model.PortID](),
 		pulls:        map[*cache.Kind]*rpc.Backlog[string]{},
 		plugged:      map[model.PortID]*pluggedPort{},

@@ -25,6 +25,7 @@ const (
 	Trunk              Resource = "Trunk"
 	Subport            Resource = "SubPort"
 	LocalIPAssociation Resource = "LocalIPAssociation"
+	Log                Resource = "Log"
 	ndpProxy           Resource = "NDPProxy"
 )
 

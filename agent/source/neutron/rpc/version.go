@@ -28,7 +28,7 @@ var ZedVersions = map[Resource]string{
 	"Agent":            "1.1",
 	"ConntrackHelper":  "1.0",
 	LocalIPAssociation: "1.0",
-	"Log":              "1.0",
+	Log:                "1.0",
 }
 
 // laterVersions came after Zed, and only add fields. A server always pushes its own version. It takes up to a minute to

@@ -1,0 +1,110 @@
+package events
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"shunt/agent/admin"
+	"shunt/agent/l2/drops"
+	"shunt/agent/model"
+	"shunt/agent/ovs"
+	"shunt/flows"
+)
+
+const (
+	// countInterval is how often watchers hear what they have missed. For logs alone, the counters are read at every
+	// logOnlyFactor'th tick.
+	countInterval = time.Second
+	logOnlyFactor = 5
+)
+
+// Node is where packets and counts come from.
+type Node struct {
+	Switchd *ovs.Switchd
+	Bridge  string
+	Drops   *drops.Counter
+}
+
+// readings are the last of the counters.
+type readings struct {
+	missed map[flows.MeterID]uint64
+	unseen map[model.PortID]model.Drops
+}
+
+// followCounters tells of the packets that do not reach the agent. It reads nothing while nobody wants them.
+func (h *Hub) followCounters(ctx context.Context, node Node) {
+	ticks := time.NewTicker(countInterval)
+	defer ticks.Stop()
+	var last readings
+	for tick := 0; ; tick++ {
+		var newcomer *watcher
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks.C:
+		case newcomer = <-h.joining:
+		}
+		h.mu.Lock()
+		ports, names, watchers := h.ports, h.names, h.watchers
+		h.mu.Unlock()
+		watched := len(watchers) > 0 || newcomer != nil
+		if len(ports) == 0 {
+			last.missed = nil
+		} else if watched || tick%logOnlyFactor == 0 {
+			h.countMissed(ctx, node, ports, watchers, &last)
+		}
+		if !watched {
+			continue
+		}
+		unseen := node.Drops.Read().Unseen
+		for _, w := range watchers {
+			w.tellUnseen(last.unseen, unseen, names)
+			w.tellLeftOut(names)
+		}
+		last.unseen = unseen
+		// It joins only now, so that it hears of nothing that was counted before.
+		if newcomer != nil {
+			newcomer.joined <- h.join(newcomer)
+		}
+	}
+}
+
+func (h *Hub) countMissed(ctx context.Context, node Node, ports map[model.OFPort]*subject, watchers []*watcher, last *readings) {
+	dropped, err := node.Switchd.MeterDrops(ctx, node.Bridge)
+	if err != nil {
+		h.log.Debug("cannot count the events that were left out", "error", err)
+		return
+	}
+	for number, s := range ports {
+		for _, punt := range flows.ReportPunts {
+			meter := punt.Meter(number)
+			count, verdict, logged := drops.Growth(last.missed[meter], dropped[meter]), admin.Allowed, punt == flows.PuntLogged
+			if punt != flows.PuntLogged && punt != flows.PuntWatched {
+				verdict, logged = admin.Dropped, slices.ContainsFunc(s.logs(), func(log model.Log) bool { return log.Dropped })
+			}
+			if logged && h.writer != nil {
+				h.writer.LeaveOut(count)
+			}
+			for _, w := range watchers {
+				if wants(w.filter, s.id, verdict) {
+					w.leaveOut(s.id, count)
+				}
+			}
+		}
+	}
+	last.missed = dropped
+}
+
+// tellUnseen tells of the drops that only a counter shows. Their addresses and protocols are not known.
+func (w *watcher) tellUnseen(before, now map[model.PortID]model.Drops, names model.Names) {
+	for port, counts := range now {
+		for reason, count := range counts {
+			if count > before[port][reason] && wants(w.filter, port, admin.Dropped) && ignoresPackets(w.filter) {
+				w.add(sender{port: port, counts: true}, admin.Event{
+					Time: time.Now(), Port: port, PortName: names.Ports[port], Verdict: admin.Dropped, Reason: reason, Packets: count - before[port][reason],
+				})
+			}
+		}
+	}
+}
