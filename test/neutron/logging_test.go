@@ -72,7 +72,7 @@ func (a audit) knock() {
 // record returns the pattern of a whole line, as the stock agent writes it for a SYN from the client to the server.
 func (a audit) record(action, log string, at *vm, sourcePort string, port int) *regexp.Regexp {
 	return regexp.MustCompile(fmt.Sprintf(`(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} \d+ INFO `+
-		`neutron.services.logapi.drivers.openvswitch.ovs_firewall_log \[-\] action=%s project_id=\S+ log_resource_ids=\['%s'\] vm_port=%s `+
+		`neutron.services.logapi.drivers.openvswitch.ovs_firewall_log \[(?:-|[^]]*req-[^]]*)\] action=%s project_id=\S+ log_resource_ids=\['%s'\] vm_port=%s `+
 		`pkt=ethernet\(dst='%s',ethertype=2048,src='%s'\), `+
 		`ipv4\(csum=\d+,dst='%s',flags=2,header_length=5,identification=\d+,offset=0,option=None,proto=6,src='%s',tos=0,total_length=60,ttl=64,version=4\), `+
 		`tcp\(ack=0,bits=2,csum=\d+,dst_port=%d,offset=10,option=\[TCPOptionMaximumSegmentSize\(kind=2,length=4,max_seg_size=\d+\), `+
