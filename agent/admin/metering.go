@@ -2,11 +2,6 @@ package admin
 
 import "shunt/agent/model"
 
-// Metering names the metering agent.
-const Metering Agent = "metering-agent"
-
-func init() { Agents = append(Agents, Metering) }
-
 // MeteringStatus is the status of the metering agent.
 type MeteringStatus struct {
 	Status

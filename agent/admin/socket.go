@@ -26,10 +26,11 @@ const (
 	L3       Agent = "l3-agent"
 	DHCP     Agent = "dhcp-agent"
 	Metadata Agent = "metadata-agent"
+	Metering Agent = "metering-agent"
 )
 
 // Agents has them all.
-var Agents = []Agent{L2, L3, DHCP, Metadata}
+var Agents = []Agent{L2, L3, DHCP, Metadata, Metering}
 
 // Short returns the name without "-agent", as metrics and options have it.
 func (a Agent) Short() string { return strings.TrimSuffix(string(a), "-agent") }

@@ -66,7 +66,9 @@ func (r *reader) routerExtensions() (on model.RouterExtensions) {
 			on.FloatingIPQoS = true
 		case "gateway_ip_qos":
 			on.GatewayQoS = true
-		case "snat_log", "fwaas_v2_log":
+		case "snat_log":
+			extensions.warn("snat_log logs nothing: Neutron has no driver for it, so its API takes no log of the type snat")
+		case "fwaas_v2_log":
 			extensions.warn("Shunt does not implement %s: nothing is logged for it", name)
 		default:
 			extensions.refuseExtension(name, l3Only)
