@@ -49,7 +49,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The Shunt agent at {{ $labels.instance }} is behind its source."
-          description: "A change has not come into force. `shunt status` gives the last error."
+          description: "A change has not come into force. `shunt status` says what the agent waits for."
 
       - alert: ShuntReconcileFailing
         expr: increase(shunt_reconcile_errors_total[5m]) > 0
@@ -153,3 +153,19 @@ groups:
         annotations:
           summary: "The fast path at {{ $labels.instance }} let a connection open that Open vSwitch refuses."
           description: "New connections take Open vSwitch. `shunt status` names the connection; report it with `shunt bundle`."
+
+      - alert: ShuntUnboundPortSends
+        expr: rate(shunt_port_drops_total{reason="unbound"}[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Port {{ $labels.port }} at {{ $labels.instance }} keeps sending, but is not wired."
+          description: "Its guest has no network. `shunt status` gives the port's state."
+
+      - alert: ShuntPortSpoofs
+        expr: rate(shunt_port_drops_total{reason="spoofed"}[5m]) > 100
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Port {{ $labels.port }} at {{ $labels.instance }} keeps sending what it may not."
+          description: "Its guest may lack an address pair, or be attacking. `shunt watch --port` shows the packets."

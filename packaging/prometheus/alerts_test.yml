@@ -84,7 +84,7 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: "The Shunt agent at bad is behind its source."
-              description: "A change has not come into force. `shunt status` gives the last error."
+              description: "A change has not come into force. `shunt status` says what the agent waits for."
 
   - interval: 1m
     input_series:
@@ -273,3 +273,30 @@ tests:
             exp_annotations:
               summary: "The fast path at bad let a connection open that Open vSwitch refuses."
               description: "New connections take Open vSwitch. `shunt status` names the connection; report it with `shunt bundle`."
+
+  - interval: 1m
+    input_series:
+      - {series: 'shunt_port_drops_total{instance="bad",port="web",reason="unbound"}', values: 0+5x30}
+      - {series: 'shunt_port_drops_total{instance="migrating",port="web",reason="unbound"}', values: 0+5x3 15x26}
+      - {series: 'shunt_port_drops_total{instance="filtered",port="web",reason="no_rule"}', values: 0+5x30}
+    alert_rule_test:
+      - alertname: ShuntUnboundPortSends
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, port: web, reason: unbound, severity: warning}
+            exp_annotations:
+              summary: "Port web at bad keeps sending, but is not wired."
+              description: "Its guest has no network. `shunt status` gives the port's state."
+
+  - interval: 1m
+    input_series:
+      - {series: 'shunt_port_drops_total{instance="bad",port="web",reason="spoofed"}', values: 0+60000x30}
+      - {series: 'shunt_port_drops_total{instance="good",port="web",reason="spoofed"}', values: 0+60x30}
+    alert_rule_test:
+      - alertname: ShuntPortSpoofs
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, port: web, reason: spoofed, severity: warning}
+            exp_annotations:
+              summary: "Port web at bad keeps sending what it may not."
+              description: "Its guest may lack an address pair, or be attacking. `shunt watch --port` shows the packets."

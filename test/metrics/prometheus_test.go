@@ -6,7 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"path/filepath"
 	"regexp"
@@ -32,6 +34,13 @@ scrape_configs:
 var needsServer = regexp.MustCompile(`shunt_(rpc|broker|dhcp|metadata)_`)
 
 func (s monitored) testDashboard(t *testing.T) {
+	// A port has series for its drops from the first one on.
+	guest := s.VM("a")
+	labtest.Must(t, guest.AddAddress(lab.GuestNIC, netip.MustParsePrefix("10.1.0.99/32")))
+	spoofing := labtest.Value(guest.ListenPacket("udp4", "10.1.0.99:0"))(t)
+	defer spoofing.Close()
+	labtest.Value(spoofing.WriteTo(nil, net.UDPAddrFromAddrPort(netip.MustParseAddrPort("10.1.0.12:9"))))(t)
+
 	for _, query := range dashboardQueries(t) {
 		expectKnownMetrics(t, query)
 		await(t, func() error {
