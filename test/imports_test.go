@@ -116,7 +116,7 @@ var others = map[string][]string{
 	"agent/diagnose": slices.Concat(switchHost, []string{
 		"agent/admin", "agent/process", "agent/oslo", rpc, neutron + "l2", neutron + "l3", topology,
 		"agent/l2/ext", hybridfw + "/applier", "agent/l3/plan", "agent/l3/ext", "agent/haproxy", "maps", "loader",
-		neutron + "dhcp", "agent/dhcp/plan", "agent/dhcp/apply", "agent/metadata", neutron + "metering",
+		neutron + "dhcp", "agent/dhcp/plan", "agent/dhcp/apply", "agent/metadata", neutron + "metering", "agent/frame",
 	}),
 
 	"agent/policy/policytest": {"agent/policy"},

@@ -3,6 +3,7 @@ package diagnose
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"net"
 	"net/netip"
 	"slices"
@@ -115,25 +116,36 @@ func identityOf(flow maps.Flow) identity {
 	return identity{Probe: maps.Probe{Protocol: flow.Protocol, Source: flow.Source, Destination: flow.Destination}, zone: flow.Connection.Zone}
 }
 
+// Growth yields each flow of now twice: with the Packets and Bytes that it has gained since before, and as it is.
+func Growth(before, now FlowSample) iter.Seq2[maps.Flow, maps.Flow] {
+	return func(yield func(gain, whole maps.Flow) bool) {
+		earlier := map[identity]*maps.Flow{}
+		for i, flow := range before.Flows {
+			earlier[identityOf(flow)] = &before.Flows[i]
+		}
+		for _, flow := range now.Flows {
+			gain := flow
+			// With fewer packets than before, the flow has left the cache and come back.
+			if old := earlier[identityOf(flow)]; old != nil && old.Packets <= flow.Packets {
+				gain.Packets, gain.Bytes = flow.Packets-old.Packets, flow.Bytes-min(old.Bytes, flow.Bytes)
+			}
+			if !yield(gain, flow) {
+				return
+			}
+		}
+	}
+}
+
 // Talkers lists the flows of now with their rates since before, the busiest first. ports give devices their names.
 func Talkers(before, now FlowSample, ports []admin.Port) []Talker {
-	earlier := map[identity]maps.Flow{}
-	for _, flow := range before.Flows {
-		earlier[identityOf(flow)] = flow
-	}
 	seconds, endAt := now.Time.Sub(before.Time).Seconds(), flowEnds(ports)
 
 	talkers := make([]Talker, 0, len(now.Flows))
-	for _, flow := range now.Flows {
-		old := earlier[identityOf(flow)]
-		if old.Packets > flow.Packets {
-			old = maps.Flow{} // The flow left the cache and came back.
-		}
+	for gain, flow := range Growth(before, now) {
 		talker := Talker{
 			From: endAt(flow.Input), To: endAt(flow.Output), Protocol: flow.Protocol.Name(),
 			Source: flow.Source, Destination: flow.Destination, Routed: flow.Routed, Packets: flow.Packets, Bytes: flow.Bytes,
-			PacketsPerSecond: float64(flow.Packets-old.Packets) / seconds,
-			BitsPerSecond:    8 * float64(flow.Bytes-min(old.Bytes, flow.Bytes)) / seconds,
+			PacketsPerSecond: float64(gain.Packets) / seconds, BitsPerSecond: 8 * float64(gain.Bytes) / seconds,
 		}
 		if flow.Protocol == model.AnyProtocol {
 			talker.SourceMAC, talker.DestinationMAC = flow.SourceMAC, flow.DestinationMAC

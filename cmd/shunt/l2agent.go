@@ -9,6 +9,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/l2"
+	"shunt/agent/model"
 	"shunt/agent/netlog"
 	"shunt/agent/process"
 	neutronl2 "shunt/agent/source/neutron/l2"
@@ -51,6 +52,8 @@ func runL2Agent(ctx context.Context, p *agentProcess) error {
 	p.fleet.Follow(func() admin.Acceleration { return agent.Status().FastPath.Acceleration() })
 	admin.Offer(socket, admin.TopicWiring, agent.Wiring)
 	admin.OfferStream(socket, admin.TopicEvents, agent.Watch)
+	admin.Offer(socket, admin.TopicDrops, agent.FreshDrops)
+	admin.OfferDirectory(socket, source.Directory)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return admin.Serve(ctx, socket, agent.StatusWithDrops) })
 	go p.serveMetrics(ctx, port, agent, agent.Metrics())
@@ -66,7 +69,13 @@ func switchOptions(s *process.Settings, log *slog.Logger) l2.Options {
 	}
 }
 
-func (p *agentProcess) switchSource() (l2.Source, error) {
+// switchSource serves the agent, and traces.
+type switchSource interface {
+	l2.Source
+	Directory(context.Context, model.NetworkID) (model.Directory, error)
+}
+
+func (p *agentProcess) switchSource() (switchSource, error) {
 	if p.Topology != nil {
 		return topology.NewSwitchSource(p.TopologyPath, p.Switch, p.reloads, p.log)
 	}

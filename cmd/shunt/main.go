@@ -58,6 +58,7 @@ func newApp() *cli.App {
 			checkCommand(),
 			bundleCommand(),
 			statusCommand(),
+			topCommand(),
 			flowsCommand(),
 			watchCommand(),
 			traceCommand(),

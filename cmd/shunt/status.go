@@ -204,6 +204,9 @@ func printAgent(w io.Writer, title string, status admin.Status) {
 		sync = "NOT IN SYNC"
 	}
 	printField(w, "Sync", fmt.Sprintf("%s, revision %d", sync, status.Sync.Revision))
+	if waiting := status.Sync.WaitingFor; len(waiting) > 0 {
+		printField(w, "Waiting for", strings.Join(waiting, "\n"))
+	}
 	if status.Sync.Error != "" {
 		printField(w, "Sync error", status.Sync.Error)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"shunt/agent/admin"
 	"shunt/agent/diagnose/trace"
 	"shunt/agent/model"
 )
@@ -21,20 +22,23 @@ func traceCommand() *cli.Command {
 		Name:  "trace",
 		Usage: "say what would happen to a packet on this node",
 		Description: `Follows the first packet of a connection through security groups, routers and tunnels, without sending it.
-Exits non-zero if it would be dropped.
+Where the packet leaves the node, prints the command for the next one. Exits non-zero if it would be dropped.
 
 Examples:
    shunt trace --from tap3f2a81c0-5e --to 10.0.0.7 --proto tcp --port 443
-   shunt trace --from 198.51.100.9 --to 203.0.113.10 --proto icmp`,
+   shunt trace --from 198.51.100.9 --to 203.0.113.10 --proto icmp
+   shunt trace --from web --to 224.0.0.18 --proto vrrp`,
 		Flags: append([]cli.Flag{
-			&cli.StringFlag{Name: "from", Usage: "the sending `PORT`: an id, the start of one, an address or a device; or the address of a sender elsewhere"},
-			&cli.StringFlag{Name: "to", Usage: "the destination `ADDRESS`"},
-			&cli.StringFlag{Name: "proto", Value: "tcp", Usage: "the `PROTOCOL`: tcp, udp or icmp"},
-			&cli.StringFlag{Name: "port", Usage: "the destination port `NUMBER`, for tcp and udp"},
+			&cli.StringFlag{Name: "from", Usage: "the sending `PORT`: " + admin.PortForms + "; or the address of a sender elsewhere"},
+			&cli.StringFlag{Name: "to", Usage: "the destination `ADDRESS`, which may be multicast"},
+			&cli.StringFlag{Name: "proto", Value: "tcp", Usage: "the `PROTOCOL`: a name such as udp, icmp or vrrp, or a number"},
+			&cli.StringFlag{Name: "port", Usage: "the destination port `NUMBER`, for a protocol that has ports"},
 			&cli.StringFlag{Name: "source", Usage: "the source `ADDRESS`, if not the port's first"},
 			&cli.StringFlag{Name: "source-port", Usage: "the source port `NUMBER`, if not 49152"},
+			&cli.StringFlag{Name: "source-mac", Usage: "the source `MAC`, if not the one that goes with the source address"},
+			&cli.BoolFlag{Name: "arriving", Usage: "the sender is elsewhere, even if a port here may use its address"},
 			&cli.StringFlag{Name: "via", Usage: "the `ADDRESS` or MAC of the sender's next hop"},
-			&cli.StringFlag{Name: "network", Usage: "the `ID` of the sender's network, if its address is on several"},
+			&cli.StringFlag{Name: "network", Usage: "the sender's `NETWORK`, by its name or id, if its address is on several"},
 			&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 			runDirFlag(),
 		}, configFlags()...),
@@ -96,7 +100,13 @@ func traceRequest(c *cli.Context) (request trace.Request, err error) {
 	}
 	request = trace.Request{
 		From: c.String("from"), To: address("to"), Protocol: c.String("proto"), Port: port("port"),
-		Source: address("source"), SourcePort: port("source-port"), Via: c.String("via"), Network: model.NetworkID(c.String("network")),
+		Source: address("source"), SourcePort: port("source-port"), Via: c.String("via"), Network: c.String("network"),
+		Arriving: c.Bool("arriving"),
+	}
+	if c.IsSet("source-mac") && err == nil {
+		if request.SourceMAC, err = model.ParseMAC(c.String("source-mac")); err != nil {
+			err = fmt.Errorf("--source-mac: %w", err)
+		}
 	}
 	return request, err
 }
@@ -116,10 +126,26 @@ func printTrace(out io.Writer, result *trace.Result) error {
 			printRow(w, "Allowed by", permit.String())
 		}
 	}
+	if next := result.Next; next != nil {
+		printField(w, "Next", describeNext(next))
+	}
 	for _, warning := range result.Warnings {
 		printRow(w, "Warning", warning)
 	}
 	return w.Flush()
+}
+
+func describeNext(next *trace.Next) string {
+	where := "if the next hop is on another node, there"
+	switch {
+	case next.Host != "":
+		where = "on " + model.Name(next.Host).String()
+	case len(next.Peers) == 1:
+		where = "on the node with " + next.Peers[0].String()
+	case len(next.Peers) > 1:
+		where = "on the nodes with " + joinAddresses(next.Peers)
+	}
+	return where + ":\n" + next.Command
 }
 
 var openings = map[trace.Opening]string{

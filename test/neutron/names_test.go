@@ -7,13 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"strings"
 	"testing"
 	"unicode"
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
 	"shunt/agent/model"
+	"shunt/lab"
 	"shunt/lab/labtest"
 )
 
@@ -23,12 +26,16 @@ const unruly model.Name = "a\x1b[2J\nlevel=ERROR \u009bH\u202eb"
 // onCall is a node as an operator on call sees it.
 type onCall struct {
 	site
-	node               *node
-	l2, l3             program
-	client, server     *vm
-	network, group     string
-	router             model.RouterID
-	floatingServerAddr string
+	node           *node
+	l2, l3         program
+	client, server *vm
+	// closed has a group that lets nothing in.
+	closed  *vm
+	network *network
+	group   string
+	router  model.RouterID
+	// floating is the server's.
+	floating netip.Addr
 }
 
 func TestOperatorsView(t *testing.T) { testOperatorsView(newSite(t), "") }
@@ -37,17 +44,22 @@ func testOperatorsView(s site, options string) {
 	w := onCall{site: s, l2: shuntL2, l3: shuntL3}
 	w.node = s.addNodeWith(options, w.l2, w.l3)
 	network := s.addNetwork(false, "10.1.0.0/24")
-	w.network, w.group, w.router = network.id, s.addOpenGroup(), model.RouterID(s.addRouter(network).ID)
+	w.network, w.group, w.router = network, s.addOpenGroup(), model.RouterID(s.addRouter(network).ID)
 	w.client, w.server = s.boot(w.node, network, w.group), s.boot(w.node, network, w.group)
-	w.floatingServerAddr = s.addFloatingIP(w.server.id).ip.String()
+	w.closed, w.floating = s.boot(w.node, network, s.addGroup()), s.addFloatingIP(w.server.id).ip
 	w.step("names", onCall.testNames)
 	w.step("fleet", onCall.testFleet)
+	w.step("top", onCall.testTop)
+	w.step("trace", onCall.testTrace)
 
 	s.swap(w.node, w.l2, w.l2.unaccelerated())
 	s.swap(w.node, w.l3, w.l3.unaccelerated())
 	w.l2, w.l3 = w.l2.unaccelerated(), w.l3.unaccelerated()
 	w.step("names after a restart without acceleration", onCall.expectNames)
 	w.step("fleet without acceleration", onCall.testFleet)
+	w.step("top without acceleration", onCall.testTop)
+	w.step("trace without acceleration", onCall.testTrace)
+	w.step("status says what it waits for", onCall.testWaiting)
 }
 
 func (w onCall) step(name string, test func(onCall)) {
@@ -80,7 +92,7 @@ func (w onCall) rename(kind, id string, name model.Name) {
 func (w onCall) testNames() {
 	talk := w.talk(w.client, w.server)
 	w.awaitHits(w.node, talk.Exchange)
-	w.rename("network", w.network, "blue")
+	w.rename("network", w.network.id, "blue")
 	w.rename("security_group", w.group, "wide open")
 	w.rename("router", string(w.router), unruly)
 	w.rename("port", w.client.id, "client")
@@ -126,7 +138,7 @@ func (w onCall) testFleet() {
 	w.Must(json.Unmarshal([]byte(labtest.Value(w.shunt("version", "--json"))(w)), &built))
 	var talk *labtest.Probe
 	w.Await(func() (err error) {
-		talk, err = w.Probe(w.Outside, "tcp", fmt.Sprint(w.floatingServerAddr, ":", probePort), silence)
+		talk, err = w.dial(w.Outside, probeAddress(w.floating))
 		return err
 	})
 	w.Await(func() (behind error) {
@@ -143,4 +155,18 @@ func (w onCall) testFleet() {
 		}
 		return errors.Join(behind, labtest.Equal(len(listed), 2))
 	})
+}
+
+// testWaiting plugs a port while the node cannot ask about it.
+func (w onCall) testWaiting() {
+	port := w.createPort(w.node, w.network, ports.CreateOpts{SecurityGroups: &[]string{w.addGroup()}})
+	w.Must(w.node.Netlink.LinkSetDown(labtest.Value(w.node.Link(lab.ManagementNIC))(w)))
+	w.plug(w.node, w.network, port)
+	w.Await(func() error {
+		out, _ := w.shunt("status") // It fails once the agents have missed the broker.
+		return labtest.Contains(out, "NOT IN SYNC", "Waiting for", "the source to answer for port "+port.ID)
+	})
+	w.Must(w.node.SetLinkUp(lab.ManagementNIC))
+	w.awaitSync(w.node, w.l2)
+	w.Must(labtest.Equal(len(labtest.Value(w.node.status(w.Context(), w.l2))(w).Sync.WaitingFor), 0))
 }

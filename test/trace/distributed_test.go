@@ -55,6 +55,7 @@ func TestTraceThroughLinuxBridgesTrunksAndDistributedRouters(t *testing.T) {
 		c.expect(t, "delivered", "port child", "--from routed --to 10.2.0.13 --port 443")
 		c.expect(t, "dropped", "port child: no ingress rule", "--from routed --to 10.2.0.13 --port 444")
 	})
+	t.Run("top", c.testTop)
 	t.Run("HA router", c.testStandby)
 	t.Run("a bundle has what the trace reads", func(t *testing.T) {
 		const archive = lab.StateDir + "/bundle.tar.gz"

@@ -24,11 +24,15 @@ type result struct {
 	Verdict  string
 	Warnings []string
 	Steps    []struct {
-		Stage, Detail, Rule string
-		Group               string `json:"security_group"`
-		RemoteGroup         string `json:"remote_group"`
-		Translated          *packet
-		Peers               []netip.Addr
+		Stage, Detail, Rule, Port string
+		Group                     string `json:"security_group"`
+		RemoteGroup               string `json:"remote_group"`
+		Translated                *packet
+		Peers                     []netip.Addr
+	}
+	Next struct {
+		Host, Command string
+		Peers         []netip.Addr
 	}
 	FastPath struct {
 		Accelerated, Leased, Unknown bool

@@ -32,8 +32,11 @@ type packet struct {
 // token marks one real packet, in a place that NAT leaves alone.
 type token [4]byte
 
+// protocols are those that an inbox takes.
+var protocols = map[string]int{"tcp": 6, "udp": 17, "icmp": 1, "vrrp": 112, "253": 253}
+
 func rawNetwork(protocol string, ipv6 bool) string {
-	number := map[string]int{"tcp": 6, "udp": 17, "icmp": 1}[protocol]
+	number := protocols[protocol]
 	switch {
 	case ipv6 && protocol == "icmp":
 		return "ip6:58"
@@ -43,7 +46,7 @@ func rawNetwork(protocol string, ipv6 bool) string {
 	return fmt.Sprintf("ip4:%d", number)
 }
 
-// send sends a SYN, a datagram or an echo request. The sender's kernel routes it and finds the next hop.
+// send sends a SYN, a datagram, an echo request or a few bytes. The sender's kernel routes it and finds the next hop.
 func send(t *testing.T, from *lab.Namespace, p packet) (mark token) {
 	t.Helper()
 	_, _ = rand.Read(mark[:]) // It never fails.
@@ -62,6 +65,8 @@ func send(t *testing.T, from *lab.Namespace, p packet) (mark token) {
 		udp := &layers.UDP{SrcPort: layers.UDPPort(p.SourcePort), DstPort: layers.UDPPort(p.DestinationPort)}
 		header = udp
 		labtest.Must(t, udp.SetNetworkLayerForChecksum(ip))
+	case p.Protocol != "icmp":
+		header = gopacket.Payload("anything")
 	case p.Source.Is4():
 		header = &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(layers.ICMPv4TypeEchoRequest, 0), Id: 1}
 	default:
@@ -94,7 +99,7 @@ type inbox struct {
 
 func newInbox(t *testing.T, ns *lab.Namespace) *inbox {
 	in := new(inbox)
-	for _, protocol := range []string{"tcp", "udp", "icmp"} {
+	for protocol := range protocols {
 		for _, ipv6 := range []bool{false, true} {
 			conn, err := ns.ListenPacket(rawNetwork(protocol, ipv6), "")
 			labtest.Must(t, err)

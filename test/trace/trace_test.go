@@ -3,7 +3,6 @@
 package trace
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -79,6 +78,9 @@ var denied = []journey{
 	{"behind the router", "client", "routed", "--from client --to 10.2.0.11 --port 22", tcpOut + "router router ingress", "no ingress rule", false},
 	{"behind a floating IP", "outside", "near", "--from 203.0.113.1 --to 203.0.113.12 --proto icmp", "router nat router ingress", "no ingress rule", false},
 	{"across scopes", "client", "apart", "--from client --to 10.3.0.11 --port 443", tcpOut + "router router router", "address scopes", false},
+	{"an address that nobody has", "client", "near", "--from client --to 10.1.0.77 --port 443", tcpOut[:len(tcpOut)-1], "no port of network blue has the address", false},
+	{"nobody behind the router", "client", "routed", "--from client --to 10.2.0.77 --port 443", tcpOut + "router router", "no port of network red has", false},
+	{"no port forwarding", "outside", "routed", "--from 203.0.113.1 --to 203.0.113.20 --port 443", "router destination", "no port forwarding for tcp port 443", false},
 	{"no route", "client", "outside", "--from client --to 198.51.100.1 --port 443", tcpOut + "router router", "no route", false},
 }
 
@@ -92,7 +94,7 @@ func (c *tracer) follow(t *testing.T, j journey) (first, last result) {
 		if peers[0] != c.Member("node2").LocalIP {
 			t.Errorf("it leaves for %v", peers)
 		}
-		last = traceOn(t, c.Member("node2"), append(args, "--from", first.leaving().Source.String())...)
+		last = traceOn(t, c.Member("node2"), strings.Fields(first.Next.Command)[2:]...)
 		path += "|" + last.path()
 	}
 	if path != j.path || !strings.Contains(last.Steps[len(last.Steps)-1].Detail, j.says) {
@@ -109,7 +111,7 @@ func TestTrace(t *testing.T) {
 	t.Run("denied", c.testDenied)
 	t.Run("accelerated TCP", c.testAcceleratedTCP)
 	t.Run("table", c.testTable)
-	t.Run("unknown next hop", c.testUnknownNextHop)
+	t.Run("next hop", c.testNextHop)
 	t.Run("bad requests", c.testBadRequests)
 	t.Run("faults", c.testFaults)
 }
@@ -213,24 +215,17 @@ Fast path      yes, once the connection is established
 	}
 }
 
-// The second node has no router, so nothing there says which neighbour is the gateway.
-func (c *tracer) testUnknownNextHop(t *testing.T) {
+// The second node has no router, so only its source can say which neighbour is the gateway.
+func (c *tracer) testNextHop(t *testing.T) {
 	args := []string{"--from", "far", "--to", "10.2.0.11", "--port", "443"}
-	// The flows of earlier cases give the next hop away until their leases end.
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	defer cancel()
-	if err := lab.Await(ctx, func() error {
-		guessed := traceOn(t, c.Member("node2"), args...)
-		if guessed.path() != anyOut+"tunnel" || guessed.Steps[1].Stage != "next-hop" || !guessed.FastPath.Unknown {
-			return fmt.Errorf("without --via: %+v", guessed)
+	for _, args := range [][]string{args, append(args, "--via", "10.1.0.1")} {
+		r := traceOn(t, c.Member("node2"), args...)
+		if r.path() != anyOut+"tunnel" || !r.FastPath.Accelerated || traceOn(t, c.node, strings.Fields(r.Next.Command)[2:]...).Verdict != "delivered" {
+			t.Errorf("%s: %+v", args, r)
 		}
-		return nil
-	}); err != nil {
-		t.Error(err)
 	}
-	if told := traceOn(t, c.Member("node2"), append(args, "--via", "10.1.0.1")...); told.path() != anyOut+"tunnel" || !told.FastPath.Accelerated {
-		t.Errorf("with --via: %+v", told)
-	}
+	c.expect(t, "delivered", "leaves by VXLAN", "--from client --to ff02::1 --proto icmp")
+	c.expect(t, "delivered", "leaves by VXLAN", "--from client --to 224.0.0.251 --proto udp --port 5353")
 }
 
 func (c *tracer) testBadRequests(t *testing.T) {

@@ -1,7 +1,6 @@
 package trace
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -56,11 +55,11 @@ func (t *tracer) explainSource(hit flows.Hit, p admin.WiredPort, mac model.MAC) 
 
 func (t *tracer) endSpoofed(p admin.WiredPort, mac model.MAC) {
 	t.end(Dropped, Step{Stage: StageAntiSpoofing, Port: p.ID},
-		"spoofed source: %s with MAC %s is neither a fixed IP nor an allowed address pair of port %s", t.packet.Source, mac, p.ID)
+		"spoofed source: %s with MAC %s is neither a fixed IP nor an allowed address pair of port %s", t.packet.Source, mac, t.names.Port(p.ID))
 }
 
 func (t *tracer) endRogueDHCP(p admin.WiredPort) {
-	t.end(Dropped, Step{Stage: StageAntiSpoofing, Port: p.ID}, "port %s may not act as a DHCP server", p.ID)
+	t.end(Dropped, Step{Stage: StageAntiSpoofing, Port: p.ID}, "port %s may not act as a DHCP server", t.names.Port(p.ID))
 }
 
 // explainRule leaves the verdict to the flow that the packet has hit. The port's policy only explains it.
@@ -71,11 +70,11 @@ func (t *tracer) explainRule(hit flows.Hit, p admin.WiredPort, first policy.Pack
 	case allowed && hit.Allows():
 		t.noteRule(step, p, rule)
 	case !hit.Refuses():
-		t.step(step, "port %s: allowed by a flow that none of its rules yields: %s", p.ID, hit)
+		t.step(step, "port %s: allowed by a flow that none of its rules yields: %s", t.names.Port(p.ID), hit)
 	case !hit.Default():
-		t.end(Dropped, step, "port %s: dropped by a flow that none of its rules yields: %s", p.ID, hit)
+		t.end(Dropped, step, "port %s: dropped by a flow that none of its rules yields: %s", t.names.Port(p.ID), hit)
 	case allowed:
-		t.end(Dropped, step, "port %s: rule %s of security group %s allows it, but no flow does", p.ID, rule.ID, rule.Group)
+		t.end(Dropped, step, "port %s: rule %s of security group %s allows it, but no flow does", t.names.Port(p.ID), rule.ID, t.names.Group(rule.Group))
 	default:
 		t.endWithoutRule(step, p, first)
 	}
@@ -88,7 +87,7 @@ func (t *tracer) noteRule(step Step, p admin.WiredPort, rule policy.Rule) {
 	if t.policyOf(p).Stateless {
 		note = "; the group is stateless, so replies need a rule of their own"
 	}
-	t.step(step, "port %s: allowed by rule %s of security group %s (%s)%s", p.ID, rule.ID, rule.Group, describeRule(rule, direction), note)
+	t.step(step, "port %s: allowed by rule %s of security group %s (%s)%s", t.names.Port(p.ID), rule.ID, t.names.Group(rule.Group), t.describeRule(rule, direction), note)
 }
 
 // allowedByMAC returns a rule that would allow the packet if its far end had the MAC of a member of its remote group.
@@ -113,23 +112,22 @@ func (t *tracer) endWithoutRule(step Step, p admin.WiredPort, first policy.Packe
 	direction := model.Direction(step.Stage)
 	if rule, found := t.allowedByMAC(p, direction, first); found {
 		t.end(Unknown, step, "port %s: rule %s of security group %s allows it if the other end is a member of %s that may use any address; "+
-			"this node does not know that end's MAC", p.ID, rule.ID, rule.Group, rule.Remote(direction).Set)
+			"this node does not know that end's MAC", t.names.Port(p.ID), rule.ID, t.names.Group(rule.Group), t.names.Group(model.GroupID(rule.Remote(direction).Set)))
 		return
 	}
 	if len(p.Groups) == 0 {
-		t.end(Dropped, step, "port %s has no security group, so no %s rule allows %s", p.ID, step.Stage, t.packet)
+		t.end(Dropped, step, "port %s has no security group, so no %s rule allows %s", t.names.Port(p.ID), step.Stage, t.packet)
 		return
 	}
 	groups := make([]string, len(p.Groups))
 	for i, id := range p.Groups {
-		groups[i] = string(id)
+		groups[i] = t.names.Group(id)
 	}
 	t.end(Dropped, step, "port %s: no %s rule of its security groups (%s) allows %s", p.ID, step.Stage, strings.Join(groups, ", "), t.packet)
 }
 
-func describeRule(r policy.Rule, direction model.Direction) string {
-	names := map[model.Protocol]string{model.AnyProtocol: "any protocol", model.TCP: "tcp", model.UDP: "udp", model.ICMP: "icmp", model.ICMPv6: "icmp"}
-	words := []string{fmt.Sprintf("IPv%d", r.Family), cmp.Or(names[r.Protocol], fmt.Sprint(r.Protocol))}
+func (t *tracer) describeRule(r policy.Rule, direction model.Direction) string {
+	words := []string{fmt.Sprintf("IPv%d", r.Family), strings.Replace(r.Protocol.Name(), "any", "any protocol", 1)}
 	if ports := r.Destination.Ports; ports != nil {
 		words = append(words, ruleset.FormatPorts(*ports, "-"))
 	}
@@ -138,7 +136,7 @@ func describeRule(r policy.Rule, direction model.Direction) string {
 	}
 	remote := "anywhere"
 	if far := r.Remote(direction); far.Set != "" {
-		remote = "remote group " + string(far.Set)
+		remote = "remote group " + t.names.Group(model.GroupID(far.Set))
 	} else if far.Prefix.IsValid() {
 		remote = far.Prefix.String()
 	}

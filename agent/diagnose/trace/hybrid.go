@@ -18,7 +18,7 @@ func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, f fra
 	step := Step{Stage: Stage(direction), Port: p.ID}
 	for _, name := range []string{p.ID.TapDevice(), p.ID.HybridBridge(), p.ID.BridgeVeth()} {
 		if device, err := net.InterfaceByName(name); err != nil || device.Flags&net.FlagRunning == 0 {
-			t.end(Dropped, step, "the device %s of port %s is missing or down", name, p.ID)
+			t.end(Dropped, step, "the device %s of port %s is missing or down", name, t.names.Port(p.ID))
 			return
 		}
 	}
@@ -27,7 +27,7 @@ func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, f fra
 	}
 	if !t.firewall.Bridged {
 		if p.Filtered() {
-			t.end(Unknown, step, "port %s: a bridge-nf-call sysctl is off, so iptables may not see its packets", p.ID)
+			t.end(Unknown, step, "port %s: a bridge-nf-call sysctl is off, so iptables may not see its packets", t.names.Port(p.ID))
 		}
 		return
 	}
@@ -42,11 +42,11 @@ func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, f fra
 	allowed := meant.Action == policy.Allow
 	switch {
 	case err != nil:
-		t.end(Unknown, step, "port %s: %v", p.ID, err)
+		t.end(Unknown, step, "port %s: %v", t.names.Port(p.ID), err)
 	case decision.Drops() && allowed:
-		t.end(Dropped, step, "port %s: its groups allow it, but iptables drops it by %s", p.ID, decision)
+		t.end(Dropped, step, "port %s: its groups allow it, but iptables drops it by %s", t.names.Port(p.ID), decision)
 	case !decision.Drops() && !allowed:
-		t.step(step, "port %s: its groups do not allow it, but iptables lets it through", p.ID)
+		t.step(step, "port %s: its groups do not allow it, but iptables lets it through", t.names.Port(p.ID))
 	case !p.Filtered():
 	case meant.Purpose == hybridfw.ForAntiSpoofing:
 		t.endSpoofed(p, f.sourceMAC)
@@ -55,7 +55,7 @@ func (t *tracer) crossBridge(p admin.WiredPort, direction model.Direction, f fra
 	case !allowed:
 		t.endWithoutRule(step, p, first)
 	case meant.Group == "":
-		t.step(step, "port %s: %s needs no rule", p.ID, meant.Purpose)
+		t.step(step, "port %s: %s needs no rule", t.names.Port(p.ID), meant.Purpose)
 	default:
 		t.noteRule(step, p, meant.Rule)
 	}

@@ -21,9 +21,13 @@ type neighbour struct {
 	// port is set for one on this node, and peer for one that is known to be behind a tunnel.
 	port admin.Port
 	peer netip.Addr
+	// host is its node, if that has been looked up. absence says why there is no such station.
+	host, absence string
 }
 
 func (n neighbour) known() bool { return n.mac != strangerMAC }
+
+func (n neighbour) group() bool { return n.mac.IsMulticast() }
 
 func (n neighbour) local() bool { return n.port.ID != "" }
 
@@ -120,6 +124,9 @@ func (t *tracer) nextHop(network admin.WiredNetwork, via string, fromElsewhere b
 			return neighbour{}, fmt.Errorf("--via: %q is neither an address nor a MAC", via)
 		}
 		return t.resolve(network, addr), nil
+	}
+	if mac, isGroup := groupMAC(t.packet.Destination); isGroup {
+		return neighbour{mac: mac}, nil
 	}
 	direct := t.resolve(network, t.packet.Destination)
 	if direct.known() {

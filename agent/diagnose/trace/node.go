@@ -22,6 +22,8 @@ type node struct {
 	runDir      string
 	status      admin.SwitchStatus
 	wiring      admin.Wiring
+	names       model.Names
+	routerNames map[model.RouterID]model.Name
 	switchd     *ovs.Switchd
 	attachments []ovs.Attachment
 	routers     []*routerView
@@ -51,6 +53,11 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 	}
 	if n.wiring, err = admin.Ask[admin.Wiring](ctx, runDir, admin.L2, admin.TopicWiring); err != nil {
 		return nil, err
+	}
+	n.names, n.routerNames = n.wiring.Names, map[model.RouterID]model.Name{}
+	routing, _ := admin.Query[admin.RoutingStatus](ctx, runDir, admin.L3) // Without it, routers go by their ids.
+	for _, router := range routing.Routers {
+		n.routerNames[router.ID] = router.Name
 	}
 	n.switchd = ovs.NewSwitchd(n.wiring.Settings.OVS)
 	if n.attachments, err = n.switchd.Attachments(ctx, n.status.Datapath); err != nil {

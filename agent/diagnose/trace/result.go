@@ -13,15 +13,26 @@ import (
 type Result struct {
 	Packet  Packet  `json:"packet"`
 	Verdict Verdict `json:"verdict"`
-	// Steps are in the packet's order. The last gives the reason for the verdict.
+	// Steps are in the packet's order. The last gives the reason for the verdict, unless the packet is for a group.
 	Steps []Step `json:"steps"`
 	// FastPath is nil unless the packet is delivered or forwarded.
 	FastPath *FastPath `json:"fastpath,omitempty"`
+	// Next is nil unless the packet, or a copy of it, leaves the node.
+	Next *Next `json:"next,omitempty"`
 	// Warnings say why the result may not hold.
 	Warnings []string `json:"warnings,omitempty"`
 }
 
-// Packet is the first packet of a connection. One of ICMP is an echo request, and has no ports.
+// Next says how to follow the packet on the next node.
+type Next struct {
+	// Host is the node of the next hop's port, if the trace has had to look that up.
+	Host string `json:"host,omitempty"`
+	// Peers is empty on a physical network, where the next hop need not be on any node.
+	Peers   []netip.Addr `json:"peers,omitempty"`
+	Command string       `json:"command"`
+}
+
+// Packet is the first packet of a connection. One of ICMP is an echo request.
 type Packet struct {
 	Protocol        string     `json:"protocol"`
 	Source          netip.Addr `json:"source"`
@@ -77,6 +88,12 @@ type Step struct {
 	Translated      *Packet      `json:"translated,omitempty"`
 	Peers           []netip.Addr `json:"peers,omitempty"`
 	PhysicalNetwork string       `json:"physical_network,omitempty"`
+
+	PortName        model.Name `json:"port_name,omitempty"`
+	NetworkName     model.Name `json:"network_name,omitempty"`
+	GroupName       model.Name `json:"security_group_name,omitempty"`
+	RemoteGroupName model.Name `json:"remote_group_name,omitempty"`
+	RouterName      model.Name `json:"router_name,omitempty"`
 }
 
 // FastPath says whether the connection's later packets, in this direction, bypass OVS. Reason says why not.

@@ -8,6 +8,7 @@ import (
 
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables/ruleset"
+	"shunt/agent/model"
 )
 
 // passage is a packet inside a router.
@@ -32,13 +33,13 @@ func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
 	if router.ID != "" && !slices.Contains(t.crossed, router.ID) {
 		t.crossed = append(t.crossed, router.ID)
 	}
-	t.step(step, "enters %s by %s", describeRouter(router), entrance.Name)
+	t.step(step, "enters %s by %s", t.describeRouter(router), entrance.Name)
 	rules, hidden, err := router.Rules(ctx, t.packet.family())
 	if err != nil {
 		return frame{}, err
 	}
 	if hidden != "" {
-		t.Warnings = append(t.Warnings, fmt.Sprintf("%s has rules that were not consulted: %s", describeRouter(router), hidden))
+		t.Warnings = append(t.Warnings, fmt.Sprintf("%s has rules that were not consulted: %s", t.describeRouter(router), hidden))
 	}
 	p := passage{tracer: t, router: router, rules: rules, state: ruleset.Packet{In: entrance.Name, Protocol: t.packet.protocol()}}
 	p.state.Source, p.state.Destination = t.packet.ends()
@@ -51,11 +52,10 @@ func (t *tracer) route(ctx context.Context, entrance *leg) (frame, error) {
 		return frame{}, err
 	case p.redirected || way.Local:
 		if p.passes("INPUT", "mangle", "filter") {
-			t.slow = "it ends at a router"
-			t.end(Delivered, Step{Stage: StageDestination, Router: router.ID}, "delivered to %s itself", describeRouter(router))
+			return frame{}, p.endAtRouter()
 		}
 	case way.Refusal != "":
-		t.end(Dropped, step, "%s does not route %s: %s", describeRouter(router), t.packet, way.Refusal)
+		t.end(Dropped, step, "%s does not route %s: %s", t.describeRouter(router), t.packet, way.Refusal)
 	default:
 		return p.forward(ctx, way)
 	}
@@ -71,7 +71,7 @@ func (p *passage) forward(ctx context.Context, way Way) (frame, error) {
 		return frame{}, nil
 	}
 	if plugged {
-		p.step(step, "routed to %s by %s, network %s", way.NextHop, way.Leg.Name, port.Network)
+		p.step(step, "routed to %s by %s, network %s", way.NextHop, way.Leg.Name, p.names.Network(port.Network))
 	} else {
 		p.step(step, "routed to %s by %s", way.NextHop, way.Leg.Name)
 	}
@@ -94,23 +94,23 @@ func (p *passage) forward(ctx context.Context, way Way) (frame, error) {
 	}
 	if mac, resolved := way.Leg.Neighbours[way.NextHop]; resolved {
 		f.to = p.locate(f.network, mac)
-	} else {
-		f.to = p.resolve(f.network, way.NextHop)
+	} else if f.to = p.resolve(f.network, way.NextHop); !f.to.known() {
+		f.to, f.nextHop = p.lookUp(ctx, f.network, way.NextHop, false), way.NextHop
 	}
 	if toSNAT && f.to.local() {
 		p.slow = "it crosses both the router's namespace and its SNAT namespace on this node"
 	}
 	if slices.Contains(way.Leg.Silent, way.NextHop) {
-		p.Warnings = append(p.Warnings, fmt.Sprintf("%s did not answer when %s last asked for its MAC", way.NextHop, describeRouter(p.router)))
-	} else if !f.to.known() {
+		p.Warnings = append(p.Warnings, fmt.Sprintf("%s did not answer when %s last asked for its MAC", way.NextHop, p.describeRouter(p.router)))
+	} else if !f.to.known() && f.to.absence == "" {
 		p.step(Step{Stage: StageNextHop, Network: port.Network}, "the router has yet to ask for the MAC of %s; traced as unknown unicast", way.NextHop)
 	}
 	return f, nil
 }
 
-func describeRouter(router *routerView) string {
+func (n *node) describeRouter(router *routerView) string {
 	if router.Namespace == router.ID.Namespace() {
-		return "router " + string(router.ID)
+		return "router " + model.Label(router.ID, n.routerNames[router.ID])
 	}
 	return "namespace " + router.Namespace
 }
@@ -121,11 +121,11 @@ func (p *passage) passes(chain string, tables ...string) bool {
 		decision, err := p.rules.Walk(table, chain, &p.state)
 		switch step := (Step{Stage: StageRouter, Router: p.router.ID}); {
 		case err != nil:
-			p.end(Unknown, step, "%s: %v", describeRouter(p.router), err)
+			p.end(Unknown, step, "%s: %v", p.describeRouter(p.router), err)
 		case decision.Drops() && plan.PurposeOf(decision) == plan.ForAddressScope:
-			p.end(Dropped, step, "%s does not forward between networks of different address scopes", describeRouter(p.router))
+			p.end(Dropped, step, "%s does not forward between networks of different address scopes", p.describeRouter(p.router))
 		case decision.Drops():
-			p.end(Dropped, step, "%s drops it by the iptables rule %s", describeRouter(p.router), decision)
+			p.end(Dropped, step, "%s drops it by the iptables rule %s", p.describeRouter(p.router), decision)
 		case decision.Target != "" && decision.Target != "ACCEPT":
 			p.translated(decision)
 		}

@@ -35,11 +35,17 @@ func (t *tracer) switchFrame(ctx context.Context, f frame) (*leg, error) {
 	if t.explainFirewall(f, trace.Hits); t.Verdict != "" {
 		return nil, nil
 	}
-	if f.to.local() {
+	switch {
+	case f.to.local():
 		return t.deliver(f, trace), nil
-	}
-	if t.leave(f, trace); t.Verdict == "" {
-		t.strand(f, trace)
+	case f.to.group():
+		t.spread(f, trace)
+	case f.to.absence != "":
+		t.end(Dropped, Step{Stage: StageNextHop, Network: f.network.ID}, "%s", f.to.absence)
+	default:
+		if t.leave(f, trace); t.Verdict == "" {
+			t.strand(f, trace)
+		}
 	}
 	return nil, nil
 }
@@ -58,9 +64,9 @@ func (t *tracer) flowOf(f frame) string {
 		add("dl_vlan=%d", f.network.Segment.ID)
 	}
 	if p.Destination.Is4() {
-		add("%s,nw_src=%s,nw_dst=%s,nw_ttl=64", p.Protocol, p.Source, p.Destination)
+		add("ip,nw_proto=%d,nw_src=%s,nw_dst=%s,nw_ttl=64", p.protocol(), p.Source, p.Destination)
 	} else {
-		add("%s6,ipv6_src=%s,ipv6_dst=%s,nw_ttl=64", p.Protocol, p.Source, p.Destination)
+		add("ipv6,nw_proto=%d,ipv6_src=%s,ipv6_dst=%s,nw_ttl=64", p.protocol(), p.Source, p.Destination)
 	}
 	switch p.protocol() {
 	case model.ICMP:
@@ -69,8 +75,8 @@ func (t *tracer) flowOf(f frame) string {
 		add("icmpv6_type=%d,icmpv6_code=0", echoRequest[model.IPv6])
 	case model.TCP:
 		add("tcp_src=%d,tcp_dst=%d,tcp_flags=syn", p.SourcePort, p.DestinationPort)
-	default:
-		add("udp_src=%d,udp_dst=%d", p.SourcePort, p.DestinationPort)
+	case model.UDP, model.SCTP:
+		add("%[1]s_src=%[2]d,%[1]s_dst=%[3]d", p.Protocol, p.SourcePort, p.DestinationPort)
 	}
 	return strings.Join(fields, ",")
 }
@@ -87,19 +93,19 @@ func (t *tracer) deliver(f frame, trace *ovs.Trace) *leg {
 	case !wired:
 		t.endUnwired(StageDestination, port)
 	case out == f.in:
-		t.end(Dropped, step, "the next hop is port %s itself, to which OVS sends nothing back", port.ID)
+		t.end(Dropped, step, "the next hop is port %s itself, to which OVS sends nothing back", port.Label())
 	case !slices.ContainsFunc(t.outlets(port.Device), trace.Reaches):
 		t.strand(f, trace)
 	case routed && !entrance.Up, absent == nil && device.Flags&net.FlagRunning == 0:
-		t.end(Dropped, step, "the device %s of port %s is down", port.Device, port.ID)
+		t.end(Dropped, step, "the device %s of port %s is down", port.Device, port.Label())
 	case routed:
 		return entrance
 	case receiver.BelongsToRouter():
-		t.end(Unknown, step, "port %s is a router's, but no namespace that is visible from here has its device %s", port.ID, port.Device)
+		t.end(Unknown, step, "port %s is a router's, but no namespace that is visible from here has its device %s", port.Label(), port.Device)
 	default:
 		t.noteUnfiltered(StageIngress, receiver)
 		if t.crossBridge(receiver, model.Ingress, f); t.Verdict == "" {
-			t.end(Delivered, step, "delivered to port %s on %s", port.ID, port.Device)
+			t.end(Delivered, step, "delivered to port %s on %s", port.Label(), port.Device)
 			t.ends, t.probe.Output = append(t.ends, port.ID), portPlace(port)
 		}
 	}
@@ -118,8 +124,9 @@ func (t *tracer) leave(f frame, trace *ovs.Trace) {
 	}
 	if len(peers) > 0 {
 		t.end(Forwarded, Step{Stage: StageTunnel, Network: f.network.ID, Peers: peers},
-			"leaves by %s %d to %s; trace it there for the rest", tunnelIDNames[segment.Type], segment.ID, strings.Join(names, ", "))
+			"leaves by %s %d to %s", tunnelIDNames[segment.Type], segment.ID, strings.Join(names, ", "))
 		t.probe.Output = tunnelPlace(segment, peers[0])
+		t.noteNext(f, peers)
 		return
 	}
 	for _, uplink := range t.uplinks(segment) {
@@ -131,6 +138,10 @@ func (t *tracer) leave(f frame, trace *ovs.Trace) {
 	if len(names) > 0 || trace.Bonded && segment.PhysicalNetwork != "" {
 		t.end(Forwarded, Step{Stage: StagePhysical, Network: f.network.ID, PhysicalNetwork: segment.PhysicalNetwork},
 			"leaves for %s by %s", describePhysical(segment), cmp.Or(strings.Join(names, ", "), "a bond"))
+		t.noteNext(f, nil)
+		if !f.to.known() {
+			t.warn("this node cannot tell whether any host on the physical network is the next hop")
+		}
 	}
 }
 
@@ -147,14 +158,14 @@ func (t *tracer) strand(f frame, trace *ovs.Trace) {
 	// A flood ends in a drop on every bridge that does not carry its network, so only a lone drop is a cause.
 	flooded := slices.ContainsFunc(trace.Hits, func(h flows.Hit) bool { return slices.Contains(h.Actions, "NORMAL") })
 	refusal, refused := find(trace.Hits, flows.Hit.Refuses)
-	nowhere := fmt.Sprintf("no port on this node is the next hop, and network %s", f.network.ID)
+	nowhere := fmt.Sprintf("no port on this node is the next hop, and network %s", t.names.Network(f.network.ID))
 	switch {
 	case trace.Failure != "":
 		t.end(Dropped, step, "Open vSwitch cannot send it: %s", trace.Failure)
 	case refused && !flooded:
 		t.end(Dropped, step, "dropped by the flow %s", refusal)
 	case f.to.local():
-		t.end(Dropped, step, "Open vSwitch does not send it to port %s; check the VLAN tag of %s", f.to.port.ID, f.to.port.Device)
+		t.end(Dropped, step, "Open vSwitch does not send it to port %s; check the VLAN tag of %s", f.to.port.Label(), f.to.port.Device)
 	case segment.Type == model.NetworkLocal:
 		t.end(Dropped, step, "%s does not leave the node", nowhere)
 	case segment.Type.Tunnelled():
@@ -169,7 +180,7 @@ func (t *tracer) noteUnfiltered(stage Stage, p admin.WiredPort) {
 	switch step := (Step{Stage: stage, Port: p.ID}); {
 	case p.NetworkOwned():
 	case !p.PortSecurity:
-		t.step(step, "not filtered: port %s has port security off", p.ID)
+		t.step(step, "not filtered: port %s has port security off", t.names.Port(p.ID))
 	case t.wiring.Settings.Firewall == model.NoFirewall:
 		t.step(step, "not filtered: firewall_driver is noop")
 	}

@@ -7,9 +7,10 @@ package trace
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"strings"
 
 	"shunt/agent/model"
 	"shunt/maps"
@@ -20,17 +21,20 @@ type Request struct {
 	// From is a local port, as admin.FindPort takes it, or the address of a sender elsewhere.
 	From string
 	To   netip.Addr
-	// Protocol is "tcp", "udp" or "icmp".
+	// Protocol is a name or a number. In IPv6, "icmp" means ICMPv6.
 	Protocol string
 	Port     uint16
 
 	// The rest is optional.
 	Source     netip.Addr
 	SourcePort uint16
+	SourceMAC  model.MAC
+	// Arriving says that From is the address of a sender elsewhere, even if a local port may use it.
+	Arriving bool
 	// Via is the address or the MAC of the sender's next hop.
 	Via string
-	// Network is the one that the sender is on.
-	Network model.NetworkID
+	// Network is the one that the sender is on, as admin.FindNetwork takes it.
+	Network string
 }
 
 const (
@@ -39,20 +43,37 @@ const (
 	maxHops = 16
 )
 
-var protocols = map[string]model.Protocol{"tcp": model.TCP, "udp": model.UDP, "icmp": model.ICMP}
+// extensionHeaders are the numbers that OVS and netfilter look behind in IPv6.
+var extensionHeaders = []model.Protocol{43, 44, 51, 60}
 
-func (r Request) check() error {
-	switch protocol := protocols[r.Protocol]; {
-	case protocol == model.AnyProtocol:
-		return fmt.Errorf("the protocol must be tcp, udp or icmp, not %q", r.Protocol)
-	case protocol == model.ICMP && (r.Port != 0 || r.SourcePort != 0):
-		return errors.New("icmp has no ports")
-	case protocol != model.ICMP && r.Port == 0:
-		return fmt.Errorf("%s needs --port", r.Protocol)
-	case !r.To.IsGlobalUnicast() && !r.To.IsLinkLocalUnicast():
-		return fmt.Errorf("cannot trace a packet to %s: it is not the address of one host on a network", r.To)
+// packet returns what the request says of it.
+func (r Request) packet() (Packet, error) {
+	protocol, err := model.ParseProtocol(r.Protocol, model.FamilyOf(r.To))
+	p := Packet{Protocol: protocol.Name(), Source: r.Source, Destination: r.To, DestinationPort: r.Port}
+	if protocol == model.ICMPv6 {
+		p.Protocol = model.ICMP.Name()
 	}
-	return nil
+	if r.Port != 0 {
+		p.SourcePort = cmp.Or(r.SourcePort, defaultSourcePort)
+	}
+	_, fromErr := netip.ParseAddr(r.From)
+	switch {
+	case err != nil:
+		return p, fmt.Errorf("--proto: %w; give a name such as tcp or vrrp, or a number up to 255", err)
+	case protocol == model.AnyProtocol:
+		return p, fmt.Errorf("--proto: a packet has one protocol, not %q", r.Protocol)
+	case r.To.Is6() && slices.Contains(extensionHeaders, protocol):
+		return p, fmt.Errorf("--proto: in IPv6, %s is an extension header; give the protocol that follows it", p.Protocol)
+	case !protocol.HasPorts() && (r.Port != 0 || r.SourcePort != 0):
+		return p, fmt.Errorf("%s has no ports", p.Protocol)
+	case protocol.HasPorts() && r.Port == 0:
+		return p, fmt.Errorf("%s needs --port", p.Protocol)
+	case r.To.IsUnspecified() || r.To.IsLoopback() || r.To.IsInterfaceLocalMulticast():
+		return p, fmt.Errorf("cannot trace a packet to %s, which never leaves its sender", r.To)
+	case r.Arriving && fromErr != nil:
+		return p, fmt.Errorf("with --arriving, --from must be an address, not %q", r.From)
+	}
+	return p, nil
 }
 
 // tracer follows one packet. A method that ends the packet's way sets the verdict.
@@ -61,6 +82,8 @@ type tracer struct {
 	Result
 	// packet is as the last router has left it.
 	packet Packet
+	// network is the sender's, if the request names it.
+	network model.NetworkID
 	// probe gathers what the fast path is asked, and slow is a reason not to ask.
 	probe maps.Probe
 	slow  string
@@ -73,7 +96,8 @@ type tracer struct {
 
 // Run traces a packet on the node whose agents have their sockets in runDir. It sends nothing and changes nothing.
 func Run(ctx context.Context, runDir string, request Request) (*Result, error) {
-	if err := request.check(); err != nil {
+	packet, err := request.packet()
+	if err != nil {
 		return nil, err
 	}
 	node, err := readNode(ctx, runDir)
@@ -81,16 +105,15 @@ func Run(ctx context.Context, runDir string, request Request) (*Result, error) {
 		return nil, err
 	}
 	defer node.close()
-	t := &tracer{node: node}
+	t := &tracer{node: node, packet: packet}
 	if sync := node.status.Sync; !sync.InSync {
-		t.Warnings = append(t.Warnings, "the L2 agent is not in sync: "+cmp.Or(sync.Error, "a change is under way"))
+		t.warn("the L2 agent is not in sync: %s", cmp.Or(sync.Error, "it waits for "+strings.Join(sync.WaitingFor, "; ")))
 	}
-	t.packet = Packet{Protocol: request.Protocol, Source: request.Source, Destination: request.To, DestinationPort: request.Port}
-	if request.Port != 0 {
-		t.packet.SourcePort = cmp.Or(request.SourcePort, defaultSourcePort)
+	if !slices.Contains([]model.Protocol{model.TCP, model.UDP, model.ICMP, model.ICMPv6}, packet.protocol()) {
+		t.slow = missCauses["protocol"]
 	}
 
-	f, err := t.start(request)
+	f, err := t.start(ctx, request)
 	t.Packet = t.packet
 	for err == nil && t.Verdict == "" {
 		var entrance *leg
@@ -112,7 +135,13 @@ func Run(ctx context.Context, runDir string, request Request) (*Result, error) {
 
 func (t *tracer) step(step Step, format string, args ...any) {
 	step.Detail = fmt.Sprintf(format, args...)
+	step.PortName, step.NetworkName, step.RouterName = t.names.Ports[step.Port], t.names.Networks[step.Network], t.routerNames[step.Router]
+	step.GroupName, step.RemoteGroupName = t.names.Groups[step.Group], t.names.Groups[model.GroupID(step.RemoteGroup)]
 	t.Steps = append(t.Steps, step)
+}
+
+func (t *tracer) warn(format string, args ...any) {
+	t.Warnings = append(t.Warnings, fmt.Sprintf(format, args...))
 }
 
 func (t *tracer) end(verdict Verdict, step Step, format string, args ...any) {
@@ -123,10 +152,8 @@ func (t *tracer) end(verdict Verdict, step Step, format string, args ...any) {
 func (p Packet) family() model.Family { return model.FamilyOf(p.Destination) }
 
 func (p Packet) protocol() model.Protocol {
-	if p.Protocol == "icmp" && p.Destination.Is6() {
-		return model.ICMPv6
-	}
-	return protocols[p.Protocol]
+	protocol, _ := model.ParseProtocol(p.Protocol, p.family()) // The request has been checked.
+	return protocol
 }
 
 func (p Packet) ends() (source, destination netip.AddrPort) {

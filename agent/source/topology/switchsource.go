@@ -7,6 +7,7 @@ import (
 	"os"
 	"reflect"
 	"sync"
+	"sync/atomic"
 
 	"shunt/agent/model"
 )
@@ -16,6 +17,8 @@ type SwitchSource struct {
 	*loader
 	node    model.SwitchSettings
 	reloads <-chan os.Signal
+	// inForce is the loader's file, for other goroutines than Run's.
+	inForce atomic.Pointer[File]
 
 	// wake tells Run that events has grown.
 	wake   chan struct{}
@@ -38,7 +41,9 @@ func NewSwitchSource(path string, node model.SwitchSettings, reloads <-chan os.S
 	if err := loader.fits(loader.file); err != nil {
 		return nil, err
 	}
-	return &SwitchSource{loader: loader, node: node, reloads: reloads, wake: make(chan struct{}, 1)}, nil
+	s := &SwitchSource{loader: loader, node: node, reloads: reloads, wake: make(chan struct{}, 1)}
+	s.inForce.Store(loader.file)
+	return s, nil
 }
 
 // Notify tells the source what happened on the node. It never blocks.
@@ -76,6 +81,7 @@ func (s *SwitchSource) Run(ctx context.Context, updates chan<- model.SwitchUpdat
 		case <-s.reloads:
 			if reloaded = s.reload(); reloaded {
 				wanted = s.file.switchState(s.node)
+				s.inForce.Store(s.file)
 			}
 		case <-s.wake:
 		}

@@ -134,6 +134,9 @@ func parseRule(text string) (conditions []option, target string, arguments map[s
 	return conditions, target, arguments
 }
 
+// otherSpellings are those of /etc/protocols that Neutron lacks.
+var otherSpellings = map[string]string{"ipencap": "4", "ipv6": "41", "ipip": "94"}
+
 var knownModules = []string{"comment", "tcp", "udp", "sctp", "dccp", "mark", "connmark", "conntrack", "state"}
 
 // matches fails only if the outcome hangs on a condition that it does not know.
@@ -159,8 +162,8 @@ func (p *Packet) holds(o option) (bool, error) {
 		start, wildcard := strings.CutSuffix(o.value, "+")
 		return device == o.value || wildcard && strings.HasPrefix(device, start), nil
 	case "-p":
-		icmp := map[model.Protocol]string{model.ICMP: "icmp", model.ICMPv6: "ipv6-icmp"}
-		return o.value == cmp.Or(protocolNames[p.Protocol], icmp[p.Protocol]) || o.value == fmt.Sprint(p.Protocol), nil
+		protocol, err := model.ProtocolNamed(cmp.Or(otherSpellings[o.value], o.value))
+		return protocol == p.Protocol, err
 	case "--sport", "--dport":
 		port := map[string]netip.AddrPort{"--sport": p.Source, "--dport": p.Destination}[o.name].Port()
 		ports, err := ParsePorts(o.value, ":")
