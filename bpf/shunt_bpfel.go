@@ -68,10 +68,14 @@ type ShuntBudget struct {
 }
 
 type ShuntBudgets struct {
-	_            structs.HostLayout
-	PolicedBytes ShuntBudget
-	Packets      ShuntBudget
-	MeteredBytes ShuntBudget
+	_               structs.HostLayout
+	PolicedBytes    ShuntBudget
+	Packets         ShuntBudget
+	MeteredBytes    ShuntBudget
+	ReceivedPackets ShuntBudget
+	ReceivedBytes   ShuntBudget
+	Mac             [6]uint8
+	_               [2]byte
 }
 
 type ShuntBuild struct {
@@ -326,24 +330,26 @@ type ShuntNatLookup struct {
 }
 
 type ShuntNode struct {
-	_               structs.HostLayout
-	Seed            uint64
-	AliveUntil      uint64
-	LeaseJiffies    uint32
-	Uplink          uint32
-	TunnelDevices   [4]uint32
-	LocalIp         [16]uint8
-	LocalMac        [6]uint8
-	VxlanPort       uint16
-	DvrMac          [6]uint8
-	Distributed     bool
-	UnderlayIpv6    bool
-	UplinkShared    bool
-	TcpAllowed      bool
-	_               [2]byte
-	ChangesFollowed uint32
-	UdpYouthJiffies uint32
-	_               [4]byte
+	_                     structs.HostLayout
+	Seed                  uint64
+	AliveUntil            uint64
+	LeaseJiffies          uint32
+	Uplink                uint32
+	TunnelDevices         [4]uint32
+	LocalIp               [16]uint8
+	LocalMac              [6]uint8
+	VxlanPort             uint16
+	DvrMac                [6]uint8
+	Distributed           bool
+	UnderlayIpv6          bool
+	UplinkShared          bool
+	TcpAllowed            bool
+	_                     [2]byte
+	ChangesFollowed       uint32
+	UdpYouthJiffies       uint32
+	MetersReceived        bool
+	DecapsulatesSegmented bool
+	_                     [2]byte
 }
 
 type ShuntNote struct {
@@ -869,6 +875,7 @@ const (
 	ShuntMapBuild                  = "build"
 	ShuntMapConnections            = "connections"
 	ShuntMapCounters               = "counters"
+	ShuntMapDeferrals              = "deferrals"
 	ShuntMapDevices                = "devices"
 	ShuntMapDueBuckets             = "due_buckets"
 	ShuntMapDvrMacs                = "dvr_macs"
@@ -1010,6 +1017,7 @@ type ShuntMapSpecs struct {
 	Build             *ebpf.MapSpec `ebpf:"build"`
 	Connections       *ebpf.MapSpec `ebpf:"connections"`
 	Counters          *ebpf.MapSpec `ebpf:"counters"`
+	Deferrals         *ebpf.MapSpec `ebpf:"deferrals"`
 	Devices           *ebpf.MapSpec `ebpf:"devices"`
 	DueBuckets        *ebpf.MapSpec `ebpf:"due_buckets"`
 	DvrMacs           *ebpf.MapSpec `ebpf:"dvr_macs"`
@@ -1107,6 +1115,7 @@ type ShuntMaps struct {
 	Build             *ebpf.Map `ebpf:"build"`
 	Connections       *ebpf.Map `ebpf:"connections"`
 	Counters          *ebpf.Map `ebpf:"counters"`
+	Deferrals         *ebpf.Map `ebpf:"deferrals"`
 	Devices           *ebpf.Map `ebpf:"devices"`
 	DueBuckets        *ebpf.Map `ebpf:"due_buckets"`
 	DvrMacs           *ebpf.Map `ebpf:"dvr_macs"`
@@ -1155,6 +1164,7 @@ func (m *ShuntMaps) Close() error {
 		m.Build,
 		m.Connections,
 		m.Counters,
+		m.Deferrals,
 		m.Devices,
 		m.DueBuckets,
 		m.DvrMacs,

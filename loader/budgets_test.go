@@ -92,3 +92,49 @@ func TestABudgetFillsAtItsRate(t *testing.T) {
 		t.Errorf("%.0f packets have passed, want %.0f to %.0f", passed, least, most)
 	}
 }
+
+func TestWhatAPortReceivesSharesABudget(t *testing.T) {
+	const ipSize, fit = 1280, 170 * 125 / (14 + 1280)
+	r := newRig(t, TC)
+	fast := remoteUDP.reply().with(func(p *packet) { p.size = ipSize - 28 })
+	slow := fast.with(func(p *packet) { p.port = 67 })
+	local := localUDP.reply()
+	r.leaseByTunnel(fast, r.red1)
+	r.establish(r.red2, local, r.red1, local)
+	r.limit(maps.Limits{Received: model.QoSLimit{Kbps: 1, BurstKbits: 170}, MAC: vm1.mac})
+	must(t, r.sw.SetMetersReceived(true))
+
+	tunnel := r.tunnelDoor()
+	arrive := func(p packet) uint32 {
+		verdict, _, err := tunnel.knock(p.bytes())
+		must(t, err)
+		return verdict
+	}
+	for range fit / 4 {
+		r.hits(r.uplink, fast.through(fromPeer), r.red1, fast)
+		if got := [...]uint32{arrive(slow), arrive(fast), arrive(slow)}; got != [...]uint32{tcPass, tcRedirect, tcPass} {
+			t.Fatalf("packets within the limit got the verdicts %v", got)
+		}
+	}
+	onUplink, _ := r.run(bpf.ShuntProgShuntUplink, r.uplink, fast.through(fromPeer).bytes())
+	if got := [...]uint32{onUplink, arrive(fast), arrive(slow)}; got != [...]uint32{tcDrop, tcDrop, tcDrop} || r.counters().OverLimit != 3 {
+		t.Errorf("packets beyond the limit got the verdicts %v", got)
+	}
+
+	// OVS meters neither what a neighbour on the node sends, nor what is for another MAC.
+	large := local.with(func(p *packet) { p.size = fast.size })
+	r.hits(r.red2, large, r.red1, large)
+	r.misses(r.red2, large.with(func(p *packet) { p.port = 67 }), "service_port")
+	if arrive(slow.with(func(p *packet) { p.to = vm2 })) != tcPass {
+		t.Error("the limit concerns another port")
+	}
+	r.limit(maps.Limits{Received: model.QoSLimit{Kbps: 1, BurstKbits: 1}, MAC: open.mac})
+	if arrive(fast) != tcRedirect || arrive(slow) != tcPass {
+		t.Error("the limit concerns another MAC")
+	}
+	r.limit(maps.Limits{Received: model.QoSLimit{Kbps: 1, BurstKbits: 1}, MAC: vm1.mac})
+	must(t, SetMode(r.settings.PinPath, Off))
+	if arrive(fast) != tcPass {
+		t.Error("the limit outlasts the kill switch")
+	}
+}

@@ -20,6 +20,7 @@ func TestKernelPrograms(t *testing.T) {
 	t.Run("GenevesOptionsTakeOVS", TestGenevesOptionsTakeOVS)
 	t.Run("FastAndSlowPacketsShareABudget", TestFastAndSlowPacketsShareABudget)
 	t.Run("APolicerMovesWithTheHooks", testAPolicerMovesWithTheHooks)
+	t.Run("WhatAPortReceivesSharesABudget", TestWhatAPortReceivesSharesABudget)
 	t.Run("TagsBesideAFrame", TestTagsBesideAFrame)
 	t.Run("QueuesOfATapShareDecapsulatedFlows", TestQueuesOfATapShareDecapsulatedFlows)
 	t.Run("ChecksumVerdictOfTheNICOutlastsDecapsulation", TestChecksumVerdictOfTheNICOutlastsDecapsulation)

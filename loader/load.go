@@ -147,6 +147,7 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 		return err
 	}
 	f.node.LeaseJiffies, f.node.UdpYouthJiffies = uint32(settings.Lease/tick), uint32(udpYouth/tick)
+	f.node.DecapsulatesSegmented = decapsulatesSegmented()
 	if err := errors.Join(f.writeNode(), f.sharePrograms(), f.collection.Maps[bpf.ShuntMapBuild].Put(only, bpf.Digest())); err != nil {
 		return err
 	}

@@ -4,7 +4,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cilium/ebpf/asm"
+
 	"shunt/agent/model"
+	"shunt/bpf"
 )
 
 // newBusyRig has a lease so long that no period ends during a test.
@@ -58,4 +61,36 @@ func TestABusySendersFlowsAreNotedOnlyWhenTheyRecur(t *testing.T) {
 		r.misses(r.red1, localTCP.with(func(p *packet) { p.tcp = "S" }), "tcp_control")
 		r.establish(r.red1, localTCP, r.red2, localTCP)
 	})
+}
+
+// All but the first two of a flow's packets in one jiffy take a short way, on which they are counted all the same.
+func TestEveryDeferredPacketIsCountedOnce(t *testing.T) {
+	const packets = 5000
+	r := newBusyRig(t, TC, 1024)
+	tunnel, inbound := r.tunnelDoor(), remoteUDP.reply()
+	for range packets {
+		r.door(bpf.ShuntProgShuntPort, r.red1).forwards(t, localUDP.bytes())
+	}
+	counters := r.counters()
+	if tally := r.fastPath.Tally(r.slots[r.red1]); tally.Misses != packets || counters.Misses != packets || counters.MissReasons["deferred"] == 0 {
+		t.Fatalf("the port has %+v, and the node %+v", tally, counters)
+	}
+
+	// The uplink's hook counts a packet only if it tells the tunnel device's to leave that alone.
+	const counted, tcIndexOffset = 0x534a, 44
+	await(t, "the uplink's hook takes the short way", func() bool {
+		for range 500 {
+			tunnel.forwards(t, inbound.bytes())
+		}
+		before := r.counters().Misses
+		tunnel.forwards(t, inbound.bytes())
+		tunnel.forwards(t, inbound.bytes())
+		r.receive(r.uplink, inbound.through(fromPeer).bytes())
+		return r.counters().Misses == before+3
+	})
+	marked := r.behindTunnel(r.fastPath.collection.Programs[bpf.ShuntProgShuntTunnel], fromPeer,
+		asm.Mov.Imm(asm.R1, counted), asm.StoreMem(asm.R6, tcIndexOffset, asm.R1, asm.Word))
+	if before := r.counters().Misses; marked.forwards(t, inbound.bytes()) || r.counters().Misses != before {
+		t.Error("the tunnel device's hook has counted it again")
+	}
 }

@@ -290,7 +290,9 @@ func TestATunnelIsPredictedOnlyForItsOwnMACs(t *testing.T) {
 func TestNothingOvertakesAPacketLeftToTheTunnelDevice(t *testing.T) {
 	r := newRig(t, TC)
 	inbound := packet{from: remote, to: vm1, tcp: "A"}
-	r.leaseInbound(inbound.through(fromPeer), r.red1, inbound)
+	r.fastPath.node.DecapsulatesSegmented = false
+	must(t, r.fastPath.writeNode())
+	r.leaseByTunnel(inbound, r.red1)
 	for _, r.gsoSize = range []uint32{1000, 0} {
 		if r.receive(r.uplink, inbound.through(fromPeer).bytes()) != nil {
 			t.Fatalf("forwarded with a GSO size of %d", r.gsoSize)

@@ -10,10 +10,14 @@ import (
 	"shunt/maps"
 )
 
-// limitsOf returns what OVS lets a port send. What it receives is shaped by its device's qdisc, which hits pass too.
+// limitsOf returns those of OVS's limits on a port that hits bypass. They do pass the qdisc that shapes what it receives.
 func limitsOf(p Port, settings model.SwitchSettings) (limits maps.Limits) {
 	limits.Policed = policerOf(p.entrance().Interface)
-	limits.Metered = p.QoS.Metered(settings.MeterBandwidth).Egress
+	metered := p.QoS.Metered(settings.MeterBandwidth)
+	limits.Metered, limits.Received = metered.Egress, metered.Ingress
+	if limits.MetersReceived() {
+		limits.MAC = p.MAC
+	}
 	return limits
 }
 
@@ -55,7 +59,7 @@ func roleFor(limits maps.Limits) loader.Role {
 	switch {
 	case limits.Policed.Kbps != 0:
 		return loader.PolicedPortRole
-	case limits != maps.Limits{}:
+	case limits.Metered != model.QoSLimit{}:
 		return loader.MeteredPortRole
 	default:
 		return loader.PortRole

@@ -24,7 +24,7 @@ type node struct {
 	copying map[string]string
 	exits   map[carrier]exit
 	uplink  loader.Uplink
-	// devices are those besides ports that need hooks.
+	// devices are those besides ports that may need hooks.
 	devices map[maps.Ifindex]loader.Role
 	limits  []string
 	// tcx says that hooks need no qdisc.
@@ -67,7 +67,6 @@ func (s *Switch) updateNode(ctx context.Context) error {
 
 	now.followBonds(old, time.Now())
 	w.node = now
-	w.hooks.setOthers(now.devices)
 	if now.slowReason != old.slowReason || !stdmaps.Equal(now.copying, old.copying) || !reflect.DeepEqual(now.exits, old.exits) {
 		s.markAll()
 	}

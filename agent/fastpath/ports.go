@@ -38,7 +38,9 @@ type writtenPort struct {
 	maps.Port
 	network model.NetworkID
 	// live says that the device's slot has a generation.
-	live     bool
+	live bool
+	// gains says that the port is accelerated, or will be once a change to it is in force.
+	gains    bool
 	entrance vswitch.Entrance
 	policy   *loader.Policy
 }
@@ -106,6 +108,7 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 		s.dirtyNetworks[p.Network] = true
 
 		want, verdict = s.evaluate(p, w)
+		entry.gains = verdict.Granted() && w.hooks.refused[want.Ifindex] == ""
 		if verdict.Granted() && p.Revoking {
 			verdict = model.StaySlow("its policy is changing")
 		}

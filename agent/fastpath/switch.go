@@ -293,7 +293,7 @@ func (s *Switch) write(ctx context.Context) error {
 		}
 	}
 	clear(s.dirtyPorts)
-	if err := errors.Join(s.updateTunnels(), s.updateDVRMACs(), s.updateNetworks()); err != nil {
+	if err := errors.Join(s.updateTunnels(), s.updateDVRMACs(), s.updateNetworks(), s.updateNeeds()); err != nil {
 		return err
 	}
 	err := s.updateHooks()

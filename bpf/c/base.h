@@ -50,9 +50,10 @@
 
 /*
  * Values of an skb's tc_index. A packet that has no note cannot be confirmed. A redirected one meets the confirming hook
- * too, and must not vouch for itself. A disguised one has its own TCP flags in the low byte (routerhooks.h).
+ * too, and must not vouch for itself. A disguised one has its own TCP flags in the low byte (routerhooks.h). A counted one
+ * has missed on the uplink, and leaves the tunnel device's hook nothing to do.
  */
-enum { UNNOTED = 0x5348, REDIRECTED = 0x5349, DISGUISED = 0x5400 };
+enum { UNNOTED = 0x5348, REDIRECTED = 0x5349, COUNTED = 0x534a, DISGUISED = 0x5400 };
 
 /* CLOCK_MONOTONIC in units of 17 ms, which wraps after two years. */
 #define COARSE_SHIFT 24

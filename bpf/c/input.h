@@ -13,6 +13,7 @@
  */
 enum step {
 	STEP_REDIRECTED = HIT,
+	/* The packet is to be dropped: it is over a limit, or the kernel has failed to rewrite it. */
 	STEP_BROKEN = OUTCOMES,
 	/* The packet is for a more general step. */
 	STEP_UNUSUAL,
@@ -21,6 +22,8 @@ enum step {
 	STEP_PASSED,
 	/* It has a path, and admit has to say whether it may take it. */
 	STEP_ADMIT,
+	/* Its flow is in the map "deferrals". The slot that is there is added. */
+	STEP_DEFERRED = SLOTS,
 };
 
 /* Says whether a TCP control segment may go by its flow's lease all the same. */
@@ -41,6 +44,13 @@ struct {
 /* Where a packet is. One from a tunnel may meet the last three, one after the other. */
 enum hook { ON_PORT, IN_DRIVER, ON_UPLINK, ON_TUNNEL };
 
+/* Without the kernel's help, TCP would lose segments. */
+INLINE bool can_decapsulate_segments(const struct packet *packet)
+{
+	return this_node()->decapsulates_segmented && packet->key.tuple.protocol == IPPROTO_TCP &&
+	       encapsulation_of(&packet->key.input) != ENCAP_GRE;
+}
+
 /*
  * A flow's or a connection's in_stack says that an earlier packet is still on its way from the uplink to the tunnel
  * device. Says whether this one may go on from where it is, without overtaking that.
@@ -49,7 +59,7 @@ INLINE bool is_next(bool *in_stack, const struct packet *packet, const enum hook
 {
 	if (hook == ON_TUNNEL && *in_stack)
 		*in_stack = false;
-	if (hook == ON_UPLINK && (packet->segmented || !ecn_survives(packet)))
+	if (hook == ON_UPLINK && ((packet->segmented && !can_decapsulate_segments(packet)) || !ecn_survives(packet)))
 		*in_stack = true;
 	return hook == ON_PORT || hook == ON_TUNNEL || !*in_stack;
 }
@@ -71,8 +81,8 @@ INLINE int plan_fits(const struct plan *plan, const struct packet *packet, const
 {
 	if (packet->wire_size > plan->mtu || (plan->encapsulation && packet->length > 0xffff - tunnel_overhead(ENCAP_VXLAN, true)))
 		return MISS_oversize;
-	/* The kernel would copy one checksum into every segment. */
-	if (packet->segmented && plan->tunnel_checksum)
+	/* The kernel would copy one checksum into every segment. It also has to prepare each tunnel's segmentation itself. */
+	if (packet->segmented && (hook == ON_UPLINK ? plan->encapsulation : plan->tunnel_checksum))
 		return MISS_tunnel_header;
 	/* Outer headers can only be overwritten by others of their size. */
 	if (hook == ON_UPLINK && plan->encapsulation && (plan->encapsulation == ENCAP_GRE) != (encapsulation_of(&packet->key.input) == ENCAP_GRE))
@@ -222,9 +232,12 @@ INLINE int look_up(const struct node *node, const struct packet *packet, struct 
 			path = if_running(routed_path_find(node, key, &hash), now);
 		if (flow && !path && hook != ON_PORT)
 			flow->in_stack = hook != ON_TUNNEL;
+		if (!path) {
+			__u64 slot = hook == IN_DRIVER ? SLOTS : deferred_slot(of_flow, now);
+
+			return slot < SLOTS && !is_tcp_control(packet) ? STEP_DEFERRED + slot : lacks_lease(packet);
+		}
 	}
-	if (!path)
-		return lacks_lease(packet);
 	if (!is_next(&path->in_stack, packet, hook))
 		return STEP_PASSED;
 	*plan = leased_plan(work, path, hash, key, now);

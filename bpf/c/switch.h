@@ -30,6 +30,10 @@ struct node {
 	__u32 changes_followed;
 	/* For this long conntrack takes a UDP connection for a single exchange. */
 	__u32 udp_youth_jiffies;
+	/* Some port has a meter on what it receives. */
+	bool meters_received;
+	/* The kernel knows ADJ_ROOM_DECAP_UDP. */
+	bool decapsulates_segmented;
 };
 
 struct {

@@ -108,6 +108,9 @@ INLINE bool push_tunnel(struct __sk_buff *skb, struct plan *plan, const struct p
 				    (plan->tunnel.ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4));
 }
 
+/* BPF_F_ADJ_ROOM_DECAP_L4_UDP, from Linux 7.3 on: the packet is no longer to be segmented as a tunnel's. */
+#define ADJ_ROOM_DECAP_UDP (1 << 10)
+
 /*
  * Takes the outer headers off. A tap chooses its queue by parsing what skb->protocol names, and on every kernel
  * bpf_skb_change_proto can set that. It also resizes the outer IP header, which the next step makes up for; that step
@@ -117,10 +120,11 @@ INLINE bool pull_tunnel(struct __sk_buff *skb, const struct packet *packet)
 {
 	enum encapsulation encapsulation = encapsulation_of(&packet->key.input);
 	__be16 protocol = ethertype_of(packet->key.tuple.ipv6);
+	__u64 flags = BPF_F_ADJ_ROOM_NO_CSUM_RESET | (packet->segmented ? BPF_F_ADJ_ROOM_FIXED_GSO | ADJ_ROOM_DECAP_UDP : 0);
 
 	if (skb->protocol != protocol && bpf_skb_change_proto(skb, protocol, 0))
 		return false;
-	if (bpf_skb_adjust_room(skb, -tunnel_overhead(encapsulation, packet->key.tuple.ipv6), BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_NO_CSUM_RESET))
+	if (bpf_skb_adjust_room(skb, -tunnel_overhead(encapsulation, packet->key.tuple.ipv6), BPF_ADJ_ROOM_MAC, flags))
 		return false;
 	/* The outer UDP header counts as one of the checksums that the NIC has verified, even if it has none. */
 	if (encapsulation != ENCAP_GRE)
@@ -215,6 +219,8 @@ INLINE int forward_permitted(struct __sk_buff *skb, struct packet *packet, struc
 
 	if (UNLIKELY(refusal))
 		return refusal;
+	if (!hit_is_within_budget(plan, packet))
+		return STEP_BROKEN;
 	count_hit(plan, packet);
 	return forward_skb(skb, plan, packet);
 }
@@ -247,6 +253,12 @@ INLINE int admit_if_asked(struct __sk_buff *skb, int step)
 	return step == STEP_ADMIT ? admit_work() ?: forward_admitted(skb) : step;
 }
 
+/* Says whether a deferred packet from a tunnel concerns no stream, hint or budget. */
+INLINE bool needs_only_counting(const struct packet *packet)
+{
+	return packet->key.tuple.protocol != IPPROTO_TCP && (!opening_value.hint || opening_value.dormant) && !this_node()->meters_received;
+}
+
 /* Forwards a parsed packet if it has a lease. Otherwise the packet is left in work, for the steps that follow. */
 INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct work *work, const bool in_work, const enum hook hook)
 {
@@ -256,9 +268,15 @@ INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct w
 	if (LIKELY(!step)) {
 		step = prepare_skb(skb, plan, packet);
 		if (LIKELY(!step)) {
+			if (!hit_is_within_budget(plan, packet))
+				return STEP_BROKEN;
 			count_hit(plan, packet);
 			return forward_skb(skb, plan, packet);
 		}
+	}
+	if (hook == ON_UPLINK && step >= STEP_DEFERRED && needs_only_counting(packet)) {
+		count(MISS_deferred);
+		skb->tc_index = COUNTED;
 	}
 	if (!in_work && (hook != ON_UPLINK || step == STEP_ADMIT))
 		work->packet = *packet;
@@ -266,7 +284,7 @@ INLINE int forward_leased(struct __sk_buff *skb, struct packet *packet, struct w
 }
 
 /* Added to the outcome of a miss for a frame that the parser has refused. */
-#define UNPARSED 0x100
+#define UNPARSED (2 * STEP_DEFERRED)
 
 /* Forwards what a parser has put in work, with the outcome given. */
 INLINE int forward_parsed(struct __sk_buff *skb, struct work *work, enum outcome parsed, const enum hook hook)
@@ -283,11 +301,22 @@ __noinline int leave_to_ovs(struct __sk_buff *skb, int step, bool hinted)
 
 	if (!work)
 		return TC_PASS;
+	if (UNLIKELY(this_node()->meters_received) && !pay_as_arrived(&work->packet.key, skb->len))
+		return TC_ACT_SHOT;
 	work->packet.hinted = hinted;
 	if (!(step & UNPARSED) && !is_tunnel(&work->packet.key.input))
 		set_hash(skb, &work->packet.key.tuple);
 	if (!hinted)
 		stream_observe(this_node(), &work->packet);
+	if (step & STEP_DEFERRED) {
+		__u32 slot = step - STEP_DEFERRED;
+
+		count(MISS_deferred);
+		if (slot)
+			tally(&tallies, &slot, false);
+		skb->tc_index = UNNOTED;
+		return TC_PASS;
+	}
 	skb->tc_index = miss(this_node(), &work->packet, step & ~UNPARSED) ? 0 : UNNOTED;
 	return TC_PASS;
 }
@@ -308,6 +337,8 @@ INLINE bool hint_plain(struct __sk_buff *skb, bool parsed)
 	struct place *input = parsed ? NULL : blank_other();
 
 	drop_hint(skb);
+	if (opening_value.dormant)
+		return false;
 	/* OVS goes by a tag's VLAN id, whatever its protocol, and takes a tag without one for none. */
 	if (input) {
 		input->ifindex = skb->ifindex;
@@ -359,22 +390,15 @@ int shunt_port(struct __sk_buff *skb)
 SEC("tc")
 int shunt_limited(struct __sk_buff *skb)
 {
-	struct counters *counted;
-
-	if (is_within_budget(skb)) {
-		bpf_tail_call(skb, &programs, PROGRAM_PORT);
-		return TC_PASS;
-	}
-	counted = my_counters();
-	if (counted)
-		counted->over_limit++;
-	return TC_ACT_SHOT;
+	if (!pay_as_sent(skb))
+		return TC_ACT_SHOT;
+	bpf_tail_call(skb, &programs, PROGRAM_PORT);
+	return TC_PASS;
 }
 
 /*
  * On the uplink, a short cut for tunnelled packets that have a lease. All others go up the IP stack to shunt_tunnel,
- * which counts and predicts them. So do those with a checksum to verify, and GSO packets: TCP loses segments if
- * bpf_skb_adjust_room strips their header.
+ * which counts and predicts them. So do those with a checksum to verify, and before Linux 7.3 GSO packets.
  */
 __noinline int forward_tunnelled_any(struct __sk_buff *skb)
 {
@@ -502,8 +526,15 @@ __noinline bool hint_decapsulated(struct __sk_buff *skb, bool parsed)
 SEC("tc")
 int shunt_tunnel(struct __sk_buff *skb)
 {
-	int step = admit_if_asked(skb, forward_decapsulated(skb));
+	int step;
 
+	if (UNLIKELY(skb->tc_index == COUNTED)) {
+		if (opening_value.hint)
+			drop_hint(skb);
+		skb->tc_index = UNNOTED;
+		return TC_PASS;
+	}
+	step = admit_if_asked(skb, forward_decapsulated(skb));
 	if (step == STEP_REDIRECTED || step == STEP_BROKEN)
 		return step == STEP_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
 	return leave_to_ovs(skb, step, opening_value.hint && hint_decapsulated(skb, !(step & UNPARSED)));

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "budgets.h"
 #include "input.h"
 #include "rewrite.h"
 #include "tunnelsum.h"
@@ -180,6 +181,8 @@ int shunt_native(struct xdp_md *xdp)
 		return XDP_PASS;
 	if (look_up(node, &packet, work, &plan, IN_DRIVER) || bpf_xdp_adjust_head(xdp, packet.front - front_of(plan, true)))
 		return XDP_PASS;
+	if (!hit_is_within_budget(plan, &packet))
+		return XDP_DROP;
 	count_hit(plan, &packet);
 	return send_xdp(xdp, plan, &packet) == STEP_REDIRECTED ? XDP_REDIRECT : XDP_ABORTED;
 }

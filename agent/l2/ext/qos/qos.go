@@ -144,13 +144,11 @@ func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 
 // verdict leaves it to the fast path to look at the policer and the qdisc of the port's device.
 func verdict(p flows.Port, settings model.SwitchSettings) model.Verdict {
-	switch metered := p.QoS.Metered(settings.MeterBandwidth).Ingress; {
+	switch {
 	case p.QoS.Limited() && (settings.OVS.Datapath != model.KernelDatapath || p.Bridged || p.BelongsToRouter()):
 		return model.StaySlow("its QoS policy has a rate limit or a minimum bandwidth")
 	case p.QoS.MinKbps != 0:
 		return model.StaySlow("its QoS policy has a minimum bandwidth")
-	case metered.Kbps != 0 || metered.Kpps != 0:
-		return model.StaySlow("its QoS policy has a rate limit on what it receives, which a meter enforces")
 	case p.QoS.MarkDSCP && p.BelongsToRouter():
 		return model.StaySlow("its QoS policy marks what the router sends")
 	default:
