@@ -76,6 +76,8 @@ type ShuntBudgets struct {
 	ReceivedBytes   ShuntBudget
 	Mac             [6]uint8
 	_               [2]byte
+	DroppedSent     uint64
+	DroppedReceived uint64
 }
 
 type ShuntBuild struct {

@@ -121,6 +121,10 @@ func TestWhatAPortReceivesSharesABudget(t *testing.T) {
 		t.Errorf("packets beyond the limit got the verdicts %v", got)
 	}
 
+	if dropped, _ := r.fastPath.OverLimit(r.red.Ports[0].Device); dropped != 3 {
+		t.Errorf("%d drops were counted for the port", dropped)
+	}
+
 	// OVS meters neither what a neighbour on the node sends, nor what is for another MAC.
 	large := local.with(func(p *packet) { p.size = fast.size })
 	r.hits(r.red2, large, r.red1, large)

@@ -46,3 +46,6 @@ func budget(perSecond, burst uint64) bpf.ShuntBudget {
 	seconds := min(float64(burst)/float64(perSecond), longest.Seconds())
 	return bpf.ShuntBudget{Cost: uint64(time.Second) << costShift / perSecond, BurstNs: uint64(seconds * float64(time.Second))}
 }
+
+// BudgetKey returns the key of a port's budgets.
+func (a *Attachment) BudgetKey() bpf.ShuntAttachmentKey { return a.key() }

@@ -2,6 +2,7 @@ package fastpath
 
 import (
 	"cmp"
+	"context"
 	"math"
 
 	"shunt/agent/model"
@@ -64,4 +65,19 @@ func roleFor(limits maps.Limits) loader.Role {
 	default:
 		return loader.PortRole
 	}
+}
+
+// CountDrops reads what the hooks have dropped for the ports' limits. It may be called from any goroutine.
+func (s *Switch) CountDrops(_ context.Context, ports []model.PortID) (counts []model.DropCount, _ error) {
+	b := &s.status
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, id := range ports {
+		if device := b.ports[id].device; device != nil {
+			if dropped, limited := b.programs.OverLimit(device); limited {
+				counts = append(counts, model.DropCount{Counter: string(id), Port: id, Reason: model.DropRateLimit, Packets: dropped})
+			}
+		}
+	}
+	return counts, nil
 }

@@ -7,7 +7,7 @@ import (
 
 // dropSources returns what drops packets outside Open vSwitch.
 func (a *Agent) dropSources() []drops.Source {
-	var sources []drops.Source
+	sources := []drops.Source{a.fast}
 	for _, extension := range a.options.Extensions {
 		if source, ok := extension.(drops.Source); ok {
 			sources = append(sources, source)

@@ -30,6 +30,9 @@ struct budgets {
 	struct budget received_packets;
 	struct budget received_bytes;
 	__u8 mac[6];
+	/* The packets that were dropped, in either direction. */
+	__u64 dropped_sent;
+	__u64 dropped_received;
 };
 
 struct {
@@ -64,6 +67,12 @@ INLINE bool over_limit(void)
 	return false;
 }
 
+INLINE bool over_ports_limit(__u64 *dropped)
+{
+	__sync_fetch_and_add(dropped, 1);
+	return over_limit();
+}
+
 /* While nothing can hit, OVS enforces the limits alone, and they may no longer be these. */
 INLINE bool budgets_apply(__u64 now)
 {
@@ -79,7 +88,7 @@ INLINE bool pay_as_sent(const struct __sk_buff *skb)
 	return !port || !budgets_apply(now) ||
 	       (pay(&port->policed_bytes, MAX(skb->len - ETH_HLEN, ETH_ZLEN + ETH_FCS_LEN), now) && pay(&port->packets, 1, now) &&
 		pay(&port->metered_bytes, skb->len, now)) ||
-	       over_limit();
+	       over_ports_limit(&port->dropped_sent);
 }
 
 /* Returns the budgets of a port if they are for what it receives under that MAC. */
@@ -94,7 +103,8 @@ INLINE bool pay_as_received(struct budgets *port, __u32 bytes)
 {
 	__u64 now = bpf_ktime_get_ns();
 
-	return !budgets_apply(now) || (pay(&port->received_packets, 1, now) && pay(&port->received_bytes, bytes, now)) || over_limit();
+	return !budgets_apply(now) || (pay(&port->received_packets, 1, now) && pay(&port->received_bytes, bytes, now)) ||
+	       over_ports_limit(&port->dropped_received);
 }
 
 /* Is for a frame that is switched by a plan. input is the first word of its place, and macs begins with its destination. */
