@@ -77,7 +77,7 @@ func SetMode(pinPath string, mode Mode) error {
 		return err
 	}
 	detachErr := detachAll(pinPath)
-	_, policersErr := ReturnPolicers(nil, func(maps.Ifindex) bool { return false })
+	_, policersErr := ReturnPolicers(pinPath, nil, func(maps.Ifindex) bool { return false })
 	return errors.Join(detachErr, policersErr, detachFromRouters(pinPath))
 }
 
@@ -88,14 +88,11 @@ func changeKillSwitch(pinPath string, change func(*KillSwitch) error) (state Kil
 		return state, err
 	}
 	defer m.Close()
-	folder, err := os.Open(pinPath)
+	lock, err := lockPins(pinPath)
 	if err != nil {
 		return state, err
 	}
-	defer folder.Close()
-	if err := unix.Flock(int(folder.Fd()), unix.LOCK_EX); err != nil {
-		return state, fmt.Errorf("lock %s: %w", pinPath, err)
-	}
+	defer lock.Close()
 	if state, err = readKillSwitch(m); err != nil {
 		return state, err
 	}
@@ -107,6 +104,19 @@ func changeKillSwitch(pinPath string, change func(*KillSwitch) error) (state Kil
 		return state, fmt.Errorf("move the kill switch: %w", err)
 	}
 	return state, nil
+}
+
+// lockPins waits for the lock on the pin path, which ends when the file is closed.
+func lockPins(pinPath string) (*os.File, error) {
+	folder, err := os.Open(pinPath)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(folder.Fd()), unix.LOCK_EX); err != nil {
+		folder.Close()
+		return nil, fmt.Errorf("lock %s: %w", pinPath, err)
+	}
+	return folder, nil
 }
 
 func emptyPinned(pinPath, name string) error {

@@ -104,13 +104,21 @@ func (f *FastPath) HoldPolicer(device maps.Ifindex, policer model.Policer) error
 	if in.standIn != nil && len(in.others) > 0 || in.standIn == nil && len(in.others) != 1 {
 		return err
 	}
+	// A kernel that cannot make the stand-in has to say so while OVS's policer is still there.
+	if err := in.set(policer); err != nil {
+		return err
+	}
 	return swapQdisc(device, clsactOn(device), policer)
 }
 
 // ReturnPolicers gives OVS back the place of its policer on each device that has a stand-in and no other filters, but
 // those to keep. configured has the policers that OVS should have. If it is nil, each limit stays as it is. It
 // reports whether it has removed any qdisc, after which OVS should be made to try again.
-func ReturnPolicers(configured map[maps.Ifindex]model.Policer, keep func(maps.Ifindex) bool) (returned bool, err error) {
+func ReturnPolicers(pinPath string, configured map[maps.Ifindex]model.Policer, keep func(maps.Ifindex) bool) (returned bool, err error) {
+	// The agent and a command that detaches must not exchange one device's qdisc at once. Without pins there is no such command.
+	if lock, err := lockPins(pinPath); err == nil {
+		defer lock.Close()
+	}
 	qdiscs, err := listQdiscs(nil)
 	for _, qdisc := range qdiscs {
 		device := maps.Ifindex(qdisc.Attrs().LinkIndex)

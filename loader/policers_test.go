@@ -53,7 +53,7 @@ func testAPolicerMovesWithTheHooks(t *testing.T) {
 	giveBack := func(policer model.Policer) {
 		t.Helper()
 		must(t, f.Detach(device))
-		_, err := ReturnPolicers(map[maps.Ifindex]model.Policer{device: policer}, func(maps.Ifindex) bool { return false })
+		_, err := ReturnPolicers(settings.PinPath, map[maps.Ifindex]model.Policer{device: policer}, func(maps.Ifindex) bool { return false })
 		must(t, err)
 	}
 

@@ -42,7 +42,7 @@ func (s *Switch) makeWayForPolicing(ctx context.Context) {
 		}
 	}
 	if !loader.HasTCX() {
-		freed, err = loader.ReturnPolicers(configured, s.keepsHooks)
+		freed, err = loader.ReturnPolicers(s.config.FastPath.PinPath, configured, s.keepsHooks)
 	}
 	if len(policed) > 0 {
 		emptied, freeErr := loader.FreeIngress(policed...)

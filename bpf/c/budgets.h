@@ -73,10 +73,13 @@ INLINE bool over_ports_limit(__u64 *dropped)
 	return over_limit();
 }
 
+/* For this long after an agent's time has run out, a lease that was granted before may still run. */
+#define LAST_LEASE_NS 10000000000ULL
+
 /* While nothing can hit, OVS enforces the limits alone, and they may no longer be these. */
 INLINE bool budgets_apply(__u64 now)
 {
-	return switched_on() && now <= this_node()->alive_until;
+	return switched_on() && now <= this_node()->alive_until + LAST_LEASE_NS;
 }
 
 INLINE bool pay_as_sent(const struct __sk_buff *skb)

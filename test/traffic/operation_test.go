@@ -120,9 +120,13 @@ func (c cloud) staysSlow(reason string, set, unset []string, whileSet func()) {
 
 func (c cloud) rateLimited() {
 	device := c.VM("near").Device
+	column := "ingress_policing_rate"
+	if c.Datapath == model.KernelDatapath {
+		column = "ingress_policing_kpkts_rate" // There the fast path keeps a policer's bandwidth.
+	}
 	c.staysSlow("rate",
-		[]string{"set", "Interface", device, "ingress_policing_rate=100000", "ingress_policing_burst=80000"},
-		[]string{"set", "Interface", device, "ingress_policing_rate=0", "ingress_policing_burst=0"},
+		[]string{"set", "Interface", device, column + "=100000", "ingress_policing_burst=80000"},
+		[]string{"set", "Interface", device, column + "=0", "ingress_policing_burst=0"},
 		func() {
 			c.wantFast(c.open("udp", "far"))
 			// Only with TC do the programs sit where OVS puts its policer.

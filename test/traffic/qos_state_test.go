@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"shunt/agent/admin"
+	"shunt/agent/model"
 	"shunt/lab"
 )
 
@@ -92,7 +93,8 @@ func TestQoSRowsAndMeters(t *testing.T) {
 		c.startAgents()
 		c.wantQoSState(stock)
 		wantMetered(c)
-		if port := c.node1Port("vm"); port.Accelerated || !strings.Contains(port.Reason, "limit") {
+		fast := c.Datapath == model.KernelDatapath
+		if port := c.node1Port("vm"); port.Accelerated != fast || !fast && !strings.Contains(port.Reason, "limit") {
 			c.Errorf("a limited port has the status %+v", port)
 		}
 	})
