@@ -38,6 +38,7 @@ func expositions(size int) []string {
 	switching := SwitchStatus{FastPath: FastPath{Enabled: true, Hits: 7, Bytes: 700, MissReasons: map[string]uint64{"ttl": 2}}}
 	switching.FastPath.Opening = Opening{Enabled: true, Opened: 5, TableFull: 4, Disagreements: 3}
 	switching.Services = []Service{{Name: "dhcp", Ports: size, Packets: map[PacketOutcome]uint64{PacketAnswered: 6}}}
+	switching.NetworkLog = &NetworkLog{Written: 2}
 	switching.Drops = model.Drops{model.DropSpoofed: 9}
 	switching.Ports = []Port{{ID: "spoofer", State: PortDown, Drops: model.Drops{model.DropSpoofed: 8}}}
 	var routing RoutingStatus

@@ -23,6 +23,8 @@ var (
 	allDrops  = counterReading("shunt_drops_total", "Packets of the node's ports that were dropped.", "reason")
 	portDrops = counterReading("shunt_port_drops_total", "The same for each port, from its first drop for that reason on.", "port", "reason")
 
+	logRecords = counterReading("shunt_network_log_records_total", "Records for Neutron's logging API that were written, or left out.", "outcome")
+
 	serviceUp      = gaugeReading("shunt_service_up", "1 while an extension that serves the node's guests is able to.", "extension")
 	servicePorts   = gaugeReading("shunt_service_ports", "Ports that such an extension serves.", "extension")
 	servicePackets = counterReading("shunt_service_packets_total", "Guests' packets that have reached the agent, by what became of them.", "extension", "outcome")
@@ -59,7 +61,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 	readStatus := patiently(status)
 	m.registry.MustRegister(&reader{[]reading{
 		sourceConnected, inSync, ovsConnected, limitedZones, portsByState, acceleratedPorts, serviceUp, servicePorts, servicePackets,
-		allDrops, portDrops,
+		allDrops, portDrops, logRecords,
 		fastPathEnabled, fastPathHits, fastPathBytes, fastPathMisses, fastPathLeases, fastPathFull,
 		openingEnabled, opened, tableFull, disagreements,
 	}, func(s scrape) {
@@ -73,6 +75,10 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 		s.put(limitedZones, float64(len(status.LimitedZones)))
 		s.putPorts(status.Ports)
 		s.putDrops(status)
+		if log := status.NetworkLog; log != nil {
+			s.put(logRecords, float64(log.Written), "written")
+			s.put(logRecords, float64(log.LeftOut), "left_out")
+		}
 		s.putServices(status.Services)
 		if fill != nil {
 			s.putFastPath(status.FastPath)
