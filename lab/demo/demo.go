@@ -23,7 +23,8 @@ const timeout = 5 * time.Minute
 
 type demo struct {
 	*lab.Cluster
-	out io.Writer
+	binary string
+	out    io.Writer
 }
 
 // Run builds a cluster with the shunt at binary, tells out what it does there, and removes the cluster.
@@ -53,7 +54,7 @@ func Run(ctx context.Context, binary string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	d := demo{cluster, out}
+	d := demo{cluster, binary, out}
 	for _, port := range file.Ports {
 		vm := d.VM(port.Name)
 		if err := useDHCP(ctx, vm); err != nil {

@@ -1,6 +1,7 @@
 package demo
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,10 @@ func (d demo) showSecurityGroup(ctx context.Context) error {
 	}
 	d.item("client -> %-15s  allowed", http)
 
+	watch, err := web.Node.Watch(ctx, d.binary, "--port", "web", "--proto", "tcp", "--verdict", "dropped", "--count", "1")
+	if err != nil {
+		return err
+	}
 	var failure net.Error
 	switch _, err := connect(ctx, client, web.Namespace, ssh, blockedAfter); {
 	case err == nil:
@@ -39,7 +44,11 @@ func (d demo) showSecurityGroup(ctx context.Context) error {
 	case ctx.Err() != nil || !errors.As(err, &failure) || !failure.Timeout():
 		return err
 	}
-	d.item("client -> %-15s  blocked", ssh)
+	if status, err := watch.Wait(ctx); status != 0 || err != nil {
+		return cmp.Or(err, watch.Exited())
+	}
+	d.item(`client -> %-15s  blocked, and "shunt watch" on %s says why:`, ssh, web.Node.Name)
+	d.item("  %s", lab.Watched(watch)[0])
 
 	group := d.Topology.SecurityGroup("web")
 	group.Rules = append(group.Rules, topology.Rule{

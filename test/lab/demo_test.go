@@ -68,7 +68,7 @@ func TestDemoShowsItsScenesAndLeavesNothing(t *testing.T) {
 	}
 	for _, line := range []string{
 		`OVS (kernel|userspace) datapath`,
-		`:80 +allowed`, `:22 +blocked`, `:22 +allowed`,
+		`:80 +allowed`, `:22 +blocked`, `dropped +web +ingress +tcp \S+ -> \S+:22 +no rule allows it`, `:22 +allowed`,
 		`203.0.113.12:80 +reaches web`, `web .* arrives from 203.0.113.12\n`, `client .* arrives from 203.0.113.2\n`,
 		`floating IP .* packets/s .* packets/s .* 0 off, [1-9]\d* on`,
 		`TCP, client -> web .* Mbit/s .* Mbit/s .* 0 off, [1-9]\d* on`,
