@@ -39,7 +39,7 @@ func TestRouterDistributed(t *testing.T) {
 	r.step("every path", (*routerLab).distributedPaths)
 	r.step("a segment far outside the window resets nothing", (*routerLab).strayThroughSNAT)
 	r.step("flows go around the namespaces", (*routerLab).distributedFlowsGoAround)
-	r.step("metering", (*routerLab).distributedMetering)
+	r.step("metering", (*routerLab).metering)
 	r.step("a node routes without the central part", (*routerLab).withoutCentralPart)
 	r.step("a floating IP moves to another node and is removed", (*routerLab).distributedFloatingIPChanges)
 }

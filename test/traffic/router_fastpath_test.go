@@ -33,7 +33,6 @@ func TestRouterFastPath(t *testing.T) {
 	r.step("a VLAN external network", (*routerLab).fastVLAN)
 	r.step("restarts lose no packet", (*routerLab).restartsWhileFast)
 	r.step("foreign rules keep the router slow", (*routerLab).foreignRulesWhileFast)
-	r.step("metering by the stock agent keeps the router slow", (*routerLab).stockMetering)
 	r.step("metering", (*routerLab).metering)
 }
 

@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"testing"
 	"time"
 
 	"shunt/agent/admin"
@@ -57,8 +58,10 @@ type meteredLab struct {
 
 func (r *routerLab) startMetering() *meteredLab {
 	m := &meteredLab{routerLab: r, flows: map[string]net.Conn{}, want: map[string]model.Traffic{"inside": {}}}
+	// The kernel datapath is tested under emulation, where each measurement takes long.
+	interval := map[bool]float64{false: 0.3, true: 2}[r.Datapath == model.KernelDatapath]
 	for _, member := range r.Members {
-		r.on(member.Name).configure("[DEFAULT]\nmeasure_interval = 0.3\nreport_interval = 1\ngranular_traffic_data = true")
+		r.on(member.Name).configure(fmt.Sprintf("[DEFAULT]\nmeasure_interval = %g\nreport_interval = 1\ngranular_traffic_data = true", interval))
 	}
 	r.Must(r.Outside.AddAddress("lo", netip.MustParsePrefix(meteredUDP+"/32"), netip.MustParsePrefix(meteredTCP+"/32")))
 	r.Topology.MeteringLabels = meteringLabels()
@@ -220,6 +223,19 @@ func (r *routerLab) metering() {
 	m := r.startMetering()
 	m.send()
 	m.expectTotals()
+}
+
+func TestRouterMetering(t *testing.T) {
+	r := newRouterLab(t, lab.Options{Accelerate: true, L2Population: true, NIC: lab.Tap})
+	r.Must(r.AwaitFastPath(r.Deadline(), true))
+	r.step("the stock agent's labels keep the router slow", (*routerLab).stockMetering)
+	r.step("restarts and changes lose no count", (*routerLab).meteringEndures)
+}
+
+func (r *routerLab) meteringEndures() {
+	m := r.startMetering()
+	m.send()
+	m.expectTotals()
 
 	m.Log("restarts and the kill switch lose and repeat nothing")
 	m.during(func() {
@@ -254,12 +270,6 @@ func (r *routerLab) metering() {
 	if rules := m.inside("iptables-save", "-t", "filter"); strings.Contains(rules, "neutron-meter") || len(m.counted()) > 0 {
 		m.Fatalf("status has %v, and the router\n%s", m.counted(), rules)
 	}
-}
-
-func (r *routerLab) distributedMetering() {
-	m := r.startMetering()
-	m.send()
-	m.expectTotals()
 }
 
 // stockMetering writes what the stock agent does for its first label, and leaves what that does after its last.
