@@ -31,7 +31,7 @@ func get(handler http.Handler, path string) (int, string) {
 	return response.Code, response.Body.String()
 }
 
-var agentNames = []string{"L2", "L3", "DHCP", "metadata"}
+var agentNames = []string{"L2", "L3", "DHCP", "metadata", "metering"}
 
 // expositions returns what each of those serves on a node with every feature on, and with that many of everything.
 func expositions(size int) []string {
@@ -59,7 +59,9 @@ func expositions(size int) []string {
 	_, l3 := get(MetricsHandler(L3, "1", verdicts{}, rpc, NewRoutingMetrics(func() RoutingStatus { return routing })), "/metrics")
 	_, networks := get(MetricsHandler(DHCP, "1", verdicts{}, rpc, NewDHCPMetrics(func() DHCPStatus { return dhcp })), "/metrics")
 	_, requests := get(MetricsHandler(Metadata, "1", verdicts{}, rpc, NewMetadataMetrics(func() MetadataStatus { return metadata })), "/metrics")
-	return []string{l2, l3, networks, requests}
+	metering := MeteringStatus{Labels: make([]MeteredLabel, size)}
+	_, labels := get(MetricsHandler(Metering, "1", verdicts{}, rpc, NewMeteringMetrics(func() MeteringStatus { return metering })), "/metrics")
+	return []string{l2, l3, networks, requests, labels}
 }
 
 func TestValues(t *testing.T) {

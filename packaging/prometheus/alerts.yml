@@ -91,6 +91,14 @@ groups:
           summary: "Requests for metadata at {{ $labels.instance }} keep ending as {{ $labels.outcome }}."
           description: "VMs may boot without their keys. The agent's log has the cause."
 
+      - alert: ShuntUsageUnreported
+        expr: shunt_metering_unreported > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The metering agent at {{ $labels.instance }} cannot deliver its reports."
+          description: "It goes on counting, and keeps them. `shunt status` has the cause."
+
       - alert: ShuntServiceDown
         expr: shunt_service_up == 0
         for: 5m

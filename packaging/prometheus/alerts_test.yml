@@ -157,6 +157,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'shunt_metering_unreported{instance="bad"}', values: 3x30}
+      - {series: 'shunt_metering_unreported{instance="good"}', values: 0x17 3 3 3 0x9}
+    alert_rule_test:
+      - alertname: ShuntUsageUnreported
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: "The metering agent at bad cannot deliver its reports."
+              description: "It goes on counting, and keeps them. `shunt status` has the cause."
+
+  - interval: 1m
+    input_series:
       - {series: 'shunt_service_up{instance="bad",extension="dhcp"}', values: 0x30}
       - {series: 'shunt_service_up{instance="good",extension="dhcp"}', values: 1x17 0 0 0 1x9}
     alert_rule_test:
