@@ -29,6 +29,7 @@ const (
 	ShuntAdmissionADMISSION_UNHEARD     ShuntAdmission = 10
 	ShuntAdmissionADMISSION_NO_RULE     ShuntAdmission = 11
 	ShuntAdmissionADMISSION_NO_ROOM     ShuntAdmission = 12
+	ShuntAdmissionADMISSION_TRANSLATED  ShuntAdmission = 13
 	ShuntAdmissionADMISSION_PATH_LEASED ShuntAdmission = 128
 )
 
@@ -88,11 +89,12 @@ type ShuntBuild struct {
 type ShuntCheck uint32
 
 const (
-	ShuntCheckCHECK_PATH       ShuntCheck = 1
-	ShuntCheckCHECK_INPUT      ShuntCheck = 2
-	ShuntCheckCHECK_OUTPUT     ShuntCheck = 4
-	ShuntCheckCHECK_CONNECTION ShuntCheck = 8
-	ShuntCheckCHECK_ROUTER     ShuntCheck = 16
+	ShuntCheckCHECK_PATH        ShuntCheck = 1
+	ShuntCheckCHECK_INPUT       ShuntCheck = 2
+	ShuntCheckCHECK_OUTPUT      ShuntCheck = 4
+	ShuntCheckCHECK_CONNECTION  ShuntCheck = 8
+	ShuntCheckCHECK_ROUTER      ShuntCheck = 16
+	ShuntCheckCHECK_TRANSLATION ShuntCheck = 32
 )
 
 type ShuntConnection struct {
@@ -252,6 +254,7 @@ const (
 	ShuntMasqueradeMASQUERADE_NEVER   ShuntMasquerade = 0
 	ShuntMasqueradeMASQUERADE_TRACKED ShuntMasquerade = 1
 	ShuntMasqueradeMASQUERADE_SLOW    ShuntMasquerade = 2
+	ShuntMasqueradeMASQUERADE_EXEMPT  ShuntMasquerade = 3
 )
 
 type ShuntMemberKey struct {
@@ -319,17 +322,6 @@ const (
 	ShuntNatKindNAT_DESTINATION ShuntNatKind = 0
 	ShuntNatKindNAT_SOURCE      ShuntNatKind = 1
 )
-
-type ShuntNatLookup struct {
-	_      structs.HostLayout
-	Router struct {
-		_          structs.HostLayout
-		Slot       uint32
-		Generation uint32
-	}
-	Ends     ShuntEnds
-	Protocol uint32
-}
 
 type ShuntNode struct {
 	_                     structs.HostLayout
@@ -470,13 +462,6 @@ const (
 	ShuntPathKindPATH_SWITCHED ShuntPathKind = 0
 	ShuntPathKindPATH_ROUTED   ShuntPathKind = 255
 )
-
-type ShuntPendingLookup struct {
-	_       structs.HostLayout
-	RetryAt uint64
-	Tag     uint32
-	Tries   uint32
-}
 
 type ShuntPlace struct {
 	_       structs.HostLayout
@@ -716,6 +701,7 @@ const (
 	ShuntStatusFlagSTATUS_SYN_AGAIN     ShuntStatusFlag = 16
 	ShuntStatusFlagSTATUS_WINDOW_CLOSED ShuntStatusFlag = 32
 	ShuntStatusFlagSTATUS_PICKED_UP     ShuntStatusFlag = 64
+	ShuntStatusFlagSTATUS_BOUND         ShuntStatusFlag = 128
 )
 
 type ShuntStream struct {
@@ -760,11 +746,19 @@ type ShuntTally struct {
 }
 
 type ShuntTranslation struct {
-	_          structs.HostLayout
-	ValidUntil uint64
-	RenewAt    uint64
-	Ends       ShuntEnds
-	_          [4]byte
+	_   structs.HostLayout
+	Key struct {
+		_      structs.HostLayout
+		Router struct {
+			_          structs.HostLayout
+			Slot       uint32
+			Generation uint32
+		}
+		Ends     ShuntEnds
+		Protocol uint32
+	}
+	Ends ShuntEnds
+	Seen uint32
 }
 
 type ShuntTuple struct {
@@ -822,8 +816,18 @@ type ShuntWork struct {
 		Hinted        bool
 		_             [2]byte
 	}
-	Source ShuntSourceKey
-	Zones  struct {
+	Source      ShuntSourceKey
+	Translation ShuntTranslation
+	Entered     struct {
+		_           structs.HostLayout
+		Translation ShuntTranslation
+		Identity    uint64
+		Ifindex     uint32
+		FromGateway bool
+		Binds       bool
+		_           [2]byte
+	}
+	Zones struct {
 		_      structs.HostLayout
 		Input  uint16
 		Output uint16
@@ -873,6 +877,7 @@ type ShuntZoneState struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	ShuntMapAdmittedSyns           = "admitted_syns"
 	ShuntMapBudgets                = "budgets"
 	ShuntMapBuild                  = "build"
 	ShuntMapConnections            = "connections"
@@ -887,7 +892,6 @@ const (
 	ShuntMapFurtherSources         = "further_sources"
 	ShuntMapGenerations            = "generations"
 	ShuntMapHeard                  = "heard"
-	ShuntMapInquiries              = "inquiries"
 	ShuntMapKillSwitch             = "kill_switch"
 	ShuntMapLearned                = "learned"
 	ShuntMapMacs                   = "macs"
@@ -901,7 +905,6 @@ const (
 	ShuntMapPortSwitches           = "port_switches"
 	ShuntMapPortZones              = "port_zones"
 	ShuntMapPrograms               = "programs"
-	ShuntMapQuestions              = "questions"
 	ShuntMapRouterGenerations      = "router_generations"
 	ShuntMapRouterPorts            = "router_ports"
 	ShuntMapRouterTallies          = "router_tallies"
@@ -916,6 +919,7 @@ const (
 	ShuntMapTallies                = "tallies"
 	ShuntMapTaps                   = "taps"
 	ShuntMapTranslations           = "translations"
+	ShuntMapWatchedRouters         = "watched_routers"
 	ShuntMapWork                   = "work"
 	ShuntMapZones                  = "zones"
 	ShuntProgShuntConfirm          = "shunt_confirm"
@@ -928,6 +932,8 @@ const (
 	ShuntProgShuntRouterOut        = "shunt_router_out"
 	ShuntProgShuntTunnel           = "shunt_tunnel"
 	ShuntProgShuntUplink           = "shunt_uplink"
+	ShuntProgShuntWatchIn          = "shunt_watch_in"
+	ShuntProgShuntWatchOut         = "shunt_watch_out"
 	ShuntProgShuntXdp              = "shunt_xdp"
 	ShuntVarBucketMask             = "bucket_mask"
 	ShuntVarExplainWork            = "explain_work"
@@ -954,6 +960,7 @@ const (
 	ShuntVarOpeningValue           = "opening_value"
 	ShuntVarOverloadValue          = "overload_value"
 	ShuntVarStreamMask             = "stream_mask"
+	ShuntVarTranslationMask        = "translation_mask"
 )
 
 // LoadShunt returns the embedded CollectionSpec for Shunt.
@@ -1008,6 +1015,8 @@ type ShuntProgramSpecs struct {
 	ShuntRouterOut *ebpf.ProgramSpec `ebpf:"shunt_router_out"`
 	ShuntTunnel    *ebpf.ProgramSpec `ebpf:"shunt_tunnel"`
 	ShuntUplink    *ebpf.ProgramSpec `ebpf:"shunt_uplink"`
+	ShuntWatchIn   *ebpf.ProgramSpec `ebpf:"shunt_watch_in"`
+	ShuntWatchOut  *ebpf.ProgramSpec `ebpf:"shunt_watch_out"`
 	ShuntXdp       *ebpf.ProgramSpec `ebpf:"shunt_xdp"`
 }
 
@@ -1015,6 +1024,7 @@ type ShuntProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntMapSpecs struct {
+	AdmittedSyns      *ebpf.MapSpec `ebpf:"admitted_syns"`
 	Budgets           *ebpf.MapSpec `ebpf:"budgets"`
 	Build             *ebpf.MapSpec `ebpf:"build"`
 	Connections       *ebpf.MapSpec `ebpf:"connections"`
@@ -1029,7 +1039,6 @@ type ShuntMapSpecs struct {
 	FurtherSources    *ebpf.MapSpec `ebpf:"further_sources"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
 	Heard             *ebpf.MapSpec `ebpf:"heard"`
-	Inquiries         *ebpf.MapSpec `ebpf:"inquiries"`
 	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
@@ -1043,7 +1052,6 @@ type ShuntMapSpecs struct {
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
 	PortZones         *ebpf.MapSpec `ebpf:"port_zones"`
 	Programs          *ebpf.MapSpec `ebpf:"programs"`
-	Questions         *ebpf.MapSpec `ebpf:"questions"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
 	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
@@ -1058,6 +1066,7 @@ type ShuntMapSpecs struct {
 	Tallies           *ebpf.MapSpec `ebpf:"tallies"`
 	Taps              *ebpf.MapSpec `ebpf:"taps"`
 	Translations      *ebpf.MapSpec `ebpf:"translations"`
+	WatchedRouters    *ebpf.MapSpec `ebpf:"watched_routers"`
 	Work              *ebpf.MapSpec `ebpf:"work"`
 	Zones             *ebpf.MapSpec `ebpf:"zones"`
 }
@@ -1091,6 +1100,7 @@ type ShuntVariableSpecs struct {
 	OpeningValue           *ebpf.VariableSpec `ebpf:"opening_value"`
 	OverloadValue          *ebpf.VariableSpec `ebpf:"overload_value"`
 	StreamMask             *ebpf.VariableSpec `ebpf:"stream_mask"`
+	TranslationMask        *ebpf.VariableSpec `ebpf:"translation_mask"`
 }
 
 // ShuntObjects contains all objects after they have been loaded into the kernel.
@@ -1113,6 +1123,7 @@ func (o *ShuntObjects) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntMaps struct {
+	AdmittedSyns      *ebpf.Map `ebpf:"admitted_syns"`
 	Budgets           *ebpf.Map `ebpf:"budgets"`
 	Build             *ebpf.Map `ebpf:"build"`
 	Connections       *ebpf.Map `ebpf:"connections"`
@@ -1127,7 +1138,6 @@ type ShuntMaps struct {
 	FurtherSources    *ebpf.Map `ebpf:"further_sources"`
 	Generations       *ebpf.Map `ebpf:"generations"`
 	Heard             *ebpf.Map `ebpf:"heard"`
-	Inquiries         *ebpf.Map `ebpf:"inquiries"`
 	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
 	Macs              *ebpf.Map `ebpf:"macs"`
@@ -1141,7 +1151,6 @@ type ShuntMaps struct {
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
 	PortZones         *ebpf.Map `ebpf:"port_zones"`
 	Programs          *ebpf.Map `ebpf:"programs"`
-	Questions         *ebpf.Map `ebpf:"questions"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
 	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
@@ -1156,12 +1165,14 @@ type ShuntMaps struct {
 	Tallies           *ebpf.Map `ebpf:"tallies"`
 	Taps              *ebpf.Map `ebpf:"taps"`
 	Translations      *ebpf.Map `ebpf:"translations"`
+	WatchedRouters    *ebpf.Map `ebpf:"watched_routers"`
 	Work              *ebpf.Map `ebpf:"work"`
 	Zones             *ebpf.Map `ebpf:"zones"`
 }
 
 func (m *ShuntMaps) Close() error {
 	return _ShuntClose(
+		m.AdmittedSyns,
 		m.Budgets,
 		m.Build,
 		m.Connections,
@@ -1176,7 +1187,6 @@ func (m *ShuntMaps) Close() error {
 		m.FurtherSources,
 		m.Generations,
 		m.Heard,
-		m.Inquiries,
 		m.KillSwitch,
 		m.Learned,
 		m.Macs,
@@ -1190,7 +1200,6 @@ func (m *ShuntMaps) Close() error {
 		m.PortSwitches,
 		m.PortZones,
 		m.Programs,
-		m.Questions,
 		m.RouterGenerations,
 		m.RouterPorts,
 		m.RouterTallies,
@@ -1205,6 +1214,7 @@ func (m *ShuntMaps) Close() error {
 		m.Tallies,
 		m.Taps,
 		m.Translations,
+		m.WatchedRouters,
 		m.Work,
 		m.Zones,
 	)
@@ -1239,6 +1249,7 @@ type ShuntVariables struct {
 	OpeningValue           *ebpf.Variable `ebpf:"opening_value"`
 	OverloadValue          *ebpf.Variable `ebpf:"overload_value"`
 	StreamMask             *ebpf.Variable `ebpf:"stream_mask"`
+	TranslationMask        *ebpf.Variable `ebpf:"translation_mask"`
 }
 
 // ShuntPrograms contains all programs after they have been loaded into the kernel.
@@ -1255,6 +1266,8 @@ type ShuntPrograms struct {
 	ShuntRouterOut *ebpf.Program `ebpf:"shunt_router_out"`
 	ShuntTunnel    *ebpf.Program `ebpf:"shunt_tunnel"`
 	ShuntUplink    *ebpf.Program `ebpf:"shunt_uplink"`
+	ShuntWatchIn   *ebpf.Program `ebpf:"shunt_watch_in"`
+	ShuntWatchOut  *ebpf.Program `ebpf:"shunt_watch_out"`
 	ShuntXdp       *ebpf.Program `ebpf:"shunt_xdp"`
 }
 
@@ -1270,6 +1283,8 @@ func (p *ShuntPrograms) Close() error {
 		p.ShuntRouterOut,
 		p.ShuntTunnel,
 		p.ShuntUplink,
+		p.ShuntWatchIn,
+		p.ShuntWatchOut,
 		p.ShuntXdp,
 	)
 }

@@ -185,7 +185,7 @@ func (w *stackWalk) compute(ins *asm.Instruction) {
 // helpersWithoutMemory are given no pointer into the stack.
 var helpersWithoutMemory = []asm.BuiltinFunc{
 	asm.FnCsumDiff, asm.FnCsumLevel, asm.FnCsumUpdate, asm.FnGetPrandomU32, asm.FnJiffies64,
-	asm.FnKtimeGetCoarseNs, asm.FnKtimeGetNs, asm.FnL3CsumReplace, asm.FnL4CsumReplace, asm.FnRedirect, asm.FnRingbufQuery, asm.FnSetHash,
+	asm.FnKtimeGetCoarseNs, asm.FnKtimeGetNs, asm.FnL3CsumReplace, asm.FnL4CsumReplace, asm.FnRedirect, asm.FnSetHash,
 	asm.FnSkbAdjustRoom,
 	asm.FnSkbChangeProto, asm.FnSkbChangeTail, asm.FnSkbPullData, asm.FnSkbVlanPop, asm.FnSkbVlanPush, asm.FnTailCall, asm.FnXdpAdjustHead,
 }
@@ -199,8 +199,6 @@ func (w *stackWalk) call(ins *asm.Instruction) {
 	case m != nil && helper == asm.FnMapUpdateElem:
 		w.read(r[asm.R2], int(m.KeySize))
 		w.read(r[asm.R3], int(m.ValueSize))
-	case helper == asm.FnRingbufOutput && w.sizes[asm.R3] != 0:
-		w.read(r[asm.R2], w.sizes[asm.R3])
 	case helper == asm.FnSkbGetTunnelKey, helper == asm.FnSkbGetTunnelOpt:
 		w.write(r[asm.R2], w.sizes[asm.R3])
 	case helper == asm.FnSkbStoreBytes && w.sizes[asm.R4] != 0:

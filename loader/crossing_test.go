@@ -50,6 +50,8 @@ type side struct {
 type crossing struct {
 	sides [2]side
 	port  uint16
+	// shifts has what the router adds to each side's port, as the other sees that.
+	shifts [2]uint16
 }
 
 func newCrossingRig(t *testing.T) *crossingRig {
@@ -173,17 +175,19 @@ func (r *crossingRig) crossings() map[string][2]side {
 
 func (r *crossingRig) connect(sides [2]side) crossing {
 	r.lastPort++
-	return crossing{sides, r.lastPort}
+	return crossing{sides: sides, port: r.lastPort}
 }
 
 // packets returns what one side sends, and what the other is to get.
 func (c crossing) packets(from int, flags string, seq, ack uint32) (in, out packet) {
 	ports := [2]uint16{c.port, 5001}
-	in = packet{from: c.sides[from].self, to: c.sides[from].other, fromPort: ports[from], port: ports[from^1]}
+	in = packet{from: c.sides[from].self, to: c.sides[from].other, fromPort: ports[from], port: ports[from^1] + c.shifts[from^1]}
 	if flags != "" {
 		in = in.withTCP(flags, seq, ack)
 	}
-	return in, hop(in, c.sides[from^1].other, c.sides[from^1].self)
+	out = hop(in, c.sides[from^1].other, c.sides[from^1].self)
+	out.fromPort, out.port = ports[from]+c.shifts[from], ports[from^1]
+	return in, out
 }
 
 func (r *crossingRig) doorAt(s side) door {
@@ -267,7 +271,12 @@ func (r *crossingRig) playFrom(first int, c crossing, story string, before func(
 // paveCrossing earns the paths of both directions, with a connection that the router sees from its start.
 func (r *crossingRig) paveCrossing(sides [2]side) {
 	r.t.Helper()
-	c := r.connect(sides)
+	r.paveBy(r.connect(sides))
+}
+
+func (r *crossingRig) paveBy(c crossing) {
+	r.t.Helper()
+	sides := c.sides
 	// The first packet's receiver may not have been heard yet.
 	for _, from := range []int{0, 1, 0} {
 		in, out := c.packets(from, "A", 1, 1)

@@ -3,7 +3,6 @@ package loader
 import (
 	"net/netip"
 	"testing"
-	"time"
 
 	"shunt/agent/model"
 )
@@ -108,7 +107,6 @@ func TestTheSNATNamespaceTakesWhatAnotherNodeRouted(t *testing.T) {
 	must(t, err)
 	in := masqueraded.with(func(p *packet) { p.from = endpoint{peerDVRMAC, vm2.ip} })
 	r.misses(r.uplink, in.through(fromPeer), "untranslated")
-	r.misses(r.uplink, in.through(fromPeer), "untranslated")
-	r.serve(in, masqueradedOut, time.Minute)
+	r.translates(in, masqueradedOut)
 	r.establish(r.uplink, in.through(fromPeer), r.nic, masqueradedOut)
 }

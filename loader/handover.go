@@ -130,7 +130,9 @@ func (h *HandOver) queue(w write) {
 }
 
 // needsAgent leaves out what has closed before conntrack heard of it.
-func needsAgent(status bpf.ShuntStatus) bool { return isOpen(status) || isTracked(status) }
+func needsAgent(status bpf.ShuntStatus) bool {
+	return isOpen(status) || isTracked(status) || bpf.ShuntStatusFlag(status.Flags)&bpf.ShuntStatusFlagSTATUS_BOUND != 0
+}
 
 func isTracked(status bpf.ShuntStatus) bool {
 	return bpf.ShuntStatusFlag(status.Flags)&(bpf.ShuntStatusFlagSTATUS_HANDED_OVER|bpf.ShuntStatusFlagSTATUS_PICKED_UP) != 0
@@ -152,7 +154,7 @@ func (h *HandOver) mayNeedReview(now time.Duration) filter {
 // review does what one connection calls for.
 func (h *HandOver) review(s slot) {
 	left, sweep := h.left(s.Opened), h.sweepTime()
-	switch youngTCP := s.Protocol == model.TCP && !isTracked(s.status); {
+	switch youngTCP := s.Protocol == model.TCP && s.IsOpen() && !isTracked(s.status); {
 	case !h.looksAfter(s.Zone):
 	case left <= 0:
 		h.expire(s)
@@ -174,7 +176,7 @@ func (h *HandOver) review(s slot) {
 // expire forgets a connection, unless a packet has just come. Conntrack's entry may have longer to live than it should.
 func (h *HandOver) expire(s slot) {
 	switch {
-	case s.Protocol == model.TCP && (s.PickedUp || s.HandedOver && s.Tracked > time.Second):
+	case s.Protocol == model.TCP && (s.PickedUp || s.IsBound() || s.HandedOver && s.Tracked > time.Second):
 		h.queue(write{slot: s, timeout: time.Second, release: true})
 	case h.swap(s, s.status, bpf.ShuntStatus{}):
 		h.uncount(s, s.status)
@@ -304,7 +306,9 @@ func (h *HandOver) flush() {
 func (h *HandOver) put(table *conntrack.Table, writes []write, connection func(write) conntrack.Connection, resolve func(*write) error) {
 	now := monotonic()
 	for _, w := range h.store(table, writes, connection, resolve) {
-		h.buckets[w.bucket].Connection[w.way].TrackedUntil = maps.Coarse(now + w.timeout)
+		if !w.IsBound() {
+			h.buckets[w.bucket].Connection[w.way].TrackedUntil = maps.Coarse(now + w.timeout)
+		}
 		h.record(w)
 	}
 }
@@ -317,7 +321,7 @@ func (h *HandOver) store(table *conntrack.Table, writes []write, connection func
 	}
 	for i, err := range table.Put(connections) {
 		w := writes[i]
-		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY) {
+		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EBUSY) || errors.Is(err, unix.ENOENT) {
 			err = resolve(&w)
 		}
 		if err != nil {

@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
@@ -162,6 +163,7 @@ func (e *ends) flowsOf(c maps.Opened) (flows []maps.Flow) {
 		if path, routed := e.routed[routedPair{c.Zone, from.Addr(), to.Addr()}]; routed {
 			if flow = nil; path != nil {
 				flow = new(path.Between(c.Protocol, from.Port(), to.Port()))
+				flow.NewSource, flow.Destination = cmp.Or(c.Outside(end), flow.NewSource), cmp.Or(c.Outside(end^1), flow.Destination)
 			}
 		}
 		if flow != nil && packets > 0 {

@@ -29,7 +29,7 @@ const (
 
 func (h Hook) programs() []string {
 	if h == XDP {
-		return []string{bpf.ShuntProgShuntXdp, bpf.ShuntProgShuntConfirm}
+		return []string{bpf.ShuntProgShuntXdp, bpf.ShuntProgShuntConfirm, bpf.ShuntProgShuntWatchIn, bpf.ShuntProgShuntWatchOut}
 	}
 	return []string{
 		bpf.ShuntProgShuntPort, bpf.ShuntProgShuntLimited, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm,
@@ -127,10 +127,11 @@ func complete(spec *ebpf.CollectionSpec, flows, buckets uint32) error {
 	spec.Maps[bpf.ShuntMapFlows].MaxEntries = flows
 	spec.Maps[bpf.ShuntMapStreams].MaxEntries = streamsFor(flows)
 	spec.Maps[bpf.ShuntMapStreamRuns].MaxEntries = streamsFor(flows) / streamRun
+	spec.Maps[bpf.ShuntMapTranslations].MaxEntries = streamsFor(flows)
 	spec.Maps[bpf.ShuntMapConnections].MaxEntries = buckets
 	spec.Maps[bpf.ShuntMapDueBuckets].MaxEntries = 2 * buckets / uint32(len(bpf.ShuntDue{}.Bucket))
 	return errors.Join(spec.Variables[bpf.ShuntVarFlowMask].Set(flows-1), spec.Variables[bpf.ShuntVarStreamMask].Set(streamsFor(flows)-1),
-		spec.Variables[bpf.ShuntVarBucketMask].Set(buckets-1))
+		spec.Variables[bpf.ShuntVarTranslationMask].Set(streamsFor(flows)-1), spec.Variables[bpf.ShuntVarBucketMask].Set(buckets-1))
 }
 
 func (f *FastPath) initialise(settings model.FastPathSettings) error {
@@ -157,11 +158,13 @@ func (f *FastPath) initialise(settings model.FastPathSettings) error {
 
 // sharePrograms fills the map of the programs that others go on to.
 func (f *FastPath) sharePrograms() error {
-	for index, name := range map[bpf.ShuntSharedProgram]string{
-		bpf.ShuntSharedProgramPROGRAM_PORT:       bpf.ShuntProgShuntPort,
-		bpf.ShuntSharedProgramPROGRAM_ROUTER_IN:  bpf.ShuntProgShuntRouterIn,
-		bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT: bpf.ShuntProgShuntRouterOut,
-		bpf.ShuntSharedProgramPROGRAM_IMPORT:     bpf.ShuntProgShuntImport,
+	for name, index := range map[string]bpf.ShuntSharedProgram{
+		bpf.ShuntProgShuntPort:      bpf.ShuntSharedProgramPROGRAM_PORT,
+		bpf.ShuntProgShuntRouterIn:  bpf.ShuntSharedProgramPROGRAM_ROUTER_IN,
+		bpf.ShuntProgShuntWatchIn:   bpf.ShuntSharedProgramPROGRAM_ROUTER_IN,
+		bpf.ShuntProgShuntRouterOut: bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT,
+		bpf.ShuntProgShuntWatchOut:  bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT,
+		bpf.ShuntProgShuntImport:    bpf.ShuntSharedProgramPROGRAM_IMPORT,
 	} {
 		if program := f.collection.Programs[name]; program != nil {
 			if err := f.collection.Maps[bpf.ShuntMapPrograms].Put(index, program); err != nil {

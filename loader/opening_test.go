@@ -277,7 +277,9 @@ func (r *openingRig) age(d time.Duration) {
 			if bucket.Status[way].Tag != 0 {
 				bucket.Status[way].Seen -= by
 				bucket.Connection[way].OpenedAt -= by
-				bucket.Connection[way].TrackedUntil -= by
+				if bpf.ShuntStatusFlag(bucket.Status[way].Flags)&bpf.ShuntStatusFlagSTATUS_BOUND == 0 {
+					bucket.Connection[way].TrackedUntil -= by
+				}
 			}
 		}
 		for j := range bucket.Datagrams {

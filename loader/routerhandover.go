@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -83,9 +82,10 @@ func (h *HandOver) flushIntoRouters() {
 // timeout. That state lets each of its segments through, also one that has passed since the connection was read.
 func (w write) inRouter() conntrack.Connection {
 	c := w.connection()
-	c.Known, c.NewSource = false, w.FloatingIPs[0]
-	if floating := w.FloatingIPs[1]; floating.IsValid() {
-		c.Destination, c.NewDestination = netip.AddrPortFrom(floating, w.Destination.Port()), w.Destination.Addr()
+	// The kernel sets a timeout even if it refuses the rest, so what may be a stray SYN is looked up first.
+	c.Known, c.ForgetAcks, c.NewSource = w.IsBound() && !w.Unheard, w.IsBound(), w.Outside(0)
+	if outside := w.Outside(1); outside.IsValid() {
+		c.Destination, c.NewDestination = outside, w.Destination
 	}
 	if w.State == maps.SynSent || w.State == maps.SynReceived {
 		c.State = conntrack.Established
@@ -97,6 +97,11 @@ func (w write) inRouter() conntrack.Connection {
 // packets, and may run the other way. That matters only to a handshake.
 func resolveInRouter(table *conntrack.Table, w *write) error {
 	want := w.inRouter()
+	want.Known = false
+	mayBeStray := !isTracked(w.status)
+	if w.IsBound() {
+		mayBeStray = w.Unheard
+	}
 	for _, tuple := range []model.Tuple{want.Tuple, want.Reply()} {
 		entry, found, err := table.Get(0, tuple)
 		if err != nil {
@@ -106,12 +111,16 @@ func resolveInRouter(table *conntrack.Table, w *write) error {
 		switch {
 		case !found:
 		// A SYN that has gone unanswered may be a stray in a connection of conntrack's.
-		case entry.State == conntrack.Established && entry.Assured && !want.Assured && !isTracked(w.status):
+		case entry.State == conntrack.Established && entry.Assured && !want.Assured && mayBeStray:
 			w.release = true
 			return nil
 		case same || reversed && (want.Assured || w.Protocol == model.UDP):
 			want.Known, want.Replied, want.Assured = true, want.Replied || entry.Replied, want.Assured || entry.Assured
 			return putAgainIfRaced(table, w, want)
+		// Conntrack has dropped the binding, and has given its port to another connection.
+		case w.IsBound() && entry.Reply == want.Reply():
+			w.release = true
+			return nil
 		default:
 			if err := table.Delete(entry); err != nil {
 				return err

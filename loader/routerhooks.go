@@ -59,8 +59,8 @@ func newRouterHooks(pinPath string, router maps.RouterKey) *routerHooks {
 	return &routerHooks{attacher: attacher{pinPath: filepath.Join(pinPath, routersFolder, fmt.Sprintf("%08x", uint32(router)))}}
 }
 
-// attach hooks the devices in the current namespace, and returns the names of those that then have their hooks.
-func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, router maps.RouterKey, programs *ebpf.Map) (hooked []string, err error) {
+// attach hooks the devices in the current namespace, and returns those that then have their hooks.
+func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, router maps.RouterKey, programs *ebpf.Map) (hooked []maps.RouterDevice, err error) {
 	if err := os.MkdirAll(filepath.Join(h.pinPath, linksFolder), 0o700); err != nil {
 		return nil, err
 	}
@@ -71,9 +71,6 @@ func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, route
 		link, err := netlink.LinkByName(device.Name)
 		if err != nil {
 			return err
-		}
-		if device.Network != 0 && link.Type() == "veth" {
-			return errors.New("a veth drops the marks that the firewall needs")
 		}
 		ifindex := maps.Ifindex(link.Attrs().Index)
 		present[ifindex] = true
@@ -98,10 +95,26 @@ func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, route
 		if failure := hook(device); failure != nil {
 			err = errors.Join(err, fmt.Errorf("%s: %w", device.Name, failure))
 		} else {
-			hooked = append(hooked, device.Name)
+			hooked = append(hooked, device)
 		}
 	}
 	return hooked, errors.Join(err, unpinLinksBut(h.pinPath, func(ifindex maps.Ifindex) bool { return present[ifindex] }))
+}
+
+// keepingMarks returns the names of those devices in the current namespace from which a hint reaches the firewall.
+func keepingMarks(devices []maps.RouterDevice) (names []string, err error) {
+	for _, device := range devices {
+		link, failure := netlink.LinkByName(device.Name)
+		if failure == nil && device.Network != 0 && link.Type() == "veth" {
+			failure = errors.New("a veth drops the marks that the firewall needs")
+		}
+		if failure != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", device.Name, failure))
+		} else {
+			names = append(names, device.Name)
+		}
+	}
+	return names, err
 }
 
 // detach takes the hooks off the devices in the current namespace.

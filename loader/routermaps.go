@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/ringbuf"
 
 	"shunt/agent/model"
 	"shunt/bpf"
@@ -24,21 +23,25 @@ type routerMaps struct {
 	ports       *table[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort]
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
-	natLookups  *ringbuf.Reader
 
 	handOver       HandOver
 	timeoutsReadAt time.Time
-	// hooking says that routers got hooks at the last round, and changesFollowed how often the kill switch had moved.
-	hooking         bool
+	// hooking says what routers got hooks for at the last round, and changesFollowed how often the kill switch had moved.
+	hooking         hookUse
 	changesFollowed uint32
 }
 
 type writtenRouter struct {
 	slot  maps.Slot
 	hooks *routerHooks
-	// hooked names the devices that have their hooks, and unhooked says why the others lack them.
-	hooked     []string
-	unhooked   error
+	// hooked names the devices through which connections may open, and unhooked says why none does through the others.
+	hooked   []string
+	unhooked error
+	// watched says that it has hooks for its SNAT or port forwarding, and unwatched why some are missing.
+	watched   bool
+	unwatched error
+	// helped says that a connection had a helper when conntrack was last read, at importedAt.
+	helped     bool
 	importedAt time.Time
 }
 
@@ -54,8 +57,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	}
 	for _, name := range []string{
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
-		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapQuestions, bpf.ShuntMapTranslations,
-		bpf.ShuntMapPrograms,
+		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapWatchedRouters, bpf.ShuntMapPrograms,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {
@@ -68,11 +70,10 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		m.close()
 		return nil, err
 	}
-	var errs [4]error
+	var errs [3]error
 	m.ports, errs[0] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
 	m.routes, errs[1] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
 	m.floatingIPs, errs[2] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
-	m.natLookups, errs[3] = ringbuf.NewReader(m.kernel[bpf.ShuntMapQuestions])
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
@@ -98,9 +99,6 @@ func (m *routerMaps) stopOpening() error {
 }
 
 func (m *routerMaps) close() {
-	if m.natLookups != nil {
-		m.natLookups.Close()
-	}
 	for _, written := range m.routers {
 		written.hooks.close()
 	}

@@ -67,10 +67,14 @@ func (m *routerMaps) readTimeouts() error {
 	return err
 }
 
-// mayHook reports whether the L2 agent lets connections open at all, and the operator allows hooks.
-func (m *routerMaps) mayHook() bool {
+// hookUse says what a router's hooks are good for.
+type hookUse struct{ watching, opening bool }
+
+// mayHook goes by whether the operator allows hooks, and the L2 agent lets connections open at all.
+func (m *routerMaps) mayHook() hookUse {
 	mode, err := readMode(m.kernel[bpf.ShuntMapKillSwitch])
-	return err == nil && mode != Detached && m.handOver.opening.Hint != 0
+	allowed := err == nil && mode != Detached
+	return hookUse{watching: allowed, opening: allowed && m.handOver.opening.Hint != 0}
 }
 
 // release gives conntrack the connections of the routers that are picked.
@@ -105,11 +109,12 @@ func (r *Routers) Untrusted() (ids []model.RouterID) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	for id := range r.wanted {
-		if slot, known := r.slot(id); known && len(r.open.routers[id].hooked) > 0 {
-			zone := maps.RouterZone(slot)
+		if slot, known := r.slot(id); known && (len(r.open.routers[id].hooked) > 0 || r.open.routers[id].watched) {
+			zone, written := maps.RouterZone(slot), r.open.routers[id]
 			h := &r.open.handOver
 			_, trusted := h.Epoch(zone)
-			if !trusted && !h.isUsed(zone) || trusted && h.zones[zone].HasTakenPorts && time.Since(r.open.routers[id].importedAt) > restampInterval {
+			again := (h.zones[zone].HasTakenPorts || written.helped) && time.Since(written.importedAt) > restampInterval
+			if !trusted && !h.isUsed(zone) || trusted && again {
 				ids = append(ids, id)
 			}
 		}
@@ -119,7 +124,8 @@ func (r *Routers) Untrusted() (ids []model.RouterID) {
 
 // Import reads a router's conntrack, and then lets connections open through it. A UDP flow that the router translates
 // otherwise than its floating IP would, as one that is older than that or that the stock agent has given a random port,
-// is kept from opening. So is a TCP connection whose port another has been given.
+// is kept from opening. So is a TCP connection whose port another has been given. Its SNAT and port forwarding are
+// accelerated from here on, unless a connection still has a helper from a rule that has gone.
 func (r *Routers) Import(id model.RouterID) error {
 	r.mutex.Lock()
 	m, router := r.open, r.wanted[id].Router
@@ -130,25 +136,46 @@ func (r *Routers) Import(id model.RouterID) error {
 	}
 	zone := maps.RouterZone(slot)
 	epoch, _ := m.handOver.Epoch(zone)
+	generation, watched := m.generations.Generation(slot), m.routers[id].watched
+	fixed := map[netip.Addr]netip.Addr{}
+	if len(m.routers[id].hooked) > 0 {
+		fixed = fixedAddresses(router)
+	}
 	r.mutex.Unlock()
 
 	// A large table takes long to read, and no router's work is to wait for that.
-	tuples, err := irregularFlows(router)
+	var tuples []model.Tuple
+	var helped bool
+	var err error
+	if watched || len(fixed) > 0 {
+		tuples, helped, err = irregularFlows(id, fixed)
+	}
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	if r.open != m || m.routers[id] == nil {
 		return err
 	}
-	if err == nil {
+	if err == nil && len(tuples) > 0 {
 		err = m.stamp(zone, tuples)
+	}
+	if err == nil && watched && !helped {
+		err = m.watch(slot, generation)
 	}
 	if err != nil {
 		m.handOver.Distrust(zone)
 		return err
 	}
-	m.routers[id].importedAt = time.Now()
+	m.routers[id].importedAt, m.routers[id].helped = time.Now(), helped
 	m.handOver.zones[zone].HasTakenPorts = slices.ContainsFunc(tuples, func(t model.Tuple) bool { return t.Protocol == model.TCP })
 	m.handOver.Trust(zone, epoch)
+	return nil
+}
+
+// watch has the hooks write down a router's translations, for as long as it has that generation.
+func (m *routerMaps) watch(slot maps.Slot, generation uint32) error {
+	if err := m.kernel[bpf.ShuntMapWatchedRouters].Put(slot, generation); err != nil {
+		return fmt.Errorf("write the map %s: %w", bpf.ShuntMapWatchedRouters, err)
+	}
 	return nil
 }
 
@@ -166,27 +193,31 @@ func (m *routerMaps) stamp(zone model.Zone, tuples []model.Tuple) error {
 	return nil
 }
 
-// irregularFlows returns both directions of those flows, as they would be known in the router's zone.
-func irregularFlows(router *model.Router) (tuples []model.Tuple, err error) {
+// fixedAddresses returns the fixed address of each floating IP, under both.
+func fixedAddresses(router *model.Router) map[netip.Addr]netip.Addr {
 	fixed := map[netip.Addr]netip.Addr{}
 	for _, floating := range router.FloatingIPs {
 		if floating.FixedIP.IsValid() {
 			fixed[floating.Address], fixed[floating.FixedIP] = floating.FixedIP, floating.FixedIP
 		}
 	}
-	if len(fixed) == 0 {
-		return nil, nil
-	}
+	return fixed
+}
+
+// irregularFlows returns both directions of those flows, as they would be known in the router's zone, and says whether any
+// connection has a helper.
+func irregularFlows(id model.RouterID, fixed map[netip.Addr]netip.Addr) (tuples []model.Tuple, helped bool, err error) {
 	inside := func(t model.Tuple) model.Tuple {
 		if address, translated := fixed[t.Destination.Addr()]; translated {
 			t.Destination = netip.AddrPortFrom(address, t.Destination.Port())
 		}
 		return t
 	}
-	err = InRouter(router.ID, func() error {
+	err = InRouter(id, func() error {
 		var table conntrack.Table
 		defer table.Close()
 		entries, err := table.Find(func(e conntrack.Entry) bool {
+			helped = helped || e.Helped
 			there, back := inside(e.Original), inside(e.Reply)
 			floats := fixed[there.Source.Addr()].IsValid() || fixed[back.Source.Addr()].IsValid()
 			regular := there.Source == back.Destination && there.Destination == back.Source && (there != e.Original || back != e.Reply)
@@ -198,7 +229,7 @@ func irregularFlows(router *model.Router) (tuples []model.Tuple, err error) {
 		}
 		return err
 	})
-	return tuples, err
+	return tuples, helped, err
 }
 
 // NotOpening says why connections do not open through some of a router's devices, on a node where they otherwise do.
@@ -209,6 +240,19 @@ func (r *Routers) NotOpening(id model.RouterID) error {
 		return r.open.routers[id].unhooked
 	}
 	return nil
+}
+
+// NotWatched says why a router's SNAT and port forwarding are not accelerated, if that is for want of hooks or for a helper.
+func (r *Routers) NotWatched(id model.RouterID) error {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	if _, known := r.slot(id); !known {
+		return nil
+	}
+	if written := r.open.routers[id]; !written.watched || !written.helped {
+		return written.unwatched
+	}
+	return errors.New("one of its connections has a conntrack helper")
 }
 
 // CheckHooks puts back those of a router's hooks that someone has removed.
@@ -224,34 +268,47 @@ func (r *Routers) checkHooks(id model.RouterID) error {
 		return nil
 	}
 	written := r.open.routers[id]
-	hooked, made := written.hooked, written.hooks.hooksMade
+	hooked, watched, made := written.hooked, written.watched, written.hooks.hooksMade
 	r.open.hook(wanted, written)
-	if slices.Equal(hooked, written.hooked) && (made == written.hooks.hooksMade || len(hooked) == 0) {
+	if slices.Equal(hooked, written.hooked) && watched == written.watched && (made == written.hooks.hooksMade || len(hooked) == 0 && !watched) {
 		return nil
 	}
 	return r.open.add(id, wanted)
 }
 
-// hook sees to a router's hooks, and notes which devices have them.
+// hook sees to a router's hooks, and notes what they are good for.
 func (m *routerMaps) hook(router Router, written *writtenRouter) {
-	written.hooked, written.unhooked = nil, nil
-	if !m.mayHook() {
+	written.hooked, written.unhooked, written.watched, written.unwatched = nil, nil, false, nil
+	use := m.mayHook()
+	if use.watching = use.watching && maps.Translates(router.Router); use == (hookUse{}) {
 		if written.hooks.stubs != nil {
 			// The command that detaches may not see the namespace.
 			written.unhooked = InRouter(router.ID, written.hooks.detach)
 		}
 		return
 	}
-	devices, reason := maps.RouterDevices(router.Router)
-	if router.Selective {
-		reason = errors.New("an extension's rules tell connections apart")
+	if use.opening {
+		written.unhooked = maps.WhyNothingOpens(router.Router)
+		if router.Selective {
+			written.unhooked = errors.New("an extension's rules tell connections apart")
+		}
 	}
-	if written.unhooked = reason; reason != nil {
+	if use.opening = use.opening && written.unhooked == nil; use == (hookUse{}) {
 		return
 	}
-	written.unhooked = InRouter(router.ID, func() (err error) {
+	var hooked []maps.RouterDevice
+	err := InRouter(router.ID, func() (err error) {
 		zone, key := maps.RouterZone(written.slot), maps.KeyOfRouter(router.ID)
-		written.hooked, err = written.hooks.attach(devices, zone, key, m.kernel[bpf.ShuntMapPrograms])
+		hooked, err = written.hooks.attach(maps.RouterDevices(router.Router), zone, key, m.kernel[bpf.ShuntMapPrograms])
+		if use.opening {
+			written.hooked, written.unhooked = keepingMarks(hooked)
+		}
 		return err
 	})
+	if use.opening {
+		written.unhooked = errors.Join(written.unhooked, err)
+	}
+	if use.watching {
+		written.watched, written.unwatched = len(hooked) > 0, err
+	}
 }

@@ -65,8 +65,9 @@ func (r *crossingRig) wantInRouter(c crossing, state conntrack.TCPState) conntra
 	if state == 0 {
 		there.Protocol = model.UDP
 	}
-	if len(entries) != 1 || entries[0].State != state || entries[0].Translation(there).NewSource != out.tuple().Source ||
-		entries[0].Translation(there).NewDestination != out.tuple().Destination {
+	back := model.Tuple{Protocol: there.Protocol, Source: out.tuple().Destination, Destination: out.tuple().Source}
+	if len(entries) != 1 || entries[0].State != state ||
+		!slices.Contains([][2]model.Tuple{{there, back}, {back, there}}, [2]model.Tuple{entries[0].Original, entries[0].Reply}) {
 		r.t.Fatalf("the router has %+v, want one entry in state %d that makes %v of %v", entries, state, out.tuple(), there)
 	}
 	return entries[0]
@@ -344,12 +345,8 @@ func TestTheRulesOfBothEndsOfARoutedPathCount(t *testing.T) {
 }
 
 func TestWhatDoesNotOpenThroughARouter(t *testing.T) {
-	ofOnePath := []string{"SNAT", "the gateway without NAT", "a link-local address"}
+	ofOnePath := []string{"the gateway without NAT", "a link-local address"}
 	for name, change := range map[string]func(*crossingRig, *[2]side){
-		"SNAT": func(r *crossingRig, sides *[2]side) {
-			r.shell(fmt.Sprintf("iptables -t nat -A POSTROUTING -s %s -j SNAT --to-source %s", vm2.ip, external.ip))
-			sides[0].self, sides[0].device, sides[1].other = vm2, r.red2, external
-		},
 		"the gateway without NAT": func(r *crossingRig, sides *[2]side) {
 			r.routerRig.router.Gateway.SNAT, r.routerRig.router.FloatingIPs = false, nil
 			sides[0].self, sides[0].device, sides[1].other.ip = vm2, r.red2, vm2.ip
@@ -577,7 +574,7 @@ func TestOperatorsSeeRoutedConnections(t *testing.T) {
 	r := newCrossingRig(t)
 	sides := r.crossings()["to a floating IP"]
 	r.paveCrossing(sides)
-	c := crossing{sides, 40000}
+	c := crossing{sides: sides, port: 40000}
 	in, out := c.packets(0, "", 0, 0)
 	inspector := r.inspect()
 	explains := func(want maps.Admission) {

@@ -53,6 +53,7 @@ const (
 	AnswersUnheard = bpf.ShuntAdmissionADMISSION_UNHEARD
 	NoRule         = bpf.ShuntAdmissionADMISSION_NO_RULE
 	NoRoom         = bpf.ShuntAdmissionADMISSION_NO_ROOM
+	TranslatedUDP  = bpf.ShuntAdmissionADMISSION_TRANSLATED
 )
 
 // CompileProbe returns the input of the program shunt_explain.
@@ -148,4 +149,8 @@ func ZonesOfPath(entry *bpf.ShuntFlow) []model.Zone {
 		return zones[:1]
 	}
 	return slices.Insert(zones, 0, RouterZone(Slot(entry.Plan.Rewrite.Router.Slot)))
+}
+
+func decodeEnds(ends bpf.ShuntEnds) (source, destination netip.AddrPort) {
+	return netip.AddrPortFrom(netip.AddrFrom4(ends.Source), ends.SourcePort), netip.AddrPortFrom(netip.AddrFrom4(ends.Destination), ends.DestinationPort)
 }

@@ -1,6 +1,7 @@
 package maps
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 	"time"
@@ -44,6 +45,11 @@ type Opened struct {
 	HandedOver, Due bool
 	// PickedUp says that the router's conntrack has made an entry of its own, from a packet in mid-connection.
 	PickedUp bool `json:",omitempty"`
+	// OutsidePort is set if the router's conntrack has chosen a translation, for SNAT or port forwarding. With the one
+	// address of FloatingIPs, it is what that end is known by outside.
+	OutsidePort uint16 `json:",omitempty"`
+	// Unheard says that a TCP connection's SYN has had no SYN-ACK.
+	Unheard bool `json:"-"`
 	// Age is the time since the first packet, Idle that since the last, and Tracked what is left of conntrack's entry.
 	Age, Idle, Tracked time.Duration
 	// Unanswered says that data waits for its ACK, and WindowClosed that the last segment allowed no more.
@@ -57,6 +63,17 @@ type Opened struct {
 
 // IsOpen reports whether a TCP connection has neither been closed by both ends nor been reset.
 func (c Opened) IsOpen() bool { return c.State > Reset }
+
+// IsBound reports whether a router's conntrack has chosen the connection's translation.
+func (c Opened) IsBound() bool { return c.OutsidePort != 0 }
+
+// Outside returns what one end is known by beyond a router's gateway, or zero if it is not translated.
+func (c Opened) Outside(end int) netip.AddrPort {
+	if !c.FloatingIPs[end].IsValid() {
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(c.FloatingIPs[end], cmp.Or(c.OutsidePort, [2]netip.AddrPort{c.Source, c.Destination}[end].Port()))
+}
 
 // Coarse returns a time that was read from CLOCK_MONOTONIC, or a duration, in the programs' unit.
 func Coarse(t time.Duration) uint32 { return uint32(t >> coarseShift) }
@@ -76,6 +93,7 @@ func DecodeOpened(status bpf.ShuntStatus, entry *bpf.ShuntConnection, now time.D
 		Unanswered:   int32(entry.Sent[0]-entry.Acknowledged[1]) > 0 || int32(entry.Sent[1]-entry.Acknowledged[0]) > 0,
 		WindowClosed: flags&bpf.ShuntStatusFlagSTATUS_WINDOW_CLOSED != 0,
 		PickedUp:     flags&bpf.ShuntStatusFlagSTATUS_PICKED_UP != 0,
+		Unheard:      entry.Sent[1] == 0 && entry.Acknowledged[0] == 0,
 		Packets:      entry.Packets, Bytes: entry.Bytes,
 	}
 	for end, word := range entry.Generation {
@@ -85,7 +103,9 @@ func DecodeOpened(status bpf.ShuntStatus, entry *bpf.ShuntConnection, now time.D
 			c.FloatingIPs[end] = netip.AddrFrom4([4]byte(binary.NativeEndian.AppendUint32(nil, word)))
 		}
 	}
-	if c.HandedOver {
+	if flags&bpf.ShuntStatusFlagSTATUS_BOUND != 0 {
+		c.OutsidePort = uint16(entry.TrackedUntil)
+	} else if c.HandedOver {
 		c.Tracked = time.Duration(max(0, int32(entry.TrackedUntil-Coarse(now)))) << coarseShift
 	}
 	return c

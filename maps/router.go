@@ -36,10 +36,12 @@ func CompileRouter(router *model.Router, slot Slot, hooked []string) RouterEntri
 	} else {
 		c.addGateway(router)
 	}
+	masquerade := c.masquerade
 	for i := range router.Interfaces {
 		if port := &router.Interfaces[i]; port.AdminUp {
 			route := routeOut(port)
-			route.Distributed, route.Hooked = router.Distributed, slices.Contains(hooked, port.InterfaceDevice())
+			route.Distributed, route.Hooked = router.Distributed, slices.Contains(hooked, interfaceDevice(router, port))
+			c.masquerade = masqueradeAt(router, port, masquerade)
 			c.addEntrance(route, netip.Addr{})
 			beside := func(leg model.RouterPort) bool { return leg.Network == port.Network }
 			if slices.ContainsFunc(router.SNATPorts, beside) && !router.LeavesLocally(*port) {
@@ -81,7 +83,7 @@ func (c *routerCompiler) addGateway(router *model.Router) {
 	}
 }
 
-// addTracked covers SNAT and port forwarding, for which the programs ask the agent about each connection.
+// addTracked covers SNAT and port forwarding, where conntrack chooses for each connection.
 func (c *routerCompiler) addTracked(router *model.Router) {
 	addresses, limited := trackedAddresses(router)
 	route := routeOut(&router.Gateway.RouterPort)
@@ -95,6 +97,15 @@ func (c *routerCompiler) addTracked(router *model.Router) {
 			c.onLink[netip.PrefixFrom(address, address.BitLen())] = route
 		}
 	}
+}
+
+// masqueradeAt narrows what a router does to sources down to those behind one interface.
+func masqueradeAt(router *model.Router, port *model.RouterPort, masquerade bpf.ShuntMasquerade) bpf.ShuntMasquerade {
+	if gateway := router.Gateway; masquerade == bpf.ShuntMasqueradeMASQUERADE_TRACKED &&
+		(!gateway.SNAT || port.ScopeIPv4 != "" && port.ScopeIPv4 == gateway.ScopeIPv4) {
+		return bpf.ShuntMasqueradeMASQUERADE_EXEMPT
+	}
+	return masquerade
 }
 
 // trackedAddresses returns the addresses that serve SNAT or port forwarding, and says whether one has a rate limit.

@@ -4,11 +4,13 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"shunt/agent/model"
 )
 
-// RouterDevice is a device in a router's own namespace that needs hooks if connections are to open through it.
+// RouterDevice is a device in a router's own namespace, which needs hooks if connections are to open
+// through it, or its translations are to be seen.
 type RouterDevice struct {
 	Name string
 	// Network is zero for the link to a floating namespace. Every other device is a port of the integration bridge.
@@ -16,29 +18,34 @@ type RouterDevice struct {
 	Gateway bool
 }
 
-// RouterDevices returns a router's devices, or the reason why no connection may open through it.
-func RouterDevices(router *model.Router) (devices []RouterDevice, reason error) {
+// RouterDevices returns a router's devices.
+func RouterDevices(router *model.Router) (devices []RouterDevice) {
 	for i := range router.Interfaces {
 		if port := &router.Interfaces[i]; port.AdminUp {
-			devices = append(devices, RouterDevice{Name: port.InterfaceDevice(), Network: KeyOf(port.Network)})
+			devices = append(devices, RouterDevice{Name: interfaceDevice(router, port), Network: KeyOf(port.Network)})
 		}
 	}
-	gateway := router.Gateway
-	if gateway == nil || router.Distributed && router.AgentGateway == nil {
-		return devices, nil
-	}
-	if reason := needsConntrack(router); reason != "" {
-		return nil, errors.New(reason)
+	if !hasGatewayDevice(router) {
+		return devices
 	}
 	device := RouterDevice{Name: gatewayDevice(router), Gateway: true}
 	if !router.Distributed {
-		device.Network = KeyOf(gateway.Network)
+		device.Network = KeyOf(router.Gateway.Network)
 	}
-	return append(devices, device), nil
+	return append(devices, device)
 }
 
-// needsConntrack says why a packet's fate in a router can depend on its connection although its addresses do not show it.
-func needsConntrack(router *model.Router) string {
+// Translates reports whether a router's own namespace does SNAT or port forwarding that may be accelerated.
+func Translates(router *model.Router) bool {
+	addresses, limited := trackedAddresses(router)
+	return len(addresses) > 0 && !limited && !router.Distributed
+}
+
+// WhyNothingOpens says why a packet's fate in a router can depend on its connection although its addresses do not show it.
+func WhyNothingOpens(router *model.Router) error {
+	if !hasGatewayDevice(router) {
+		return nil
+	}
 	floats := func(address netip.Addr) bool {
 		return slices.ContainsFunc(router.FloatingIPs, func(f model.FloatingIP) bool { return f.FixedIP == address })
 	}
@@ -46,16 +53,27 @@ func needsConntrack(router *model.Router) string {
 		switch {
 		// Some packets then pass only as answers, by their connection's mark.
 		case floating.FixedIP.IsValid() && floating.FixedScope != router.Gateway.ScopeIPv4:
-			return "a floating IP joins two address scopes"
+			return errors.New("a floating IP joins two address scopes")
 		case router.Distributed:
 		// The answer to a neighbour that has used the floating IP then looks like any packet between the two.
 		case !router.Gateway.SNAT:
-			return "it has floating IPs but no SNAT"
+			return errors.New("it has floating IPs but no SNAT")
 		case slices.ContainsFunc(floating.Forwardings, func(f model.PortForwarding) bool { return floats(f.InternalIP) }):
-			return "it forwards a port to an address that has a floating IP"
+			return errors.New("it forwards a port to an address that has a floating IP")
 		}
 	}
-	return ""
+	return nil
+}
+
+func hasGatewayDevice(router *model.Router) bool {
+	return router.Gateway != nil && (!router.Distributed || router.AgentGateway != nil)
+}
+
+func interfaceDevice(router *model.Router, port *model.RouterPort) string {
+	if strings.HasPrefix(router.ID.Namespace(), model.SNATNamespacePrefix) {
+		return port.SNATDevice()
+	}
+	return port.InterfaceDevice()
 }
 
 func gatewayDevice(router *model.Router) string {

@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -75,7 +76,6 @@ func (r *Routers) Run(ctx context.Context) error {
 	}
 	var group errgroup.Group
 	group.Go(func() error { return r.keepAlive(ctx) })
-	group.Go(func() error { return r.serveNATLookups(ctx) })
 	group.Go(func() error { opening.KeepRouters(ctx, r.maps, r.log); return nil })
 	lifetime.NewKeeper(lifetime.Routers, r.settings.PinPath, r.log).Run(ctx)
 	return group.Wait()
@@ -175,7 +175,7 @@ func (r *Routers) Resume(router Router) error {
 	if !router.SNAT {
 		return r.maps.Remove(router.ID.SNATPart())
 	}
-	// Selective leaves the namespace without hooks. Nothing opens through SNAT.
+	// Nothing opens through it, since a local port's way there leads through a second router.
 	if err := r.maps.Add(loader.Router{Router: router.SNATPart(), Selective: true}); err != nil {
 		r.verdicts[router.ID] = model.Unanimous(r.verdicts[router.ID], model.AccelerateExcept("its SNAT namespace stays slow: "+err.Error()))
 	}
@@ -193,6 +193,9 @@ func (r *Routers) Status(id model.RouterID) admin.Acceleration {
 	if verdict, known := r.verdicts[id]; known && r.absence == "" {
 		if reason := r.maps.NotOpening(id); reason != nil {
 			verdict = model.Unanimous(verdict, model.AccelerateExcept(fmt.Sprintf("new connections stay slow: %v", reason)))
+		}
+		if reason := cmp.Or(r.maps.NotWatched(id), r.maps.NotWatched(id.SNATPart())); reason != nil {
+			verdict = model.Unanimous(verdict, model.AccelerateExcept(fmt.Sprintf("SNAT and port forwarding stay slow: %v", reason)))
 		}
 		status = Acceleration(verdict)
 	}

@@ -35,6 +35,8 @@ enum check {
 	CHECK_CONNECTION = 8,
 	/* The router would see both directions of the connection. */
 	CHECK_ROUTER = 16,
+	/* Its conntrack chooses a translation for each connection. */
+	CHECK_TRANSLATION = 32,
 };
 
 /* Returns the checks that one end of a path calls for, or zero if it may have no path. A segment has no device. */

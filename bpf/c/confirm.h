@@ -65,15 +65,21 @@ __noinline int grant_path(struct flow_key *key, const struct plan *plan, __u32 i
 		make_routed(key);
 	else
 		key->tuple = (struct tuple){ .dscp = key->tuple.dscp, .ipv6 = key->tuple.ipv6 };
-	path = flow_store(node, plan->hops ? flow_hash(node, key) : path_hash(node, key), key, plan, bpf_jiffies64());
-	if (path)
-		path->zones = (struct path_zones){ input_zone, output_zone };
+	for (int again = 0; again < 2; again++) {
+		path = flow_store(node, plan->hops ? flow_hash(node, key) : path_hash(node, key), key, plan, bpf_jiffies64());
+		if (path)
+			path->zones = (struct path_zones){ input_zone, output_zone };
+		if (!(plan->checks & CHECK_TRANSLATION) || IP(plan->rewrite.ends.destination) == IP(key->tuple.destination))
+			break;
+		/* The next connection between these two addresses may lead elsewhere. See take_inward_path. */
+		PORTS(&key->tuple) = IP(plan->rewrite.ends.destination);
+	}
 	return 0;
 }
 
 /* Gives the plan the checks of a confirmed packet's path, and says whether there may be one. to is its output port, if any. */
 INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, const struct attachment *end, const struct device *to,
-		       bool translated)
+		       bool translated, bool new_source)
 {
 	__u8 input = prediction->checks, output = checks_at(end, to, CHECK_OUTPUT);
 	/* The answers go through another node's router. */
@@ -84,8 +90,11 @@ INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, c
 	/* A floating namespace has no hooks, so a port beside it would get no hints. */
 	if (prediction->hops > 1 && (prediction->distributed ? input : output) & CHECK_CONNECTION)
 		return false;
+	/* A port's rules could not be asked about a SYN whose source is yet to be chosen. */
+	if (input & CHECK_TRANSLATION && new_source && output != CHECK_PATH)
+		return false;
 	plan->checks = input | output;
-	plan->rewrite.input_checks = input;
+	plan->rewrite.input_checks = input & ~CHECK_TRANSLATION;
 	plan->rewrite.output_checks = output;
 	if (prediction->hops && !one_way)
 		plan->checks |= CHECK_CONNECTION | CHECK_ROUTER;
@@ -132,7 +141,9 @@ INLINE void confirm(const struct node *node, const struct packet *packet, struct
 	note_spend(note);
 	plan->input = prediction.input;
 	plan->expires = prediction.written + node->lease_jiffies;
-	if (prediction.zone && output->zone && set_checks(plan, &prediction, output, device, !words_equal(key.tuple.source, sent->tuple.source, 4))) {
+	if (prediction.zone && output->zone &&
+	    set_checks(plan, &prediction, output, device, !words_equal(key.tuple.source, sent->tuple.source, 4),
+		       IP(key.tuple.source) != IP(sent->tuple.source))) {
 		/* The seen tuple has served, and keeps the key's meanwhile. */
 		seen.tuple = key.tuple;
 		grant_path(&key, plan, prediction.zone, output->zone);

@@ -45,9 +45,11 @@ enum status_flag {
 	STATUS_WINDOW_CLOSED = 32,
 	/* A packet has entered the router, whose conntrack has picked the connection up as best it could. */
 	STATUS_PICKED_UP = 64,
+	/* The router's conntrack has seen the SYN, and has chosen the address and port that one end has outside. */
+	STATUS_BOUND = 128,
 };
 
-#define STATUS_TRACKED (STATUS_HANDED_OVER | STATUS_PICKED_UP)
+#define STATUS_TRACKED (STATUS_HANDED_OVER | STATUS_PICKED_UP | STATUS_BOUND)
 
 /* Only ever changed as one word, by compare-and-swap. No two entries of a bucket have the same tag. */
 struct status {
@@ -86,9 +88,14 @@ struct connection {
 	/* For people, and without a lock. */
 	__u32 packets[2];
 	__u64 bytes[2];
-	/* By coarse_time. The agent writes the second: it is when conntrack's entry would end. */
+	/* By coarse_time. */
 	__u32 opened_at;
-	__u32 tracked_until;
+	union {
+		/* The agent writes this: it is when conntrack's entry would end. */
+		__u32 tracked_until;
+		/* If it is bound: the port that goes with its one floating_ip. */
+		__u32 outside_port;
+	};
 };
 
 /* See stamps.h. */
@@ -139,7 +146,7 @@ struct {
 } due_buckets SEC(".maps");
 
 struct zone_state {
-	/* The open connections that conntrack does not have. */
+	/* The open connections that conntrack does not have, or has only the SYN of. */
 	__s32 untracked;
 	/*
 	 * The epoch grows whenever conntrack may have got connections behind the programs' back. Nothing opens until the
@@ -250,7 +257,7 @@ INLINE bool is_open(struct status status)
 
 INLINE bool is_untracked(struct status status)
 {
-	return is_open(status) && !(status.flags & STATUS_TRACKED);
+	return is_open(status) && !(status.flags & STATUS_TRACKED & ~STATUS_BOUND);
 }
 
 /* Another core may have read the clock later, and have set a time that lies ahead of now. */
@@ -439,14 +446,16 @@ INLINE void connection_publish(struct status *at, struct status status)
 /* Takes an entry for a connection's first packet, and returns it with its key filled in. Sets at to its status. */
 INLINE struct connection *connection_claim(__u64 hash, __u16 zone, const struct tuple *tuple, __u32 now, struct status **at)
 {
-	__u64 way = connection_vacancy(hash, now);
 	struct bucket *bucket = bucket_of(hash);
+	__u64 way = connection_vacancy(hash, now);
 	struct connection *connection;
 	struct status old;
 
 	OPAQUE(way);
 	if (!bucket || way >= BUCKET_WAYS)
 		return NULL;
+	/* Linux 6.1 forgets the bound if the compiler has put the way on the stack before the test. */
+	OPAQUE(way);
 	*at = &bucket->status[way];
 	old = status_at(*at);
 	if (!may_replace(old, now) || !status_swap(*at, old, (struct status){ .tag = tag_of(hash), .state = STATE_CLAIMED }))

@@ -31,7 +31,7 @@
 	X(unconfirmed)	       /* predicted, and now up to the slow path */                        \
 	X(renewal)                                                                                 \
 	X(deferred)	       /* its sender misses so often that it was not predicted */          \
-	X(untranslated)	       /* the L3 agent has yet to say how conntrack translates it */
+	X(untranslated)	       /* its router has yet to be seen translating it */
 
 /* The offset of a packet's counter, in words. HIT also stands for "no objection so far". */
 enum outcome {

@@ -2,7 +2,7 @@
 /* A program that is never attached. `shunt trace` test-runs it to ask the live maps about a flow. It writes nothing. */
 #pragma once
 
-#include "input.h"
+#include "natopen.h"
 
 /* The "packet" that the program is given. */
 struct probe {
@@ -29,6 +29,7 @@ enum admission {
 	ADMISSION_UNHEARD,
 	ADMISSION_NO_RULE,
 	ADMISSION_NO_ROOM,
+	ADMISSION_TRANSLATED,
 	/* Added to any of the above if the path has a lease now. */
 	ADMISSION_PATH_LEASED = 0x80,
 };
@@ -117,9 +118,8 @@ __noinline enum admission explain_in_zone(const struct packet *packet, const str
 {
 	const struct zone_state *state = zone_at(zone);
 	__u32 now = coarse_time();
-	struct bucket *bucket;
 	struct match match;
-	__u64 hash, way;
+	__u64 hash;
 
 	if (!packet || !plan || !state)
 		return ADMISSION_NONE;
@@ -127,7 +127,7 @@ __noinline enum admission explain_in_zone(const struct packet *packet, const str
 		return ask_ports(packet, plan, zone, checks, false) ? ADMISSION_STATELESS : ADMISSION_NO_RULE;
 	hash = connection_hash(zone, &packet->key.tuple);
 	if (connection_find(hash, zone, &packet->key.tuple, now, &match)) {
-		if (match.status.flags & STATUS_TRACKED && (plan->hops || !is_open(match.status)))
+		if (match.status.flags & STATUS_TRACKED & ~STATUS_BOUND && (plan->hops || !is_open(match.status)))
 			return ADMISSION_TRACKED;
 		if (is_open(match.status))
 			return ask_ports(packet, plan, zone, checks, match.end) ? ADMISSION_FOLLOWS + match.end : ADMISSION_NO_RULE;
@@ -136,10 +136,7 @@ __noinline enum admission explain_in_zone(const struct packet *packet, const str
 		return why_not_first(packet, state, hash, now);
 	if (!ask_ports(packet, plan, zone, checks, false))
 		return ADMISSION_NO_RULE;
-	way = connection_vacancy(hash, now);
-	bucket = bucket_of(hash);
-	OPAQUE(way);
-	if (state->untracked >= opening_value.quota || !bucket || way >= BUCKET_WAYS || !may_replace(status_at(&bucket->status[way]), now))
+	if (!has_room(hash, zone, now))
 		return ADMISSION_NO_ROOM;
 	return ADMISSION_OPENS;
 }
@@ -148,6 +145,22 @@ __noinline enum admission explain_in_zone(const struct packet *packet, const str
 INLINE enum admission stricter(enum admission a, enum admission b)
 {
 	return a > ADMISSION_STATELESS || b == ADMISSION_STATELESS ? a : b;
+}
+
+/* Only TCP opens through SNAT and port forwarding, and only where the translation of its SYN can be foreseen. */
+INLINE enum admission explain_translated(struct work *work)
+{
+	const struct plan *plan = &work->plan;
+	bool outward = is_outward(work);
+
+	work->time = coarse_time();
+	if (work->packet.key.tuple.protocol != IPPROTO_TCP)
+		return ADMISSION_TRANSLATED;
+	if (!translate_packet(work, outward, false) && !translate_packet(work, outward, true))
+		return ADMISSION_ROUTED;
+	return stricter(stricter(explain_in_zone(&work->packet, plan, work->zones.input, plan->rewrite.input_checks),
+				 explain_in_zone(&work->other, plan, work->zones.output, plan->rewrite.output_checks)),
+			explain_in_zone(outward ? &work->packet : &work->other, plan, FIRST_ROUTER_ZONE + plan->rewrite.router.slot, CHECK_CONNECTION));
 }
 
 INLINE enum admission explain_permission(struct work *work)
@@ -163,6 +176,8 @@ INLINE enum admission explain_permission(struct work *work)
 		return ADMISSION_STOPPED;
 	if (!plan->hops)
 		return explain_in_zone(in, plan, work->zones.input, plan->checks);
+	if (plan->checks & CHECK_TRANSLATION)
+		return explain_translated(work);
 	route_packet(&work->other, in, plan);
 	admission = stricter(explain_in_zone(in, plan, work->zones.input, plan->rewrite.input_checks),
 			     explain_in_zone(out, plan, work->zones.output, plan->rewrite.output_checks));

@@ -286,6 +286,15 @@ INLINE void route_packet(struct packet *out, const struct packet *in, const stru
 	}
 }
 
+/* Asks the ports at both ends of a routed path about the packet in work, before and after the router. */
+INLINE bool ends_admit(const struct work *work, bool opens)
+{
+	const struct rewrite *rewrite = &work->plan.rewrite;
+
+	return (rewrite->input_checks == CHECK_PATH || ports_admit(&work->packet, work->zones.input, rewrite->input_checks, opens)) &&
+	       (rewrite->output_checks == CHECK_PATH || ports_admit(&work->other, work->zones.output, rewrite->output_checks, opens));
+}
+
 /*
  * Asks all who are on a routed path. Each keeps its own entry, so one that has opened does no harm if the next refuses.
  * The path is renewed by a connection that goes to conntrack from the start, which spares the router a pick-up.
@@ -298,8 +307,7 @@ INLINE bool admit_routed(struct work *work)
 	bool opens = !work->renewal_due;
 
 	route_packet(&work->other, in, &work->plan);
-	if ((rewrite->input_checks != CHECK_PATH && !ports_admit(in, work->zones.input, rewrite->input_checks, opens)) ||
-	    (rewrite->output_checks != CHECK_PATH && !ports_admit(out, work->zones.output, rewrite->output_checks, opens)))
+	if (!ends_admit(work, opens))
 		return false;
 	if (!(work->plan.checks & CHECK_ROUTER))
 		return true;

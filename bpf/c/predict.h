@@ -111,9 +111,35 @@ INLINE bool goes_to_snat(const struct router_port *port, const struct route *rou
 	return port->to_snat.mtu && (!route || route->gateway);
 }
 
+/* Gives out the ends that a router was last seen to give to in, and says whether they are known. */
+INLINE bool translate_connection(const struct slot_generation *router, const struct tuple *in, struct tuple *out)
+{
+	struct work *work = my_work();
+
+	if (!work)
+		return false;
+	translation_for(&work->translation, router, in);
+	if (!translation_find(&work->translation, coarse_time()))
+		return false;
+	set_ends(out, &work->translation.ends);
+	return true;
+}
+
+/* Says whether a TCP segment leaves with a new source and nothing else, or comes in with a new destination. */
+INLINE bool crosses_gateway(const struct router_port *port, const struct route *route, const struct tuple *in, const struct tuple *out)
+{
+	bool same_source = IP(in->source) == IP(out->source), same_destination = IP(in->destination) == IP(out->destination);
+
+	if (in->protocol != IPPROTO_TCP || !route || route->tracked || port->gateway == route->gateway)
+		return false;
+	if (port->gateway)
+		return !same_destination && same_source && in->source_port == out->source_port;
+	return port->masquerade == MASQUERADE_TRACKED && !same_source && same_destination && in->destination_port == out->destination_port;
+}
+
 /* Gives an IPv4 packet the addresses and ports that the router would, and finds its route. */
-INLINE enum outcome predict_translated(const struct node *node, const struct router_port *port, struct prediction *prediction,
-				       const struct tuple *in, struct tuple *tuple, enum miss_action action, const struct route **route)
+INLINE enum outcome predict_translated(const struct router_port *port, struct prediction *prediction, const struct tuple *in,
+				       struct tuple *tuple, enum miss_action action, const struct route **route)
 {
 	const struct slot_generation *router = &prediction->router;
 	__u32 slot = router->slot;
@@ -130,32 +156,36 @@ INLINE enum outcome predict_translated(const struct node *node, const struct rou
 		*route = &port->to_snat;
 	if (!*route)
 		return MISS_no_route;
-	/* A path needs a router that does the same whichever end has opened: a floating IP at the gateway, or no gateway. */
-	if (port->gateway != to_floating_ip || (*route)->gateway != from_floating_ip || (to_floating_ip && from_floating_ip))
-		prediction->checks = 0;
 	/* The router keeps one port of a link-local address for its metadata proxy. */
 	if (in->destination[0] == 169 && in->destination[1] == 254)
 		prediction->checks = 0;
 	if (!IP(tuple->source) || (masquerades && port->masquerade == MASQUERADE_SLOW))
 		return MISS_slow_destination;
-	if (!masquerades && !(*route)->tracked)
+	if (!masquerades && !(*route)->tracked) {
+		/* A path needs a router that does the same whichever end has opened: a floating IP at the gateway, or no gateway. */
+		if (port->gateway != to_floating_ip || (*route)->gateway != from_floating_ip || (to_floating_ip && from_floating_ip))
+			prediction->checks = 0;
 		return HIT;
+	}
 
-	prediction->checks = 0;
 	if (!has_ports(tuple))
 		return MISS_protocol;
-	if (!translate_connection(node, router, in, tuple, action == ACTION_NOTE))
+	/* What conntrack finds invalid escapes SNAT, and must earn no lease by that. */
+	if (!translate_connection(router, in, tuple) ||
+	    (masquerades && port->masquerade == MASQUERADE_TRACKED && IP(tuple->source) == IP(in->source)))
 		return action == ACTION_NOTE ? MISS_untranslated : HIT;
 	if (is_for_a_service_port(tuple))
 		return MISS_service_port;
 	if ((*route)->tracked)
 		*route = route_to(slot, false, tuple->destination);
+	if (prediction->checks)
+		prediction->checks = crosses_gateway(port, *route, in, tuple) ? prediction->checks | CHECK_TRANSLATION : 0;
 	return HIT;
 }
 
 /* Does to the expected packet what the router behind entrance would do. */
-INLINE enum outcome predict_routed(const struct node *node, const struct mac_key *entrance, const struct tuple *in,
-				   struct expected *expected, struct prediction *prediction, enum miss_action action)
+INLINE enum outcome predict_routed(const struct mac_key *entrance, const struct tuple *in, struct expected *expected,
+				   struct prediction *prediction, enum miss_action action)
 {
 	const struct router_port *port = enter_router(entrance, &expected->tuple, &prediction->hops);
 	const struct routing *state = bpf_map_lookup_elem(&routing, &(__u32){ 0 });
@@ -182,7 +212,7 @@ INLINE enum outcome predict_routed(const struct node *node, const struct mac_key
 		if (goes_to_snat(port, route))
 			route = &port->to_snat;
 	} else {
-		outcome = predict_translated(node, port, prediction, in, tuple, action, &route);
+		outcome = predict_translated(port, prediction, in, tuple, action, &route);
 	}
 	if (outcome || !route)
 		return outcome ?: MISS_no_route;
@@ -207,8 +237,8 @@ INLINE bool is_from_dvr(const struct node *node, const struct flow_key *key)
 	return node->distributed && bpf_map_lookup_elem(&dvr_macs, key->source_mac);
 }
 
-INLINE enum outcome predict_destination(const struct node *node, const struct flow_key *key, struct expected *expected,
-					struct prediction *prediction, bool from_dvr, enum miss_action action)
+INLINE enum outcome predict_destination(const struct flow_key *key, struct expected *expected, struct prediction *prediction,
+					bool from_dvr, enum miss_action action)
 {
 	struct mac_key destination = mac_on(expected->network, key->destination_mac);
 	/* Read before the look-up: the agent changes the generation after it has taken a router's port away. */
@@ -229,7 +259,7 @@ INLINE enum outcome predict_destination(const struct node *node, const struct fl
 		return bpf_map_lookup_elem(&learned, &destination) ? HIT : MISS_unknown_destination;
 	if (owner->kind == OWNER_ROUTER) {
 		prediction->transit_generation = transit_generation;
-		return predict_routed(node, &destination, &key->tuple, expected, prediction, action);
+		return predict_routed(&destination, &key->tuple, expected, prediction, action);
 	}
 	return owner->kind == OWNER_SLOW ? MISS_slow_destination : HIT;
 }
@@ -296,7 +326,7 @@ INLINE enum outcome predict(const struct node *node, struct packet *packet, enum
 	expect(&expected, network, packet);
 	if (device && device->marks)
 		expected.tuple.dscp = device->dscp;
-	outcome = predict_destination(node, key, &expected, &prediction, from_dvr, action);
+	outcome = predict_destination(key, &expected, &prediction, from_dvr, action);
 	if (action == ACTION_EXPLAIN)
 		return outcome;
 	if (prediction.router.slot)

@@ -47,6 +47,8 @@ enum masquerade {
 	MASQUERADE_TRACKED,
 	/* It may meet a rate limit. */
 	MASQUERADE_SLOW,
+	/* Conntrack knows, and leaves the source as it is in the connections that it opens to the outside. */
+	MASQUERADE_EXEMPT,
 };
 
 /* The router's port on the way out. The next hop is left to the slow path, which shows it when it confirms. */

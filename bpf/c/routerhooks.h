@@ -12,21 +12,7 @@
 
 #include "follow.h"
 #include "hints.h"
-
-/*
- * A device's own program only says which device it is, in these words of the skb's control block, and goes on to one of the
- * map "programs". It holds no other map, and does nothing once that one has lost its pin. The network is zero for a device
- * that leads to a floating namespace.
- */
-enum router_device { DEVICE_NETWORK_LOW, DEVICE_NETWORK_HIGH, DEVICE_ZONE, DEVICE_ROUTER, DEVICE_IS_GATEWAY };
-
-/* Returns the state of the router's zone, unless that has gone to another router. */
-INLINE const struct zone_state *zone_of_router(const struct __sk_buff *skb)
-{
-	const struct zone_state *state = zone_at(skb->cb[DEVICE_ZONE]);
-
-	return state && READ_ONCE(state->router) == skb->cb[DEVICE_ROUTER] ? state : NULL;
-}
+#include "natbind.h"
 
 INLINE bool is_used(const struct zone_state *state)
 {
@@ -44,6 +30,24 @@ INLINE void set_tcp_flags(struct __sk_buff *skb, __u32 offset, __u8 flags)
 	after = (before & 0xff) | flags << 8;
 	if (!bpf_skb_store_bytes(skb, at, &after, sizeof(after), 0))
 		bpf_l4_csum_replace(skb, offset + offsetof(struct tcphdr, check), before, after, sizeof(after));
+}
+
+INLINE void disguise(struct __sk_buff *skb, const struct packet *packet, __u32 offset)
+{
+	skb->tc_index = DISGUISED | packet->tcp_flags;
+	set_tcp_flags(skb, offset, TCP_ACK);
+}
+
+INLINE bool is_disguised(__u32 index)
+{
+	return (index & ~0xff) == DISGUISED;
+}
+
+/* With a lease, a flow would be out of its entry's sight before the agent has read that. A silent one reads nothing. */
+INLINE void refuse_lease(struct __sk_buff *skb, __u32 now)
+{
+	if (is_granted(&opening_value.routed_until, now))
+		skb->tc_index = UNNOTED;
 }
 
 /* Replaces the address at field in the IPv4 header at offset. */
@@ -131,18 +135,15 @@ __noinline int follow_into_router(struct __sk_buff *skb, struct packet *packet, 
 		stamp(datagram_stamp(bucket, hash), hash, now);
 	if (!connection || (from_outside && !inward) ||
 	    connection_follow(packet, hash, position_of(&match) | AT_ENTERING, now) > ROLE_REPLY) {
+		/* A SYN that comes again has gone unanswered, and its entry would refuse the next that is disguised. */
 		if (control_flags(packet) == TCP_SYN)
-			note_heard(syn_hash(hash, packet), now);
+			note_heard(was_heard(syn_hash(hash, packet), now) ? hash : syn_hash(hash, packet), now);
 		return 0;
 	}
 
-	/* With a lease, the flow would be out of the entry's sight before the agent has read it. A silent one reads nothing. */
-	if (is_granted(&opening_value.routed_until, now))
-		skb->tc_index = UNNOTED;
-	if (is_tcp_control(packet) && WORD(connection->floating_ip, 0)) {
-		skb->tc_index = DISGUISED | packet->tcp_flags;
-		set_tcp_flags(skb, offset, TCP_ACK);
-	}
+	refuse_lease(skb, now);
+	if (is_tcp_control(packet) && WORD(connection->floating_ip, 0))
+		disguise(skb, packet, offset);
 	return 0;
 }
 
@@ -150,6 +151,7 @@ SEC("tc")
 int shunt_router_in(struct __sk_buff *skb)
 {
 	const struct zone_state *state = zone_of_router(skb);
+	bool watched = watch_entering(skb);
 	struct work *work = blank_work();
 	struct layer layer = {};
 	enum content content;
@@ -161,6 +163,11 @@ int shunt_router_in(struct __sk_buff *skb)
 		follow_into_router(skb, &work->packet, layer.offset, time_in(work, bpf_jiffies64()));
 	else if (content == ICMP_ERROR && skb->cb[DEVICE_IS_GATEWAY])
 		translate_error(skb, &work->packet.key.tuple, layer.offset, true);
+	if (content != TRANSPORT || !watched || is_disguised(skb->tc_index))
+		return TC_PASS;
+	work->entered.binds = was_admitted(&work->packet, skb->cb[DEVICE_ZONE], time_in(work, bpf_jiffies64()));
+	if (work->entered.binds || resets_binding(work, skb->cb[DEVICE_ZONE]))
+		disguise(skb, &work->packet, layer.offset);
 	return TC_PASS;
 }
 
@@ -195,6 +202,29 @@ INLINE __u32 zone_of_receiver(__u64 network, const struct flow_key *key)
 	return device && device->attachment.network == network ? device->attachment.zone : 0;
 }
 
+/*
+ * Does what SNAT and port forwarding call for, with the packet in work as it leaves. Says whether it may: a disguised SYN
+ * must be bound. If it has met the entry of an unanswered one, it has its fixed address still. It passes when it is sent
+ * again, without a disguise.
+ */
+__noinline bool follow_translated(struct __sk_buff *skb, enum content content, __u32 now)
+{
+	enum sighting sighting = watch_leaving(skb);
+	struct work *work = my_work();
+
+	if (!work || !sighting || content != TRANSPORT || work->packet.key.tuple.protocol != IPPROTO_TCP)
+		return true;
+	if (sighting == UNCHANGED)
+		return !work->entered.binds;
+	if (work->entered.binds && !bind_connection())
+		return false;
+	if (!work->entered.binds && work->entered.from_gateway && is_bound(&work->packet, skb->cb[DEVICE_ZONE], now, true))
+		refuse_lease(skb, now);
+	if (work->entered.from_gateway && control_flags(&work->packet) == TCP_SYN)
+		note_forwarding(&work->entered.translation);
+	return true;
+}
+
 SEC("tc")
 int shunt_router_out(struct __sk_buff *skb)
 {
@@ -208,13 +238,15 @@ int shunt_router_out(struct __sk_buff *skb)
 	if (!work)
 		return TC_PASS;
 	content = read_frame(skb, &work->packet, &layer);
-	if ((index & ~0xff) == DISGUISED) {
+	if (is_disguised(index)) {
 		skb->tc_index = UNNOTED;
 		/* Every fragment has the packet's tc_index. */
 		if (content == TRANSPORT && work->packet.key.tuple.protocol == IPPROTO_TCP)
 			set_tcp_flags(skb, layer.offset, work->packet.tcp_flags = index);
 	}
 	now = time_in(work, bpf_jiffies64());
+	if (!follow_translated(skb, content, now))
+		return TC_ACT_SHOT;
 	state = skb->cb[DEVICE_IS_GATEWAY] ? zone_of_router(skb) : NULL;
 	if (state && is_used(state)) {
 		if (content == ICMP_ERROR)

@@ -6,6 +6,7 @@
 #include "confirm.h"
 #include "hints.h"
 #include "input.h"
+#include "natopen.h"
 #include "programs.h"
 #include "rewrite.h"
 #include "work.h"
@@ -245,7 +246,7 @@ __noinline int admit_work(void)
 
 	if (!work)
 		return MISS_unconfirmed;
-	return admit(work) ? HIT : lacks_lease(&work->packet);
+	return (work->plan.checks & CHECK_TRANSLATION ? admit_translated() : admit(work)) ? HIT : lacks_lease(&work->packet);
 }
 
 INLINE int admit_if_asked(struct __sk_buff *skb, int step)

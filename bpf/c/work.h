@@ -10,6 +10,17 @@ struct copied_plan {
 	struct plan plan;
 };
 
+/* The packet that is crossing a router. See natwatch.h. */
+struct entered {
+	struct translation translation;
+	__u64 identity;
+	/* Of the router's device. Zero if there is no such packet. */
+	__u32 ifindex;
+	bool from_gateway;
+	/* It is a SYN whose connection is to be followed from here on. */
+	bool binds;
+};
+
 #define COPIED_PLANS 64
 #define KEPT_PERMISSIONS 256
 
@@ -19,6 +30,8 @@ struct work {
 	/* The packet as a router sends it on, or as it is read for a hint if the parser has refused it. */
 	struct packet other;
 	struct source_key source;
+	struct translation translation;
+	struct entered entered;
 	/* Those of the path which the plan is for. */
 	struct path_zones zones;
 	/* That path's lease is near its end. */

@@ -107,6 +107,7 @@ var captions = map[string]string{
 	"hybrid-rr":     "TCP round trip, hybrid firewall",
 	"hybrid-crr":    "New TCP connection, hybrid firewall",
 	"snat-udp":      "Small UDP packet, default SNAT",
+	"snat-crr":      "Short connection, default SNAT",
 	"dvr-snat-udp":  "UDP, DVR with central SNAT",
 	"limited-udp":   "UDP, VXLAN, rate limit",
 	"trunk-udp":     "UDP, trunk subport",

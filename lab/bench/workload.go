@@ -47,6 +47,7 @@ var workloads = []workload{
 	{name: "routed-udp", site: basic, pattern: load.Datagrams, client: "client", server: "routed"},
 	{name: "vlan-udp", site: basic, pattern: load.Datagrams, client: "vlan1", server: "vlan2"},
 	{name: "snat-udp", site: basic, pattern: load.Datagrams, client: "client", server: outside},
+	{name: "snat-crr", site: basic, pattern: load.Connections, client: "client", server: outside},
 	{name: "miss-udp", site: basic, pattern: load.Datagrams, client: "client", server: "remote", unconfirmed: true},
 	// The crowds come last, because their leases outlast them and would leave the others no room.
 	{name: "vxlan-udp-4k", site: basic, pattern: load.Crowd, client: "client", server: "remote", flows: 1 << 12},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -37,6 +38,7 @@ ports:
   - {name: near, node: node1, network: blue, mac: "fa:16:3e:00:01:11", addresses: [10.1.0.11], security_groups: [services]}
   - {name: far, node: node2, network: blue, mac: "fa:16:3e:00:01:12", addresses: [10.1.0.12], security_groups: [services]}
   - {name: green, node: node1, network: green, mac: "fa:16:3e:00:02:11", addresses: [10.2.0.11], security_groups: [services]}
+  - {name: green-far, node: node2, network: green, mac: "fa:16:3e:00:02:12", addresses: [10.2.0.12], security_groups: [services]}
   - {name: red, node: node1, network: red, mac: "fa:16:3e:00:03:11", addresses: [10.3.0.11], security_groups: [services]}
   - {name: yellow, node: node2, network: yellow, mac: "fa:16:3e:00:04:11", addresses: [10.4.0.11], security_groups: [services]}
 routers:
@@ -44,7 +46,13 @@ routers:
     node: node1
     interfaces: [{network: blue, addresses: [10.1.0.1]}, {network: green, addresses: [10.2.0.1]}]
     gateway: {network: public, addresses: [203.0.113.2], next_hops: [203.0.113.1]}
-    floating_ips: [{address: 203.0.113.11, fixed_ip: 10.1.0.11}, {address: 203.0.113.12, fixed_ip: 10.1.0.12}]
+    floating_ips:
+      - {address: 203.0.113.11, fixed_ip: 10.1.0.11}
+      - {address: 203.0.113.12, fixed_ip: 10.1.0.12}
+      - address: 203.0.113.13
+        port_forwardings:
+          - {protocol: tcp, external_ports: 1001-1002, internal_ports: 5000-5001, fixed_ip: 10.2.0.11}
+          - {protocol: tcp, external_ports: 2001-2002, internal_ports: 5000-5001, fixed_ip: 10.2.0.12}
   - name: distributed
     node: node1
     distributed: true
@@ -53,7 +61,8 @@ routers:
     floating_ips: [{address: 203.0.113.14, fixed_ip: 10.4.0.11}]
 `
 
-// newRoutedOpeningCloud returns a route by TCP and one by UDP for each way through a router.
+// newRoutedOpeningCloud returns a route by TCP and one by UDP for each way through a router. Those through SNAT
+// and port forwarding come last, and have only TCP.
 func newRoutedOpeningCloud(t *testing.T) (c cloud, routes []route) {
 	t.Helper()
 	c = startCloud(t, routedOpeningTopology, lab.Options{L2Population: true, Config: "[ovs]\novsdb_timeout = 60"})
@@ -62,16 +71,19 @@ func newRoutedOpeningCloud(t *testing.T) (c cloud, routes []route) {
 		return &lab.VM{Namespace: c.Outside, Node: node, VMSpec: lab.VMSpec{Port: "outside", Addresses: []netip.Prefix{lab.OutsideAddress}}}
 	}
 	near, far, green, red, yellow := c.VM("near"), c.VM("far"), c.VM("green"), c.VM("red"), c.VM("yellow")
-	for _, server := range []*lab.VM{near, far, green, yellow, outside(nil)} {
+	greenFar := c.VM("green-far")
+	for _, server := range []*lab.VM{near, far, green, greenFar, yellow, outside(nil)} {
 		c.answerAt(server)
 		c.Must(server.Sysctl("net/ipv4/icmp_ratelimit", "0"))
 	}
+	addOne := func(network string, client, server *lab.VM, address string, port uint16) {
+		r := route{network, client, server, netip.AddrPortFrom(netip.MustParseAddr(address), port)}
+		c.Await(func() error { return r.ask(question{Size: shortAnswer}) })
+		routes = append(routes, r)
+	}
 	add := func(client, server *lab.VM, address string) {
-		for _, network := range []string{"tcp", "udp"} {
-			r := route{network, client, server, netip.AddrPortFrom(netip.MustParseAddr(address), answeringPort)}
-			c.Await(func() error { return r.ask(question{Size: shortAnswer}) })
-			routes = append(routes, r)
-		}
+		addOne("tcp", client, server, address, answeringPort)
+		addOne("udp", client, server, address, answeringPort)
 	}
 	add(outside(near.Node), near, "203.0.113.11")
 	add(outside(near.Node), far, "203.0.113.12")
@@ -80,6 +92,10 @@ func newRoutedOpeningCloud(t *testing.T) (c cloud, routes []route) {
 	add(yellow, outside(yellow.Node), "203.0.113.1")
 	add(near, green, "10.2.0.11")
 	add(red, yellow, "10.4.0.11")
+	addOne("tcp", green, outside(near.Node), "203.0.113.1", answeringPort)
+	addOne("tcp", greenFar, outside(near.Node), "203.0.113.1", answeringPort)
+	addOne("tcp", outside(near.Node), green, "203.0.113.13", 1001)
+	addOne("tcp", outside(near.Node), greenFar, "203.0.113.13", 2001)
 	return c, routes
 }
 
@@ -104,6 +120,9 @@ func TestKernelRoutedOpening(t *testing.T) {
 		for _, r := range routes {
 			closed := r
 			closed.to = netip.AddrPortFrom(r.to.Addr(), c.FreshPort())
+			if forwarded := r.to.Port() != answeringPort; forwarded {
+				closed.to = netip.AddrPortFrom(r.to.Addr(), r.to.Port()+1)
+			}
 			c.whenOpened(r, func() {
 				if err := closed.ask(question{Size: shortAnswer}); !errors.Is(err, syscall.ECONNREFUSED) {
 					c.Fatalf("%s is not refused: %v", closed, err)
@@ -117,7 +136,7 @@ func TestKernelRoutedOpening(t *testing.T) {
 	c.openingStep("none notices a detach or the agents' death", func(c cloud) {
 		c.endure(1, routes, switchedTo("detach"), bothAgentsKilled)
 	})
-	c.openingStep("they end with their floating IP", func(c cloud) { c.openedUntilFloatingIPsGo(routes[:4]) })
+	c.openingStep("they end with their floating IP", func(c cloud) { c.openedUntilFloatingIPsGo(slices.Concat(routes[:4], routes[len(routes)-2:])) })
 }
 
 func (c cloud) openedUntilFloatingIPsGo(routes []route) {

@@ -39,6 +39,7 @@ var refusals = map[maps.Admission]string{
 	maps.AnswersUnheard: "its answers may come through a port without hooks, such as a router's",
 	maps.NoRule:         "the fast path's maps lack the rule that allows it",
 	maps.NoRoom:         "the table of connections, or that of fragments, has no room",
+	maps.TranslatedUDP:  "only TCP opens through SNAT and port forwarding",
 }
 
 // askFastPath runs the fast path's prediction. A prediction earns a lease only if the slow path then does the same,

@@ -79,15 +79,6 @@ type Entry struct {
 	key    []byte
 }
 
-// Translation returns what becomes of the packets of one of the entry's tuples: they leave as the reverse of the other.
-func (e Entry) Translation(tuple model.Tuple) model.Translation {
-	other := e.Original
-	if tuple == e.Original {
-		other = e.Reply
-	}
-	return model.Translation{NewSource: other.Destination, NewDestination: other.Source, Timeout: e.Timeout}
-}
-
 func decodeEntry(family uint8, attributes nfnetlink.Attributes) Entry {
 	entry := Entry{family: family}
 	for kind, value := range attributes.All {

@@ -20,11 +20,13 @@ type Connection struct {
 	Zone model.Zone
 	// Tuple is that of the first packet.
 	model.Tuple
-	// NewSource and NewDestination are the IPv4 addresses that NAT gives that packet, if any. Its ports stay.
-	NewSource, NewDestination netip.Addr
+	// NewSource and NewDestination are what NAT gives that packet, if anything. They are for IPv4.
+	NewSource, NewDestination netip.AddrPort
 	// State is for TCP.
 	State            TCPState
 	Replied, Assured bool
+	// ForgetAcks has the entry judge no RST by the ACKs that it has seen so far.
+	ForgetAcks bool
 	// Timeout is rounded up to whole seconds.
 	Timeout time.Duration
 	// Known allows Put to change an entry that exists. Otherwise that fails with EEXIST. The kernel sets up NAT only for
@@ -34,11 +36,7 @@ type Connection struct {
 
 // Reply returns the tuple of the connection's answers.
 func (c Connection) Reply() model.Tuple {
-	return model.Tuple{
-		Protocol:    c.Protocol,
-		Source:      netip.AddrPortFrom(cmp.Or(c.NewDestination, c.Destination.Addr()), c.Destination.Port()),
-		Destination: netip.AddrPortFrom(cmp.Or(c.NewSource, c.Source.Addr()), c.Source.Port()),
-	}
+	return model.Tuple{Protocol: c.Protocol, Source: cmp.Or(c.NewDestination, c.Destination), Destination: cmp.Or(c.NewSource, c.Source)}
 }
 
 const (
@@ -129,8 +127,8 @@ func (w *writer) request(sequence uint32, c Connection) {
 	w.tuple(nl.CTA_TUPLE_ORIG, family, c.Tuple)
 	w.tuple(nl.CTA_TUPLE_REPLY, family, model.Tuple{Protocol: c.Protocol, Source: c.Destination, Destination: c.Source})
 	if !c.Known {
-		w.nat(ctaNATSource, c.NewSource, c.Source.Port())
-		w.nat(ctaNATDestination, c.NewDestination, c.Destination.Port())
+		w.nat(ctaNATSource, c.NewSource)
+		w.nat(ctaNATDestination, c.NewDestination)
 	}
 	w.number(nl.CTA_ZONE, uint32(c.Zone), 2)
 	w.number(nl.CTA_TIMEOUT, uint32((c.Timeout+time.Second-1)/time.Second), 4)
@@ -141,9 +139,13 @@ func (w *writer) request(sequence uint32, c Connection) {
 		if c.State > Established {
 			set |= byte(closeBegun)
 		}
+		mask := set
+		if c.ForgetAcks {
+			mask |= byte(ChecksResets)
+		}
 		w.attribute(nl.CTA_PROTOINFO_TCP_STATE, byte(c.State))
-		w.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, set, set)
-		w.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_REPLY, set, set)
+		w.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, set, mask)
+		w.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_REPLY, set, mask)
 		w.close(tcp)
 		w.close(info)
 	}
@@ -169,15 +171,15 @@ func (w *writer) tuple(kind int, family uint8, t model.Tuple) {
 }
 
 // nat asks for one address and one port, unless there is no address.
-func (w *writer) nat(kind int, address netip.Addr, port uint16) {
+func (w *writer) nat(kind int, to netip.AddrPort) {
 	const lowestAddress, portRange, lowestPort = 1, 3, 1
-	if !address.IsValid() {
+	if !to.IsValid() {
 		return
 	}
 	nat := w.open(kind)
-	w.attribute(lowestAddress, address.AsSlice()...)
+	w.attribute(lowestAddress, to.Addr().AsSlice()...)
 	ports := w.open(portRange)
-	w.number(lowestPort, uint32(port), 2)
+	w.number(lowestPort, uint32(to.Port()), 2)
 	w.close(ports)
 	w.close(nat)
 }
