@@ -13,6 +13,13 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type ShuntAddressKey struct {
+	_       structs.HostLayout
+	Router  uint32
+	Address [4]uint8
+	Outward uint32
+}
+
 type ShuntAdmission uint32
 
 const (
@@ -239,6 +246,13 @@ type ShuntKillSwitch struct {
 type ShuntLastSeen struct {
 	_    structs.HostLayout
 	Time [32]uint16
+}
+
+type ShuntLimitedGateway struct {
+	_      structs.HostLayout
+	Router uint32
+	Mac    [6]uint8
+	_      [2]byte
 }
 
 type ShuntMacKey struct {
@@ -636,7 +650,9 @@ const (
 	ShuntSharedProgramPROGRAM_ROUTER_IN  ShuntSharedProgram = 1
 	ShuntSharedProgramPROGRAM_ROUTER_OUT ShuntSharedProgram = 2
 	ShuntSharedProgramPROGRAM_IMPORT     ShuntSharedProgram = 3
-	ShuntSharedProgramSHARED_PROGRAMS    ShuntSharedProgram = 4
+	ShuntSharedProgramPROGRAM_LIMIT_IN   ShuntSharedProgram = 4
+	ShuntSharedProgramPROGRAM_LIMIT_OUT  ShuntSharedProgram = 5
+	ShuntSharedProgramSHARED_PROGRAMS    ShuntSharedProgram = 6
 )
 
 type ShuntSlot uint32
@@ -877,6 +893,7 @@ type ShuntZoneState struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	ShuntMapAddressBudgets         = "address_budgets"
 	ShuntMapAdmittedSyns           = "admitted_syns"
 	ShuntMapBudgets                = "budgets"
 	ShuntMapBuild                  = "build"
@@ -894,6 +911,7 @@ const (
 	ShuntMapHeard                  = "heard"
 	ShuntMapKillSwitch             = "kill_switch"
 	ShuntMapLearned                = "learned"
+	ShuntMapLimitedGateways        = "limited_gateways"
 	ShuntMapMacs                   = "macs"
 	ShuntMapMembers                = "members"
 	ShuntMapMoves                  = "moves"
@@ -925,6 +943,8 @@ const (
 	ShuntProgShuntConfirm          = "shunt_confirm"
 	ShuntProgShuntExplain          = "shunt_explain"
 	ShuntProgShuntImport           = "shunt_import"
+	ShuntProgShuntLimitIn          = "shunt_limit_in"
+	ShuntProgShuntLimitOut         = "shunt_limit_out"
 	ShuntProgShuntLimited          = "shunt_limited"
 	ShuntProgShuntNative           = "shunt_native"
 	ShuntProgShuntPort             = "shunt_port"
@@ -1008,6 +1028,8 @@ type ShuntProgramSpecs struct {
 	ShuntConfirm   *ebpf.ProgramSpec `ebpf:"shunt_confirm"`
 	ShuntExplain   *ebpf.ProgramSpec `ebpf:"shunt_explain"`
 	ShuntImport    *ebpf.ProgramSpec `ebpf:"shunt_import"`
+	ShuntLimitIn   *ebpf.ProgramSpec `ebpf:"shunt_limit_in"`
+	ShuntLimitOut  *ebpf.ProgramSpec `ebpf:"shunt_limit_out"`
 	ShuntLimited   *ebpf.ProgramSpec `ebpf:"shunt_limited"`
 	ShuntNative    *ebpf.ProgramSpec `ebpf:"shunt_native"`
 	ShuntPort      *ebpf.ProgramSpec `ebpf:"shunt_port"`
@@ -1024,6 +1046,7 @@ type ShuntProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type ShuntMapSpecs struct {
+	AddressBudgets    *ebpf.MapSpec `ebpf:"address_budgets"`
 	AdmittedSyns      *ebpf.MapSpec `ebpf:"admitted_syns"`
 	Budgets           *ebpf.MapSpec `ebpf:"budgets"`
 	Build             *ebpf.MapSpec `ebpf:"build"`
@@ -1041,6 +1064,7 @@ type ShuntMapSpecs struct {
 	Heard             *ebpf.MapSpec `ebpf:"heard"`
 	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
+	LimitedGateways   *ebpf.MapSpec `ebpf:"limited_gateways"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
 	Members           *ebpf.MapSpec `ebpf:"members"`
 	Moves             *ebpf.MapSpec `ebpf:"moves"`
@@ -1123,6 +1147,7 @@ func (o *ShuntObjects) Close() error {
 //
 // It can be passed to LoadShuntObjects or ebpf.CollectionSpec.LoadAndAssign.
 type ShuntMaps struct {
+	AddressBudgets    *ebpf.Map `ebpf:"address_budgets"`
 	AdmittedSyns      *ebpf.Map `ebpf:"admitted_syns"`
 	Budgets           *ebpf.Map `ebpf:"budgets"`
 	Build             *ebpf.Map `ebpf:"build"`
@@ -1140,6 +1165,7 @@ type ShuntMaps struct {
 	Heard             *ebpf.Map `ebpf:"heard"`
 	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
+	LimitedGateways   *ebpf.Map `ebpf:"limited_gateways"`
 	Macs              *ebpf.Map `ebpf:"macs"`
 	Members           *ebpf.Map `ebpf:"members"`
 	Moves             *ebpf.Map `ebpf:"moves"`
@@ -1172,6 +1198,7 @@ type ShuntMaps struct {
 
 func (m *ShuntMaps) Close() error {
 	return _ShuntClose(
+		m.AddressBudgets,
 		m.AdmittedSyns,
 		m.Budgets,
 		m.Build,
@@ -1189,6 +1216,7 @@ func (m *ShuntMaps) Close() error {
 		m.Heard,
 		m.KillSwitch,
 		m.Learned,
+		m.LimitedGateways,
 		m.Macs,
 		m.Members,
 		m.Moves,
@@ -1259,6 +1287,8 @@ type ShuntPrograms struct {
 	ShuntConfirm   *ebpf.Program `ebpf:"shunt_confirm"`
 	ShuntExplain   *ebpf.Program `ebpf:"shunt_explain"`
 	ShuntImport    *ebpf.Program `ebpf:"shunt_import"`
+	ShuntLimitIn   *ebpf.Program `ebpf:"shunt_limit_in"`
+	ShuntLimitOut  *ebpf.Program `ebpf:"shunt_limit_out"`
 	ShuntLimited   *ebpf.Program `ebpf:"shunt_limited"`
 	ShuntNative    *ebpf.Program `ebpf:"shunt_native"`
 	ShuntPort      *ebpf.Program `ebpf:"shunt_port"`
@@ -1276,6 +1306,8 @@ func (p *ShuntPrograms) Close() error {
 		p.ShuntConfirm,
 		p.ShuntExplain,
 		p.ShuntImport,
+		p.ShuntLimitIn,
+		p.ShuntLimitOut,
 		p.ShuntLimited,
 		p.ShuntNative,
 		p.ShuntPort,

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
@@ -16,7 +15,6 @@ import (
 
 // Kernels without tcx take the programs as classifiers on a clsact qdisc.
 const (
-	filterName = "shunt"
 	// filterPriority is late, so that other filters see a packet first.
 	filterPriority = 0xf000
 	filterHandle   = 1
@@ -40,8 +38,7 @@ func (p point) parent() uint32 {
 }
 
 func isHook(filter netlink.Filter) bool {
-	program, ok := filter.(*netlink.BpfFilter)
-	return ok && program.Priority == filterPriority && strings.HasPrefix(program.Name, filterName)
+	return netdev.IsOwnProgram(filter) && filter.Attrs().Priority == filterPriority
 }
 
 // filtersAt returns the device's filter of ours, if any, and how many others it has. No such device has none.
@@ -75,11 +72,15 @@ func attachFilter(ifindex maps.Ifindex, at point, program *ebpf.Program, missing
 		}
 		missing()
 	}
+	return putFilter(ifindex, at.parent(), filterPriority, program)
+}
+
+func putFilter(ifindex maps.Ifindex, parent uint32, priority uint16, program *ebpf.Program) error {
 	return netlink.FilterReplace(&netlink.BpfFilter{
 		FilterAttrs: netlink.FilterAttrs{
-			LinkIndex: int(ifindex), Parent: at.parent(), Handle: filterHandle, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
+			LinkIndex: int(ifindex), Parent: parent, Handle: filterHandle, Priority: priority, Protocol: unix.ETH_P_ALL,
 		},
-		Fd: program.FD(), Name: filterName, DirectAction: true,
+		Fd: program.FD(), Name: netdev.OwnProgram, DirectAction: true,
 	})
 }
 
@@ -115,9 +116,16 @@ func detachFilters(ifindex maps.Ifindex) error {
 		if ours == nil {
 			continue
 		}
-		if err := netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: ours.FilterAttrs, FilterType: ours.Type()}); !goneOrNil(err) {
-			return fmt.Errorf("remove a TC filter: %w", err)
+		if err := removeFilter(ours); err != nil {
+			return err
 		}
+	}
+	return nil
+}
+
+func removeFilter(filter netlink.Filter) error {
+	if err := netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: *filter.Attrs(), FilterType: filter.Type()}); !goneOrNil(err) {
+		return fmt.Errorf("remove a TC filter: %w", err)
 	}
 	return nil
 }

@@ -21,6 +21,7 @@ func TestKernelPrograms(t *testing.T) {
 	t.Run("FastAndSlowPacketsShareABudget", TestFastAndSlowPacketsShareABudget)
 	t.Run("APolicerMovesWithTheHooks", testAPolicerMovesWithTheHooks)
 	t.Run("WhatAPortReceivesSharesABudget", TestWhatAPortReceivesSharesABudget)
+	t.Run("AnAddressHasOneBudgetForBothPaths", TestAnAddressHasOneBudgetForBothPaths)
 	t.Run("TagsBesideAFrame", TestTagsBesideAFrame)
 	t.Run("QueuesOfATapShareDecapsulatedFlows", TestQueuesOfATapShareDecapsulatedFlows)
 	t.Run("ChecksumVerdictOfTheNICOutlastsDecapsulation", TestChecksumVerdictOfTheNICOutlastsDecapsulation)

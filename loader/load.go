@@ -33,7 +33,7 @@ func (h Hook) programs() []string {
 	}
 	return []string{
 		bpf.ShuntProgShuntPort, bpf.ShuntProgShuntLimited, bpf.ShuntProgShuntUplink, bpf.ShuntProgShuntTunnel, bpf.ShuntProgShuntConfirm,
-		bpf.ShuntProgShuntImport, bpf.ShuntProgShuntRouterIn, bpf.ShuntProgShuntRouterOut,
+		bpf.ShuntProgShuntImport, bpf.ShuntProgShuntRouterIn, bpf.ShuntProgShuntRouterOut, bpf.ShuntProgShuntLimitIn, bpf.ShuntProgShuntLimitOut,
 	}
 }
 
@@ -165,6 +165,8 @@ func (f *FastPath) sharePrograms() error {
 		bpf.ShuntProgShuntRouterOut: bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT,
 		bpf.ShuntProgShuntWatchOut:  bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT,
 		bpf.ShuntProgShuntImport:    bpf.ShuntSharedProgramPROGRAM_IMPORT,
+		bpf.ShuntProgShuntLimitIn:   bpf.ShuntSharedProgramPROGRAM_LIMIT_IN,
+		bpf.ShuntProgShuntLimitOut:  bpf.ShuntSharedProgramPROGRAM_LIMIT_OUT,
 	} {
 		if program := f.collection.Programs[name]; program != nil {
 			if err := f.collection.Maps[bpf.ShuntMapPrograms].Put(index, program); err != nil {

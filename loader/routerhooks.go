@@ -25,6 +25,8 @@ type stub struct {
 	zone   model.Zone
 	router maps.RouterKey
 	at     point
+	// pays is for the filter that follows the device's policers.
+	pays bool
 }
 
 func (s stub) load(programs *ebpf.Map) (*ebpf.Program, error) {
@@ -36,9 +38,12 @@ func (s stub) load(programs *ebpf.Map) (*ebpf.Program, error) {
 	if s.Gateway {
 		words[bpf.ShuntRouterDeviceDEVICE_IS_GATEWAY] = 1
 	}
-	next := bpf.ShuntSharedProgramPROGRAM_ROUTER_IN
+	next, out := bpf.ShuntSharedProgramPROGRAM_ROUTER_IN, bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT
+	if s.pays {
+		next, out = bpf.ShuntSharedProgramPROGRAM_LIMIT_IN, bpf.ShuntSharedProgramPROGRAM_LIMIT_OUT
+	}
 	if s.at == tcEgress {
-		next = bpf.ShuntSharedProgramPROGRAM_ROUTER_OUT
+		next = out
 	}
 	var code asm.Instructions
 	for i, word := range words {
@@ -52,11 +57,13 @@ func (s stub) load(programs *ebpf.Map) (*ebpf.Program, error) {
 // routerHooks are those of one router. They outlast the agent, since the ports behind them still need their hints.
 type routerHooks struct {
 	attacher
-	stubs map[stub]*ebpf.Program
+	stubs       map[stub]*ebpf.Program
+	budgetStubs map[point]*ebpf.Program
 }
 
 func newRouterHooks(pinPath string, router maps.RouterKey) *routerHooks {
-	return &routerHooks{attacher: attacher{pinPath: filepath.Join(pinPath, routersFolder, fmt.Sprintf("%08x", uint32(router)))}}
+	folder := filepath.Join(pinPath, routersFolder, fmt.Sprintf("%08x", uint32(router)))
+	return &routerHooks{attacher: attacher{pinPath: folder}, budgetStubs: map[point]*ebpf.Program{}}
 }
 
 // attach hooks the devices in the current namespace, and returns those that then have their hooks.
@@ -74,9 +81,13 @@ func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, route
 		}
 		ifindex := maps.Ifindex(link.Attrs().Index)
 		present[ifindex] = true
+		attach := h.attachTC
+		if device.Gateway {
+			attach = h.attachToGateway
+		}
 		// What the first hook disguises, the second has to restore.
 		for _, at := range []point{tcEgress, tcIngress} {
-			s := stub{device, zone, router, at}
+			s := stub{RouterDevice: device, zone: zone, router: router, at: at}
 			program := old.stubs[s]
 			delete(old.stubs, s)
 			if program == nil {
@@ -85,7 +96,7 @@ func (h *routerHooks) attach(devices []maps.RouterDevice, zone model.Zone, route
 				}
 			}
 			h.stubs[s] = program
-			if err := h.attachTC(ifindex, at, program); err != nil {
+			if err := attach(ifindex, at, program); err != nil {
 				return err
 			}
 		}
@@ -121,13 +132,17 @@ func keepingMarks(devices []maps.RouterDevice) (names []string, err error) {
 func (h *routerHooks) detach() error {
 	h.close()
 	h.stubs = nil
-	return errors.Join(detachFiltersBut(func(maps.Ifindex) bool { return false }), unpinRouter(h.pinPath))
+	return errors.Join(detachFiltersBut(func(maps.Ifindex) bool { return false }), detachFromPolicers(), unpinRouter(h.pinPath))
 }
 
 func (h *routerHooks) close() {
 	for _, program := range h.stubs {
 		program.Close()
 	}
+	for _, program := range h.budgetStubs {
+		program.Close()
+	}
+	clear(h.budgetStubs)
 }
 
 // unpinRouter removes a router's folder.

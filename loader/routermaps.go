@@ -23,6 +23,7 @@ type routerMaps struct {
 	ports       *table[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort]
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
+	budgets     *table[model.RouterID, bpf.ShuntAddressKey, bpf.ShuntBudget]
 
 	handOver       HandOver
 	timeoutsReadAt time.Time
@@ -32,8 +33,9 @@ type routerMaps struct {
 }
 
 type writtenRouter struct {
-	slot  maps.Slot
-	hooks *routerHooks
+	slot   maps.Slot
+	hooks  *routerHooks
+	limits routerLimits
 	// hooked names the devices through which connections may open, and unhooked says why none does through the others.
 	hooked   []string
 	unhooked error
@@ -58,6 +60,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 	for _, name := range []string{
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapWatchedRouters, bpf.ShuntMapPrograms,
+		bpf.ShuntMapAddressBudgets, bpf.ShuntMapLimitedGateways,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {
@@ -70,10 +73,11 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		m.close()
 		return nil, err
 	}
-	var errs [3]error
+	var errs [4]error
 	m.ports, errs[0] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
 	m.routes, errs[1] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
 	m.floatingIPs, errs[2] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
+	m.budgets, errs[3] = newTable[model.RouterID, bpf.ShuntAddressKey, bpf.ShuntBudget](m.kernel, bpf.ShuntMapAddressBudgets)
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
@@ -141,7 +145,12 @@ func (m *routerMaps) add(id model.RouterID, wanted Router) error {
 	if err := m.suspend(written); err != nil {
 		return err
 	}
+	m.limit(wanted.Router, written)
+	wanted = written.limits.served(wanted)
 	m.hook(wanted, written)
+	if err := m.writeLimits(wanted.Router, written); err != nil {
+		return err
+	}
 	if err := m.write(id, maps.CompileRouter(wanted.Router, written.slot, written.hooked)); err != nil {
 		return err
 	}
@@ -154,7 +163,8 @@ func (m *routerMaps) remove(id model.RouterID) error {
 	if written == nil {
 		return nil
 	}
-	if err := errors.Join(m.suspend(written), m.write(id, maps.RouterEntries{})); err != nil {
+	written.limits = routerLimits{}
+	if err := errors.Join(m.suspend(written), m.write(id, maps.RouterEntries{}), m.writeLimits(&model.Router{ID: id}, written)); err != nil {
 		return err
 	}
 	written.hooks.close()

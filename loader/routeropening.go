@@ -269,7 +269,10 @@ func (r *Routers) checkHooks(id model.RouterID) error {
 	}
 	written := r.open.routers[id]
 	hooked, watched, made := written.hooked, written.watched, written.hooks.hooksMade
-	r.open.hook(wanted, written)
+	if r.open.limit(wanted.Router, written) {
+		return r.open.add(id, wanted)
+	}
+	r.open.hook(written.limits.served(wanted), written)
 	if slices.Equal(hooked, written.hooked) && watched == written.watched && (made == written.hooks.hooksMade || len(hooked) == 0 && !watched) {
 		return nil
 	}
@@ -281,7 +284,7 @@ func (m *routerMaps) hook(router Router, written *writtenRouter) {
 	written.hooked, written.unhooked, written.watched, written.unwatched = nil, nil, false, nil
 	use := m.mayHook()
 	if use.watching = use.watching && maps.Translates(router.Router); use == (hookUse{}) {
-		if written.hooks.stubs != nil {
+		if written.limits.entries == nil && (written.hooks.stubs != nil || len(written.hooks.budgetStubs) > 0) {
 			// The command that detaches may not see the namespace.
 			written.unhooked = InRouter(router.ID, written.hooks.detach)
 		}

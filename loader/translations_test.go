@@ -257,6 +257,7 @@ func TestAHairpinWithoutAFloatingSourceIsMasqueraded(t *testing.T) {
 	r.misses(r.red2, packet{from: vm2, to: endpoint{redGateway.mac, floating1}}, "untranslated")
 }
 
+// The rig's router has no namespace, and so no policers to share a budget with.
 func TestARateLimitKeepsSNATAndPortForwardingSlow(t *testing.T) {
 	r := newSNATRig(t, TC)
 	for _, limits := range []*model.RateLimits{&r.router.Gateway.Limits, &r.router.FloatingIPs[2].Limits} {

@@ -124,12 +124,6 @@ func trackedAddresses(router *model.Router) (addresses []netip.Addr, limited boo
 	return addresses, limited
 }
 
-// HasLimitedSNAT reports whether a rate limit keeps the SNAT and port forwarding that a router does here on the slow path.
-func HasLimitedSNAT(router *model.Router) bool {
-	_, limited := trackedAddresses(router)
-	return limited && (!router.Distributed || router.HostsSNAT)
-}
-
 // addAgentGateway covers the floating IPs of this node's ports.
 func (c *routerCompiler) addAgentGateway(router *model.Router) {
 	if gateway := router.AgentGateway; gateway != nil && gateway.AdminUp {
@@ -207,7 +201,7 @@ func (c *routerCompiler) routeToNeighbour(neighbour netip.Addr) (bpf.ShuntRoute,
 	return bpf.ShuntRoute{}, false
 }
 
-// slowAddress is what an address with a rate limit is translated to. Only the namespace enforces the limit.
+// slowAddress is what an address with a rate limit is translated to, where only the namespace enforces the limit.
 var slowAddress = netip.IPv4Unspecified()
 
 func (c *routerCompiler) addFloatingIP(floating model.FloatingIP) (fast bool) {

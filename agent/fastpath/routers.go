@@ -197,6 +197,9 @@ func (r *Routers) Status(id model.RouterID) admin.Acceleration {
 		if reason := cmp.Or(r.maps.NotWatched(id), r.maps.NotWatched(id.SNATPart())); reason != nil {
 			verdict = model.Unanimous(verdict, model.AccelerateExcept(fmt.Sprintf("SNAT and port forwarding stay slow: %v", reason)))
 		}
+		if reason := cmp.Or(r.maps.NotLimited(id), r.maps.NotLimited(id.SNATPart())); reason != nil {
+			verdict = model.Unanimous(verdict, model.AccelerateExcept(fmt.Sprintf("addresses with a rate limit stay slow: %v", reason)))
+		}
 		status = Acceleration(verdict)
 	}
 	own, snat := r.maps.Tally(id), r.maps.Tally(id.SNATPart())

@@ -1,9 +1,6 @@
 package l3
 
-import (
-	"shunt/agent/model"
-	"shunt/maps"
-)
+import "shunt/agent/model"
 
 // verdictOn says whether a router may be accelerated, and which of its traffic stays slow if so.
 func verdictOn(done outcome) model.Verdict {
@@ -20,9 +17,6 @@ func verdictOn(done outcome) model.Verdict {
 	}
 	if reason := slowSNATNamespace(done); reason != "" {
 		return model.Unanimous(done.plan.Verdict, model.AccelerateExcept("its SNAT namespace stays slow: "+reason))
-	}
-	if maps.HasLimitedSNAT(done.plan.Router) {
-		return model.Unanimous(done.plan.Verdict, model.AccelerateExcept("SNAT and port forwarding stay slow: one of their addresses has a rate limit"))
 	}
 	return done.plan.Verdict
 }

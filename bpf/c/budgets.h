@@ -140,10 +140,3 @@ __noinline bool pay_as_arrived(const struct flow_key *key, __u32 bytes)
 	port = owner && owner->kind == OWNER_DEVICE ? receiver_at(owner->device, key->destination_mac) : NULL;
 	return !port || pay_as_received(port, bytes);
 }
-
-/* Pays for all that a hit bypasses but its sender's limits, and says whether it may go on. */
-INLINE bool hit_is_within_budget(const struct plan *plan, const struct packet *packet)
-{
-	return LIKELY(!this_node()->meters_received) || plan->hops ||
-	       pay_as_delivered(plan, WORD(&packet->key.input, 0), WORD(packet->key.destination_mac, 0), ETH_HLEN + packet->length);
-}

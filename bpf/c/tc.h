@@ -2,7 +2,7 @@
 /* Entry points for TC: the input hooks of the kernel datapath, and the confirming hook of both datapaths. */
 #pragma once
 
-#include "budgets.h"
+#include "addressbudgets.h"
 #include "confirm.h"
 #include "hints.h"
 #include "input.h"

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "budgets.h"
+#include "addressbudgets.h"
 #include "input.h"
 #include "rewrite.h"
 #include "tunnelsum.h"

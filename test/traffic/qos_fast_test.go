@@ -4,6 +4,7 @@ package traffic_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"testing"
@@ -13,45 +14,52 @@ import (
 	"shunt/lab/labtest"
 )
 
-// wantFastAtRate checks a load's rate, and that most of it takes the fast path. The rate must also hold while a flow that
-// never does competes with it.
+// wantFastAtRate is wantSharedRate between two VMs.
 func (c cloud) wantFastAtRate(l load) {
 	c.Helper()
 	c.Must(c.AwaitFastPath(c.Deadline(), true))
-	before := c.Status(c.Here).FastPath
-	c.wantRates(l)
-	after := c.Status(c.Here).FastPath
-	if hits, misses := after.Hits-before.Hits, after.Misses-before.Misses; hits < 4*misses {
-		c.Errorf("%d hits and %d misses under the limit", hits, misses)
-	}
+	c.wantSharedRate(l, func(port uint16) *flow { return c.connect("udp", c.endpoint(l.from, port), c.endpoint(l.to, port)) })
+}
 
+// wantSharedRate checks that a load arrives at its rate and takes the fast path. The rate must also hold while a flow that
+// never does competes with it.
+func (c cloud) wantSharedRate(l load, open func(port uint16) *flow) {
+	c.Helper()
 	const tftp = 69
-	slow := c.connect("udp", c.endpoint(l.from, tftp), c.endpoint(l.to, tftp))
-	fast := c.connect("udp", c.endpoint(l.from, c.FreshPort()), c.endpoint(l.to, c.FreshPort()))
+	flows := []*flow{open(c.FreshPort()), open(tftp)}
 	ctx, stop := context.WithCancel(c.Deadline())
 	var senders sync.WaitGroup
 	defer senders.Wait()
-	defer slow.server.Close()
-	defer slow.client.Close()
 	defer stop()
-	l.surplus /= 2
-	streams := []*stream{c.startStream(ctx, &senders, l, slow), c.startStream(ctx, &senders, l, fast)}
-	c.Await(func() error {
-		count := func() (offered, arrived float64) {
-			for _, s := range streams {
-				offered, arrived = offered+float64(s.sent.Swap(0)), arrived+float64(s.received.Swap(0))
+	var streams []*stream
+	count := func() (offered, arrived float64) {
+		for _, s := range streams {
+			offered, arrived = offered+float64(s.sent.Swap(0)), arrived+float64(s.received.Swap(0))
+		}
+		return offered, arrived
+	}
+	l.surplus = 2.5
+	for _, f := range flows {
+		defer f.server.Close()
+		defer f.client.Close()
+		streams = append(streams, c.startStream(ctx, &senders, l, f))
+		c.Await(func() error {
+			before := c.Status(c.Here).FastPath
+			count()
+			start := time.Now()
+			time.Sleep(3 * measureTime)
+			offered, arrived := count()
+			want, after := l.rate*time.Since(start).Seconds(), c.Status(c.Here).FastPath
+			hits, misses := float64(after.Hits-before.Hits), float64(after.Misses-before.Misses)
+			report := fmt.Sprintf("%s to %s in %d flows: %.0f of %.0f packets have arrived, want %.0f; %.0f hits and %.0f misses",
+				l.from, l.to, len(streams), arrived, offered, want, hits, misses)
+			if offered < 1.8*want || arrived < 0.95*want || arrived > 1.05*want || hits == 0 || len(streams) == 1 && hits < 4*misses {
+				return errors.New(report)
 			}
-			return offered, arrived
-		}
-		count()
-		start := time.Now()
-		time.Sleep(3 * measureTime)
-		offered, arrived := count()
-		if want := l.rate * time.Since(start).Seconds(); offered < 2*want || arrived < 0.95*want || arrived > 1.05*want {
-			return fmt.Errorf("%.0f of %.0f packets have arrived on both paths, want %.0f", arrived, offered, want)
-		}
-		return nil
-	})
+			c.Log(report)
+			return nil
+		})
+	}
 }
 
 func TestKernelLimitedPortsAreFast(t *testing.T) {

@@ -73,6 +73,7 @@ func (p *pass) comparePolicers(device string, qdiscs []netlink.Qdisc, d directio
 	for _, filter := range filters {
 		have, polices := netdev.PolicingOf(filter)
 		switch policer, wanted := missing[have.Address]; {
+		case netdev.IsOwnProgram(filter): // It may go with the qdisc, and comes back when the router is resumed.
 		case !polices || filter.Attrs().Priority != limitPriority:
 			unused = false
 		case wanted && have.Is(policer):

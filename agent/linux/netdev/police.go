@@ -3,6 +3,7 @@ package netdev
 import (
 	"encoding/binary"
 	"net/netip"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -59,4 +60,13 @@ func (p Policing) Is(want model.Policer) bool {
 	slack := 2*int64(want.BytesPerSecond)/1e6 + 2
 	difference := int64(p.BurstBytes) - int64(want.BurstBytes)
 	return p.Continues && p.BytesPerSecond == want.BytesPerSecond && max(difference, -difference) <= slack
+}
+
+// OwnProgram is the name of the fast path's filters, some of which share a qdisc with policers.
+const OwnProgram = "shunt"
+
+// IsOwnProgram reports whether a filter is one of those.
+func IsOwnProgram(filter netlink.Filter) bool {
+	program, ok := filter.(*netlink.BpfFilter)
+	return ok && strings.HasPrefix(program.Name, OwnProgram)
 }

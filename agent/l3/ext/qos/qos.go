@@ -3,30 +3,25 @@ package qos
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 
 	"shunt/agent/l3/plan"
 	"shunt/agent/model"
 )
 
-// Share is a plan.Extension. Only the namespace enforces a limit, so an address that has one stays slow.
+// Share is a plan.Extension. The fast path takes its budgets from the policers that it finds in the namespace.
 func Share(in plan.Input) plan.Share {
 	share := plan.Share{Ingress: map[netip.Addr]model.Policer{}, Egress: map[netip.Addr]model.Policer{}, Verdict: model.Accelerate()}
-	police := func(addr netip.Addr, limits model.RateLimits) (limited bool) {
+	police := func(addr netip.Addr, limits model.RateLimits) {
 		if limits.Ingress.Kbps != 0 {
 			share.Ingress[addr] = newPolicer(limits.Ingress)
 		}
 		if limits.Egress.Kbps != 0 {
 			share.Egress[addr] = newPolicer(limits.Egress)
 		}
-		return limits.Ingress.Kbps != 0 || limits.Egress.Kbps != 0
 	}
 	for _, floating := range in.Router.FloatingIPs {
-		if police(floating.Address, floating.Limits) {
-			limit := fmt.Sprintf("floating IP %s stays slow: it has a rate limit", floating.Address)
-			share.Verdict = model.Unanimous(share.Verdict, model.AccelerateExcept(limit))
-		}
+		police(floating.Address, floating.Limits)
 	}
 	if gateway := in.Router.Gateway; gateway != nil && in.Role != plan.Distributed {
 		for _, address := range gateway.Addresses {
