@@ -128,7 +128,8 @@ func pinsFit(pinPath string, spec *ebpf.CollectionSpec) bool {
 }
 
 // Unload detaches the programs and removes the pins, another build's too. It keeps the kill switch if that was ever
-// worked, so that an operator's choice outlasts an upgrade. Without a fast path under pinPath it does nothing.
+// worked, so that an operator's choice outlasts an upgrade, and the metering agent's counters if it has any. Without a fast
+// path under pinPath it does nothing.
 func Unload(pinPath string) error {
 	if outsideBPFFileSystem(pinPath) || !slices.ContainsFunc(marks, func(name string) bool { return hasPin(pinPath, name) }) {
 		return nil
@@ -153,7 +154,7 @@ func Unload(pinPath string) error {
 	names = append(names, slices.DeleteFunc(pins, func(name string) bool { return slices.Contains(marks, name) })...)
 	var errs []error
 	for _, name := range append(names, marks...) {
-		if operators := name == bpf.ShuntMapKillSwitch || name == bpf.ShuntMapPortSwitches; !operators || !worked {
+		if operators := name == bpf.ShuntMapKillSwitch || name == bpf.ShuntMapPortSwitches; (!operators || !worked) && (name != bpf.ShuntMapMeterCounts || !hasMeterCounts(pinPath)) {
 			errs = append(errs, removePin(pinPath, name))
 		}
 	}

@@ -24,6 +24,7 @@ type routerMaps struct {
 	routes      *table[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute]
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
 	budgets     *table[model.RouterID, bpf.ShuntAddressKey, bpf.ShuntBudget]
+	meters      *table[model.RouterID, maps.Slot, bpf.ShuntMeterRules]
 
 	handOver       HandOver
 	timeoutsReadAt time.Time
@@ -61,6 +62,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapWatchedRouters, bpf.ShuntMapPrograms,
 		bpf.ShuntMapAddressBudgets, bpf.ShuntMapLimitedGateways,
+		bpf.ShuntMapMeterRules, bpf.ShuntMapMeterCounts,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {
@@ -73,11 +75,12 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		m.close()
 		return nil, err
 	}
-	var errs [4]error
+	var errs [5]error
 	m.ports, errs[0] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
 	m.routes, errs[1] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
 	m.floatingIPs, errs[2] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
 	m.budgets, errs[3] = newTable[model.RouterID, bpf.ShuntAddressKey, bpf.ShuntBudget](m.kernel, bpf.ShuntMapAddressBudgets)
+	m.meters, errs[4] = newTable[model.RouterID, maps.Slot, bpf.ShuntMeterRules](m.kernel, bpf.ShuntMapMeterRules)
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
@@ -145,6 +148,9 @@ func (m *routerMaps) add(id model.RouterID, wanted Router) error {
 	if err := m.suspend(written); err != nil {
 		return err
 	}
+	if err := m.writeMeters(id, written.slot, wanted.Meters); err != nil {
+		return err
+	}
 	m.limit(wanted.Router, written)
 	wanted = written.limits.served(wanted)
 	m.hook(wanted, written)
@@ -164,7 +170,7 @@ func (m *routerMaps) remove(id model.RouterID) error {
 		return nil
 	}
 	written.limits = routerLimits{}
-	if err := errors.Join(m.suspend(written), m.write(id, maps.RouterEntries{}), m.writeLimits(&model.Router{ID: id}, written)); err != nil {
+	if err := errors.Join(m.suspend(written), m.write(id, maps.RouterEntries{}), m.writeLimits(&model.Router{ID: id}, written), m.writeMeters(id, written.slot, nil)); err != nil {
 		return err
 	}
 	written.hooks.close()

@@ -2,6 +2,7 @@ package loader
 
 import (
 	"errors"
+	"reflect"
 	"sync"
 
 	"shunt/agent/model"
@@ -27,6 +28,8 @@ type Router struct {
 	*model.Router
 	// Selective lets no connection open through it.
 	Selective bool
+	// Meters are the metering labels that its namespace has.
+	Meters []model.Meter
 }
 
 // NewRouters returns a writer for the maps under pinPath. It has none until Refresh is called.
@@ -64,7 +67,7 @@ func (r *Routers) Refresh() (Mode, error) {
 func (r *Routers) addAll() (err error) {
 	for id, wanted := range r.wanted {
 		failure := r.open.add(id, wanted)
-		if errors.Is(failure, ErrNoRoom) {
+		if errors.Is(failure, ErrNoRoom) || errors.Is(failure, errUnmetered) {
 			delete(r.wanted, id)
 			r.dropped[id], failure = failure, r.open.remove(id)
 		}
@@ -116,6 +119,13 @@ func (r *Routers) Suspend(id model.RouterID) error {
 		return r.open.suspend(r.open.routers[id])
 	}
 	return nil
+}
+
+// HasMeters reports whether a router was added with these, or is not there and has none.
+func (r *Routers) HasMeters(id model.RouterID, meters []model.Meter) bool {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	return reflect.DeepEqual(r.wanted[id].Meters, meters)
 }
 
 // Tally returns what has been sent to a router.

@@ -110,7 +110,7 @@ var others = map[string][]string{
 	"agent/dhcp/apply":    {"agent/dhcp/plan", "agent/namespace", "agent/linux", ruleset, "agent/ovs"},
 	"agent/dhcp":          {"agent/admin", "agent/ovs", "agent/reconcile", "agent/dhcp/plan", "agent/dhcp/apply"},
 	"agent/metadata":      {"agent/admin", "agent/linux"},
-	"agent/metering":      {"agent/admin", "agent/linux", ruleset, "agent/reconcile", "agent/metering/plan", "agent/metering/ledger"},
+	"agent/metering":      {"agent/admin", "agent/linux", ruleset, "agent/reconcile", "agent/metering/plan", "agent/metering/ledger", "loader"},
 
 	"agent/process": {"agent/admin", "agent/netlog", "agent/config", "agent/oslo", rpc, topology},
 	"agent/diagnose": slices.Concat(switchHost, []string{

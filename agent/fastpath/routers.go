@@ -30,6 +30,8 @@ type Router struct {
 	SNAT bool
 	// Selective says that its rules may treat the connections between two addresses differently.
 	Selective bool
+	// Meters are the metering labels in its own namespace, and MetersInSNAT those in the other.
+	Meters, MetersInSNAT []model.Meter
 	// Changed says that the namespace has been written to, which ends the router's leases.
 	Changed bool
 }
@@ -162,21 +164,22 @@ func (r *Routers) Resume(router Router) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if known, ok := r.verdicts[router.ID]; ok && known == router.Verdict && !router.Changed {
+	sameMeters := r.maps.HasMeters(router.ID, router.Meters) && (!router.SNAT || r.maps.HasMeters(router.ID.SNATPart(), router.MetersInSNAT))
+	if known, ok := r.verdicts[router.ID]; ok && known == router.Verdict && !router.Changed && sameMeters {
 		return r.maps.CheckHooks(router.ID)
 	}
 	r.verdicts[router.ID] = router.Verdict
 	if !router.Verdict.Granted() {
 		return r.withdraw(router.ID)
 	}
-	if err := r.maps.Add(loader.Router{Router: router.Router, Selective: router.Selective}); err != nil {
+	if err := r.maps.Add(loader.Router{Router: router.Router, Meters: router.Meters, Selective: router.Selective}); err != nil {
 		r.verdicts[router.ID] = model.StaySlow(err.Error())
 	}
 	if !router.SNAT {
 		return r.maps.Remove(router.ID.SNATPart())
 	}
 	// Nothing opens through it, since a local port's way there leads through a second router.
-	if err := r.maps.Add(loader.Router{Router: router.SNATPart(), Selective: true}); err != nil {
+	if err := r.maps.Add(loader.Router{Router: router.SNATPart(), Meters: router.MetersInSNAT, Selective: true}); err != nil {
 		r.verdicts[router.ID] = model.Unanimous(r.verdicts[router.ID], model.AccelerateExcept("its SNAT namespace stays slow: "+err.Error()))
 	}
 	return nil

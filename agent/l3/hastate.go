@@ -73,6 +73,7 @@ func (a *Agent) resume(done outcome) error {
 	}
 	return a.fast.Resume(fastpath.Router{
 		Router: done.plan.Router, Verdict: verdictOn(done), Selective: done.plan.Selective, Changed: done.Changed,
+		Meters: done.Meters, MetersInSNAT: done.MetersInSNAT,
 		SNAT: hasSNATNamespace(done.plan.Router) && slowSNATNamespace(done) == "",
 	})
 }

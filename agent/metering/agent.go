@@ -17,6 +17,7 @@ import (
 	"shunt/agent/metering/ledger"
 	"shunt/agent/model"
 	"shunt/agent/reconcile"
+	"shunt/loader"
 )
 
 // Source is where labels come from.
@@ -40,6 +41,8 @@ type Notifier interface {
 // Config is what an Agent is made from.
 type Config struct {
 	Settings model.MeteringSettings
+	// PinPath is where the fast path has its counters, if the node has one.
+	PinPath string
 	// Warnings are repeated in status.
 	Warnings []string
 	Log      *slog.Logger
@@ -75,6 +78,9 @@ type Agent struct {
 	ledger *ledger.Ledger
 	// unsaved says why the ledger's file is out of date. Nothing is reported meanwhile, or a restart would repeat it.
 	unsaved error
+	// fast is nil until there is a fast path, and fastErr says why its counters cannot be used.
+	fast    *loader.MeterCounts
+	fastErr error
 	// known says that the source has answered. No rule is changed before.
 	known             bool
 	revision          uint64
@@ -108,6 +114,7 @@ func New(config Config, source Source, notifier Notifier) (*Agent, error) {
 // Run follows the source until ctx ends, and then reports what has been counted. The rules stay, and go on counting.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.node.close()
+	defer a.closeFastPath()
 	// The notifier outlasts the loop.
 	lasting, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var notifying errgroup.Group
@@ -163,7 +170,8 @@ func (a *Agent) work(ctx context.Context, measuring bool) {
 		a.fetching.Due = true
 	}
 	a.startFetch(ctx, now)
-	a.pass(ctx, measuring, a.known)
+	opened := a.followFastPath()
+	a.pass(ctx, measuring || opened, a.known)
 	// Reports are closed at a measurement: the one that is nearest to their time. They grow while the last ones wait.
 	settings := a.config.Settings
 	if measuring && len(a.ledger.Outbox) == 0 && now.Sub(a.ledger.ClosedAt) >= settings.ReportInterval-settings.MeasureInterval/2 {

@@ -3,6 +3,7 @@ package metering
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -21,7 +22,7 @@ import (
 // maxWorkers is how many namespaces are read or written at a time.
 const maxWorkers = 8
 
-var errUnbuilt = errors.New("the L3 agent has not written its rules yet")
+var errUnbuilt = errors.New("it has none of the L3 agent's rules")
 
 // A visit is one namespace's part in a pass.
 type visit struct {
@@ -36,7 +37,10 @@ type visit struct {
 
 func (v *visit) read(ctx context.Context) {
 	if v.open == nil {
-		if v.open, v.err = netns.Open(v.name); v.err != nil {
+		if v.open, v.err = netns.Open(v.name); errors.Is(v.err, fs.ErrNotExist) {
+			v.err = nil // Only its name is there, which has no rules.
+		}
+		if v.open == nil {
 			return
 		}
 	}
@@ -81,6 +85,7 @@ func (a *Agent) pass(ctx context.Context, measuring, writing bool) {
 	}
 	// The ledger knows a counter before it counts.
 	a.save()
+	a.keepFast()
 	a.each(visits, func(v *visit) { v.write(ctx) })
 	if ctx.Err() != nil {
 		return
@@ -115,7 +120,11 @@ func (a *Agent) account(visits []*visit, live map[string]*visit, now time.Time) 
 			}
 		}
 		v := live[counter.Namespace]
-		if v != nil && v.err == nil && plan.CounterOf(v.filter, key) != id || a.node.namespaces[counter.Namespace] == nil && a.node.unlisted == nil {
+		lost := v != nil && v.err == nil && plan.CounterOf(v.filter, key) != id || a.node.namespaces[counter.Namespace] == nil && a.node.unlisted == nil
+		if lost || v != nil {
+			a.readFast(id, counter, now)
+		}
+		if lost {
 			delete(a.ledger.Counters, id)
 		}
 	}

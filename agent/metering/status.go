@@ -36,7 +36,7 @@ func (a *Agent) Ready() error {
 func (a *Agent) publish() {
 	status := &admin.MeteringStatus{Labels: a.labels(), Unreported: len(a.ledger.Outbox)}
 	status.Warnings = slices.Clone(a.config.Warnings)
-	failure := cmp.Or(a.node.unlisted, a.fetching.Err, a.unsaved, a.sending.Err)
+	failure := cmp.Or(a.node.unlisted, a.fetching.Err, a.unsaved, a.fastErr, a.sending.Err)
 	behind := 0
 	for _, name := range set.Sorted(a.node.namespaces) {
 		ns, router := a.node.namespaces[name], a.node.wanted[name].router

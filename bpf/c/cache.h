@@ -22,7 +22,9 @@ struct rewrite {
 	/* For a routed path, whose ends are on two networks: the share of the plan's checks that each of them calls for. */
 	__u8 input_checks;
 	__u8 output_checks;
-	__u16 zero;
+	/* Zero unless the router has metering labels (meters.h). */
+	__u8 crossings;
+	__u8 zero;
 };
 
 /* What a packet has to pass before it may take a path. */

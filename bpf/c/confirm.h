@@ -21,6 +21,7 @@ INLINE void copy_rewrite(struct plan *plan, const struct prediction *prediction,
 	plan->hops = prediction->hops;
 	plan->dscp = sent->tuple.dscp;
 	plan->rewrite.router = prediction->router;
+	plan->rewrite.crossings = prediction->crossings;
 	plan->rewrite.transit_generation = prediction->transit_generation;
 	macs_copy(plan->rewrite.destination_mac, sent->destination_mac);
 	ends_of(&plan->rewrite.ends, &sent->tuple);

@@ -36,7 +36,9 @@ struct prediction {
 	bool hinted;
 	/* That of the input's network. */
 	__u16 zone;
-	__u16 zero;
+	/* As in struct rewrite. */
+	__u8 crossings;
+	__u8 zero;
 };
 
 _Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the checksum must cover the largest object");

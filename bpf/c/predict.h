@@ -2,6 +2,7 @@
 /* Predicting, from the compiled maps, what the slow path will make of a packet if it lets it through. */
 #pragma once
 
+#include "meters.h"
 #include "note.h"
 #include "work.h"
 
@@ -219,6 +220,7 @@ INLINE enum outcome predict_routed(const struct mac_key *entrance, const struct 
 
 	if (!port->hooked || !route->hooked)
 		prediction->checks = 0;
+	prediction->crossings = metered_crossings(&prediction->router.slot, port, route);
 	prediction->hops += route->relayed;
 	if (expected->ttl <= prediction->hops)
 		return MISS_ttl;

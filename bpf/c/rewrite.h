@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cache.h"
+#include "meters.h"
 
 /* The number of bytes that the plan puts before the IP header. An skb keeps its VLAN tag apart. */
 INLINE __u32 front_of(const struct plan *plan, const bool tag_in_frame)
@@ -44,12 +45,15 @@ INLINE void *write_front(const struct frame *frame, const struct plan *plan, str
 	return eth + 1;
 }
 
-/* Marks and routes, and returns what new addresses add to the transport checksum. That is zero for the old ones. */
+/* Marks, routes and meters, and returns what new addresses add to the transport checksum. That is zero for the old ones. */
 INLINE __u16 rewrite_ipv4(struct iphdr *ip, const struct plan *plan)
 {
 	__be32 source = IP(plan->rewrite.ends.source), destination = IP(plan->rewrite.ends.destination);
 	__u16 difference = 0;
 
+	/* A router's filter sees a packet after its destination has been translated, and before its source is. */
+	if (UNLIKELY(plan->rewrite.crossings))
+		count_metered(plan->rewrite.router.slot, plan->rewrite.crossings, ip->saddr, destination, bpf_ntohs(ip->tot_len));
 	if (source != ip->saddr || destination != ip->daddr)
 		difference = csum_fold((__u64)source + destination + (__u32)~ip->saddr + (__u32)~ip->daddr);
 	ip->saddr = source;

@@ -38,6 +38,7 @@ const enum stream_run *const exported_stream_run __attribute__((unused));
 const enum encapsulation *const exported_encapsulations __attribute__((unused));
 const struct budget *const exported_budget __attribute__((unused));
 const struct plan *const exported_plan __attribute__((unused));
+const struct meter_rule *const exported_meter_rule __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

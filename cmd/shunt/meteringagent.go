@@ -50,7 +50,7 @@ func runMeteringAgent(ctx context.Context, p *agentProcess) error {
 
 // meteringOptions are those of the agent, and of its dry run.
 func meteringOptions(s *process.Settings, log *slog.Logger) metering.Config {
-	return metering.Config{Settings: s.Metering, StallTimeout: s.Monitoring.StallTimeout, Log: log}
+	return metering.Config{Settings: s.Metering, PinPath: s.FastPath.PinPath, StallTimeout: s.Monitoring.StallTimeout, Log: log}
 }
 
 func (p *agentProcess) meteringSource() (metering.Source, error) {

@@ -114,6 +114,12 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 			return got, err
 		}
 	}
+	if w.metered && m.path != wirePath {
+		if err := m.setLabels(ctx, billing()); err != nil {
+			return got, err
+		}
+		defer func() { err = errors.Join(err, m.stopMetering(ctx, got.operations)) }()
+	}
 	generator, err := load.Open(ctx, w.pattern, way)
 	if err != nil {
 		return got, err

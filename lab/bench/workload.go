@@ -29,6 +29,8 @@ type workload struct {
 	unconfirmed bool
 	// limited says that its ports have rate limits, which keep them on OVS on the userspace datapath.
 	limited bool
+	// metered gives the router metering labels.
+	metered bool
 	// native says that the server's node has native XDP on its uplink.
 	native bool
 }
@@ -41,6 +43,7 @@ var workloads = []workload{
 	{name: "vxlan-dns", site: basic, pattern: load.Queries, client: "client", server: "remote"},
 	{name: "local-udp", site: basic, pattern: load.Datagrams, client: "client", server: "local"},
 	{name: "fip-udp", site: basic, pattern: load.Datagrams, client: outside, server: "local"},
+	{name: "fip-metered-udp", site: basic, pattern: load.Datagrams, client: outside, server: "local", metered: true},
 	{name: "fip-rr", site: basic, pattern: load.Requests, client: outside, server: "local"},
 	{name: "fip-crr", site: basic, pattern: load.Connections, client: outside, server: "local"},
 	{name: "fip-vxlan-udp", site: basic, pattern: load.Datagrams, client: outside, server: "remote"},

@@ -5,6 +5,7 @@ package traffic_test
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"regexp"
@@ -57,6 +58,7 @@ type meteredLab struct {
 }
 
 func (r *routerLab) startMetering() *meteredLab {
+	r.Pace = 300 * time.Millisecond // Each check reads all logs.
 	m := &meteredLab{routerLab: r, flows: map[string]net.Conn{}, want: map[string]model.Traffic{"inside": {}}}
 	// The kernel datapath is tested under emulation, where each measurement takes long.
 	interval := map[bool]float64{false: 0.3, true: 2}[r.Datapath == model.KernelDatapath]
@@ -181,29 +183,51 @@ func (m *meteredLab) expectTotals() {
 		for _, match := range outsideCounter.FindAllStringSubmatch(m.Command(m.Outside, "iptables-save", "-c"), -1) {
 			m.want["tcp"] = m.want["tcp"].Plus(trafficOf(match[1], match[2]))
 		}
-		shown, reported, logs, seen := map[string]model.Traffic{}, map[string]model.Traffic{}, m.reported, map[string]bool{}
+		shown := map[string]model.Traffic{}
 		for name, label := range m.counted() {
 			shown[name] = label.Traffic
 		}
-		for _, member := range m.Members {
-			logs += member.Metering.Process.Log()
+		if !maps.Equal(shown, m.want) {
+			return fmt.Errorf("sent %v,\nbut status has %v", m.want, shown)
 		}
-		// An agent that is killed may repeat a report, under the same id.
-		for _, match := range loggedReport.FindAllStringSubmatch(logs, -1) {
-			if !seen[match[1]] {
-				seen[match[1]], reported[match[3]] = true, reported[match[3]].Plus(trafficOf(match[4], match[2]))
-			}
+		return m.checkReports()
+	})
+}
+
+func (m *meteredLab) checkReports() error {
+	reported, logs, seen := map[string]model.Traffic{}, m.reported, map[string]bool{}
+	for _, member := range m.Members {
+		logs += member.Metering.Process.Log()
+	}
+	// An agent that is killed may repeat a report, under the same id.
+	for _, match := range loggedReport.FindAllStringSubmatch(logs, -1) {
+		if !seen[match[1]] {
+			seen[match[1]], reported[match[3]] = true, reported[match[3]].Plus(trafficOf(match[4], match[2]))
 		}
-		if fmt.Sprint(shown) != fmt.Sprint(m.want) || fmt.Sprint(reported) != fmt.Sprint(m.want) {
-			time.Sleep(200 * time.Millisecond)
-			return fmt.Errorf("sent %v,\nstatus has %v,\nand the reports %v", m.want, shown, reported)
+	}
+	if !maps.Equal(reported, m.want) {
+		return fmt.Errorf("sent %v,\nbut the reports have %v", m.want, reported)
+	}
+	return nil
+}
+
+// expectFast sends until the fast path has counted most of what was sent.
+func (m *meteredLab) expectFast() {
+	m.Helper()
+	m.Await(func() error {
+		before := m.counted()["both"]
+		m.send()
+		m.expectTotals()
+		after := m.counted()["both"]
+		if all, fast := after.Packets-before.Packets, after.FastPackets-before.FastPackets; fast < all*8/10 {
+			return fmt.Errorf("%d of %d packets were fast; the router is %+v", fast, all, m.RouterStatus("r1"))
 		}
 		return nil
 	})
 }
 
-// restart ends an agent of node1, and starts it again after some traffic.
-func (m *meteredLab) restart(agent *lab.Agent, kill bool) {
+// restart ends an agent of node1, and starts it again after meanwhile, or after a moment.
+func (m *meteredLab) restart(agent *lab.Agent, kill bool, meanwhile func()) {
 	m.Helper()
 	process := agent.Process
 	if kill {
@@ -214,16 +238,14 @@ func (m *meteredLab) restart(agent *lab.Agent, kill bool) {
 	if agent == m.Here.Metering {
 		m.reported += process.Log()
 	}
-	time.Sleep(300 * time.Millisecond)
+	if time.Sleep(300 * time.Millisecond); meanwhile != nil {
+		meanwhile()
+	}
 	m.Must(agent.Start(m.Deadline()))
 	m.Must(m.Sync(m.Deadline()))
 }
 
-func (r *routerLab) metering() {
-	m := r.startMetering()
-	m.send()
-	m.expectTotals()
-}
+func (r *routerLab) metering() { r.startMetering().expectFast() }
 
 func TestRouterMetering(t *testing.T) {
 	r := newRouterLab(t, lab.Options{Accelerate: true, L2Population: true, NIC: lab.Tap})
@@ -234,20 +256,30 @@ func TestRouterMetering(t *testing.T) {
 
 func (r *routerLab) meteringEndures() {
 	m := r.startMetering()
-	m.send()
-	m.expectTotals()
+	m.expectFast()
 
 	m.Log("restarts and the kill switch lose and repeat nothing")
 	m.during(func() {
-		m.restart(m.Here.Metering, true)
-		m.restart(m.Here.Metering, false)
-		m.restart(m.Here.L3, true)
-		m.restart(m.Here.L2, false)
+		m.restart(m.Here.Metering, true, nil)
+		m.restart(m.Here.Metering, false, nil)
+		m.restart(m.Here.L3, true, nil)
+		m.restart(m.Here.L2, false, nil)
 		m.FastPath("off")
 	})
 	m.send()
 	m.during(func() { m.FastPath("on") })
 	m.expectTotals()
+	m.expectFast()
+
+	m.Log("what was counted outlasts the programs, as in an upgrade")
+	m.restart(m.Here.Metering, true, func() {
+		m.send()
+		m.configure("[fastpath]\nmax_flows = 4096")
+		m.restart(m.Here.L2, false, nil)
+		m.send()
+	})
+	m.expectTotals()
+	m.expectFast()
 
 	m.Log("a changed rule keeps its label's count, and a lost one is repaired")
 	m.Topology.MeteringLabels[1].Rules[0].Destination.Prefix = netip.MustParsePrefix("10.1.0.10/31")
@@ -258,11 +290,26 @@ func (r *routerLab) meteringEndures() {
 	m.inside("iptables", "-F", "neutron-meter-FORWARD")
 	m.Await(func() error { return labtest.Contains(m.inside("iptables-save"), "-A neutron-meter-FORWARD ") })
 	m.Must(m.Sync(m.Deadline()))
-	m.send()
-	m.expectTotals()
+	m.expectFast()
 	check := m.Exec(labtest.Binary(m), "check", "--agent", "metering-agent", "--diff", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath)
 	m.Must(labtest.Contains(check, "1 of the node's routers would be metered", "0 to add, 0 to remove, 0 to alter"))
 	m.Must(labtest.Matches(m.Exec(labtest.Binary(m), "status"), fmt.Sprintf(`to-near +r1 +%d +%d `, m.want["to-near"].Packets, m.want["to-near"].Bytes)))
+
+	m.Log("a router that leaves is read once more")
+	m.configure("[DEFAULT]\nmeasure_interval = 3600")
+	m.restart(m.Here.Metering, false, nil)
+	for from, conn := range m.flows {
+		for range routedBatch {
+			m.Must(m.exchange(from, conn, 10))
+		}
+	}
+	m.router().AdminUp = new(false)
+	m.Reapply()
+	m.restart(m.Here.Metering, false, nil)
+	m.Await(m.checkReports)
+	m.router().AdminUp = nil
+	m.Reapply()
+	m.expectText("the rules", m.inside("iptables-save"), true, "-j neutron-meter-l-")
 
 	m.Log("the last label takes the chains with it")
 	m.Topology.MeteringLabels = nil

@@ -31,6 +31,8 @@ type Result struct {
 	Foreign string
 	// ForeignInSNAT is the same for the SNAT namespace of a distributed router.
 	ForeignInSNAT string
+	// Meters are the labels that Shunt's metering agent has in the router's namespace, and MetersInSNAT in the other.
+	Meters, MetersInSNAT []model.Meter
 	// Due is set if something has been put off. It says when to compile and apply the router again.
 	Due time.Time
 }

@@ -15,6 +15,8 @@ type savedRules struct {
 	rules plan.Rulesets
 	// foreign says where there are rules that are not the agent's, if there are any.
 	foreign string
+	// metered is what Shunt's metering agent counts there. Its chains are not foreign.
+	metered metering.Namespace
 	err     error
 }
 
@@ -36,6 +38,10 @@ func (p *pass) save(ctx context.Context) *savedRules {
 			return s
 		}
 		s.rules[family] = saved.Rules
+		// The watch would miss some changes to legacy tables.
+		if metered, exact := metering.Read(saved.Rules["filter"]); exact && family == model.IPv4 && saved.Nftables {
+			s.metered, saved.Rules = metered, metering.WithoutChains(saved.Rules)
+		}
 		if chain := plan.Owner.Foreign(metering.WithoutHooks(saved.Rules)); chain != "" {
 			s.foreign = cmp.Or(s.foreign, iptables.Program(family)+" chain "+chain)
 		}
@@ -54,10 +60,11 @@ func (p *pass) compareRules(ctx context.Context) error {
 	if have.err != nil {
 		return have.err
 	}
+	foreign := cmp.Or(have.foreign, p.noteMeters(have.metered))
 	if p.plan.Role == plan.SNAT {
-		p.ForeignInSNAT = have.foreign
+		p.ForeignInSNAT = foreign
 	} else {
-		p.Foreign = cmp.Or(p.Foreign, have.foreign)
+		p.Foreign = cmp.Or(p.Foreign, foreign)
 	}
 	// Neither a distributed router nor a backup has its floating IPs on a device.
 	for _, address := range plan.TranslatedAddresses(have.rules[model.IPv4]) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables"
 	"shunt/agent/linux/netns"
 	metering "shunt/agent/metering/plan"
@@ -48,6 +49,29 @@ func (p *pass) watchMetering(ctx context.Context) error {
 		}
 	})
 	return nil
+}
+
+// noteMeters puts a namespace's labels into the result, or says why the fast path could not count for them.
+func (p *pass) noteMeters(metered metering.Namespace) (foreign string) {
+	if p.plan.Role == plan.Floating {
+		if len(metered.Meters) > 0 {
+			return "metering chains in " + p.plan.Name
+		}
+		return ""
+	}
+	device := p.id.ToFloatingDevice()
+	if gateway := p.plan.View.Gateway; p.plan.Role != plan.Distributed && gateway != nil {
+		device = gateway.Device()
+	}
+	if metered.Device != "" && metered.Device != device {
+		return "metering chains for " + metered.Device + ", which is not its gateway"
+	}
+	if p.plan.Role == plan.SNAT {
+		p.MetersInSNAT = metered.Counting()
+	} else {
+		p.Meters = metered.Counting()
+	}
+	return ""
 }
 
 func (r *Router) stopWatchingMetering(namespace string) {

@@ -14,6 +14,8 @@ import (
 // Ledger is saved as JSON.
 type Ledger struct {
 	Counters map[model.CounterID]*Counter `json:"counters"`
+	// FastMap is the kernel's id of the map that the fast path's readings are from.
+	FastMap uint32 `json:"fast_map"`
 	// Open has the reports that are still growing, by their resource.
 	Open map[string]*model.Usage `json:"open"`
 	// Outbox has the closed ones, until they have been delivered.

@@ -7,6 +7,7 @@ package plan
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -160,6 +161,22 @@ func readRule(text string) (rule model.MeteringRule, device string) {
 		}
 	}
 	return rule, device
+}
+
+// Counting returns the meters in the order of their keys.
+func (n Namespace) Counting() (meters []model.Meter) {
+	for _, key := range set.Sorted(n.Meters) {
+		meters = append(meters, n.Meters[key])
+	}
+	return meters
+}
+
+// WithoutChains returns the rules without the chains that Read looks at.
+func WithoutChains(rules ruleset.Ruleset) ruleset.Ruleset {
+	rest := maps.Clone(rules)
+	rest[table] = maps.Clone(rules[table])
+	maps.DeleteFunc(rest[table], func(name string, _ *ruleset.Chain) bool { return owner.Owns(name) })
+	return rest
 }
 
 // WithoutHooks returns the rules without the jumps into a metering agent's chains, which do nothing by themselves. The stock
