@@ -139,6 +139,13 @@ type ShuntCounters struct {
 	OverLimit uint64
 }
 
+type ShuntCrossing uint32
+
+const (
+	ShuntCrossingCROSSING_INWARD  ShuntCrossing = 1
+	ShuntCrossingCROSSING_OUTWARD ShuntCrossing = 2
+)
+
 type ShuntDevice struct {
 	_                 structs.HostLayout
 	Attachment        ShuntAttachment
@@ -235,6 +242,17 @@ type ShuntImport struct {
 	TrackedUntil uint32
 }
 
+type ShuntInterests struct {
+	_  structs.HostLayout
+	Of [2]struct {
+		_          structs.HostLayout
+		Policy     uint32
+		Port       uint32
+		Reports    ShuntBudget
+		Unreported uint64
+	}
+}
+
 type ShuntKillSwitch struct {
 	_          structs.HostLayout
 	Mode       ShuntMode
@@ -277,6 +295,30 @@ type ShuntMemberKey struct {
 	Set          uint32
 	Ipv6         uint32
 	Address      [16]uint8
+}
+
+type ShuntMeterCount struct {
+	_       structs.HostLayout
+	Packets uint64
+	Bytes   uint64
+}
+
+type ShuntMeterRule struct {
+	_               structs.HostLayout
+	Counter         uint64
+	Source          [4]uint8
+	SourceMask      [4]uint8
+	Destination     [4]uint8
+	DestinationMask [4]uint8
+	Crossing        ShuntCrossing
+	Excluded        bool
+	_               [3]byte
+}
+
+type ShuntMeterRules struct {
+	_     structs.HostLayout
+	Count uint64
+	Rules [120]ShuntMeterRule
 }
 
 type ShuntMisses struct {
@@ -395,7 +437,8 @@ type ShuntNote struct {
 		Checks      uint8
 		Hinted      bool
 		Zone        uint16
-		Zero        uint16
+		Crossings   uint8
+		Zero        uint8
 	}
 	Checksum uint64
 }
@@ -521,7 +564,8 @@ type ShuntPlan struct {
 		Ends              ShuntEnds
 		InputChecks       uint8
 		OutputChecks      uint8
-		Zero              uint16
+		Crossings         uint8
+		Zero              uint8
 	}
 	Tunnel struct {
 		_               structs.HostLayout
@@ -563,6 +607,18 @@ type ShuntProbe struct {
 	Zero   [16]uint8
 	Key    ShuntFlowKey
 	Output ShuntPlace
+}
+
+type ShuntReport struct {
+	_           structs.HostLayout
+	Port        uint32
+	Egress      bool
+	Hops        uint8
+	Size        uint16
+	Macs        [12]uint8
+	Source      [4]uint8
+	Destination [4]uint8
+	Headers     [100]uint8
 }
 
 type ShuntRoute struct {
@@ -909,11 +965,14 @@ const (
 	ShuntMapFurtherSources         = "further_sources"
 	ShuntMapGenerations            = "generations"
 	ShuntMapHeard                  = "heard"
+	ShuntMapInterests              = "interests"
 	ShuntMapKillSwitch             = "kill_switch"
 	ShuntMapLearned                = "learned"
 	ShuntMapLimitedGateways        = "limited_gateways"
 	ShuntMapMacs                   = "macs"
 	ShuntMapMembers                = "members"
+	ShuntMapMeterCounts            = "meter_counts"
+	ShuntMapMeterRules             = "meter_rules"
 	ShuntMapMoves                  = "moves"
 	ShuntMapNode                   = "node"
 	ShuntMapNotes                  = "notes"
@@ -923,6 +982,7 @@ const (
 	ShuntMapPortSwitches           = "port_switches"
 	ShuntMapPortZones              = "port_zones"
 	ShuntMapPrograms               = "programs"
+	ShuntMapReports                = "reports"
 	ShuntMapRouterGenerations      = "router_generations"
 	ShuntMapRouterPorts            = "router_ports"
 	ShuntMapRouterTallies          = "router_tallies"
@@ -961,6 +1021,7 @@ const (
 	ShuntVarExportedChecks         = "exported_checks"
 	ShuntVarExportedEncapsulations = "exported_encapsulations"
 	ShuntVarExportedImport         = "exported_import"
+	ShuntVarExportedMeterRule      = "exported_meter_rule"
 	ShuntVarExportedOutcomes       = "exported_outcomes"
 	ShuntVarExportedPathKinds      = "exported_path_kinds"
 	ShuntVarExportedPlan           = "exported_plan"
@@ -1062,11 +1123,14 @@ type ShuntMapSpecs struct {
 	FurtherSources    *ebpf.MapSpec `ebpf:"further_sources"`
 	Generations       *ebpf.MapSpec `ebpf:"generations"`
 	Heard             *ebpf.MapSpec `ebpf:"heard"`
+	Interests         *ebpf.MapSpec `ebpf:"interests"`
 	KillSwitch        *ebpf.MapSpec `ebpf:"kill_switch"`
 	Learned           *ebpf.MapSpec `ebpf:"learned"`
 	LimitedGateways   *ebpf.MapSpec `ebpf:"limited_gateways"`
 	Macs              *ebpf.MapSpec `ebpf:"macs"`
 	Members           *ebpf.MapSpec `ebpf:"members"`
+	MeterCounts       *ebpf.MapSpec `ebpf:"meter_counts"`
+	MeterRules        *ebpf.MapSpec `ebpf:"meter_rules"`
 	Moves             *ebpf.MapSpec `ebpf:"moves"`
 	Node              *ebpf.MapSpec `ebpf:"node"`
 	Notes             *ebpf.MapSpec `ebpf:"notes"`
@@ -1076,6 +1140,7 @@ type ShuntMapSpecs struct {
 	PortSwitches      *ebpf.MapSpec `ebpf:"port_switches"`
 	PortZones         *ebpf.MapSpec `ebpf:"port_zones"`
 	Programs          *ebpf.MapSpec `ebpf:"programs"`
+	Reports           *ebpf.MapSpec `ebpf:"reports"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
 	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
@@ -1105,6 +1170,7 @@ type ShuntVariableSpecs struct {
 	ExportedChecks         *ebpf.VariableSpec `ebpf:"exported_checks"`
 	ExportedEncapsulations *ebpf.VariableSpec `ebpf:"exported_encapsulations"`
 	ExportedImport         *ebpf.VariableSpec `ebpf:"exported_import"`
+	ExportedMeterRule      *ebpf.VariableSpec `ebpf:"exported_meter_rule"`
 	ExportedOutcomes       *ebpf.VariableSpec `ebpf:"exported_outcomes"`
 	ExportedPathKinds      *ebpf.VariableSpec `ebpf:"exported_path_kinds"`
 	ExportedPlan           *ebpf.VariableSpec `ebpf:"exported_plan"`
@@ -1163,11 +1229,14 @@ type ShuntMaps struct {
 	FurtherSources    *ebpf.Map `ebpf:"further_sources"`
 	Generations       *ebpf.Map `ebpf:"generations"`
 	Heard             *ebpf.Map `ebpf:"heard"`
+	Interests         *ebpf.Map `ebpf:"interests"`
 	KillSwitch        *ebpf.Map `ebpf:"kill_switch"`
 	Learned           *ebpf.Map `ebpf:"learned"`
 	LimitedGateways   *ebpf.Map `ebpf:"limited_gateways"`
 	Macs              *ebpf.Map `ebpf:"macs"`
 	Members           *ebpf.Map `ebpf:"members"`
+	MeterCounts       *ebpf.Map `ebpf:"meter_counts"`
+	MeterRules        *ebpf.Map `ebpf:"meter_rules"`
 	Moves             *ebpf.Map `ebpf:"moves"`
 	Node              *ebpf.Map `ebpf:"node"`
 	Notes             *ebpf.Map `ebpf:"notes"`
@@ -1177,6 +1246,7 @@ type ShuntMaps struct {
 	PortSwitches      *ebpf.Map `ebpf:"port_switches"`
 	PortZones         *ebpf.Map `ebpf:"port_zones"`
 	Programs          *ebpf.Map `ebpf:"programs"`
+	Reports           *ebpf.Map `ebpf:"reports"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
 	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
@@ -1214,11 +1284,14 @@ func (m *ShuntMaps) Close() error {
 		m.FurtherSources,
 		m.Generations,
 		m.Heard,
+		m.Interests,
 		m.KillSwitch,
 		m.Learned,
 		m.LimitedGateways,
 		m.Macs,
 		m.Members,
+		m.MeterCounts,
+		m.MeterRules,
 		m.Moves,
 		m.Node,
 		m.Notes,
@@ -1228,6 +1301,7 @@ func (m *ShuntMaps) Close() error {
 		m.PortSwitches,
 		m.PortZones,
 		m.Programs,
+		m.Reports,
 		m.RouterGenerations,
 		m.RouterPorts,
 		m.RouterTallies,
@@ -1258,6 +1332,7 @@ type ShuntVariables struct {
 	ExportedChecks         *ebpf.Variable `ebpf:"exported_checks"`
 	ExportedEncapsulations *ebpf.Variable `ebpf:"exported_encapsulations"`
 	ExportedImport         *ebpf.Variable `ebpf:"exported_import"`
+	ExportedMeterRule      *ebpf.Variable `ebpf:"exported_meter_rule"`
 	ExportedOutcomes       *ebpf.Variable `ebpf:"exported_outcomes"`
 	ExportedPathKinds      *ebpf.Variable `ebpf:"exported_path_kinds"`
 	ExportedPlan           *ebpf.Variable `ebpf:"exported_plan"`

@@ -199,6 +199,8 @@ func (w *stackWalk) call(ins *asm.Instruction) {
 	case m != nil && helper == asm.FnMapUpdateElem:
 		w.read(r[asm.R2], int(m.KeySize))
 		w.read(r[asm.R3], int(m.ValueSize))
+	case helper == asm.FnRingbufOutput && w.sizes[asm.R3] != 0:
+		w.read(r[asm.R2], w.sizes[asm.R3])
 	case helper == asm.FnSkbGetTunnelKey, helper == asm.FnSkbGetTunnelOpt:
 		w.write(r[asm.R2], w.sizes[asm.R3])
 	case helper == asm.FnSkbStoreBytes && w.sizes[asm.R4] != 0:

@@ -257,7 +257,7 @@ func BenchmarkConnections(b *testing.B) {
 func (r *rig) sharedEntries() map[[2]string][]byte {
 	entries := map[[2]string][]byte{}
 	for name, kernel := range r.fastPath.collection.Maps {
-		if kernel.Type() == ebpf.PerCPUArray {
+		if kind := kernel.Type(); kind == ebpf.PerCPUArray || kind == ebpf.RingBuf {
 			continue
 		}
 		if count := int(kernel.MaxEntries()); kernel.Type() == ebpf.Array {

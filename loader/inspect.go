@@ -149,7 +149,7 @@ func (i *Inspector) Fill() ([]Fill, error) {
 			table.Each(func(maps.Opened) { fill.Entries++ })
 			fill.Capacity = table.Capacity()
 			table.Close()
-		case slices.Contains([]ebpf.MapType{ebpf.Array, ebpf.PerCPUArray, ebpf.LRUHash, ebpf.ProgramArray}, m.Type()):
+		case slices.Contains([]ebpf.MapType{ebpf.Array, ebpf.PerCPUArray, ebpf.RingBuf, ebpf.LRUHash, ebpf.ProgramArray}, m.Type()):
 			continue
 		default:
 			keys, err := keysOf(m)

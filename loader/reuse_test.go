@@ -2,12 +2,15 @@ package loader
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
 
 	"shunt/agent/model"
 )
@@ -91,6 +94,16 @@ func wipe(t testing.TB, kernel *ebpf.Map) {
 		}
 		_, err := kernel.BatchUpdate(keys, rawValues(kernel, copies*len(keys)).Interface(), nil)
 		must(t, err)
+	case ebpf.RingBuf:
+		ring, err := ringbuf.NewReader(kernel)
+		must(t, err)
+		defer ring.Close()
+		for ring.SetDeadline(time.Now()); err == nil; {
+			_, err = ring.Read()
+		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Fatal(err)
+		}
 	default:
 		must(t, empty(kernel))
 	}

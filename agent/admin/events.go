@@ -50,6 +50,8 @@ type Event struct {
 	Rule      string        `json:"rule,omitempty"`
 	Group     model.GroupID `json:"group,omitempty"`
 	GroupName model.Name    `json:"group_name,omitempty"`
+	// Fast says that the connection has opened in the fast path.
+	Fast bool `json:"fast,omitempty"`
 }
 
 // EventFilter chooses events. A zero field chooses all.

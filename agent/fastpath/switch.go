@@ -36,6 +36,8 @@ type SwitchConfig struct {
 	Log     *slog.Logger
 	// Dry keeps the Switch from loading, taking over or removing the programs, which may be a running agent's.
 	Dry bool
+	// Opened gets the first packets that SetInterest has asked for, in a goroutine of its own.
+	Opened func(model.FirstPacket)
 }
 
 // Switch keeps the fast path in step with what the L2 agent has wired. The Set methods only take note, and Commit
@@ -57,6 +59,7 @@ type Switch struct {
 	// addressSets and cookies are kept only where connections open.
 	addressSets policy.Sets
 	cookies     map[string]flows.Cookie
+	interests   map[model.PortID]loader.Interest
 	// trunkBridges has the accelerated ports that are behind each trunk's bridge.
 	trunkBridges set.Index[string, model.PortID]
 
@@ -73,10 +76,11 @@ type Switch struct {
 	// written is nil until the agent knows every port. An earlier agent's entries serve until then.
 	written *written
 
-	dirtyPorts    map[model.PortID]bool
-	dirtyNetworks map[model.NetworkID]bool
-	dirtyTunnels  map[model.Tunnel]bool
-	dirtySets     map[model.AddressSetID]bool
+	dirtyPorts     map[model.PortID]bool
+	dirtyNetworks  map[model.NetworkID]bool
+	dirtyTunnels   map[model.Tunnel]bool
+	dirtySets      map[model.AddressSetID]bool
+	dirtyInterests set.Of[model.PortID]
 	// probeDue says that what lies beyond the integration bridge has to be looked at again.
 	probeDue bool
 	// policingDue says that a qdisc may have come to be in the way of a rate limit, and policingUnapplied that OVS has
@@ -104,6 +108,9 @@ type written struct {
 	unsettled bool
 	// disagreement is what the self-check has found.
 	disagreement string
+	// interests and stopReports are nil where no connections open.
+	interests   *loader.Interests
+	stopReports func()
 }
 
 // NewSwitch returns a Switch that has not touched the node yet.
@@ -112,7 +119,7 @@ func NewSwitch(config SwitchConfig) *Switch {
 		config: config, log: config.Log,
 		ports: map[model.PortID]Port{}, networks: map[model.NetworkID]Network{}, tunnels: map[model.Tunnel]bool{},
 		dirtyPorts: map[model.PortID]bool{}, dirtyNetworks: map[model.NetworkID]bool{}, dirtyTunnels: map[model.Tunnel]bool{},
-		addressSets: policy.Sets{}, dirtySets: map[model.AddressSetID]bool{},
+		addressSets: policy.Sets{}, dirtySets: map[model.AddressSetID]bool{}, interests: map[model.PortID]loader.Interest{},
 	}
 	s.status.reset(nil, "acceleration is not configured")
 	if config.FastPath.Enabled {
@@ -132,6 +139,9 @@ func (s *Switch) Close() {
 
 func (s *Switch) letGo(reason string) {
 	s.stopOpening()
+	if s.written != nil && s.written.stopReports != nil {
+		s.written.stopReports()
+	}
 	s.status.reset(nil, reason)
 	if s.stopOverloadWatch != nil {
 		s.stopOverloadWatch()
@@ -226,6 +236,9 @@ func (s *Switch) takeOver() error {
 		ports: map[model.PortID]*writtenPort{}, networks: map[model.NetworkID]*writtenNetwork{},
 	}
 	if hint := s.config.Settings.Hint; hint != 0 {
+		if err := s.startReports(); err != nil {
+			return err
+		}
 		if s.written.keeper, err = opening.Start(s.programs, loader.Terms{Hint: hint, Hybrid: s.isHybrid()}, s.config.Switchd, s.log); err != nil {
 			return err
 		}
@@ -280,6 +293,7 @@ func (s *Switch) Commit(ctx context.Context, synced bool, barriers Barriers) {
 		clear(s.dirtyNetworks)
 		clear(s.dirtyTunnels)
 		clear(s.dirtySets)
+		clear(s.dirtyInterests)
 	}
 }
 
@@ -291,9 +305,10 @@ func (s *Switch) write(ctx context.Context) error {
 		if err := s.updatePort(id); err != nil {
 			return err
 		}
+		s.dirtyInterests.Add(id)
 	}
 	clear(s.dirtyPorts)
-	if err := errors.Join(s.updateTunnels(), s.updateDVRMACs(), s.updateNetworks(), s.updateNeeds()); err != nil {
+	if err := errors.Join(s.updateInterests(), s.updateTunnels(), s.updateDVRMACs(), s.updateNetworks(), s.updateNeeds()); err != nil {
 		return err
 	}
 	err := s.updateHooks()

@@ -116,6 +116,7 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 	a.guards = zones.NewGuards(options.Switch, a.node.DB, a.node.Switchd, a.log)
 	a.fast = fastpath.NewSwitch(fastpath.SwitchConfig{
 		Settings: options.Switch, FastPath: options.FastPath, DB: a.node.DB, Switchd: a.node.Switchd, Log: a.log, Dry: dry,
+		Opened: hub.Opened,
 	})
 	a.drops.ReadFrom(a.node.Switchd, options.Switch.OVS.IntegrationBridge, a.dropSources())
 	var fill func() []admin.MapFill
@@ -131,6 +132,7 @@ func newAgent(options Options, source Source, dry bool) *Agent {
 // Run keeps the bridges in step with the source until ctx ends. It leaves them forwarding.
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.node.DB.Close()
+	// The fast path has last reports to make when it is closed.
 	defer a.startEvents()()
 	defer a.fast.Close()
 	group, ctx := errgroup.WithContext(ctx)
@@ -169,6 +171,7 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 		if written {
 			a.barriers.start(ctx, group, a.node.Switchd)
 			a.fast.SetCookies(a.node.Cookies())
+			a.events.TakeInterests(a.fast.SetInterest)
 			a.fast.Commit(ctx, a.state.Synced, fastpath.Barriers{Finished: a.barriers.finished, Horizon: a.barriers.horizon()})
 			a.events.Written(a.barriers.finished, a.barriers.horizon())
 			if a.fast.Unfinished() || len(a.state.Untaken()) > 0 {

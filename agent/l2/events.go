@@ -20,7 +20,7 @@ func (a *Agent) startEvents() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
-		a.hub.Run(ctx, events.Node{Switchd: a.node.Switchd, Bridge: a.options.Switch.OVS.IntegrationBridge, Drops: a.drops})
+		a.hub.Run(ctx, events.Node{Switchd: a.node.Switchd, Bridge: a.options.Switch.OVS.IntegrationBridge, Drops: a.drops, Unreported: a.fast.Unreported})
 	})
 	return func() {
 		cancel()

@@ -27,3 +27,11 @@ const (
 	MinLogRate  = 100
 	MinLogBurst = 25
 )
+
+// FirstPacket has opened a connection in the fast path.
+type FirstPacket struct {
+	Port      OFPort
+	Direction Direction
+	// Frame has the headers, as the port has sent or received them.
+	Frame []byte
+}

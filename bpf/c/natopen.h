@@ -108,12 +108,12 @@ INLINE bool has_room(__u64 hash, __u32 zone, __u32 now)
 }
 
 /* Has the router bind the SYN in work, unless its conntrack may be waiting for the answer to an earlier one. */
-INLINE void admit_syn(struct work *work, __u32 zone)
+INLINE void admit_syn(struct work *work, __u32 zone, __u32 *begun)
 {
 	__u64 entering = connection_hash(zone, &work->packet.key.tuple), hash = syn_hash(entering, &work->packet);
 	__u64 *admitted = admitted_syn(hash);
 
-	if (admitted && !was_heard(hash, work->time) && !was_heard(entering, work->time) && ends_admit(work, true))
+	if (admitted && !was_heard(hash, work->time) && !was_heard(entering, work->time) && ends_admit(work, true, begun))
 		*admitted = hash;
 }
 
@@ -124,8 +124,8 @@ INLINE bool is_bound_to(const struct connection *connection, struct status statu
 	       connection->outside_port == port;
 }
 
-/* Is admit for a path through SNAT or port forwarding. It leaves every SYN to the router. */
-__noinline bool admit_translated(void)
+/* Is admit for a path through SNAT or port forwarding, with the result of ports_admit. It leaves every SYN to the router. */
+__noinline __u32 admit_translated(void)
 {
 	struct work *work = my_work();
 	const struct packet *in, *inner;
@@ -133,31 +133,31 @@ __noinline bool admit_translated(void)
 	const struct ends *ends;
 	struct match match = {};
 	bool outward, syn;
-	__u32 zone;
+	__u32 zone, begun = 0;
 	__u64 hash;
 
 	if (!work || work->packet.key.tuple.protocol != IPPROTO_TCP)
-		return false;
+		return 0;
 	in = &work->packet;
 	ends = &work->translation.ends;
 	outward = is_outward(work);
 	syn = control_flags(in) == TCP_SYN;
 	if (!translate_packet(work, outward, syn))
-		return false;
+		return 0;
 	inner = outward ? in : &work->other;
 	zone = FIRST_ROUTER_ZONE + work->plan.rewrite.router.slot;
 	hash = connection_hash(zone, &inner->key.tuple);
 	connection = connection_find(hash, zone, &inner->key.tuple, work->time, &match);
 	if (syn) {
 		if (!connection && !work->renewal_due && may_open(inner, hash, zone, work->time, false) && has_room(hash, zone, work->time))
-			admit_syn(work, zone);
-		return false;
+			admit_syn(work, zone, &begun);
+		return begun;
 	}
 	if (!connection || !is_bound_to(connection, match.status, match.end ^ !outward, IP(outward ? ends->source : in->key.tuple.destination),
 					outward ? ends->source_port : in->key.tuple.destination_port))
-		return false;
-	if (!ends_admit(work, false) || connection_follow(inner, hash, position_of(&match), work->time) > ROLE_REPLY)
-		return false;
+		return 0;
+	if (!ends_admit(work, false, &begun) || connection_follow(inner, hash, position_of(&match), work->time) > ROLE_REPLY)
+		return 0;
 	count_on(connection, match.end & 1, in);
-	return true;
+	return CHECK_PATH;
 }

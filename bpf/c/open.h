@@ -194,22 +194,26 @@ INLINE bool is_first(const struct packet *packet, const struct connection *conne
 
 /*
  * Says whether the ports of one network let a packet take the path in work, where its connection has not said so
- * already: it is the first, meets a port whose rules have changed, or is routed.
+ * already: it is the first, meets a port whose rules have changed, or is routed. If they do, the result has CHECK_PATH,
+ * and the check of each port for which the packet begins a connection.
  */
-__noinline bool ports_admit(const struct packet *packet, __u32 zone, __u32 checks, bool opens)
+__noinline __u32 ports_admit(const struct packet *packet, __u32 zone, __u32 checks, bool opens)
 {
 	const struct work *work = my_work();
-	__u32 now, ends, answers = 0;
+	__u32 now, ends, answers = 0, begun = 0;
 	struct connection *connection;
 	const struct plan *plan;
 	struct match match;
 	__u64 hash, end;
 
 	if (!packet || !work)
-		return false;
+		return 0;
 	plan = &work->plan;
-	if (!(checks & CHECK_CONNECTION))
-		return ask_ports(packet, plan, zone, checks, false);
+	if (!(checks & CHECK_CONNECTION)) {
+		if (control_flags(packet) == TCP_SYN)
+			begun = checks & BOTH_ENDS;
+		return ask_ports(packet, plan, zone, checks, false) ? CHECK_PATH | begun : 0;
+	}
 	now = work->time;
 	ends = plan->hops ? checks : BOTH_ENDS;
 	hash = connection_hash(zone, &packet->key.tuple);
@@ -218,33 +222,34 @@ __noinline bool ports_admit(const struct packet *packet, __u32 zone, __u32 check
 		struct connection first = {};
 
 		if (!opens || !may_open(packet, hash, zone, now, checks & CHECK_INPUT))
-			return false;
+			return 0;
 		answers = ask_ports(packet, plan, zone, checks, false);
 		vouch_for(&first, OPENER, plan, ends, answers);
 		if (!answers ||
 		    !count_opening(connection_open(packet, hash, zone, WORD(first.generation, 0), now), !(plan->checks & CHECK_ROUTER)))
-			return false;
+			return 0;
+		begun = checks & BOTH_ENDS;
 	} else {
 		/* A routed connection that conntrack has is better off with leases of its own, which check less. */
 		if (plan->hops && match.status.flags & STATUS_HANDED_OVER)
-			return false;
+			return 0;
 		end = match.end & 1;
 		if (!is_vouched_for(connection, end, plan, ends)) {
 			answers = ask_ports(packet, plan, zone, checks, end);
 			if (!answers)
-				return false;
+				return 0;
 			vouch_for(connection, end, plan, ends, answers);
 		}
 		if (connection_follow(packet, hash, position_of(&match), now) > ROLE_REPLY) {
 			/* The entry may have gone to another connection while the ports were asked. */
 			if (answers)
 				vouch_for(connection, end, plan, ends, 0);
-			return false;
+			return 0;
 		}
 		count_on(connection, end, packet);
 	}
 	note_if_detour(zone, &packet->key.tuple, now);
-	return true;
+	return CHECK_PATH | begun;
 }
 
 /*
@@ -286,20 +291,29 @@ INLINE void route_packet(struct packet *out, const struct packet *in, const stru
 	}
 }
 
+/* Is ports_admit, but adds the ports for which the packet begins a connection to begun. */
+INLINE bool admit_at(const struct packet *packet, __u32 zone, __u32 checks, bool opens, __u32 *begun)
+{
+	__u32 result = ports_admit(packet, zone, checks, opens);
+
+	*begun |= result & BOTH_ENDS;
+	return result;
+}
+
 /* Asks the ports at both ends of a routed path about the packet in work, before and after the router. */
-INLINE bool ends_admit(const struct work *work, bool opens)
+INLINE bool ends_admit(const struct work *work, bool opens, __u32 *begun)
 {
 	const struct rewrite *rewrite = &work->plan.rewrite;
 
-	return (rewrite->input_checks == CHECK_PATH || ports_admit(&work->packet, work->zones.input, rewrite->input_checks, opens)) &&
-	       (rewrite->output_checks == CHECK_PATH || ports_admit(&work->other, work->zones.output, rewrite->output_checks, opens));
+	return (rewrite->input_checks == CHECK_PATH || admit_at(&work->packet, work->zones.input, rewrite->input_checks, opens, begun)) &&
+	       (rewrite->output_checks == CHECK_PATH || admit_at(&work->other, work->zones.output, rewrite->output_checks, opens, begun));
 }
 
 /*
  * Asks all who are on a routed path. Each keeps its own entry, so one that has opened does no harm if the next refuses.
  * The path is renewed by a connection that goes to conntrack from the start, which spares the router a pick-up.
  */
-INLINE bool admit_routed(struct work *work)
+INLINE bool admit_routed(struct work *work, __u32 *begun)
 {
 	const struct packet *in = &work->packet, *out = &work->other;
 	const struct rewrite *rewrite = &work->plan.rewrite;
@@ -307,7 +321,7 @@ INLINE bool admit_routed(struct work *work)
 	bool opens = !work->renewal_due;
 
 	route_packet(&work->other, in, &work->plan);
-	if (!ends_admit(work, opens))
+	if (!ends_admit(work, opens, begun))
 		return false;
 	if (!(work->plan.checks & CHECK_ROUTER))
 		return true;
@@ -319,11 +333,11 @@ INLINE bool admit_routed(struct work *work)
 }
 
 /* Says whether the packet in work may take the path there. */
-INLINE bool admit(struct work *work)
+INLINE bool admit(struct work *work, __u32 *begun)
 {
 	if (work->plan.hops)
-		return admit_routed(work);
-	return ports_admit(&work->packet, work->zones.input, work->plan.checks, true);
+		return admit_routed(work, begun);
+	return admit_at(&work->packet, work->zones.input, work->plan.checks, true, begun);
 }
 
 /* The "packet" that shunt_import is given. */

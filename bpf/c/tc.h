@@ -8,6 +8,7 @@
 #include "input.h"
 #include "natopen.h"
 #include "programs.h"
+#include "reports.h"
 #include "rewrite.h"
 #include "work.h"
 
@@ -240,18 +241,28 @@ __noinline int forward_admitted(struct __sk_buff *skb)
 	return forward_permitted(skb, &work->packet, &work->plan);
 }
 
-__noinline int admit_work(void)
+__noinline int admit_work(struct __sk_buff *skb)
 {
 	struct work *work = my_work();
+	__u32 begun = 0;
+	bool admitted;
 
 	if (!work)
 		return MISS_unconfirmed;
-	return (work->plan.checks & CHECK_TRANSLATION ? admit_translated() : admit(work)) ? HIT : lacks_lease(&work->packet);
+	if (work->plan.checks & CHECK_TRANSLATION) {
+		begun = admit_translated();
+		admitted = begun & CHECK_PATH;
+	} else {
+		admitted = admit(work, &begun);
+	}
+	/* A connection that has opened at one port takes OVS with a hint if the next refuses, and is not new there. */
+	report_openings(skb, work, begun);
+	return admitted ? HIT : lacks_lease(&work->packet);
 }
 
 INLINE int admit_if_asked(struct __sk_buff *skb, int step)
 {
-	return step == STEP_ADMIT ? admit_work() ?: forward_admitted(skb) : step;
+	return step == STEP_ADMIT ? admit_work(skb) ?: forward_admitted(skb) : step;
 }
 
 /* Says whether a deferred packet from a tunnel concerns no stream, hint or budget. */

@@ -127,6 +127,9 @@ func describeEvent(e admin.Event) string {
 	case e.Reason == model.DropSpoofed:
 		why += ", from " + e.SourceMAC.String()
 	}
+	if e.Fast {
+		why += ", in the fast path"
+	}
 	return fmt.Sprintf("%s%-7s  %s  %s", start, e.Direction, describePacket(e), why)
 }
 

@@ -27,9 +27,9 @@ func TestWatchNamesAMistake(t *testing.T) {
 func TestEventsInWords(t *testing.T) {
 	from, to := netip.MustParseAddr("fd00::1"), netip.MustParseAddr("fd00::2")
 	for want, event := range map[string]admin.Event{
-		`allowed  0123abcd ("a\x1b[2J")  egress   tcp [fd00::1]:1 -> [fd00::2]:80  by rule r of group g ("b\n")`: {
+		`allowed  0123abcd ("a\x1b[2J")  egress   tcp [fd00::1]:1 -> [fd00::2]:80  by rule r of group g ("b\n"), in the fast path`: {
 			Port: "0123abcd-1", PortName: "a\x1b[2J", Verdict: admin.Allowed, Direction: model.Egress, Protocol: "tcp",
-			Source: from, Destination: to, SourcePort: 1, DestinationPort: 80, Rule: "r", Group: "g", GroupName: "b\n",
+			Source: from, Destination: to, SourcePort: 1, DestinationPort: 80, Rule: "r", Group: "g", GroupName: "b\n", Fast: true,
 		},
 		"dropped  web  ingress  icmpv6 fd00::1 -> fd00::2 type 128 code 0  no rule allows it": {
 			Port: "web", Verdict: admin.Dropped, Reason: model.DropNoRule, Direction: model.Ingress, Protocol: "icmpv6",

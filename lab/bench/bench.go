@@ -73,7 +73,7 @@ func (r *Report) add(ctx context.Context, s *site, chosen []workload, options Op
 	defer l.Close()
 	fmt.Fprintf(options.Progress, "building two nodes for %d measurements\n", 3*len(chosen))
 	var results []Result
-	cluster, err := s.deploy(ctx, l, options.Binary)
+	cluster, err := s.deploy(ctx, l, options.Binary, slices.ContainsFunc(chosen, func(w workload) bool { return w.logged }))
 	if err == nil {
 		results, err = (&meter{cluster: cluster, options: options}).measureAll(ctx, chosen)
 	}

@@ -120,6 +120,13 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 		}
 		defer func() { err = errors.Join(err, m.stopMetering(ctx, got.operations)) }()
 	}
+	if w.logged && m.path != wirePath {
+		stop, startErr := m.startLogging(ctx)
+		if startErr != nil {
+			return got, startErr
+		}
+		defer func() { err = errors.Join(err, stop()) }()
+	}
 	generator, err := load.Open(ctx, w.pattern, way)
 	if err != nil {
 		return got, err

@@ -97,6 +97,7 @@ var captions = map[string]string{
 	"local-udp":       "Small UDP packet, one node",
 	"fip-udp":         "Small UDP packet, floating IP",
 	"fip-rr":          "TCP round trip, floating IP",
+	"mix-logged":      "Mixed server traffic, logged",
 	"fip-metered-udp": "UDP, metered floating IP",
 	"fip-vxlan-udp":   "UDP, floating IP and VXLAN",
 	"routed-udp":      "Small UDP packet, routed",

@@ -24,7 +24,7 @@ type site struct {
 }
 
 var (
-	basic       = &site{name: "basic"}
+	basic       = &site{name: "basic", options: lab.Options{Config: withNetworkLog}}
 	ipv6        = &site{name: "ipv6"}
 	distributed = &site{name: "distributed", options: lab.Options{
 		Config:     "[agent]\nenable_distributed_routing = true",
@@ -73,7 +73,8 @@ func requirePrograms(chosen []workload, profiling bool) error {
 	return programs.Require()
 }
 
-func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Cluster, error) {
+// deploy gives the L2 agents the extension log if logs is set, by a topology that has one when they start.
+func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string, logs bool) (*lab.Cluster, error) {
 	file, err := s.topology()
 	if err != nil {
 		return nil, err
@@ -86,7 +87,14 @@ func (s *site) deploy(ctx context.Context, l *lab.Lab, binary string) (*lab.Clus
 	}
 	ctx, cancel := context.WithTimeout(ctx, setUpTimeout)
 	defer cancel()
-	cluster, err := l.Deploy(ctx, file, options)
+	first := *file
+	if logs {
+		first.Logs = everything
+	}
+	cluster, err := l.Deploy(ctx, &first, options)
+	if err == nil && logs {
+		err = cluster.Apply(ctx, file)
+	}
 	if err != nil {
 		return nil, err
 	}

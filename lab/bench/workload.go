@@ -31,6 +31,8 @@ type workload struct {
 	limited bool
 	// metered gives the router metering labels.
 	metered bool
+	// logged has its ports' connections logged.
+	logged bool
 	// native says that the server's node has native XDP on its uplink.
 	native bool
 }
@@ -57,6 +59,7 @@ var workloads = []workload{
 	{name: "vxlan-udp-64k", site: basic, pattern: load.Crowd, client: "client", server: "remote", flows: 1 << 16},
 	// It follows the crowd of its size, whose flows it takes over.
 	{name: headline, site: basic, pattern: load.Mix, client: "client", server: "remote", flows: 1 << 16},
+	{name: "mix-logged", site: basic, pattern: load.Mix, client: "client", server: "remote", flows: 1 << 16, logged: true},
 	{name: "vxlan6-udp", site: ipv6, pattern: load.Datagrams, client: "client", server: "remote"},
 	{name: "dvr-udp", site: distributed, pattern: load.Datagrams, client: "client", server: "routed"},
 	{name: "dvr-crr", site: distributed, pattern: load.Connections, client: "client", server: "routed"},

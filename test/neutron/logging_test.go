@@ -116,14 +116,19 @@ func (a audit) awaitLoggedPorts(count int) {
 }
 
 // explains has shunt watch and status tell of a connection and of a drop, and checks that the log has that connection.
-func (a audit) explains(log string) {
+func (a audit) explains(log string, opens bool) {
 	a.Helper()
 	watch := a.Watch(a.node.Host, "--port", a.server.ip.String())
 	defer watch.Kill()
-	a.Must(a.talk(a.client, a.server).Exchange())
-	source := a.talk(a.client, a.server).Source.Port()
-	e := watch.Await("the connection", func(e admin.Event) bool { return e.SourcePort == source })
-	a.Must(labtest.Equal(fmt.Sprintln(e.Verdict, e.Group, e.GroupName, e.Rule != ""), fmt.Sprintln(admin.Allowed, a.group, "test", true)))
+	var source uint16
+	a.Await(func() error {
+		connection := a.talk(a.client, a.server)
+		a.Must(connection.Exchange())
+		source = connection.Source.Port()
+		e := watch.Await("the connection", func(e admin.Event) bool { return e.SourcePort == source })
+		a.Must(labtest.Equal(fmt.Sprintln(e.Verdict, e.Group, e.GroupName, e.Rule != ""), fmt.Sprintln(admin.Allowed, a.group, "test", true)))
+		return labtest.Equal(e.Fast, opens)
+	})
 	a.awaitRecord(a.record("ACCEPT", log, a.server, fmt.Sprint(source), probePort), func() {})
 	a.knock()
 	watch.Await("the drop", func(e admin.Event) bool { return e.DestinationPort == probePort+1 && e.Reason == model.DropNoRule })
@@ -137,9 +142,9 @@ func (a audit) explains(log string) {
 func (a audit) withAndWithoutAcceleration() (log string, remove func()) {
 	log, remove = a.logsBothVerdicts()
 	a.awaitHits(a.node, a.talk(a.client, a.server).Exchange)
-	a.explains(log)
+	a.explains(log, a.Datapath == model.KernelDatapath)
 	a.swap(a.node, shuntL2, shuntL2.unaccelerated())
-	a.explains(log)
+	a.explains(log, false)
 	return log, remove
 }
 

@@ -10,5 +10,5 @@ func TestSecurityGroupLogIsTheStockAgents(t *testing.T) {
 	log, _ := a.logsBothVerdicts()
 	a.swap(a.node, stockL2, shuntL2)
 	a.awaitLoggedPorts(1)
-	a.explains(log)
+	a.explains(log, false)
 }

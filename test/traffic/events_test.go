@@ -43,8 +43,9 @@ func (c cloud) events() {
 	for _, position := range []string{"off", "on"} {
 		c.FastPath(position)
 		c.Must(c.AwaitFastPath(c.Deadline(), position == "on"))
-		c.step("watched with the fast path "+position, cloud.watched)
-		c.step("logged with the fast path "+position, cloud.logged)
+		opens := position == "on" && c.Datapath == model.KernelDatapath
+		c.step("watched with the fast path "+position, func(c cloud) { c.watched(opens) })
+		c.step("logged with the fast path "+position, func(c cloud) { c.logged(opens) })
 	}
 	c.step("a flood hides nothing else", cloud.floodOfDrops)
 	c.step("nothing is left behind", func(c cloud) {
@@ -57,18 +58,22 @@ func (c cloud) events() {
 
 func sourceOf(f *flow) netip.AddrPort { return netip.MustParseAddrPort(f.client.LocalAddr().String()) }
 
-// used returns a new connection that has carried an answer. The one before it has earned the path by which it could open in
-// the fast path.
-func (c cloud) used(open func(network, server string) *flow, network, server string) (f *flow) {
+// used returns a new connection that has carried an answer. With opens, it has opened in the fast path of all its nodes.
+func (c cloud) used(open func(network, server string) *flow, network, server string, opens bool) (f *flow) {
 	c.Helper()
-	for range 2 {
+	c.Await(func() error {
+		before := c.opened()
 		f = open(network, server)
 		c.Must(f.exchange(2))
-	}
+		if opened := c.opened() - before; opens && opened != f.nodes {
+			return fmt.Errorf("%s has opened on %d nodes", f.name, opened)
+		}
+		return nil
+	})
 	return f
 }
 
-func (c cloud) watched() {
+func (c cloud) watched(opens bool) {
 	here, there := c.Watch(c.Here.Host), c.Watch(c.Member("node2").Host)
 	chosen := c.Watch(c.Here.Host, "--port", "near", "--address", "10.0.0.1", "--proto", "udp", "--verdict", "allowed")
 	for _, connection := range []struct {
@@ -82,14 +87,14 @@ func (c cloud) watched() {
 		{c.open, "tcp", "far", there, "clients-0", "servers-0"},
 		{c.open, "udp", "near", here, "clients-0", "servers-1"},
 	} {
-		f := c.used(connection.open, connection.network, connection.server)
+		f := c.used(connection.open, connection.network, connection.server, opens)
 		want := func(watch labtest.Watcher, port string, direction model.Direction, rule string) {
 			is := func(e admin.Event) bool {
 				return string(e.Port) == port && netip.AddrPortFrom(e.Source, e.SourcePort) == sourceOf(f)
 			}
 			e := watch.Await(f.name+" at "+port, is)
-			c.Must(labtest.Equal(fmt.Sprintln(e.Verdict, e.Direction, e.Protocol, netip.AddrPortFrom(e.Destination, e.DestinationPort), e.Rule),
-				fmt.Sprintln(admin.Allowed, direction, connection.network, f.server.LocalAddr(), rule)))
+			c.Must(labtest.Equal(fmt.Sprintln(e.Verdict, e.Direction, e.Protocol, netip.AddrPortFrom(e.Destination, e.DestinationPort), e.Rule, e.Fast),
+				fmt.Sprintln(admin.Allowed, direction, connection.network, f.server.LocalAddr(), rule, opens)))
 			// A slow machine may have a SYN sent twice.
 			if events := watch.Events(is); len(events) > 1 && connection.network == "udp" {
 				c.Errorf("one connection is shown as %+v", events)
@@ -148,7 +153,7 @@ func (c cloud) awaitRecord(node string, parts ...string) {
 
 func fromPort(port uint16) string { return fmt.Sprintf("src_port=%d,", port) }
 
-func (c cloud) logged() {
+func (c cloud) logged(opens bool) {
 	undo := c.Edit(func(f *topology.File) {
 		f.Logs = []topology.Log{
 			{Name: "audit", SecurityGroup: "servers", Project: "acme"},
@@ -165,7 +170,7 @@ func (c cloud) logged() {
 
 	for server, node := range map[string]string{"near": "node1", "far": "node2"} {
 		for _, network := range []string{"tcp", "udp"} {
-			f := c.used(c.open, network, server)
+			f := c.used(c.open, network, server, opens)
 			packet := []string{fromPort(sourceOf(f).Port()), ", " + network + "(", "src='10.0.0.1',", fmt.Sprintf("pkt=ethernet(dst='%s'", c.VM(server).MAC)}
 			c.awaitRecord("node1", append(packet, "action=ACCEPT project_id=None log_resource_ids=['outbound'] vm_port=client ")...)
 			c.awaitRecord(node, append(packet, "action=ACCEPT project_id=acme log_resource_ids=['audit'] vm_port="+server+" ")...)
@@ -177,7 +182,7 @@ func (c cloud) logged() {
 	c.Must(labtest.Contains(c.Exec(labtest.Binary(c), "trace", "--from", "client", "--to", "10.0.0.2", "--proto", "tcp", "--port", "5000"), "allowed by rule servers-0", "delivered"))
 
 	undo()
-	later := c.used(c.open, "tcp", "near")
+	later := c.used(c.open, "tcp", "near", opens)
 	if got := append(c.records("node1", fromPort(unlogged), "'audit'"), c.records("node1", fromPort(sourceOf(later).Port()))...); len(got) > 0 {
 		c.Errorf("no log has asked for %q", got)
 	}
@@ -207,7 +212,7 @@ func (c cloud) floodOfDrops() {
 	for range 5 {
 		refused := c.FreshPort()
 		w.send(c.udpFrame(identity{client.mac, stranger}, near, refused, 7))
-		allowed := sourceOf(c.used(c.open, "tcp", "near")).Port()
+		allowed := sourceOf(c.used(c.open, "tcp", "near", false)).Port()
 		for port, source := range map[model.PortID]uint16{"client": refused, "near": allowed} {
 			watch.Await("another port's event", func(e admin.Event) bool { return e.Port == port && e.SourcePort == source })
 			c.awaitRecord("node1", fmt.Sprintf(" vm_port=%s ", port), fromPort(source))

@@ -24,11 +24,16 @@ type Node struct {
 	Switchd *ovs.Switchd
 	Bridge  string
 	Drops   *drops.Counter
+	// Unreported counts the first packets of a port that the fast path has kept back for one of the two punts of openings.
+	Unreported func(model.PortID, flows.Punt) uint64
 }
+
+// missed is what a limit has kept back, in OVS and in the fast path.
+type missed struct{ slow, fast uint64 }
 
 // readings are the last of the counters.
 type readings struct {
-	missed map[flows.MeterID]uint64
+	missed map[flows.MeterID]missed
 	unseen map[model.PortID]model.Drops
 }
 
@@ -76,13 +81,21 @@ func (h *Hub) countMissed(ctx context.Context, node Node, ports map[model.OFPort
 		h.log.Debug("cannot count the events that were left out", "error", err)
 		return
 	}
+	now := map[flows.MeterID]missed{}
 	for number, s := range ports {
 		for _, punt := range flows.ReportPunts {
 			meter := punt.Meter(number)
-			count, verdict, logged := drops.Growth(last.missed[meter], dropped[meter]), admin.Allowed, punt == flows.PuntLogged
-			if punt != flows.PuntLogged && punt != flows.PuntWatched {
+			slow, exists := dropped[meter]
+			if !exists {
+				continue
+			}
+			verdict, logged := admin.Allowed, punt == flows.PuntLogged
+			if now[meter] = (missed{slow: slow}); punt == flows.PuntLogged || punt == flows.PuntWatched {
+				now[meter] = missed{slow, node.Unreported(s.id, punt)}
+			} else {
 				verdict, logged = admin.Dropped, slices.ContainsFunc(s.logs(), func(log model.Log) bool { return log.Dropped })
 			}
+			count := drops.Growth(last.missed[meter].slow, slow) + drops.Growth(last.missed[meter].fast, now[meter].fast)
 			if logged && h.writer != nil {
 				h.writer.LeaveOut(count)
 			}
@@ -93,7 +106,7 @@ func (h *Hub) countMissed(ctx context.Context, node Node, ports map[model.OFPort
 			}
 		}
 	}
-	last.missed = dropped
+	last.missed = now
 }
 
 // tellUnseen tells of the drops that only a counter shows. Their addresses and protocols are not known.

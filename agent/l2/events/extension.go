@@ -21,8 +21,8 @@ type Extension struct {
 	subjects map[model.PortID]*subject
 	// interests has those of the ports that are logged or watched.
 	interests map[model.PortID]flows.Interest
-	// uncompiled has the ports whose flows are behind their interests.
-	uncompiled set.Of[model.PortID]
+	// uncompiled has the ports whose flows are behind their interests, and untold those that the fast path is behind with.
+	uncompiled, untold set.Of[model.PortID]
 	// planned counts the changes to the watchers that the plan has followed. written has those that are in OVS, by the count
 	// of finished barriers at which they are in force.
 	planned, lastWritten uint64
@@ -60,7 +60,7 @@ func (e *Extension) Devices(pass *plan.Pass) *plan.Devices {
 				delete(e.wanted, punt.Meter(e.subjects[id].number))
 			}
 			delete(e.interests, id)
-			e.uncompiled.Add(id)
+			e.touch(id)
 		}
 	}
 	for _, p := range pass.Ports {
@@ -87,11 +87,16 @@ func subjectOf(pass *plan.Pass, p plan.Port) *subject {
 	return s
 }
 
+func (e *Extension) touch(id model.PortID) {
+	e.uncompiled.Add(id)
+	e.untold.Add(id)
+}
+
 func (e *Extension) want(s *subject, interest flows.Interest) {
 	for _, punt := range flows.ReportPunts {
 		if interest.Wants(punt) {
 			e.interests[s.id], e.wanted[punt.Meter(s.number)] = interest, vswitch.PortMeter{Meter: e.hub.limit, Port: s.id}
-			e.uncompiled.Add(s.id)
+			e.touch(s.id)
 		}
 	}
 }
@@ -104,8 +109,8 @@ func (e *Extension) observed(sets policy.Sets) observed {
 	return o
 }
 
-// Shared returns the flows for drops that have changed. They decide nothing, so they suspend no port. A port whose meter is
-// missing goes without its flows, and the pass fails.
+// Shared returns the flows that have changed. They decide nothing, so they suspend no port. A port whose meter is missing
+// goes without them, and the pass fails.
 func (e *Extension) Shared(pass *plan.Pass) (shared plan.Shared) {
 	for id, meter := range e.wanted {
 		if e.lacking.Has(id) != e.leftOut.Has(id) {
@@ -114,26 +119,29 @@ func (e *Extension) Shared(pass *plan.Pass) (shared plan.Shared) {
 	}
 	e.leftOut = maps.Clone(e.lacking)
 	for id := range e.uncompiled {
-		shared.Grants = append(shared.Grants, plan.Grant{
-			Bridge: pass.Integration, Unit: flows.Unit("reports of port " + id), Flows: e.flowsOf(id, flows.PuntDroppedEgress, flows.PuntDroppedIngress),
-		})
+		grant := plan.Grant{Bridge: pass.Integration, Unit: flows.Unit("reports of port " + id)}
+		for _, punt := range flows.ReportPunts {
+			if s := e.subjects[id]; s != nil && !e.lacking.Has(punt.Meter(s.number)) {
+				grant.Flows = append(grant.Flows, e.interests[id].Flows(punt, s.number)...)
+			}
+		}
+		shared.Grants = append(shared.Grants, grant)
 	}
-	shared.Recompile, e.uncompiled = set.Sorted(e.uncompiled), nil
+	e.uncompiled = nil
 	return shared
 }
 
-// Port returns the flows for first packets. They are not Uniform, so the port's connections all begin in OVS.
-func (e *Extension) Port(_ *plan.Pass, p plan.Port) plan.Share {
-	return plan.Share{Flows: e.flowsOf(p.ID, flows.PuntLogged, flows.PuntWatched), Verdict: model.Accelerate()}
+// Port keeps the port fast: the programs report the connections that open there, and all others begin in OVS.
+func (*Extension) Port(*plan.Pass, plan.Port) plan.Share {
+	return plan.Share{Verdict: model.Accelerate()}
 }
 
-func (e *Extension) flowsOf(id model.PortID, punts ...flows.Punt) (all []flows.Flow) {
-	for _, punt := range punts {
-		if s := e.subjects[id]; s != nil && !e.lacking.Has(punt.Meter(s.number)) {
-			all = append(all, e.interests[id].Flows(punt, s.number)...)
-		}
+// TakeInterests calls tell for each port whose interest may have changed since the last call.
+func (e *Extension) TakeInterests(tell func(model.PortID, flows.Interest, vswitch.Meter)) {
+	for id := range e.untold {
+		tell(id, e.interests[id], e.hub.limit)
 	}
-	return all
+	e.untold = nil
 }
 
 // Written follows a pass that has left the flows and the fast path as planned. Those flows are in force when finished, the

@@ -1,8 +1,9 @@
 // Package events tells of the connections that open and the packets that are dropped: to "shunt watch", and to the log
 // that Neutron's logging API asks for.
 //
-// Only a port that is watched or logged has flows that send packets here. Meters limit each port by itself, so that a
-// flood is dropped in the datapath and takes nothing from other ports. The packets never meet the agent's loop.
+// Only a port that is watched or logged has flows that send packets here, and an entry that makes the fast path do so.
+// Both limit each port by itself, so that a flood is dropped in the kernel and takes nothing from other ports. The
+// packets never meet the agent's loop.
 package events
 
 import (
@@ -136,11 +137,16 @@ func (h *Hub) serve(ctx context.Context, conn *ovs.PacketConn) error {
 			return err
 		}
 		start := packet.Frame[:min(len(packet.Frame), flows.ReportedBytes)]
-		h.tell(flows.ReportOf(packet.Table, packet.Port, packet.Registers), slices.Clone(start))
+		h.tell(flows.ReportOf(packet.Table, packet.Port, packet.Registers), slices.Clone(start), false)
 	}
 }
 
-func (h *Hub) tell(report flows.Report, bytes []byte) {
+// Opened takes a connection that has opened in the fast path.
+func (h *Hub) Opened(first model.FirstPacket) {
+	h.tell(flows.Report{Port: first.Port, Direction: first.Direction}, first.Frame, true)
+}
+
+func (h *Hub) tell(report flows.Report, bytes []byte, fast bool) {
 	h.mu.Lock()
 	s, sets, names, watchers := h.ports[report.Port], h.sets, h.names, h.watchers
 	h.mu.Unlock()
@@ -150,7 +156,7 @@ func (h *Hub) tell(report flows.Report, bytes []byte) {
 	headers := frame.Parse(bytes)
 	packet := headers.Packet()
 	from, event := sender{port: s.id}, eventOf(headers, packet)
-	event.Port, event.PortName, event.Direction = s.id, names.Ports[s.id], report.Direction
+	event.Port, event.PortName, event.Direction, event.Fast = s.id, names.Ports[s.id], report.Direction, fast
 	var allowing policy.Rules
 	if event.Verdict = admin.Allowed; report.Reason == "" {
 		allowing = allowingRules(s.rules().Rules(report.Direction), packet, sets)
