@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -59,6 +60,8 @@ type Agent struct {
 	fast     *fastpath.Routers
 	watchdog *admin.Watchdog
 	metrics  *admin.RoutingMetrics
+	// remetered has the routers whose metering has changed since a worker last began to read it.
+	remetered sync.Map
 	// caughtUp says that each router of the first sync has been built, or has failed to be.
 	caughtUp  atomic.Bool
 	primaries primaries

@@ -68,6 +68,7 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 
 // work runs on a worker's goroutine. Floating IP statuses are reported only after it has returned.
 func (a *Agent) work(ctx context.Context, job job) outcome {
+	a.remetered.Delete(job.id)
 	next, refusal, err := a.config.compile(ctx, job.namespace, job.want)
 	if refusal != nil || err != nil {
 		return outcome{plan: job.previous, refusal: refusal, err: err}
@@ -114,6 +115,9 @@ func (a *Agent) enforce(ctx context.Context, job job, next *plan.Plan) outcome {
 	result, err := diff.Commit()
 	done := outcome{plan: next, Result: result, err: errors.Join(suspendErr, err)}
 	done.err = errors.Join(done.err, a.resume(done))
+	if _, stale := a.remetered.Load(job.id); stale {
+		done.err = errors.Join(done.err, a.fast.Suspend(job.id))
+	}
 	return done
 }
 

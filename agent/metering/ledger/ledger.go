@@ -16,7 +16,7 @@ type Ledger struct {
 	Counters map[model.CounterID]*Counter `json:"counters"`
 	// FastMap is the kernel's id of the map that the fast path's readings are from.
 	FastMap uint32 `json:"fast_map"`
-	// Open has the reports that are still growing, by their resource.
+	// Open has the reports that are still growing, by their resource and project.
 	Open map[string]*model.Usage `json:"open"`
 	// Outbox has the closed ones, until they have been delivered.
 	Outbox   []model.Usage `json:"outbox"`
@@ -60,10 +60,12 @@ func New() *Ledger {
 func (l *Ledger) Add(c *Counter, gained model.Traffic, granular bool, now time.Time) {
 	for _, usage := range c.reports(granular) {
 		usage.Traffic, usage.First, usage.Since, usage.Last = gained, now, now, now
-		if old := l.Open[usage.Resource]; old != nil {
+		// Several projects' routers may have one shared label.
+		key := usage.Resource + " " + usage.Project
+		if old := l.Open[key]; old != nil {
 			usage.Traffic, usage.First, usage.Since = old.Plus(gained), old.First, old.Since
 		}
-		l.Open[usage.Resource] = &usage
+		l.Open[key] = &usage
 	}
 }
 
@@ -91,10 +93,10 @@ func (c *Counter) reports(granular bool) []model.Usage {
 
 // Close moves the open reports to the outbox. A resource that has not been measured since the last time is forgotten.
 func (l *Ledger) Close(now time.Time) {
-	for _, resource := range set.Sorted(l.Open) {
-		usage := l.Open[resource]
+	for _, key := range set.Sorted(l.Open) {
+		usage := l.Open[key]
 		if usage.Traffic == (model.Traffic{}) && !usage.Last.After(l.ClosedAt) {
-			delete(l.Open, resource)
+			delete(l.Open, key)
 			continue
 		}
 		usage.Closed = now

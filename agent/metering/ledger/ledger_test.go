@@ -44,6 +44,16 @@ func TestReportsFollowOneAnother(t *testing.T) {
 	}
 }
 
+func TestEachProjectPaysForItsOwnPartOfASharedLabel(t *testing.T) {
+	l, now := New(), time.Unix(1, 0)
+	l.Add(&Counter{Label: "all", LabelShared: true, Router: "a", Project: "p"}, packets(1), false, now)
+	l.Add(&Counter{Label: "all", LabelShared: true, Router: "b", Project: "q"}, packets(2), false, now)
+	l.Close(now)
+	if got, want := drain(l), []string{"all p/ 1 in 0s", "all q/ 2 in 0s"}; !slices.Equal(got, want) {
+		t.Errorf("reported %q, want %q", got, want)
+	}
+}
+
 func TestGranularReports(t *testing.T) {
 	l, now := New(), time.Unix(1, 0)
 	l.Add(&Counter{Label: "all", LabelShared: true, Router: "a", Project: "p"}, packets(1), true, now)
