@@ -264,8 +264,8 @@ func (h *HandOver) releaseEach(picked func(model.Zone) bool) error {
 			h.visit(bucket, now, everyEntry, func(s slot) {
 				switch left := h.left(s.Opened); {
 				case !h.looksAfter(s.Zone) || !picked(s.Zone):
-				// The last ACK of one that has just closed may still be on its way.
-				case left <= 0 || !needsAgent(s.status) && s.Idle > restTime:
+				// The last ACK of one that has just closed may still be on its way, and a FIN that has had none will come again.
+				case left <= 0 || !needsAgent(s.status) && s.Idle > restTime && (s.State != maps.Closed || !s.Unanswered):
 					h.expire(s)
 				default:
 					h.queue(write{slot: s, timeout: left, release: true})

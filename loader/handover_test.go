@@ -137,6 +137,20 @@ func TestAReleaseGivesConntrackEveryState(t *testing.T) {
 	}
 }
 
+func TestAReleaseKeepsAClosedConnectionThatLacksItsLastACK(t *testing.T) {
+	r, p := newOpeningRig(t), datagram(vm1, remote)
+	done := p.with(func(p *packet) { p.fromPort++ })
+	for _, p := range []packet{p, done} {
+		r.shakeHands(p)
+		r.want(p.withTCP("FA", 101, 501), forwarded)
+		r.want(p.answer().withTCP("FA", 501, 102), forwarded)
+	}
+	r.want(done.withTCP("A", 102, 502), forwarded)
+	r.age(time.Minute)
+	must(t, r.Release(everyZone))
+	r.wantTracked(p.withTCP("S", 0, 0), conntrack.Entry{State: conntrack.TimeWait, Replied: true, Timeout: testTimeouts.TimeWait})
+}
+
 func TestConntrackHasEveryConnectionBeforeTheProgramsGo(t *testing.T) {
 	for name, stop := range map[string]func(*openingRig) error{
 		"off":     func(r *openingRig) error { return SetMode(r.settings.PinPath, Off) },
