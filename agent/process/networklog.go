@@ -4,9 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/journal"
+	"golang.org/x/sys/unix"
 
 	"shunt/agent/model"
 	"shunt/agent/netlog"
@@ -21,6 +23,9 @@ func OpenNetworkLog(settings model.NetworkLogSettings, program, logger string) (
 		}
 		pid := os.Getpid()
 		return func(at time.Time, message string) error {
+			if err := leavesRoom(filepath.Dir(settings.File)); err != nil {
+				return err
+			}
 			_, err := fmt.Fprintf(file, "%s %d INFO %s [-] %s\n", at.Format("2006-01-02 15:04:05.000"), pid, logger, message)
 			return err
 		}, nil
@@ -36,4 +41,17 @@ func OpenNetworkLog(settings model.NetworkLogSettings, program, logger string) (
 		}
 		return daemon(journal.PriInfo, message)
 	}, nil
+}
+
+// leavesRoom keeps the last twentieth of a folder's file system, or its last GiB if that is less, for others. Guests
+// decide how many records there are.
+func leavesRoom(folder string) error {
+	var disk unix.Statfs_t
+	if err := unix.Statfs(folder, &disk); err != nil {
+		return fmt.Errorf("find the free space in %s: %w", folder, err)
+	}
+	if block := uint64(disk.Bsize); disk.Bavail*block < min(disk.Blocks*block/20, 1<<30) {
+		return fmt.Errorf("the file system of %s is nearly full", folder)
+	}
+	return nil
 }
