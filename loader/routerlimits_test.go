@@ -94,3 +94,21 @@ func TestEachSegmentsHeadersCountAgainstAnAddress(t *testing.T) {
 		}
 	}
 }
+
+// A router's counters stand between its two policers.
+func TestAPacketOverALimitIsMeteredOnlyOnItsWayOut(t *testing.T) {
+	r := newRouterRig(t, TC)
+	read := r.meter([]model.MeteringRule{{Direction: model.Ingress}}, []model.MeteringRule{{Direction: model.Egress}})
+	r.establish(r.nic, meteredIn, r.red1, meteredInOut)
+	r.establish(r.red1, meteredOut, r.nic, meteredOutOut)
+	for input, p := range map[maps.Ifindex]packet{r.nic: meteredIn, r.red1: meteredOut} {
+		r.limitAddress(floating1, input == r.red1, model.Policer{BytesPerSecond: 1, BurstBytes: 1})
+		for range 3 {
+			r.run(bpf.ShuntProgShuntPort, input, p.bytes())
+		}
+	}
+	// Each direction has had one hit before.
+	if got, dropped := read(), r.counters().OverLimit; dropped != 6 || got[0].Packets != 1 || got[1].Packets != 1+3 {
+		t.Errorf("%d packets were dropped, and the labels have counted %v", dropped, got)
+	}
+}

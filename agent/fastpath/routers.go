@@ -166,7 +166,7 @@ func (r *Routers) Resume(router Router) error {
 	defer r.mu.Unlock()
 	sameMeters := r.maps.HasMeters(router.ID, router.Meters) && (!router.SNAT || r.maps.HasMeters(router.ID.SNATPart(), router.MetersInSNAT))
 	if known, ok := r.verdicts[router.ID]; ok && known == router.Verdict && !router.Changed && sameMeters {
-		return r.maps.CheckHooks(router.ID)
+		return errors.Join(r.maps.CheckHooks(router.ID), r.maps.CheckHooks(router.ID.SNATPart()))
 	}
 	r.verdicts[router.ID] = router.Verdict
 	if !router.Verdict.Granted() {

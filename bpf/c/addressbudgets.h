@@ -6,6 +6,7 @@
 #pragma once
 
 #include "budgets.h"
+#include "meters.h"
 #include "routerdevice.h"
 
 struct address_key {
@@ -49,20 +50,23 @@ INLINE bool pay_for_address(__u32 router, __be32 address, const bool outward, __
 	return !budget || pay(budget, bytes, bpf_ktime_get_ns()) || over_limit();
 }
 
+enum payment { PAID, UNPAID_INWARD, UNPAID_OUTWARD };
+
 /*
  * Is for an IPv4 packet that is routed by a plan. macs begins with its destination MAC. As the kernel counts, it has length
  * bytes on its way in, and outward_length on its way out.
  */
-__noinline bool pay_at_gateway(const struct plan *plan, __u64 macs, __be32 destination, __u32 length, __u32 outward_length)
+__noinline enum payment pay_at_gateway(const struct plan *plan, __u64 macs, __be32 destination, __u32 length, __u32 outward_length)
 {
 	const struct limited_gateway *gateway = plan ? bpf_map_lookup_elem(&limited_gateways, &(__u32){ plan->rewrite.router.slot }) : NULL;
 
 	if (!gateway)
-		return true;
+		return PAID;
 	if (mac_equal((const __u8 *)&macs, gateway->mac) && !pay_for_address(gateway->router, destination, false, length))
-		return false;
-	return !mac_equal(plan->rewrite.source_mac, gateway->mac) ||
-	       pay_for_address(gateway->router, IP(plan->rewrite.ends.source), true, outward_length);
+		return UNPAID_INWARD;
+	if (mac_equal(plan->rewrite.source_mac, gateway->mac) && !pay_for_address(gateway->router, IP(plan->rewrite.ends.source), true, outward_length))
+		return UNPAID_OUTWARD;
+	return PAID;
 }
 
 /* A qdisc counts the headers of each TCP segment that a packet will become. */
@@ -80,12 +84,19 @@ INLINE bool hit_is_within_budget(const struct plan *plan, const struct packet *p
 {
 	const struct limited_gateway *gateway;
 	__u64 macs = WORD(packet->key.destination_mac, 0);
+	enum payment payment;
 
 	if (!plan->hops)
 		return LIKELY(!this_node()->meters_received) || pay_as_delivered(plan, WORD(&packet->key.input, 0), macs, ETH_HLEN + packet->length);
 	gateway = bpf_map_lookup_elem(&limited_gateways, &plan->rewrite.router.slot);
-	return LIKELY(!gateway || !gateway->router) || packet->key.tuple.ipv6 ||
-	       pay_at_gateway(plan, macs, IP(packet->key.tuple.destination), packet->length, length_in_qdisc(packet));
+	if (LIKELY(!gateway || !gateway->router) || packet->key.tuple.ipv6)
+		return true;
+	payment = pay_at_gateway(plan, macs, IP(packet->key.tuple.destination), packet->length, length_in_qdisc(packet));
+	/* A router meters a packet before the policer on its way out drops it. */
+	if (payment == UNPAID_OUTWARD && plan->rewrite.crossings)
+		count_metered(plan->rewrite.router.slot, plan->rewrite.crossings, IP(packet->key.tuple.source),
+			      IP(plan->rewrite.ends.destination), packet->length);
+	return payment == PAID;
 }
 
 /* While nothing can hit, the policers enforce the limits alone, and they may no longer be these. */

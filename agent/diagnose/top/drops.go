@@ -36,7 +36,7 @@ func (n *node) countDrops(ctx context.Context) (func() error, error) {
 	})
 }
 
-// countRouterDrops needs only the namespaces: the fast path leaves it to them to refuse a packet.
+// countRouterDrops reads the namespaces. The fast path drops only what is over a limit, and counts that for the node.
 func (n *node) countRouterDrops(ctx context.Context) (func() error, error) {
 	read := func(context.Context) (map[*router]uint64, error) {
 		drops := map[*router]uint64{}
