@@ -37,7 +37,7 @@ var refusals = map[maps.Admission]string{
 	maps.ZoneNotReady:   "the agent has yet to read what conntrack has of its network",
 	maps.MayBeTracked:   "conntrack may have this flow",
 	maps.AnswersUnheard: "its answers may come through a port without hooks, such as a router's",
-	maps.NoRule:         "the fast path's maps lack the rule that allows it",
+	maps.NoRule:         "the fast path's maps lack the rule that allows it, or under iptables_hybrid it does not use a port's fixed address",
 	maps.NoRoom:         "the table of connections, or that of fragments, has no room",
 	maps.TranslatedUDP:  "only TCP opens through SNAT and port forwarding",
 }
