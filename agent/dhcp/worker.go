@@ -10,6 +10,7 @@ import (
 	"shunt/agent/dhcp/apply"
 	"shunt/agent/dhcp/plan"
 	"shunt/agent/model"
+	"shunt/agent/reconcile"
 )
 
 // Workers mostly wait, for daemons and for Open vSwitch, so there are more of them than processors.
@@ -99,27 +100,15 @@ func (a *Agent) reportReady(e *entry) {
 }
 
 func (a *Agent) logOutcome(e *entry, done outcome, requests model.Requests) {
-	log := a.log.With("network", e.ID, requests.Attr())
-	switch {
-	case done.refusal != nil:
-		log.Error("refusing the network, and leaving it as it is", "reason", done.refusal)
-	case done.err != nil:
-		log.Error("the network failed, and will be tried again", "error", done.err)
-	case done.changed && len(done.plan.Servers) == 0:
-		log.Info("the network is off this node")
-	case done.changed && e.Applying:
-		log.Info("the network is updated")
-	case done.changed:
-		log.Warn("the network had been disturbed, and is repaired")
-	case len(requests) > 0:
-		log.Debug("the network was up to date already")
+	logged := reconcile.Outcome{
+		Noun: "network", Refusal: done.refusal, Err: done.err, Changed: done.changed, Due: e.Applying, Requested: len(requests) > 0,
+		Removed: done.changed && len(done.plan.Servers) == 0,
 	}
-	if done.plan == nil {
-		return
+	if done.plan != nil {
+		logged.Warnings = done.plan.Warnings
 	}
-	for _, warning := range done.plan.Warnings {
-		if e.built.plan == nil || !slices.Contains(e.built.plan.Warnings, warning) {
-			log.Warn(warning)
-		}
+	if e.built.plan != nil {
+		logged.Known = e.built.plan.Warnings
 	}
+	logged.Log(a.log.With("network", e.ID, requests.Attr()))
 }

@@ -72,35 +72,22 @@ func (c *checker) dhcpPrograms(ctx context.Context) bool {
 }
 
 func (c *checker) networks(networks []admin.DHCPNetwork) {
-	const subject = "networks"
-	var unread, refused, failed, partial grouped
+	var found dryRunFaults
 	served := 0
 	for _, n := range networks {
 		switch id := model.Label(n.ID, n.Name); {
 		case strings.Contains(n.Error, neutrondhcp.ErrNoPort.Error()):
-			unread.add("not checked: "+n.Error, id)
+			found.unread.add("not checked: "+n.Error, id)
 		case n.State == admin.NetworkRefused:
-			refused.add(n.Error, id)
+			found.refused.add(n.Error, id)
 		case n.State == admin.NetworkFailed:
-			failed.add(n.Error, id)
+			found.failed.add(n.Error, id)
 		default:
 			served++
 			for _, warning := range n.Warnings {
-				partial.add(warning, id)
+				found.partial.add(warning, id)
 			}
 		}
 	}
-	c.pass(subject, fmt.Sprintf("%d of %d networks would be served", served, len(networks)))
-	for _, line := range unread.lines() {
-		c.warn(subject, line, "look at shunt status once the agent runs")
-	}
-	for _, line := range refused.lines() {
-		c.fail(subject, line, "correct the network; until then the agent leaves what the node has of it alone")
-	}
-	for _, line := range failed.lines() {
-		c.fail(subject, line, "remove this cause, or run with the DHCP agent's privileges and mounts")
-	}
-	for _, line := range partial.lines() {
-		c.warn(subject, line, "correct that part of the network; the rest would be served")
-	}
+	c.summarize("network", "served", "remove this cause, or run with the DHCP agent's privileges and mounts", served, len(networks), found)
 }

@@ -117,19 +117,19 @@ func (c *checker) haPrograms(settings model.HASettings, routers []admin.Router) 
 }
 
 func (c *checker) routers(routers []admin.Router) {
-	const subject = "routers"
-	var unread, refused, failed, partial, slow grouped
+	var found dryRunFaults
+	var slow grouped
 	built, fast := 0, 0
 	for _, r := range routers {
 		switch id := r.Label(); r.State {
 		case admin.RouterRefused:
 			if strings.Contains(r.Error, neutronl3.ErrBoundElsewhere.Error()) {
-				unread.add("not checked: "+r.Error, id)
+				found.unread.add("not checked: "+r.Error, id)
 			} else {
-				refused.add(r.Error, id)
+				found.refused.add(r.Error, id)
 			}
 		case admin.RouterFailed:
-			failed.add(r.Error, id)
+			found.failed.add(r.Error, id)
 		default:
 			if built++; r.Accelerated {
 				fast++
@@ -138,22 +138,10 @@ func (c *checker) routers(routers []admin.Router) {
 				slow.add(r.Reason, id)
 			}
 			for _, warning := range r.Warnings {
-				partial.add(warning, id)
+				found.partial.add(warning, id)
 			}
 		}
 	}
-	c.pass(subject, fmt.Sprintf("%d of %d routers would be built", built, len(routers)))
-	for _, line := range unread.lines() {
-		c.warn(subject, line, "look at shunt status once the agent runs")
-	}
-	for _, line := range refused.lines() {
-		c.fail(subject, line, "correct the router; until then the agent leaves what the node has of it alone")
-	}
-	for _, line := range failed.lines() {
-		c.fail(subject, line, "run with the L3 agent's privileges and mounts")
-	}
-	for _, line := range partial.lines() {
-		c.warn(subject, line, "correct that part of the router; the rest would be built")
-	}
+	c.summarize("router", "built", "run with the L3 agent's privileges and mounts", built, len(routers), found)
 	c.acceleration(fast, built, "routers", slow.lines())
 }

@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"reflect"
-	"slices"
 	"time"
 
 	"shunt/agent/l3/apply"
 	"shunt/agent/l3/plan"
 	"shunt/agent/model"
+	"shunt/agent/reconcile"
 )
 
 // job is what a worker needs to see to one router. No two workers have the same router at once.
@@ -126,27 +126,15 @@ func (a *Agent) logOutcome(e *entry, outcome outcome, requests model.Requests) {
 	if e.Want != nil {
 		name = e.Want.Name
 	}
-	log := a.log.With("router", e.ID, name.Attr(), requests.Attr())
-	switch {
-	case outcome.refusal != nil:
-		log.Error("refusing the router, and leaving it as it is", "reason", outcome.refusal)
-	case outcome.err != nil:
-		log.Error("the router failed, and will be tried again", "error", outcome.err)
-	case outcome.plan == nil && (e.built.plan != nil || !e.Notified):
-		log.Info("the router is off this node")
-	case outcome.Changed && e.Applying:
-		log.Info("the router is updated")
-	case outcome.Changed:
-		log.Warn("the router had been disturbed, and is repaired")
-	case len(requests) > 0:
-		log.Debug("the router was up to date already")
+	logged := reconcile.Outcome{
+		Noun: "router", Refusal: outcome.refusal, Err: outcome.err, Changed: outcome.Changed, Due: e.Applying, Requested: len(requests) > 0,
+		Removed: outcome.plan == nil && (e.built.plan != nil || !e.Notified),
 	}
-	if outcome.plan == nil {
-		return
+	if outcome.plan != nil {
+		logged.Warnings = outcome.plan.Warnings
 	}
-	for _, warning := range outcome.plan.Warnings {
-		if e.built.plan == nil || !slices.Contains(e.built.plan.Warnings, warning) {
-			log.Warn(warning)
-		}
+	if e.built.plan != nil {
+		logged.Known = e.built.plan.Warnings
 	}
+	logged.Log(a.log.With("router", e.ID, name.Attr(), requests.Attr()))
 }
