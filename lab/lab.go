@@ -72,7 +72,7 @@ func New() (*Lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Lab{Datapath: offeredDatapath(), fabric: fabric}
+	l := &Lab{Datapath: OfferedDatapath(), fabric: fabric}
 	if err := l.buildNetworks(); err != nil {
 		l.Close()
 		return nil, fmt.Errorf("build the lab's networks: %w", err)
@@ -80,8 +80,9 @@ func New() (*Lab, error) {
 	return l, nil
 }
 
-// offeredDatapath asks for the module's netlink family, which makes the kernel load the module if it has it.
-func offeredDatapath() model.Datapath {
+// OfferedDatapath returns the datapath that a lab would use. It asks for the module's netlink family,
+// which makes the kernel load the module if it has it.
+func OfferedDatapath() model.Datapath {
 	if _, err := netlink.GenlFamilyGet("ovs_datapath"); err != nil {
 		return model.UserspaceDatapath
 	}

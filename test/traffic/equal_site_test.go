@@ -28,6 +28,9 @@ type site struct {
 	blueMTU, greenMTU          int
 	vms                        []siteVM
 
+	// limited gives some ports and addresses rate limits that are never reached. Only the kernel datapath keeps those fast.
+	limited bool
+
 	round int
 	// These VMs have the floating IP and the forwarded port, and one has neither.
 	floating, forwarded, masqueraded string
@@ -51,6 +54,7 @@ func newSite(seed uint64) *site {
 	s := &site{
 		random: random, ipv6Underlay: seed%2 == 0, l2Population: random.IntN(2) == 0, routerNode: 1 + random.IntN(2),
 		blueVNI: 1 + random.IntN(1<<23), twinVNI: 1<<23 + 1 + random.IntN(1<<22), vlan: 1 + random.IntN(4094),
+		limited: lab.OfferedDatapath() == model.KernelDatapath,
 		blueMTU: 1450, greenMTU: 1500 - random.IntN(2)*random.IntN(200),
 		vms: []siteVM{
 			{"blue1", "blue", 1, 1, 1}, {"blue2", "blue", 2, 1, 2}, {"blue3", "blue", 1 + random.IntN(2), 1, 3},
@@ -106,6 +110,10 @@ func (s *site) nextRound() string {
 		vm := s.vm(name)
 		return fmt.Sprintf("fixed_ip: 10.%d.0.%d", vm.subnet, vm.host)
 	}
+	addressLimits := "{}"
+	if s.limited {
+		addressLimits = "{ingress: {kbps: 1000000}, egress: {kbps: 1000000}}"
+	}
 	forwarding := fmt.Sprintf("external_ports: %d, internal_ports: %d, %s", siteForwardedPort, s.servicePort(), target(s.forwarded))
 	return fmt.Sprintf(`
 nodes: [{name: node1, tunnel_address: '%[1]s1'}, {name: node2, tunnel_address: '%[1]s2'}]
@@ -122,12 +130,12 @@ security_groups:
     interfaces:
       - {network: blue, addresses: [10.1.0.254, 'fd00:1::fe']}
       - {network: green, addresses: [10.2.0.254, 'fd00:2::fe']}
-    gateway: {network: public, addresses: [203.0.113.2, '2001:db8::2'], next_hops: [203.0.113.1, '2001:db8::1']}
+    gateway: {network: public, addresses: [203.0.113.2, '2001:db8::2'], next_hops: [203.0.113.1, '2001:db8::1'], rate_limits: %[16]s}
     floating_ips:
-      - {address: %[10]s, %[11]s}
+      - {address: %[10]s, %[11]s, rate_limits: %[16]s}
       - {address: %[12]s, port_forwardings: [{protocol: tcp, %[13]s}, {protocol: udp, %[13]s}]}
 `, underlay, s.blueVNI, s.blueMTU, s.twinVNI, s.vlan, s.greenMTU, &groups, &ports, s.routerNode,
-		siteFloatingIP, target(s.floating), siteForwardedIP, forwarding, s.tunnel, idKey)
+		siteFloatingIP, target(s.floating), siteForwardedIP, forwarding, s.tunnel, idKey, addressLimits)
 }
 
 // rules allow this round's connections, and mostly those of earlier rounds too. Replies depend on conntrack.
@@ -149,10 +157,15 @@ func (s *site) portPolicy(vm siteVM) string {
 	if s.random.IntN(3) == 0 {
 		policy = "port_security: false"
 	}
+	var qos []string
+	if s.limited && vm.host == 1 {
+		qos = append(qos, "egress: {kbps: 1000000}", "ingress: {kpps: 1000}")
+	}
 	// An agent has the QoS extension only if its first topology needs it.
 	if s.random.IntN(4) == 0 || s.round == 1 && vm.network == "twin" {
-		policy += fmt.Sprintf(", qos: {dscp: %d}", s.random.IntN(64))
+		qos = append(qos, fmt.Sprint("dscp: ", s.random.IntN(64)))
 	}
+	policy += ", qos: {" + strings.Join(qos, ", ") + "}"
 	if vm.name == "twin2" && !s.twinIsUp() {
 		policy += ", admin_up: false"
 	}
@@ -175,6 +188,8 @@ type itinerary struct {
 	// via, if set, is dialled in the place of the server's own address and port.
 	via netip.AddrPort
 }
+
+func (i itinerary) isTranslated() bool { return i.kind == "SNAT" || i.kind == "port forwarding" }
 
 // itineraries returns this round's connections: one over each kind of path, in each version of IP that it has.
 func (s *site) itineraries() (all []itinerary) {

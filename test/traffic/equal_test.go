@@ -154,6 +154,9 @@ func (d *duel) round() {
 	var oddities int
 	for _, plan := range d.site.itineraries() {
 		dialogue := d.openDialogue(plan)
+		if plan.tcp && plan.isTranslated() && d.Datapath == model.KernelDatapath {
+			dialogue = d.boundDialogue(plan)
+		}
 		for _, way := range dialogue {
 			way.oddities = d.odditiesOf(way)
 			oddities += len(way.oddities)
@@ -316,6 +319,20 @@ func (d *duel) openDialogue(plan itinerary) dialogue {
 		})
 	}
 	return dialogue{out, back}
+}
+
+// boundDialogue follows one that has earned the paths of its itinerary. Its handshake opens on the router's node.
+func (d *duel) boundDialogue(plan itinerary) (bound dialogue) {
+	opened := func() uint64 { return d.Status(d.Members[d.site.routerNode-1]).FastPath.Opening.Opened }
+	d.Await(func() error {
+		plan.clientPort += uint16(*equalRounds)
+		before := opened()
+		if bound = d.openDialogue(plan); opened() == before {
+			return fmt.Errorf("%s has not opened", bound[0].name)
+		}
+		return nil
+	})
+	return bound
 }
 
 // isFloodedCopy says whether a frame was seen off the way to its destination. The fast path repeats no such copy.
