@@ -48,7 +48,7 @@ func (c cloud) readable() {
 	}
 	output, err = node.Shunt(c.Deadline(), "status")
 	c.Must(err)
-	if !regexp.MustCompile(`(?m)^client +tapclient +up +blue +\d+ +[\d.]+% +fast$`).MatchString(output) {
+	if !regexp.MustCompile(`(?m)^client +- +10\.0\.0\.1,fd00::1 +tapclient +up +blue +\d+ +[\d.]+% +fast$`).MatchString(output) {
 		c.Errorf("status has no line for an accelerated client:\n%s", output)
 	}
 	for pin, field := range map[string]string{"flows": "destination_port", "devices": "mtu", "counters": "hits"} {
