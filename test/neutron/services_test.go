@@ -154,7 +154,7 @@ func (c services) unwired() {
 	c.scheduleDHCP(network, c.node)
 	port := c.createInstancePort(c.node, network, "early", nil)
 	c.Await(func() error {
-		return labtest.Matches(fmt.Sprintf("%+v", labtest.Value(c.node.DHCPStatus(c.Context()))(c)), `ID:`+network.id+` State:unwired [^}]* Ports:1 `)
+		return labtest.Matches(fmt.Sprintf("%+v", labtest.Value(c.node.DHCPStatus(c.Context()))(c)), `ID:`+network.id+` Name: State:unwired [^}]* Ports:1 `)
 	})
 	// A later port on a wired network is reported meanwhile.
 	later := c.createInstancePort(c.node, c.network, "later", nil)
