@@ -63,7 +63,7 @@ func (m machine) moveServices() {
 	served := func() {
 		m.Await(func() error {
 			status, _ := m.try("shunt status")
-			return labtest.Matches(status, `(?s)DHCP agent.*in sync.*`+network.id+` +up .*Metadata agent.*in sync`)
+			return labtest.Matches(status, `(?s)DHCP agent.*in sync.*`+network.id+` +- +up .*Metadata agent.*in sync`)
 		})
 	}
 	dnsmasq := func() string { return run("pgrep -x -r R,S,D dnsmasq") }

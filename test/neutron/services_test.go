@@ -347,7 +347,7 @@ func (s site) check(n *node, p program, flags ...string) string {
 func (c services) tools() {
 	c.Must(labtest.Contains(c.check(c.node, c.dhcp, "--diff"), "1 of 1 networks would be served", "\n0 to add, 0 to remove, 0 to alter"))
 	c.Must(labtest.Contains(c.check(c.node, shuntMetadata), "http://127.0.0.1:8775 answers"))
-	c.Must(labtest.Matches(c.Command(c.node.Namespace, labtest.Binary(c), "status"), `(?s)DHCP agent.*`+c.network.id+` +up .*Metadata agent.* answered +\d`))
+	c.Must(labtest.Matches(c.Command(c.node.Namespace, labtest.Binary(c), "status"), `(?s)DHCP agent.*`+c.network.id+` +- +up .*Metadata agent.* answered +\d`))
 	for port, metrics := range map[int][]string{
 		19704: {`shunt_dhcp_networks{agent="dhcp",state="up"} 1`},
 		19705: {`shunt_ready{agent="metadata"} 1`, "shunt_metadata_requests_total{", "shunt_metadata_request_duration_seconds_bucket{"},

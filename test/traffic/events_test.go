@@ -107,7 +107,7 @@ func (c cloud) watched(opens bool) {
 	client, near, w := identity4(c.VM("client")), identity4(c.VM("near")), c.wire("client", "near")
 	for want, frame := range map[string][]byte{
 		"near ingress no_rule udp 10.0.0.1":   c.udpFrame(client, near, c.FreshPort(), closedPort),
-		"near ingress no_rule icmp 10.0.0.1":  c.icmpFrame(client, near, 8, 0),
+		"near ingress no_rule icmp 10.0.0.1":  c.icmpFrame(client, near, 8),
 		"client egress spoofed udp 10.0.0.99": c.udpFrame(identity{client.mac, stranger}, near, c.FreshPort(), 7),
 		"client egress spoofed arp 10.0.0.99": c.arpFrame(client.mac, identity{client.mac, stranger}, near),
 		"client egress invalid tcp 10.0.0.1":  c.invalidFrame(client, near),

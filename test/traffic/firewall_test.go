@@ -94,7 +94,7 @@ func (c cloud) probeRules(from, to string) verdicts {
 		"TCP to the last port of a range":   c.synFrame(from4, to4, 1030),
 		"UDP over IPv6 to a range's first":  c.udpFrame(from6, to6, c.FreshPort(), 2001),
 		"UDP over IPv6 to a range's last":   c.udpFrame(from6, to6, c.FreshPort(), 2030),
-		"ICMP of the allowed type and code": c.icmpFrame(from4, to4, echoRequest, 0),
+		"ICMP of the allowed type and code": c.icmpFrame(from4, to4, echoRequest),
 	}
 	v.dropped = frames{
 		"TCP below a range":             c.synFrame(from4, to4, 1000),
@@ -103,14 +103,14 @@ func (c cloud) probeRules(from, to string) verdicts {
 		"IPv6 to an IPv4 range":         c.synFrame(from6, to6, 1024),
 		"IPv4 to an IPv6 range":         c.udpFrame(from4, to4, c.FreshPort(), 2001),
 		"UDP over IPv6 above its range": c.udpFrame(from6, to6, c.FreshPort(), 2031),
-		"ICMP of another type":          c.icmpFrame(from4, to4, timestampRequest, 0),
+		"ICMP of another type":          c.icmpFrame(from4, to4, timestampRequest),
 	}
 	bySource := frames{
 		"IPv4 by remote prefix":   c.udpFrame(from4, to4, c.FreshPort(), 3000),
 		"IPv6 by remote prefix":   c.synFrame(from6, to6, 3000),
 		"IPv4 by remote group":    c.synFrame(from4, to4, 4000),
 		"IPv6 by remote group":    c.udpFrame(from6, to6, c.FreshPort(), 4000),
-		"ICMPv6 by remote prefix": c.icmpFrame(from6, to6, echoRequestV6, 0),
+		"ICMPv6 by remote prefix": c.icmpFrame(from6, to6, echoRequestV6),
 	}
 	if from == "client" {
 		maps.Copy(v.passed, bySource)

@@ -68,13 +68,13 @@ func (c cloud) synFrame(from, to identity, port uint16) []byte {
 	return c.ipFrame(from, to, layers.IPProtocolTCP, tcp)
 }
 
-func (c cloud) icmpFrame(from, to identity, kind, code uint8) []byte {
+func (c cloud) icmpFrame(from, to identity, kind uint8) []byte {
 	c.Helper()
 	id := c.FreshPort()
 	if from.ip.Is6() {
 		return c.icmp6Frame(from, to, kind, &layers.ICMPv6Echo{Identifier: id})
 	}
-	icmp := &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(kind, code), Id: id}
+	icmp := &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(kind, 0), Id: id}
 	return c.ipFrame(from, to, layers.IPProtocolICMPv4, icmp, gopacket.Payload(make([]byte, 12)))
 }
 
