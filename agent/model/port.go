@@ -22,6 +22,8 @@ type Port struct {
 	AdminUp      bool
 	PortSecurity bool
 	Groups       []GroupID
+	// Firewall is nil unless the port is in a firewall group.
+	Firewall *FirewallGroup
 	// Incoming says that the port's VM is migrating to this node, and may still run on another.
 	Incoming bool
 	// Subnets are those of IPs. They are needed only for a distributed router's interface.

@@ -64,6 +64,8 @@ type RouterPort struct {
 	// same MAC, so no answer would find its way back. They are the network's other ports, with those allowed address
 	// pairs that are single addresses. The SNAT ports may be left out.
 	Neighbours []Neighbour
+	// Firewall is set only with the extension fwaas_v2, on interfaces and SNAT ports.
+	Firewall *FirewallGroup
 }
 
 // Neighbour is a static ARP or neighbour discovery entry.

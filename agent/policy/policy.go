@@ -30,6 +30,8 @@ type Rule struct {
 	// ID names the rule to users, and Group is the security group that it comes from, if any.
 	ID    string
 	Group model.GroupID
+	// Firewall is the firewall group that it comes from, if any.
+	Firewall model.FirewallGroupID
 }
 
 // Match is a condition on a packet. A zero field matches every packet.

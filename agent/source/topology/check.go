@@ -74,6 +74,7 @@ func (f *File) check(report *report) {
 	for i := range f.Routers {
 		c.router(&f.Routers[i], path("routers").index(i))
 	}
+	c.firewallGroups(f)
 	c.logs(f.Logs)
 	c.distributedRouting(f)
 	c.meteringLabels(f)

@@ -25,6 +25,7 @@ type File struct {
 	Nodes          []Node          `yaml:"nodes"`
 	Networks       []Network       `yaml:"networks,omitempty"`
 	SecurityGroups []SecurityGroup `yaml:"security_groups,omitempty"`
+	FirewallGroups []FirewallGroup `yaml:"firewall_groups,omitempty"`
 	Ports          []Port          `yaml:"ports,omitempty"`
 	Routers        []Router        `yaml:"routers,omitempty"`
 	MeteringLabels []MeteringLabel `yaml:"metering_labels,omitempty"`
@@ -69,6 +70,7 @@ type Port struct {
 	PortSecurity   *bool         `yaml:"port_security,omitempty"`
 	AdminUp        *bool         `yaml:"admin_up,omitempty"`
 	SecurityGroups []string      `yaml:"security_groups,omitempty,flow"`
+	FirewallGroup  string        `yaml:"firewall_group,omitempty"`
 	AddressPairs   []AddressPair `yaml:"address_pairs,omitempty"`
 	QoS            QoS           `yaml:"qos,omitempty"`
 	// Subports make the port the parent of a trunk.

@@ -36,7 +36,8 @@ type Interface struct {
 	RAMode      model.RAMode `yaml:"ra_mode,omitempty"`
 	Nameservers []netip.Addr `yaml:"nameservers,omitempty,flow"`
 	// AdminUp is true when nil.
-	AdminUp *bool `yaml:"admin_up,omitempty"`
+	AdminUp       *bool  `yaml:"admin_up,omitempty"`
+	FirewallGroup string `yaml:"firewall_group,omitempty"`
 }
 
 // Gateway is a router's port on an external network.
@@ -147,6 +148,7 @@ func (f *File) Desired(r *Router) *model.Router {
 			router.SNATPorts = append(router.SNATPorts, f.routerPort(r.snatLeg(written, f.Network(written.Network))))
 		}
 	}
+	f.attachFirewalls(r, router)
 	if r.Gateway != nil {
 		router.Gateway = f.externalPort(r.gatewayLeg(), r.Gateway.NextHops)
 		router.Gateway.SNAT, router.Gateway.Limits = isTrue(r.Gateway.SNAT), r.Gateway.RateLimits.toModel()

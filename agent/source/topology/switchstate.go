@@ -32,10 +32,10 @@ func (f *File) boundPorts() []boundPort {
 	for _, network := range f.Networks {
 		segments[network.Name] = network.Segment()
 	}
-	ports := make([]boundPort, 0, len(f.Ports))
+	ports, firewalls := make([]boundPort, 0, len(f.Ports)), f.firewallGroups()
 	for _, port := range f.Ports {
 		bound := boundPort{port.toModel(segments[port.Network]), port.Node}
-		bound.Trunk = f.trunk(&port)
+		bound.Trunk, bound.Firewall = f.trunk(&port), firewalls.named(port.FirewallGroup)
 		ports = append(ports, bound)
 	}
 	return append(ports, f.routerPorts(segments)...)
