@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/bpf"
 	"shunt/maps"
 )
@@ -28,6 +29,8 @@ type Router struct {
 	*model.Router
 	// Selective lets no connection open through it.
 	Selective bool
+	// Policy says which connections may open through it otherwise, and which are never accelerated.
+	Policy policy.Router
 	// Meters are the metering labels that its namespace has.
 	Meters []model.Meter
 }
@@ -100,6 +103,10 @@ func (r *Routers) abandon() {
 func (r *Routers) Add(router Router) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
+	if len(router.Policy.Excluded) > 0 {
+		return errors.New("some of its connections must not be accelerated")
+	}
+	router.Selective = router.Selective || len(router.Policy.Filters) > 0
 	if r.open != nil {
 		if err := r.open.add(router.ID, router); err != nil {
 			delete(r.wanted, router.ID)

@@ -15,6 +15,7 @@ import (
 	"shunt/agent/fastpath/lifetime"
 	"shunt/agent/fastpath/opening"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/loader"
 )
 
@@ -32,6 +33,8 @@ type Router struct {
 	Selective bool
 	// Meters are the metering labels in its own namespace, and MetersInSNAT those in the other.
 	Meters, MetersInSNAT []model.Meter
+	// Policy and PolicyInSNAT are what the programs have to respect of the rules there.
+	Policy, PolicyInSNAT policy.Router
 	// Changed says that the namespace has been written to, which ends the router's leases.
 	Changed bool
 }
@@ -172,14 +175,14 @@ func (r *Routers) Resume(router Router) error {
 	if !router.Verdict.Granted() {
 		return r.withdraw(router.ID)
 	}
-	if err := r.maps.Add(loader.Router{Router: router.Router, Meters: router.Meters, Selective: router.Selective}); err != nil {
+	if err := r.maps.Add(loader.Router{Router: router.Router, Meters: router.Meters, Policy: router.Policy, Selective: router.Selective}); err != nil {
 		r.verdicts[router.ID] = model.StaySlow(err.Error())
 	}
 	if !router.SNAT {
 		return r.maps.Remove(router.ID.SNATPart())
 	}
 	// Nothing opens through it, since a local port's way there leads through a second router.
-	if err := r.maps.Add(loader.Router{Router: router.SNATPart(), Meters: router.MetersInSNAT, Selective: true}); err != nil {
+	if err := r.maps.Add(loader.Router{Router: router.SNATPart(), Meters: router.MetersInSNAT, Policy: router.PolicyInSNAT, Selective: true}); err != nil {
 		r.verdicts[router.ID] = model.Unanimous(r.verdicts[router.ID], model.AccelerateExcept("its SNAT namespace stays slow: "+err.Error()))
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 
 	"shunt/agent/fastpath"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/agent/set"
 )
 
@@ -71,9 +72,13 @@ func (a *Agent) resume(done outcome) error {
 	if e := done.plan.HA(); e != nil {
 		done.backup = e.State != model.HAPrimary || !a.primaries.of.Has(done.plan.Router.ID)
 	}
+	var inSNAT policy.Router
+	if done.plan.SNAT != nil {
+		inSNAT = done.plan.SNAT.Policy
+	}
 	return a.fast.Resume(fastpath.Router{
 		Router: done.plan.Router, Verdict: verdictOn(done), Selective: done.plan.Selective, Changed: done.Changed,
-		Meters: done.Meters, MetersInSNAT: done.MetersInSNAT,
+		Meters: done.Meters, MetersInSNAT: done.MetersInSNAT, Policy: done.plan.Policy, PolicyInSNAT: inSNAT,
 		SNAT: hasSNATNamespace(done.plan.Router) && slowSNATNamespace(done) == "",
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 // An Extension is a feature of routers. It is called for each of a router's namespaces, except the floating one, and
@@ -31,6 +32,10 @@ type Share struct {
 	// Uniform says that the fast path may ignore those rules for all TCP and UDP between two addresses, once it has seen one
 	// such packet pass. Unless every share with rules says so, no connection opens there through the router.
 	Uniform bool
+	// Filters and Excluded are the exceptions to Uniform. A connection opens only if the filters on its way allow it, and
+	// one that is excluded is never accelerated.
+	Filters  []policy.Filter
+	Excluded []policy.Match
 	// Daemons must hold each daemon that the extension could run in this namespace, whatever the router: one without a
 	// Config is stopped. None runs on an HA backup.
 	Daemons []model.Daemon
@@ -68,6 +73,7 @@ func (c *compiler) extend(ns *Namespace) {
 			d := &ns.Devices[external]
 			d.Ingress, d.Egress = merge(d.Ingress, share.Ingress), merge(d.Egress, share.Egress)
 		}
+		ns.Policy.Filters, ns.Policy.Excluded = append(ns.Policy.Filters, share.Filters...), append(ns.Policy.Excluded, share.Excluded...)
 		c.plan.Selective = c.plan.Selective || len(share.Rules) > 0 && !share.Uniform
 		c.plan.Verdict = model.Unanimous(c.plan.Verdict, share.Verdict)
 	}

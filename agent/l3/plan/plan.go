@@ -9,6 +9,7 @@ import (
 
 	"shunt/agent/linux/iptables/ruleset"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 )
 
 // Plan is what the node should hold of a router.
@@ -78,7 +79,9 @@ type Namespace struct {
 	Rules  []Rule
 	// IPTables has the chains of Owner, and its jumps to them.
 	IPTables Rulesets
-	Daemons  []model.Daemon
+	// Policy is what the fast path has to respect of them.
+	Policy  policy.Router
+	Daemons []model.Daemon
 	// VRRP is set if keepalived holds the namespace's addresses and routes.
 	VRRP *VRRP
 }
