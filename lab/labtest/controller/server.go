@@ -38,7 +38,7 @@ api_paste_config = /etc/neutron/api-paste.ini
 dns_domain = ` + Domain + `.
 api_workers = 1
 rpc_workers = 1
-service_plugins = router,qos,port_forwarding,trunk,segments,local_ip,metering,log
+service_plugins = router,qos,port_forwarding,trunk,segments,local_ip,metering,log%s
 router_auto_schedule = false
 network_auto_schedule = false
 notify_nova_on_port_status_changes = false
@@ -66,10 +66,11 @@ vni_ranges = 1:20
 `
 
 func serverConfig() string {
+	plugins, providers := pluginOptions()
 	if Release() == Zed {
-		return fmt.Sprintf(serverOptions, "")
+		return fmt.Sprintf(serverOptions, plugins, "") + providers
 	}
-	return fmt.Sprintf(serverOptions, ",port_hints,port_hint_ovs_tx_steering")
+	return fmt.Sprintf(serverOptions, plugins, ",port_hints,port_hint_ovs_tx_steering") + providers
 }
 
 // ServerLauncher is Python that runs the program named by its first argument, with fewer garbage collections. The suite
