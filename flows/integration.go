@@ -28,6 +28,8 @@ type Port struct {
 // Integration compiles the flows of the integration bridge.
 type Integration struct {
 	Firewall model.Firewall
+	// FirewallGroups says that ports may have one.
+	FirewallGroups bool
 	// EtherTypes pass the openvswitch firewall without a rule.
 	EtherTypes []model.EtherType
 	// EgressDirect sends unicast for an unknown MAC only towards the other nodes, instead of flooding it.
@@ -40,13 +42,13 @@ type Integration struct {
 }
 
 // Filters reports whether the bridge's flows enforce a port's security groups. Under the hybrid firewall they do so
-// for the ports that iptables cannot see.
+// for the ports that iptables cannot see. A port with a firewall group is filtered under any.
 func (b Integration) Filters(p Port) bool {
-	return p.Filtered() && (b.Firewall == model.OVSFirewall || b.Firewall == model.HybridFirewall && !p.Bridged)
+	return p.Filtered() && (p.Firewall != nil || b.Firewall == model.OVSFirewall || b.Firewall == model.HybridFirewall && !p.Bridged)
 }
 
 func (b Integration) firewalled() bool {
-	return b.Firewall == model.OVSFirewall || b.Firewall == model.HybridFirewall
+	return b.Firewall == model.OVSFirewall || b.Firewall == model.HybridFirewall || b.FirewallGroups
 }
 
 // direct reports whether some ports get their packets by direct output. NORMAL then does not see those packets and
@@ -139,10 +141,11 @@ func (b Integration) Remotes(n Network, patch model.OFPort, remotes []model.Remo
 	return flows
 }
 
-// Port returns a port's flows, apart from those of its Rules.
+// Port returns a port's flows, apart from those of its Rules and its FirewallGroup. That needs conntrack even if the
+// security groups do not.
 func (b Integration) Port(p Port) []Flow {
 	if b.Filters(p) {
-		stateless := policy.OfGroups(p.SecurityGroups).Stateless
+		stateless := policy.OfGroups(p.SecurityGroups).Stateless && p.Firewall == nil
 		return slices.Concat(filteredPort(p, stateless, b.EtherTypes), b.pastConntrack(p), []Flow{p.admit(tablePacketRate)})
 	}
 	flows := []Flow{p.admit(tablePacketRate)}

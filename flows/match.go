@@ -112,21 +112,23 @@ type match struct {
 	zone        model.LocalVLAN
 	// opener is the MAC that commitOpener has stored in the connection.
 	opener model.MAC
-	// firstProtocol and firstPort are the protocol and the destination port of the connection's first packet.
-	firstProtocol model.Protocol
-	firstPort     masked
-	port          model.OFPort    // regPort
-	network       model.LocalVLAN // regNetwork
-	location      model.OFPort    // regLocation
-	unset         register        // A register other than 0 that still holds zero.
-	routed        bool            // regRouted
-	role          role            // regRole
-	anyRole       bool
-	refusal       refusal // regRefusal
-	unreported    uint8   // A bit of regReported that is still clear.
-	mark          uint32
-	inPort        model.OFPort
-	tunnelID      *model.SegmentID
+	// These are the protocol, the source port and the destination port of the connection's first packet.
+	firstProtocol   model.Protocol
+	firstSourcePort masked
+	firstPort       masked
+	port            model.OFPort    // regPort
+	network         model.LocalVLAN // regNetwork
+	location        model.OFPort    // regLocation
+	unset           register        // A register other than 0 that still holds zero.
+	routed          bool            // regRouted
+	role            role            // regRole
+	anyRole         bool
+	refusal         refusal // regRefusal
+	unreported      uint8   // A bit of regReported that is still clear.
+	unpassed        uint8   // The same for regGroup.
+	mark            uint32
+	inPort          model.OFPort
+	tunnelID        *model.SegmentID
 
 	vlan           masked
 	srcMAC, dstMAC maskedMAC
@@ -174,6 +176,7 @@ func (m match) String() string {
 	f.addIf(m.anyRole, "reg%d=%#x/%#[2]x", regRole, hinted)
 	f.addIf(m.refusal != 0, "reg%d=%d", regRefusal, m.refusal)
 	f.addIf(m.unreported != 0, "reg%d=0/%#x", regReported, m.unreported)
+	f.addIf(m.unpassed != 0, "reg%d=0/%#x", regGroup, m.unpassed)
 	f.addIf(m.mark != 0, "pkt_mark=%#x", m.mark)
 	f.addIf(m.inPort == localPort, "in_port=LOCAL")
 	f.addIf(m.inPort != 0 && m.inPort != localPort, "in_port=%d", m.inPort)
@@ -194,6 +197,7 @@ func (m match) String() string {
 		f.addIf(m.protocol != model.AnyProtocol, "nw_proto=%d", m.protocol)
 	}
 	f.addIf(m.firstProtocol != model.AnyProtocol, "ct_nw_proto=%d", m.firstProtocol)
+	f.masked("ct_tp_src", m.firstSourcePort)
 	f.masked("ct_tp_dst", m.firstPort)
 	f.addIf(m.fragment != "", "nw_frag=%s", m.fragment)
 	f.addIf(m.arpRequest, "arp_op=1")

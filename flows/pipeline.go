@@ -15,7 +15,8 @@ type TableID uint8
 const tableInput TableID = 0
 
 // The tables of the integration bridge. Shunt keeps out of 3, 4 and 94. The stock agent sends packets there, but never
-// sweeps them, so after a rollback Shunt's flows would go on steering traffic.
+// sweeps them, so after a rollback Shunt's flows would go on steering traffic. The same holds for 64 to 69, those of the
+// stock agent's firewall groups.
 const (
 	tableRestore      TableID = 1  // DVR: gives what another node has routed the router's MAC back.
 	tableSortDVR      TableID = 5  // DVR, Shunt's own: picks those two out of what comes from a patch port.
@@ -32,11 +33,13 @@ const (
 	tableEgress       TableID = 71 // Checks a port's source addresses and enters conntrack.
 	tableEgressRules  TableID = 72
 	tableEgressPassed TableID = 73 // Hands over to a local port's ingress, or commits the connection.
+	tableEgressGroup  TableID = 74 // Shunt's own: the egress rules of a port's firewall group.
 	tableDHCPv4       TableID = 77 // Sends the DHCP requests of the ports that are served to the agent.
 	tableDHCPv6       TableID = 78
 	tableDNS          TableID = 79 // Shunt's own: the same for queries to the DNS forwarder.
 	tableIngress      TableID = 81 // Lets ARP, ND and DHCP in, and enters conntrack.
 	tableIngressRules TableID = 82
+	tableIngressGroup TableID = 84 // Shunt's own: the ingress rules of a port's firewall group.
 	tableDeliver      TableID = 92 // Commits the connection and outputs to the port.
 	tableDropped      TableID = 93 // Counts what was refused, for each port and reason.
 	tableLocate       TableID = 95 // Shunt's own: looks up where a MAC is.
@@ -93,6 +96,7 @@ const (
 	regClient   register = 12 // The port to which the server of a local IP sends the packet, once that has been seen to.
 	regRefusal  register = 13 // Why the packet is in tableDropped.
 	regReported register = 14 // Has a bit for each report that the agent has got of the packet.
+	regGroup    register = 15 // Has bits for what firewall groups have made of the packet.
 )
 
 // Cookie marks the flows that were written together.

@@ -31,6 +31,7 @@ func (m match) covers(p tracked) bool {
 		is(m.srcMAC, p.SourceMAC) && is(m.dstMAC, p.DestinationMAC) && within(m.src, p.Source) && within(m.dst, p.Destination) &&
 		(m.protocol == model.AnyProtocol || m.protocol == p.Protocol) && bits(m.srcPort, p.Source.Port()) && bits(m.dstPort, p.Destination.Port()) &&
 		(m.firstProtocol == model.AnyProtocol || m.firstProtocol == p.first.Protocol) && bits(m.firstPort, p.first.Destination.Port()) &&
+		bits(m.firstSourcePort, p.first.Source.Port()) &&
 		(m.icmpType == nil || *m.icmpType == p.ICMPType) && (m.icmpCode == nil || *m.icmpCode == p.ICMPCode)
 }
 

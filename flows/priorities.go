@@ -76,6 +76,7 @@ const (
 const (
 	priorityUntrack     priority = 90
 	priorityReassembly  priority = 80
+	priorityToGroup     priority = 78
 	priorityRule        priority = 75
 	priorityConjunction priority = 70
 	priorityRelated     priority = 60

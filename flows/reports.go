@@ -127,6 +127,8 @@ type Report struct {
 	Direction model.Direction
 	// Reason is empty for a packet that is allowed.
 	Reason model.DropReason
+	// ByGroup says that the port's firewall group has refused the packet, and Reply that it took it for one.
+	ByGroup, Reply bool
 }
 
 // ReportOf returns the report of a packet that has come from a table, with its input port and its registers.
@@ -137,6 +139,7 @@ func ReportOf(table TableID, input model.OFPort, registers Registers) Report {
 	}
 	if table == tableDropped {
 		report.Reason = registers.DropReason()
+		report.ByGroup, report.Reply = uint8(registers[regGroup])&refusedByGroup != 0, uint8(registers[regGroup])&refusedReply != 0
 	}
 	return report
 }

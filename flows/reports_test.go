@@ -36,7 +36,7 @@ func TestReportsChangeNoFateAndMissNoVerdict(t *testing.T) {
 				refusals := slices.DeleteFunc(slices.Clone(got.Reports), func(r Report) bool { return r.Reason == "" })
 				switch allowed := len(got.Reports) - len(refusals); {
 				case len(refusals) > 1 || (len(refusals) == 1) != (got.Outputs == nil), allowed > 2, allowed > 0 && !strings.Contains(string(state), "new"),
-					spoofed && !slices.Equal(got.Reports, []Report{{w.inPort, model.Egress, model.DropSpoofed}}),
+					spoofed && !slices.Equal(got.Reports, []Report{{Port: w.inPort, Direction: model.Egress, Reason: model.DropSpoofed}}),
 					got.Commits > 0 && allowed == 0:
 					t.Fatalf("%+v in state %s meets %+v", w, state, got)
 				default:

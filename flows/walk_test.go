@@ -20,8 +20,12 @@ type walker struct {
 	vlan     uint16
 	mark     uint32
 	fragment bool
+	// userspace says that conntrack hands fragments on as they are.
+	userspace bool
 	// conntrack is the state that conntrack gives the packet if it is asked. Its connection has no label.
 	conntrack ctState
+	// first is the first packet of that connection.
+	first policy.Packet
 
 	regs  [16]uint32
 	state ctState
@@ -60,9 +64,10 @@ func (w *walker) meets(m match) bool {
 	return is(uint32(m.port), w.regs[regPort]) && is(uint32(m.network), w.regs[regNetwork]) && is(uint32(m.location), w.regs[regLocation]) &&
 		is(uint32(m.role), w.regs[regRole]) && (!m.anyRole || w.regs[regRole]&uint32(hinted) != 0) && is(m.mark, w.mark) &&
 		(m.unset == 0 || w.regs[m.unset] == 0) && (!m.routed || w.regs[regRouted] == 1) &&
+		w.regs[regGroup]&uint32(m.unpassed) == 0 &&
 		w.regs[regReported]&uint32(m.unreported) == 0 && is(uint32(m.inPort), uint32(w.inPort)) && w.vlan&m.vlan.mask == m.vlan.value &&
-		m.state.holds(w.state) && is(uint32(m.zone), uint32(w.zone)) && (m.fragment == "" || w.fragment == (m.fragment == anyFragment)) &&
-		hasMAC(m.srcMAC, w.SourceMAC) && hasMAC(m.dstMAC, w.DestinationMAC) && headers.covers(tracked{Packet: w.Packet})
+		m.state.holds(w.state) && is(uint32(m.zone), uint32(w.zone)) && (m.fragment == "" || m.fragment != laterFragment && w.fragment == (m.fragment == anyFragment)) &&
+		hasMAC(m.srcMAC, w.SourceMAC) && hasMAC(m.dstMAC, w.DestinationMAC) && headers.covers(tracked{Packet: w.Packet, first: w.first})
 }
 
 // lookUp returns the actions of the flow that decides. OpenFlow does not say which of two that tie does.
@@ -110,7 +115,7 @@ func (w *walker) walk(t *rapid.T, flows []Flow, table TableID, depth int) {
 		case begins("resubmit("):
 			w.walk(t, flows, TableID(number(0)), depth+1)
 		case begins("ct(table="):
-			w.state, w.zone, w.fragment = w.conntrack, model.LocalVLAN(w.regs[regNetwork]), false
+			w.state, w.zone, w.fragment = w.conntrack, model.LocalVLAN(w.regs[regNetwork]), w.fragment && w.userspace
 			w.Lookups++
 			w.walk(t, flows, TableID(number(0)), depth+1)
 		case begins("ct(commit"):
@@ -119,6 +124,8 @@ func (w *walker) walk(t *rapid.T, flows []Flow, table TableID, depth int) {
 			w.Reports = append(w.Reports, ReportOf(table, w.inPort, w.regs))
 		case strings.HasSuffix(text, fmt.Sprint("->reg", regReported)):
 			w.regs[regReported] |= number(0)
+		case strings.HasSuffix(text, fmt.Sprint("->reg", regGroup)):
+			w.regs[regGroup] |= number(0)
 		case a == "ct_clear":
 			w.state, w.zone = "", 0
 		case strings.HasSuffix(text, "->pkt_mark"):

@@ -50,6 +50,11 @@ type Event struct {
 	Rule      string        `json:"rule,omitempty"`
 	Group     model.GroupID `json:"group,omitempty"`
 	GroupName model.Name    `json:"group_name,omitempty"`
+	// FirewallGroup is set if the port's has allowed the connection, or has dropped the packet. FirewallRule is empty if
+	// none of its rules matches.
+	FirewallGroup     model.FirewallGroupID `json:"firewall_group,omitempty"`
+	FirewallGroupName model.Name            `json:"firewall_group_name,omitempty"`
+	FirewallRule      string                `json:"firewall_rule,omitempty"`
 	// Fast says that the connection has opened in the fast path.
 	Fast bool `json:"fast,omitempty"`
 }

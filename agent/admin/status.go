@@ -99,6 +99,8 @@ type Port struct {
 	// TrunkDevice is the VM's device if the port is part of a trunk, and TrunkVLAN a subport's tag there.
 	TrunkDevice string          `json:"trunk_device,omitempty"`
 	TrunkVLAN   model.SegmentID `json:"trunk_vlan,omitempty"`
+	// Firewall is nil unless a firewall group filters the port.
+	Firewall *PortFirewall `json:"firewall_group,omitempty"`
 	// Drops counts what the port has sent or was sent in vain, since it was plugged or the agent started.
 	Drops model.Drops `json:"drops,omitempty"`
 	Acceleration

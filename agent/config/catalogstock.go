@@ -162,6 +162,9 @@ var switchOptions = []group{
 		{"burst_limit", integer, "25", supported, "At most 1,000,000"},
 		{"local_output_log_base", text, none, supported, ""},
 	}},
+	{"fwaas", l2Only, []definition{
+		{"firewall_l2_driver", text, "noop", supported, "`ovs` enforces [firewall groups on VM ports](../guide/port-firewalls.md), and `noop` does not"},
+	}},
 	{"local_ip", l2Only, []definition{
 		{"static_nat", boolean, "false", supported, "Ports behind the `openvswitch` firewall always get static NAT"},
 	}},

@@ -16,7 +16,7 @@ func TestARefusedExtensionGetsTheRightAdvice(t *testing.T) {
 		{l2Only, "QoS", `the nearest name is "qos"`},
 		{l3Only, "port-forwading", `the nearest name is "port_forwarding"`},
 		{l3Only, "vpnass", `the nearest name is "vpnaas"`},
-		{l2Only, "fwaas_v2", "not an extension that Shunt implements"},
+		{l2Only, "taas", "not an extension that Shunt implements"},
 		{l3Only, "fwaas_v2", "not an extension that Shunt implements"},
 	} {
 		err := readAll(load(t, everythingOn, "[agent]\nextensions = "+c.name))[c.agent]

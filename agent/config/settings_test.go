@@ -133,7 +133,7 @@ func TestOnlyAnExplicitChoiceTurnsTheFirewallOff(t *testing.T) {
 func TestRefusalNamesTheLineAndTheCause(t *testing.T) {
 	for options, want := range map[string]string{
 		"[securitygroup]\nfirewall_driver = openvswich": `"openvswich" is not a firewall driver`,
-		"[agent]\nextensions = qos, fwaas_v2":           `"fwaas_v2"`,
+		"[agent]\nextensions = qos, taas":               `"taas"`,
 		"[agent]\ntunnel_types = vxlan,vlan":            `"vlan" is not a tunnel type`,
 		"[agent]\nbaremetal_smartnic = true":            "does not implement smart NIC",
 		"[ovs]\nlocal_ip = fe80::1%eth0":                "a plain IPv4 or IPv6 address",

@@ -16,6 +16,7 @@ type Topology struct {
 	TunnelAddress                                 netip.Addr
 	TunnelTypes                                   []model.NetworkType
 	DistributedRouting, QoS, LocalIPs, DHCP, Logs bool
+	FirewallGroups                                bool
 }
 
 // FollowTopology changes the defaults to those that put a topology file into effect.
@@ -46,6 +47,10 @@ func (c *Config) FollowTopology(t Topology) {
 	if t.Logs {
 		extensions = append(extensions, "log")
 	}
+	if t.FirewallGroups {
+		extensions = append(extensions, "fwaas_v2")
+	}
+	c.defaults[key{"fwaas", "firewall_l2_driver"}] = string(model.OVSGroupDriver)
 	if extensions != nil {
 		c.defaults[key{"agent", "extensions"}] = strings.Join(extensions, ",")
 	}
@@ -260,6 +265,7 @@ func (r *reader) igmp() model.IGMPSettings {
 // switchExtensions turns on those that are named.
 func (r *reader) switchExtensions(settings *model.SwitchSettings) {
 	extensions, nics := r.option("agent", "extensions"), r.option("fdb", "shared_physical_device_mappings")
+	groupDriver := r.option("fwaas", "firewall_l2_driver")
 	for _, name := range extensions.entries() {
 		switch name {
 		case "qos":
@@ -274,6 +280,8 @@ func (r *reader) switchExtensions(settings *model.SwitchSettings) {
 			settings.DNSForwarder = r.dnsForwarder()
 		case "metadata_path":
 			settings.MetadataPath = r.metadataPath()
+		case "fwaas_v2":
+			settings.FirewallGroups = groupDriver.firewallGroupDriver(settings.Firewall)
 		case "log":
 			settings.NetworkLog = r.networkLog()
 			if settings.Firewall != model.OVSFirewall {

@@ -56,6 +56,7 @@ func (c *checker) switchNode(ctx context.Context, request Request) {
 	c.switchFeatures(reading.Ports)
 	c.ports(outcome)
 	c.services(reading.Ports)
+	c.portFirewalls(reading.Ports)
 	c.traffic(ctx, db, reading, outcome.Ports)
 	c.hybridPlugs(db, settings.Firewall, outcome.Ports)
 	c.mtus(db, settings, underlay, outcome.Ports)

@@ -77,7 +77,7 @@ func (c *checker) traffic(ctx context.Context, db *ovs.DB, reading neutronl2.Rea
 		}
 		present := firewalls[iface.OFPort]
 		_, present.bridged = db.Interface(port.ID.SwitchVeth())
-		for _, change := range t.changes(reading.Ports[port.ID], present) {
+		for _, change := range append(t.changes(reading.Ports[port.ID], present), t.firewallGroupChanges(reading.Ports[port.ID])...) {
 			if names[change] == nil {
 				changes = append(changes, change)
 			}
@@ -94,6 +94,8 @@ func (t takeover) changes(port *model.Port, present portFirewall) []trafficChang
 	const review = "make sure that the groups allow all that the VM needs"
 	hybrid := t.firewall == model.HybridFirewall
 	switch {
+	case port.FirewallOnly:
+		return nil
 	case t.firewall == model.NoFirewall && present.flows:
 		return []trafficChange{{SeverityWarning, "its security groups are enforced, and would cease to be",
 			"set [securitygroup] firewall_driver = openvswitch and enable_security_group = true, unless that is meant"}}
@@ -123,7 +125,7 @@ func (t takeover) changes(port *model.Port, present portFirewall) []trafficChang
 				fmt.Sprintf("a rule of security group %s would allow nothing: %v", id, skipped), "replace the rule"})
 		}
 	}
-	if stateless && present.tracked {
+	if stateless && present.tracked && port.Firewall == nil {
 		changes = append(changes, statelessChange(rules))
 	}
 	for _, rule := range rules {

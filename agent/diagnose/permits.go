@@ -25,13 +25,7 @@ func (p Permit) String() string {
 
 // PolicyOf returns the policy that a port has from those of its groups that are known.
 func PolicyOf(p admin.WiredPort, known map[model.GroupID]*model.SecurityGroup) policy.Port {
-	var groups []*model.SecurityGroup
-	for _, id := range p.Groups {
-		if group := known[id]; group != nil {
-			groups = append(groups, group)
-		}
-	}
-	return policy.OfGroups(groups)
+	return policy.OfGroups(p.SecurityGroupsIn(known))
 }
 
 // Policies finds the rules behind what the fast path allows. Its maps merge rules, and keep no names.
@@ -53,7 +47,7 @@ type question struct {
 func NewPolicies(wiring admin.Wiring) Policies {
 	p := Policies{ports: map[model.PortID]policy.Port{}, sets: wiring.AddressSets, names: wiring.Names, decided: map[question]policy.Rule{}}
 	for _, port := range wiring.Ports {
-		if wiring.Settings.Firewall != model.NoFirewall && port.Filtered() {
+		if wiring.Settings.Firewall != model.NoFirewall && port.Filtered() && !port.FirewallOnly {
 			p.ports[port.ID] = PolicyOf(port, wiring.Groups)
 		}
 	}

@@ -11,7 +11,7 @@ import (
 // usesUserspaceConntrack reports whether the firewall's connections are in the userspace datapath's own table.
 func (s *Switch) usesUserspaceConntrack() bool {
 	settings := s.config.Settings
-	return settings.Firewall == model.OVSFirewall && settings.OVS.Datapath != model.KernelDatapath
+	return settings.HasFirewall() && !s.isHybrid() && settings.OVS.Datapath != model.KernelDatapath
 }
 
 // tuneConntrack has the firewall accept segments beyond the window that it has seen. The kernel datapath does so by

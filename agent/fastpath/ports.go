@@ -100,7 +100,7 @@ func (s *Switch) updatePort(id model.PortID) (err error) {
 	entry, want, verdict := &writtenPort{}, maps.Attachment{}, model.Verdict{}
 	p, wired := s.ports[id]
 	if wired {
-		filtered := s.config.Settings.Firewall != model.NoFirewall && p.Filtered()
+		filtered := s.config.Settings.Filters(p.Port)
 		entry = &writtenPort{Port: maps.Port{Port: p.Port, Filtered: filtered, HasPaths: p.HasPaths}, network: p.Network, entrance: p.entrance()}
 		entry.Zone, entry.Userspace, entry.Limits = p.Zone, s.usesUserspaceConntrack(), limitsOf(p, s.config.Settings)
 		w.ports[id] = entry

@@ -108,7 +108,7 @@ type progress func(plan.Outcome) (revoking, held bool)
 // event returns what the source has to hear. Unless the pass was written, it only says which ports have come and gone.
 func (r *reports) event(written bool, progressOf progress) model.SwitchEvent {
 	r.started = true
-	event := model.SwitchEvent{Ports: map[model.PortID]model.PortState{}, Trunks: maps.Clone(r.trunks)}
+	event := model.SwitchEvent{Ports: map[model.PortID]model.PortState{}, Trunks: maps.Clone(r.trunks), Revision: r.state.Revision}
 	maps.DeleteFunc(event.Trunks, func(id model.TrunkID, state model.TrunkState) bool { return r.told[id] == state })
 	r.told = maps.Clone(r.trunks)
 	for id := range r.due {
@@ -155,6 +155,9 @@ func portStatus(p plan.Outcome) (status admin.Port, state model.PortState) {
 	status = admin.Port{ID: p.ID, Device: p.Device.Name, State: admin.PortWaiting, LocalVLAN: p.Wired.VLAN, TrunkDevice: p.Trunk.Name, TrunkVLAN: p.Trunk.VLAN}
 	if p.Answer != nil {
 		status.Network, status.MAC, status.Addresses = p.Answer.Network, p.Answer.MAC, p.Answer.IPs
+	}
+	if p.IsWired() && p.Wired.Firewall != nil {
+		status.Firewall = &admin.PortFirewall{Group: p.Wired.Firewall.ID, Name: p.Wired.Firewall.Name, Status: p.Wired.Firewall.Status(), NotOpening: p.NotOpening}
 	}
 	switch {
 	case !p.Answered:

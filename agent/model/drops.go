@@ -5,7 +5,7 @@ type DropReason string
 
 // The reasons for a drop.
 const (
-	// DropNoRule is for a packet that no rule of the port's security groups allows.
+	// DropNoRule is for a packet that no rule of the port's security groups allows, or that its firewall group denies.
 	DropNoRule DropReason = "no_rule"
 	// DropSpoofed is for what a port may not send under any rule: another's MAC or address, a VLAN tag, a frame that is
 	// neither IP nor ARP, a DHCP reply or a router advertisement.

@@ -24,6 +24,8 @@ type Port struct {
 	Groups       []GroupID
 	// Firewall is nil unless the port is in a firewall group.
 	Firewall *FirewallGroup
+	// FirewallOnly says that Firewall filters the port, and its security groups do not. See AttachFirewall.
+	FirewallOnly bool
 	// Incoming says that the port's VM is migrating to this node, and may still run on another.
 	Incoming bool
 	// Subnets are those of IPs. They are needed only for a distributed router's interface.
@@ -80,7 +82,7 @@ type AddressPair struct {
 }
 
 // Filtered reports whether a firewall, if the node has one, applies to the port. Neutron trusts its own ports.
-func (p *Port) Filtered() bool { return p.PortSecurity && !p.NetworkOwned() }
+func (p *Port) Filtered() bool { return (p.PortSecurity || p.Firewall != nil) && !p.NetworkOwned() }
 
 // NetworkOwned reports whether the port is one of Neutron's own, such as a router's or a DHCP server's.
 func (p *Port) NetworkOwned() bool { return strings.HasPrefix(p.Owner, "network:") }

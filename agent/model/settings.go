@@ -78,6 +78,8 @@ type SwitchSettings struct {
 	DNSForwarder *DNSForwarderSettings
 	MetadataPath *MetadataPathSettings
 	NetworkLog   *NetworkLogSettings
+	// FirewallGroups is empty without the extension fwaas_v2.
+	FirewallGroups FirewallGroupDriver
 	// MACTableSize is bridge_mac_table_size. Zero stands for its default.
 	MACTableSize int
 	// MaxConnections limits the conntrack entries of each network's zone at all times. Zero is no limit.

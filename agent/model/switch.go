@@ -68,6 +68,8 @@ type SwitchEvent struct {
 	Replugged    []PortID
 	Trunks       map[TrunkID]TrunkState
 	Capabilities *Capabilities
+	// Revision is that of the last update which the agent had taken in. A port that is up or down is so by that update.
+	Revision uint64
 }
 
 // Capabilities is what the local Open vSwitch says it supports.

@@ -19,12 +19,7 @@ func (p Port) Except(addresses []netip.Addr) Port {
 func (rules Rules) except(direction model.Direction, addresses []netip.Addr) (rest Rules) {
 	for _, rule := range rules {
 		remote := rule.Remote(direction)
-		whole := remote.Prefix
-		if !whole.IsValid() && rule.Family == model.IPv4 {
-			whole = netip.PrefixFrom(netip.IPv4Unspecified(), 0)
-		} else if !whole.IsValid() {
-			whole = netip.PrefixFrom(netip.IPv6Unspecified(), 0)
-		}
+		whole := orEveryone(remote.Prefix, rule.Family)
 		if remote.Set != "" || !slices.ContainsFunc(addresses, whole.Contains) {
 			rest = append(rest, rule)
 			continue
@@ -59,9 +54,27 @@ func prefixesExcept(whole netip.Prefix, addresses []netip.Addr) []netip.Prefix {
 	case whole.IsSingleIP():
 		return nil
 	}
-	bits, lower := whole.Bits(), whole.Masked().Addr()
-	bytes := lower.AsSlice()
+	lower, upper := halves(whole)
+	return append(prefixesExcept(lower, addresses), prefixesExcept(upper, addresses)...)
+}
+
+// halves splits a prefix that has more than one address.
+func halves(whole netip.Prefix) (lower, upper netip.Prefix) {
+	bits, first := whole.Bits(), whole.Masked().Addr()
+	bytes := first.AsSlice()
 	bytes[bits/8] |= 0x80 >> (bits % 8)
-	upper, _ := netip.AddrFromSlice(bytes) // It has the length of an address.
-	return append(prefixesExcept(netip.PrefixFrom(lower, bits+1), addresses), prefixesExcept(netip.PrefixFrom(upper, bits+1), addresses)...)
+	middle, _ := netip.AddrFromSlice(bytes) // It has the length of an address.
+	return netip.PrefixFrom(first, bits+1), netip.PrefixFrom(middle, bits+1)
+}
+
+// orEveryone returns the prefix, or in place of the zero one that of all addresses.
+func orEveryone(prefix netip.Prefix, family model.Family) netip.Prefix {
+	switch {
+	case prefix.IsValid():
+		return prefix
+	case family == model.IPv4:
+		return netip.PrefixFrom(netip.IPv4Unspecified(), 0)
+	default:
+		return netip.PrefixFrom(netip.IPv6Unspecified(), 0)
+	}
 }

@@ -35,7 +35,7 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 	add(s.DNSForwarder != nil, dns.Extension{Settings: s.DNSForwarder})
 	add(s.MetadataPath != nil, metadatapath.New(s.MetadataPath))
 	add(s.DistributedRouting, dvr.Extension{})
-	add(s.Firewall != model.NoFirewall, new(ovsfw.Extension))
+	add(s.HasFirewall(), new(ovsfw.Extension))
 	add(s.Firewall == model.HybridFirewall, hybridfw.New())
 	add(s.Firewall == model.OVSFirewall, new(hybridfw.Leftovers))
 	return list

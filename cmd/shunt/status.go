@@ -161,6 +161,7 @@ func (s nodeStatus) print(out io.Writer) error {
 		printServices(w, s.Services)
 		printNetworkLog(w, s.NetworkLog)
 		printPorts(w, s.Ports)
+		printPortFirewalls(w, s.Ports)
 		printDrops(w, s.Ports)
 	}
 	if s.L3 != nil {

@@ -115,11 +115,20 @@ var dropExplanations = map[model.DropReason]string{
 func describeEvent(e admin.Event) string {
 	start := fmt.Sprintf("%s  %-7s  %s  ", e.Time.Local().Format("15:04:05.000"), cmp.Or(e.Verdict, "skipped"), shortLabel(e.Port, e.PortName))
 	why := cmp.Or(dropExplanations[e.Reason], string(e.Reason))
+	firewallRule := fmt.Sprintf("rule %s of firewall group %s", e.FirewallRule, shortLabel(e.FirewallGroup, e.FirewallGroupName))
 	switch {
 	case e.LeftOut > 0:
 		return fmt.Sprintf("%sevents left out: %d", start, e.LeftOut)
 	case e.Packets > 0:
 		return fmt.Sprintf("%spackets: %d  %s", start, e.Packets, why)
+	case e.Verdict == admin.Dropped && e.FirewallRule != "":
+		why = "denied by " + firewallRule
+	case e.Verdict == admin.Dropped && e.FirewallGroup != "":
+		why = fmt.Sprintf("no rule of firewall group %s allows it", shortLabel(e.FirewallGroup, e.FirewallGroupName))
+	case e.Verdict == admin.Allowed && e.FirewallRule != "" && e.Rule == "":
+		why = "by " + firewallRule
+	case e.Verdict == admin.Allowed && e.FirewallRule != "":
+		why = fmt.Sprintf("by %s and rule %s of group %s", firewallRule, e.Rule, shortLabel(e.Group, e.GroupName))
 	case e.Verdict == admin.Allowed && e.Rule == "":
 		why = "by a rule that has gone since"
 	case e.Verdict == admin.Allowed:

@@ -58,7 +58,7 @@ func (n *node) followConntrack(context.Context) (func() error, error) {
 
 // switchTracks reports whether the ports' connections are in the userspace datapath's own table.
 func (n *node) switchTracks() bool {
-	return n.status.Datapath != model.KernelDatapath && n.wiring.Settings.Firewall == model.OVSFirewall
+	return n.status.Datapath != model.KernelDatapath && n.wiring.Settings.HasFirewall() && n.wiring.Settings.Firewall != model.HybridFirewall
 }
 
 // countSwitchConnections compares two dumps of that table, which tells nobody of a new entry.

@@ -29,6 +29,9 @@ func (t *tracer) explainFirewall(f frame, hits []flows.Hit) {
 		case filtered == nil || t.Verdict != "":
 		case hit.ChecksSource():
 			t.explainSource(hit, *filtered, f.sourceMAC)
+		case hit.GroupDirection() != "":
+			t.explainPortFirewall(hit, *filtered, t.firstPacket(f))
+		case hit.LeadsToGroup(), filtered.FirewallOnly && hit.Allows():
 		case hit.Direction() != "":
 			t.explainRule(hit, *filtered, t.firstPacket(f))
 		}

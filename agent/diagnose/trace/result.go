@@ -81,6 +81,9 @@ type Step struct {
 	Network model.NetworkID `json:"network,omitempty"`
 	Group   model.GroupID   `json:"security_group,omitempty"`
 	Rule    string          `json:"rule,omitempty"`
+	// FirewallRule is empty if none of the group's rules matches.
+	FirewallGroup model.FirewallGroupID `json:"firewall_group,omitempty"`
+	FirewallRule  string                `json:"firewall_rule,omitempty"`
 	// RemoteGroup is a security group or an address group.
 	RemoteGroup model.AddressSetID `json:"remote_group,omitempty"`
 	Router      model.RouterID     `json:"router,omitempty"`

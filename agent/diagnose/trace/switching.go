@@ -178,7 +178,7 @@ func (t *tracer) strand(f frame, trace *ovs.Trace) {
 // noteUnfiltered says why no rule has been applied to a guest's packet, if none has.
 func (t *tracer) noteUnfiltered(stage Stage, p admin.WiredPort) {
 	switch step := (Step{Stage: stage, Port: p.ID}); {
-	case p.NetworkOwned():
+	case p.NetworkOwned(), p.Firewall != nil:
 	case !p.PortSecurity:
 		t.step(step, "not filtered: port %s has port security off", t.names.Port(p.ID))
 	case t.wiring.Settings.Firewall == model.NoFirewall:

@@ -62,7 +62,7 @@ func New(s *state.State, p *plan.Plan, extensions []plan.Extension, dry bool, lo
 	for _, b := range outer {
 		n.outer = append(n.outer, &bridge{Bridge: b, stale: true})
 	}
-	if s.Settings.Firewall != model.NoFirewall {
+	if s.Settings.HasFirewall() {
 		n.flusher = zones.NewFlusher(n.Switchd.Conntrack(integration.Name, settings.Datapath))
 	}
 	return n

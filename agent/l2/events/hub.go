@@ -166,6 +166,7 @@ func (h *Hub) tell(report flows.Report, bytes []byte, fast bool) {
 	if len(allowing) > 0 {
 		event.Rule, event.Group, event.GroupName = allowing[0].ID, allowing[0].Group, names.Groups[allowing[0].Group]
 	}
+	s.nameFirewallRule(&event, report, packet)
 
 	if logs := logsFor(s.logs(), event.Verdict, allowing); len(logs) > 0 && h.writer != nil {
 		h.writer.Add(from, func() string { return netlog.SecurityGroupMessage(report.Reason == "", logs, s.id, headers) })

@@ -31,6 +31,8 @@ type Share struct {
 	Grants []flows.Flow
 	// Rules are the firewall's, by which the fast path may open connections. Grants must allow all that they do.
 	Rules *policy.Port
+	// NotOpening says why Rules lack some of what the firewall allows.
+	NotOpening string
 	// PortConfig has keys for the other_config of the port's row.
 	PortConfig map[string]string
 	// Zone is the conntrack zone in which the extension tracks the port's connections, if it does.

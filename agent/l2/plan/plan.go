@@ -67,6 +67,7 @@ func New(s *state.State, extensions []Extension) *Plan {
 		pass: Pass{State: s, Compiler: flows.Integration{
 			Firewall: settings.Firewall, EtherTypes: settings.PermittedEtherTypes, EgressDirect: settings.EgressDirect,
 			Distributed: settings.DistributedRouting, Userspace: settings.OVS.Datapath != model.KernelDatapath, Hint: settings.Hint,
+			FirewallGroups: settings.FirewallGroups == model.OVSGroupDriver,
 		}},
 	}
 	for _, extension := range extensions {

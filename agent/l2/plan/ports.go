@@ -36,8 +36,9 @@ type Outcome struct {
 	Verdict model.Verdict
 	Uniform bool
 	// Rules are those by which connections may open in the fast path.
-	Rules policy.Port
-	Trunk vswitch.Entrance
+	Rules      policy.Port
+	NotOpening string
+	Trunk      vswitch.Entrance
 }
 
 type port struct {
@@ -128,11 +129,7 @@ func (p *Plan) place(entry *port) {
 		return
 	}
 	entry.Wired = flows.Port{Port: entry.Answer, OFPort: entry.Device.OFPort, VLAN: entry.network.VLAN, Bridged: p.state.Bridged(entry.Port.Port)}
-	for _, id := range entry.Answer.Groups {
-		if group := p.state.Groups[id]; group != nil {
-			entry.Wired.SecurityGroups = append(entry.Wired.SecurityGroups, group)
-		}
-	}
+	entry.Wired.SecurityGroups = entry.Answer.SecurityGroupsIn(p.state.Groups)
 	p.groupUsers.Add(entry.ID, entry.Answer.Groups...)
 }
 
@@ -159,7 +156,7 @@ func (p *Plan) compilePort(entry *port) (narrowed bool) {
 		entry.sendLimits = entry.Wired.QoS.Egress
 	}
 	entry.Zone, entry.Verdict, entry.Uniform, entry.Rules = sum.Zone, sum.Verdict, sum.Uniform, cmp.Or(sum.Rules, &policy.Port{}).Except(p.diverted)
-	entry.config, entry.Trunk = sum.PortConfig, sum.Trunk
+	entry.config, entry.Trunk, entry.NotOpening = sum.PortConfig, sum.Trunk, sum.NotOpening
 	narrowed = old.Zone != entry.Zone || old.Verdict != entry.Verdict || old.Uniform != entry.Uniform || !old.Trunk.Same(entry.Trunk) ||
 		sent != entry.sendLimits
 
@@ -195,7 +192,7 @@ func (p *Plan) sumShares(port Port) Share {
 		sum.Flows, sum.OuterFlows = append(sum.Flows, share.Flows...), append(sum.OuterFlows, share.OuterFlows...)
 		sum.Grants, sum.Zone = append(sum.Grants, share.Grants...), cmp.Or(sum.Zone, share.Zone)
 		sum.Uniform = sum.Uniform && (share.Uniform || len(share.Flows)+len(share.OuterFlows) == 0)
-		sum.Rules = cmp.Or(sum.Rules, share.Rules)
+		sum.Rules, sum.NotOpening = cmp.Or(sum.Rules, share.Rules), cmp.Or(sum.NotOpening, share.NotOpening)
 		if share.Trunk.Name != "" {
 			sum.Trunk = share.Trunk
 		}

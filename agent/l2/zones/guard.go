@@ -69,7 +69,7 @@ type Guards []*Guard
 
 // NewGuards returns a Guard for each table in which the firewall has zones.
 func NewGuards(settings model.SwitchSettings, db *ovs.DB, switchd *ovs.Switchd, log *slog.Logger) (guards Guards) {
-	if settings.Firewall == model.NoFirewall {
+	if !settings.HasFirewall() {
 		return nil
 	}
 	datapath := switchd.Conntrack(settings.OVS.IntegrationBridge, settings.OVS.Datapath)

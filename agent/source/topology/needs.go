@@ -14,6 +14,7 @@ type Needs struct {
 	// TunnelTypes has VXLAN, and the other types that networks have.
 	TunnelTypes                                   []model.NetworkType
 	DistributedRouting, QoS, LocalIPs, DHCP, Logs bool
+	FirewallGroups                                bool
 }
 
 // Needs returns those of the node called host, which must be in the file.
@@ -30,6 +31,7 @@ func (f *File) Needs(host string) Needs {
 		// A node without the router still has to recognise what the others have routed.
 		needs.DistributedRouting = needs.DistributedRouting || port.Distributed()
 		needs.QoS = needs.QoS || port.node == host && port.QoS != model.QoS{}
+		needs.FirewallGroups = needs.FirewallGroups || port.node == host && port.Firewall != nil
 		needs.LocalIPs = needs.LocalIPs || port.node == host && len(port.LocalIPs) > 0
 	}
 	return needs
@@ -43,6 +45,12 @@ func (f *File) Fits(settings model.SwitchSettings) error {
 		return fmt.Errorf("a port of %s has qos, which needs [agent] extensions = qos"+advice, settings.Host)
 	case needs.LocalIPs && !settings.LocalIPs:
 		return fmt.Errorf("a port of %s has local_ips, which needs [agent] extensions = local_ip"+advice, settings.Host)
+	case needs.FirewallGroups && settings.FirewallGroups != model.OVSGroupDriver:
+		return fmt.Errorf("a port of %s has a firewall_group, which needs [agent] extensions = fwaas_v2 and [fwaas] firewall_l2_driver = ovs"+advice, settings.Host)
+	case settings.Firewall == model.NoFirewall && slices.ContainsFunc(f.Ports, func(p Port) bool {
+		return p.Node == settings.Host && p.FirewallGroup != "" && !isTrue(p.PortSecurity)
+	}):
+		return fmt.Errorf("a port of %s has a firewall_group but no port security, which needs [securitygroup] firewall_driver = openvswitch"+advice, settings.Host)
 	case needs.DHCP && settings.DHCP == nil:
 		return fmt.Errorf("a network has dhcp, which needs [agent] extensions = dhcp on %s"+advice, settings.Host)
 	case needs.Logs && settings.NetworkLog == nil:

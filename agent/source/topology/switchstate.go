@@ -58,6 +58,9 @@ func (f *File) switchState(node model.SwitchSettings) switchState {
 			bind(port.Port, dhcp[string(port.Network)])
 		}
 		if port.node == host {
+			group := port.Firewall
+			port.Firewall = nil
+			port.AttachFirewall(group, node)
 			port.Logs = f.logsOf(port.Port)
 			state.ports[port.ID] = port.Port
 		}

@@ -1,5 +1,5 @@
-// Package ovsfw enforces security groups with OpenFlow. A filtered port's own flows lead its packets to the rule
-// tables, where nothing passes without a flow from here.
+// Package ovsfw enforces security groups and firewall groups with OpenFlow. A filtered port's own flows lead its
+// packets to the rule tables, where nothing passes without a flow from here.
 package ovsfw
 
 import (
@@ -27,6 +27,10 @@ func (e *Extension) Port(pass *plan.Pass, p plan.Port) plan.Share {
 		return share
 	}
 	rules := policy.OfGroups(p.Wired.SecurityGroups)
+	if p.Wired.Firewall != nil {
+		addFirewallGroup(&share, pass.Compiler, p.Wired, rules)
+		return share
+	}
 	if !rules.Stateless {
 		share.Zone = model.Zone(p.Wired.VLAN)
 	}

@@ -27,6 +27,8 @@ type Group struct {
 	Ports, Added, Removed []model.PortID
 	// LastPort says that Removed has left the group without a port.
 	LastPort bool
+	// WithoutPolicy says that the group has one for neither direction.
+	WithoutPolicy bool
 	// Details has the ports of Added and Removed, in a cast only.
 	Details map[model.PortID]PortDetails
 }
@@ -48,19 +50,21 @@ const (
 // kept in its place, as an invalid one.
 func (g *Group) UnmarshalJSON(text []byte) error {
 	var w struct {
-		ID       model.FirewallGroupID        `json:"id"`
-		Name     model.Name                   `json:"name"`
-		Project  string                       `json:"project_id"`
-		Tenant   string                       `json:"tenant_id"`
-		AdminUp  bool                         `json:"admin_state_up"`
-		Status   model.FirewallStatus         `json:"status"`
-		Ingress  []json.RawMessage            `json:"ingress_rule_list"`
-		Egress   []json.RawMessage            `json:"egress_rule_list"`
-		Ports    []model.PortID               `json:"ports"`
-		Added    []model.PortID               `json:"add-port-ids"`
-		Removed  []model.PortID               `json:"del-port-ids"`
-		LastPort bool                         `json:"last-port"`
-		Details  map[model.PortID]PortDetails `json:"port_details"`
+		ID            model.FirewallGroupID        `json:"id"`
+		Name          model.Name                   `json:"name"`
+		Project       string                       `json:"project_id"`
+		Tenant        string                       `json:"tenant_id"`
+		AdminUp       bool                         `json:"admin_state_up"`
+		Status        model.FirewallStatus         `json:"status"`
+		IngressPolicy string                       `json:"ingress_firewall_policy_id"`
+		EgressPolicy  string                       `json:"egress_firewall_policy_id"`
+		Ingress       []json.RawMessage            `json:"ingress_rule_list"`
+		Egress        []json.RawMessage            `json:"egress_rule_list"`
+		Ports         []model.PortID               `json:"ports"`
+		Added         []model.PortID               `json:"add-port-ids"`
+		Removed       []model.PortID               `json:"del-port-ids"`
+		LastPort      bool                         `json:"last-port"`
+		Details       map[model.PortID]PortDetails `json:"port_details"`
 	}
 	if err := json.Unmarshal(text, &w); err != nil {
 		return fmt.Errorf("read a firewall group: %w", err)
@@ -74,6 +78,7 @@ func (g *Group) UnmarshalJSON(text []byte) error {
 			Ingress: decodeRules(w.Ingress), Egress: decodeRules(w.Egress),
 		},
 		Recorded: w.Status, Ports: w.Ports, Added: w.Added, Removed: w.Removed, LastPort: w.LastPort, Details: w.Details,
+		WithoutPolicy: w.IngressPolicy == "" && w.EgressPolicy == "",
 	}
 	return nil
 }

@@ -50,6 +50,9 @@ func (w *walk) compose(source *cache.Port, sent *model.Port) *composition {
 	if w.logs && w.firewall && c.port.Filtered() {
 		c.addLogs()
 	}
+	if w.node.FirewallGroups != "" && c.port.BelongsToVM() {
+		c.addFirewall()
+	}
 	if w.dhcp && c.port.BelongsToVM() {
 		c.addDHCP()
 	}

@@ -60,6 +60,9 @@ func (s *Source) endpoints() []oslo.Endpoint {
 			return err
 		})...)
 	}
+	if s.node.FirewallGroups != "" {
+		endpoints = append(endpoints, s.firewallEndpoint())
+	}
 	if s.view.trunks {
 		endpoints = append(endpoints, s.subportEndpoints()...)
 	}

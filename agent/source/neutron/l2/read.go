@@ -2,9 +2,11 @@ package l2
 
 import (
 	"context"
+	"fmt"
 
 	"shunt/agent/model"
 	"shunt/agent/source/neutron/cache"
+	"shunt/agent/source/neutron/fwaas"
 	"shunt/agent/source/neutron/rpc"
 )
 
@@ -44,6 +46,15 @@ func Read(ctx context.Context, server *rpc.Client, node model.SwitchSettings, id
 					return Reading{}, err
 				}
 				view.pulled(kind, batch, objects, asOf)
+			}
+		}
+		for _, id := range view.firewalls.fetches.Take(len(ids)) {
+			group, err := fetchFirewall(ctx, fwaas.Plugin{Client: server, Host: node.Host}, id)
+			if err == nil {
+				err = view.groupFetched(id, group, view.firewalls.casts)
+			}
+			if err != nil {
+				return Reading{}, fmt.Errorf("fetch the firewall group of port %s: %w", id, err)
 			}
 		}
 	}

@@ -21,6 +21,9 @@ func (s *Source) refresh(ctx context.Context, routine bool) {
 			s.view.refetch(q, "")
 		}
 	}
+	if routine {
+		s.view.refetchFirewalls()
+	}
 	if witnesses != nil {
 		s.checkMembers(ctx, witnesses, large)
 	}

@@ -121,6 +121,8 @@ func (s *Source) Run(ctx context.Context, updates chan<- model.SwitchUpdate) err
 			s.startReport(ctx)
 			s.startTrunkReport(ctx)
 			s.startReleaseProbe(ctx)
+			s.startFirewallFetches(ctx)
+			s.startFirewallReport(ctx)
 		}
 		select {
 		case err := <-ended:
@@ -183,6 +185,10 @@ func (s *Source) takeEvents() {
 				s.view.plug(id)
 			case model.PortUnplugged:
 				s.view.unplug(id)
+			case model.PortUp, model.PortDown:
+				if p := s.view.plugged[id]; p != nil {
+					p.firewall.applied = event.Revision
+				}
 			}
 			s.reports.note(id, state)
 			// The agent may have said so before it heard that the port has left.
@@ -233,6 +239,9 @@ func (s *Source) nextUpdate() (u model.SwitchUpdate, changed bool) {
 		s.revision++
 	}
 	u.Revision = s.revision
+	for id := range u.Ports {
+		s.view.plugged[id].firewall.sent = u.Revision
+	}
 	return u, changed
 }
 

@@ -16,6 +16,7 @@ import (
 type view struct {
 	cache                           *cache.Cache
 	host                            string
+	node                            model.SwitchSettings
 	firewall, qos, trunks, localIPs bool
 	dhcp, metadataPath, logs        bool
 
@@ -25,6 +26,7 @@ type view struct {
 	pulls    map[*cache.Kind]*rpc.Backlog[string]
 	// trunkReports has the parent ports of the trunks that the server is yet to hear about.
 	trunkReports *rpc.Backlog[model.PortID]
+	firewalls    firewallState
 	// replugged says that plugged has changed since the last update.
 	replugged bool
 	// requests has those whose changes to a query the agent is yet to get.
@@ -48,7 +50,8 @@ type pluggedPort struct {
 	// asked makes for an answer even if nothing has changed, and so for a new report of the port's state.
 	asked, answered bool
 	// doubted makes the next pull of the port set asked.
-	doubted bool
+	doubted  bool
+	firewall membership
 
 	// For a trunk's parent: the subports that are not bound here, and the agent's last word on the trunk.
 	unboundSubports []cache.Subport
@@ -64,6 +67,7 @@ func newView(c *cache.Cache, node model.SwitchSettings) *view {
 	v := &view{
 		cache: c, host: node.Host, firewall: node.Firewall != model.NoFirewall, qos: node.QoS, trunks: !node.NoTrunks, localIPs: node.LocalIPs,
 		dhcp: node.DHCP != nil, metadataPath: node.MetadataPath != nil, logs: node.NetworkLog != nil,
+		node: node, firewalls: newFirewalls(),
 		trunkReports: rpc.NewBacklog[model.PortID](),
 		pulls:        map[*cache.Kind]*rpc.Backlog[string]{},
 		plugged:      map[model.PortID]*pluggedPort{},
@@ -104,6 +108,9 @@ func (v *view) resync() {
 		pulls.RetryNow()
 	}
 	v.trunkReports.RetryNow()
+	v.refetchFirewalls()
+	v.firewalls.fetches.RetryNow()
+	v.firewalls.reports.RetryNow()
 	for _, p := range v.plugged {
 		p.doubted = true
 	}
@@ -216,7 +223,7 @@ func (w *walk) port(id model.PortID, p *pluggedPort) {
 func (w *walk) answer(id model.PortID, p *pluggedPort) {
 	own := cache.PortQuery.For(string(id))
 	source := w.cache.Ports.Get(own.ID)
-	if source == p.source && !p.asked && !slices.ContainsFunc(p.parts, func(q cache.Query) bool { return w.cache.Touched[q] }) {
+	if source == p.source && !p.asked && !p.firewall.changed && !slices.ContainsFunc(p.parts, func(q cache.Query) bool { return w.cache.Touched[q] }) {
 		return
 	}
 	var (
@@ -246,6 +253,7 @@ func (w *walk) answer(id model.PortID, p *pluggedPort) {
 		put(&w.update.Ports, id, answer)
 	}
 	p.sent, p.source, p.parts, p.asked, p.answered = answer, source, parts, false, true
+	p.firewall.changed = false
 }
 
 // noteBinding sets asked if the server waits for a report on the port. A status that merely follows the agent's last
