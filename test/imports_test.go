@@ -75,7 +75,7 @@ var others = map[string][]string{
 	topology:          nil,
 	rpc:               {"agent/oslo"},
 	neutron + "cache": {rpc},
-	neutron + "l2":    {"agent/oslo", rpc, neutron + "cache"},
+	neutron + "l2":    {"agent/oslo", rpc, neutron + "cache", neutron + "fwaas"},
 	neutron + "l3":    {"agent/oslo", rpc, neutron + "cache"},
 
 	neutron + "dhcp":     {"agent/oslo", rpc, neutron + "cache"},
