@@ -36,7 +36,8 @@ type Router struct {
 	// Central says that a distributed router has its SNAT namespace on this node.
 	Central bool `json:"central,omitempty"`
 	// HAState is empty unless the node has a part in the router's election.
-	HAState model.HAState `json:"ha_state,omitempty"`
+	HAState        model.HAState    `json:"ha_state,omitempty"`
+	FirewallGroups []RouterFirewall `json:"firewall_groups,omitempty"`
 	// Warnings name the parts of the router that were left out, each with its reason.
 	Warnings []string `json:"warnings,omitempty"`
 	Acceleration

@@ -29,6 +29,7 @@ type Source interface {
 	Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error)
 	ReportFloatingIPs(ctx context.Context, router model.RouterID, statuses map[model.FloatingIPID]model.FloatingIPStatus) error
 	SetHAState(model.RouterID, model.HAState)
+	SetOutcome(model.RouterOutcome)
 	ResetHAPorts(ctx context.Context) error
 	SetCounts(model.RouterCounts)
 	Status() model.SourceStatus

@@ -82,6 +82,7 @@ func (s *memorySource) Routers(_ context.Context, ids []model.RouterID) (found [
 
 func (*memorySource) ReportFloatingIPs(context.Context, model.RouterID, statuses) error { return nil }
 func (*memorySource) SetHAState(model.RouterID, model.HAState)                          {}
+func (*memorySource) SetOutcome(model.RouterOutcome)                                    {}
 func (*memorySource) ResetHAPorts(context.Context) error                                { return nil }
 func (*memorySource) SetCounts(model.RouterCounts)                                      {}
 func (*memorySource) Status() model.SourceStatus                                        { return model.SourceStatus{} }

@@ -81,6 +81,7 @@ func describe(status *admin.Router, built *plan.Plan) {
 	r := built.Router
 	status.Interfaces, status.Gateway, status.FloatingIPs = len(r.Interfaces), r.Gateway != nil, len(built.FloatingIPs)
 	status.Distributed, status.Central, status.Warnings = r.Distributed, built.SNAT != nil, built.Warnings
+	status.FirewallGroups = describeFirewalls(r, status.State)
 	if e := built.HA(); e != nil {
 		status.HAState = e.State
 		if e.Waiting() {

@@ -58,6 +58,7 @@ func (a *Agent) startWorkers(ctx context.Context, now time.Time) {
 					e.ForgetRequestsUpTo(asOf)
 				}
 				e.noteFloatingIPs(job.want, outcome)
+				a.source.SetOutcome(outcome.forSource(job))
 				e.built = outcome
 				e.Worked(outcome.err, time.Now())
 				e.PutOff(outcome.Due)

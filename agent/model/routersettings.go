@@ -55,6 +55,8 @@ const (
 // RouterExtensions says which extensions are on. A source leaves out of its routers what belongs to the others.
 type RouterExtensions struct {
 	PortForwarding, FloatingIPQoS, GatewayQoS bool
+	// Firewall is fwaas_v2.
+	Firewall bool
 }
 
 // Names returns the extensions that are on, as [agent] extensions spells them.
@@ -68,6 +70,9 @@ func (e RouterExtensions) Names() []string {
 	}
 	if e.GatewayQoS {
 		names = append(names, "gateway_ip_qos")
+	}
+	if e.Firewall {
+		names = append(names, "fwaas_v2")
 	}
 	return names
 }

@@ -23,6 +23,9 @@ package model
 //	// block. The source delivers it, and does so again whenever it may have been lost. HANone forgets the router.
 //	SetHAState(RouterID, HAState)
 //
+//	// SetOutcome tells what has become of each attempt to apply or remove a router. It does not block.
+//	SetOutcome(RouterOutcome)
+//
 //	// ResetHAPorts is called before the first RouterIDs if the node has no router, as after a reboot, and again if it
 //	// fails. No HA port is then to count as wired until the L2 agent has said so anew.
 //	ResetHAPorts(ctx context.Context) error
@@ -44,6 +47,17 @@ type RouterNotice struct {
 	Revision uint64
 	// Request is behind this notice, if the source knows of one.
 	Request RequestID
+}
+
+// RouterOutcome is what has become of a router on the node.
+type RouterOutcome struct {
+	ID RouterID
+	// Router is the source's own value, or nil if the router was to be removed. Unless Failed is set, it is in force, and
+	// the connections that it denies have stopped.
+	Router *Router
+	Failed bool
+	// Backup says that the node forwards nothing for the router, because it is not the primary.
+	Backup bool
 }
 
 // RouterCounts is what the L3 agent's heartbeat says about its load.

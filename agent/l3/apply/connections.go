@@ -27,12 +27,12 @@ func (p *pass) revocation() *revocation {
 }
 
 // compareConnections lists housekeeping only: what conntrack holds is not worth reading until the rules are written.
-func (p *pass) compareConnections() error {
+func (p *pass) compareConnections(want *plan.Plan) error {
 	if p.plan.Role == plan.Floating {
 		return nil
 	}
 	p.Step(p.tuneConntrack)
-	p.Step(p.revokeConnections)
+	p.Step(func() error { return p.revokeConnections(want) })
 	return nil
 }
 
@@ -47,8 +47,9 @@ func (p *pass) tuneConntrack() error {
 	return p.NS.Do(conntrack.BeLiberal)
 }
 
-// revokeConnections deletes the conntrack entries that would carry on a translation whose rule is gone.
-func (p *pass) revokeConnections() error {
+// revokeConnections deletes the conntrack entries that would carry on a translation whose rule is gone, and
+// cuts the connections that firewall groups deny.
+func (p *pass) revokeConnections(want *plan.Plan) error {
 	state := p.revocation()
 	for _, device := range p.plan.Devices {
 		for _, address := range slices.Concat(device.Addresses, device.Virtual) {
@@ -63,6 +64,9 @@ func (p *pass) revokeConnections() error {
 		return nil
 	}
 	err := p.NS.Do(func() error { return deleteConnections(p.plan.Revoked(retired)) })
+	if denied := want.Denied(p.plan); denied != nil && err == nil {
+		err = p.NS.Do(func() error { return cutConnections(denied) })
+	}
 	if state.checked = err == nil; err != nil {
 		return fmt.Errorf("delete revoked connections: %w", err)
 	}
@@ -76,13 +80,17 @@ func deleteConnections(revoked func(plan.Connection) bool) error {
 	defer table.Close()
 	entries, err := table.Find(func(e conntrack.Entry) bool {
 		// Only IPv4 is translated.
-		return e.Original.Source.Addr().Is4() && revoked(plan.Connection{
-			Protocol: e.Original.Protocol, Source: e.Original.Source, Destination: e.Original.Destination,
-			NewSource: e.Reply.Destination, NewDestination: e.Reply.Source,
-		})
+		return e.Original.Source.Addr().Is4() && revoked(connectionOf(e))
 	})
 	for i := 0; err == nil && i < len(entries); i++ {
 		err = table.Delete(entries[i])
 	}
 	return err
+}
+
+func connectionOf(e conntrack.Entry) plan.Connection {
+	return plan.Connection{
+		Protocol: e.Original.Protocol, Source: e.Original.Source, Destination: e.Original.Destination,
+		NewSource: e.Reply.Destination, NewDestination: e.Reply.Source,
+	}
 }

@@ -108,7 +108,7 @@ func (p *pass) addStages(ctx context.Context, want *plan.Plan, cleared *namespac
 	silenced := p.Stage(p.silenceStale, set)
 	filtered := p.Stage(func() error { return p.compareRules(ctx) }, silenced)
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
-	ready := p.Stage(p.compareConnections, filtered)
+	ready := p.Stage(func() error { return p.compareConnections(want) }, filtered)
 	p.translating = append(p.translating, ready)
 
 	first := len(p.Stages)

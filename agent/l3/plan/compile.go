@@ -53,6 +53,7 @@ func (c *compiler) namespaces() error {
 			return err
 		}
 	}
+	c.warnOfFirewalls()
 	for _, ns := range plan.Namespaces() {
 		c.addDefaults(ns)
 		c.extend(ns)

@@ -97,6 +97,9 @@ func (s *RouterSource) ReportFloatingIPs(_ context.Context, router model.RouterI
 // SetHAState does nothing: a file keeps no state.
 func (*RouterSource) SetHAState(model.RouterID, model.HAState) {}
 
+// SetOutcome does nothing: a file keeps no status.
+func (*RouterSource) SetOutcome(model.RouterOutcome) {}
+
 // ResetHAPorts does nothing, since the source never learns which ports are wired.
 func (*RouterSource) ResetHAPorts(context.Context) error { return nil }
 

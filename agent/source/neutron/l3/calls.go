@@ -44,6 +44,14 @@ func (s *Source) RouterIDs(ctx context.Context) ([]model.RouterID, error) {
 
 // Routers returns those of the given routers that are scheduled to this node.
 func (s *Source) Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error) {
+	routers, err := s.fetchRouters(ctx, ids)
+	if err != nil {
+		return nil, err
+	}
+	return s.addFirewalls(ctx, routers)
+}
+
+func (s *Source) fetchRouters(ctx context.Context, ids []model.RouterID) ([]*model.Router, error) {
 	routers, fetch := s.distributed.begin(ids)
 	if len(fetch.ids) == 0 {
 		// To the server, no ids mean every router.

@@ -29,6 +29,9 @@ func (s *Source) endpoints() []oslo.Endpoint {
 	if s.node.Extensions.FloatingIPQoS || s.node.Extensions.GatewayQoS {
 		endpoints = append(endpoints, rpc.PushEndpoints(rpc.QoSPolicy, host, s.policiesPushed)...)
 	}
+	if s.node.Extensions.Firewall {
+		endpoints = append(endpoints, s.firewallEndpoint())
+	}
 	return endpoints
 }
 
@@ -53,6 +56,7 @@ func (s *Source) methods() map[string]oslo.Method {
 				return err
 			}
 			s.forget(a.ID)
+			s.firewalls.forget(a.ID)
 			s.notify(ctx, model.RouterNotice{Removed: []model.RouterID{a.ID}})
 			return nil
 		}),

@@ -35,6 +35,7 @@ type Source struct {
 	// creatingGateway is held while the server is asked for an agent gateway. Two calls at once could make two.
 	creatingGateway sync.Mutex
 	haStates        *haStates
+	firewalls       *firewalls
 }
 
 // New checks the settings.
@@ -51,7 +52,7 @@ func newSource(node model.RouterSettings, log *slog.Logger) *Source {
 		distributed: distributedRouters{
 			routers: map[model.RouterID]*distributedRouter{}, ports: cache.NewNeighbours(log), listed: map[string]bool{},
 		},
-		haStates: newHAStates(),
+		haStates: newHAStates(), firewalls: newFirewalls(),
 	}
 }
 
@@ -66,6 +67,10 @@ func (s *Source) Run(ctx context.Context, notices chan<- model.RouterNotice) err
 		ended <- s.Keep(ctx, s.heartbeat, func() { s.resync(ctx) }, func(bool) { s.notify(ctx, model.RouterNotice{FullSync: true}) })
 	})
 	tasks.Go(func() { s.reportHAStates(ctx) })
+	if s.node.Extensions.Firewall {
+		tasks.Go(func() { s.pollFirewalls(ctx) })
+		tasks.Go(func() { s.reportFirewalls(ctx) })
+	}
 	for revision := uint64(1); ; revision++ {
 		select {
 		case notice := <-s.notices:
@@ -92,6 +97,9 @@ func (s *Source) resync(ctx context.Context) {
 }
 
 func (s *Source) notify(ctx context.Context, notice model.RouterNotice) {
+	if notice.FullSync {
+		s.firewalls.fresh.Store(false)
+	}
 	s.distributed.outdate(notice)
 	s.send(ctx, notice)
 }
