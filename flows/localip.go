@@ -16,8 +16,10 @@ const (
 	// askedLimit is the most flows that static NAT learns in one table for one network.
 	askedLimit = 1 << 16
 	// These are the seconds that such a flow lasts without a packet: one of a TCP connection that is open, one of a client,
-	// and any other. A connection whose flow has ended, or has found no room, goes by that of its client.
+	// and any other. A connection whose flow has ended, or has found no room, goes by that of its client and protocol.
 	streamLifetime, clientLifetime, askedLifetime = 3600, 1<<16 - 1, 30
+
+	echoReply, echoRequest uint8 = 0, 8
 )
 
 // LocalIPOwner returns the flows that keep the node from hearing the ARP of a local IP's real owner on another node,
@@ -68,18 +70,25 @@ func staticRequests(client, server Port, l model.LocalIP) (flows []Flow) {
 				"reg%d=%d,eth_type=0x800,ip_src=%s,NXM_OF_IP_DST[]=NXM_OF_IP_SRC[],%sload:%#x->NXM_OF_IP_SRC[])",
 				table, priorityEntry, lifetime, learnedCookieOf(client.VLAN), askedLimit, regClient, client.OFPort, l.FixedIP, more, asked.AsSlice())
 		}
-		request := func(protocol model.Protocol, actions ...action) {
-			actions = append(actions, learn(tableAskedLast, clientLifetime, ""), setAsked())
+		request := func(m match, actions ...action) {
+			actions = append(actions, learn(tableAskedLast, clientLifetime, "NXM_OF_IP_PROTO[],"), setAsked())
 			if asked != l.FixedIP {
 				// A hint is about a connection with the address's real owner, so conntrack has to judge this one.
 				actions = append(actions, setDestinationMAC(server.MAC), actionf("set_field:%s->ip_dst", l.FixedIP), actionf("set_field:0->reg%d", regRole))
 			}
-			m := match{unset: regAsked, inPort: client.OFPort, ether: ipv4, protocol: protocol, dst: host(asked)}
+			m.unset, m.inPort, m.ether, m.dst = regAsked, client.OFPort, ipv4, host(asked)
 			flows = append(flows, flow(tableClassify, priorityToLocalIP, m, append(actions, resubmit(tableClassify))...))
 		}
-		request(model.ICMP)
-		request(model.UDP, learn(tableAskedByPorts, askedLifetime, "nw_proto=17,NXM_OF_UDP_SRC[]=NXM_OF_UDP_DST[],NXM_OF_UDP_DST[]=NXM_OF_UDP_SRC[],"))
-		request(model.TCP, learn(tableAskedByPorts, streamLifetime, string(actionf(
+		if asked == l.FixedIP {
+			// The client's answer to the server's own ping asks nothing. Fragments show no type.
+			request(match{protocol: model.ICMP, fragment: noFragment, icmpType: new(echoRequest)})
+			request(match{protocol: model.ICMP, fragment: anyFragment})
+		} else {
+			request(match{protocol: model.ICMP})
+		}
+		request(match{protocol: model.UDP},
+			learn(tableAskedByPorts, askedLifetime, "nw_proto=17,NXM_OF_UDP_SRC[]=NXM_OF_UDP_DST[],NXM_OF_UDP_DST[]=NXM_OF_UDP_SRC[],"))
+		request(match{protocol: model.TCP}, learn(tableAskedByPorts, streamLifetime, string(actionf(
 			"fin_idle_timeout=%d,nw_proto=6,NXM_OF_TCP_SRC[]=NXM_OF_TCP_DST[],NXM_OF_TCP_DST[]=NXM_OF_TCP_SRC[],", askedLifetime))))
 	}
 	return flows
@@ -96,7 +105,6 @@ func (b Integration) staticReplies(client, server Port, fixed netip.Addr) (flows
 		table, rank, state = tableEgressPassed, priorityRestoreLocalIP, ctNotNew
 	}
 	flows = []Flow{flow(tableAskedByPorts, priorityDefault, match{ether: ipv4, protocol: model.TCP, acknowledges: true}, resubmit(tableAskedLast))}
-	const echoReply uint8 = 0
 	for _, address := range client.macs() {
 		restore := func(m match, from TableID) {
 			m.state, m.unset, m.inPort, m.dstMAC, m.ether, m.src = state, regClient, server.OFPort, mac(address), ipv4, host(fixed)

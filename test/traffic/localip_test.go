@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"shunt/agent/model"
 	"shunt/agent/source/topology"
 	"shunt/lab"
@@ -90,6 +92,27 @@ func (c cloud) localIPs(options lab.Options) {
 			c.Must(c.answeredBy("bare", "udp", "10.0.0.11", "open-cache").RoundTrip(strings.Repeat("fragments ", 300)+"\n", labtest.Patience))
 		}
 		c.answeredBy("cache", "tcp", "10.0.0.2", "bare")
+	})
+	c.step("a ping is answered from the address that it asked, beside traffic with the other", func(c cloud) {
+		tcp, udp := c.answeredBy("bare", "tcp", "10.0.0.8", "cache"), c.answeredBy("bare", "udp", "10.0.0.8", "cache")
+		var others errgroup.Group
+		others.Go(func() (err error) {
+			for i := 0; i < 100 && err == nil; i++ {
+				err = errors.Join(tcp.Exchange(), udp.Exchange())
+				time.Sleep(10 * time.Millisecond)
+			}
+			return err
+		})
+		others.Go(func() error {
+			if output, succeeded := c.Try(c.At("cache"), "ping", "-c50", "-i0.02", "-W20", "10.0.0.2"); !succeeded {
+				return errors.New(output)
+			}
+			return nil
+		})
+		if output := c.Command(c.At("bare"), "ping", "-c50", "-i0.02", "-W20", local); strings.Count(output, "from "+local) != 50 {
+			c.Error(output)
+		}
+		c.Must(others.Wait())
 	})
 	c.step("others reach the owner, or nobody", func(c cloud) {
 		c.answeredBy("far", "tcp", local, "owner")
