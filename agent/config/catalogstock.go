@@ -273,4 +273,9 @@ var routerOptions = []group{
 		{"timeout_server", integer, "32", supported, ""},
 		{"timeout_http_keep_alive", integer, "30", supported, ""},
 	}},
+	{"fwaas", l3Only, []definition{
+		{"enabled", boolean, "false", supported, "Without it, the L3 extension `fwaas_v2` filters nothing"},
+		{"driver", text, "", supported, "Must be `iptables_v2`, or that driver's class"},
+		{"conntrack_driver", text, "conntrack", noEffect, "Entries are changed through netlink"},
+	}},
 }

@@ -17,7 +17,7 @@ func TestARefusedExtensionGetsTheRightAdvice(t *testing.T) {
 		{l3Only, "port-forwading", `the nearest name is "port_forwarding"`},
 		{l3Only, "vpnass", `the nearest name is "vpnaas"`},
 		{l2Only, "taas", "not an extension that Shunt implements"},
-		{l3Only, "fwaas_v2", "not an extension that Shunt implements"},
+		{l3Only, "fwaas_v2\n[fwaas]\nenabled = true\ndriver = other", `"other" is not the firewall driver that Shunt implements`},
 	} {
 		err := readAll(load(t, everythingOn, "[agent]\nextensions = "+c.name))[c.agent]
 		if !strings.Contains(fmt.Sprint(err), c.want) {

@@ -58,8 +58,10 @@ func (r *reader) interfaceDriver() string {
 
 func (r *reader) routerExtensions() (on model.RouterExtensions) {
 	extensions := r.option("agent", "extensions")
+	on.Firewall = r.routerFirewall(extensions)
 	for _, name := range extensions.entries() {
 		switch name {
+		case "fwaas_v2":
 		case "port_forwarding":
 			on.PortForwarding = true
 		case "fip_qos":

@@ -12,6 +12,7 @@ import (
 	qos "shunt/agent/l2/ext/qos/applier"
 	"shunt/agent/l2/ext/trunk"
 	l2plan "shunt/agent/l2/plan"
+	"shunt/agent/l3/ext/firewall"
 	"shunt/agent/l3/ext/metadata"
 	"shunt/agent/l3/ext/portforward"
 	l3qos "shunt/agent/l3/ext/qos"
@@ -42,4 +43,4 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 }
 
 // routerExtensions lists the L3 agent's extensions, in the order in which the stock agent has their iptables rules.
-var routerExtensions = []l3plan.Extension{metadata.Share, radvd.Share, portforward.Share, l3qos.Share}
+var routerExtensions = []l3plan.Extension{metadata.Share, radvd.Share, portforward.Share, l3qos.Share, firewall.Share}

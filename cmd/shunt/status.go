@@ -167,6 +167,7 @@ func (s nodeStatus) print(out io.Writer) error {
 	if s.L3 != nil {
 		begin("L3 agent", s.L3.Status)
 		printRouters(w, s.L3.Routers)
+		printRouterFirewalls(w, s.L3.Routers)
 	}
 	if s.DHCP != nil {
 		begin("DHCP agent", s.DHCP.Status)
