@@ -38,6 +38,7 @@ type Router struct {
 	// HAState is empty unless the node has a part in the router's election.
 	HAState        model.HAState    `json:"ha_state,omitempty"`
 	FirewallGroups []RouterFirewall `json:"firewall_groups,omitempty"`
+	VPNConnections []VPNConnection  `json:"vpn_connections,omitempty"`
 	// Warnings name the parts of the router that were left out, each with its reason.
 	Warnings []string `json:"warnings,omitempty"`
 	Acceleration

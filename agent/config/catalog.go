@@ -66,7 +66,7 @@ type group struct {
 
 const rabbit = "oslo_messaging_rabbit"
 
-var catalog = slices.Concat(ownOptions, processOptions, brokerOptions, switchOptions, routerOptions, dhcpOptions, metadataOptions, meteringOptions)
+var catalog = slices.Concat(ownOptions, processOptions, brokerOptions, switchOptions, routerOptions, vpnOptions, dhcpOptions, metadataOptions, meteringOptions)
 
 var definitions = func() map[key]definition {
 	byKey := map[key]definition{}

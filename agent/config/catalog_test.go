@@ -40,6 +40,7 @@ func optionTables() string {
 		title  string
 		groups []group
 	}{{"All agents", processOptions}, {"The broker", brokerOptions}, {"L2 agent", switchOptions}, {"L3 agent", routerOptions},
+		{"VPN", vpnOptions},
 		{"DHCP agent", dhcpOptions}, {"Metadata agent", metadataOptions}, {"Metering agent", meteringOptions}} {
 		fmt.Fprintf(&page, "## %s\n\n| Option | Default | Status | Note |\n|---|---|---|---|\n", part.title)
 		for _, group := range part.groups {

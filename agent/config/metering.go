@@ -31,11 +31,11 @@ var meteringOptions = []group{
 	}},
 }
 
-// notificationDrivers is the one option that may be given several times, each adding a value.
+// notificationDrivers may be given several times, each adding a value, and so may vpnDriver.
 var notificationDrivers = key{notifications, "driver"}
 
 func isRepeatable(k key) bool {
-	return k == notificationDrivers || slices.Contains(deprecatedNames[notificationDrivers], k)
+	return k == vpnDriver || k == notificationDrivers || slices.Contains(deprecatedNames[notificationDrivers], k)
 }
 
 // MeterByDefault is for a topology, whose labels are there to count.

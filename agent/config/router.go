@@ -38,6 +38,7 @@ func (c *Config) Router() (model.RouterSettings, error) {
 		Daemons:             r.daemons(),
 		HA:                  r.ha(),
 	}
+	settings.VPN = r.vpn(settings.Extensions.VPN)
 	gateway := r.option(defaultSection, "ipv6_gateway")
 	if settings.IPv6Gateway = gateway.address(); settings.IPv6Gateway.Is4() || settings.IPv6Gateway.Zone() != "" {
 		gateway.reject(gateway.text, "an IPv6 address without a zone")
@@ -66,6 +67,8 @@ func (r *reader) routerExtensions() (on model.RouterExtensions) {
 			on.PortForwarding = true
 		case "fip_qos":
 			on.FloatingIPQoS = true
+		case "vpnaas":
+			on.VPN = true
 		case "gateway_ip_qos":
 			on.GatewayQoS = true
 		case "snat_log":

@@ -83,6 +83,7 @@ burst_query_rate_limit = 3
 				Family: model.IPv6, Base: model.RequestWindow{Length: time.Minute, Requests: 10}, Burst: model.RequestWindow{Length: 10 * time.Second, Requests: 3},
 			},
 		},
+		VPN:            model.VPNSettings{ConfigDir: "/srv/neutron/ipsec", DefaultsDir: "/etc/strongswan.d", StatusInterval: time.Minute},
 		Advertisements: model.AdvertisementSettings{ConfigDir: "/srv/neutron/ra", MinInterval: 30 * time.Second, MaxInterval: 100 * time.Second, User: "radvd"},
 		Daemons: model.DaemonSettings{
 			PIDDir: "/srv/neutron/external/pids", KillScripts: "/etc/neutron/kill_scripts/", CheckInterval: time.Minute, ExitOnDeath: true,
@@ -104,7 +105,7 @@ func TestRouterSettingsThatAreRefused(t *testing.T) {
 		"ha_conntrackd_ipv4_mcast_addr = 10.0.0.1":                             "multicast",
 		"agent_mode = fast":                                                    `"fast" is not one of`,
 		"interface_driver = linuxbridge":                                       `"linuxbridge" is not`,
-		"[agent]\nextensions = vpnaas":                                         `"vpnaas" is not an extension that Shunt implements`,
+		"[agent]\nextensions = vpnaas":                                         `LibreSwanDriver" is not the VPN driver that Shunt implements`,
 		"metadata_access_mark = 0x10000":                                       "a mark from 0x1 to 0xffff",
 		"metadata_access_mark = 0x2":                                           "must differ from metadata_access_mark",
 		"ipv6_gateway = 10.0.0.1":                                              "an IPv6 address",

@@ -33,6 +33,7 @@ func (b *bundle) collectSetup() {
 	var text []byte
 	file, err := topology.Load(b.Topology)
 	if err == nil {
+		file.RedactKeys()
 		text, err = file.Marshal()
 	} else {
 		err = fmt.Errorf("%s is not a valid topology; shunt check says why", b.Topology)

@@ -49,6 +49,7 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 	}
 	c.haPrograms(settings.HA, outcome.Routers)
 	c.routerFeatures(reading.Routers)
+	c.vpn(ctx, reading.Routers)
 	c.routers(outcome.Routers)
 	for _, r := range reading.Routers {
 		for _, subnet := range reading.Delegated[r.ID] {

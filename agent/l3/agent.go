@@ -28,6 +28,7 @@ type Source interface {
 	RouterIDs(ctx context.Context) ([]model.RouterID, error)
 	Routers(ctx context.Context, ids []model.RouterID) ([]*model.Router, error)
 	ReportFloatingIPs(ctx context.Context, router model.RouterID, statuses map[model.FloatingIPID]model.FloatingIPStatus) error
+	ReportVPN(ctx context.Context, router model.RouterID, states []model.VPNState) error
 	SetHAState(model.RouterID, model.HAState)
 	SetOutcome(model.RouterOutcome)
 	ResetHAPorts(ctx context.Context) error
@@ -79,8 +80,10 @@ type Agent struct {
 	// bare says that the node had no router when the agent started, and that the source is yet to be told.
 	bare    bool
 	workers int
-	counts  model.RouterCounts
-	fatal   error
+	// vpnChecks counts the routers whose strongSwan is being asked.
+	vpnChecks int
+	counts    model.RouterCounts
+	fatal     error
 }
 
 // Workers mostly wait, for iptables and for Open vSwitch, so there are more of them than processors.
@@ -185,8 +188,9 @@ func (a *Agent) dispatch(ctx context.Context, now time.Time) {
 	a.startWorkers(ctx, now)
 	a.startReports(ctx, now)
 	a.reportHAStates(now)
+	a.watchVPNs(ctx, now)
 	if !a.listing.Running && a.sweeping.Idle() {
-		a.queue.Prune(func(e *entry) bool { return e.reports.Idle() })
+		a.queue.Prune(func(e *entry) bool { return e.vpn.report.Idle() && e.reports.Idle() })
 	}
 	a.recordProgress()
 	if a.inSync() {
@@ -217,7 +221,7 @@ func (a *Agent) checkDaemons() {
 		if e.Working || e.Dirty || !e.checkable() {
 			continue
 		}
-		for _, service := range apply.DeadDaemons(e.built.plan) {
+		for _, service := range append(apply.DeadDaemons(e.built.plan), a.node.DeadIPsec(e.built.plan)...) {
 			if a.config.Settings.Daemons.ExitOnDeath {
 				a.fatal = fmt.Errorf("%s of router %s has died, and check_child_processes_action is exit", service, e.ID)
 				return

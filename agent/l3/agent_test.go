@@ -80,6 +80,8 @@ func (s *memorySource) Routers(_ context.Context, ids []model.RouterID) (found [
 	return found, nil
 }
 
+func (*memorySource) ReportVPN(context.Context, model.RouterID, []model.VPNState) error { return nil }
+
 func (*memorySource) ReportFloatingIPs(context.Context, model.RouterID, statuses) error { return nil }
 func (*memorySource) SetHAState(model.RouterID, model.HAState)                          {}
 func (*memorySource) SetOutcome(model.RouterOutcome)                                    {}

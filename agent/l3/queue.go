@@ -25,6 +25,7 @@ type entry struct {
 	built     outcome
 	reports   reports
 	ha        haState
+	vpn       vpnWatch
 }
 
 func newQueue() *queue {
@@ -103,7 +104,7 @@ func (q *queue) counts() model.RouterCounts {
 func (q *queue) nextRetry(now time.Time) time.Time {
 	next := q.NextRetry(now)
 	for _, e := range q.Entries {
-		next = reconcile.EarliestAfter(now, next, e.reports.At, e.ha.reportAt)
+		next = reconcile.EarliestAfter(now, next, e.reports.At, e.ha.reportAt, e.vpn.at, e.vpn.report.At)
 	}
 	return next
 }

@@ -73,6 +73,7 @@ func (a *Agent) routerStatus(e *entry) (status admin.Router, present bool) {
 	if e.built.plan != nil {
 		describe(&status, e.built.plan)
 	}
+	status.VPNConnections = e.vpnConnections()
 	status.Acceleration = a.fast.Status(e.ID)
 	return status, true
 }

@@ -32,6 +32,9 @@ type Router struct {
 	// Routes with one destination share its traffic.
 	Routes []Route
 
+	// VPNConnections take effect where the gateway is: for a distributed router, in its SNAT namespace.
+	VPNConnections []VPNConnection
+
 	// VRRP is this node's part in an HA router. A distributed one has it only on the nodes that may do its SNAT.
 	VRRP *VRRP
 

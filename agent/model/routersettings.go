@@ -35,6 +35,7 @@ type RouterSettings struct {
 	Advertisements AdvertisementSettings
 	Daemons        DaemonSettings
 	HA             HASettings
+	VPN            VPNSettings
 }
 
 // AgentMode is agent_mode.
@@ -54,6 +55,7 @@ const (
 
 // RouterExtensions says which extensions are on. A source leaves out of its routers what belongs to the others.
 type RouterExtensions struct {
+	VPN                                       bool
 	PortForwarding, FloatingIPQoS, GatewayQoS bool
 	// Firewall is fwaas_v2.
 	Firewall bool
@@ -73,6 +75,9 @@ func (e RouterExtensions) Names() []string {
 	}
 	if e.Firewall {
 		names = append(names, "fwaas_v2")
+	}
+	if e.VPN {
+		names = append(names, "vpnaas")
 	}
 	return names
 }

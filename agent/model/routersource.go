@@ -19,6 +19,10 @@ package model
 //	// the agent did was to remove an address whose floating IP it never knew, or that another node may serve now.
 //	ReportFloatingIPs(ctx context.Context, router RouterID, statuses map[FloatingIPID]FloatingIPStatus) error
 //
+//	// ReportVPN is called after each look at a router's tunnels, and again if it fails. The source passes on what is
+//	// news. Without states, it is no longer this node that answers for them.
+//	ReportVPN(ctx context.Context, router RouterID, states []VPNState) error
+//
 //	// SetHAState tells of this node's state in an HA router: once it is first known, and at each change. It does not
 //	// block. The source delivers it, and does so again whenever it may have been lost. HANone forgets the router.
 //	SetHAState(RouterID, HAState)

@@ -61,6 +61,9 @@ var (
 		{"CAP_SETGID", "to start the metadata proxy", 1 << unix.CAP_SETGID},
 		{"CAP_KILL", "to replace the metadata proxy", 1 << unix.CAP_KILL},
 	}
+	vpnCapabilities = []capability{
+		{"CAP_NET_BIND_SERVICE", "for strongSwan's port", 1 << unix.CAP_NET_BIND_SERVICE},
+	}
 	// fastPathCapabilities are what the L2 agent needs in addition. Without them it carries on with OVS alone.
 	fastPathCapabilities = []capability{
 		{"CAP_BPF", "to load programs and maps", 1<<unix.CAP_BPF | 1<<unix.CAP_SYS_ADMIN},
@@ -77,6 +80,9 @@ func (s *Settings) RequireCapabilities() error {
 	}
 	if s.Switch.MetadataPath != nil {
 		needed = slices.Concat(needed, metadataPathCapabilities)
+	}
+	if s.Router.Extensions.VPN {
+		needed = slices.Concat(needed, vpnCapabilities)
 	}
 	return requireCapabilities(string(s.Agent), needed)
 }

@@ -292,6 +292,7 @@ func printRouters(w io.Writer, routers []admin.Router) {
 		printRow(w, string(router.ID), router.Name.Short(), string(router.State), describeKind(router), strconv.Itoa(router.Interfaces),
 			yesOrNo(router.Gateway), strconv.Itoa(router.FloatingIPs), hitRate(router.Acceleration), cmp.Or(router.Error, describePath(router.Acceleration)))
 	}
+	printVPNConnections(w, routers)
 }
 
 func joinAddresses(addresses []netip.Addr) string {

@@ -25,6 +25,8 @@ type Router struct {
 	// unlinked says that the router has left a floating namespace, which is yet to be tidied.
 	unlinked bool
 	watch    *watch
+	// charon is the process in which strongSwan was last seen to run.
+	charon int
 	// meteringWatches are by namespace.
 	meteringWatches map[string]meteringWatch
 }
@@ -83,6 +85,7 @@ func (r *Router) Diff(ctx context.Context, want *plan.Plan) *Diff {
 }
 
 func (d *Diff) build(ctx context.Context, want *plan.Plan) {
+	d.leaveIPsec(ctx, want.IPsecNamespace())
 	// A router that changes its kind needs back what keepalived and its SNAT namespace have held.
 	cleared := d.leaveVRRP(ctx, want.HA())
 	if want.SNAT == nil {
@@ -124,6 +127,7 @@ func (p *pass) addStages(ctx context.Context, want *plan.Plan, cleared *namespac
 		p.Stage(func() error { return p.compareVRRP(ctx) }, ready)
 	}
 	p.Stage(func() error { p.CompareDaemons(ctx, p.plan.Daemons...); return nil }, ready)
+	p.Stage(func() error { p.compareIPsec(ctx); return nil }, ready)
 }
 
 func (p *pass) addDeviceStages(ctx context.Context, device *plan.Device, ready *namespace.Stage) {
@@ -158,7 +162,7 @@ func (p *pass) create(ctx context.Context) error {
 }
 
 func (d *Diff) remove(ctx context.Context) {
-	left := d.leaveVRRP(ctx, nil)
+	left := d.addOutside(func(*pass) {}, d.leaveIPsec(ctx, nil), d.leaveVRRP(ctx, nil))
 	d.removeNamespace(ctx, plan.SNAT, left)
 	d.removeNamespace(ctx, plan.Centralized, left)
 	d.release(ctx, nil)

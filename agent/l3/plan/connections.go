@@ -26,10 +26,10 @@ func (ns *Namespace) Revoked(retired []netip.Addr) func(Connection) bool {
 	for i, f := range ns.View.FloatingIPs {
 		floating[f.Address] = &ns.View.FloatingIPs[i]
 	}
-	gateway := ns.View.Gateway
+	gateway, tunnelled := ns.View.Gateway, ns.View.VPNPaths()
 	return func(c Connection) bool {
 		source, newSource := c.Source.Addr(), c.NewSource.Addr()
-		if gone[c.Destination.Addr()] || gone[newSource] {
+		if gone[c.Destination.Addr()] || gone[newSource] || evadesVPN(tunnelled, c) {
 			return true
 		}
 		if f := floating[c.Destination.Addr()]; f != nil && !leadsTo(f, c) {

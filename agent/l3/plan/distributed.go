@@ -176,6 +176,7 @@ func (c *compiler) snatNamespace() *Namespace {
 		return nil
 	}
 	view := &model.Router{ID: r.ID, SNATPorts: r.SNATPorts, Gateway: r.Gateway, FloatingIPs: c.floatingIPs(true)}
+	view.VPNConnections = r.VPNConnections
 	ns := c.gatewayNamespace(r.ID.SNATNamespace(), SNAT, view, quietly)
 	// A connection whose floating IP has gone must not carry on under the gateway's address.
 	ns.Sysctls = append(ns.Sysctls, model.Sysctl{Path: "net/netfilter/nf_conntrack_tcp_loose", Value: "0"})

@@ -82,6 +82,8 @@ type Namespace struct {
 	// Policy is what the fast path has to respect of them.
 	Policy  policy.Router
 	Daemons []model.Daemon
+	// IPsec has the connections of the strongSwan that runs here, if one does.
+	IPsec []model.IPsecConnection
 	// VRRP is set if keepalived holds the namespace's addresses and routes.
 	VRRP *VRRP
 }

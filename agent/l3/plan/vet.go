@@ -75,6 +75,9 @@ func (v *vetter) vet(r *model.Router) (*model.Router, error) {
 	if err := errors.Join(v.vrrp(r, vetted), v.distributed(r, vetted)); err != nil {
 		return nil, err
 	}
+	if err := v.vpn(r, vetted); err != nil {
+		return nil, err
+	}
 	for _, floating := range sortedBy(r.FloatingIPs, func(f model.FloatingIP) model.FloatingIPID { return f.ID }) {
 		if err := v.floatingIP(&floating, vetted); err != nil {
 			v.plan.FloatingIPs[floating.ID] = model.FloatingIPError

@@ -59,6 +59,7 @@ func (c *checker) router(router *Router, at path) {
 			r.floatingIP(floating, external, at.key("floating_ips").index(i))
 		}
 	}
+	r.vpnConnections()
 	for i, route := range router.Routes {
 		r.route(route, at.key("routes").index(i))
 	}

@@ -79,6 +79,9 @@ func parseYAML(name string, text []byte) (*yaml.Node, error) {
 // syntaxError moves the line number to the front. The library has no error type that carries it.
 func syntaxError(name string, err error) error {
 	reason := strings.TrimPrefix(err.Error(), "yaml: ")
+	if strings.HasPrefix(reason, "unknown anchor") { // The library would repeat the value, which may be a key.
+		reason = "unknown anchor; if a value begins with *, put it in quotes"
+	}
 	if rest, ok := strings.CutPrefix(reason, "line "); ok {
 		line, reason, _ := strings.Cut(rest, ": ")
 		return fmt.Errorf("%s:%s: invalid YAML: %s", name, line, reason)

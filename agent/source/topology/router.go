@@ -22,6 +22,8 @@ type Router struct {
 	Gateway     *Gateway     `yaml:"gateway,omitempty"`
 	FloatingIPs []FloatingIP `yaml:"floating_ips,omitempty"`
 	Routes      []Route      `yaml:"routes,omitempty"`
+
+	VPNConnections []VPNConnection `yaml:"vpn_connections,omitempty"`
 }
 
 // Interface is a router's port on a tenant network.
@@ -160,6 +162,7 @@ func (f *File) Desired(r *Router) *model.Router {
 		}
 		router.FloatingIPs = append(router.FloatingIPs, floating)
 	}
+	router.VPNConnections = r.vpnConnections(router.Interfaces)
 	for _, route := range r.Routes {
 		router.Routes = append(router.Routes, model.Route{Destination: route.Destination.Prefix, NextHop: route.NextHop})
 	}

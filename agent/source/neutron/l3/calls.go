@@ -83,6 +83,9 @@ func (s *Source) fetchRouters(ctx context.Context, ids []model.RouterID) ([]*mod
 		s.haStates.compare(router.ID, w.HAState)
 		fetched = append(fetched, router)
 	}
+	if err := s.addVPNs(ctx, fetched); err != nil {
+		return nil, err
+	}
 	routers = append(routers, s.distributed.finish(fetch, fetched)...)
 	return routers, s.changed(ctx, s.distributed.absent(related)...)
 }

@@ -32,6 +32,9 @@ func (s *Source) endpoints() []oslo.Endpoint {
 	if s.node.Extensions.Firewall {
 		endpoints = append(endpoints, s.firewallEndpoint())
 	}
+	if s.node.Extensions.VPN {
+		endpoints = append(endpoints, s.vpnEndpoint())
+	}
 	return endpoints
 }
 

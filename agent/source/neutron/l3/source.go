@@ -35,6 +35,7 @@ type Source struct {
 	// creatingGateway is held while the server is asked for an agent gateway. Two calls at once could make two.
 	creatingGateway sync.Mutex
 	haStates        *haStates
+	vpnRecords      *vpnRecords
 	firewalls       *firewalls
 }
 
@@ -52,7 +53,7 @@ func newSource(node model.RouterSettings, log *slog.Logger) *Source {
 		distributed: distributedRouters{
 			routers: map[model.RouterID]*distributedRouter{}, ports: cache.NewNeighbours(log), listed: map[string]bool{},
 		},
-		haStates: newHAStates(), firewalls: newFirewalls(),
+		haStates: newHAStates(), vpnRecords: newVPNRecords(), firewalls: newFirewalls(),
 	}
 }
 

@@ -1,0 +1,157 @@
+package l3
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"shunt/agent/model"
+	"shunt/agent/oslo"
+	"shunt/agent/source/neutron/rpc"
+)
+
+const (
+	vpnAgentTopic  = "ipsec_agent"
+	vpnPluginTopic = "ipsec_driver"
+)
+
+// vpnEndpoint has the host in its topic, and again as the server.
+func (s *Source) vpnEndpoint() oslo.Endpoint {
+	return oslo.Endpoint{Topic: vpnAgentTopic + "." + s.node.Host, Server: s.node.Host, Version: "1.0", Methods: map[string]oslo.Method{
+		"vpnservice_updated": oslo.Handle(func(ctx context.Context, a struct{ Router *struct{ ID model.RouterID } }) error {
+			if a.Router == nil {
+				s.notify(ctx, model.RouterNotice{FullSync: true})
+				return nil
+			}
+			return s.changed(ctx, a.Router.ID)
+		}),
+	}}
+}
+
+type wireVPNService struct {
+	ID          model.VPNServiceID  `json:"id"`
+	Router      model.RouterID      `json:"router_id"`
+	AdminUp     bool                `json:"admin_state_up"`
+	Status      model.VPNStatus     `json:"status"`
+	Connections []wireVPNConnection `json:"ipsec_site_connections"`
+}
+
+type wireVPNConnection struct {
+	ID           model.VPNConnectionID `json:"id"`
+	Name         model.Name            `json:"name"`
+	AdminUp      bool                  `json:"admin_state_up"`
+	Status       model.VPNStatus       `json:"status"`
+	LocalAddress string                `json:"external_ip"`
+	LocalID      string                `json:"local_id"`
+	LocalSubnets []string              `json:"local_cidrs"`
+	PeerAddress  string                `json:"peer_address"`
+	PeerID       string                `json:"peer_id"`
+	PeerSubnets  []string              `json:"peer_cidrs"`
+	Key          model.Secret          `json:"psk"`
+	Initiator    string                `json:"initiator"`
+	DPDAction    string                `json:"dpd_action"`
+	DPDInterval  int32                 `json:"dpd_interval"`
+	DPDTimeout   int32                 `json:"dpd_timeout"`
+	IKE          wireVPNPolicy         `json:"ikepolicy"`
+	IPsec        wireVPNPolicy         `json:"ipsecpolicy"`
+}
+
+// wireVPNPolicy has the fields of both kinds of policy.
+type wireVPNPolicy struct {
+	Encryption    string `json:"encryption_algorithm"`
+	Integrity     string `json:"auth_algorithm"`
+	Group         string `json:"pfs"`
+	Lifetime      int32  `json:"lifetime_value"`
+	Version       string `json:"ike_version"`
+	Negotiation   string `json:"phase1_negotiation_mode"`
+	Protocol      string `json:"transform_protocol"`
+	Encapsulation string `json:"encapsulation_mode"`
+}
+
+// addVPNs gives the routers their connections. The server answers only for the whole node. A router with a service that
+// cannot be read becomes invalid, because its traffic would otherwise leave in the clear.
+func (s *Source) addVPNs(ctx context.Context, routers []*model.Router) error {
+	if !s.node.Extensions.VPN || len(routers) == 0 {
+		return nil
+	}
+	raw, err := rpc.CallForList[json.RawMessage](ctx, s.Client, oslo.Request{
+		Topic: vpnPluginTopic, Method: "get_vpn_services_on_host", Version: "1.0", Args: map[string]string{"host": s.node.Host},
+	})
+	if err != nil {
+		return fmt.Errorf("ask the service plugin vpnaas: %w", err)
+	}
+	recorded := map[model.RouterID]vpnStatuses{}
+	for _, text := range raw {
+		// A field of the wrong type does not keep the router's id from being decoded.
+		var w wireVPNService
+		err := json.Unmarshal(text, &w)
+		if errID := rpc.CheckIDs(w.Router); errID != nil {
+			return fmt.Errorf("get_vpn_services_on_host returned a service without a router: %w", errID)
+		}
+		i := slices.IndexFunc(routers, func(r *model.Router) bool { return r.ID == w.Router && r.Invalid == nil })
+		if i < 0 {
+			continue
+		}
+		connections, errDecode := w.connections()
+		if err := errors.Join(err, errDecode); err != nil {
+			routers[i] = &model.Router{ID: w.Router, Invalid: fmt.Errorf("read its VPN service: %w", err)}
+			continue
+		}
+		routers[i].VPNConnections = append(routers[i].VPNConnections, connections...)
+		recorded[w.Router] = w.addStatuses(recorded[w.Router])
+	}
+	for _, r := range routers {
+		s.vpnRecords.fetched(r.ID, recorded[r.ID])
+	}
+	return nil
+}
+
+func (w *wireVPNService) connections() (connections []model.VPNConnection, err error) {
+	if w.Connections == nil {
+		return nil, errors.New("it has no list of connections")
+	}
+	for _, c := range w.Connections {
+		local, errLocal := vpnEnd(c.LocalAddress, c.LocalID, c.LocalSubnets)
+		peer, errPeer := vpnEnd(c.PeerAddress, c.PeerID, c.PeerSubnets)
+		if err := errors.Join(rpc.CheckIDs(w.ID), rpc.CheckIDs(c.ID), errLocal, errPeer); err != nil {
+			return nil, err
+		}
+		connections = append(connections, model.VPNConnection{
+			ID: c.ID, Name: c.Name, Service: w.ID, AdminUp: w.AdminUp && c.AdminUp,
+			Local: local, Peer: peer, Key: c.Key, Passive: c.Initiator == "response-only",
+			IKE: model.IKEPolicy{
+				VPNProposal: c.IKE.proposal(), Version: map[string]int{"v1": 1, "v2": 2}[c.IKE.Version], Aggressive: c.IKE.Negotiation == "aggressive",
+			},
+			IPsec: model.IPsecPolicy{VPNProposal: c.IPsec.proposal(), AH: c.IPsec.Protocol == "ah", Transport: c.IPsec.Encapsulation == "transport"},
+			DPD:   model.DeadPeerDetection{Action: c.DPDAction, Interval: seconds(c.DPDInterval), Timeout: seconds(c.DPDTimeout)},
+		})
+	}
+	return connections, nil
+}
+
+// vpnEnd leaves out an address that it cannot read. The connection then fails its check, and its subnets stay closed.
+func vpnEnd(address, id string, subnets []string) (model.VPNEnd, error) {
+	end := model.VPNEnd{ID: id}
+	end.Address, _ = rpc.ParseAddr(address)
+	if len(subnets) == 0 {
+		return end, errors.New("a connection has no subnets on one side")
+	}
+	for _, text := range subnets {
+		subnet, err := netip.ParsePrefix(text)
+		if err != nil {
+			return end, fmt.Errorf("%.64q is not a subnet", text)
+		}
+		end.Subnets = append(end.Subnets, subnet.Masked())
+	}
+	return end, nil
+}
+
+func (p wireVPNPolicy) proposal() model.VPNProposal {
+	return model.VPNProposal{Encryption: p.Encryption, Integrity: p.Integrity, Group: p.Group, Lifetime: seconds(p.Lifetime)}
+}
+
+func seconds(count int32) time.Duration { return time.Duration(count) * time.Second }
