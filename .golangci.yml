@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 20m
-  build-tags: [e2e, soak, stock, chaos]
+  build-tags: [e2e, soak, stock, chaos, fwaas]
 linters:
   default: standard
   enable:

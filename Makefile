@@ -98,11 +98,16 @@ test-stock: build
 
 # Each part goes on after another has failed. The kernels are those of Debian 12, Debian 13 and unstable.
 test-releases:
-	$(MAKE) --keep-going $(addprefix test-release-,zed 2025.1 2026.1 newest) $(addprefix test-kernel-,zed 2025.1 newest)
+	$(MAKE) --keep-going $(addprefix test-release-,zed 2025.1 2026.1 newest) $(addprefix test-fwaas-,2026.1 newest) \
+		$(addprefix test-kernel-,zed 2025.1 newest)
 
 test-release-%: build
 	scripts/release $* go test -count=1 -timeout 45m $(call suite,neutron)
 	scripts/release $* go test -count=1 -timeout 60m $(call suite,releases)
+
+# Debian has no firewall plugin for the earlier releases.
+test-fwaas-%: build
+	scripts/release $* go test -count=1 -timeout 45m $(call suite,fwaas)
 
 test-kernel-%: build
 	scripts/release $* scripts/guest-suite $(call suite,guest)

@@ -32,6 +32,7 @@ var suites = map[string]suite{
 	// These start on this machine, which runs the server, and boot their own guest.
 	"guest-neutron": {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg == "test/neutron" }},
 	"releases":      {"e2e,stock", func(t test) bool { return t.addedBy("stock", "e2e") }},
+	"fwaas":         {"e2e,stock,fwaas", func(t test) bool { return t.addedBy("fwaas", "e2e", "stock") }},
 	"stock":         {"e2e,stock,soak", func(t test) bool { return t.addedBy("stock", "e2e", "soak") }},
 	"lab":           {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg != "bpf" }},
 	"guards":        {"e2e,soak", func(t test) bool { return t.addedBy("soak", "e2e") && t.pkg == "bpf" }},
