@@ -228,4 +228,12 @@ func (c cloud) floodOfDrops() {
 	if log := cmp.Or(c.Status(c.Here).NetworkLog, &admin.NetworkLog{}); log.Ports < 3 || log.LeftOut == 0 || log.Written < uint64(written) || log.Error != "" {
 		c.Errorf("status says %+v", log)
 	}
+	c.Must(c.Here.L2.Stop(c.Deadline()))
+	c.Must(c.Here.L2.Start(c.Deadline()))
+	c.Must(c.Sync(c.Deadline()))
+	// The counters are read before a watcher joins.
+	c.Watch(c.Here.Host)
+	if log := c.Status(c.Here).NetworkLog; log.LeftOut != 0 {
+		c.Errorf("the next agent counts the same flood again: %+v", log)
+	}
 }

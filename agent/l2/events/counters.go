@@ -41,7 +41,7 @@ type readings struct {
 func (h *Hub) followCounters(ctx context.Context, node Node) {
 	ticks := time.NewTicker(countInterval)
 	defer ticks.Stop()
-	var last readings
+	last := readings{missed: h.inherited(ctx, node)}
 	for tick := 0; ; tick++ {
 		var newcomer *watcher
 		select {
@@ -54,9 +54,11 @@ func (h *Hub) followCounters(ctx context.Context, node Node) {
 		ports, names, watchers := h.ports, h.names, h.watchers
 		h.mu.Unlock()
 		watched := len(watchers) > 0 || newcomer != nil
-		if len(ports) == 0 {
+		switch {
+		case ports == nil: // The first pass has yet to say which meters stay.
+		case len(ports) == 0:
 			last.missed = nil
-		} else if watched || tick%logOnlyFactor == 0 {
+		case watched || tick%logOnlyFactor == 0:
 			h.countMissed(ctx, node, ports, watchers, &last)
 		}
 		if !watched {
@@ -73,6 +75,19 @@ func (h *Hub) followCounters(ctx context.Context, node Node) {
 			newcomer.joined <- h.join(newcomer)
 		}
 	}
+}
+
+// inherited returns what the meters have counted under an earlier agent. The fast path's counts start anew.
+func (h *Hub) inherited(ctx context.Context, node Node) map[flows.MeterID]missed {
+	dropped, err := node.Switchd.MeterDrops(ctx, node.Bridge)
+	if err != nil {
+		h.log.Debug("cannot count the events that were left out before the start", "error", err)
+	}
+	counts := map[flows.MeterID]missed{}
+	for meter, slow := range dropped {
+		counts[meter] = missed{slow: slow}
+	}
+	return counts
 }
 
 func (h *Hub) countMissed(ctx context.Context, node Node, ports map[model.OFPort]*subject, watchers []*watcher, last *readings) {
