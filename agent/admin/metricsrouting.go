@@ -18,11 +18,12 @@ type RoutingMetrics struct{ loopMetrics }
 func NewRoutingMetrics(status func() RoutingStatus) *RoutingMetrics {
 	m := &RoutingMetrics{newLoopMetrics()}
 	readStatus := patiently(status)
-	readings := []reading{sourceConnected, inSync, routersByState, acceleratedRouters, floatingIPs, haRouters}
+	readings := []reading{sourceConnected, inSync, routersByState, acceleratedRouters, floatingIPs, haRouters, logRecords}
 	m.registry.MustRegister(&reader{readings, func(s scrape) {
 		if status, ok := readStatus(); ok {
 			s.putStatus(status.Status)
 			s.putRouters(status.Routers)
+			s.putNetworkLog(status.NetworkLog)
 		}
 	}})
 	return m

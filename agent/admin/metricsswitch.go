@@ -75,10 +75,7 @@ func NewSwitchMetrics(status func() SwitchStatus, fill func() []MapFill) *Switch
 		s.put(limitedZones, float64(len(status.LimitedZones)))
 		s.putPorts(status.Ports)
 		s.putDrops(status)
-		if log := status.NetworkLog; log != nil {
-			s.put(logRecords, float64(log.Written), "written")
-			s.put(logRecords, float64(log.LeftOut), "left_out")
-		}
+		s.putNetworkLog(status.NetworkLog)
 		s.putServices(status.Services)
 		if fill != nil {
 			s.putFastPath(status.FastPath)
@@ -149,5 +146,12 @@ func (s scrape) putFastPath(fast FastPath) {
 	s.put(disagreements, float64(fast.Opening.Disagreements))
 	for reason, count := range fast.MissReasons {
 		s.put(fastPathMisses, float64(count), reason)
+	}
+}
+
+func (s scrape) putNetworkLog(log *NetworkLog) {
+	if log != nil {
+		s.put(logRecords, float64(log.Written), "written")
+		s.put(logRecords, float64(log.LeftOut), "left_out")
 	}
 }

@@ -6,6 +6,8 @@ import "shunt/agent/model"
 type RoutingStatus struct {
 	Status
 	Routers []Router `json:"routers"`
+	// NetworkLog is nil without an extension that logs. It counts a gateway whose SNAT is logged among its ports.
+	NetworkLog *NetworkLog `json:"network_log,omitempty"`
 }
 
 // RouterState says how far the agent has got with a router.
@@ -41,6 +43,7 @@ type Router struct {
 	VPNConnections []VPNConnection  `json:"vpn_connections,omitempty"`
 	// Warnings name the parts of the router that were left out, each with its reason.
 	Warnings []string `json:"warnings,omitempty"`
+	RouterServices
 	Acceleration
 }
 

@@ -132,7 +132,7 @@ func TestCatalogSaysWhatTheAgentsDo(t *testing.T) {
 			}
 			// The L3 agent would refuse the extension that reads this option.
 			var extensions string
-			for name, section := range map[string]string{"fdb": "fdb", "dhcp": "dhcp", "dns_forwarder": "dns_forwarder", "metadata_path": "metadata", "log": "network_log"} {
+			for name, section := range map[string]string{"fdb": "fdb", "dhcp": "dhcp", "dns_forwarder": "dns_forwarder", "metadata_path": "metadata", "log,snat_log": "network_log"} {
 				if d.support == supported && (k.section == section || name == "dhcp" && k.name == "base_mac") {
 					extensions = "[agent]\nextensions = " + name + "\n"
 				}

@@ -157,7 +157,7 @@ var switchOptions = []group{
 	{"fdb", l2Only, []definition{
 		{"shared_physical_device_mappings", list, "", supported, "Must be set for the extension `fdb`"},
 	}},
-	{"network_log", l2Only, []definition{
+	{"network_log", bothAgents, []definition{
 		{"rate_limit", integer, "100", supported, "At most 1,000,000. See [its limits](../guide/watch-and-log.md#limits)"},
 		{"burst_limit", integer, "25", supported, "At most 1,000,000"},
 		{"local_output_log_base", text, none, supported, ""},

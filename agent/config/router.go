@@ -39,6 +39,9 @@ func (c *Config) Router() (model.RouterSettings, error) {
 		HA:                  r.ha(),
 	}
 	settings.VPN = r.vpn(settings.Extensions.VPN)
+	if settings.Extensions.Logs() {
+		settings.NetworkLog = r.networkLog()
+	}
 	gateway := r.option(defaultSection, "ipv6_gateway")
 	if settings.IPv6Gateway = gateway.address(); settings.IPv6Gateway.Is4() || settings.IPv6Gateway.Zone() != "" {
 		gateway.reject(gateway.text, "an IPv6 address without a zone")
@@ -72,9 +75,13 @@ func (r *reader) routerExtensions() (on model.RouterExtensions) {
 		case "gateway_ip_qos":
 			on.GatewayQoS = true
 		case "snat_log":
-			extensions.warn("snat_log logs nothing: Neutron has no driver for it, so its API takes no log of the type snat")
+			on.SNATLog = true
 		case "fwaas_v2_log":
-			extensions.warn("Shunt does not implement %s: nothing is logged for it", name)
+			on.FirewallLog = true
+		case "conntrack_helper":
+			on.ConntrackHelpers = true
+		case "ndp_proxy":
+			on.NDPProxy = true
 		default:
 			extensions.refuseExtension(name, l3Only)
 		}

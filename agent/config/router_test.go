@@ -71,7 +71,8 @@ burst_query_rate_limit = 3
 				SendBuffer: 24985600, ReceiveBuffer: 24985600, Multicast: netip.MustParseAddr("225.0.0.50"), BasePort: 4000,
 			},
 		},
-		Extensions:  model.RouterExtensions{PortForwarding: true, FloatingIPQoS: true},
+		Extensions:  model.RouterExtensions{PortForwarding: true, FloatingIPQoS: true, SNATLog: true},
+		NetworkLog:  &model.NetworkLogSettings{RateLimit: 100, BurstLimit: 25},
 		IPv6Gateway: netip.MustParseAddr("fe80::1"), ExternalMark: 0x20, RandomFully: true, SyncInterval: 20 * time.Second,
 		Metadata: model.MetadataSettings{
 			Enabled: true, Port: 9697, Mark: 1, Socket: "/srv/neutron/metadata_proxy", User: "root", Group: "neutron",
@@ -92,8 +93,8 @@ burst_query_rate_limit = 3
 	if diff := cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}), cmpopts.IgnoreTypes(model.OVSSettings{})); diff != "" {
 		t.Errorf("-want +got:\n%s", diff)
 	}
-	if len(warnings) != 1 || !strings.Contains(warnings[0], "snat_log") {
-		t.Errorf("warnings %q, want one about snat_log", warnings)
+	if len(warnings) != 0 {
+		t.Errorf("warnings %q, want none", warnings)
 	}
 }
 

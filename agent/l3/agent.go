@@ -18,6 +18,7 @@ import (
 	"shunt/agent/l3/apply"
 	"shunt/agent/l3/plan"
 	"shunt/agent/model"
+	"shunt/agent/netlog"
 	"shunt/agent/ovs"
 	"shunt/agent/reconcile"
 )
@@ -42,6 +43,8 @@ type Config struct {
 	FastPath model.FastPathSettings
 	// Extensions are the features that routers have beyond routing and floating IPs.
 	Extensions []plan.Extension
+	// NetworkLog takes what the routers' rules log. It is needed if Settings has one, unless the agent only makes a dry run.
+	NetworkLog *netlog.RouterLog
 	// Warnings are repeated in status.
 	Warnings []string
 	Log      *slog.Logger
@@ -106,6 +109,9 @@ func New(config Config, source Source) (*Agent, error) {
 	}
 	a.fetcher.Queue, a.fetcher.Loop, a.fetcher.Fetch, a.fetcher.Max = a.queue.Queue, a.tasks, a.fetch, maxFetches
 	node.OnHAState(a.hearHAState)
+	if config.NetworkLog != nil {
+		node.LogTo(config.NetworkLog)
+	}
 	if config.FastPath.Enabled {
 		node.OnMetering(a.hearMetering)
 	}
@@ -122,6 +128,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	group.Go(func() error { return a.source.Run(groupCtx, notices) })
 	group.Go(func() error { return a.loop(groupCtx, notices) })
 	group.Go(func() error { return a.fast.Run(groupCtx) })
+	group.Go(func() error { return a.runNetworkLog(groupCtx) })
 	err := group.Wait()
 	a.tasks.Wait()
 	if ctx.Err() == nil {
@@ -212,6 +219,7 @@ func (a *Agent) Status() admin.RoutingStatus {
 	if err := a.node.Hung(); err != nil {
 		status.Sync.InSync, status.Sync.Error = false, err.Error()
 	}
+	status.NetworkLog = a.networkLogStatus(status.Routers)
 	status.Host, status.Source, status.Warnings = a.config.Settings.Host, a.source.Status(), a.config.Warnings
 	return status
 }

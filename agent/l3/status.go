@@ -83,6 +83,7 @@ func describe(status *admin.Router, built *plan.Plan) {
 	status.Interfaces, status.Gateway, status.FloatingIPs = len(r.Interfaces), r.Gateway != nil, len(built.FloatingIPs)
 	status.Distributed, status.Central, status.Warnings = r.Distributed, built.SNAT != nil, built.Warnings
 	status.FirewallGroups = describeFirewalls(r, status.State)
+	status.RouterServices = describeServices(built)
 	if e := built.HA(); e != nil {
 		status.HAState = e.State
 		if e.Waiting() {

@@ -30,7 +30,8 @@ type Router struct {
 	// FloatingIPs take effect only with a gateway.
 	FloatingIPs []FloatingIP
 	// Routes with one destination share its traffic.
-	Routes []Route
+	Routes   []Route
+	Services RouterServices
 
 	// VPNConnections take effect where the gateway is: for a distributed router, in its SNAT namespace.
 	VPNConnections []VPNConnection

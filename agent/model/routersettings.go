@@ -30,6 +30,8 @@ type RouterSettings struct {
 	CleanupOnShutdown bool
 	// SyncInterval is the time between checks of the routers against what the agent last heard of them.
 	SyncInterval time.Duration
+	// NetworkLog is nil unless an extension logs, or the source is a topology.
+	NetworkLog *NetworkLogSettings
 
 	Metadata       MetadataSettings
 	Advertisements AdvertisementSettings
@@ -55,11 +57,15 @@ const (
 
 // RouterExtensions says which extensions are on. A source leaves out of its routers what belongs to the others.
 type RouterExtensions struct {
-	VPN                                       bool
-	PortForwarding, FloatingIPQoS, GatewayQoS bool
+	VPN                                              bool
+	PortForwarding, FloatingIPQoS, GatewayQoS        bool
+	ConntrackHelpers, NDPProxy, SNATLog, FirewallLog bool
 	// Firewall is fwaas_v2.
 	Firewall bool
 }
+
+// Logs reports whether an extension of the logging API is on.
+func (e RouterExtensions) Logs() bool { return e.SNATLog || e.FirewallLog }
 
 // Names returns the extensions that are on, as [agent] extensions spells them.
 func (e RouterExtensions) Names() []string {
@@ -78,6 +84,18 @@ func (e RouterExtensions) Names() []string {
 	}
 	if e.VPN {
 		names = append(names, "vpnaas")
+	}
+	if e.ConntrackHelpers {
+		names = append(names, "conntrack_helper")
+	}
+	if e.NDPProxy {
+		names = append(names, "ndp_proxy")
+	}
+	if e.SNATLog {
+		names = append(names, "snat_log")
+	}
+	if e.FirewallLog {
+		names = append(names, "fwaas_v2_log")
 	}
 	return names
 }

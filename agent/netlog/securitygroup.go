@@ -18,17 +18,23 @@ const SecurityGroupLogger = "neutron.services.logapi.drivers.openvswitch.ovs_fir
 
 // SecurityGroupMessage returns the record of a packet, for the logs that ask for it. There must be one.
 func SecurityGroupMessage(accepted bool, logs []model.Log, port model.PortID, packet frame.Headers) string {
-	action := "DROP"
-	if accepted {
-		action = "ACCEPT"
-	}
-	ids := make([]string, len(logs))
-	for i, log := range logs {
-		ids[i] = "'" + string(log.ID) + "'"
-	}
 	// No port's or log's id needs quoting, but a project's is any text.
 	return fmt.Sprintf("action=%s project_id=%s log_resource_ids=[%s] vm_port=%s pkt=%s",
-		action, model.Name(cmp.Or(logs[0].Project, "None")), strings.Join(ids, ", "), port, describe(packet))
+		actionOf(accepted), model.Name(cmp.Or(logs[0].Project, "None")), idsOf(logs), port, describe(packet))
+}
+
+func actionOf(accepted bool) string {
+	if accepted {
+		return "ACCEPT"
+	}
+	return "DROP"
+}
+
+func idsOf(logs []model.Log) (ids objects) {
+	for _, log := range logs {
+		ids.add("'%s'", log.ID)
+	}
+	return ids
 }
 
 var (

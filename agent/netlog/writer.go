@@ -35,6 +35,7 @@ type Writer[Sender comparable] struct {
 type record struct {
 	at      time.Time
 	message func() string
+	output  Output
 }
 
 // NewWriter returns a writer that writes nothing before Run.
@@ -43,8 +44,10 @@ func NewWriter[Sender comparable](settings model.NetworkLogSettings, output Outp
 }
 
 // Add never waits. message is called later and in another goroutine, unless the record is left out.
-func (w *Writer[Sender]) Add(from Sender, message func() string) {
-	if !w.queue.Add(from, record{time.Now(), message}) {
+func (w *Writer[Sender]) Add(from Sender, message func() string) { w.addFor(w.output, from, message) }
+
+func (w *Writer[Sender]) addFor(output Output, from Sender, message func() string) {
+	if !w.queue.Add(from, record{time.Now(), message, output}) {
 		w.LeaveOut(1)
 	}
 }
@@ -87,7 +90,7 @@ func (w *Writer[Sender]) Run(ctx context.Context) {
 			paidUntil = now
 		}
 		paidUntil = paidUntil.Add(interval)
-		w.wrote(w.output(r.at, r.message()))
+		w.wrote(r.output(r.at, r.message()))
 	}
 }
 

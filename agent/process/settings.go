@@ -111,6 +111,9 @@ func (s *Settings) readRouter() error {
 	var err, errMonitoring error
 	s.Monitoring, errMonitoring = s.Config.RouterMonitoring()
 	s.Router, err = s.Config.Router()
+	if err == nil && s.Topology != nil {
+		s.Router.NetworkLog, err = s.Config.NetworkLog()
+	}
 	return errors.Join(err, errMonitoring)
 }
 

@@ -12,11 +12,15 @@ import (
 	qos "shunt/agent/l2/ext/qos/applier"
 	"shunt/agent/l2/ext/trunk"
 	l2plan "shunt/agent/l2/plan"
+	"shunt/agent/l3/ext/cthelper"
 	"shunt/agent/l3/ext/firewall"
+	"shunt/agent/l3/ext/firewalllog"
 	"shunt/agent/l3/ext/metadata"
+	"shunt/agent/l3/ext/ndpproxy"
 	"shunt/agent/l3/ext/portforward"
 	l3qos "shunt/agent/l3/ext/qos"
 	"shunt/agent/l3/ext/radvd"
+	"shunt/agent/l3/ext/snatlog"
 	l3plan "shunt/agent/l3/plan"
 	"shunt/agent/model"
 )
@@ -43,4 +47,6 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 }
 
 // routerExtensions lists the L3 agent's extensions, in the order in which the stock agent has their iptables rules.
-var routerExtensions = []l3plan.Extension{metadata.Share, radvd.Share, portforward.Share, l3qos.Share, firewall.Share}
+var routerExtensions = []l3plan.Extension{
+	metadata.Share, radvd.Share, portforward.Share, l3qos.Share, cthelper.Share, snatlog.Share, ndpproxy.Share, firewalllog.Share, firewall.Share,
+}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 
@@ -8,6 +9,7 @@ import (
 
 	"shunt/agent/admin"
 	"shunt/agent/l3"
+	"shunt/agent/netlog"
 	"shunt/agent/process"
 	neutronl3 "shunt/agent/source/neutron/l3"
 	"shunt/agent/source/topology"
@@ -34,6 +36,9 @@ func runL3Agent(ctx context.Context, p *agentProcess) error {
 	}
 	options := routerOptions(p.Settings, p.log)
 	options.Warnings = warnings
+	if options.NetworkLog, err = p.openRouterLog(); err != nil {
+		return err
+	}
 	agent, err := l3.New(options, source)
 	if err != nil {
 		return err
@@ -45,6 +50,17 @@ func runL3Agent(ctx context.Context, p *agentProcess) error {
 // routerOptions are those of the agent, and of its dry run.
 func routerOptions(s *process.Settings, log *slog.Logger) l3.Config {
 	return l3.Config{Settings: s.Router, FastPath: s.FastPath, Extensions: routerExtensions, StallTimeout: s.Monitoring.StallTimeout, Log: log}
+}
+
+// openRouterLog returns nil if nothing can be logged.
+func (p *agentProcess) openRouterLog() (*netlog.RouterLog, error) {
+	settings, program := p.Router.NetworkLog, process.StockProgram[admin.L3]
+	if settings == nil {
+		return nil, nil
+	}
+	snat, errSNAT := process.OpenNetworkLog(*settings, program, netlog.SNATLogger)
+	firewall, errFirewall := process.OpenNetworkLog(*settings, program, netlog.FirewallLogger)
+	return netlog.NewRouterLog(*settings, snat, firewall, p.log), cmp.Or(errSNAT, errFirewall)
 }
 
 func (p *agentProcess) routerSource() (l3.Source, error) {

@@ -85,7 +85,7 @@ func queryNode(ctx context.Context, runDir string) (nodeStatus, error) {
 		status.noteProblems(admin.L2, l2.Status, slices.Concat(failedPorts(l2.Ports), failedServices(l2.Services), failedNetworkLog(l2.NetworkLog)))
 	}
 	if l3 != nil {
-		status.noteProblems(admin.L3, l3.Status, failedRouters(l3.Routers))
+		status.noteProblems(admin.L3, l3.Status, slices.Concat(failedRouters(l3.Routers), failedNetworkLog(l3.NetworkLog)))
 	}
 	if dhcp != nil {
 		status.noteProblems(admin.DHCP, dhcp.Status, failedNetworks(dhcp.Networks))
@@ -166,6 +166,8 @@ func (s nodeStatus) print(out io.Writer) error {
 	}
 	if s.L3 != nil {
 		begin("L3 agent", s.L3.Status)
+		printNetworkLog(w, s.L3.NetworkLog)
+		printRouterServices(w, s.L3.Routers)
 		printRouters(w, s.L3.Routers)
 		printRouterFirewalls(w, s.L3.Routers)
 	}

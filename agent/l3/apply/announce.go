@@ -125,9 +125,16 @@ func announceOnce(name, device string, addrs []netip.Addr) error {
 	})
 }
 
-// answersFor returns the link's own addresses and, for an agent gateway, what it leads to routers.
+// answersFor returns the link's own addresses, those that it publishes and, for an agent gateway, what it leads to routers.
 func answersFor(ns *netns.Namespace, link netlink.Link) ([]netip.Prefix, error) {
 	addresses, err := namespace.Addresses(ns, link, false)
+	if err == nil && facesExternalNetwork(link.Attrs().Name) {
+		var published []netip.Addr
+		published, err = publishedOn(ns, link)
+		for _, address := range published {
+			addresses = append(addresses, netip.PrefixFrom(address, address.BitLen()))
+		}
+	}
 	if err != nil || !strings.HasPrefix(link.Attrs().Name, model.AgentGatewayPrefix) {
 		return addresses, err
 	}

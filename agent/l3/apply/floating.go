@@ -165,6 +165,11 @@ func (p *pass) addTidyStages(ctx context.Context) {
 		// A router's routes in the main table have gone with its link. The rest there serve all routers.
 		maps.DeleteFunc(left.routes, func(key routeKey, _ heldRoute) bool { return key.table == 0 })
 		p.removeRouting(left)
+		for name := range p.Links {
+			if facesExternalNetwork(name) {
+				err = errors.Join(err, p.comparePublished(ctx, name, nil))
+			}
+		}
 		return err
 	})
 	p.Stage(func() error {

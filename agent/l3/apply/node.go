@@ -32,7 +32,10 @@ type Node struct {
 	unannounced unannounced
 	onHAState   func(model.RouterID, model.HAState)
 	onMetering  func(model.RouterID)
-	allocator   *allocator
+	packetLog   PacketLog
+	// helpers has each plan.HelperUse that the kernel has been found to have.
+	helpers   sync.Map
+	allocator *allocator
 	// floating has a lock for each floating namespace, and floatingMu guards the map.
 	floating   map[string]*sync.Mutex
 	floatingMu sync.Mutex

@@ -27,13 +27,16 @@ type Router struct {
 	watch    *watch
 	// charon is the process in which strongSwan was last seen to run.
 	charon int
-	// meteringWatches are by namespace.
+	// meteringWatches and logReaders are by namespace.
 	meteringWatches map[string]meteringWatch
+	logReaders      map[string]*logReader
 }
 
 // Router returns a handle on a router, which need not exist.
 func (n *Node) Router(id model.RouterID) *Router {
-	return &Router{node: n, id: id, revocations: map[string]*revocation{}, meteringWatches: map[string]meteringWatch{}}
+	return &Router{
+		node: n, id: id, revocations: map[string]*revocation{}, meteringWatches: map[string]meteringWatch{}, logReaders: map[string]*logReader{},
+	}
 }
 
 // Facts finds out what the plan for want depends on. It changes nothing on the node.
@@ -50,7 +53,7 @@ func (r *Router) Facts(ctx context.Context, want *model.Router) (plan.Facts, err
 			return nil
 		}))
 	}
-	err := errors.Join(append(errs, r.linkFacts(want, &facts), r.vrrpFacts(ctx, want, &facts))...)
+	err := errors.Join(append(errs, r.linkFacts(want, &facts), r.vrrpFacts(ctx, want, &facts), r.helperFacts(ctx, want, &facts))...)
 	return facts, err
 }
 
@@ -109,6 +112,7 @@ func (p *pass) addStages(ctx context.Context, want *plan.Plan, cleared *namespac
 		return p.CompareSysctls(p.NS != nil, p.plan.Sysctls, p.plan.Defaults)
 	}, exists)
 	silenced := p.Stage(p.silenceStale, set)
+	p.Stage(func() error { return p.compareLogging(ctx) }, exists)
 	filtered := p.Stage(func() error { return p.compareRules(ctx) }, silenced)
 	// Retired addresses go only after their connections, so that a pass which fails here leaves the next its work.
 	ready := p.Stage(func() error { return p.compareConnections(want) }, filtered)
@@ -122,6 +126,11 @@ func (p *pass) addStages(ctx context.Context, want *plan.Plan, cleared *namespac
 	p.Stage(p.compareRouting, ready)
 	if p.plan.Role == plan.Floating {
 		p.translating = append(p.translating, p.Stage(func() error { return p.announceProxied(ctx) }, slices.Clone(p.Stages[first:])...))
+	}
+	for _, device := range p.plan.Devices {
+		if facesExternalNetwork(device.Name) {
+			p.Stage(func() error { return p.comparePublished(ctx, device.Name, device.Published) }, ready)
+		}
 	}
 	if p.plan.VRRP != nil {
 		p.Stage(func() error { return p.compareVRRP(ctx) }, ready)
@@ -191,6 +200,7 @@ func (p *pass) compareRemoval() error {
 	p.Step(func() error {
 		delete(p.revocations, p.plan.Name)
 		p.stopWatchingMetering(p.plan.Name)
+		p.stopLogging(p.plan.Name)
 		return nil
 	})
 	p.Remove()

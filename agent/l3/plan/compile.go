@@ -28,10 +28,12 @@ type compiler struct {
 func (c Compiler) Compile(r *model.Router, facts Facts) (*Plan, error) {
 	plan := &Plan{FloatingIPs: map[model.FloatingIPID]model.FloatingIPStatus{}}
 	v := vetter{plan: plan, ipv6: facts.IPv6, taken: map[netip.Addr]bool{}, devices: map[string]model.PortID{}}
+	services := r.Services
 	r, err := v.vet(r)
 	if err != nil {
 		return nil, err
 	}
+	r.Services = v.services(services, r, facts.MissingHelpers)
 	plan.Router, plan.Verdict = r, model.Accelerate()
 	if err := (&compiler{c, v, facts, r}).namespaces(); err != nil {
 		return nil, err
@@ -56,6 +58,8 @@ func (c *compiler) namespaces() error {
 	c.warnOfFirewalls()
 	for _, ns := range plan.Namespaces() {
 		c.addDefaults(ns)
+		c.publish(ns)
+		ns.Logged = LogPoints(ns.View, ns.Role)
 		c.extend(ns)
 	}
 	return nil
@@ -91,6 +95,7 @@ const (
 )
 
 func (c *compiler) newNamespace(name string, role Role, view *model.Router) Namespace {
+	view.Services = c.router.Services
 	ns := Namespace{Name: name, Role: role, View: view, Sysctls: []model.Sysctl{
 		{Path: "net/ipv4/conf/all/promote_secondaries", Value: "1"},
 		{Path: "net/ipv4/conf/all/arp_ignore", Value: "1"},

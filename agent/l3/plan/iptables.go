@@ -168,6 +168,9 @@ func (c *ruleCompiler) gateway() {
 		return
 	}
 	if gateway.SNAT {
+		if c.rules["nat"][own+BeforeSNAT] != nil {
+			c.add("nat", "snat", "-o %s -j %s", device, own+BeforeSNAT)
+		}
 		c.add("nat", "snat", "-o %s -j SNAT --to-source %s%s", device, address, c.randomFully())
 	}
 	c.add("nat", "POSTROUTING", untranslatedWithin, device)

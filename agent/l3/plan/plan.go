@@ -84,6 +84,8 @@ type Namespace struct {
 	Daemons []model.Daemon
 	// IPsec has the connections of the strongSwan that runs here, if one does.
 	IPsec []model.IPsecConnection
+	// Logged has the points at which the rules log, by their NFLOG prefix.
+	Logged map[string]model.LogPoint
 	// VRRP is set if keepalived holds the namespace's addresses and routes.
 	VRRP *VRRP
 }
@@ -93,6 +95,8 @@ type Facts struct {
 	IPv6 bool
 	// IPTables has the rules that each namespace holds, by its name. Only the marks of address scopes are taken from it.
 	IPTables map[string]Rulesets
+	// MissingHelpers has those of the router's conntrack helpers that the kernel lacks.
+	MissingHelpers map[HelperUse]bool
 
 	// Link and Priorities are needed for a router with an agent gateway. Priorities has the priority of the routing
 	// rule for each floating IP that is not placed centrally.
@@ -118,7 +122,9 @@ type Device struct {
 	// Virtual are the addresses that keepalived gives the device on the primary.
 	Virtual []netip.Prefix
 	// Proxied are floating IPs that lie behind the device, and that it announces.
-	Proxied    []netip.Addr
+	Proxied []netip.Addr
+	// Published are IPv6 addresses that lie behind the device, and for which it answers neighbour solicitations.
+	Published  []netip.Addr
 	Neighbours []model.Neighbour
 	Sysctls    []model.Sysctl
 	// Defaults are as in Namespace.

@@ -75,7 +75,7 @@ func (f *File) check(report *report) {
 		c.router(&f.Routers[i], path("routers").index(i))
 	}
 	c.firewallGroups(f)
-	c.logs(f.Logs)
+	c.logs(f)
 	c.distributedRouting(f)
 	c.meteringLabels(f)
 }

@@ -63,6 +63,7 @@ func (c *checker) router(router *Router, at path) {
 	for i, route := range router.Routes {
 		r.route(route, at.key("routes").index(i))
 	}
+	r.services()
 }
 
 // leg checks what interfaces and the gateway have in common, and returns the network if it exists.

@@ -20,7 +20,7 @@ type Needs struct {
 // Needs returns those of the node called host, which must be in the file.
 func (f *File) Needs(host string) Needs {
 	needs := Needs{TunnelAddress: f.Node(host).TunnelAddress, TunnelTypes: []model.NetworkType{model.NetworkVXLAN}}
-	needs.Logs = len(f.Logs) > 0
+	needs.Logs = slices.ContainsFunc(f.Logs, Log.isForPorts)
 	for _, network := range f.Networks {
 		needs.DHCP = needs.DHCP || len(network.DHCP) > 0
 		if network.Type.Tunnelled() && !slices.Contains(needs.TunnelTypes, network.Type) {

@@ -23,6 +23,9 @@ type Router struct {
 	FloatingIPs []FloatingIP `yaml:"floating_ips,omitempty"`
 	Routes      []Route      `yaml:"routes,omitempty"`
 
+	ConntrackHelpers []ConntrackHelper `yaml:"conntrack_helpers,omitempty"`
+	NDPProxy         *NDPProxy         `yaml:"ndp_proxy,omitempty"`
+
 	VPNConnections []VPNConnection `yaml:"vpn_connections,omitempty"`
 }
 
@@ -151,6 +154,8 @@ func (f *File) Desired(r *Router) *model.Router {
 		}
 	}
 	f.attachFirewalls(r, router)
+	router.Services = f.routerServices(r)
+	router.AttachFirewallLogs(f.firewallLogs())
 	if r.Gateway != nil {
 		router.Gateway = f.externalPort(r.gatewayLeg(), r.Gateway.NextHops)
 		router.Gateway.SNAT, router.Gateway.Limits = isTrue(r.Gateway.SNAT), r.Gateway.RateLimits.toModel()

@@ -69,6 +69,7 @@ func (f *File) DesiredOn(r *Router, node string) *model.Router {
 	for i := range router.Interfaces {
 		router.Interfaces[i].Neighbours = f.neighbours(&router.Interfaces[i])
 	}
+	router.Services.Published = f.placePublished(r, router.Services.Published, node)
 	all := router.FloatingIPs
 	router.FloatingIPs = nil
 	for _, floating := range all {

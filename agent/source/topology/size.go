@@ -73,6 +73,9 @@ func (r *Router) comparisons() int {
 		legs += len(r.Gateway.Addresses) + len(r.Gateway.NextHops)
 	}
 	total := legs*(legs+len(r.FloatingIPs)) + len(r.Routes)*(3*legs+len(r.FloatingIPs))
+	if r.NDPProxy != nil {
+		total += legs * len(r.NDPProxy.Addresses)
+	}
 	for _, floating := range r.FloatingIPs {
 		total += len(floating.PortForwardings) * (legs + len(floating.PortForwardings)/2)
 	}

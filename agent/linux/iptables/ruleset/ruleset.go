@@ -51,7 +51,8 @@ func Parse(saved string) (Ruleset, error) {
 		case line[0] == ':' && table != nil:
 			table[first[1:]] = &Chain{Policy: strings.TrimPrefix(second, "-")}
 		case first == "-A" && table[second] != nil:
-			table[second].Rules = append(table[second].Rules, rest)
+			// Before 1.8.8, iptables-save prints two spaces after this option.
+			table[second].Rules = append(table[second].Rules, strings.Replace(rest, "--nflog-prefix  ", "--nflog-prefix ", 1))
 		default:
 			return nil, fmt.Errorf("unexpected line %q", line)
 		}

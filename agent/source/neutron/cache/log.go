@@ -12,6 +12,7 @@ import (
 const (
 	SecurityGroupLogs = "security_group"
 	SNATLogs          = "snat"
+	FirewallLogs      = "firewall_group"
 )
 
 // Log is an object of the logging API. One that is disabled asks for neither event.
@@ -22,7 +23,8 @@ type Log struct {
 	Resource, Target string
 }
 
-func decodeLog(o rpc.Object) (*Log, error) {
+// DecodeLog reads a log of any type.
+func DecodeLog(o rpc.Object) (*Log, error) {
 	var w struct {
 		Project  string `json:"project_id"`
 		Type     string `json:"resource_type"`

@@ -137,7 +137,7 @@ func New(host string, firewall model.Firewall, log *slog.Logger) *Cache {
 		listedBy: func(l *LocalIP) []Query { return []Query{LocalIPQuery.For(l.Port)} },
 	})
 	c.Logs = newTable(c, descriptor[Log]{
-		resource: rpc.Log, decode: decodeLog, listedBy: func(l *Log) []Query { return []Query{LogQuery.For(l.Type)} },
+		resource: rpc.Log, decode: DecodeLog, listedBy: func(l *Log) []Query { return []Query{LogQuery.For(l.Type)} },
 	})
 	return c
 }

@@ -48,7 +48,10 @@ func (s *Source) Routers(ctx context.Context, ids []model.RouterID) ([]*model.Ro
 	if err != nil {
 		return nil, err
 	}
-	return s.addFirewalls(ctx, routers)
+	if routers, err = s.addFirewalls(ctx, routers); err != nil {
+		return nil, err
+	}
+	return routers, s.addFirewallLogs(ctx, routers)
 }
 
 func (s *Source) fetchRouters(ctx context.Context, ids []model.RouterID) ([]*model.Router, error) {
@@ -84,6 +87,9 @@ func (s *Source) fetchRouters(ctx context.Context, ids []model.RouterID) ([]*mod
 		fetched = append(fetched, router)
 	}
 	if err := s.addVPNs(ctx, fetched); err != nil {
+		return nil, err
+	}
+	if err := s.addServices(ctx, fetched); err != nil {
 		return nil, err
 	}
 	routers = append(routers, s.distributed.finish(fetch, fetched)...)
@@ -129,6 +135,7 @@ func (s *Source) syncRouters(ctx context.Context, ids []model.RouterID) (
 
 // keepOnly clears what belongs to the extensions that are off.
 func (w *wireRouter) keepOnly(extensions model.RouterExtensions) {
+	w.NDPProxy = w.NDPProxy && extensions.NDPProxy
 	if !extensions.PortForwarding {
 		w.Forwarders = nil
 	}

@@ -24,7 +24,7 @@ func (s *Source) endpoints() []oslo.Endpoint {
 		endpoints = append(endpoints, rpc.PushEndpoints(rpc.Port, "", s.portsPushed)...)
 	}
 	if s.node.Extensions.PortForwarding {
-		endpoints = append(endpoints, rpc.PushEndpoints(rpc.PortForwarding, host, s.portForwardingsPushed)...)
+		endpoints = append(endpoints, rpc.PushEndpoints(rpc.PortForwarding, host, s.routerPartsPushed)...)
 	}
 	if s.node.Extensions.FloatingIPQoS || s.node.Extensions.GatewayQoS {
 		endpoints = append(endpoints, rpc.PushEndpoints(rpc.QoSPolicy, host, s.policiesPushed)...)
@@ -35,7 +35,7 @@ func (s *Source) endpoints() []oslo.Endpoint {
 	if s.node.Extensions.VPN {
 		endpoints = append(endpoints, s.vpnEndpoint())
 	}
-	return endpoints
+	return append(endpoints, s.serviceEndpoints()...)
 }
 
 func (s *Source) methods() map[string]oslo.Method {
@@ -96,10 +96,13 @@ func (s *Source) changed(ctx context.Context, ids ...model.RouterID) error {
 	return nil
 }
 
-func (s *Source) portForwardingsPushed(ctx context.Context, p rpc.Push) error {
+// routerPartsPushed takes objects that name their router.
+func (s *Source) routerPartsPushed(ctx context.Context, p rpc.Push) error {
 	var ids []string
 	for _, o := range p.Objects {
-		var w wirePortForwarding
+		var w struct {
+			Router string `json:"router_id"`
+		}
 		if err := json.Unmarshal(o.Fields, &w); err != nil {
 			return err
 		}

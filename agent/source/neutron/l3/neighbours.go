@@ -2,6 +2,7 @@ package l3
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"net/netip"
 	"reflect"
@@ -78,6 +79,10 @@ func (d *distributedRouters) finishListing(subnet string, ports []cache.SubnetPo
 
 func (s *Source) portsPushed(ctx context.Context, p rpc.Push) error {
 	changed, err := s.distributed.pushed(p)
+	if s.node.Extensions.NDPProxy {
+		// A published address follows its port to another node.
+		err = errors.Join(err, s.policiesPushed(ctx, p))
+	}
 	if len(changed) > 0 {
 		s.send(ctx, model.RouterNotice{Changed: changed})
 	}

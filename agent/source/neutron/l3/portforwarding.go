@@ -13,7 +13,6 @@ import (
 )
 
 type wirePortForwarding struct {
-	Router        string `json:"router_id"`
 	FloatingIP    string `json:"floatingip_id"`
 	Protocol      string `json:"protocol"`
 	InternalIP    string `json:"internal_ip_address"`

@@ -20,6 +20,7 @@ type wireRouter struct {
 	HA          bool       `json:"ha"`
 	Distributed bool       `json:"distributed"`
 	SNAT        *bool      `json:"enable_snat"`
+	NDPProxy    bool       `json:"enable_ndp_proxy"`
 	GatewayInfo struct {
 		Policy string `json:"qos_policy_id"`
 	} `json:"external_gateway_info"`
@@ -99,6 +100,7 @@ func (d routerDecoder) router(w *wireRouter) (*model.Router, error) {
 		return nil, errors.New("admin_state_up is missing")
 	}
 	r := &model.Router{ID: model.RouterID(w.ID), Name: w.Name, AdminUp: *w.AdminUp, HA: w.HA, Distributed: w.Distributed}
+	r.Services.NDPProxy = w.NDPProxy
 	var err error
 	if r.Interfaces, err = d.ports(w.Interfaces); err != nil {
 		return nil, fmt.Errorf("interface %w", err)

@@ -27,13 +27,14 @@ type Source struct {
 
 	routersMu sync.Mutex
 	counts    model.RouterCounts
-	// routers has those that the agent has asked for, each with its QoS policies. Pushes go to every agent, and
-	// this picks out the ones that matter here.
+	// routers has those that the agent has asked for, each with the ids of its QoS policies and of what else it depends
+	// on. Pushes go to every agent, and this picks out the ones that matter here.
 	routers map[model.RouterID][]string
 
 	distributed distributedRouters
 	// creatingGateway is held while the server is asked for an agent gateway. Two calls at once could make two.
 	creatingGateway sync.Mutex
+	firewallLogs    firewallLogs
 	haStates        *haStates
 	vpnRecords      *vpnRecords
 	firewalls       *firewalls
@@ -100,6 +101,9 @@ func (s *Source) resync(ctx context.Context) {
 func (s *Source) notify(ctx context.Context, notice model.RouterNotice) {
 	if notice.FullSync {
 		s.firewalls.fresh.Store(false)
+	}
+	if notice.FullSync {
+		s.firewallLogs.fresh.Store(false)
 	}
 	s.distributed.outdate(notice)
 	s.send(ctx, notice)

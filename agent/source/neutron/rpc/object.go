@@ -26,7 +26,9 @@ const (
 	Subport            Resource = "SubPort"
 	LocalIPAssociation Resource = "LocalIPAssociation"
 	Log                Resource = "Log"
-	ndpProxy           Resource = "NDPProxy"
+	NDPProxy           Resource = "NDPProxy"
+	ConntrackHelper    Resource = "ConntrackHelper"
+	Agent              Resource = "Agent"
 )
 
 // Versioned is an oslo.versionedobjects object whose fields are T. A field that is null may be left out.

@@ -24,9 +24,9 @@ var ZedVersions = map[Resource]string{
 	Subnet:             "1.1",
 	Trunk:              "1.1",
 	Subport:            "1.0",
-	ndpProxy:           "1.0",
-	"Agent":            "1.1",
-	"ConntrackHelper":  "1.0",
+	NDPProxy:           "1.0",
+	Agent:              "1.1",
+	ConntrackHelper:    "1.0",
 	LocalIPAssociation: "1.0",
 	Log:                "1.0",
 }
@@ -69,7 +69,7 @@ var errOldServer = errors.New("neutron-server is older than Zed (21.0.0); upgrad
 // those objects, to every agent of the cloud. It is asked for a type that came with Zed, because that fails on an
 // older one even if the cloud is empty.
 func (c *Client) admitServer(ctx context.Context) error {
-	_, err := c.Pull(ctx, ndpProxy, "id", []string{oslo.NewUUID()})
+	_, err := c.Pull(ctx, NDPProxy, "id", []string{oslo.NewUUID()})
 	if remote, ok := errors.AsType[*oslo.RemoteError](err); ok && remote.Class == "InvalidResourceTypeClass" {
 		return errOldServer
 	}
