@@ -37,6 +37,7 @@ const (
 	ShuntAdmissionADMISSION_NO_RULE     ShuntAdmission = 11
 	ShuntAdmissionADMISSION_NO_ROOM     ShuntAdmission = 12
 	ShuntAdmissionADMISSION_TRANSLATED  ShuntAdmission = 13
+	ShuntAdmissionADMISSION_FILTERED    ShuntAdmission = 14
 	ShuntAdmissionADMISSION_PATH_LEASED ShuntAdmission = 128
 )
 
@@ -102,6 +103,7 @@ const (
 	ShuntCheckCHECK_CONNECTION  ShuntCheck = 8
 	ShuntCheckCHECK_ROUTER      ShuntCheck = 16
 	ShuntCheckCHECK_TRANSLATION ShuntCheck = 32
+	ShuntCheckCHECK_EXCLUSIONS  ShuntCheck = 64
 )
 
 type ShuntConnection struct {
@@ -202,6 +204,48 @@ type ShuntEntrance struct {
 	FloatingIp [4]uint8
 	Zero       uint32
 }
+
+type ShuntFilterKey struct {
+	_      structs.HostLayout
+	Slot   uint16
+	Filter uint8
+	Ipv6   bool
+	Page   uint32
+}
+
+type ShuntFilterNumber uint32
+
+const (
+	ShuntFilterNumberFILTER_EXCLUSIONS ShuntFilterNumber = 0
+	ShuntFilterNumberFILTER_ENTERING   ShuntFilterNumber = 15
+	ShuntFilterNumberFILTER_LEAVING    ShuntFilterNumber = 240
+)
+
+type ShuntFilterPage struct {
+	_     structs.HostLayout
+	Count uint64
+	Rules [48]ShuntFilterRule
+}
+
+type ShuntFilterRule struct {
+	_                structs.HostLayout
+	Source           [16]uint8
+	SourceMask       [16]uint8
+	Destination      [16]uint8
+	DestinationMask  [16]uint8
+	SourcePorts      [2]uint16
+	DestinationPorts [2]uint16
+	Protocol         uint8
+	Allows           bool
+	_                [6]byte
+}
+
+type ShuntFilterSize uint32
+
+const (
+	ShuntFilterSizeFILTER_PAGE_RULES ShuntFilterSize = 48
+	ShuntFilterSizeFILTER_PAGES      ShuntFilterSize = 32
+)
 
 type ShuntFlow struct {
 	_             structs.HostLayout
@@ -350,6 +394,7 @@ type ShuntMisses struct {
 	Renewal            uint64
 	Deferred           uint64
 	Untranslated       uint64
+	Excluded           uint64
 }
 
 type ShuntMode uint32
@@ -438,7 +483,7 @@ type ShuntNote struct {
 		Hinted      bool
 		Zone        uint16
 		Crossings   uint8
-		Zero        uint8
+		Filters     uint8
 	}
 	Checksum uint64
 }
@@ -488,7 +533,8 @@ const (
 	ShuntOutcomeMISS_renewal            ShuntOutcome = 25
 	ShuntOutcomeMISS_deferred           ShuntOutcome = 26
 	ShuntOutcomeMISS_untranslated       ShuntOutcome = 27
-	ShuntOutcomeOUTCOMES                ShuntOutcome = 28
+	ShuntOutcomeMISS_excluded           ShuntOutcome = 28
+	ShuntOutcomeOUTCOMES                ShuntOutcome = 29
 )
 
 type ShuntOverload struct {
@@ -565,7 +611,7 @@ type ShuntPlan struct {
 		InputChecks       uint8
 		OutputChecks      uint8
 		Crossings         uint8
-		Zero              uint8
+		Filters           uint8
 	}
 	Tunnel struct {
 		_               structs.HostLayout
@@ -630,7 +676,7 @@ type ShuntRoute struct {
 	Relayed     bool
 	Tracked     bool
 	Hooked      bool
-	_           [1]byte
+	Filters     uint8
 }
 
 type ShuntRouteKey struct {
@@ -651,6 +697,12 @@ const (
 	ShuntRouterDeviceDEVICE_IS_GATEWAY   ShuntRouterDevice = 4
 )
 
+type ShuntRouterMark uint32
+
+const (
+	ShuntRouterMarkMARK_OPENED ShuntRouterMark = 11117
+)
+
 type ShuntRouterPort struct {
 	_          structs.HostLayout
 	Slot       uint32
@@ -659,6 +711,9 @@ type ShuntRouterPort struct {
 	Mtu        uint16
 	Gateway    bool
 	Hooked     bool
+	Filters    uint8
+	Excludes   bool
+	_          [6]byte
 	ToSnat     ShuntRoute
 }
 
@@ -942,7 +997,9 @@ type ShuntZoneState struct {
 	Router        uint32
 	HasDetour     bool
 	HasTakenPorts bool
-	Zero          [34]uint8
+	_             [2]byte
+	Filtered      uint32
+	Zero          [28]uint8
 }
 
 // Names of all BPF objects in the ELF.
@@ -983,6 +1040,7 @@ const (
 	ShuntMapPortZones              = "port_zones"
 	ShuntMapPrograms               = "programs"
 	ShuntMapReports                = "reports"
+	ShuntMapRouterFilters          = "router_filters"
 	ShuntMapRouterGenerations      = "router_generations"
 	ShuntMapRouterPorts            = "router_ports"
 	ShuntMapRouterTallies          = "router_tallies"
@@ -1020,6 +1078,9 @@ const (
 	ShuntVarExportedBudget         = "exported_budget"
 	ShuntVarExportedChecks         = "exported_checks"
 	ShuntVarExportedEncapsulations = "exported_encapsulations"
+	ShuntVarExportedFilterNumbers  = "exported_filter_numbers"
+	ShuntVarExportedFilterRule     = "exported_filter_rule"
+	ShuntVarExportedFilterSizes    = "exported_filter_sizes"
 	ShuntVarExportedImport         = "exported_import"
 	ShuntVarExportedMeterRule      = "exported_meter_rule"
 	ShuntVarExportedOutcomes       = "exported_outcomes"
@@ -1027,6 +1088,7 @@ const (
 	ShuntVarExportedPlan           = "exported_plan"
 	ShuntVarExportedProbe          = "exported_probe"
 	ShuntVarExportedRouterDevice   = "exported_router_device"
+	ShuntVarExportedRouterMark     = "exported_router_mark"
 	ShuntVarExportedSets           = "exported_sets"
 	ShuntVarExportedSharedPrograms = "exported_shared_programs"
 	ShuntVarExportedSlots          = "exported_slots"
@@ -1141,6 +1203,7 @@ type ShuntMapSpecs struct {
 	PortZones         *ebpf.MapSpec `ebpf:"port_zones"`
 	Programs          *ebpf.MapSpec `ebpf:"programs"`
 	Reports           *ebpf.MapSpec `ebpf:"reports"`
+	RouterFilters     *ebpf.MapSpec `ebpf:"router_filters"`
 	RouterGenerations *ebpf.MapSpec `ebpf:"router_generations"`
 	RouterPorts       *ebpf.MapSpec `ebpf:"router_ports"`
 	RouterTallies     *ebpf.MapSpec `ebpf:"router_tallies"`
@@ -1169,6 +1232,9 @@ type ShuntVariableSpecs struct {
 	ExportedBudget         *ebpf.VariableSpec `ebpf:"exported_budget"`
 	ExportedChecks         *ebpf.VariableSpec `ebpf:"exported_checks"`
 	ExportedEncapsulations *ebpf.VariableSpec `ebpf:"exported_encapsulations"`
+	ExportedFilterNumbers  *ebpf.VariableSpec `ebpf:"exported_filter_numbers"`
+	ExportedFilterRule     *ebpf.VariableSpec `ebpf:"exported_filter_rule"`
+	ExportedFilterSizes    *ebpf.VariableSpec `ebpf:"exported_filter_sizes"`
 	ExportedImport         *ebpf.VariableSpec `ebpf:"exported_import"`
 	ExportedMeterRule      *ebpf.VariableSpec `ebpf:"exported_meter_rule"`
 	ExportedOutcomes       *ebpf.VariableSpec `ebpf:"exported_outcomes"`
@@ -1176,6 +1242,7 @@ type ShuntVariableSpecs struct {
 	ExportedPlan           *ebpf.VariableSpec `ebpf:"exported_plan"`
 	ExportedProbe          *ebpf.VariableSpec `ebpf:"exported_probe"`
 	ExportedRouterDevice   *ebpf.VariableSpec `ebpf:"exported_router_device"`
+	ExportedRouterMark     *ebpf.VariableSpec `ebpf:"exported_router_mark"`
 	ExportedSets           *ebpf.VariableSpec `ebpf:"exported_sets"`
 	ExportedSharedPrograms *ebpf.VariableSpec `ebpf:"exported_shared_programs"`
 	ExportedSlots          *ebpf.VariableSpec `ebpf:"exported_slots"`
@@ -1247,6 +1314,7 @@ type ShuntMaps struct {
 	PortZones         *ebpf.Map `ebpf:"port_zones"`
 	Programs          *ebpf.Map `ebpf:"programs"`
 	Reports           *ebpf.Map `ebpf:"reports"`
+	RouterFilters     *ebpf.Map `ebpf:"router_filters"`
 	RouterGenerations *ebpf.Map `ebpf:"router_generations"`
 	RouterPorts       *ebpf.Map `ebpf:"router_ports"`
 	RouterTallies     *ebpf.Map `ebpf:"router_tallies"`
@@ -1302,6 +1370,7 @@ func (m *ShuntMaps) Close() error {
 		m.PortZones,
 		m.Programs,
 		m.Reports,
+		m.RouterFilters,
 		m.RouterGenerations,
 		m.RouterPorts,
 		m.RouterTallies,
@@ -1331,6 +1400,9 @@ type ShuntVariables struct {
 	ExportedBudget         *ebpf.Variable `ebpf:"exported_budget"`
 	ExportedChecks         *ebpf.Variable `ebpf:"exported_checks"`
 	ExportedEncapsulations *ebpf.Variable `ebpf:"exported_encapsulations"`
+	ExportedFilterNumbers  *ebpf.Variable `ebpf:"exported_filter_numbers"`
+	ExportedFilterRule     *ebpf.Variable `ebpf:"exported_filter_rule"`
+	ExportedFilterSizes    *ebpf.Variable `ebpf:"exported_filter_sizes"`
 	ExportedImport         *ebpf.Variable `ebpf:"exported_import"`
 	ExportedMeterRule      *ebpf.Variable `ebpf:"exported_meter_rule"`
 	ExportedOutcomes       *ebpf.Variable `ebpf:"exported_outcomes"`
@@ -1338,6 +1410,7 @@ type ShuntVariables struct {
 	ExportedPlan           *ebpf.Variable `ebpf:"exported_plan"`
 	ExportedProbe          *ebpf.Variable `ebpf:"exported_probe"`
 	ExportedRouterDevice   *ebpf.Variable `ebpf:"exported_router_device"`
+	ExportedRouterMark     *ebpf.Variable `ebpf:"exported_router_mark"`
 	ExportedSets           *ebpf.Variable `ebpf:"exported_sets"`
 	ExportedSharedPrograms *ebpf.Variable `ebpf:"exported_shared_programs"`
 	ExportedSlots          *ebpf.Variable `ebpf:"exported_slots"`

@@ -20,6 +20,7 @@ import (
 	"shunt/agent/linux/netdev"
 	"shunt/agent/linux/netns"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/bpf"
 	"shunt/maps"
 )
@@ -34,8 +35,9 @@ type crossingRig struct {
 	// taps has the router's devices, by their MACs.
 	taps     map[model.MAC]int
 	lastPort uint16
-	// selective is what the agent says of the router's rules.
+	// selective and policy are what the agent says of the router's rules.
 	selective bool
+	policy    policy.Router
 }
 
 // A side is one end of a routed connection.
@@ -135,8 +137,19 @@ func (r *crossingRig) addTap(name string, own endpoint, neighbours ...endpoint) 
 // update does what the L3 agent does after a change to the router.
 func (r *crossingRig) update() {
 	r.t.Helper()
-	must(r.t, r.routerRig.routers.Add(Router{Router: r.routerRig.router, Selective: r.selective}))
+	must(r.t, r.routerRig.routers.Add(Router{Router: r.routerRig.router, Selective: r.selective, Policy: r.policy}))
 	r.round()
+}
+
+// step runs a subtest, under a new generation of the router.
+func (r *crossingRig) step(t *testing.T, name string, test func()) {
+	t.Run(name, func(t *testing.T) {
+		outer := r.t
+		defer func() { r.t = outer }()
+		r.t = t
+		r.update()
+		test()
+	})
 }
 
 func (r *crossingRig) round() {

@@ -51,15 +51,14 @@ func (r natRig) ways() map[string]natRig {
 }
 
 func forEachNAT(t *testing.T, test func(natRig)) {
-	for name, r := range newNATRig(t).ways() {
-		t.Run(name, func(t *testing.T) {
-			outer := r.t
-			defer func() { r.t = outer }()
-			r.t = t
-			r.update()
-			r.pave()
-			test(r)
-		})
+	rig := newNATRig(t)
+	for suffix := range rig.withoutAndWithFirewall {
+		for name, r := range rig.ways() {
+			r.step(t, name+suffix, func() {
+				r.pave()
+				test(r)
+			})
+		}
 	}
 }
 

@@ -60,7 +60,7 @@ func (h *HandOver) flushIntoRouters() {
 	err := InRouters(func(key maps.RouterKey) bool { return byRouter[key] != nil }, func(key maps.RouterKey) error {
 		var table conntrack.Table
 		defer table.Close()
-		h.put(&table, byRouter[key], write.inRouter, func(w *write) error { return resolveInRouter(&table, w) })
+		h.put(&table, byRouter[key], write.inRouter, func(w *write) error { return h.resolveInRouter(&table, w) })
 		delete(byRouter, key)
 		return nil
 	})
@@ -94,8 +94,8 @@ func (w write) inRouter() conntrack.Connection {
 }
 
 // resolveInRouter deals with the entries that have one of a connection's tuples. Most were picked up from one of its own
-// packets, and may run the other way. That matters only to a handshake.
-func resolveInRouter(table *conntrack.Table, w *write) error {
+// packets, and may run the other way. That matters only to a handshake, and to a firewall.
+func (h *HandOver) resolveInRouter(table *conntrack.Table, w *write) error {
 	want := w.inRouter()
 	want.Known = false
 	mayBeStray := !isTracked(w.status)
@@ -114,9 +114,9 @@ func resolveInRouter(table *conntrack.Table, w *write) error {
 		case entry.State == conntrack.Established && entry.Assured && !want.Assured && mayBeStray:
 			w.release = true
 			return nil
-		case same || reversed && (want.Assured || w.Protocol == model.UDP):
+		case same || reversed && !h.isFiltered(w.Zone) && (want.Assured || w.Protocol == model.UDP):
 			want.Known, want.Replied, want.Assured = true, want.Replied || entry.Replied, want.Assured || entry.Assured
-			return putAgainIfRaced(table, w, want)
+			return h.putAgainIfRaced(table, w, want)
 		// Conntrack has dropped the binding, and has given its port to another connection.
 		case w.IsBound() && entry.Reply == want.Reply():
 			w.release = true
@@ -127,14 +127,14 @@ func resolveInRouter(table *conntrack.Table, w *write) error {
 			}
 		}
 	}
-	return putAgainIfRaced(table, w, want)
+	return h.putAgainIfRaced(table, w, want)
 }
 
 // putAgainIfRaced starts over, a few times, if a packet has made, changed or ended an entry meanwhile.
-func putAgainIfRaced(table *conntrack.Table, w *write, c conntrack.Connection) error {
+func (h *HandOver) putAgainIfRaced(table *conntrack.Table, w *write, c conntrack.Connection) error {
 	err := table.Put([]conntrack.Connection{c})[0]
 	if w.tries++; w.tries < 5 && (errors.Is(err, unix.EEXIST) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EBUSY)) {
-		return resolveInRouter(table, w)
+		return h.resolveInRouter(table, w)
 	}
 	return err
 }

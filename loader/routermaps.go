@@ -9,6 +9,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/bpf"
 	"shunt/maps"
 )
@@ -25,6 +26,7 @@ type routerMaps struct {
 	floatingIPs *table[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat]
 	budgets     *table[model.RouterID, bpf.ShuntAddressKey, bpf.ShuntBudget]
 	meters      *table[model.RouterID, maps.Slot, bpf.ShuntMeterRules]
+	filters     *table[model.RouterID, bpf.ShuntFilterKey, bpf.ShuntFilterPage]
 
 	handOver       HandOver
 	timeoutsReadAt time.Time
@@ -40,6 +42,8 @@ type writtenRouter struct {
 	// hooked names the devices through which connections may open, and unhooked says why none does through the others.
 	hooked   []string
 	unhooked error
+	// unfiltered says why the programs lack its filters.
+	unfiltered error
 	// watched says that it has hooks for its SNAT or port forwarding, and unwatched why some are missing.
 	watched   bool
 	unwatched error
@@ -62,7 +66,7 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		bpf.ShuntMapKillSwitch, bpf.ShuntMapRouting, bpf.ShuntMapRouterGenerations, bpf.ShuntMapRouterTallies,
 		bpf.ShuntMapRouterPorts, bpf.ShuntMapRoutes, bpf.ShuntMapFloatingIps, bpf.ShuntMapWatchedRouters, bpf.ShuntMapPrograms,
 		bpf.ShuntMapAddressBudgets, bpf.ShuntMapLimitedGateways,
-		bpf.ShuntMapMeterRules, bpf.ShuntMapMeterCounts,
+		bpf.ShuntMapMeterRules, bpf.ShuntMapMeterCounts, bpf.ShuntMapRouterFilters,
 	} {
 		kernel, err := openPinned(pinPath, name)
 		if err != nil {
@@ -75,12 +79,13 @@ func openRouterMaps(pinPath string, build ebpf.MapID) (*routerMaps, error) {
 		m.close()
 		return nil, err
 	}
-	var errs [5]error
+	var errs [6]error
 	m.ports, errs[0] = newTable[model.RouterID, bpf.ShuntEntrance, bpf.ShuntRouterPort](m.kernel, bpf.ShuntMapRouterPorts)
 	m.routes, errs[1] = newTable[model.RouterID, bpf.ShuntRouteKey, bpf.ShuntRoute](m.kernel, bpf.ShuntMapRoutes)
 	m.floatingIPs, errs[2] = newTable[model.RouterID, bpf.ShuntNatKey, bpf.ShuntNat](m.kernel, bpf.ShuntMapFloatingIps)
 	m.budgets, errs[3] = newTable[model.RouterID, bpf.ShuntAddressKey, bpf.ShuntBudget](m.kernel, bpf.ShuntMapAddressBudgets)
 	m.meters, errs[4] = newTable[model.RouterID, maps.Slot, bpf.ShuntMeterRules](m.kernel, bpf.ShuntMapMeterRules)
+	m.filters, errs[5] = newTable[model.RouterID, bpf.ShuntFilterKey, bpf.ShuntFilterPage](m.kernel, bpf.ShuntMapRouterFilters)
 	if err := errors.Join(errs[:]...); err != nil {
 		m.close()
 		return nil, err
@@ -151,13 +156,17 @@ func (m *routerMaps) add(id model.RouterID, wanted Router) error {
 	if err := m.writeMeters(id, written.slot, wanted.Meters); err != nil {
 		return err
 	}
+	filters, err := m.writeFilters(id, written, wanted.Policy)
+	if err != nil {
+		return err
+	}
 	m.limit(wanted.Router, written)
 	wanted = written.limits.served(wanted)
 	m.hook(wanted, written)
 	if err := m.writeLimits(wanted.Router, written); err != nil {
 		return err
 	}
-	if err := m.write(id, maps.CompileRouter(wanted.Router, written.slot, written.hooked)); err != nil {
+	if err := m.write(id, maps.CompileRouter(wanted.Router, written.slot, written.hooked, filters)); err != nil {
 		return err
 	}
 	return m.generations.Renew(written.slot)
@@ -171,6 +180,9 @@ func (m *routerMaps) remove(id model.RouterID) error {
 	}
 	written.limits = routerLimits{}
 	if err := errors.Join(m.suspend(written), m.write(id, maps.RouterEntries{}), m.writeLimits(&model.Router{ID: id}, written), m.writeMeters(id, written.slot, nil)); err != nil {
+		return err
+	}
+	if _, err := m.writeFilters(id, written, policy.Router{}); err != nil {
 		return err
 	}
 	written.hooks.close()

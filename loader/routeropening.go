@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -11,6 +12,7 @@ import (
 
 	"shunt/agent/linux/conntrack"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	"shunt/bpf"
 	"shunt/maps"
 )
@@ -124,11 +126,12 @@ func (r *Routers) Untrusted() (ids []model.RouterID) {
 
 // Import reads a router's conntrack, and then lets connections open through it. A UDP flow that the router translates
 // otherwise than its floating IP would, as one that is older than that or that the stock agent has given a random port,
-// is kept from opening. So is a TCP connection whose port another has been given. Its SNAT and port forwarding are
-// accelerated from here on, unless a connection still has a helper from a rule that has gone.
+// is kept from opening. So is a TCP connection whose port another has been given, and any UDP flow that a firewall has let
+// through. Its SNAT and port forwarding are accelerated from here on, unless a connection still has a helper from a rule
+// that has gone.
 func (r *Routers) Import(id model.RouterID) error {
 	r.mutex.Lock()
-	m, router := r.open, r.wanted[id].Router
+	m, router, rules := r.open, r.wanted[id].Router, r.wanted[id].Policy
 	slot, known := r.slot(id)
 	if !known || router == nil {
 		r.mutex.Unlock()
@@ -137,9 +140,9 @@ func (r *Routers) Import(id model.RouterID) error {
 	zone := maps.RouterZone(slot)
 	epoch, _ := m.handOver.Epoch(zone)
 	generation, watched := m.generations.Generation(slot), m.routers[id].watched
-	fixed := map[netip.Addr]netip.Addr{}
+	fixed, filtered := map[netip.Addr]netip.Addr{}, false
 	if len(m.routers[id].hooked) > 0 {
-		fixed = fixedAddresses(router)
+		fixed, filtered = fixedAddresses(router), m.handOver.isFiltered(zone)
 	}
 	r.mutex.Unlock()
 
@@ -147,8 +150,8 @@ func (r *Routers) Import(id model.RouterID) error {
 	var tuples []model.Tuple
 	var helped bool
 	var err error
-	if watched || len(fixed) > 0 {
-		tuples, helped, err = irregularFlows(id, fixed)
+	if watched || len(fixed) > 0 || filtered {
+		tuples, helped, err = irregularFlows(id, fixed, filtered, rules)
 	}
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
@@ -205,24 +208,29 @@ func fixedAddresses(router *model.Router) map[netip.Addr]netip.Addr {
 }
 
 // irregularFlows returns both directions of those flows, as they would be known in the router's zone, and says whether any
-// connection has a helper.
-func irregularFlows(id model.RouterID, fixed map[netip.Addr]netip.Addr) (tuples []model.Tuple, helped bool, err error) {
+// connection has a helper without being excluded.
+func irregularFlows(id model.RouterID, fixed map[netip.Addr]netip.Addr, filtered bool, rules policy.Router) (tuples []model.Tuple, helped bool, err error) {
 	inside := func(t model.Tuple) model.Tuple {
 		if address, translated := fixed[t.Destination.Addr()]; translated {
 			t.Destination = netip.AddrPortFrom(address, t.Destination.Port())
 		}
 		return t
 	}
+	excluded := func(t model.Tuple) bool {
+		return rules.Excludes(policy.Packet{Protocol: t.Protocol, Source: t.Source, Destination: t.Destination})
+	}
 	err = InRouter(id, func() error {
 		var table conntrack.Table
 		defer table.Close()
 		entries, err := table.Find(func(e conntrack.Entry) bool {
-			helped = helped || e.Helped
+			helped = helped || e.Helped && !excluded(e.Original) && !excluded(e.Reply)
 			there, back := inside(e.Original), inside(e.Reply)
 			floats := fixed[there.Source.Addr()].IsValid() || fixed[back.Source.Addr()].IsValid()
 			regular := there.Source == back.Destination && there.Destination == back.Source && (there != e.Original || back != e.Reply)
 			otherPort := back != e.Reply && there.Source.Port() != back.Destination.Port()
-			return e.Original.Protocol == model.UDP && floats && !regular || e.Original.Protocol == model.TCP && otherPort
+			untranslated := e.Original.Source == e.Reply.Destination && e.Original.Destination == e.Reply.Source
+			closed := floats && !regular || filtered && (floats || untranslated)
+			return e.Original.Protocol == model.UDP && closed || e.Original.Protocol == model.TCP && otherPort
 		})
 		for _, e := range entries {
 			tuples = append(tuples, inside(e.Original), inside(e.Reply))
@@ -291,7 +299,7 @@ func (m *routerMaps) hook(router Router, written *writtenRouter) {
 		return
 	}
 	if use.opening {
-		written.unhooked = maps.WhyNothingOpens(router.Router)
+		written.unhooked = cmp.Or(maps.WhyNothingOpens(router.Router), written.unfiltered)
 		if router.Selective {
 			written.unhooked = errors.New("an extension's rules tell connections apart")
 		}

@@ -37,15 +37,13 @@ var stories = map[string]conntrack.TCPState{
 
 func forEachCrossing(t *testing.T, test func(*crossingRig, [2]side)) {
 	r := newCrossingRig(t)
-	for name, sides := range r.crossings() {
-		t.Run(name, func(t *testing.T) {
-			outer := r.t
-			defer func() { r.t = outer }()
-			r.t = t
-			r.update()
-			r.paveCrossing(sides)
-			test(r, sides)
-		})
+	for suffix := range r.withoutAndWithFirewall {
+		for name, sides := range r.crossings() {
+			r.step(t, name+suffix, func() {
+				r.paveCrossing(sides)
+				test(r, sides)
+			})
+		}
 	}
 }
 
@@ -69,6 +67,9 @@ func (r *crossingRig) wantInRouter(c crossing, state conntrack.TCPState) conntra
 	if len(entries) != 1 || entries[0].State != state ||
 		!slices.Contains([][2]model.Tuple{{there, back}, {back, there}}, [2]model.Tuple{entries[0].Original, entries[0].Reply}) {
 		r.t.Fatalf("the router has %+v, want one entry in state %d that makes %v of %v", entries, state, out.tuple(), there)
+	}
+	if r.policy.Filters != nil && entries[0].Original != there {
+		r.t.Fatalf("behind a firewall, the router has %+v, which runs backwards", entries)
 	}
 	return entries[0]
 }

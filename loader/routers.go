@@ -70,7 +70,7 @@ func (r *Routers) Refresh() (Mode, error) {
 func (r *Routers) addAll() (err error) {
 	for id, wanted := range r.wanted {
 		failure := r.open.add(id, wanted)
-		if errors.Is(failure, ErrNoRoom) || errors.Is(failure, errUnmetered) {
+		if errors.Is(failure, ErrNoRoom) || errors.Is(failure, errUnmetered) || errors.Is(failure, errExclusions) {
 			delete(r.wanted, id)
 			r.dropped[id], failure = failure, r.open.remove(id)
 		}
@@ -103,10 +103,6 @@ func (r *Routers) abandon() {
 func (r *Routers) Add(router Router) error {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	if len(router.Policy.Excluded) > 0 {
-		return errors.New("some of its connections must not be accelerated")
-	}
-	router.Selective = router.Selective || len(router.Policy.Filters) > 0
 	if r.open != nil {
 		if err := r.open.add(router.ID, router); err != nil {
 			delete(r.wanted, router.ID)

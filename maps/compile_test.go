@@ -71,7 +71,7 @@ func TestRoutesLeaveByThePortOfTheirNextHop(t *testing.T) {
 		Routes:     []model.Route{route("172.16.0.0/12", "10.0.0.5"), route("192.168.0.0/16", "10.0.1.5"), route("2001:db8:1::/48", "2001:db8::5")},
 	}
 	got := map[string]model.MAC{}
-	for key, route := range CompileRouter(router, 5, nil).Routes {
+	for key, route := range CompileRouter(router, 5, nil, RouterFilters{}).Routes {
 		got[netip.PrefixFrom(decodeAddress(key.Destination, key.Ipv6 != 0), int(key.PrefixLength)-32).String()] = route.Port.Mac
 	}
 	want := map[string]model.MAC{
@@ -115,7 +115,7 @@ func TestASubnetInTheGatewaysScopeIsNotLedToSNAT(t *testing.T) {
 		legs := []model.RouterPort{leg}
 		router := &model.Router{ID: "r", Distributed: true, Interfaces: legs, SNATPorts: legs, Gateway: gateway, AgentGateway: gateway}
 		led := false
-		for _, port := range CompileRouter(router, 1, nil).Ports {
+		for _, port := range CompileRouter(router, 1, nil, RouterFilters{}).Ports {
 			led = led || port.ToSnat.Mtu != 0
 		}
 		if led == scoped {

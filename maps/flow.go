@@ -54,6 +54,7 @@ const (
 	NoRule         = bpf.ShuntAdmissionADMISSION_NO_RULE
 	NoRoom         = bpf.ShuntAdmissionADMISSION_NO_ROOM
 	TranslatedUDP  = bpf.ShuntAdmissionADMISSION_TRANSLATED
+	Filtered       = bpf.ShuntAdmissionADMISSION_FILTERED
 )
 
 // CompileProbe returns the input of the program shunt_explain.

@@ -23,14 +23,18 @@ type RouterEntries struct {
 // CompileRouter returns a router's entries. They need only be right for the flows that are to be accelerated: where
 // the namespace does something else, it never confirms the prediction.
 //
-// Connections open through those of RouterDevices that are named in hooked.
-func CompileRouter(router *model.Router, slot Slot, hooked []string) RouterEntries {
+// Connections open through those of RouterDevices that are named in hooked, as far as filters lets them.
+func CompileRouter(router *model.Router, slot Slot, hooked []string, filters RouterFilters) RouterEntries {
 	c := routerCompiler{slot: uint32(slot), key: KeyOfRouter(router.ID), onLink: map[netip.Prefix]bpf.ShuntRoute{}, RouterEntries: RouterEntries{
 		Ports:       map[bpf.ShuntEntrance]bpf.ShuntRouterPort{},
 		Routes:      map[bpf.ShuntRouteKey]bpf.ShuntRoute{},
 		FloatingIPs: map[bpf.ShuntNatKey]bpf.ShuntNat{},
 	}}
 	c.gatewayHooked = router.Gateway != nil && slices.Contains(hooked, gatewayDevice(router))
+	c.excludes = filters.excludes
+	if router.Gateway != nil {
+		c.gatewayFilters = filters.numbers[gatewayDevice(router)]
+	}
 	if router.Distributed {
 		c.addAgentGateway(router)
 	} else {
@@ -41,6 +45,7 @@ func CompileRouter(router *model.Router, slot Slot, hooked []string) RouterEntri
 		if port := &router.Interfaces[i]; port.AdminUp {
 			route := routeOut(port)
 			route.Distributed, route.Hooked = router.Distributed, slices.Contains(hooked, interfaceDevice(router, port))
+			route.Filters = filters.numbers[interfaceDevice(router, port)]
 			c.masquerade = masqueradeAt(router, port, masquerade)
 			c.addEntrance(route, netip.Addr{})
 			beside := func(leg model.RouterPort) bool { return leg.Network == port.Network }
@@ -65,9 +70,11 @@ type routerCompiler struct {
 	RouterEntries
 	slot uint32
 	key  RouterKey
-	// gatewayHooked is for the device by which the router's own namespace reaches the external network.
-	gatewayHooked bool
-	onLink        map[netip.Prefix]bpf.ShuntRoute
+	// gatewayHooked and gatewayFilters are for the device by which the router's own namespace reaches the external network.
+	gatewayHooked  bool
+	gatewayFilters uint8
+	excludes       bool
+	onLink         map[netip.Prefix]bpf.ShuntRoute
 	// masquerade is for the ports that are added from now on.
 	masquerade bpf.ShuntMasquerade
 }
@@ -146,7 +153,7 @@ func (c *routerCompiler) addEntrance(route bpf.ShuntRoute, floating netip.Addr) 
 	copy(entrance.FloatingIp[:], floating.AsSlice())
 	c.Ports[entrance] = bpf.ShuntRouterPort{
 		Slot: c.slot, Key: uint32(c.key), Mtu: route.Mtu, Masquerade: c.masquerade,
-		Gateway: route.Gateway, Hooked: route.Hooked,
+		Gateway: route.Gateway, Hooked: route.Hooked, Filters: route.Filters, Excludes: c.excludes,
 	}
 }
 
@@ -160,7 +167,7 @@ func (c *routerCompiler) leadToSNAT(route bpf.ShuntRoute) {
 
 func (c *routerCompiler) wayOut(gateway *model.Gateway) bpf.ShuntRoute {
 	route := routeOut(&gateway.RouterPort)
-	route.Gateway, route.Hooked = true, c.gatewayHooked
+	route.Gateway, route.Hooked, route.Filters = true, c.gatewayHooked, c.gatewayFilters
 	return route
 }
 

@@ -11,7 +11,8 @@ type Router struct {
 }
 
 // Filter is the rules that a router applies to what it forwards across one device. They see a connection's first packet
-// after DNAT and before SNAT. The packets that follow, and the replies, pass.
+// after DNAT and before SNAT. The packets that follow, and the replies, pass. In a distributed router's own namespace, a
+// filter sees only what crosses the link to the floating namespace.
 type Filter struct {
 	Device string
 	// Leaving says that the rules are for what leaves the router by the device, and not for what enters by it.

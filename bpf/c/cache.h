@@ -24,7 +24,8 @@ struct rewrite {
 	__u8 output_checks;
 	/* Zero unless the router has metering labels (meters.h). */
 	__u8 crossings;
-	__u8 zero;
+	/* The filters of the devices by which a path enters and leaves its router (filters.h). */
+	__u8 filters;
 };
 
 /* What a packet has to pass before it may take a path. */
@@ -39,6 +40,8 @@ enum check {
 	CHECK_ROUTER = 16,
 	/* Its conntrack chooses a translation for each connection. */
 	CHECK_TRANSLATION = 32,
+	/* It keeps some connections out of the fast path. */
+	CHECK_EXCLUSIONS = 64,
 };
 
 /* Returns the checks that one end of a path calls for, or zero if it may have no path. A segment has no device. */

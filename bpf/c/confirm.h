@@ -22,6 +22,7 @@ INLINE void copy_rewrite(struct plan *plan, const struct prediction *prediction,
 	plan->dscp = sent->tuple.dscp;
 	plan->rewrite.router = prediction->router;
 	plan->rewrite.crossings = prediction->crossings;
+	plan->rewrite.filters = prediction->filters;
 	plan->rewrite.transit_generation = prediction->transit_generation;
 	macs_copy(plan->rewrite.destination_mac, sent->destination_mac);
 	ends_of(&plan->rewrite.ends, &sent->tuple);
@@ -88,6 +89,9 @@ INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, c
 
 	if (!input || !output || (one_way && translated))
 		return false;
+	/* Exclusions are looked at when a connection gets its entry in the router's zone, and these get none. */
+	if (one_way && input & CHECK_EXCLUSIONS)
+		return false;
 	/* A floating namespace has no hooks, so a port beside it would get no hints. */
 	if (prediction->hops > 1 && (prediction->distributed ? input : output) & CHECK_CONNECTION)
 		return false;
@@ -95,7 +99,7 @@ INLINE bool set_checks(struct plan *plan, const struct prediction *prediction, c
 	if (input & CHECK_TRANSLATION && new_source && output != CHECK_PATH)
 		return false;
 	plan->checks = input | output;
-	plan->rewrite.input_checks = input & ~CHECK_TRANSLATION;
+	plan->rewrite.input_checks = input & ~(CHECK_TRANSLATION | CHECK_EXCLUSIONS);
 	plan->rewrite.output_checks = output;
 	if (prediction->hops && !one_way)
 		plan->checks |= CHECK_CONNECTION | CHECK_ROUTER;

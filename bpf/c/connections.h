@@ -165,8 +165,10 @@ struct zone_state {
 	bool has_detour;
 	/* The router has given some TCP connections of a floating IP another port, which no new one may have. They have stamps. */
 	bool has_taken_ports;
+	/* The router has a firewall, to which it matters which end has opened a connection. */
+	__u32 filtered;
 	/* Gives each zone a cache line of its own. */
-	__u8 zero[34];
+	__u8 zero[28];
 };
 
 struct {

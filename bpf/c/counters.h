@@ -31,7 +31,8 @@
 	X(unconfirmed)	       /* predicted, and now up to the slow path */                        \
 	X(renewal)                                                                                 \
 	X(deferred)	       /* its sender misses so often that it was not predicted */          \
-	X(untranslated)	       /* its router has yet to be seen translating it */
+	X(untranslated)	       /* its router has yet to be seen translating it */                  \
+	X(excluded)	       /* its router has to see it, as for IPsec or a conntrack helper */
 
 /* The offset of a packet's counter, in words. HIT also stands for "no objection so far". */
 enum outcome {

@@ -30,6 +30,7 @@ enum admission {
 	ADMISSION_NO_RULE,
 	ADMISSION_NO_ROOM,
 	ADMISSION_TRANSLATED,
+	ADMISSION_FILTERED,
 	/* Added to any of the above if the path has a lease now. */
 	ADMISSION_PATH_LEASED = 0x80,
 };
@@ -147,6 +148,17 @@ INLINE enum admission stricter(enum admission a, enum admission b)
 	return a > ADMISSION_STATELESS || b == ADMISSION_STATELESS ? a : b;
 }
 
+/* Asks the router on the path in work. inner is the packet as it is on the router's inner side. */
+INLINE enum admission explain_in_router(const struct work *work, const struct packet *inner)
+{
+	const struct plan *plan = &work->plan;
+	enum admission admission = explain_in_zone(inner, plan, FIRST_ROUTER_ZONE + plan->rewrite.router.slot, CHECK_CONNECTION);
+
+	if (admission == ADMISSION_OPENS && !filters_admit(plan, &work->packet.key.tuple, &work->other.key.tuple))
+		return ADMISSION_FILTERED;
+	return admission;
+}
+
 /* Only TCP opens through SNAT and port forwarding, and only where the translation of its SYN can be foreseen. */
 INLINE enum admission explain_translated(struct work *work)
 {
@@ -160,7 +172,7 @@ INLINE enum admission explain_translated(struct work *work)
 		return ADMISSION_ROUTED;
 	return stricter(stricter(explain_in_zone(&work->packet, plan, work->zones.input, plan->rewrite.input_checks),
 				 explain_in_zone(&work->other, plan, work->zones.output, plan->rewrite.output_checks)),
-			explain_in_zone(outward ? &work->packet : &work->other, plan, FIRST_ROUTER_ZONE + plan->rewrite.router.slot, CHECK_CONNECTION));
+			explain_in_router(work, outward ? &work->packet : &work->other));
 }
 
 INLINE enum admission explain_permission(struct work *work)
@@ -185,7 +197,7 @@ INLINE enum admission explain_permission(struct work *work)
 		return admission;
 	if (IP(in->key.tuple.source) == IP(out->key.tuple.source))
 		in = out;
-	return stricter(admission, explain_in_zone(in, plan, FIRST_ROUTER_ZONE + plan->rewrite.router.slot, CHECK_CONNECTION));
+	return stricter(admission, explain_in_router(work, in));
 }
 
 __noinline enum admission explain_path(struct __sk_buff *skb)

@@ -149,7 +149,8 @@ __noinline __u32 admit_translated(void)
 	hash = connection_hash(zone, &inner->key.tuple);
 	connection = connection_find(hash, zone, &inner->key.tuple, work->time, &match);
 	if (syn) {
-		if (!connection && !work->renewal_due && may_open(inner, hash, zone, work->time, false) && has_room(hash, zone, work->time))
+		if (!connection && !work->renewal_due && may_open(inner, hash, zone, work->time, false) && has_room(hash, zone, work->time) &&
+		    filters_admit(&work->plan, &in->key.tuple, &work->other.key.tuple))
 			admit_syn(work, zone, &begun);
 		return begun;
 	}

@@ -36,9 +36,9 @@ struct prediction {
 	bool hinted;
 	/* That of the input's network. */
 	__u16 zone;
-	/* As in struct rewrite. */
+	/* These two are as in struct rewrite. */
 	__u8 crossings;
-	__u8 zero;
+	__u8 filters;
 };
 
 _Static_assert(WORDS(struct flow_key) <= MAX_WORDS, "the checksum must cover the largest object");

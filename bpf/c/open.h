@@ -309,6 +309,24 @@ INLINE bool ends_admit(const struct work *work, bool opens, __u32 *begun)
 	       (rewrite->output_checks == CHECK_PATH || admit_at(&work->other, work->zones.output, rewrite->output_checks, opens, begun));
 }
 
+/* Says whether a router's zone lacks the connection of a datagram, as that is on the router's inner side. */
+__noinline bool is_first_datagram(const struct packet *packet, __u32 zone, __u32 now)
+{
+	struct match match;
+
+	return packet && packet->key.tuple.protocol == IPPROTO_UDP &&
+	       !connection_find(connection_hash(zone, &packet->key.tuple), zone, &packet->key.tuple, now, &match);
+}
+
+/* Says whether a router's rules let the packet in work open. They come first, so that no port hears of what they refuse. */
+INLINE bool rules_let_open(const struct work *work, const struct packet *inner, __u32 zone)
+{
+	if (LIKELY(!work->plan.rewrite.filters && !(work->plan.checks & CHECK_EXCLUSIONS)))
+		return true;
+	return (control_flags(inner) == TCP_SYN || is_first_datagram(inner, zone, work->time)) &&
+	       filters_admit(&work->plan, &work->packet.key.tuple, &work->other.key.tuple);
+}
+
 /*
  * Asks all who are on a routed path. Each keeps its own entry, so one that has opened does no harm if the next refuses.
  * The path is renewed by a connection that goes to conntrack from the start, which spares the router a pick-up.
@@ -316,11 +334,12 @@ INLINE bool ends_admit(const struct work *work, bool opens, __u32 *begun)
 INLINE bool admit_routed(struct work *work, __u32 *begun)
 {
 	const struct packet *in = &work->packet, *out = &work->other;
-	const struct rewrite *rewrite = &work->plan.rewrite;
+	__u32 zone = FIRST_ROUTER_ZONE + work->plan.rewrite.router.slot;
 	__be32 source = 0, destination = 0;
-	bool opens = !work->renewal_due;
+	bool opens;
 
 	route_packet(&work->other, in, &work->plan);
+	opens = !work->renewal_due && rules_let_open(work, IP(in->key.tuple.source) == IP(out->key.tuple.source) ? out : in, zone);
 	if (!ends_admit(work, opens, begun))
 		return false;
 	if (!(work->plan.checks & CHECK_ROUTER))
@@ -329,7 +348,7 @@ INLINE bool admit_routed(struct work *work, __u32 *begun)
 		source = IP(out->key.tuple.source);
 	if (IP(in->key.tuple.destination) != IP(out->key.tuple.destination))
 		destination = IP(in->key.tuple.destination);
-	return router_admits(source ? in : out, FIRST_ROUTER_ZONE + rewrite->router.slot, source, destination, opens);
+	return router_admits(source ? in : out, zone, source, destination, opens);
 }
 
 /* Says whether the packet in work may take the path there. */

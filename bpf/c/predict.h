@@ -2,6 +2,7 @@
 /* Predicting, from the compiled maps, what the slow path will make of a packet if it lets it through. */
 #pragma once
 
+#include "filters.h"
 #include "meters.h"
 #include "note.h"
 #include "work.h"
@@ -218,8 +219,15 @@ INLINE enum outcome predict_routed(const struct mac_key *entrance, const struct 
 	if (outcome || !route)
 		return outcome ?: MISS_no_route;
 
+	if (port->excludes && is_excluded(slot, in, tuple))
+		return MISS_excluded;
 	if (!port->hooked || !route->hooked)
 		prediction->checks = 0;
+	if (prediction->checks && port->excludes)
+		prediction->checks |= CHECK_EXCLUSIONS;
+	/* A distributed router sees only one direction of what stays inside, and filters none of that. */
+	if (port->gateway || !route->distributed)
+		prediction->filters = (port->filters & FILTER_ENTERING) | (route->filters & FILTER_LEAVING);
 	prediction->crossings = metered_crossings(&prediction->router.slot, port, route);
 	prediction->hops += route->relayed;
 	if (expected->ttl <= prediction->hops)

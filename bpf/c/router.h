@@ -64,6 +64,8 @@ struct route {
 	bool tracked;
 	/* The port's device has the hooks of routerhooks.h, without which no path may cross it. */
 	bool hooked;
+	/* The numbers of the device's filters (filters.h). */
+	__u8 filters;
 };
 
 struct router_port {
@@ -73,8 +75,11 @@ struct router_port {
 	enum masquerade masquerade;
 	__u16 mtu;
 	bool gateway;
-	/* As in struct route. */
+	/* These two are as in struct route. */
 	bool hooked;
+	__u8 filters;
+	/* The router keeps some connections out of the fast path. */
+	bool excludes;
 	/* A distributed router's way back out of this port, to its SNAT namespace. Its MTU is zero if there is none. */
 	struct route to_snat;
 };

@@ -7,6 +7,9 @@
  * for the opener. It finds any other segment invalid, which then skips NAT: the fixed address would leak, or the router
  * would answer with an RST. So such a segment crosses the router disguised as an ACK. An ICMP error is invalid too, and
  * is translated here. On the way out, a packet for a local port gets its hint.
+ *
+ * A firewall would take a reply for a new connection, or find it invalid. So such packets and errors cross a router that
+ * has one with a mark, which its rules accept as they would an established connection.
  */
 #pragma once
 
@@ -17,6 +20,23 @@
 INLINE bool is_used(const struct zone_state *state)
 {
 	return READ_ONCE(state->opened) != READ_ONCE(state->released);
+}
+
+/* The lower half of that mark. The router's rules use the upper one for address scopes. */
+enum router_mark { MARK_OPENED = 0x2b6d };
+
+INLINE bool is_filtered(const struct __sk_buff *skb)
+{
+	const struct zone_state *state = zone_of_router(skb);
+
+	return state && state->filtered;
+}
+
+/* The mark holds only within one router. */
+INLINE void drop_opened_mark(struct __sk_buff *skb)
+{
+	if ((__u16)skb->mark == MARK_OPENED)
+		skb->mark ^= MARK_OPENED;
 }
 
 /* Replaces the flags of the TCP header at offset. */
@@ -70,8 +90,8 @@ INLINE void update_quoted_checksum(struct __sk_buff *skb, __u32 icmp, __u32 tran
 		bpf_l4_csum_replace(skb, icmp + 2, old, new, sizeof(new));
 }
 
-/* Translates the ICMP error at offset, on the gateway's device, if it is about an opened connection of a floating IP. */
-__noinline int translate_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset, bool inward)
+/* Says whether the ICMP error at offset, on the gateway's device, is about an opened connection of a floating IP, and translates it if so. */
+__noinline bool translate_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset, bool inward)
 {
 	const __u32 source = offsetof(struct iphdr, saddr), destination = offsetof(struct iphdr, daddr);
 	struct layer layer = { .offset = offset + ICMP_HEADER_SIZE };
@@ -82,23 +102,36 @@ __noinline int translate_error(struct __sk_buff *skb, const struct tuple *error,
 	struct match match;
 
 	if (!error || error->ipv6 || !read_quoted(skb, error, &layer, &quoted))
-		return 0;
+		return false;
 	before = IP(inward ? quoted.source : quoted.destination);
 	if (inward && !translate(zone - FIRST_ROUTER_ZONE, NAT_DESTINATION, quoted.source))
-		return 0;
+		return false;
 	connection = connection_find(connection_hash(zone, &quoted), zone, &quoted, coarse_time(), &match);
 	if (!connection)
-		return 0;
+		return false;
 	/* Of the quoted packet's sender if the error comes in, and of its receiver if that goes out. */
 	after = WORD(connection->floating_ip, 0) >> (inward == (match.end == OPENER) ? 0 : 32);
 	if (!after)
-		return 0;
+		return false;
 	if (inward)
 		after = IP(quoted.source);
 	set_address(skb, ETH_HLEN, inward ? destination : source, IP(inward ? error->destination : error->source), after);
 	set_address(skb, offset + ICMP_HEADER_SIZE, inward ? source : destination, before, after);
 	update_quoted_checksum(skb, offset, layer.offset, quoted.protocol, before, after);
-	return 0;
+	return true;
+}
+
+/* Sees to an ICMP error that enters a router. */
+INLINE void follow_error(struct __sk_buff *skb, const struct tuple *error, __u32 offset, bool filtered)
+{
+	bool related;
+
+	if (skb->cb[DEVICE_IS_GATEWAY] && !error->ipv6)
+		related = translate_error(skb, error, offset, true);
+	else
+		related = filtered && role_of_error(skb, error, offset, skb->cb[DEVICE_ZONE]) == ROLE_RELATED;
+	if (related && filtered)
+		skb->mark = MARK_OPENED;
 }
 
 /* Says whether a packet from outside is for the fixed address of a floating IP, whose answers are then not translated. */
@@ -142,6 +175,9 @@ __noinline int follow_into_router(struct __sk_buff *skb, struct packet *packet, 
 	}
 
 	refuse_lease(skb, now);
+	/* Conntrack has a bound connection from its start. */
+	if (!(match.status.flags & STATUS_BOUND) && is_filtered(skb))
+		skb->mark = MARK_OPENED;
 	if (is_tcp_control(packet) && WORD(connection->floating_ip, 0))
 		disguise(skb, packet, offset);
 	return 0;
@@ -156,13 +192,14 @@ int shunt_router_in(struct __sk_buff *skb)
 	struct layer layer = {};
 	enum content content;
 
+	drop_opened_mark(skb);
 	if (!state || !work)
 		return TC_PASS;
 	content = read_frame(skb, &work->packet, &layer);
 	if (content == TRANSPORT && (is_used(state) || !is_tcp_data(&work->packet)))
 		follow_into_router(skb, &work->packet, layer.offset, time_in(work, bpf_jiffies64()));
-	else if (content == ICMP_ERROR && skb->cb[DEVICE_IS_GATEWAY])
-		translate_error(skb, &work->packet.key.tuple, layer.offset, true);
+	else if (content == ICMP_ERROR)
+		follow_error(skb, &work->packet.key.tuple, layer.offset, state->filtered);
 	if (content != TRANSPORT || !watched || is_disguised(skb->tc_index))
 		return TC_PASS;
 	work->entered.binds = was_admitted(&work->packet, skb->cb[DEVICE_ZONE], time_in(work, bpf_jiffies64()));
@@ -190,6 +227,20 @@ __noinline bool is_mistreated(struct __sk_buff *skb, const struct packet *packet
 		translate(zone - FIRST_ROUTER_ZONE, NAT_DESTINATION, tuple.source);
 	connection = connection_find(connection_hash(zone, &tuple), zone, &tuple, now, &match);
 	return connection && WORD(connection->floating_ip, 0) && match.status.flags & STATUS_PICKED_UP;
+}
+
+/* Stamps a datagram that a firewall has let through, so that its answer opens no connection backwards. */
+__noinline int stamp_forwarded(struct __sk_buff *skb, const struct packet *packet, __u32 now)
+{
+	__u32 zone = skb->cb[DEVICE_ZONE];
+	struct tuple tuple;
+
+	if (!packet)
+		return 0;
+	tuple = packet->key.tuple;
+	if (!skb->cb[DEVICE_IS_GATEWAY] || tuple.ipv6 || translate(zone - FIRST_ROUTER_ZONE, NAT_DESTINATION, tuple.source))
+		stamp_datagram(connection_hash(zone, &tuple), now);
+	return 0;
 }
 
 /* Returns the zone of the local port that a frame is for, or zero. */
@@ -235,6 +286,7 @@ int shunt_router_out(struct __sk_buff *skb)
 	struct layer layer = {};
 	enum content content;
 
+	drop_opened_mark(skb);
 	if (!work)
 		return TC_PASS;
 	content = read_frame(skb, &work->packet, &layer);
@@ -247,6 +299,8 @@ int shunt_router_out(struct __sk_buff *skb)
 	now = time_in(work, bpf_jiffies64());
 	if (!follow_translated(skb, content, now))
 		return TC_ACT_SHOT;
+	if (content == TRANSPORT && work->packet.key.tuple.protocol == IPPROTO_UDP && is_filtered(skb))
+		stamp_forwarded(skb, &work->packet, now);
 	state = skb->cb[DEVICE_IS_GATEWAY] ? zone_of_router(skb) : NULL;
 	if (state && is_used(state)) {
 		if (content == ICMP_ERROR)

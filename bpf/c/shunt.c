@@ -39,6 +39,10 @@ const enum encapsulation *const exported_encapsulations __attribute__((unused));
 const struct budget *const exported_budget __attribute__((unused));
 const struct plan *const exported_plan __attribute__((unused));
 const struct meter_rule *const exported_meter_rule __attribute__((unused));
+const struct filter_rule *const exported_filter_rule __attribute__((unused));
+const enum filter_number *const exported_filter_numbers __attribute__((unused));
+const enum filter_size *const exported_filter_sizes __attribute__((unused));
+const enum router_mark *const exported_router_mark __attribute__((unused));
 const enum slot *const exported_slots __attribute__((unused));
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

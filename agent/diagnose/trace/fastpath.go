@@ -24,6 +24,7 @@ var missCauses = map[string]string{
 	"foreign_source":      "the source does not belong to the place where it enters",
 	"unknown_destination": "it stays slow until the next hop has been heard from",
 	"slow_destination":    "its next hop or the place where it leaves is not accelerated",
+	"excluded":            "its router has to see all of it, as for IPsec or a conntrack helper",
 	"no_route":            "its route is not accelerated",
 }
 
@@ -39,6 +40,7 @@ var refusals = map[maps.Admission]string{
 	maps.AnswersUnheard: "its answers may come through a port without hooks, such as a router's",
 	maps.NoRule:         "the fast path's maps lack the rule that allows it, or under iptables_hybrid it does not use a port's fixed address",
 	maps.NoRoom:         "the table of connections, or that of fragments, has no room",
+	maps.Filtered:       "its router has to see its first packet, since not every firewall policy on its way allows it without a log",
 	maps.TranslatedUDP:  "only TCP opens through SNAT and port forwarding",
 }
 

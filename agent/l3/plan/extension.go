@@ -82,6 +82,7 @@ func (c *compiler) extend(ns *Namespace) {
 			ns.Daemons[i].Config, ns.Daemons[i].Args = "", nil
 		}
 	}
+	rules = append(c.passOpened(ns), rules...)
 	ns.IPTables = Rulesets{model.IPv4: c.iptables(ns, model.IPv4, rules)}
 	if c.IPv6 {
 		ns.IPTables[model.IPv6] = c.iptables(ns, model.IPv6, rules)

@@ -70,7 +70,7 @@ func (r *routerRig) compileRouters(routers []*model.Router) (c rpctest.Compiled,
 			continue
 		}
 		built++
-		c.AddData(fastmaps.CompileRouter(p.Router, 1, nil))
+		c.AddData(fastmaps.CompileRouter(p.Router, 1, nil, fastmaps.RouterFilters{}))
 		for _, ns := range p.Namespaces() {
 			c.AddData(ns.Devices, ns.Routes, ns.Rules)
 			for _, family := range rpctest.Families {
