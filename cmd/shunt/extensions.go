@@ -21,6 +21,7 @@ import (
 	l3qos "shunt/agent/l3/ext/qos"
 	"shunt/agent/l3/ext/radvd"
 	"shunt/agent/l3/ext/snatlog"
+	"shunt/agent/l3/ext/vpn"
 	l3plan "shunt/agent/l3/plan"
 	"shunt/agent/model"
 )
@@ -48,5 +49,5 @@ func switchExtensions(s model.SwitchSettings) (list []l2plan.Extension) {
 
 // routerExtensions lists the L3 agent's extensions, in the order in which the stock agent has their iptables rules.
 var routerExtensions = []l3plan.Extension{
-	metadata.Share, radvd.Share, portforward.Share, l3qos.Share, cthelper.Share, snatlog.Share, ndpproxy.Share, firewalllog.Share, firewall.Share,
+	metadata.Share, radvd.Share, portforward.Share, l3qos.Share, vpn.Share, cthelper.Share, snatlog.Share, ndpproxy.Share, firewalllog.Share, firewall.Share,
 }

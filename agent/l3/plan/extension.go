@@ -39,6 +39,8 @@ type Share struct {
 	// Daemons must hold each daemon that the extension could run in this namespace, whatever the router: one without a
 	// Config is stopped. None runs on an HA backup.
 	Daemons []model.Daemon
+	// IPsec has the connections of the router's strongSwan, which runs only if there are any, and not on an HA backup.
+	IPsec []model.IPsecConnection
 	// Ingress and Egress police what the namespace's external device receives for an IPv4 address, and sends from one.
 	Ingress, Egress map[netip.Addr]model.Policer
 	// Verdict, if left zero, keeps the whole router off the fast path.
@@ -69,6 +71,7 @@ func (c *compiler) extend(ns *Namespace) {
 		}
 		share := extension(Input{ns.View, ns.Role, c.Settings, c.IPv6})
 		rules, ns.Daemons = append(rules, share.Rules...), append(ns.Daemons, share.Daemons...)
+		ns.IPsec = append(ns.IPsec, share.IPsec...)
 		if external >= 0 {
 			d := &ns.Devices[external]
 			d.Ingress, d.Egress = merge(d.Ingress, share.Ingress), merge(d.Egress, share.Egress)
@@ -78,6 +81,7 @@ func (c *compiler) extend(ns *Namespace) {
 		c.plan.Verdict = model.Unanimous(c.plan.Verdict, share.Verdict)
 	}
 	if ns.VRRP != nil && ns.VRRP.State != model.HAPrimary {
+		ns.IPsec = nil
 		for i := range ns.Daemons {
 			ns.Daemons[i].Config, ns.Daemons[i].Args = "", nil
 		}
