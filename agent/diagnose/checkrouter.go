@@ -51,6 +51,7 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 	c.routerFeatures(reading.Routers)
 	c.vpn(ctx, reading.Routers)
 	c.routers(outcome.Routers)
+	c.routerFirewalls(ctx, reading.Firewalled)
 	for _, r := range reading.Routers {
 		for _, subnet := range reading.Delegated[r.ID] {
 			c.warn("routers", fmt.Sprintf("%s: subnet %s uses IPv6 prefix delegation, and Shunt neither asks for a prefix nor renews one", model.Label(r.ID, r.Name), subnet),

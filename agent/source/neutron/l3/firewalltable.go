@@ -271,6 +271,6 @@ func (t *firewallTable) reported(report firewallReport) {
 	case report.status == fwaas.PendingDelete:
 		delete(t.groups, report.id)
 	default:
-		e.recorded, e.failedHere = report.status, report.status == model.FirewallError
+		e.recorded, e.failedHere, e.left = report.status, report.status == model.FirewallError, nil
 	}
 }

@@ -21,6 +21,16 @@ type Reading struct {
 	Routers []*model.Router
 	// Delegated has the ids of each router's subnets that use IPv6 prefix delegation, also for one that is left unread.
 	Delegated map[model.RouterID][]string
+	// Firewalled has the interfaces that are in a firewall group, also those of a router that is left unread.
+	Firewalled []FirewalledPort
+}
+
+// FirewalledPort is a router's interface with its firewall group.
+type FirewalledPort struct {
+	ID          model.PortID
+	Router      model.RouterID
+	Distributed bool
+	Group       *model.FirewallGroup
 }
 
 // Read returns those of the given routers that are scheduled to the node, and changes nothing on the server. It cannot
@@ -32,9 +42,14 @@ func Read(ctx context.Context, server *rpc.Client, node model.RouterSettings, id
 	source.notices = nil
 	close(source.registered)
 	reading := Reading{Delegated: map[model.RouterID][]string{}}
+	if node.Extensions.Firewall {
+		if err := source.listFirewalls(ctx, true); err != nil {
+			return Reading{}, err
+		}
+	}
 	const chunkSize = 32
 	for chunk := range slices.Chunk(ids, chunkSize) {
-		unsettled, err := reading.readPorts(ctx, server, node.Host, chunk)
+		unsettled, err := reading.readPorts(ctx, server, node.Host, chunk, source.firewalls.ports)
 		if err != nil {
 			return Reading{}, err
 		}
@@ -55,9 +70,11 @@ func Read(ctx context.Context, server *rpc.Client, node model.RouterSettings, id
 	return reading, nil
 }
 
-// readPorts notes the routers' delegated subnets, and returns the routers with a port that sync_routers would bind to
-// host.
-func (r *Reading) readPorts(ctx context.Context, server *rpc.Client, host string, ids []model.RouterID) (map[model.RouterID]bool, error) {
+// readPorts notes the routers' delegated subnets and firewalled ports, and returns the routers with a port that
+// sync_routers would bind to host.
+func (r *Reading) readPorts(ctx context.Context, server *rpc.Client, host string, ids []model.RouterID,
+	groups map[model.PortID]*model.FirewallGroup,
+) (map[model.RouterID]bool, error) {
 	var devices []string
 	for _, id := range ids {
 		devices = append(devices, string(id))
@@ -74,6 +91,7 @@ func (r *Reading) readPorts(ctx context.Context, server *rpc.Client, host string
 	for _, o := range ports {
 		var port struct {
 			Router   model.RouterID `json:"device_id"`
+			Owner    string         `json:"device_owner"`
 			FixedIPs []rpc.Versioned[struct {
 				Subnet string `json:"subnet_id"`
 			}] `json:"fixed_ips"`
@@ -83,6 +101,9 @@ func (r *Reading) readPorts(ctx context.Context, server *rpc.Client, host string
 		}
 		if p, _ := cache.DecodePort(o, host); p == nil || !p.Local || p.Host != host {
 			unsettled[port.Router] = true
+		}
+		if id := model.PortID(o.ID); groups[id] != nil {
+			r.Firewalled = append(r.Firewalled, FirewalledPort{id, port.Router, port.Owner == model.OwnerDistributedInterface, groups[id]})
 		}
 		for _, fixed := range port.FixedIPs {
 			id, noted := fixed.Data.Subnet, r.Delegated[port.Router]
