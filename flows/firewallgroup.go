@@ -1,6 +1,7 @@
 package flows
 
 import (
+	"math/bits"
 	"slices"
 
 	"shunt/agent/model"
@@ -38,18 +39,22 @@ func (s stage) group() (TableID, uint8) {
 	return tableIngressGroup, passedIngressGroup
 }
 
-func setGroupBits(bits uint8) action { return actionf("set_field:%d/%[1]d->reg%d", bits, regGroup) }
+// setGroupBit is no set_field, because OVS would list a masked one otherwise, and a dry run then find a difference.
+func setGroupBit(bit uint8) action {
+	return actionf("load:1->NXM_NX_REG%d[%d]", regGroup, bits.TrailingZeros8(bit))
+}
 
 // groupVerdict returns the actions for the packets of one side of a connection. Reject drops, as under the stock agent.
 func (s stage) groupVerdict(verdict policy.Action, side ctState) []action {
-	_, bits := s.group()
+	_, passed := s.group()
 	if verdict == policy.Allow {
-		return []action{setGroupBits(bits), resubmit(s.table)}
+		return []action{setGroupBit(passed), resubmit(s.table)}
 	}
-	if bits = refusedByGroup; side == ctReply {
-		bits |= refusedReply
+	notes := []action{setGroupBit(refusedByGroup)}
+	if side == ctReply {
+		notes = append(notes, setGroupBit(refusedReply))
 	}
-	return slices.Insert(refuse(refusedByRules), 0, setGroupBits(bits))
+	return append(notes, refuse(refusedByRules)...)
 }
 
 // FirewallGroup returns the flows of a port's firewall group, if it has one.

@@ -124,8 +124,8 @@ func (w *walker) walk(t *rapid.T, flows []Flow, table TableID, depth int) {
 			w.Reports = append(w.Reports, ReportOf(table, w.inPort, w.regs))
 		case strings.HasSuffix(text, fmt.Sprint("->reg", regReported)):
 			w.regs[regReported] |= number(0)
-		case strings.HasSuffix(text, fmt.Sprint("->reg", regGroup)):
-			w.regs[regGroup] |= number(0)
+		case begins(fmt.Sprint("load:1->NXM_NX_REG", regGroup)):
+			w.regs[regGroup] |= 1 << number(2)
 		case a == "ct_clear":
 			w.state, w.zone = "", 0
 		case strings.HasSuffix(text, "->pkt_mark"):

@@ -1,0 +1,8 @@
+//go:build e2e && guest
+
+package traffic_test
+
+import "testing"
+
+// Connections open in the fast path only on the kernel datapath.
+func TestKernelPortFirewall(t *testing.T) { TestPortFirewall(t) }
