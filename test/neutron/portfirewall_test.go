@@ -109,11 +109,17 @@ func (s site) leaveDefaultGroup(port string) {
 		if i := slices.Index(group.Ports, port); i >= 0 {
 			s.awaitFirewallStatus(group.ID, model.FirewallActive)
 			s.updateFirewallGroup(group.ID, fields{"ports": slices.Delete(group.Ports, i, i+1)})
-			s.AwaitThat("the default group has let the port go", func() error {
-				return labtest.Equal(strings.HasPrefix(string(s.firewallStatus(group.ID)), "PENDING"), false)
-			})
+			s.awaitFirewallReport(group.ID)
 		}
 	}
+}
+
+// awaitFirewallReport waits until an agent has reported any status.
+func (s site) awaitFirewallReport(id string) {
+	s.Helper()
+	s.AwaitThat("firewall group "+id+" is not pending", func() error {
+		return labtest.Equal(strings.HasPrefix(string(s.firewallStatus(id)), "PENDING"), false)
+	})
 }
 
 // drawRules allows IPv4 UDP to probePort, except at the client. Unless full is set, it leaves out
@@ -337,4 +343,43 @@ func TestPortFirewalls(t *testing.T) {
 	g.updateFirewallGroup(group.id, fields{"ports": []string{}})
 	g.awaitFirewallStatus(group.id, model.FirewallInactive)
 	g.Must(toFar.Exchange())
+}
+
+// Each server's group lets the client in by the API's meaning, but the last one's, which is down.
+func TestWhatTheStockAgentIgnoresOfAPortFirewall(t *testing.T) {
+	s := newSite(t)
+	n := s.addNodeWith(withPortFirewalls, stockL2)
+	network, open := s.addNetwork(false, "10.1.0.0/24"), s.addOpenGroup()
+	allow := model.FirewallRule{Action: model.FirewallAllow, Family: model.IPv4}
+	boot := func(port fields, ingress ...model.FirewallRule) (*vm, firewallGroup) {
+		v := s.boot(n, network, open)
+		s.leaveDefaultGroup(v.id)
+		if port != nil {
+			s.request(http.MethodPut, "ports/"+v.id, fields{"port": port}, nil)
+		}
+		group := s.addFirewallGroup(append(ingress, allow), []model.FirewallRule{allow}, v.id)
+		s.awaitFirewallReport(group.id)
+		return v, group
+	}
+	client, _ := boot(nil)
+	addressed, _ := boot(nil, model.FirewallRule{Action: model.FirewallDeny, Family: model.IPv4, Source: netip.MustParsePrefix("192.0.2.0/24")})
+	disabled, _ := boot(nil, model.FirewallRule{Action: model.FirewallDeny, Family: model.IPv4, Disabled: true})
+	insecure, _ := boot(fields{"port_security_enabled": false, "security_groups": []string{}})
+	down, group := boot(nil)
+	s.updateFirewallGroup(group.id, fields{"admin_state_up": false})
+	s.swap(n, stockL2, stockL2)
+
+	s.talk(client, down)
+	blocked := []*vm{addressed, disabled, insecure}
+	for _, server := range blocked {
+		s.expectBlocked(client.Namespace, probeAddress(server.ip))
+	}
+	s.Must(labtest.Contains(s.check(n, shuntL2), "has rules with addresses", "has disabled rules", "a port without port security", "is down"))
+
+	s.swap(n, stockL2, shuntL2)
+	for _, server := range blocked {
+		s.talk(client, server)
+	}
+	s.expectBlocked(client.Namespace, probeAddress(down.ip))
+	s.awaitFirewallStatus(group.id, model.FirewallDown)
 }
