@@ -197,6 +197,9 @@ func TestAgentsWorkAsTheirUnitsRunThem(t *testing.T) {
 	stopL2()
 
 	for _, capability := range l3.capabilities() {
+		if capability == "CAP_NET_BIND_SERVICE" {
+			continue // Only strongSwan needs it.
+		}
 		expectFailure(t, l3.start(t, node, capability, follow...).Process, "l3-agent lacks "+capability+` \([^)]+\);`)
 	}
 	for _, capability := range l2.capabilities() {
@@ -226,7 +229,8 @@ func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 		"10.91.0.1}", "10.91.0.1, floating_gateways: [{network: public, addresses: [203.0.113.3]}]}",
 		"networks:\n", "networks:\n  - {name: vrrp, type: vxlan, vni: 2}\n",
 		"{direction: ingress}", "{direction: ingress, remote_group: open}, {direction: ingress, protocol: tcp}",
-		"    node: node1\n", "    distributed: true\n    ha: {nodes: [node1], network: vrrp}\n",
+		"    node: node1\n", "    distributed: true\n    ha: {nodes: [node1], network: vrrp}\n"+
+			"    vpn_connections: [{name: office, peer_address: 203.0.113.99, peer_subnets: [10.9.0.0/24], psk: key}]\n",
 	).Replace(topology)))
 	const options = lab.StateDir + "/features.ini"
 	labtest.Must(t, node.WriteFile(options, "[DEFAULT]\nha_conntrackd_enabled = true\nha_vrrp_advert_int = 1\n"+
@@ -248,10 +252,16 @@ func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 	s.expectTraffic(s.Outside, floatingIP, false)
 	labtest.Must(t, labtest.Matches(labtest.For(t).Shell(node.Namespace, "iptables-save"), "--match-set"))
 
-	daemons := func() string { return labtest.For(t).Shell(node.Namespace, "pgrep -l 'keepalived|conntrackd' || true") }
-	labtest.For(t).AwaitThat("conntrackd runs", func() error {
-		return labtest.Matches(daemons(), "^(\\d+ keepalived\n)*\\d+ conntrackd\n(\\d+ keepalived\n)*$")
+	daemons := func() string {
+		return labtest.For(t).Shell(node.Namespace, "pgrep -l 'keepalived|conntrackd' || true; pgrep -lx -r RSD 'starter|charon' || true")
+	}
+	labtest.For(t).AwaitThat("conntrackd and strongSwan run", func() error {
+		return labtest.Matches(daemons(), "^(\\d+ keepalived\n)*\\d+ conntrackd\n(\\d+ keepalived\n)*\\d+ starter\n\\d+ charon\n$")
 	})
+	// charon has its port and its policies, and can read its keys again although it has dropped most capabilities.
+	labtest.Must(t, labtest.Contains(labtest.For(t).Shell(node.Namespace,
+		`ip netns exec snat-r1 sh -c 'ss -Huln; ip xfrm policy'; stat -c '%U %a' $1/ipsec/r1/etc/ipsec.secrets`, lab.StateDir),
+		"0.0.0.0:500 ", "dst 10.9.0.0/24", "root 600"))
 	before := daemons()
 	stopL3()
 	router = l3.start(t, node, "", follow...)

@@ -9,7 +9,10 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"shunt/agent/linux/files"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 	"shunt/agent/set"
 )
@@ -62,15 +65,21 @@ func (d Daemon) read(name string) string {
 	return string(text)
 }
 
-func (d Daemon) write(connections []model.IPsecConnection) error {
+func (d Daemon) write(ns *netns.Namespace, connections []model.IPsecConnection) error {
 	var secrets strings.Builder
 	for _, c := range connections {
 		secrets.WriteString(string(c.Secret) + "\n")
 	}
-	if err := files.Replace(d.path(secretsFile), secrets.String(), 0o600); err != nil {
+	if err := files.Replace(d.path(configFile), Config(connections), 0o644); err != nil {
 		return err
 	}
-	return files.Replace(d.path(configFile), Config(connections), 0o644)
+	// Once it runs, charon may have given up the right to read another user's file. The thread ends with this function.
+	return ns.Do(func() error {
+		if err := unix.Setfsuid(0); err != nil {
+			return err
+		}
+		return files.Replace(d.path(secretsFile), secrets.String(), 0o600)
+	})
 }
 
 // A section has the options of one connection.

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"shunt/agent/linux/files"
+	"shunt/agent/linux/netns"
 	"shunt/agent/model"
 )
 
@@ -52,7 +53,7 @@ func TestChanges(t *testing.T) {
 	if !d.Exposed() {
 		t.Error("keys that all can read do not count as exposed")
 	}
-	if err := d.write([]model.IPsecConnection{a}); err != nil {
+	if err := d.write(netns.Current, []model.IPsecConnection{a}); err != nil {
 		t.Fatal(err)
 	}
 	if info, err := os.Stat(d.path(secretsFile)); err != nil || info.Mode() != 0o600 || d.Exposed() {

@@ -97,7 +97,7 @@ func (d Daemon) Start(ctx context.Context, ns *netns.Namespace, connections []mo
 	}
 	_, deepest := d.syslogDirs(pidDir)
 	if err := errors.Join(
-		d.write(connections), files.Replace(d.path(settingsFile), settings, 0o644), os.MkdirAll(deepest, 0o755),
+		d.write(ns, connections), files.Replace(d.path(settingsFile), settings, 0o644), os.MkdirAll(deepest, 0o755),
 		os.CopyFS(d.path(defaultsDir), os.DirFS(d.Defaults)),
 	); err != nil {
 		return fmt.Errorf("write its files, with a copy of %s: %w", d.Defaults, err)
@@ -147,7 +147,7 @@ func (d Daemon) Update(ctx context.Context, ns *netns.Namespace, connections []m
 }
 
 func (d Daemon) reload(ctx context.Context, ns *netns.Namespace, connections []model.IPsecConnection) error {
-	if err := d.write(connections); err != nil {
+	if err := d.write(ns, connections); err != nil {
 		return err
 	}
 	if _, err := d.stroke(ctx, ns, "rereadsecrets"); err != nil {
