@@ -4,14 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 
 	"shunt/agent/admin"
 	"shunt/agent/model"
+	"shunt/agent/policy"
 	neutronl3 "shunt/agent/source/neutron/l3"
 )
 
-// routerFirewalls names each interface whose group Shunt enforces where the stock agent does not.
+// routerFirewalls names each interface whose group Shunt enforces otherwise than the stock agent does.
 func (c *checker) routerFirewalls(ctx context.Context, ports []neutronl3.FirewalledPort) {
 	const subject, fix = "traffic", "make sure that the group allows the traffic that it has to, or take the port out of it"
 	if len(ports) == 0 {
@@ -37,7 +39,26 @@ func firewallChange(port neutronl3.FirewalledPort, all []neutronl3.FirewalledPor
 		return other.Router == port.Router && other.Group.ID != port.Group.ID
 	}):
 		return "what no rule of firewall group " + group + " matches would be dropped; the stock agent does that only for the router's last updated group"
+	case repeatsARule(port.Group):
+		return "a rule that firewall group " + group + " repeats would count in its first place; the stock agent keeps only its last"
 	default:
 		return ""
 	}
+}
+
+// repeatsARule reports whether a rule comes again after one with another action.
+func repeatsARule(group *model.FirewallGroup) bool {
+	for _, direction := range []model.Direction{model.Ingress, model.Egress} {
+		rules := policy.OfFirewall(group, direction)
+		for i, first := range rules {
+			later := rules[i+1:]
+			other := slices.IndexFunc(later, func(r policy.Rule) bool { return r.Family == first.Family && r.Action != first.Action })
+			if other >= 0 && slices.ContainsFunc(later[other:], func(r policy.Rule) bool {
+				return r.Action == first.Action && reflect.DeepEqual(r.Match, first.Match)
+			}) {
+				return true
+			}
+		}
+	}
+	return false
 }
