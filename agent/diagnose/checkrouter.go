@@ -50,6 +50,7 @@ func (c *checker) routerNode(ctx context.Context, request Request) {
 	c.haPrograms(settings.HA, outcome.Routers)
 	c.routerFeatures(reading.Routers)
 	c.vpn(ctx, reading.Routers)
+	c.routerServices(outcome.Routers)
 	c.routers(outcome.Routers)
 	c.routerFirewalls(ctx, reading.Firewalled)
 	for _, r := range reading.Routers {
