@@ -20,27 +20,31 @@ func (n *Node) strongSwan(id model.RouterID) strongswan.Daemon {
 }
 
 // leaveIPsec removes the router's strongSwan, unless next keeps it in the namespace that it runs in. next may be nil.
+// What a dead one has left goes later, once the rules hold back its traffic.
 func (d *Diff) leaveIPsec(ctx context.Context, next *plan.Namespace) *namespace.Stage {
 	daemon := d.router.node.strongSwan(d.router.id)
 	return d.addOutside(func(p *pass) {
 		if !daemon.Exists() || next != nil && (daemon.PID() == 0 || p.ipsecRunsIn(next.Name)) {
 			return
 		}
-		p.Change(model.Remove, "daemon", string(strongswan.Service), func() error {
-			var namespaces []*netns.Namespace
-			for _, name := range []string{p.id.Namespace(), p.id.SNATNamespace()} {
-				ns, err := netns.Open(name)
-				if errors.Is(err, fs.ErrNotExist) {
-					continue
-				} else if err != nil {
-					return err
-				}
-				defer ns.Close()
-				namespaces = append(namespaces, ns)
-			}
-			return daemon.Remove(ctx, namespaces...)
-		})
+		p.Change(model.Remove, "daemon", string(strongswan.Service), func() error { return p.removeIPsec(ctx) })
 	})
+}
+
+// removeIPsec clears both namespaces, since a dead daemon does not say in which it ran.
+func (r *Router) removeIPsec(ctx context.Context) error {
+	var namespaces []*netns.Namespace
+	for _, name := range []string{r.id.Namespace(), r.id.SNATNamespace()} {
+		ns, err := netns.Open(name)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		defer ns.Close()
+		namespaces = append(namespaces, ns)
+	}
+	return r.node.strongSwan(r.id).Remove(ctx, namespaces...)
 }
 
 // ipsecRunsIn takes a namespace that cannot be opened for the right one, so that a passing fault ends no tunnel.
@@ -61,6 +65,9 @@ func (p *pass) compareIPsec(ctx context.Context) {
 	// If starter has replaced a dead charon, the kernel still sends with keys that nobody looks after.
 	if pid := daemon.PID(); !daemon.RunsIn(p.NS) || p.charon != 0 && p.charon != pid {
 		p.Change(model.Add, "daemon", string(strongswan.Service), func() error {
+			if err := p.removeIPsec(ctx); err != nil {
+				return err
+			}
 			err := daemon.Start(ctx, p.NS, want)
 			p.charon = daemon.PID()
 			return err

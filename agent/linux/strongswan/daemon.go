@@ -86,20 +86,19 @@ func (d Daemon) Exists() bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// Start ends what is left of an earlier daemon, and starts one in ns. It does not wait for the tunnels.
+// Start starts the daemon in ns, once an earlier one has been removed. It does not wait for the tunnels.
 func (d Daemon) Start(ctx context.Context, ns *netns.Namespace, connections []model.IPsecConnection) error {
 	pidDir, err := PIDDir(ctx)
 	if err != nil {
 		return err
 	}
-	if err := d.Remove(ctx, ns); err != nil {
-		return err
-	}
 	_, deepest := d.syslogDirs(pidDir)
-	if err := errors.Join(
-		d.write(ns, connections), files.Replace(d.path(settingsFile), settings, 0o644), os.MkdirAll(deepest, 0o755),
-		os.CopyFS(d.path(defaultsDir), os.DirFS(d.Defaults)),
-	); err != nil {
+	errs := []error{os.MkdirAll(deepest, 0o755), d.write(ns, connections), files.Replace(d.path(settingsFile), settings, 0o644)}
+	// charon logs an error for each of these that it misses.
+	for _, name := range []string{"aacerts", "acerts", "cacerts", "crls", "ocspcerts"} {
+		errs = append(errs, os.MkdirAll(d.path("etc/ipsec.d/"+name), 0o755))
+	}
+	if err := errors.Join(append(errs, os.CopyFS(d.path(defaultsDir), os.DirFS(d.Defaults)))...); err != nil {
 		return fmt.Errorf("write its files, with a copy of %s: %w", d.Defaults, err)
 	}
 	if err := d.enter(ctx, ns, func() error { return netns.Current.Detach(ctx, nil, Program, "start") }); err != nil {

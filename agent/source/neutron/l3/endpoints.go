@@ -59,6 +59,7 @@ func (s *Source) methods() map[string]oslo.Method {
 				return err
 			}
 			s.forget(a.ID)
+			s.vpnRecords.fetched(a.ID, nil)
 			s.firewalls.forget(a.ID)
 			s.notify(ctx, model.RouterNotice{Removed: []model.RouterID{a.ID}})
 			return nil

@@ -75,7 +75,8 @@ type wireVPNPolicy struct {
 // addVPNs gives the routers their connections. The server answers only for the whole node. A router with a service that
 // cannot be read becomes invalid, because its traffic would otherwise leave in the clear.
 func (s *Source) addVPNs(ctx context.Context, routers []*model.Router) error {
-	if !s.node.Extensions.VPN || len(routers) == 0 {
+	// The server gives a node in the mode dvr no service.
+	if !s.node.Extensions.VPN || s.mode() == model.ModeDVR || len(routers) == 0 {
 		return nil
 	}
 	raw, err := rpc.CallForList[json.RawMessage](ctx, s.Client, oslo.Request{
