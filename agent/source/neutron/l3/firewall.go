@@ -24,14 +24,17 @@ type firewalls struct {
 	*firewallTable
 	// listing is held while the plugin is asked for the groups.
 	listing sync.Mutex
-	// fresh says that they have been listed since casts were last lost, and pause is the time until the next listing.
-	fresh atomic.Bool
+	// losses counts the times that casts may have been missed, and mended those that a listing has made up for.
+	losses, mended atomic.Uint64
+	// pause is the time until the next listing.
 	pause atomic.Int64
 	wake  chan struct{}
 }
 
 func newFirewalls() *firewalls {
-	return &firewalls{firewallTable: newFirewallTable(), wake: make(chan struct{}, 1)}
+	f := &firewalls{firewallTable: newFirewallTable(), wake: make(chan struct{}, 1)}
+	f.losses.Add(1)
+	return f
 }
 
 func (f *firewalls) review() {
@@ -66,23 +69,25 @@ func (s *Source) firewallEndpoint() oslo.Endpoint {
 // listFirewalls fetches all groups, unless it is only to make up for lost casts and none has been lost.
 func (s *Source) listFirewalls(ctx context.Context, onlyIfStale bool) error {
 	f := s.firewalls
+	needless := func() bool { return onlyIfStale && f.mended.Load() == f.losses.Load() }
+	if needless() {
+		return nil // A routine listing holds up no router.
+	}
 	f.listing.Lock()
 	defer f.listing.Unlock()
-	wasFresh := f.fresh.Swap(true)
-	if wasFresh && onlyIfStale {
+	if needless() {
 		return nil
 	}
-	asked := time.Now()
+	losses, asked := f.losses.Load(), time.Now()
 	groups, err := s.firewallPlugin().Groups(ctx)
 	if err != nil {
-		if !wasFresh {
-			f.fresh.Store(false)
-		}
 		return fmt.Errorf("fetch the firewall groups, for which the server needs the service plugin firewall_v2: %w", err)
 	}
 	f.pause.Store(int64(firewallPauseFactor * time.Since(asked)))
-	defer f.review()
-	return s.changed(ctx, f.replace(groups, asked)...)
+	changed := f.replace(groups, asked)
+	f.mended.Store(losses)
+	f.review()
+	return s.changed(ctx, changed...)
 }
 
 // addFirewalls gives each router its groups. Without them no router is handed to the agent, which would build it open.

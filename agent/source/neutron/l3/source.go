@@ -100,7 +100,7 @@ func (s *Source) resync(ctx context.Context) {
 
 func (s *Source) notify(ctx context.Context, notice model.RouterNotice) {
 	if notice.FullSync {
-		s.firewalls.fresh.Store(false)
+		s.firewalls.losses.Add(1)
 	}
 	if notice.FullSync {
 		s.firewallLogs.fresh.Store(false)
