@@ -43,6 +43,7 @@ func runL3Agent(ctx context.Context, p *agentProcess) error {
 	if err != nil {
 		return err
 	}
+	admin.Offer(socket, admin.TopicRouterWiring, agent.Wiring)
 	p.fleet.Follow(agent.Acceleration)
 	return runAgent(ctx, p, socket, port, agent, agent.Status, agent.Metrics())
 }

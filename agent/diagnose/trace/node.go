@@ -22,6 +22,7 @@ type node struct {
 	runDir      string
 	status      admin.SwitchStatus
 	wiring      admin.Wiring
+	routing     admin.RouterWiring
 	names       model.Names
 	routerNames map[model.RouterID]model.Name
 	switchd     *ovs.Switchd
@@ -59,6 +60,7 @@ func readNode(ctx context.Context, runDir string) (n *node, err error) {
 	for _, router := range routing.Routers {
 		n.routerNames[router.ID] = router.Name
 	}
+	n.routing, _ = admin.Ask[admin.RouterWiring](ctx, runDir, admin.L3, admin.TopicRouterWiring) // Without it, iptables's rules are quoted.
 	n.switchd = ovs.NewSwitchd(n.wiring.Settings.OVS)
 	if n.attachments, err = n.switchd.Attachments(ctx, n.status.Datapath); err != nil {
 		return nil, err

@@ -67,6 +67,7 @@ const (
 	StageIngress      Stage = "ingress"
 	StageSwitch       Stage = "switch"
 	StageRouter       Stage = "router"
+	StageFirewall     Stage = "firewall"
 	StageNAT          Stage = "nat"
 	StageTunnel       Stage = "tunnel"
 	StagePhysical     Stage = "physical"

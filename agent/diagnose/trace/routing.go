@@ -124,6 +124,7 @@ func (p *passage) passes(chain string, tables ...string) bool {
 			p.end(Unknown, step, "%s: %v", p.describeRouter(p.router), err)
 		case decision.Drops() && plan.PurposeOf(decision) == plan.ForAddressScope:
 			p.end(Dropped, step, "%s does not forward between networks of different address scopes", p.describeRouter(p.router))
+		case table == "filter" && chain == "FORWARD" && p.explainRouterFirewall(decision):
 		case decision.Drops():
 			p.end(Dropped, step, "%s drops it by the iptables rule %s", p.describeRouter(p.router), decision)
 		case decision.Target != "" && decision.Target != "ACCEPT":

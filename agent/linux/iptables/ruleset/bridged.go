@@ -46,7 +46,7 @@ func (b Bridges) foreignIn(r Ruleset, table, chain string) (found string, settle
 		// In the raw table, these two would keep a packet from its zone.
 		case target == "ACCEPT" && table != "raw", target == "RETURN" && !isBuiltIn(chain):
 		default:
-			return Decision{target, chain, text}.String(), false
+			return Decision{Target: target, Chain: chain, Rule: text}.String(), false
 		}
 	}
 	return "", false

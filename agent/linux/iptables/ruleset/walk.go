@@ -33,11 +33,16 @@ type Decision struct {
 	Chain  string
 	// Rule is empty if the chain's policy decided.
 	Rule string
+	// Via is the last rule with a condition on the way to one that drops everything.
+	Via string
 }
 
 func (d Decision) String() string {
 	if d.Rule == "" {
 		return fmt.Sprintf("-P %s %s", d.Chain, d.Target)
+	}
+	if d.Via != "" {
+		return fmt.Sprintf("%s, and then -A %s %s", d.Via, d.Chain, d.Rule)
 	}
 	return fmt.Sprintf("-A %s %s", d.Chain, d.Rule)
 }
@@ -62,7 +67,7 @@ func (r Ruleset) Walk(table, chain string, p *Packet) (Decision, error) {
 func (t Table) walk(chain string, p *Packet) (Decision, error) {
 	for _, text := range t.Rules(chain) {
 		conditions, target, arguments := parseRule(text)
-		decision := Decision{target, chain, text}
+		decision := Decision{Target: target, Chain: chain, Rule: text}
 		if slices.Contains([]string{"", "LOG", "NFLOG"}, target) && !slices.ContainsFunc(conditions, option.isGoto) {
 			continue
 		}
@@ -74,8 +79,12 @@ func (t Table) walk(chain string, p *Packet) (Decision, error) {
 		case target == "RETURN":
 			return Decision{}, nil
 		case t[target] != nil:
-			if decision, err := t.walk(target, p); err != nil || decision.Target != "" {
-				return decision, err
+			inner, err := t.walk(target, p)
+			if inner.Drops() && inner.Rule == "-j "+inner.Target && len(conditions) > 0 && inner.Via == "" {
+				inner.Via = decision.String()
+			}
+			if err != nil || inner.Target != "" {
+				return inner, err
 			}
 		case target == "CT":
 			_, untracked := arguments["--notrack"]

@@ -7,6 +7,17 @@ import (
 	"shunt/agent/model"
 )
 
+func TestADropNamesTheRuleThatLedToIt(t *testing.T) {
+	rules, err := Parse("*t\n:IN ACCEPT\n:group -\n:dropped -\n-A IN -i qr-1 -j group\n-A group -p tcp -j dropped\n-A dropped -j DROP\nCOMMIT\n")
+	if err != nil {
+		t.Fatal(err)
+	}
+	decision, err := rules.Walk("t", "IN", &Packet{In: "qr-1", Protocol: model.TCP})
+	if want := "-A group -p tcp -j dropped, and then -A dropped -j DROP"; err != nil || decision.String() != want {
+		t.Errorf("got %q, %v; want %q", decision, err, want)
+	}
+}
+
 func TestWalk(t *testing.T) {
 	for _, test := range []struct{ rules, want string }{
 		{"-A IN -p udp -j DROP", " 10.0.0.2:1003"},
