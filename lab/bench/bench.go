@@ -125,7 +125,7 @@ func (m *meter) measureEach(
 		if err != nil {
 			return nil, fmt.Errorf("measure %s on %s: %w", w.name, on, err)
 		}
-		fmt.Fprintf(m.options.Progress, "%-13s  %-5s  %7.0f %s%s\n", w.name, on, got.cost, m.options.Unit, got.remark())
+		fmt.Fprintf(m.options.Progress, "%-18s  %-5s  %7.0f %s%s\n", w.name, on, got.cost, m.options.Unit, got.remark())
 		all = append(all, got)
 	}
 	return all, nil

@@ -120,6 +120,13 @@ func (m *meter) measure(ctx context.Context, w workload) (got measurement, err e
 		}
 		defer func() { err = errors.Join(err, m.stopMetering(ctx, got.operations)) }()
 	}
+	if w.firewalled && m.path != wirePath {
+		remove, addErr := m.addFirewall(ctx, w)
+		if addErr != nil {
+			return got, addErr
+		}
+		defer func() { err = errors.Join(err, remove()) }()
+	}
 	if w.logged && m.path != wirePath {
 		stop, startErr := m.startLogging(ctx)
 		if startErr != nil {

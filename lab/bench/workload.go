@@ -31,6 +31,8 @@ type workload struct {
 	limited bool
 	// metered gives the router metering labels.
 	metered bool
+	// firewalled gives the router a firewall group.
+	firewalled bool
 	// logged has its ports' connections logged.
 	logged bool
 	// native says that the server's node has native XDP on its uplink.
@@ -48,6 +50,8 @@ var workloads = []workload{
 	{name: "fip-metered-udp", site: basic, pattern: load.Datagrams, client: outside, server: "local", metered: true},
 	{name: "fip-rr", site: basic, pattern: load.Requests, client: outside, server: "local"},
 	{name: "fip-crr", site: basic, pattern: load.Connections, client: outside, server: "local"},
+	{name: "fip-firewalled-udp", site: basic, pattern: load.Datagrams, client: outside, server: "local", firewalled: true},
+	{name: "fip-firewalled-crr", site: basic, pattern: load.Connections, client: outside, server: "local", firewalled: true},
 	{name: "fip-vxlan-udp", site: basic, pattern: load.Datagrams, client: outside, server: "remote"},
 	{name: "routed-udp", site: basic, pattern: load.Datagrams, client: "client", server: "routed"},
 	{name: "vlan-udp", site: basic, pattern: load.Datagrams, client: "vlan1", server: "vlan2"},
