@@ -236,6 +236,26 @@ func TestAFirewallPassesTheAnswersOverIPv6(t *testing.T) {
 	}
 }
 
+// The firewall drops whatever conntrack finds invalid, as it does an error about a connection that it lacks.
+func TestAFirewallPassesOnlyErrorsAboutOpenedConnections(t *testing.T) {
+	r := newCrossingRig(t)
+	r.addFirewall()
+	for name, sides := range r.crossingsOfBothVersions() {
+		r.step(t, name, func() {
+			unreachable := map[bool]uint8{true: 3, false: 1}[sides[0].self.ip.Is4()]
+			r.paveCrossing(sides)
+			opened := r.connect(sides)
+			r.wantFast(opened, ">", true)
+			for _, c := range []crossing{opened, r.connect(sides)} {
+				_, received := c.packets(0, "", 0, 0)
+				if passed := r.route(errorAbout(received, sides[1].self, sides[1].other, unreachable)) != nil; passed != (c == opened) {
+					r.t.Errorf("the error about %v has passed: %t", received.tuple(), passed)
+				}
+			}
+		})
+	}
+}
+
 func TestTheMarkOfAnOpenedConnectionHoldsOnlyWithinItsRouter(t *testing.T) {
 	if model.OpenedMark != bpf.ShuntRouterMarkMARK_OPENED {
 		t.Fatal("the rules and the programs use different marks")

@@ -538,6 +538,7 @@ func TestConnectionsOpenThroughADistributedRouter(t *testing.T) {
 	leg.Owner, leg.Subnets = model.OwnerDistributedInterface, []model.PortSubnet{{Prefix: netip.MustParsePrefix("10.0.0.0/24"), Gateway: true}}
 	r.write(r.red)
 	r.routerRig.router.Distributed = true
+	r.filterInterfaces(nil) // They do not see what stays inside.
 	r.update()
 
 	// The two directions take different routers, so each is a crossing of its own.
@@ -569,6 +570,12 @@ func TestConnectionsOpenThroughADistributedRouter(t *testing.T) {
 	if c := r.wantState(maps.Established); c.Zone != redZone {
 		t.Errorf("the table has %+v", c)
 	}
+
+	r.policy.Excluded = []policy.Match{{Protocol: model.UDP}}
+	r.update()
+	if send(0, 1003, "A", 1, 1); !send(0, 1003, "A", 1, 1) || send(0, 1004, "S", 100, 0) {
+		t.Error("beside an exclusion, want leases and no opening")
+	}
 }
 
 func TestOperatorsSeeRoutedConnections(t *testing.T) {
@@ -585,6 +592,13 @@ func TestOperatorsSeeRoutedConnections(t *testing.T) {
 			t.Errorf("got %+v, want admission %d", got, want)
 		}
 	}
+	r.filterInterfaces(nil)
+	r.update()
+	r.paveCrossing(sides)
+	explains(maps.Filtered)
+	r.filterInterfaces(everything)
+	r.update()
+	r.paveCrossing(sides)
 	explains(maps.Opens)
 	r.wantFast(c, "> < >", true)
 	explains(maps.Follows)

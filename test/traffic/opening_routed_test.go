@@ -116,30 +116,36 @@ func TestKernelRoutedOpening(t *testing.T) {
 			c.whenOpened(r, func() { c.Must(r.ask(question{Size: shortAnswer})) })
 		}
 	})
-	c.openingStep("fragments, ICMP errors and RSTs arrive", func(c cloud) {
-		for _, r := range routes {
-			closed := r
-			closed.to = netip.AddrPortFrom(r.to.Addr(), c.FreshPort())
-			if forwarded := r.to.Port() != answeringPort; forwarded {
-				closed.to = netip.AddrPortFrom(r.to.Addr(), r.to.Port()+1)
-			}
-			c.whenOpened(r, func() {
-				if err := closed.ask(question{Size: shortAnswer}); !errors.Is(err, syscall.ECONNREFUSED) {
-					c.Fatalf("%s is not refused: %v", closed, err)
-				}
-			})
-			if r.network == "udp" && r.server.Port != "outside" {
-				c.whenOpened(r, func() { c.Must(r.ask(question{Size: 4000})) })
-			}
-		}
-	})
+	c.openingStep("fragments, ICMP errors and RSTs arrive", func(c cloud) { c.oddPacketsArrive(routes) })
+	c.openingStep("firewall groups", func(c cloud) { c.openedBehindFirewalls(routes) })
 	c.openingStep("none notices a detach or the agents' death", func(c cloud) {
 		c.endure(1, routes, switchedTo("detach"), bothAgentsKilled)
 	})
-	c.openingStep("they end with their floating IP", func(c cloud) { c.openedUntilFloatingIPsGo(slices.Concat(routes[:4], routes[len(routes)-2:])) })
+	c.openingStep("they end with their floating IP", func(c cloud) {
+		c.openedUntil(slices.Concat(routes[:4], routes[len(routes)-2:]), func(f *topology.File) { f.Routers[0].FloatingIPs = nil })
+	})
 }
 
-func (c cloud) openedUntilFloatingIPsGo(routes []route) {
+func (c cloud) oddPacketsArrive(routes []route) {
+	for _, r := range routes {
+		closed := r
+		closed.to = netip.AddrPortFrom(r.to.Addr(), c.FreshPort())
+		if forwarded := r.to.Port() != answeringPort; forwarded {
+			closed.to = netip.AddrPortFrom(r.to.Addr(), r.to.Port()+1)
+		}
+		c.whenOpened(r, func() {
+			if err := closed.ask(question{Size: shortAnswer}); !errors.Is(err, syscall.ECONNREFUSED) {
+				c.Fatalf("%s is not refused: %v", closed, err)
+			}
+		})
+		if r.network == "udp" && r.server.Port != "outside" {
+			c.whenOpened(r, func() { c.Must(r.ask(question{Size: 4000})) })
+		}
+	}
+}
+
+// openedUntil checks that connections which have opened in the fast path end with a change.
+func (c cloud) openedUntil(routes []route, change func(*topology.File)) {
 	conns := make([]net.Conn, len(routes))
 	for i, r := range routes {
 		c.whenOpened(r, func() {
@@ -150,7 +156,7 @@ func (c cloud) openedUntilFloatingIPsGo(routes []route) {
 			conns[i] = conn
 		})
 	}
-	c.Edit(func(f *topology.File) { f.Routers[0].FloatingIPs = nil })
+	c.Edit(change)
 	for _, conn := range conns {
 		c.Must(conn.SetDeadline(time.Time{}))
 		_, err := conn.Write([]byte{0, shortAnswer, 0, 0})
