@@ -9,6 +9,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"shunt/agent/linux/iptables"
+	"shunt/agent/linux/netns"
 	"shunt/agent/linux/strongswan"
 	"shunt/agent/model"
 )
@@ -30,6 +32,9 @@ func (c *checker) vpn(ctx context.Context, routers []*model.Router) {
 	settings := c.Router.VPN
 	c.writable("[ipsec] config_base_dir", settings.ConfigDir)
 	c.probe(ipsecFeature, "VPN connections", used)
+	c.probe(kernelFeature{"xt_policy", func() error {
+		return iptables.Restore(ctx, netns.Current, model.IPv4, "*mangle\n-A FORWARD -m policy --dir out --pol none\nCOMMIT\n")
+	}}, "VPN connections", used)
 	if _, err := strongswan.PIDDir(ctx); err != nil {
 		c.fail(subject, "VPN connections need strongSwan's command ipsec: "+err.Error(),
 			"install strongswan-starter, strongswan-charon and libstrongswan-standard-plugins, or add their folder to the agent's PATH")

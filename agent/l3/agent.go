@@ -229,7 +229,12 @@ func (a *Agent) checkDaemons() {
 		if e.Working || e.Dirty || !e.checkable() {
 			continue
 		}
-		for _, service := range append(apply.DeadDaemons(e.built.plan), a.node.DeadIPsec(e.built.plan)...) {
+		// check_child_processes_action does not apply to strongSwan, which the stock agent does not watch.
+		if a.node.DeadIPsec(e.built.plan) {
+			a.log.Error("strongSwan has died; starting it again", "router", e.ID)
+			e.Recheck = true
+		}
+		for _, service := range apply.DeadDaemons(e.built.plan) {
 			if a.config.Settings.Daemons.ExitOnDeath {
 				a.fatal = fmt.Errorf("%s of router %s has died, and check_child_processes_action is exit", service, e.ID)
 				return

@@ -65,7 +65,7 @@ func (a *Agent) startSweep(ctx context.Context, now time.Time) {
 		return
 	}
 	present, listErr := a.node.Routers()
-	for _, id := range present {
+	for _, id := range append(present, a.node.RoutersWithKeys()...) {
 		if a.queue.Entries[id] == nil {
 			a.queue.Entry(id).Learn(nil, a.listedAt)
 		}

@@ -115,8 +115,8 @@ func (c *VPNConnection) Check() error {
 		return errors.New("its IKE version is neither v1 nor v2")
 	case !slices.Contains(dpdActions, c.DPD.Action):
 		return fmt.Errorf("the DPD action %.32q is none of %s", c.DPD.Action, strings.Join(dpdActions, ", "))
-	case c.DPD.Interval < time.Second || c.DPD.Timeout < time.Second:
-		return errors.New("its DPD interval and timeout must be at least a second")
+	case c.DPD.Interval < 0 || c.DPD.Timeout < 0:
+		return errors.New("its DPD interval and timeout must not be negative")
 	}
 	for _, id := range []string{c.Local.Identity(), c.Peer.Identity()} {
 		if !vpnIdentity.MatchString(id) {

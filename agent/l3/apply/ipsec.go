@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
+	"slices"
 
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/netns"
@@ -65,6 +67,10 @@ func (p *pass) compareIPsec(ctx context.Context) {
 	// If starter has replaced a dead charon, the kernel still sends with keys that nobody looks after.
 	if pid := daemon.PID(); !daemon.RunsIn(p.NS) || p.charon != 0 && p.charon != pid {
 		p.Change(model.Add, "daemon", string(strongswan.Service), func() error {
+			// Without its address, the daemon could not begin to negotiate.
+			if slices.ContainsFunc(p.plan.Devices, func(d plan.Device) bool { return d.External && p.Links[d.Name] == nil }) {
+				return errors.New("the gateway is not plugged")
+			}
 			if err := p.removeIPsec(ctx); err != nil {
 				return err
 			}
@@ -93,12 +99,20 @@ func (p *pass) compareIPsec(ctx context.Context) {
 	}
 }
 
-// DeadIPsec is DeadDaemons for strongSwan.
-func (n *Node) DeadIPsec(built *plan.Plan) []model.Service {
-	if built.IPsecNamespace() != nil && n.strongSwan(built.Router.ID).PID() == 0 {
-		return []model.Service{strongswan.Service}
+// DeadIPsec reports whether strongSwan should run by a plan, and does not.
+func (n *Node) DeadIPsec(built *plan.Plan) bool {
+	return built.IPsecNamespace() != nil && n.strongSwan(built.Router.ID).PID() == 0
+}
+
+// RoutersWithKeys lists the routers whose pre-shared keys are on the node. Unlike namespaces, those outlive a reboot.
+func (n *Node) RoutersWithKeys() (ids []model.RouterID) {
+	folders, _ := os.ReadDir(n.settings.VPN.ConfigDir) // Most nodes have none.
+	for _, folder := range folders {
+		if id := model.RouterID(folder.Name()); plan.CheckID(id) == nil && n.strongSwan(id).HasKeys() {
+			ids = append(ids, id)
+		}
 	}
-	return nil
+	return ids
 }
 
 // VPNStates asks strongSwan about each of a plan's connections. It may be called while the router is being changed.
@@ -122,7 +136,7 @@ func (n *Node) VPNStates(ctx context.Context, built *plan.Plan) ([]model.VPNStat
 	return states, err
 }
 
-func (n *Node) tunnels(ctx context.Context, built *plan.Plan) (strongswan.Status, error) {
+func (n *Node) tunnels(ctx context.Context, built *plan.Plan) (map[string]strongswan.Tunnel, error) {
 	daemon, place := n.strongSwan(built.Router.ID), built.IPsecNamespace()
 	if place == nil || daemon.PID() == 0 {
 		return nil, nil
@@ -132,5 +146,6 @@ func (n *Node) tunnels(ctx context.Context, built *plan.Plan) (strongswan.Status
 		return nil, err
 	}
 	defer ns.Close()
-	return daemon.Status(ctx, ns)
+	status, err := daemon.Status(ctx, ns)
+	return status.Tunnels, err
 }

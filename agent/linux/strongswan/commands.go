@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"sync/atomic"
 
@@ -89,41 +88,4 @@ func (d Daemon) stroke(ctx context.Context, ns *netns.Namespace, args ...string)
 		return "", fmt.Errorf("tell charon %q: %w", args[0], err)
 	}
 	return printed, nil
-}
-
-// Status has the connections that charon knows, by name.
-type Status map[string]Tunnel
-
-// Tunnel is the state of one connection.
-type Tunnel struct {
-	// Up says that it has an association that carries traffic.
-	Up bool
-	// trap numbers the policy that holds traffic back and has the tunnel brought up. It is empty if there is none.
-	trap string
-}
-
-// Loaded reports whether the kernel has policies for the connection.
-func (t Tunnel) Loaded() bool { return t.Up || t.trap != "" }
-
-// Status asks charon.
-func (d Daemon) Status(ctx context.Context, ns *netns.Namespace) (Status, error) {
-	printed, err := d.stroke(ctx, ns, "status")
-	return parseStatus(printed), err
-}
-
-var associationLine = regexp.MustCompile(`(?m)^ *([^\s{]+)\{(\d+)\}: +(ROUTED|INSTALLED|UPDATING|REKEYING),`)
-
-func parseStatus(printed string) Status {
-	status := Status{}
-	for _, match := range associationLine.FindAllStringSubmatch(printed, -1) {
-		name, number, state := match[1], match[2], match[3]
-		tunnel := status[name]
-		if state == "ROUTED" {
-			tunnel.trap = number
-		} else {
-			tunnel.Up = true
-		}
-		status[name] = tunnel
-	}
-	return status
 }

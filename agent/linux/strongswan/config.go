@@ -28,17 +28,21 @@ const (
 	pendingFile = runDir + "/pending"
 )
 
+// configPreamble has a peer that does not answer called until it does. Otherwise the kernel would not ask again for minutes.
 const configPreamble = `config setup
 
 conn %default
     keylife=20m
     rekeymargin=3m
-    keyingtries=1
+    keyingtries=%forever
     authby=psk
     mobike=no
 `
 
+// settings give up on a silent peer about as late as by default, but find one that is back within 15 s, and not 76 s.
 const settings = `charon {
+    retransmit_limit = 15
+    retransmit_tries = 11
     load_modular = yes
     plugins {
         include strongswan.d/charon/*.conf
@@ -73,13 +77,32 @@ func (d Daemon) write(ns *netns.Namespace, connections []model.IPsecConnection) 
 	if err := files.Replace(d.path(configFile), Config(connections), 0o644); err != nil {
 		return err
 	}
-	// Once it runs, charon may have given up the right to read another user's file. The thread ends with this function.
+	return asRoot(ns, func() error { return files.Replace(d.path(secretsFile), secrets.String(), 0o600) })
+}
+
+// copyDefaults keeps the copy from other users, since a plugin's settings may hold a password.
+func (d Daemon) copyDefaults(ns *netns.Namespace) error {
+	return asRoot(ns, func() error {
+		if err := os.Mkdir(d.path(defaultsDir), 0o700); err != nil {
+			return err
+		}
+		return os.CopyFS(d.path(defaultsDir), os.DirFS(d.Defaults))
+	})
+}
+
+// asRoot gives root the files that f makes, on a thread that ends with it. Once charon runs, it may have given up the right
+// to read another user's.
+func asRoot(ns *netns.Namespace, f func() error) error {
 	return ns.Do(func() error {
 		if err := unix.Setfsuid(0); err != nil {
 			return err
 		}
-		return files.Replace(d.path(secretsFile), secrets.String(), 0o600)
+		return f()
 	})
+}
+
+func (d Daemon) notePending(names []string) error {
+	return files.Replace(d.path(pendingFile), strings.Join(names, "\n"), 0o644)
 }
 
 // A section has the options of one connection.
@@ -115,12 +138,6 @@ func canonical(value string) string {
 	return strings.Join(items, ",")
 }
 
-// sharesIKE reports whether strongSwan may carry both connections over one IKE association.
-func (s section) sharesIKE(other section) bool {
-	keys := []string{"keyexchange", "left", "leftid", "right", "rightid", "ike", "ikelifetime"}
-	return !slices.ContainsFunc(keys, func(key string) bool { return s[key] != other[key] })
-}
-
 // Changes says what Update would do to each connection that the daemon's files do not hold as it is wanted.
 func (d Daemon) Changes(connections []model.IPsecConnection) map[string]model.Action {
 	have, want := parseConfig(d.read(configFile)), parseConfig(Config(connections))
@@ -140,6 +157,12 @@ func (d Daemon) Changes(connections []model.IPsecConnection) map[string]model.Ac
 		}
 	}
 	return changes
+}
+
+// HasKeys reports whether the daemon has its file of keys.
+func (d Daemon) HasKeys() bool {
+	_, err := os.Stat(d.path(secretsFile))
+	return err == nil
 }
 
 // Exposed reports whether others than its owner can read the file of keys.

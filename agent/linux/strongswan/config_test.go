@@ -74,10 +74,21 @@ func TestStatus(t *testing.T) {
 Security Associations (2 up, 0 connecting):
           up[1]: ESTABLISHED 5 seconds ago, 192.0.2.1[here]...192.0.2.2[idle{9}: INSTALLED,]
           up{3}:  INSTALLED, TUNNEL, reqid 1, ESP SPIs: c1a2b3c4_i c5d6e7f8_o
+       other{5}:  INSTALLED, TUNNEL, reqid 4, ESP SPIs: c1a2b3c5_i c5d6e7f9_o
         gone{4}:  DELETING, TUNNEL, reqid 3
+   (unnamed)[7]: CONNECTING, 192.0.2.1[%any]...192.0.2.3[%any]
 `)
-	if want := (Status{"idle": {trap: "2"}, "up": {Up: true, trap: "1"}}); fmt.Sprint(got) != fmt.Sprint(want) {
-		t.Errorf("got %v, want %v", got, want)
+	if want := "map[idle:{false 2} other:{true } up:{true 1}]"; fmt.Sprint(got.Tunnels) != want {
+		t.Errorf("got %v, want %s", got.Tunnels, want)
+	}
+	for want, changes := range map[string]map[string]model.Action{
+		"[] []":                           {"new": model.Add},
+		"[[7] up{*}] [idle]":              {"up": model.Remove},
+		"[[1] [7] other{*} up{*}] [idle]": {"up": model.Remove, "other": model.Alter},
+	} {
+		if closed := fmt.Sprint(got.obsolete(changes)); closed != want {
+			t.Errorf("for %v: %s, want %s", changes, closed, want)
+		}
 	}
 }
 

@@ -98,14 +98,14 @@ func (d Daemon) Start(ctx context.Context, ns *netns.Namespace, connections []mo
 	for _, name := range []string{"aacerts", "acerts", "cacerts", "crls", "ocspcerts"} {
 		errs = append(errs, os.MkdirAll(d.path("etc/ipsec.d/"+name), 0o755))
 	}
-	if err := errors.Join(append(errs, os.CopyFS(d.path(defaultsDir), os.DirFS(d.Defaults)))...); err != nil {
+	if err := errors.Join(append(errs, d.copyDefaults(ns), d.notePending(set.Sorted(parseConfig(Config(connections)))))...); err != nil {
 		return fmt.Errorf("write its files, with a copy of %s: %w", d.Defaults, err)
 	}
 	if err := d.enter(ctx, ns, func() error { return netns.Current.Detach(ctx, nil, Program, "start") }); err != nil {
 		return err
 	}
 	d.await(ctx, ns, func(s Status) bool {
-		return !slices.ContainsFunc(connections, func(c model.IPsecConnection) bool { return !s[c.Name].Loaded() })
+		return !slices.ContainsFunc(connections, func(c model.IPsecConnection) bool { return !s.Tunnels[c.Name].Loaded() })
 	})
 	if d.PID() == 0 {
 		return errors.New("charon does not run; see the system log")
@@ -121,7 +121,7 @@ func (d Daemon) Update(ctx context.Context, ns *netns.Namespace, connections []m
 	if err != nil {
 		return err
 	}
-	if err := files.Replace(d.path(pendingFile), strings.Join(set.Sorted(changes), "\n"), 0o644); err != nil {
+	if err := d.notePending(set.Sorted(changes)); err != nil {
 		return err
 	}
 	if err := d.reload(ctx, ns, connections); err != nil {
@@ -131,18 +131,17 @@ func (d Daemon) Update(ctx context.Context, ns *netns.Namespace, connections []m
 	now := parseConfig(Config(connections))
 	d.await(ctx, ns, func(s Status) bool {
 		return !slices.ContainsFunc(set.Sorted(changes), func(name string) bool {
-			replaced := resumed || s[name].trap != before[name].trap || maps.Equal(old[name], now[name])
-			return !replaced || (s[name].trap != "") != (now[name] != nil)
+			replaced := resumed || s.Tunnels[name].trap != before.Tunnels[name].trap || maps.Equal(old[name], now[name])
+			return !replaced || (s.Tunnels[name].trap != "") != (now[name] != nil)
 		})
 	})
-	if err := d.terminate(ctx, ns, changes, old); err != nil {
+	interrupted, err := d.terminate(ctx, ns, changes)
+	if err != nil {
 		return err
 	}
-	changed := slices.DeleteFunc(slices.Clone(connections), func(c model.IPsecConnection) bool { return changes[c.Name] == "" })
-	if err := d.initiate(ctx, ns, changed); err != nil {
-		return err
-	}
-	return files.Remove(d.path(pendingFile))
+	return d.initiate(ctx, ns, slices.DeleteFunc(slices.Clone(connections), func(c model.IPsecConnection) bool {
+		return changes[c.Name] == "" && !slices.Contains(interrupted, c.Name)
+	}))
 }
 
 func (d Daemon) reload(ctx context.Context, ns *netns.Namespace, connections []model.IPsecConnection) error {
@@ -160,34 +159,32 @@ func (d Daemon) reload(ctx context.Context, ns *netns.Namespace, connections []m
 }
 
 // terminate ends the tunnels of connections that have changed or gone. Left alone, they would last until they expire.
-func (d Daemon) terminate(ctx context.Context, ns *netns.Namespace, changes map[string]model.Action, old map[string]section) error {
-	var errs []error
-	for _, name := range set.Sorted(changes) {
-		if changes[name] == model.Add {
-			continue
-		}
-		// [*] stands for a connection's IKE associations, and {*} for those that carry its traffic.
-		associations := []string{name + "[*]", name + "{*}"}
-		if slices.ContainsFunc(set.Sorted(old), func(other string) bool { return changes[other] == "" && old[other].sharesIKE(old[name]) }) {
-			associations = associations[1:]
-		}
-		for _, association := range associations {
-			_, err := d.stroke(ctx, ns, "down-nb", association)
-			errs = append(errs, err)
+// It returns the other connections whose negotiation it may have cut short.
+func (d Daemon) terminate(ctx context.Context, ns *netns.Namespace, changes map[string]model.Action) (interrupted []string, err error) {
+	status, err := d.Status(ctx, ns)
+	if err != nil {
+		return nil, err
+	}
+	associations, interrupted := status.obsolete(changes)
+	for _, association := range associations {
+		if _, err := d.stroke(ctx, ns, "down-nb", association); err != nil {
+			return nil, err
 		}
 	}
-	return errors.Join(errs...)
+	return interrupted, nil
 }
 
+// initiate is the last step of a start or an update.
 func (d Daemon) initiate(ctx context.Context, ns *netns.Namespace, connections []model.IPsecConnection) error {
-	var errs []error
 	for _, c := range connections {
-		if c.Initiate {
-			_, err := d.stroke(ctx, ns, "up-nb", c.Name)
-			errs = append(errs, err)
+		if !c.Initiate {
+			continue
+		}
+		if _, err := d.stroke(ctx, ns, "up-nb", c.Name); err != nil {
+			return err
 		}
 	}
-	return errors.Join(errs...)
+	return files.Remove(d.path(pendingFile))
 }
 
 // await gives up without an error: a connection that strongSwan does not load stays down, and must not hold up others.

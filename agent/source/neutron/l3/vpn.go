@@ -1,12 +1,15 @@
 package l3
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"shunt/agent/model"
@@ -73,10 +76,10 @@ type wireVPNPolicy struct {
 }
 
 // addVPNs gives the routers their connections. The server answers only for the whole node. A router with a service that
-// cannot be read becomes invalid, because its traffic would otherwise leave in the clear.
+// cannot be read becomes invalid, and so keeps the tunnels that it has.
 func (s *Source) addVPNs(ctx context.Context, routers []*model.Router) error {
-	// The server gives a node in the mode dvr no service.
-	if !s.node.Extensions.VPN || s.mode() == model.ModeDVR || len(routers) == 0 {
+	// A node that only routes for its own ports has no gateway, and must not depend on the plugin.
+	if !s.node.Extensions.VPN || !slices.ContainsFunc(routers, func(r *model.Router) bool { return !r.Distributed || r.HostsSNAT }) {
 		return nil
 	}
 	raw, err := rpc.CallForList[json.RawMessage](ctx, s.Client, oslo.Request{
@@ -118,11 +121,18 @@ func (w *wireVPNService) connections() (connections []model.VPNConnection, err e
 	for _, c := range w.Connections {
 		local, errLocal := vpnEnd(c.LocalAddress, c.LocalID, c.LocalSubnets)
 		peer, errPeer := vpnEnd(c.PeerAddress, c.PeerID, c.PeerSubnets)
-		if err := errors.Join(rpc.CheckIDs(w.ID), rpc.CheckIDs(c.ID), errLocal, errPeer); err != nil {
+		if err := errors.Join(rpc.CheckIDs(w.ID), rpc.CheckIDs(c.ID)); err != nil {
 			return nil, err
 		}
+		if len(c.LocalSubnets) == 0 || len(c.PeerSubnets) == 0 {
+			return nil, fmt.Errorf("connection %s has no subnets on one side", c.ID)
+		}
+		var fault string
+		if err := cmp.Or(errLocal, errPeer); err != nil {
+			fault = err.Error()
+		}
 		connections = append(connections, model.VPNConnection{
-			ID: c.ID, Name: c.Name, Service: w.ID, AdminUp: w.AdminUp && c.AdminUp,
+			ID: c.ID, Name: c.Name, Service: w.ID, AdminUp: w.AdminUp && c.AdminUp, Fault: fault,
 			Local: local, Peer: peer, Key: c.Key, Passive: c.Initiator == "response-only",
 			IKE: model.IKEPolicy{
 				VPNProposal: c.IKE.proposal(), Version: map[string]int{"v1": 1, "v2": 2}[c.IKE.Version], Aggressive: c.IKE.Negotiation == "aggressive",
@@ -134,21 +144,22 @@ func (w *wireVPNService) connections() (connections []model.VPNConnection, err e
 	return connections, nil
 }
 
-// vpnEnd leaves out an address that it cannot read. The connection then fails its check, and its subnets stay closed.
-func vpnEnd(address, id string, subnets []string) (model.VPNEnd, error) {
-	end := model.VPNEnd{ID: id}
-	end.Address, _ = rpc.ParseAddr(address)
-	if len(subnets) == 0 {
-		return end, errors.New("a connection has no subnets on one side")
-	}
+// vpnEnd leaves out what it cannot read. The connection is then not built, and its other subnets stay closed.
+func vpnEnd(address, id string, subnets []string) (end model.VPNEnd, err error) {
+	end.ID = id
+	end.Address, _ = rpc.ParseAddr(address) // The connection's check misses it.
 	for _, text := range subnets {
-		subnet, err := netip.ParsePrefix(text)
-		if err != nil {
-			return end, fmt.Errorf("%.64q is not a subnet", text)
+		// The API keeps a length as it was typed, which netip may refuse.
+		first, length, _ := strings.Cut(text, "/")
+		addr, errAddr := rpc.ParseAddr(first)
+		bits, errBits := strconv.Atoi(length)
+		if subnet := netip.PrefixFrom(addr, bits); errAddr == nil && errBits == nil && subnet.IsValid() {
+			end.Subnets = append(end.Subnets, subnet.Masked())
+		} else {
+			err = fmt.Errorf("%.64q is not a subnet", text)
 		}
-		end.Subnets = append(end.Subnets, subnet.Masked())
 	}
-	return end, nil
+	return end, err
 }
 
 func (p wireVPNPolicy) proposal() model.VPNProposal {

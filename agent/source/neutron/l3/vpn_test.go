@@ -18,8 +18,8 @@ var vpnRouter, vpnService, vpnConnection = model.RouterID(rpctest.UUID(1)), rpct
 var vpnServices = fmt.Sprintf(`[{"id": %q, "router_id": %q, "admin_state_up": true, "status": "PENDING_CREATE", "ipsec_site_connections": [{
 	"id": %q, "name": "office", "admin_state_up": true, "status": "PENDING_CREATE", "initiator": "response-only", "psk": "sesame",
 	"external_ip": "203.0.113.2", "local_id": null, "local_cidrs": ["10.1.0.0/24"],
-	"peer_address": "198.51.100.7", "peer_id": "@there", "peer_cidrs": ["10.2.0.1/24"],
-	"dpd_action": "hold", "dpd_interval": 30, "dpd_timeout": 120,
+	"peer_address": "198.51.100.7", "peer_id": "@there", "peer_cidrs": ["10.2.0.1/024"],
+	"dpd_action": "hold", "dpd_interval": 0, "dpd_timeout": 120,
 	"ikepolicy": {"encryption_algorithm": "aes-128", "auth_algorithm": "sha256", "pfs": "group5", "lifetime_value": 3600,
 		"ike_version": "v1", "phase1_negotiation_mode": "aggressive"},
 	"ipsecpolicy": {"encryption_algorithm": "aes-256", "auth_algorithm": "sha512", "pfs": "group14", "lifetime_value": 600,
@@ -68,7 +68,7 @@ func TestVPNServicesAreDecoded(t *testing.T) {
 	c := r.VPNConnections[0]
 	rpctest.Expect(t, "the connection", fmt.Sprintln(c.Name, c.AdminUp, c.Passive, c.Local, c.Peer, string(c.Key), c.IKE, c.IPsec, c.DPD, c.Check()),
 		"office true true {203.0.113.2  [10.1.0.0/24]} {198.51.100.7 @there [10.2.0.0/24]} sesame "+
-			"{{aes-128 sha256 group5 1h0m0s} 1 true} {{aes-256 sha512 group14 10m0s} false true} {hold 30s 2m0s} <nil>\n")
+			"{{aes-128 sha256 group5 1h0m0s} 1 true} {{aes-256 sha512 group14 10m0s} false true} {hold 0s 2m0s} <nil>\n")
 
 	body := rpctest.ToJSON(rpctest.Fields{"router": rpctest.Fields{"id": vpnRouter}})
 	if err := rpctest.Deliver(p.endpoints(), rpctest.Message{Topic: "ipsec_agent.node1", Method: "vpnservice_updated", Body: body}); err != nil {
@@ -80,7 +80,7 @@ func TestVPNServicesAreDecoded(t *testing.T) {
 func TestABadAnswerOpensNoVPN(t *testing.T) {
 	p := newVPNPlugin(t)
 	for _, edit := range [][2]string{
-		{vpnServices, "null"}, {`"router_id"`, `"other"`}, {`"ipsec_site_connections"`, `"other"`}, {`"10.2.0.1/24"`, `"x"`}, {`"peer_cidrs"`, `"other"`},
+		{vpnServices, "null"}, {`"router_id"`, `"other"`}, {`"ipsec_site_connections"`, `"other"`}, {`"10.2.0.1/024"`, `"x", "10.2.0.0/24"`}, {`"peer_cidrs"`, `"other"`},
 		{`"sesame"`, `["sesame"]`}, {`"198.51.100.7"`, `"x\ny"`}, {`"203.0.113.2"`, "null"}, {`"v1"`, `"v3"`},
 	} {
 		p.services = strings.Replace(vpnServices, edit[0], edit[1], 1)
@@ -93,6 +93,9 @@ func TestABadAnswerOpensNoVPN(t *testing.T) {
 		}
 	}
 	p.failure = oslo.ErrNoServer
+	if err := p.addVPNs(t.Context(), []*model.Router{{ID: vpnRouter, Distributed: true}}); err != nil {
+		t.Errorf("a router without its SNAT namespace depends on the plugin: %v", err)
+	}
 	if _, err := p.fetch(t.Context()); !errors.Is(err, oslo.ErrNoServer) {
 		t.Errorf("without the plugin: %v", err)
 	}
