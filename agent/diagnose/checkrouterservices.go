@@ -21,7 +21,7 @@ func (c *checker) routerServices(routers []admin.Router) {
 	if on.ConntrackHelpers || helpers > 0 {
 		c.pass("helpers", fmt.Sprintf("the kernel has what %d of the routers' conntrack helpers need", helpers))
 	}
-	if on.NDPProxy || published > 0 {
+	if on.NDPProxy && c.Topology == nil || published > 0 {
 		c.pass("ndp proxy", fmt.Sprintf("the node would answer for %d of the addresses behind its routers", published))
 	}
 	if !on.Logs() && snat+ports == 0 {

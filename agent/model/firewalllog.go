@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 )
 
@@ -32,24 +33,26 @@ type InterfaceLogs struct {
 	Logs      []Log
 }
 
-// AttachFirewallLogs picks out the logs of a router that has its firewall groups.
+// AttachFirewallLogs picks out the logs of a router that has its firewall groups. An SNAT port gets those of every
+// interface with which it shares a subnet, under the name of the first.
 func (r *Router) AttachFirewallLogs(all []FirewallLog) {
 	found := map[PortID]InterfaceLogs{}
+	add := func(to, name PortID, log Log) {
+		logs := append(found[to].Logs, log)
+		slices.SortFunc(logs, func(a, b Log) int { return cmp.Compare(a.ID, b.ID) })
+		found[to], r.Services.FirewallLogs = InterfaceLogs{cmp.Or(found[to].Interface, name), slices.Compact(logs)}, found
+	}
 	for _, port := range r.Interfaces {
-		own := InterfaceLogs{Interface: port.ID}
+		inSubnet := func(address netip.Prefix) bool { return slices.ContainsFunc(port.Addresses, address.Overlaps) }
 		for _, l := range all {
-			if l.covers(port) {
-				own.Logs = append(own.Logs, l.Log)
+			if !l.covers(port) {
+				continue
 			}
-		}
-		if own.Logs == nil {
-			continue
-		}
-		slices.SortFunc(own.Logs, func(a, b Log) int { return cmp.Compare(a.ID, b.ID) })
-		found[port.ID], r.Services.FirewallLogs = own, found
-		for _, snat := range r.SNATPorts {
-			if snat.Network == port.Network && snat.Firewall != nil && snat.Firewall.ID == port.Firewall.ID {
-				found[snat.ID] = own
+			add(port.ID, port.ID, l.Log)
+			for _, snat := range r.SNATPorts {
+				if snat.Network == port.Network && slices.ContainsFunc(snat.Addresses, inSubnet) {
+					add(snat.ID, port.ID, l.Log)
+				}
 			}
 		}
 	}

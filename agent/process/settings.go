@@ -112,6 +112,8 @@ func (s *Settings) readRouter() error {
 	s.Monitoring, errMonitoring = s.Config.RouterMonitoring()
 	s.Router, err = s.Config.Router()
 	if err == nil && s.Topology != nil {
+		// A file may come to have proxies and logs at any reload.
+		s.Router.Extensions.NDPProxy = true
 		s.Router.NetworkLog, err = s.Config.NetworkLog()
 	}
 	return errors.Join(err, errMonitoring)

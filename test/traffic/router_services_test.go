@@ -29,15 +29,16 @@ func TestRouterServices(t *testing.T) {
 	// The outside takes the tenants' IPv6 subnets for a part of its link, as it does where they are published.
 	r.Shell(r.Outside, "ip route add fd00:1::/64 dev $1; ip route add fd00:2::/64 dev $1", lab.GuestNIC)
 	r.step("each connection through SNAT is logged once", func(r *routerLab) { r.snatLog("qrouter-r1"); r.floodedLog() })
-	r.step("related connections find their way through SNAT", func(r *routerLab) { r.conntrackHelpers("qrouter-r1") })
 	r.step("only published addresses are reached", (*routerLab).ndpProxy)
 	r.step("a firewall's verdicts are logged", func(r *routerLab) { r.firewallLog(); r.publishedBehindFirewall() })
+	// A connection that outlives its helper's rule keeps its namespace's SNAT slow, so helpers come last.
+	r.step("related connections find their way through SNAT", func(r *routerLab) { r.conntrackHelpers("qrouter-r1") })
 	r.step("a distributed router", func(r *routerLab) {
 		r.router().Distributed = true
 		r.snatLog("snat-r1")
-		r.conntrackHelpers("snat-r1")
-		r.firewallLog()
 		r.distributedNDPProxy()
+		r.firewallLog()
+		r.conntrackHelpers("snat-r1")
 	})
 }
 
@@ -84,7 +85,7 @@ func (r *routerLab) acceleratedThrough(namespace string, conn *labtest.Probe) {
 func (r *routerLab) expectAdopted() {
 	r.Helper()
 	r.restart(func() {})
-	diff := labtest.Value(r.Here.Shunt(r.Deadline(), "check", "--diff", "--agent", "l3-agent", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath))(r)
+	diff := labtest.Value(r.Here.Shunt(r.Deadline(), "check", "--diff", "--accelerate", "--agent", "l3-agent", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath))(r)
 	r.expectText("check", diff, false, "tables ", "proxy fd00", "proxy_ndp")
 }
 
@@ -117,14 +118,13 @@ func (r *routerLab) floodedLog() {
 	began, port := time.Now(), r.FreshPort()
 	socket := labtest.Value(r.At("green1").ListenPacket("udp", ":0"))(r)
 	defer socket.Close()
-	for i := range 1000 {
-		to := netip.AddrPortFrom(netip.AddrFrom4([4]byte{198, 19, byte(i >> 8), byte(i)}), port)
-		labtest.Value(socket.WriteTo([]byte("flood"), net.UDPAddrFromAddrPort(to)))(r)
-		if i%10 == 0 {
-			time.Sleep(time.Millisecond)
-		}
-	}
+	var sent uint16
 	r.AwaitThat("status counts what is left out", func() error {
+		for range 200 {
+			sent++
+			to := netip.AddrPortFrom(netip.AddrFrom4([4]byte{198, 19, byte(sent >> 8), byte(sent)}), port)
+			labtest.Value(socket.WriteTo([]byte("flood"), net.UDPAddrFromAddrPort(to)))(r)
+		}
 		if log := labtest.Value(r.Here.RoutingStatus(r.Deadline()))(r).NetworkLog; log.LeftOut == 0 {
 			return fmt.Errorf("the log is %+v", log)
 		}
@@ -314,7 +314,8 @@ func (r *routerLab) firewallLog() {
 	}
 	r.awaitLogged(count, record("ACCEPT", "'all'", allowed))
 	for _, port := range []uint16{denied, rejected} {
-		r.awaitLogged(1, record("DROP", "'all', 'drops'", port))
+		// A SYN that is sent again has another record.
+		r.Await(func() error { return labtest.Equal(r.logged(record("DROP", "'all', 'drops'", port)) > 0, true) })
 	}
 }
 

@@ -2,9 +2,7 @@ package apply
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"os/exec"
 
 	"shunt/agent/l3/plan"
 	"shunt/agent/linux/iptables"
@@ -23,17 +21,22 @@ func (r *Router) helperFacts(ctx context.Context, want *model.Router, facts *pla
 			if _, found := r.node.helpers.Load(use); found || helper.Check() != nil || facts.MissingHelpers[use] {
 				continue
 			}
-			script := fmt.Sprintf("*raw\n-A PREROUTING %s\nCOMMIT\n", plan.HelperRule(use.HelperModule, 1))
-			err := netns.DoInScratch(func() error { return iptables.Restore(ctx, netns.Current, family, script) })
-			switch exit, ran := errors.AsType[*exec.ExitError](err); {
-			case err == nil:
+			if tryRawRule(ctx, family, plan.HelperRule(use.HelperModule, 1)) == nil {
 				r.node.helpers.Store(use, true)
-			case ran && exit.Exited():
-				facts.MissingHelpers[use] = true
-			default:
+				continue
+			}
+			if err := tryRawRule(ctx, family, "-j CT --notrack"); err != nil {
 				return fmt.Errorf("try the conntrack helper %s: %w", helper.Name, err)
 			}
+			facts.MissingHelpers[use] = true
 		}
 	}
 	return nil
+}
+
+// tryRawRule writes a rule in a namespace that ends at once.
+func tryRawRule(ctx context.Context, family model.Family, rule string) error {
+	return netns.DoInScratch(func() error {
+		return iptables.Restore(ctx, netns.Current, family, "*raw\n-A PREROUTING "+rule+"\nCOMMIT\n")
+	})
 }

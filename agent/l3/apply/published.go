@@ -36,8 +36,12 @@ func publishedOn(ns *netns.Namespace, link netlink.Link) (addresses []netip.Addr
 	return addresses, nil
 }
 
-// comparePublished sees to the proxy entries of a device on the external network.
+// comparePublished sees to the proxy entries of a device on the external network. Without the extension, they are
+// the operator's.
 func (p *pass) comparePublished(ctx context.Context, device string, want []netip.Addr) error {
+	if !p.node.settings.Extensions.NDPProxy {
+		return nil
+	}
 	have, err := p.readPublished(device)
 	if err != nil {
 		return err

@@ -101,7 +101,7 @@ func (c *compiler) publish(ns *Namespace) {
 	switch proxy := device.ipv6Sysctl("proxy_ndp", "1"); {
 	case services.NDPProxy:
 		device.Sysctls = append(device.Sysctls, proxy)
-	case !floating: // Another router may need it there.
+	case !floating && c.Settings.Extensions.NDPProxy: // In a floating namespace, another router may need it.
 		device.Defaults = append(device.Defaults, proxy.Path)
 	}
 	if ns.VRRP != nil && ns.VRRP.State != model.HAPrimary {

@@ -188,3 +188,28 @@ func TestFirewallLog(t *testing.T) {
 		}
 	}
 }
+
+func TestSNATPortHasTheLogsOfAllItsInterfaces(t *testing.T) {
+	r, group := example(), &model.FirewallGroup{ID: "one"}
+	r.Interfaces = []model.RouterPort{port("four", "", "10.1.0.1/24"), port("six", "", "fd00:1::1/64")}
+	distribute(r).AttachFirewalls(map[model.PortID]*model.FirewallGroup{"four": group, "six": group})
+	r.AttachFirewallLogs([]model.FirewallLog{
+		{Log: model.Log{ID: "a", Accepted: true}, Port: "four"}, {Log: model.Log{ID: "b", Dropped: true}, Port: "six"},
+		{Log: model.Log{ID: "c", Dropped: true}, Firewall: "one"},
+	})
+	logged := compileServices(t, r, plan.Facts{}).SNAT.Logged
+	if len(logged["accept-sg-s-snat"].Logs) != 1 || len(logged["drop-sg-s-snat"].Logs) != 2 {
+		t.Errorf("the SNAT namespace logs %+v", logged)
+	}
+}
+
+func TestProxyIsLeftAloneWithoutItsExtension(t *testing.T) {
+	for _, on := range []bool{false, true} {
+		c := plan.Compiler{Settings: settings()}
+		c.Settings.Extensions.NDPProxy = on
+		p, err := c.Compile(example(), plan.Facts{IPv6: true})
+		if err != nil || strings.Contains(fmt.Sprint(p.Devices), "proxy_ndp") != on {
+			t.Errorf("with the extension: %t, the devices are %v (%v)", on, p.Devices, err)
+		}
+	}
+}

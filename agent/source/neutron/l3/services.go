@@ -173,10 +173,11 @@ func (s *Source) logsPushed(ctx context.Context, p rpc.Push) error {
 		if err != nil {
 			return fmt.Errorf("read log %s: %w", o.ID, err)
 		}
-		if log.Type == cache.FirewallLogs {
+		switch log.Type {
+		case cache.SNATLogs:
+			subjects = append(subjects, log.Resource)
+		case cache.FirewallLogs:
 			s.firewallLogs.fresh.Store(false)
-		}
-		if log.Type != cache.SecurityGroupLogs {
 			subjects = append(subjects, cmp.Or(log.Target, log.Resource, log.Project))
 		}
 	}
