@@ -153,7 +153,9 @@ func TestRouterServicesFollowTheServer(t *testing.T) {
 	helper := c.createIn(helpers, "conntrack_helper", fields{"helper": "ftp", "protocol": "tcp", "port": 21})
 	withdraw := c.publish(pr, v.id)
 	connection := c.enter(c.site, v)
-	underStock := c.awaitServices(c.central, namespace, "--helper ftp", v.ipv6.String()+"/128", "proxy_ndp:1")
+	// The stock agent loses a push that comes while it builds the router.
+	c.request(http.MethodPut, "routers/"+string(pr.id), fields{"router": fields{"name": "built"}}, nil)
+	underStock := c.awaitServices(c.central, namespace, "--helper ftp", "-j neutron-l3-agent-NDP", v.ipv6.String()+"/128", "proxy_ndp:1")
 
 	c.swap(c.central, stockWithServices, shuntWithServices)
 	c.Must(labtest.Equal(c.servicesIn(c.central, namespace), underStock))

@@ -71,6 +71,7 @@ func TestRouterHA(t *testing.T) {
 
 func TestRouterHAFaults(t *testing.T) {
 	r := newHALab(t, false)
+	r.step("a new primary answers for published addresses", (*routerLab).publishedAcrossFailover)
 	r.step("a killed keepalived leaves no second primary", (*routerLab).killedKeepalived)
 	r.step("routes that keepalived leaves behind are removed", (*routerLab).leftRoutes)
 	r.step("a primary without its next hop gives way", (*routerLab).healthCheck)
