@@ -32,7 +32,7 @@ func (m *routerMaps) writeFilters(id model.RouterID, written *writtenRouter, p p
 		}
 	}
 	var filtered uint32
-	if len(p.Filters) > 0 {
+	if p.Directed || len(p.Filters) > 0 {
 		filtered = 1
 	}
 	atomic.StoreUint32(&m.handOver.zones[maps.RouterZone(written.slot)].Filtered, filtered)

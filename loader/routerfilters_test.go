@@ -7,10 +7,13 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"shunt/agent/linux/conntrack"
@@ -216,6 +219,40 @@ func TestTheAnswerToAFlowThatAFirewallHasSeenOpensNothing(t *testing.T) {
 			r.wantFast(r.connect(sides), "< >", true)
 			r.wantFast(seen, "<", false)
 			r.wantFast(older, "<", false)
+		})
+	}
+}
+
+// A router's first group judges the entries that conntrack has by then.
+func TestARouterThatMayGetAFirewallKeepsDirectionsUnderAFloodOfAnswers(t *testing.T) {
+	r := newCrossingRig(t)
+	r.policy.Directed = true
+	for name, sides := range r.crossings() {
+		r.step(t, name, func() {
+			r.paveCrossing(sides)
+			tcp, udp := r.connect(sides), r.connect(sides)
+			r.wantFast(tcp, exchange, true)
+			r.wantFast(udp, ">", true)
+			segment, _ := tcp.packets(1, "A", 501, 101)
+			datagram, _ := udp.packets(1, "", 0, 0)
+			answers := [][]byte{segment.bytes(), datagram.bytes()}
+			r.route(answers[0])
+			r.route(answers[1])
+
+			var flood sync.WaitGroup
+			var stop atomic.Bool
+			flood.Go(func() {
+				for i := 0; i < 1_000_000 && !stop.Load(); i++ {
+					_, _ = unix.Write(r.taps[sides[1].other.mac], answers[i%2])
+				}
+			})
+			err := r.routerRig.routers.Suspend("router")
+			stop.Store(true)
+			flood.Wait()
+			must(r.t, err)
+			r.route(answers[0]) // Empties the taps.
+			r.wantInRouter(tcp, conntrack.Established)
+			r.wantInRouter(udp, 0)
 		})
 	}
 }

@@ -114,7 +114,10 @@ func (h *HandOver) resolveInRouter(table *conntrack.Table, w *write) error {
 		case entry.State == conntrack.Established && entry.Assured && !want.Assured && mayBeStray:
 			w.release = true
 			return nil
-		case same || reversed && !h.isFiltered(w.Zone) && (want.Assured || w.Protocol == model.UDP):
+		case reversed && h.isFiltered(w.Zone):
+			want.Reverses = true
+			return h.putAgainIfRaced(table, w, want)
+		case same || reversed && (want.Assured || w.Protocol == model.UDP):
 			want.Known, want.Replied, want.Assured = true, want.Replied || entry.Replied, want.Assured || entry.Assured
 			return h.putAgainIfRaced(table, w, want)
 		// Conntrack has dropped the binding, and has given its port to another connection.
@@ -133,7 +136,7 @@ func (h *HandOver) resolveInRouter(table *conntrack.Table, w *write) error {
 // putAgainIfRaced starts over, a few times, if a packet has made, changed or ended an entry meanwhile.
 func (h *HandOver) putAgainIfRaced(table *conntrack.Table, w *write, c conntrack.Connection) error {
 	err := table.Put([]conntrack.Connection{c})[0]
-	if w.tries++; w.tries < 5 && (errors.Is(err, unix.EEXIST) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EBUSY)) {
+	if w.tries++; w.tries < 20 && (errors.Is(err, unix.EEXIST) || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EBUSY)) {
 		return h.resolveInRouter(table, w)
 	}
 	return err

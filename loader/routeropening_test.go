@@ -68,7 +68,7 @@ func (r *crossingRig) wantInRouter(c crossing, state conntrack.TCPState) conntra
 		!slices.Contains([][2]model.Tuple{{there, back}, {back, there}}, [2]model.Tuple{entries[0].Original, entries[0].Reply}) {
 		r.t.Fatalf("the router has %+v, want one entry in state %d that makes %v of %v", entries, state, out.tuple(), there)
 	}
-	if r.policy.Filters != nil && entries[0].Original != there {
+	if (r.policy.Directed || r.policy.Filters != nil) && entries[0].Original != there {
 		r.t.Fatalf("behind a firewall, the router has %+v, which runs backwards", entries)
 	}
 	return entries[0]

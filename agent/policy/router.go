@@ -8,6 +8,8 @@ type Router struct {
 	// Excluded connections are left to the namespace, in both directions. A condition is tried on each packet as it
 	// enters the router, and as it leaves.
 	Excluded []Match
+	// Directed says that the router may get filters, which would judge its open connections by the end that has opened them.
+	Directed bool
 }
 
 // Filter is the rules that a router applies to what it forwards across one device. They see a connection's first packet

@@ -86,6 +86,7 @@ func (c *compiler) extend(ns *Namespace) {
 			ns.Daemons[i].Config, ns.Daemons[i].Args = "", nil
 		}
 	}
+	ns.Policy.Directed = c.Settings.Extensions.Firewall
 	rules = append(c.passOpened(ns), rules...)
 	ns.IPTables = Rulesets{model.IPv4: c.iptables(ns, model.IPv4, rules)}
 	if c.IPv6 {

@@ -32,6 +32,9 @@ type Connection struct {
 	// Known allows Put to change an entry that exists. Otherwise that fails with EEXIST. The kernel sets up NAT only for
 	// a new entry, so a translated connection that is Known must exist.
 	Known bool
+	// Reverses first deletes the entry that runs the other way. Both happen in one system call, since a packet that came
+	// between them would make that entry again.
+	Reverses bool
 }
 
 // Reply returns the tuple of the connection's answers.
@@ -116,14 +119,13 @@ func (w *writer) request(sequence uint32, c Connection) {
 	if c.Assured {
 		status |= statusAssured
 	}
-	start := len(w.buffer)
-	w.buffer = append(w.buffer, make([]byte, unix.NLMSG_HDRLEN+nl.SizeofNfgenmsg)...)
-	header := w.buffer[start:]
-	binary.NativeEndian.PutUint16(header[4:], unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_NEW)
-	binary.NativeEndian.PutUint16(header[6:], flags)
-	binary.NativeEndian.PutUint32(header[8:], sequence)
-	header[unix.NLMSG_HDRLEN] = family
-
+	if c.Reverses {
+		start := w.begin(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_REQUEST, putBatch, family) // Its failure is no connection's.
+		w.tuple(nl.CTA_TUPLE_ORIG, family, c.Reply())
+		w.number(nl.CTA_ZONE, uint32(c.Zone), 2)
+		w.end(start)
+	}
+	start := w.begin(nl.IPCTNL_MSG_CT_NEW, flags, sequence, family)
 	w.tuple(nl.CTA_TUPLE_ORIG, family, c.Tuple)
 	w.tuple(nl.CTA_TUPLE_REPLY, family, model.Tuple{Protocol: c.Protocol, Source: c.Destination, Destination: c.Source})
 	if !c.Known {
@@ -149,6 +151,22 @@ func (w *writer) request(sequence uint32, c Connection) {
 		w.close(tcp)
 		w.close(info)
 	}
+	w.end(start)
+}
+
+// begin writes the headers of a request, and returns what end needs.
+func (w *writer) begin(command, flags uint16, sequence uint32, family uint8) (start int) {
+	start = len(w.buffer)
+	w.buffer = append(w.buffer, make([]byte, unix.NLMSG_HDRLEN+nl.SizeofNfgenmsg)...)
+	header := w.buffer[start:]
+	binary.NativeEndian.PutUint16(header[4:], unix.NFNL_SUBSYS_CTNETLINK<<8|command)
+	binary.NativeEndian.PutUint16(header[6:], flags)
+	binary.NativeEndian.PutUint32(header[8:], sequence)
+	header[unix.NLMSG_HDRLEN] = family
+	return start
+}
+
+func (w *writer) end(start int) {
 	binary.NativeEndian.PutUint32(w.buffer[start:], uint32(len(w.buffer)-start))
 }
 
