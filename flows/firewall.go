@@ -77,9 +77,10 @@ func firewallBase(permitted []model.EtherType) []Flow {
 // filteredPort returns the flows that lead a port's packets to its rules, and check where they claim to be from.
 func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 	flows := []Flow{
-		flow(tableClassify, priorityFromPort, match{inPort: p.OFPort}, setPort(p.OFPort), setNetwork(p.VLAN), resubmit(tableEgress)),
+		flow(tableClassify, priorityFromPort, match{inPort: p.OFPort},
+			append([]action{setPort(p.OFPort), setNetwork(p.VLAN)}, p.enter(egressRules, tableEgress)...)...),
 	}
-	pass, handOver := resubmit(tableEgressPassed), []action{setPort(p.OFPort), resubmit(tableIngress)}
+	pass, handOver := resubmit(tableEgressPassed), append([]action{setPort(p.OFPort)}, p.enter(ingressRules, tableIngress)...)
 	if p.Incoming {
 		// The VM runs either here or still on the node that it comes from, and nothing says when that changes.
 		handOver = slices.Insert(handOver, 0, copyTo(tableExit))
@@ -88,7 +89,7 @@ func filteredPort(p Port, stateless bool, permitted []model.EtherType) []Flow {
 		shared := p.borrows(address)
 		flows = append(flows,
 			flow(tableClassify, priorityToPort-shared, match{vlan: tagged(p.VLAN), dstMAC: mac(address)},
-				setPort(p.OFPort), setNetwork(p.VLAN), popVLAN, resubmit(tableIngress)),
+				append([]action{setPort(p.OFPort), setNetwork(p.VLAN), popVLAN}, p.enter(ingressRules, tableIngress)...)...),
 			flow(tableEgressPassed, priorityHandOver-shared, match{network: p.VLAN, dstMAC: mac(address)}, handOver...),
 		)
 		for _, ether := range append(unruled(permitted), numbered(rarp)) {

@@ -1,6 +1,7 @@
 package flows
 
 import (
+	"fmt"
 	"math/bits"
 	"slices"
 
@@ -8,14 +9,17 @@ import (
 	"shunt/agent/policy"
 )
 
-// A port's firewall group is a detour from the tables of its security groups. A flow above their rules sends each packet
-// to the group's table, which either refuses it or notes in regGroup that it has passed, and hands it back. As with
-// security groups, a reply meets the rules of the direction in which its connection was opened, reversed.
+// A port's firewall group is a detour from the tables of its security groups. The flows that lead to the port's firewall
+// note in regGroup that the detour is due, and one above the security groups' rules takes it. The group's table either
+// refuses the packet, or clears the note and hands it back. So what is left of all this after a rollback has no effect on
+// the packets that the stock agent's flows lead there.
+//
+// As with security groups, a reply meets the rules of the direction in which its connection was opened, reversed.
 
-// The bits of regGroup. Between two local ports, a packet passes both groups.
+// The bits of regGroup.
 const (
-	passedEgressGroup uint8 = 1 << iota
-	passedIngressGroup
+	egressGroupDue uint8 = 1 << iota
+	ingressGroupDue
 	refusedByGroup
 	// refusedReply comes with refusedByGroup, for a packet from the side that has not opened the connection.
 	refusedReply
@@ -31,28 +35,36 @@ const (
 // maxGroupRules is how many rules find a priority. What only a later one would allow is refused.
 const maxGroupRules = int(priorityFirstGroupRule - priorityNoGroupRule)
 
-// group returns the table of the firewall groups' rules, and the bit of the packets that have passed it.
+// group returns the table of the firewall groups' rules, and the bit of the packets that are due there.
 func (s stage) group() (TableID, uint8) {
 	if s == egressRules {
-		return tableEgressGroup, passedEgressGroup
+		return tableEgressGroup, egressGroupDue
 	}
-	return tableIngressGroup, passedIngressGroup
+	return tableIngressGroup, ingressGroupDue
 }
 
-// setGroupBit is no set_field, because OVS would list a masked one otherwise, and a dry run then find a difference.
-func setGroupBit(bit uint8) action {
-	return actionf("load:1->NXM_NX_REG%d[%d]", regGroup, bits.TrailingZeros8(bit))
+// loadGroupBit is no set_field, because OVS would list a masked one otherwise, and a dry run then find a difference.
+func loadGroupBit(value int, bit uint8) action {
+	return actionf("load:%d->NXM_NX_REG%d[%d]", value, regGroup, bits.TrailingZeros8(bit))
+}
+
+// enter returns the actions that take a packet to the first table of the port's firewall in one direction.
+func (p Port) enter(s stage, table TableID) []action {
+	if _, due := s.group(); p.Firewall != nil {
+		return []action{loadGroupBit(1, due), resubmit(table)}
+	}
+	return []action{resubmit(table)}
 }
 
 // groupVerdict returns the actions for the packets of one side of a connection. Reject drops, as under the stock agent.
 func (s stage) groupVerdict(verdict policy.Action, side ctState) []action {
-	_, passed := s.group()
+	_, due := s.group()
 	if verdict == policy.Allow {
-		return []action{setGroupBit(passed), resubmit(s.table)}
+		return []action{loadGroupBit(0, due), resubmit(s.table)}
 	}
-	notes := []action{setGroupBit(refusedByGroup)}
+	notes := []action{loadGroupBit(1, refusedByGroup)}
 	if side == ctReply {
-		notes = append(notes, setGroupBit(refusedReply))
+		notes = append(notes, loadGroupBit(1, refusedReply))
 	}
 	return append(notes, refuse(refusedByRules)...)
 }
@@ -63,9 +75,9 @@ func (b Integration) FirewallGroup(p Port) (flows []Flow) {
 		return nil
 	}
 	for _, s := range ruleStages {
-		table, passed := s.group()
+		table, due := s.group()
 		flows = append(flows,
-			flow(s.table, priorityToGroup, match{port: p.OFPort, unpassed: passed}, resubmit(table)),
+			flow(s.table, priorityToGroup, match{port: p.OFPort, groupDue: due}, resubmit(table)),
 			flow(table, priorityGroupState, match{state: ctRelated}, s.groupVerdict(policy.Allow, ctRelated)...),
 			flow(table, priorityDefault, match{}, refuse(refusedState)...))
 		for _, side := range []ctState{ctOriginal, ctReply} {
@@ -117,6 +129,25 @@ func (b Integration) groupRule(p Port, s stage, rank priority, rule policy.Rule,
 		}
 	}
 	return flows
+}
+
+// shieldLifetime is in seconds. The stock agent of 2026.2 does not sweep a shield away until a port changes.
+const shieldLifetime = 600
+
+// Shield returns copies of the flows that lead to a port's firewall, which an agent leaves behind when it stops. A stock
+// agent that starts writes its firewall groups flow by flow, and the first ones lead to its tables. Until the last, those
+// drop packets and mark connections as revoked. The copies are above them.
+func (b Integration) Shield(p Port) (entries []Entry) {
+	if p.Firewall == nil {
+		return nil
+	}
+	for _, f := range b.Port(p) {
+		if f.table == tableClassify && (f.priority == priorityFromPort || f.priority == priorityToPort) || f.table == tableEgressPassed && f.priority == priorityHandOver {
+			f.priority = priorityShield
+			entries = append(entries, Entry{Selector(fmt.Sprintf("hard_timeout=%d,%s", shieldLifetime, f.selector())), joinActions(f.actions)})
+		}
+	}
+	return entries
 }
 
 // GroupDirection says which of the rules of a port's firewall group the flow's table holds. It is empty for any other table.

@@ -106,6 +106,7 @@ func ProbeRules(port model.OFPort, direction model.Direction, first policy.Packe
 	if direction == model.Egress {
 		s = egressRules
 	}
+	_, due := s.group()
 	m := match{
 		role: roleOriginal, port: port, inPort: localPort, ether: ipTypeOf(first.Family()), protocol: first.Protocol,
 		src: host(first.Source.Addr()), dst: host(first.Destination.Addr()),
@@ -113,6 +114,6 @@ func ProbeRules(port model.OFPort, direction model.Direction, first policy.Packe
 	transport := protocolNames[ipv4][first.Protocol]
 	return RuleProbe{
 		Flow:    fmt.Sprintf("%s,%s_src=%d,%[2]s_dst=%[4]d", m.String()[1:], transport, first.Source.Port(), first.Destination.Port()),
-		Actions: string(resubmit(s.table)), Allowed: s.accept,
+		Actions: joinActions([]action{loadGroupBit(1, due), resubmit(s.table)}), Allowed: s.accept,
 	}
 }

@@ -152,9 +152,9 @@ func TestAnyOtherMarkChangesNothing(t *testing.T) {
 
 func TestProbeRules(t *testing.T) {
 	for want, got := range map[RuleProbe]RuleProbe{
-		{"reg5=3,reg10=4,in_port=LOCAL,tcp,nw_src=10.0.0.1,nw_dst=10.0.0.2,tcp_src=40000,tcp_dst=80", "resubmit(,72)", 73}: ProbeRules(3, model.Egress,
+		{"reg5=3,reg10=4,in_port=LOCAL,tcp,nw_src=10.0.0.1,nw_dst=10.0.0.2,tcp_src=40000,tcp_dst=80", "load:1->NXM_NX_REG15[0],resubmit(,72)", 73}: ProbeRules(3, model.Egress,
 			policy.Packet{Protocol: model.TCP, Source: netip.MustParseAddrPort("10.0.0.1:40000"), Destination: netip.MustParseAddrPort("10.0.0.2:80")}),
-		{"reg5=4,reg10=4,in_port=LOCAL,udp6,ipv6_src=fd00::1,ipv6_dst=fd00::2,udp_src=40000,udp_dst=53", "resubmit(,82)", 92}: ProbeRules(4, model.Ingress,
+		{"reg5=4,reg10=4,in_port=LOCAL,udp6,ipv6_src=fd00::1,ipv6_dst=fd00::2,udp_src=40000,udp_dst=53", "load:1->NXM_NX_REG15[1],resubmit(,82)", 92}: ProbeRules(4, model.Ingress,
 			policy.Packet{Protocol: model.UDP, Source: netip.MustParseAddrPort("[fd00::1]:40000"), Destination: netip.MustParseAddrPort("[fd00::2]:53")}),
 	} {
 		if got != want {

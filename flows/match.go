@@ -125,7 +125,7 @@ type match struct {
 	anyRole         bool
 	refusal         refusal // regRefusal
 	unreported      uint8   // A bit of regReported that is still clear.
-	unpassed        uint8   // The same for regGroup.
+	groupDue        uint8   // A bit of regGroup that is set.
 	mark            uint32
 	inPort          model.OFPort
 	tunnelID        *model.SegmentID
@@ -176,7 +176,7 @@ func (m match) String() string {
 	f.addIf(m.anyRole, "reg%d=%#x/%#[2]x", regRole, hinted)
 	f.addIf(m.refusal != 0, "reg%d=%d", regRefusal, m.refusal)
 	f.addIf(m.unreported != 0, "reg%d=0/%#x", regReported, m.unreported)
-	f.addIf(m.unpassed != 0, "reg%d=0/%#x", regGroup, m.unpassed)
+	f.addIf(m.groupDue != 0, "reg%d=%#x/%#[2]x", regGroup, m.groupDue)
 	f.addIf(m.mark != 0, "pkt_mark=%#x", m.mark)
 	f.addIf(m.inPort == localPort, "in_port=LOCAL")
 	f.addIf(m.inPort != 0 && m.inPort != localPort, "in_port=%d", m.inPort)

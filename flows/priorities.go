@@ -35,14 +35,17 @@ const priorityMeter priority = 100
 // priorityPunt is for a port's flows in the tables of a Punt.
 const priorityPunt priority = 100
 
+// priorityShield is for tableClassify and tableEgressPassed, just above the stock agent's flows for firewall groups.
+const priorityShield priority = 106
+
 // Classification: tableClassify.
 const (
-	priorityToLocalIP     priority = 110
-	priorityLocalIPOwner  priority = 109
-	priorityFromLocalIP   priority = 105
-	priorityMetadataHop   priority = 103
-	priorityToAgent       priority = 102
-	priorityStrayMetadata priority = 101
+	priorityToLocalIP     priority = 120
+	priorityLocalIPOwner  priority = 119
+	priorityFromLocalIP   priority = 115
+	priorityMetadataHop   priority = 113
+	priorityToAgent       priority = 112
+	priorityStrayMetadata priority = 111
 	priorityFromPort      priority = 100
 	priorityToPort        priority = 90
 	priorityRoutedHinted  priority = 22

@@ -64,7 +64,7 @@ func (w *walker) meets(m match) bool {
 	return is(uint32(m.port), w.regs[regPort]) && is(uint32(m.network), w.regs[regNetwork]) && is(uint32(m.location), w.regs[regLocation]) &&
 		is(uint32(m.role), w.regs[regRole]) && (!m.anyRole || w.regs[regRole]&uint32(hinted) != 0) && is(m.mark, w.mark) &&
 		(m.unset == 0 || w.regs[m.unset] == 0) && (!m.routed || w.regs[regRouted] == 1) &&
-		w.regs[regGroup]&uint32(m.unpassed) == 0 &&
+		w.regs[regGroup]&uint32(m.groupDue) == uint32(m.groupDue) &&
 		w.regs[regReported]&uint32(m.unreported) == 0 && is(uint32(m.inPort), uint32(w.inPort)) && w.vlan&m.vlan.mask == m.vlan.value &&
 		m.state.holds(w.state) && is(uint32(m.zone), uint32(w.zone)) && (m.fragment == "" || m.fragment != laterFragment && w.fragment == (m.fragment == anyFragment)) &&
 		hasMAC(m.srcMAC, w.SourceMAC) && hasMAC(m.dstMAC, w.DestinationMAC) && headers.covers(tracked{Packet: w.Packet, first: w.first})
@@ -124,8 +124,8 @@ func (w *walker) walk(t *rapid.T, flows []Flow, table TableID, depth int) {
 			w.Reports = append(w.Reports, ReportOf(table, w.inPort, w.regs))
 		case strings.HasSuffix(text, fmt.Sprint("->reg", regReported)):
 			w.regs[regReported] |= number(0)
-		case begins(fmt.Sprint("load:1->NXM_NX_REG", regGroup)):
-			w.regs[regGroup] |= 1 << number(2)
+		case strings.Contains(text, fmt.Sprint("->NXM_NX_REG", regGroup)):
+			w.regs[regGroup] = w.regs[regGroup]&^(1<<number(2)) | number(0)<<number(2)
 		case a == "ct_clear":
 			w.state, w.zone = "", 0
 		case strings.HasSuffix(text, "->pkt_mark"):

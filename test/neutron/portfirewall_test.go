@@ -287,10 +287,22 @@ func (g guardedPorts) handOver(from, to program, allowed []flow, denied flow, at
 		for _, n := range g.members {
 			g.awaitSync(n, to)
 		}
+		g.awaitSweep(g.members[0], g.near)
+		g.awaitSweep(g.members[1], g.far)
 	}, allowed...)
 	stop()
 	g.Must(labtest.Equal(atClient.early.Load(), 0))
 	g.verdictsAreThePolicys()
+}
+
+// awaitSweep waits until a node is rid of the shields that Shunt has left. The stock agent of 2026.2 needs a port to change.
+func (g guardedPorts) awaitSweep(n *node, v *guardedVM) {
+	g.Helper()
+	shielded := func() bool { return strings.Contains(g.flows(n, lab.IntegrationBridge), "priority=106,") }
+	if shielded() {
+		g.updatePort(v.vm, ports.UpdateOpts{Name: new("changed")})
+	}
+	g.AwaitThat("the shields are gone", func() error { return labtest.Equal(shielded(), false) })
 }
 
 // sameVerdicts goes from Shunt to the stock agent and back.
