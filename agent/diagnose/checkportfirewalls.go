@@ -32,9 +32,9 @@ func (t takeover) firewallGroupChanges(port *model.Port) (changes []trafficChang
 		}
 	}
 	const review = "make sure that the group allows all that the VM needs, and no more"
-	var disabled, addressed bool
+	var disabled, addressed, icmp6 bool
 	for _, rule := range slices.Concat(group.Ingress, group.Egress) {
-		disabled = disabled || rule.Disabled
+		disabled, icmp6 = disabled || rule.Disabled, icmp6 || !rule.Disabled && rule.Protocol == model.ICMPv6
 		addressed = addressed || !rule.Disabled && (rule.Source.Bits() > 0 || rule.Destination.Bits() > 0)
 		add(rule.Invalid != "" && !rule.Disabled, fmt.Sprintf("has the rule %s, which would deny: %s", rule.ID, rule.Invalid), "replace the rule")
 	}
@@ -42,6 +42,7 @@ func (t takeover) firewallGroupChanges(port *model.Port) (changes []trafficChang
 		add(!group.AdminUp, "is down, which the stock agent ignores; it would let nothing through", "enable the group, unless that is meant")
 		add(addressed, "has rules with addresses, which the stock agent applies to every address; they would apply only to those", review)
 		add(disabled, "has disabled rules, which the stock agent applies; they would be left out", review)
+		add(icmp6, "has IPv6 rules for ICMP, which match nothing under the stock agent if they say icmp; they would match ICMPv6", review)
 		add(!port.PortSecurity, "blocks a port without port security under the stock agent; its rules would decide", review)
 	}
 	return changes

@@ -123,7 +123,7 @@ func (s site) awaitFirewallReport(id string) {
 }
 
 // drawRules allows IPv4 UDP to probePort, except at the client. Unless full is set, it leaves out
-// what the stock agent ignores: addresses, and whether a rule is enabled.
+// what the stock agent ignores: addresses, whether a rule is enabled, and rules for ICMP over IPv6.
 func (g guardedPorts) drawRules(v *guardedVM, direction model.Direction, full bool) []model.FirewallRule {
 	all := []model.FirewallRule{{Action: model.FirewallDeny, Family: model.IPv4, Protocol: model.UDP, DestinationPorts: &model.PortRange{Min: probePort, Max: probePort}}}
 	if v != g.client || direction == model.Egress {
@@ -143,8 +143,10 @@ func (g guardedPorts) drawRules(v *guardedVM, direction model.Direction, full bo
 			if oneIn(3) {
 				r.SourcePorts = &guardedSources[g.random.IntN(2)]
 			}
-		} else if r.Family == model.IPv6 {
+		} else if r.Family == model.IPv6 && full {
 			r.Protocol = model.ICMPv6
+		} else {
+			r.Family = model.IPv4
 		}
 		for _, end := range []*netip.Prefix{&r.Source, &r.Destination} {
 			if address := []*guardedVM{g.client, g.near, g.far}[g.random.IntN(3)].address(r.Family); full && oneIn(2) {

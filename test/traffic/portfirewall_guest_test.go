@@ -5,4 +5,4 @@ package traffic_test
 import "testing"
 
 // Connections open in the fast path only on the kernel datapath.
-func TestKernelPortFirewall(t *testing.T) { TestPortFirewall(t) }
+func TestKernelPortFirewall(t *testing.T) { newPortFirewallCloud(t).portFirewalls() }

@@ -17,7 +17,7 @@ import (
 )
 
 // The servers' group denies port 5900, which their security groups allow, and allows 6000, which those do not.
-const portFirewalls = `
+const portFirewallGroups = `
 firewall_groups:
   - name: outbound
     ingress: [&barrier {action: allow, protocol: udp, destination_ports: 7}]
@@ -34,12 +34,16 @@ firewall_groups:
     egress: [*barrier]
 `
 
-func TestPortFirewall(t *testing.T) {
+func newPortFirewallCloud(t *testing.T) cloud {
+	t.Helper()
 	text := strings.NewReplacer(
 		"[clients, barrier]\n", "[clients, barrier]\n    firewall_group: outbound\n",
 		"[servers, barrier]\n", "[servers, barrier]\n    firewall_group: guard\n",
-	).Replace(cloudTopology) + portFirewalls
-	c := deployCloud(t, text, lab.Options{Lease: longLease, Config: "[ovs]\novsdb_timeout = 60"})
+	).Replace(cloudTopology) + portFirewallGroups
+	return deployCloud(t, text, lab.Options{Lease: longLease, Config: "[ovs]\novsdb_timeout = 60"})
+}
+
+func (c cloud) portFirewalls() {
 	c.step("both kinds of group must allow", cloud.bothGroupsDecide)
 	c.step("connections are accelerated", func(c cloud) {
 		for _, network := range []string{"tcp", "udp"} {
@@ -60,6 +64,11 @@ func TestPortFirewall(t *testing.T) {
 			c.Must(labtest.Contains(port.Firewall.NotOpening, "stateless"))
 		}
 	})
+}
+
+func TestPortFirewall(t *testing.T) {
+	c := newPortFirewallCloud(t)
+	c.portFirewalls()
 	c.step("the group alone filters a port without port security", func(c cloud) {
 		c.Edit(func(f *topology.File) {
 			near := f.Port("near")
@@ -135,7 +144,7 @@ func (c cloud) firewallRuleIsNamed() {
 	c.Must(labtest.Contains(trace("5900"), "denied by rule guard-ingress-2 of firewall group guard"))
 	c.Must(labtest.Contains(trace("6000"), "no ingress rule of its security groups"))
 	c.Must(labtest.Matches(c.Exec(labtest.Binary(c), "status"), `near +\S+ +guard +ACTIVE`))
-	c.Must(labtest.Contains(c.Exec(labtest.Binary(c), "check", "--diff", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath),
+	c.Must(labtest.Contains(c.Exec(labtest.Binary(c), "check", "--diff", "--accelerate", "--config-file", lab.ConfigPath, "--topology", lab.TopologyPath),
 		"firewall groups would filter 2 of the ports", "0 to add, 0 to remove, 0 to alter"))
 
 	watch, w := c.Watch(c.Here.Host, "--port", "near"), c.wire("client", "near")
