@@ -147,16 +147,10 @@ func (a *Agent) loop(ctx context.Context, group *errgroup.Group) error {
 	defer drift.Stop()
 	delays := backoff.Backoff{Min: minRetry, Max: maxRetry}
 	var retry <-chan time.Time
-	var written bool
-	defer func() {
-		if written {
-			a.node.LeaveShields(ctx)
-		}
-	}()
+	defer a.node.LeaveShields(ctx)
 	for {
 		start := time.Now()
-		var err error
-		written, err = a.pass(ctx)
+		written, err := a.pass(ctx)
 		if ctx.Err() != nil {
 			return nil
 		}

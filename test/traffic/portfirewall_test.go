@@ -82,7 +82,7 @@ func TestPortFirewall(t *testing.T) {
 	c.step("the tools name the rule", cloud.firewallRuleIsNamed)
 	c.step("a stopped agent shields its ports from a stock agent's first flows", func(c cloud) {
 		w := c.wire("client", "near")
-		c.Must(c.Here.L2.Process.Stop(c.Deadline()))
+		c.Must(c.Here.L2.Stop(c.Deadline()))
 		c.Exec("ovs-ofctl", "add-flow", lab.IntegrationBridge, "table=60,priority=105,in_port="+w.from.Device+",actions=resubmit(,64)")
 		c.Exec("ovs-appctl", "revalidator/purge")
 		w.wantPassed(frames{"an allowed datagram": c.udpFrame(identity4(w.from), identity4(w.to), c.FreshPort(), 5901)})

@@ -10,12 +10,12 @@ import (
 // shieldTimeout keeps a hung ovs-vswitchd from holding up the agent's stop.
 const shieldTimeout = 5 * time.Second
 
-// LeaveShields writes the flows that protect ports with a firewall group while a stock agent starts. It follows the last
-// pass, which must have been written, and works although ctx has ended.
+// LeaveShields writes the flows that protect ports with a firewall group while a stock agent starts. It works although
+// ctx has ended, and leaves out the ports whose change that has cut short.
 func (n *Node) LeaveShields(ctx context.Context) {
 	bundle := ovs.Bundle{Cookie: n.integration.cookie}
-	bundle.Add = n.plan.Shields()
-	if len(bundle.Add) == 0 || !n.integration.current() {
+	bundle.Add = n.plan.Shields(n.untagged)
+	if len(bundle.Add) == 0 || bundle.Cookie == 0 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shieldTimeout)
