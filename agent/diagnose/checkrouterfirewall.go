@@ -34,7 +34,8 @@ func firewallChange(port neutronl3.FirewalledPort, all []neutronl3.FirewalledPor
 	group := model.Label(port.Group.ID, port.Group.Name)
 	switch {
 	case port.Distributed:
-		return "firewall group " + group + " would filter its external traffic; on a distributed router the stock agent filters nothing"
+		return "firewall group " + group + " would filter its external traffic, and drop any that is routed without NAT and returns by " +
+			"another node; on a distributed router the stock agent filters nothing"
 	case slices.ContainsFunc(all, func(other neutronl3.FirewalledPort) bool {
 		return other.Router == port.Router && other.Group.ID != port.Group.ID
 	}):

@@ -7,11 +7,9 @@ import (
 
 // forSource says what has become of a job.
 func (done outcome) forSource(job job) model.RouterOutcome {
-	told := model.RouterOutcome{ID: job.id, Router: job.want, Failed: done.refusal != nil || done.err != nil}
-	if done.plan != nil && !done.plan.Router.Distributed && done.plan.HA() != nil {
-		told.Backup = done.plan.HA().State != model.HAPrimary
+	return model.RouterOutcome{
+		ID: job.id, Router: job.want, Failed: done.refusal != nil || done.err != nil, Backup: done.plan != nil && done.plan.Bystander(),
 	}
-	return told
 }
 
 func describeFirewalls(r *model.Router, state admin.RouterState) (described []admin.RouterFirewall) {

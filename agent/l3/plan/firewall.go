@@ -44,6 +44,15 @@ func FirewallPorts(view *model.Router, role Role) (ports []FirewallPort) {
 	return ports
 }
 
+// Bystander reports whether all that firewall groups could filter of the router crosses other nodes.
+func (p *Plan) Bystander() bool {
+	r, active := p.Router, p.HA() == nil || p.HA().State == model.HAPrimary
+	if !r.Distributed {
+		return !active
+	}
+	return r.Gateway != nil && (p.SNAT == nil || !active) && len(p.View.FloatingIPs) == 0 && !slices.ContainsFunc(r.Interfaces, r.LeavesLocally)
+}
+
 // warnOfFirewalls notes where the groups do not do what their owner may expect.
 func (c *compiler) warnOfFirewalls() {
 	groups := c.router.FirewallGroups()
@@ -56,6 +65,12 @@ func (c *compiler) warnOfFirewalls() {
 	}
 	if len(groups) > 0 && c.router.Distributed && len(c.router.Interfaces) > 1 {
 		c.plan.warn("firewall groups do not filter the traffic between the networks of a distributed router")
+	}
+	for _, port := range c.router.Interfaces {
+		if port.Firewall != nil && c.router.LeavesLocally(port) {
+			c.plan.warn("%s is in the gateway's address scope, so firewall group %s drops its external connections unless the upstream "+
+				"router sends each guest's packets to that guest's node", port.InterfaceDevice(), port.Firewall.ID)
+		}
 	}
 }
 

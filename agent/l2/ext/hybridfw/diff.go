@@ -105,9 +105,9 @@ func Respell(r ruleset.Ruleset, protocols map[string]model.Protocol) ruleset.Rul
 			switch option {
 			case "-p":
 				if number, err := strconv.ParseUint(value, 10, 8); err == nil {
-					value = spellProtocol(model.Protocol(number))
+					value = ruleset.SpellProtocol(model.Protocol(number))
 				} else if protocol, named := builtIn[value]; named {
-					value = spellProtocol(protocol)
+					value = ruleset.SpellProtocol(protocol)
 				}
 			case "--mac-source":
 				value = strings.ToLower(value)

@@ -46,13 +46,13 @@ func (r chainRule) spell(family model.Family) string {
 	}
 	add(r.Source.Prefix.Bits() > 0, "-s %s", r.Source.Prefix.Masked())
 	add(r.Destination.Prefix.Bits() > 0, "-d %s", r.Destination.Prefix.Masked())
-	add(r.Protocol != model.AnyProtocol, "-p %s", spellProtocol(r.Protocol))
+	add(r.Protocol != model.AnyProtocol, "-p %s", ruleset.SpellProtocol(r.Protocol))
 	// Only DHCP's rules name ports at both ends, and those are single ones.
 	if ports := cmp.Or(r.Destination.Ports, r.Source.Ports); ports != nil {
 		format := "-m multiport --%ss %s"
 		if ports.Min == ports.Max && (r.Protocol == model.TCP || r.Protocol == model.UDP) {
 			format = "--%s %s"
-			add(true, "-m %s", spellProtocol(r.Protocol))
+			add(true, "-m %s", ruleset.SpellProtocol(r.Protocol))
 		}
 		if r.Source.Ports != nil {
 			add(true, format, "sport", ruleset.FormatPorts(*r.Source.Ports, ":"))
@@ -93,16 +93,6 @@ const destinationFilterStart = `"6,32 0 0 4292870144,`
 func destinationFilter(mac model.MAC) string {
 	return fmt.Sprintf(`%s21 0 3 %d,40 0 0 4292870148,21 0 1 %d,6 0 0 1,6 0 0 0"`,
 		destinationFilterStart, binary.BigEndian.Uint32(mac[:4]), binary.BigEndian.Uint16(mac[4:]))
-}
-
-func spellProtocol(protocol model.Protocol) string {
-	switch protocol {
-	case model.ICMP:
-		return "icmp"
-	case model.ICMPv6:
-		return "ipv6-icmp"
-	}
-	return cmp.Or(ruleset.ProtocolName(protocol), strconv.Itoa(int(protocol)))
 }
 
 func single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }

@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"regexp"
-	"strconv"
 	"strings"
 
 	"shunt/agent/l3/plan"
@@ -160,7 +159,7 @@ func condition(m policy.Match) string {
 	if m.Destination.Prefix.IsValid() {
 		fmt.Fprintf(&text, "-d %s ", m.Destination.Prefix)
 	}
-	protocol := protocolName(m.Protocol)
+	protocol := ruleset.SpellProtocol(m.Protocol)
 	if m.Protocol != model.AnyProtocol {
 		fmt.Fprintf(&text, "-p %s ", protocol)
 	}
@@ -174,16 +173,4 @@ func condition(m policy.Match) string {
 		fmt.Fprintf(&text, "--dport %s ", ruleset.FormatPorts(*m.Destination.Ports, ":"))
 	}
 	return text.String()
-}
-
-// protocolName has the names that iptables knows by itself. Neutron's API takes only TCP, UDP and ICMP in these rules.
-func protocolName(protocol model.Protocol) string {
-	switch protocol {
-	case model.ICMPv6:
-		return "ipv6-icmp"
-	case model.ICMP, model.TCP, model.UDP, model.SCTP:
-		return protocol.Name()
-	default:
-		return strconv.Itoa(int(protocol))
-	}
 }

@@ -143,3 +143,18 @@ func TestTheRoutersOwnConnectionsAreNeverCut(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyANodeThatFiltersSpeaksForADistributedRouter(t *testing.T) {
+	r := router(true, &model.FirewallGroup{ID: "g"}, nil)
+	bystander := func() bool { return compile(t, r).Bystander() }
+	if bystander() {
+		t.Error("the SNAT namespace's node is a bystander")
+	}
+	if r.HostsSNAT = false; !bystander() {
+		t.Error("a node without a floating IP is no bystander")
+	}
+	r.Interfaces[0].Addresses, r.Interfaces[0].ScopeIPv4, r.Gateway.ScopeIPv4 = r.Interfaces[0].Addresses[:1], "public", "public"
+	if warnings := compile(t, r).Warnings; bystander() || !strings.Contains(fmt.Sprint(warnings), "qr-a is in the gateway's address scope") {
+		t.Errorf("a node with a way out of its own is a bystander, or lacks a warning: %q", warnings)
+	}
+}

@@ -76,7 +76,7 @@ func (s *Source) fetchRouters(ctx context.Context, ids []model.RouterID) ([]*mod
 		decoder.skip = func(err error) { s.Log.Warn("ignoring a part of a router", "router", w.ID, "part", err) }
 		router, err := decoder.router(w)
 		if err != nil {
-			router = &model.Router{ID: model.RouterID(w.ID), Invalid: err}
+			router = s.unreadable(w, err)
 		} else {
 			fetch.attachments[router.ID] = w.attachments()
 		}
@@ -124,7 +124,7 @@ func (s *Source) syncRouters(ctx context.Context, ids []model.RouterID) (
 		case !slices.Contains(ids, id):
 			return nil, nil, nil, fmt.Errorf("sync_routers returned router %.64q, which was not asked for", w.ID)
 		case err != nil:
-			unreadable = append(unreadable, &model.Router{ID: id, Invalid: err})
+			unreadable = append(unreadable, s.unreadable(w, err))
 		default:
 			w.keepOnly(s.node.Extensions)
 			wires = append(wires, w)

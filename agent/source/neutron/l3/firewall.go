@@ -28,18 +28,23 @@ type firewalls struct {
 	losses, mended atomic.Uint64
 	// pause is the time until the next listing.
 	pause atomic.Int64
-	wake  chan struct{}
+	// wake asks for the statuses to be looked at, and relist for a listing that no router waits for.
+	wake, relist chan struct{}
 }
 
 func newFirewalls() *firewalls {
-	f := &firewalls{firewallTable: newFirewallTable(), wake: make(chan struct{}, 1)}
+	f := &firewalls{firewallTable: newFirewallTable(), wake: make(chan struct{}, 1), relist: make(chan struct{}, 1)}
 	f.losses.Add(1)
 	return f
 }
 
-func (f *firewalls) review() {
+func (f *firewalls) stale() bool { return f.mended.Load() != f.losses.Load() }
+
+func (f *firewalls) review() { signal(f.wake) }
+
+func signal(to chan<- struct{}) {
 	select {
-	case f.wake <- struct{}{}:
+	case to <- struct{}{}:
 	default:
 	}
 }
@@ -69,7 +74,7 @@ func (s *Source) firewallEndpoint() oslo.Endpoint {
 // listFirewalls fetches all groups, unless it is only to make up for lost casts and none has been lost.
 func (s *Source) listFirewalls(ctx context.Context, onlyIfStale bool) error {
 	f := s.firewalls
-	needless := func() bool { return onlyIfStale && f.mended.Load() == f.losses.Load() }
+	needless := func() bool { return onlyIfStale && !f.stale() }
 	if needless() {
 		return nil // A routine listing holds up no router.
 	}
@@ -104,6 +109,18 @@ func (s *Source) addFirewalls(ctx context.Context, routers []*model.Router) ([]*
 	return routers, nil
 }
 
+// unreadable returns a router that the agent is to leave as it is. Its groups are reported as failed.
+func (s *Source) unreadable(w *wireRouter, err error) *model.Router {
+	if s.node.Extensions.Firewall {
+		known := &model.Router{ID: model.RouterID(w.ID)}
+		for _, port := range w.Interfaces {
+			known.Interfaces = append(known.Interfaces, model.RouterPort{ID: model.PortID(port.ID)})
+		}
+		s.firewalls.attach(known)
+	}
+	return &model.Router{ID: model.RouterID(w.ID), Invalid: err}
+}
+
 // SetOutcome has the status of the router's firewall groups reported. It does not block.
 func (s *Source) SetOutcome(outcome model.RouterOutcome) {
 	s.firewalls.applied(outcome)
@@ -116,12 +133,15 @@ func (s *Source) pollFirewalls(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
+		case <-s.firewalls.relist:
 		case <-time.After(max(minFirewallPause, time.Duration(s.firewalls.pause.Load()))):
-		}
-		if s.Online() && s.firewalls.inUse() {
-			if err := s.listFirewalls(ctx, false); err != nil && ctx.Err() == nil {
-				s.Log.Warn("cannot check the firewall groups; they stay as they are", "error", err)
+			if !s.Online() || !s.firewalls.inUse() {
+				continue
 			}
+		}
+		// After a loss, the routers' fetches ask for a listing too, and one is enough.
+		if err := s.listFirewalls(ctx, s.firewalls.stale()); err != nil && ctx.Err() == nil {
+			s.Log.Warn("cannot check the firewall groups; they stay as they are", "error", err)
 		}
 	}
 }

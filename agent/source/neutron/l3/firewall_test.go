@@ -141,6 +141,21 @@ func TestNoRouterComesWithoutItsGroups(t *testing.T) {
 		if err != nil || !slices.ContainsFunc(routers, func(router *model.Router) bool { return len(router.FirewallGroups()) == 1 }) {
 			t.Fatalf("got %+v, %v", routers, err)
 		}
+		// A routine sync has lost no cast, so the groups that are known will do.
+		failure = away
 		r.notify(t.Context(), model.RouterNotice{FullSync: true})
+		if _, err := r.Routers(t.Context(), r.ids); err != nil {
+			t.Fatal(err)
+		}
+		r.resync(t.Context())
 	}
+}
+
+func TestTheGroupOfAnUnreadableRouterFails(t *testing.T) {
+	s := newSource(model.RouterSettings{Extensions: model.RouterExtensions{Firewall: true}}, rpctest.Quiet)
+	r := tableRig{s.firewalls.firewallTable, t}
+	router := r.attach(s.unreadable(&wireRouter{ID: "r", Interfaces: []wireRouterPort{{ID: "a"}}}, errors.New("bad MTU")))
+	s.SetOutcome(model.RouterOutcome{ID: "r", Router: router, Failed: true})
+	r.hear(wireGroup("g", fwaas.PendingUpdate, 1, "a"), time.Now())
+	r.expect("reports", "g ERROR")
 }

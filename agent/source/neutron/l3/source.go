@@ -91,6 +91,7 @@ func (s *Source) resync(ctx context.Context) {
 	select {
 	case <-s.registered:
 		s.haStates.repeat()
+		s.firewalls.losses.Add(1)
 		s.notify(ctx, model.RouterNotice{FullSync: true})
 	default:
 		// The agent's first sync has been waiting for this.
@@ -100,9 +101,7 @@ func (s *Source) resync(ctx context.Context) {
 
 func (s *Source) notify(ctx context.Context, notice model.RouterNotice) {
 	if notice.FullSync {
-		s.firewalls.losses.Add(1)
-	}
-	if notice.FullSync {
+		signal(s.firewalls.relist)
 		s.firewallLogs.fresh.Store(false)
 	}
 	s.distributed.outdate(notice)
