@@ -40,11 +40,15 @@ conn %default
 `
 
 // settings give up on a silent peer about as late as by default, but find one that is back within 15 s, and not 76 s.
+// After a negotiation has failed, traffic begins the next within 10 s, and not minutes.
 const settings = `charon {
     retransmit_limit = 15
     retransmit_tries = 11
     load_modular = yes
     plugins {
+        kernel-netlink {
+            xfrm_acq_expires = 10
+        }
         include strongswan.d/charon/*.conf
     }
 }
