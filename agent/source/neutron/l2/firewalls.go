@@ -1,8 +1,10 @@
 package l2
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -30,9 +32,9 @@ type firewallState struct {
 
 // owedStatus is a group's status, which is reported once the agent has applied its ports.
 type owedStatus struct {
-	status model.FirewallStatus
-	ports  []model.PortID
-	cast   bool
+	group *fwaas.Group
+	ports []model.PortID
+	cast  bool
 }
 
 // membership is what is known of a plugged port's firewall group.
@@ -40,6 +42,8 @@ type membership struct {
 	// group is nil for a port that has none.
 	group        *model.FirewallGroup
 	asked, known bool
+	// missed says that a cast may have been lost since the group was last fetched.
+	missed bool
 	// askedAt is the port's revision when its group was last asked for.
 	askedAt int64
 	// changed says that the port has to be composed again.
@@ -67,15 +71,21 @@ func (c *composition) addFirewall() {
 		m.asked, m.askedAt = true, revision
 		c.firewalls.fetches.Add(id)
 	}
+	for _, owed := range c.firewalls.owed {
+		if !m.known && owed.cast && slices.Contains(owed.group.Ports, id) {
+			m.group, m.known, owed.ports = owed.group.FirewallGroup, true, append(owed.ports, id)
+		}
+	}
 	c.incomplete = c.incomplete || !m.known && c.node.FirewallGroups == model.OVSGroupDriver
 	c.port.AttachFirewall(m.group, c.node)
 }
 
 // refetchFirewalls looks for the changes that the plugin never announces, or that the agent has missed.
-func (v *view) refetchFirewalls() {
+func (v *view) refetchFirewalls(afterOutage bool) {
 	for id, p := range v.plugged {
 		if p.firewall.asked {
 			v.firewalls.fetches.Add(id)
+			p.firewall.missed = p.firewall.missed || afterOutage
 		}
 	}
 }
@@ -101,7 +111,7 @@ func (v *view) takeGroup(g *fwaas.Group) (members, former []model.PortID) {
 }
 
 func (v *view) owe(g *fwaas.Group, ports []model.PortID, cast bool) {
-	owed := &owedStatus{statusOf(g), ports, cast}
+	owed := &owedStatus{g, ports, cast}
 	if earlier := v.firewalls.owed[g.ID]; earlier != nil {
 		owed.ports = slices.Compact(slices.Sorted(slices.Values(slices.Concat(ports, earlier.ports))))
 	}
@@ -132,6 +142,9 @@ func (v *view) groupCast(g *fwaas.Group) {
 	}
 	if answers || v.firewalls.owed[g.ID] != nil {
 		v.owe(g, ports, true)
+	} else if len(members) > 0 {
+		// No report tells this node of the commit, so it checks after a pause.
+		v.firewalls.fetches.Finish(members[0], errOvertaken)
 	}
 }
 
@@ -158,18 +171,29 @@ func (v *view) groupFetched(id model.PortID, g *fwaas.Group, casts int) error {
 	case p == nil:
 		return nil
 	case casts != f.casts || awaitsReport(p.firewall.group) || g != nil && awaitsReport(g.FirewallGroup):
+		// No cast lists a port that is not known, and it must not wait for the ports that one does.
+		if !p.firewall.known {
+			v.setFirewall(p, cmp.Or(g, &fwaas.Group{}).FirewallGroup)
+			p.firewall.missed = true
+		}
 		return errOvertaken
 	case g == nil:
 		v.setFirewall(p, nil)
 		return nil
 	}
+	// A pending state is another agent's to end, unless it has brought this node something new.
+	ours := g.Recorded != fwaas.PendingCreate && g.Recorded != fwaas.PendingUpdate || slices.ContainsFunc(g.Ports, func(id model.PortID) bool {
+		member := v.plugged[id]
+		return member != nil && member.firewall.asked && (member.firewall.missed || !reflect.DeepEqual(member.firewall.group, g.FirewallGroup))
+	})
+	p.firewall.missed = false
 	v.setFirewall(p, g.FirewallGroup)
 	members, former := v.takeGroup(g)
 	for _, other := range former {
 		f.fetches.Add(other)
 	}
 	// Only the agent that has reported an error knows when it is over.
-	if g.Recorded != statusOf(g) && g.Recorded != model.FirewallError || f.owed[g.ID] != nil {
+	if ours && g.Recorded != statusOf(g) && g.Recorded != model.FirewallError || f.owed[g.ID] != nil {
 		v.owe(g, members, false)
 	}
 	return nil
@@ -237,10 +261,11 @@ func fetchFirewall(ctx context.Context, plugin fwaas.Plugin, port model.PortID) 
 	return nil, errors.Join(err, listErr)
 }
 
-// startFirewallReport makes one call at a time, which keeps the order.
+// startFirewallReport makes one call at a time, which keeps the order. Until every port has been answered, the node runs
+// on an earlier agent's flows.
 func (s *Source) startFirewallReport(ctx context.Context) {
 	f := &s.view.firewalls
-	if f.reporting {
+	if f.reporting || s.syncedAt.IsZero() {
 		return
 	}
 	for id, owed := range f.owed {
@@ -254,7 +279,7 @@ func (s *Source) startFirewallReport(ctx context.Context) {
 		owed := f.owed[id]
 		f.reporting = true
 		s.inBackground(ctx, func() error {
-			return fwaas.Plugin{Client: s.Client, Host: s.node.Host}.SetStatus(ctx, id, owed.status)
+			return fwaas.Plugin{Client: s.Client, Host: s.node.Host}.SetStatus(ctx, id, statusOf(owed.group))
 		}, func(err error) {
 			f.reporting = false
 			f.reports.Finish(id, err)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"testing"
+	"time"
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
@@ -44,6 +45,7 @@ func newFirewalledNode(t *testing.T, stored fields, failure error) *firewalledNo
 			return errors.Join(n.failure, json.Unmarshal(rpctest.ToJSON(n.stored), result))
 		}
 	}
+	n.registered = true
 	n.tell(model.PortPlugged, 0)
 	n.view.pulled(cache.PortQuery, []string{string(n.id)}, []rpc.Object{portObject(vm, 1, "here", "DOWN")}, n.cache.Tick())
 	n.settle()
@@ -146,7 +148,7 @@ func TestACastIsReportedOnceItIsInForce(t *testing.T) {
 	n.want("deny")
 
 	// The plugin has not committed the change yet.
-	n.view.refetchFirewalls()
+	n.view.refetchFirewalls(false)
 	n.settle()
 	n.want("deny")
 
@@ -167,6 +169,42 @@ func TestACastThatWasNeverCommittedIsUndone(t *testing.T) {
 	n.want("allow")
 	n.tell(model.PortUp, n.revision)
 	n.want("deny", model.FirewallActive)
+}
+
+func TestNoStatusIsReportedWhileAnEarlierAgentsFlowsMayBeInForce(t *testing.T) {
+	n := newFirewalledNode(t, groupFields("deny", fwaas.PendingUpdate, vm), nil)
+	n.registered, n.syncedAt = false, time.Time{}
+	n.tell(model.PortUp, n.revision)
+	n.want("deny")
+	n.registered = true
+	n.tell(model.PortUp, n.revision)
+	n.want("deny", model.FirewallActive)
+}
+
+func TestACastForAnotherNodeIsCheckedAndLeftPending(t *testing.T) {
+	n := newFirewalledNode(t, groupFields("deny", "ACTIVE", vm), nil)
+	there := fwaas.PortDetails{Owner: "compute:nova", Host: "there"}
+	castAndCheck := func(group fields) {
+		n.cast(group, stranger, there)
+		n.view.firewalls.fetches.RetryNow()
+		n.settle()
+		n.tell(model.PortUp, n.revision)
+	}
+	castAndCheck(groupFields("allow", fwaas.PendingUpdate, vm, stranger))
+	n.want("deny")
+	n.stored = groupFields("deny", fwaas.PendingUpdate, vm, stranger)
+	castAndCheck(n.stored)
+	n.want("deny")
+}
+
+func TestANewPortTakesTheGroupOfACastThatIsNotReportedYet(t *testing.T) {
+	n := newFirewalledNode(t, nil, nil)
+	n.cast(groupFields("deny", fwaas.PendingUpdate, vm, neighbour), neighbour, boundHere)
+	n.id, n.port = model.PortID(rpctest.UUID(neighbour)), nil
+	n.tell(model.PortPlugged, 0)
+	n.view.pulled(cache.PortQuery, []string{string(n.id)}, []rpc.Object{portObject(neighbour, 1, "here", "DOWN")}, n.cache.Tick())
+	n.settle()
+	n.want("deny")
 }
 
 func TestOnlyANodeThatACastConcernsReportsIt(t *testing.T) {

@@ -22,7 +22,7 @@ func (s *Source) refresh(ctx context.Context, routine bool) {
 		}
 	}
 	if routine {
-		s.view.refetchFirewalls()
+		s.view.refetchFirewalls(false)
 	}
 	if witnesses != nil {
 		s.checkMembers(ctx, witnesses, large)

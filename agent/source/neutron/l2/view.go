@@ -108,7 +108,7 @@ func (v *view) resync() {
 		pulls.RetryNow()
 	}
 	v.trunkReports.RetryNow()
-	v.refetchFirewalls()
+	v.refetchFirewalls(true)
 	v.firewalls.fetches.RetryNow()
 	v.firewalls.reports.RetryNow()
 	for _, p := range v.plugged {
