@@ -112,6 +112,11 @@ func (s site) servicesIn(n *node, namespace string) string {
 	return strings.Join(lines, "\n")
 }
 
+// withoutProxyEntries is for comparisons with the stock agent, which can lose one when its router is updated.
+func withoutProxyEntries(services string) string {
+	return regexp.MustCompile(`.* dev .* proxy.*\n`).ReplaceAllString(services, "")
+}
+
 func (s site) awaitServices(n *node, namespace string, parts ...string) (text string) {
 	s.Helper()
 	s.AwaitThat(namespace+" has its services", func() (err error) {
@@ -151,14 +156,15 @@ func TestRouterServicesFollowTheServer(t *testing.T) {
 	pr, v := c.addPublishingRouter(c.site, routerKind{}, c.central, 1)
 	namespace, helpers := pr.id.Namespace(), "routers/"+string(pr.id)+"/conntrack_helpers"
 	helper := c.createIn(helpers, "conntrack_helper", fields{"helper": "ftp", "protocol": "tcp", "port": 21})
-	withdraw := c.publish(pr, v.id)
-	connection := c.enter(c.site, v)
 	// The stock agent loses a push that comes while it builds the router.
 	c.request(http.MethodPut, "routers/"+string(pr.id), fields{"router": fields{"name": "built"}}, nil)
-	underStock := c.awaitServices(c.central, namespace, "--helper ftp", "-j neutron-l3-agent-NDP", v.ipv6.String()+"/128", "proxy_ndp:1")
+	c.awaitServices(c.central, namespace, "--helper ftp", "-j neutron-l3-agent-NDP")
+	withdraw := c.publish(pr, v.id)
+	connection := c.enter(c.site, v)
+	underStock := c.awaitServices(c.central, namespace, v.ipv6.String()+"/128", "proxy_ndp:1")
 
 	c.swap(c.central, stockWithServices, shuntWithServices)
-	c.Must(labtest.Equal(c.servicesIn(c.central, namespace), underStock))
+	c.Must(labtest.Equal(withoutProxyEntries(c.awaitServices(c.central, namespace, v.ipv6.String()+" dev qg-")), withoutProxyEntries(underStock)))
 	c.Must(connection.Exchange())
 
 	c.run("changes", func(s site) {
@@ -176,7 +182,7 @@ func TestRouterServicesFollowTheServer(t *testing.T) {
 	c.swap(c.central, shuntWithServices, stockWithServices)
 	// Only an agent that has taken the router over adds this helper.
 	c.createIn(helpers, "conntrack_helper", fields{"helper": "tftp", "protocol": "udp", "port": 69})
-	c.awaitServices(c.central, namespace, append(strings.Split(underShunt, "\n"), "--helper tftp")...)
+	c.awaitServices(c.central, namespace, append(strings.Split(withoutProxyEntries(underShunt), "\n"), "--helper tftp")...)
 	c.Must(connection.Exchange())
 }
 
