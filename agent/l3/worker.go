@@ -89,6 +89,9 @@ func (c *Config) compile(ctx context.Context, namespace *apply.Router, want *mod
 	if err != nil {
 		return nil, nil, err
 	}
+	if want.VPNOutdated && len(want.VPNConnections) == 0 && namespace.HasVPN(facts) {
+		return nil, errors.New("it has a VPN on this node, and the source cannot tell its connections"), nil
+	}
 	// With the name in it, the plan would change at a renaming, which would suspend the fast path.
 	unnamed := *want
 	unnamed.Name = ""

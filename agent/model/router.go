@@ -35,6 +35,8 @@ type Router struct {
 
 	// VPNConnections take effect where the gateway is: for a distributed router, in its SNAT namespace.
 	VPNConnections []VPNConnection
+	// VPNOutdated says that the source cannot tell them now. They are then the last that it knew, if any.
+	VPNOutdated bool
 
 	// VRRP is this node's part in an HA router. A distributed one has it only on the nodes that may do its SNAT.
 	VRRP *VRRP

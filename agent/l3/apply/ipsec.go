@@ -104,6 +104,11 @@ func (n *Node) DeadIPsec(built *plan.Plan) bool {
 	return built.IPsecNamespace() != nil && n.strongSwan(built.Router.ID).PID() == 0
 }
 
+// HasVPN reports whether the node holds keys or rules of a VPN of the router's.
+func (r *Router) HasVPN(facts plan.Facts) bool {
+	return plan.CheckID(r.id) == nil && (r.node.strongSwan(r.id).HasKeys() || facts.HasVPNRules())
+}
+
 // RoutersWithKeys lists the routers whose pre-shared keys are on the node. Unlike namespaces, those outlive a reboot.
 func (n *Node) RoutersWithKeys() (ids []model.RouterID) {
 	folders, _ := os.ReadDir(n.settings.VPN.ConfigDir) // Most nodes have none.

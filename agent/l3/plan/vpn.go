@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"shunt/agent/model"
 )
@@ -13,6 +14,9 @@ import (
 func (v *vetter) vpn(r, vetted *model.Router) error {
 	if r.Distributed && !vetted.HostsSNAT {
 		return nil
+	}
+	if r.VPNOutdated {
+		v.plan.warn("changes to VPN connections are not followed, because the source cannot tell them; see the log")
 	}
 	for _, c := range sortedBy(r.VPNConnections, func(c model.VPNConnection) model.VPNConnectionID { return c.ID }) {
 		if slices.ContainsFunc(slices.Concat(c.Local.Subnets, c.Peer.Subnets), func(p netip.Prefix) bool { return !p.IsValid() }) {
@@ -30,6 +34,19 @@ func (v *vetter) vpn(r, vetted *model.Router) error {
 		vetted.VPNConnections = append(vetted.VPNConnections, c)
 	}
 	return nil
+}
+
+// HasVPNRules reports whether either agent has given a namespace the rules of a VPN connection.
+func (f Facts) HasVPNRules() bool {
+	for _, rulesets := range f.IPTables {
+		for _, r := range rulesets {
+			rules := slices.Concat(r["mangle"].Rules(own+"FORWARD"), r["nat"].Rules(own+"POSTROUTING"))
+			if slices.ContainsFunc(rules, func(rule string) bool { return strings.Contains(rule, "-m policy ") }) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // IPsecNamespace returns the namespace in which strongSwan is to run, or nil.

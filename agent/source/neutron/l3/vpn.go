@@ -79,14 +79,16 @@ type wireVPNPolicy struct {
 // cannot be read becomes invalid, and so keeps the tunnels that it has.
 func (s *Source) addVPNs(ctx context.Context, routers []*model.Router) error {
 	// A node that only routes for its own ports has no gateway, and must not depend on the plugin.
-	if !s.node.Extensions.VPN || !slices.ContainsFunc(routers, func(r *model.Router) bool { return !r.Distributed || r.HostsSNAT }) {
+	needed := slices.ContainsFunc(routers, func(r *model.Router) bool { return !r.Distributed || r.HostsSNAT })
+	if !s.node.Extensions.VPN || !needed && !s.vpnRecords.outdated.Load() {
 		return nil
 	}
-	raw, err := rpc.CallForList[json.RawMessage](ctx, s.Client, oslo.Request{
-		Topic: vpnPluginTopic, Method: "get_vpn_services_on_host", Version: "1.0", Args: map[string]string{"host": s.node.Host},
-	})
+	raw, outdated, err := s.vpnServices(ctx)
 	if err != nil {
-		return fmt.Errorf("ask the service plugin vpnaas: %w", err)
+		return err
+	}
+	for _, r := range routers {
+		r.VPNOutdated = outdated
 	}
 	recorded := map[model.RouterID]vpnStatuses{}
 	for _, text := range raw {
@@ -112,6 +114,30 @@ func (s *Source) addVPNs(ctx context.Context, routers []*model.Router) error {
 		s.vpnRecords.fetched(r.ID, recorded[r.ID])
 	}
 	return nil
+}
+
+// vpnServices falls back on the last answer if the plugin raises an error. One tenant's text can make it do so for the whole
+// node, and must not hold up the routers of others.
+func (s *Source) vpnServices(ctx context.Context) (services []json.RawMessage, outdated bool, err error) {
+	services, err = rpc.CallForList[json.RawMessage](ctx, s.Client, oslo.Request{
+		Topic: vpnPluginTopic, Method: "get_vpn_services_on_host", Version: "1.0", Args: map[string]string{"host": s.node.Host},
+	})
+	if _, raised := errors.AsType[*oslo.RemoteError](err); raised {
+		s.Log.Warn("the plugin vpnaas cannot list this node's services, so VPNs stay as they are; a / in a peer_id or local_id has that effect", "error", err)
+		s.vpnRecords.outdated.Store(true)
+		if last := s.vpnRecords.services.Load(); last != nil {
+			services = *last
+		}
+		return services, true, nil
+	}
+	if err != nil {
+		return nil, false, fmt.Errorf("ask the service plugin vpnaas: %w", err)
+	}
+	s.vpnRecords.services.Store(&services)
+	if s.vpnRecords.outdated.Swap(false) {
+		s.notify(ctx, model.RouterNotice{FullSync: true})
+	}
+	return services, false, nil
 }
 
 func (w *wireVPNService) connections() (connections []model.VPNConnection, err error) {

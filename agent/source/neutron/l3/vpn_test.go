@@ -101,6 +101,22 @@ func TestABadAnswerOpensNoVPN(t *testing.T) {
 	}
 }
 
+func TestAnErrorOfThePluginHoldsUpNoRouter(t *testing.T) {
+	p, raised := newVPNPlugin(t), &oslo.RemoteError{Class: "ValueError"}
+	for _, step := range []struct {
+		failure error
+		want    string
+	}{{raised, "true 0 false"}, {nil, "false 1 true"}, {raised, "true 1 false"}} {
+		p.failure = step.failure
+		r, err := p.fetch(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		fullSync := len(p.notices) > 0 && (<-p.notices).FullSync
+		rpctest.Expect(t, "outdated, connections and a full sync", fmt.Sprint(r.VPNOutdated, len(r.VPNConnections), fullSync), step.want)
+	}
+}
+
 func TestOnlyNewsOfVPNsIsReported(t *testing.T) {
 	p := newVPNPlugin(t)
 	state := func(status model.VPNStatus) []model.VPNState {

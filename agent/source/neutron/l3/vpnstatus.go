@@ -2,8 +2,10 @@ package l3
 
 import (
 	"context"
+	"encoding/json"
 	"maps"
 	"sync"
+	"sync/atomic"
 
 	"shunt/agent/model"
 	"shunt/agent/oslo"
@@ -24,6 +26,10 @@ func (w *wireVPNService) addStatuses(to vpnStatuses) vpnStatuses {
 
 // vpnRecords knows which statuses the server has, so that only news is reported.
 type vpnRecords struct {
+	// services is the last answer for the node, and outdated says that a later call has failed.
+	services atomic.Pointer[[]json.RawMessage]
+	outdated atomic.Bool
+
 	mu sync.Mutex
 	// told is what this agent has last reported. heard is what a fetch has found since, which may be older or newer.
 	told, heard map[model.RouterID]vpnStatuses
