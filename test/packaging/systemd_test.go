@@ -260,7 +260,7 @@ func TestHybridFirewallAndHARoutersWorkAsTheUnitsRunThem(t *testing.T) {
 	})
 	// charon has its port and its policies, and can read its keys again although it has dropped most capabilities.
 	labtest.Must(t, labtest.Contains(labtest.For(t).Shell(node.Namespace,
-		`ip netns exec snat-r1 sh -c 'ss -Huln; ip xfrm policy'; stat -c '%U %a' $1/ipsec/r1/etc/ipsec.secrets`, lab.StateDir),
+		`ip netns exec snat-r1 sh -c 'ss -Huln; ip xfrm policy'; stat -c '%U %a' $1/ipsec/r1/etc/ipsec.secrets`, stateDir),
 		"0.0.0.0:500 ", "dst 10.9.0.0/24", "root 600"))
 	before := daemons()
 	stopL3()
