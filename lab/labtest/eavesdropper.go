@@ -2,6 +2,7 @@ package labtest
 
 import (
 	"bytes"
+	"net/netip"
 	"sync"
 
 	"shunt/lab"
@@ -41,6 +42,19 @@ func (e *Eavesdropper) Count(part []byte) (count int) {
 	defer e.mu.Unlock()
 	for _, frame := range e.frames {
 		if bytes.Contains(frame, part) {
+			count++
+		}
+	}
+	return count
+}
+
+// CountTo returns how many frames so far are IPv4 packets for the address.
+func (e *Eavesdropper) CountTo(address netip.Addr) (count int) {
+	const etherType, destination = 12, 30
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, frame := range e.frames {
+		if len(frame) > destination && bytes.HasPrefix(frame[etherType:], []byte{8, 0}) && bytes.HasPrefix(frame[destination:], address.AsSlice()) {
 			count++
 		}
 	}
