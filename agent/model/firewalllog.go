@@ -38,7 +38,7 @@ type InterfaceLogs struct {
 func (r *Router) AttachFirewallLogs(all []FirewallLog) {
 	found := map[PortID]InterfaceLogs{}
 	add := func(to, name PortID, log Log) {
-		logs := append(found[to].Logs, log)
+		logs := slices.Concat(found[to].Logs, []Log{log})
 		slices.SortFunc(logs, func(a, b Log) int { return cmp.Compare(a.ID, b.ID) })
 		found[to], r.Services.FirewallLogs = InterfaceLogs{cmp.Or(found[to].Interface, name), slices.Compact(logs)}, found
 	}

@@ -21,11 +21,11 @@ type VPNSettings struct {
 	StatusInterval time.Duration
 }
 
-// VPNConnectionID names a site-to-site connection, and VPNServiceID the service that it belongs to.
-type (
-	VPNConnectionID string
-	VPNServiceID    string
-)
+// VPNConnectionID names a site-to-site connection.
+type VPNConnectionID string
+
+// VPNServiceID names the service that a connection belongs to.
+type VPNServiceID string
 
 // VPNConnection is an IPsec tunnel between subnets behind a router and those behind a peer.
 type VPNConnection struct {

@@ -137,15 +137,16 @@ func (g guardedPorts) drawRules(v *guardedVM, direction model.Direction, full bo
 			Protocol: []model.Protocol{model.TCP, model.TCP, model.UDP, model.UDP, model.ICMP}[g.random.IntN(5)],
 			Disabled: full && oneIn(5),
 		}
-		if r.Protocol != model.ICMP {
+		switch {
+		case r.Protocol != model.ICMP:
 			low := firstGuardedPort + g.random.IntN(lastGuardedPort-firstGuardedPort)
 			r.DestinationPorts = &model.PortRange{Min: uint16(low), Max: uint16(low + g.random.IntN(3))}
 			if oneIn(3) {
 				r.SourcePorts = &guardedSources[g.random.IntN(2)]
 			}
-		} else if r.Family == model.IPv6 && full {
+		case r.Family == model.IPv6 && full:
 			r.Protocol = model.ICMPv6
-		} else {
+		default:
 			r.Family = model.IPv4
 		}
 		for _, end := range []*netip.Prefix{&r.Source, &r.Destination} {

@@ -244,7 +244,7 @@ func (t *firewallTable) status(e *firewallEntry) model.FirewallStatus {
 		}
 	}
 	switch {
-	case waiting, !concerned && !(e.failedHere && e.recorded == model.FirewallError):
+	case waiting, !concerned && (!e.failedHere || e.recorded != model.FirewallError):
 		return ""
 	case e.recorded == fwaas.PendingDelete:
 		return fwaas.PendingDelete
