@@ -28,11 +28,11 @@ func (r *routerLab) strongSwan(router string) (pids []string) {
 	return pids
 }
 
-// awaitNewStrongSwan waits until both processes have been replaced, and have their connections.
-func (r *routerLab) awaitNewStrongSwan(router string, old []string) {
+// awaitNewStrongSwan waits until both processes of r1 have been replaced, and have their connections.
+func (r *routerLab) awaitNewStrongSwan(old []string) {
 	r.Helper()
 	r.Await(func() error {
-		if now := r.strongSwan(router); len(now) != 2 || slices.ContainsFunc(now, func(pid string) bool { return slices.Contains(old, pid) }) {
+		if now := r.strongSwan("r1"); len(now) != 2 || slices.ContainsFunc(now, func(pid string) bool { return slices.Contains(old, pid) }) {
 			return fmt.Errorf("strongSwan was %q, and is %q", old, now)
 		}
 		return nil

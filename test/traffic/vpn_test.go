@@ -97,16 +97,16 @@ func (r *routerLab) deadStrongSwan() {
 		r.reaches("remote", "tcp", "203.0.113.1", "outside", "203.0.113.2")
 		r.blocked("remote", vpnHost)
 	})
-	primary.awaitNewStrongSwan("r1", pids)
+	primary.awaitNewStrongSwan(pids)
 	pids = primary.strongSwan("r1")
 	primary.Exec("sh", "-c", "kill -KILL $0", pids[1])
-	primary.awaitNewStrongSwan("r1", pids)
+	primary.awaitNewStrongSwan(pids)
 }
 
 func (r *routerLab) movingStrongSwan() {
 	primary, backup := r.elected()
 	primary.Exec("sh", "-c", "kill $0", strings.Fields(primary.keepalived("r1"))[0])
-	backup.awaitNewStrongSwan("r1", nil)
+	backup.awaitNewStrongSwan(nil)
 	primary.awaitNoStrongSwan("qrouter-r1")
 	r.reaches("remote", "tcp", "203.0.113.1", "outside", "203.0.113.2")
 	r.blocked("remote", vpnHost)
@@ -114,7 +114,7 @@ func (r *routerLab) movingStrongSwan() {
 	pids, router := backup.strongSwan("r1"), r.router()
 	router.Node, router.HA, router.Distributed = backup.Here.Name, nil, true
 	r.Reapply()
-	backup.awaitNewStrongSwan("r1", pids)
+	backup.awaitNewStrongSwan(pids)
 	r.expectText("the SNAT namespace's policies", backup.in("snat-r1", "ip", "xfrm", "policy"), true, "dst 198.18.0.0/24")
 	r.Must(labtest.Equal(backup.inside("ip", "xfrm", "policy"), ""))
 	r.reaches("remote", "tcp", "203.0.113.1", "outside", "203.0.113.2")
