@@ -108,8 +108,7 @@ func TestKernelVPN(t *testing.T) {
 	r.Must(public.RoundTrip("public\n", labtest.Patience))
 	r.Await(func() error { return labtest.Equal(wire.Count([]byte("public")) > 0, true) })
 	r.Must(labtest.Equal(wire.Count([]byte("confidential")), 0))
-	// The bulk transfer is judged by its outer headers. A wiretap shares the pages of a large packet with the peer's kernel,
-	// which may decrypt them in place before they are read.
+	// The bulk transfer is judged by its outer headers.
 	r.Must(labtest.Equal(wire.CountTo(netip.MustParseAddr("203.0.113.3")) > 50, true))
 	r.Must(labtest.Equal(wire.CountTo(r.VM("there").IPv4()), 0))
 	r.Must(labtest.Equal(wire.CountTo(r.VM("here").IPv4()), 0))
