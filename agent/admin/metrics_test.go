@@ -41,7 +41,7 @@ func expositions(size int) []string {
 	switching.NetworkLog = &NetworkLog{Written: 2}
 	switching.Drops = model.Drops{model.DropSpoofed: 9}
 	switching.Ports = []Port{{ID: "spoofer", State: PortDown, Drops: model.Drops{model.DropSpoofed: 8}}}
-	var routing RoutingStatus
+	routing := RoutingStatus{NetworkLog: &NetworkLog{Written: 3}}
 	var dhcp DHCPStatus
 	metadata := MetadataStatus{Requests: map[RequestOutcome]uint64{RequestAnswered: uint64(size)}}
 	for i := range size {

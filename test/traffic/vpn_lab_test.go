@@ -17,10 +17,10 @@ import (
 
 const vpnFiles = lab.StateDir + "/ipsec/"
 
-// strongSwan returns the processes in the pidfiles of a router's starter and charon, in that order.
-func (r *routerLab) strongSwan(router string) (pids []string) {
+// strongSwan returns the processes in the pidfiles of r1's starter and charon, in that order.
+func (r *routerLab) strongSwan() (pids []string) {
 	for _, name := range []string{"starter.charon.pid", "charon.pid"} {
-		text, _ := os.ReadFile(r.Here.Path(vpnFiles + router + "/var/run/" + name))
+		text, _ := os.ReadFile(r.Here.Path(vpnFiles + "r1/var/run/" + name))
 		if pid := strings.TrimSpace(string(text)); pid != "" {
 			pids = append(pids, pid)
 		}
@@ -32,7 +32,7 @@ func (r *routerLab) strongSwan(router string) (pids []string) {
 func (r *routerLab) awaitNewStrongSwan(old []string) {
 	r.Helper()
 	r.Await(func() error {
-		if now := r.strongSwan("r1"); len(now) != 2 || slices.ContainsFunc(now, func(pid string) bool { return slices.Contains(old, pid) }) {
+		if now := r.strongSwan(); len(now) != 2 || slices.ContainsFunc(now, func(pid string) bool { return slices.Contains(old, pid) }) {
 			return fmt.Errorf("strongSwan was %q, and is %q", old, now)
 		}
 		return nil

@@ -62,7 +62,7 @@ func (r *routerLab) newVPN() {
 
 	primary.awaitVPNStatus("r1", "office", model.VPNDown)
 	r.expectText("the primary's policies", primary.inside("ip", "xfrm", "policy"), true, "src 10.2.0.0/24 dst 198.18.0.0/24")
-	r.Must(labtest.Equal(len(backup.strongSwan("r1")), 0))
+	r.Must(labtest.Equal(len(backup.strongSwan()), 0))
 	r.Must(labtest.Equal(backup.RouterStatus("r1").VPNConnections[0].Reason, "this node is not the router's primary"))
 }
 
@@ -86,9 +86,9 @@ func (r *routerLab) hiddenVPNKey() {
 
 func (r *routerLab) deadStrongSwan() {
 	primary, _ := r.elected()
-	pids := primary.strongSwan("r1")
+	pids := primary.strongSwan()
 	primary.restart(func() {})
-	if now := primary.strongSwan("r1"); len(now) != 2 || !slices.Equal(now, pids) {
+	if now := primary.strongSwan(); len(now) != 2 || !slices.Equal(now, pids) {
 		r.Fatalf("strongSwan was %q, and is %q after the agent's restart", pids, now)
 	}
 	primary.restart(func() {
@@ -98,7 +98,7 @@ func (r *routerLab) deadStrongSwan() {
 		r.blocked("remote", vpnHost)
 	})
 	primary.awaitNewStrongSwan(pids)
-	pids = primary.strongSwan("r1")
+	pids = primary.strongSwan()
 	primary.Exec("sh", "-c", "kill -KILL $0", pids[1])
 	primary.awaitNewStrongSwan(pids)
 }
@@ -111,7 +111,7 @@ func (r *routerLab) movingStrongSwan() {
 	r.reaches("remote", "tcp", "203.0.113.1", "outside", "203.0.113.2")
 	r.blocked("remote", vpnHost)
 
-	pids, router := backup.strongSwan("r1"), r.router()
+	pids, router := backup.strongSwan(), r.router()
 	router.Node, router.HA, router.Distributed = backup.Here.Name, nil, true
 	r.Reapply()
 	backup.awaitNewStrongSwan(pids)
