@@ -211,12 +211,22 @@ func await(ctx context.Context, limit time.Duration, done func() bool) bool {
 	return true
 }
 
+// Inhabits returns a test of whether a process, named by its id, runs in ns.
+func Inhabits(ns *netns.Namespace) (func(pid string) bool, error) {
+	// Unlike ns/net, this file may be looked at in any user's process, and is as much a namespace's own.
+	const token = "/net/dev"
+	var here os.FileInfo
+	err := ns.Do(func() (err error) { here, err = os.Stat("/proc/thread-self" + token); return err })
+	return func(pid string) bool {
+		there, err := os.Stat("/proc/" + pid + token)
+		return err == nil && os.SameFile(here, there)
+	}, err
+}
+
 // RecordPID writes the pidfile of a daemon that writes none, if it runs in ns.
 func RecordPID(ns *netns.Namespace, d model.Daemon) error {
-	// Unlike ns/net, this file may be looked at in any user's process, and is as much a namespace's own.
-	const token = "net/dev"
-	var here os.FileInfo
-	if err := ns.Do(func() (err error) { here, err = os.Stat("/proc/thread-self/" + token); return err }); err != nil {
+	inhabits, err := Inhabits(ns)
+	if err != nil {
 		return err
 	}
 	processes, err := filepath.Glob("/proc/[0-9]*")
@@ -228,8 +238,8 @@ func RecordPID(ns *netns.Namespace, d model.Daemon) error {
 		if commandLine, _ := os.ReadFile(process + "/cmdline"); !strings.HasSuffix(string(commandLine), strings.Join(d.Args, "\x00")+"\x00") {
 			continue
 		}
-		if there, err := os.Stat(process + "/" + token); err == nil && os.SameFile(here, there) {
-			return files.Replace(d.PIDFile, filepath.Base(process), 0o644)
+		if pid := filepath.Base(process); inhabits(pid) {
+			return files.Replace(d.PIDFile, pid, 0o644)
 		}
 	}
 	return nil

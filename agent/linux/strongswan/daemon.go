@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -73,17 +74,14 @@ func (d Daemon) RunsIn(ns *netns.Namespace) bool {
 	if pid == 0 || ns == nil {
 		return false
 	}
-	// Unlike ns/net, this file may be looked at in any user's process.
-	there, err := os.Stat(fmt.Sprintf("/proc/%d/net/dev", pid))
-	var here os.FileInfo
-	errHere := ns.Do(func() (err error) { here, err = os.Stat("/proc/thread-self/net/dev"); return err })
-	return err == nil && errHere == nil && os.SameFile(here, there)
+	inhabits, err := daemon.Inhabits(ns)
+	return err == nil && inhabits(strconv.Itoa(pid))
 }
 
 // Exists reports whether the daemon has a folder.
 func (d Daemon) Exists() bool {
 	_, err := os.Stat(d.Dir)
-	return !errors.Is(err, fs.ErrNotExist)
+	return !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR)
 }
 
 // Start starts the daemon in ns, once an earlier one has been removed. It does not wait for the tunnels.
