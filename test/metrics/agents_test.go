@@ -33,10 +33,16 @@ ports:
 routers:
   - name: router
     node: node
-    interfaces: [{network: blue, addresses: [10.1.0.1]}]
+    interfaces: [{network: blue, addresses: [10.1.0.1], firewall_group: edge}]
+firewall_groups:
+  - {name: edge, egress: [{action: allow}]}
+logs:
+  - {name: audit, firewall_group: edge}
+metering_labels:
+  - {name: outbound, routers: [router], rules: [{direction: egress}]}
 `
 
-// monitored is a node with a Prometheus that scrapes both agents.
+// monitored is a node with a Prometheus that scrapes its agents.
 type monitored struct {
 	*lab.Cluster
 	node       *lab.Member

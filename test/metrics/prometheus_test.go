@@ -27,7 +27,7 @@ rule_files: [%q]
 scrape_configs:
   - job_name: shunt
     static_configs:
-      - targets: ["` + model.DefaultL2MetricsAddress + `", "` + model.DefaultL3MetricsAddress + `"]
+      - targets: ["` + model.DefaultL2MetricsAddress + `", "` + model.DefaultL3MetricsAddress + `", "` + model.DefaultMeteringMetricsAddress + `"]
 `
 
 // needsServer matches the metrics that agents on a topology file lack. test/neutron checks their values.
@@ -92,7 +92,7 @@ type prometheus struct {
 	client  http.Client
 }
 
-// startPrometheus runs it on the node, where it reaches the agents' default addresses, until it has scraped both.
+// startPrometheus runs it on the node, where it reaches the agents' default addresses, until it has scraped them.
 func startPrometheus(t *testing.T, node *lab.Member) *prometheus {
 	t.Helper()
 	const config = lab.StateDir + "/prometheus.yml"
@@ -103,7 +103,7 @@ func startPrometheus(t *testing.T, node *lab.Member) *prometheus {
 		"--storage.tsdb.path", lab.StateDir+"/prometheus", "--web.listen-address", prometheusAddress)
 	labtest.Must(t, err)
 	p := &prometheus{process, http.Client{Transport: &http.Transport{DialContext: node.Dial, DisableKeepAlives: true}, Timeout: labtest.Patience}}
-	await(t, func() error { return p.expectData("sum(shunt_ready) == 2") })
+	await(t, func() error { return p.expectData("sum(shunt_ready) == 3") })
 	return p
 }
 
