@@ -4,7 +4,9 @@ package traffic_test
 
 import (
 	"encoding/base64"
+	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -16,7 +18,8 @@ import (
 )
 
 const (
-	vpnKey = "open\nsesame"
+	vpnFiles = lab.StateDir + "/ipsec/"
+	vpnKey   = "open\nsesame"
 	// vpnHost is the outside's address behind its default route. The connection covers it, but nobody answers as its peer.
 	vpnHost = "198.18.0.1"
 )
@@ -135,4 +138,27 @@ func (r *routerLab) awaitNoStrongSwan(namespace string) {
 	r.Helper()
 	const leftovers = `ls $0; pgrep -lx -r RSD 'starter|charon'; ip xfrm policy; ip xfrm state; (ip rule; ip route show table all) | grep ' 220'; true`
 	r.Await(func() error { return labtest.Equal(r.in(namespace, "sh", "-c", leftovers, vpnFiles), "") })
+}
+
+// strongSwan returns the processes in the pidfiles of r1's starter and charon, in that order.
+func (r *routerLab) strongSwan() (pids []string) {
+	for _, name := range []string{"starter.charon.pid", "charon.pid"} {
+		text, _ := os.ReadFile(r.Here.Path(vpnFiles + "r1/var/run/" + name))
+		if pid := strings.TrimSpace(string(text)); pid != "" {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// awaitNewStrongSwan waits until both processes of r1 have been replaced, and have their connections.
+func (r *routerLab) awaitNewStrongSwan(old []string) {
+	r.Helper()
+	r.Await(func() error {
+		if now := r.strongSwan(); len(now) != 2 || slices.ContainsFunc(now, func(pid string) bool { return slices.Contains(old, pid) }) {
+			return fmt.Errorf("strongSwan was %q, and is %q", old, now)
+		}
+		return nil
+	})
+	r.Must(r.Sync(r.Deadline()))
 }
