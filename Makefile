@@ -16,12 +16,10 @@ GENERATED := bpf/shunt_bpfel.go bpf/shunt_bpfel.o
 export PATH := $(PATH):/usr/sbin:/sbin
 export SHUNT_BIN := $(CURDIR)/bin/shunt
 
-# The suites compete for processors, so only `make test` runs two at once.
-ifndef SPARE
+# The suites compete for processors, and each target is laid out to have them to itself.
 .NOTPARALLEL:
-endif
 .PHONY: build install deb demo bench bench-control bench-programs generate lint clean
-.PHONY: test test-unit test-labs test-traffic test-neutron test-guest test-stock test-releases soak soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
+.PHONY: test test-unit test-traffic test-neutron test-guest test-stock test-releases soak soak-chaos soak-lab soak-rules soak-guards soak-fuzz soak-guest
 
 build:
 	CGO_ENABLED=0 $(BUILD) -o bin/shunt ./cmd/shunt
@@ -72,14 +70,10 @@ $(LINT):
 	GOBIN=$(CURDIR)/bin $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 	mv bin/golangci-lint $@
 
-# The labs on this machine mostly wait, so they get one processor, and the guests the others.
-test: test-unit
+# The labs on this machine mostly wait, so they take the place of one guest until they are done.
+test: test-unit build
 	scripts/install-packages guest bootstrap
-	$(MAKE) --jobs=2 SPARE=1 test-guest test-labs
-
-test-labs: build
-	$(MAKE) --old-file=build test-traffic
-	$(MAKE) --old-file=build test-neutron
+	BESIDE='make --old-file=build test-traffic test-neutron' scripts/guest-suite $(call suite,guest)
 
 # Includes the tests of the eBPF programs, through BPF_PROG_TEST_RUN.
 test-unit:
