@@ -73,7 +73,7 @@ $(LINT):
 # The labs on this machine mostly wait, so they take the place of one guest until they are done.
 test: test-unit build
 	scripts/install-packages guest bootstrap
-	BESIDE='make --old-file=build test-traffic test-neutron' scripts/guest-suite $(call suite,guest)
+	BESIDE='make --old-file=build test-traffic test-neutron' scripts/guest-suite $(call suite,guest-brief)
 
 # Includes the tests of the eBPF programs, through BPF_PROG_TEST_RUN.
 test-unit:

@@ -26,9 +26,10 @@ type suite struct {
 }
 
 var suites = map[string]suite{
-	"traffic": {"e2e", func(t test) bool { return t.addedBy("e2e") && t.pkg != "test/neutron" }},
-	"neutron": {"e2e", func(t test) bool { return t.addedBy("e2e") && t.pkg == "test/neutron" }},
-	"guest":   {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg != "test/neutron" }},
+	"traffic":     {"e2e", func(t test) bool { return t.addedBy("e2e") && t.pkg != "test/neutron" }},
+	"neutron":     {"e2e", func(t test) bool { return t.addedBy("e2e") && t.pkg == "test/neutron" }},
+	"guest":       {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg != "test/neutron" }},
+	"guest-brief": {"e2e,guest,brief", func(t test) bool { return t.addedBy("guest", "e2e", "brief") && t.pkg != "test/neutron" }},
 	// These start on this machine, which runs the server, and boot their own guest.
 	"guest-neutron": {"e2e,guest", func(t test) bool { return t.addedBy("guest", "e2e") && t.pkg == "test/neutron" }},
 	"releases":      {"e2e,stock", func(t test) bool { return t.addedBy("stock", "e2e") }},

@@ -26,7 +26,9 @@ const (
 )
 
 func TestEvents(t *testing.T) {
-	newCloud(t, bystanderPorts, lab.Options{Config: eventsConfig}).events()
+	c := newCloud(t, bystanderPorts, lab.Options{Config: eventsConfig})
+	c.events()
+	c.step("a flood is counted once", cloud.floodBeforeARestart)
 }
 
 // events needs bystanderPorts and eventsConfig.
@@ -228,6 +230,25 @@ func (c cloud) floodOfDrops() {
 	if log := cmp.Or(c.Status(c.Here).NetworkLog, &admin.NetworkLog{}); log.Ports < 3 || log.LeftOut == 0 || log.Written < uint64(written) || log.Error != "" {
 		c.Errorf("status says %+v", log)
 	}
+}
+
+// floodBeforeARestart leaves counts in the meters, which outlive the agent.
+func (c cloud) floodBeforeARestart() {
+	defer c.Edit(func(f *topology.File) { f.Logs = []topology.Log{{Name: "all"}} })()
+	watch, flooder := c.Watch(c.Here.Host), c.wire("other", "bare")
+	sendUntil := func(frames int, port uint16, seen func(admin.Event) bool) {
+		frame := c.udpFrame(identity{c.VM("other").MAC, stranger}, identity4(c.VM("near")), port, 7)
+		c.Await(func() error {
+			for range frames {
+				flooder.send(frame)
+			}
+			return labtest.Equal(len(watch.Events(seen)) > 0, true)
+		})
+	}
+	sendUntil(50, c.FreshPort(), func(e admin.Event) bool { return e.LeftOut > 0 })
+	// A slow OVS takes long to work the flood off, and has done so when it reports a later frame.
+	last := c.FreshPort()
+	sendUntil(1, last, func(e admin.Event) bool { return e.SourcePort == last })
 	c.Must(c.Here.L2.Stop(c.Deadline()))
 	c.Must(c.Here.L2.Start(c.Deadline()))
 	c.Must(c.Sync(c.Deadline()))

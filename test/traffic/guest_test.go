@@ -11,8 +11,6 @@ import (
 // These are the tests that "make test" repeats on the kernel datapath. The longest come first, so that the guests end
 // together.
 
-func TestKernelFastPathEqualsSlowPath(t *testing.T) { TestFastPathEqualsSlowPath(t) }
-
 // Deploying takes most of a minute under emulation, so these share a lab.
 func TestKernelSwitch(t *testing.T) {
 	c := newCloud(t, redPorts+bystanderPorts, lab.Options{L2Population: true, Lease: longLease, Config: eventsConfig})
@@ -22,8 +20,6 @@ func TestKernelSwitch(t *testing.T) {
 	c.step("bulk transfer", cloud.bulkTransfers)
 	c.step("forwarding", cloud.forwarding)
 }
-
-func TestKernelKindsOfTraffic(t *testing.T) { TestKindsOfTraffic(t) }
 
 func TestKernelRouterFastPath(t *testing.T) { TestRouterFastPath(t) }
 

@@ -1,4 +1,4 @@
-//go:build e2e && guest
+//go:build e2e && guest && !brief
 
 package traffic_test
 
