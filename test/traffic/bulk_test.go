@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/model"
@@ -40,6 +41,10 @@ func (c cloud) ignoreStalls(vm *lab.VM) {
 
 // bulkTransfer is given a VM at which the data must pass in packets larger than its MTU.
 func (c cloud) bulkTransfer(f *flow, unsegmentedAt string) {
+	counters := func() *netlink.LinkStatistics {
+		return labtest.Value(c.VM(unsegmentedAt).Link(lab.GuestNIC))(c).Attrs().Statistics
+	}
+	before := counters()
 	hitsBefore, missesBefore, err := c.Counters(c.Deadline())
 	c.Must(err)
 	size, err := transfer(f)
@@ -58,11 +63,11 @@ func (c cloud) bulkTransfer(f *flow, unsegmentedAt string) {
 		if repeated != 0 {
 			c.Errorf("%d segments were sent again", repeated)
 		}
-		link, err := c.VM(unsegmentedAt).Link(lab.GuestNIC)
-		c.Must(err)
-		stats := link.Attrs().Statistics
-		if max(stats.RxBytes/stats.RxPackets, stats.TxBytes/stats.TxPackets) <= uint64(link.Attrs().MTU) {
-			c.Errorf("%s has the counters %+v, so segmentation offload was not in use", unsegmentedAt, stats)
+		after, mtu := counters(), labtest.Value(c.VM(unsegmentedAt).Link(lab.GuestNIC))(c).Attrs().MTU
+		received := (after.RxBytes - before.RxBytes) / (after.RxPackets - before.RxPackets)
+		sent := (after.TxBytes - before.TxBytes) / (after.TxPackets - before.TxPackets)
+		if max(received, sent) <= uint64(mtu) {
+			c.Errorf("%s has received packets of %d bytes and sent ones of %d, so segmentation offload was not in use", unsegmentedAt, received, sent)
 		}
 	}
 }
