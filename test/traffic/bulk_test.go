@@ -11,8 +11,8 @@ import (
 	"net"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"shunt/agent/model"
